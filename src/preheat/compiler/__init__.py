@@ -1,0 +1,1 @@
+"""Turns a model into a plan. Nothing here is needed to run one."""

@@ -1,0 +1,59 @@
+"""A whole computation, and ways to walk it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from preheat.compiler.ir.value import Value
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Whatever the outputs depend on. Nothing else is kept, so there is no dead code."""
+
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """Every value, after its operands."""
+        return list(walk(self.outputs))
+
+    @cached_property
+    def users(self) -> dict[Value, list[Value]]:
+        found: dict[Value, list[Value]] = {value: [] for value in self.values}
+        for value in self.values:
+            for operand in dict.fromkeys(value.inputs):
+                found[operand].append(value)
+        return found
+
+    def sole_user(self, value: Value) -> Value | None:
+        users = self.users[value]
+        return users[0] if len(users) == 1 and value not in self.outputs else None
+
+    def __str__(self) -> str:
+        names = {value: f"%{number}" for number, value in enumerate(self.values)}
+        lines = [
+            " ".join([names[value], "=", repr(value), *(names[x] for x in value.inputs)])
+            for value in self.values
+        ]
+        return "\n".join([*lines, "return " + " ".join(names[x] for x in self.outputs)])
+
+
+def walk(
+    roots: Iterable[Value],
+    operands: Callable[[Value], Iterable[Value]] = lambda value: value.inputs,
+) -> Iterator[Value]:
+    """Post-order, without recursion: models are deeper than Python's stack."""
+    seen: set[Value] = set()
+    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(roots))]
+    while stack:
+        value, pending = stack[-1]
+        if (operand := next(pending, None)) is None:
+            stack.pop()
+            if value is not None:
+                yield value
+        elif operand not in seen:
+            seen.add(operand)
+            stack.append((operand, iter(operands(operand))))

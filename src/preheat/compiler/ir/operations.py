@@ -1,0 +1,89 @@
+"""Type rules for the primitives that combine many elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from preheat.compiler.ir.primitives import (
+    Attention,
+    Concat,
+    Conv,
+    Gather,
+    Matmul,
+    Reduce,
+    ScoreStep,
+)
+from preheat.compiler.ir.value import Value, axes, broadcast, iota
+from preheat.compiler.ir.views import window_count
+from preheat.dtypes import DType, Scalar
+from preheat.reference.elementwise import Op
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    shapes = {(*x.shape[:axis], *x.shape[axis + 1 :], x.dtype) for x in parts}
+    assert len(shapes) == 1, f"cannot join {parts}"
+    shape = list(parts[0].shape)
+    shape[axis] = sum(x.shape[axis] for x in parts)
+    return Value(Concat(axis), tuple(parts), parts[0].dtype, tuple(shape))
+
+
+def gather(source: Value, coordinates: Sequence[Value], site: str) -> Value:
+    (shape,) = {along.shape for along in coordinates}
+    assert len(coordinates) == source.rank
+    wide = [along.cast(DType.INT64) for along in coordinates]
+    return Value(Gather(site), (source, *wide), source.dtype, shape)
+
+
+def take(source: Value, picks: Value, axis: int, site: str) -> Value:
+    """Replace `axis` by the axes of `picks`, which says where along it to read."""
+    shape = (*source.shape[:axis], *picks.shape, *source.shape[axis + 1 :])
+    passed = [iota(shape, position) for position in axes(shape)]
+    stop = axis + picks.rank
+    picked = broadcast(picks, shape, range(axis, stop))
+    return gather(source, [*passed[:axis], picked, *passed[stop:]], site)
+
+
+def reduce(op: Op, x: Value, over: Iterable[int], *, over_window: bool = False) -> Value:
+    folded = tuple(sorted(over))
+    shape = tuple(extent for axis, extent in enumerate(x.shape) if axis not in folded)
+    return Value(Reduce(op, folded, over_window), (x,), x.dtype, shape)
+
+
+def unreduce(reduced: Value, like: Value, over: Sequence[int]) -> Value:
+    """Repeat the result of a reduction over the axes that it removed from `like`."""
+    return broadcast(reduced, like.shape, [axis for axis in range(like.rank) if axis not in over])
+
+
+def identity_of(op: Op, dtype: DType) -> Scalar:
+    """What a reduction of no elements gives."""
+    return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.lowest, Op.MIN: dtype.highest}[op]
+
+
+def matmul(a: Value, b: Value) -> Value:
+    groups = b.shape[:-2]
+    assert (a.dtype, a.shape[: len(groups)], a.shape[-1]) == (b.dtype, groups, b.shape[-2])
+    return Value(Matmul(), (a, b), a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+
+def conv(
+    x: Value, weights: Value, strides: Sequence[int], dilations: Sequence[int], groups: int
+) -> Value:
+    assert (x.dtype, x.shape[1]) == (weights.dtype, weights.shape[1] * groups)
+    geometry = zip(x.shape[2:], weights.shape[2:], strides, dilations, strict=True)
+    shape = (x.shape[0], weights.shape[0], *(window_count(*along) for along in geometry))
+    return Value(Conv(tuple(strides), tuple(dilations), groups), (x, weights), x.dtype, shape)
+
+
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    steps: Sequence[ScoreStep],
+    extras: Sequence[Value],
+    *,
+    nan_to_zero: bool,
+) -> Value:
+    assert k.shape == (*q.shape[:-2], v.shape[-2], q.shape[-1])
+    assert all(extra.shape == (*q.shape[:-1], k.shape[-2]) for extra in extras)
+    op = Attention(tuple(steps), nan_to_zero)
+    return Value(op, (q, k, v, *extras), v.dtype, (*q.shape[:-1], v.shape[-1]))

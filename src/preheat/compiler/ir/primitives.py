@@ -1,0 +1,129 @@
+"""The primitives: what a value is computed by, apart from its operands, type and shape.
+
+A *formula* is a `Dim` over the position in the result; see `value.axes`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from preheat.dims import Dim, Shape
+from preheat.dtypes import Array, Scalar
+from preheat.reference.elementwise import Op
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+
+
+@dataclass(frozen=True)
+class Constant:
+    data: Array = field(compare=False, repr=False)
+    identity: bytes | int = field(repr=False)
+    """Small constants are equal by content; weights, only to themselves."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A small integer tensor whose entries, in row-major order, are symbolic sizes."""
+
+    entries: Shape
+
+
+@dataclass(frozen=True)
+class Iota:
+    """Each element is a formula of its own position."""
+
+    formula: Dim
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """The operands have the result's shape: broadcasts are explicit."""
+
+    op: Op
+
+
+@dataclass(frozen=True)
+class Reindex:
+    """Every view and pad: `source[index]` where all of `valid` are >= 0, else `fill`."""
+
+    index: Shape
+    valid: Shape = ()
+    fill: Scalar = 0
+    inverse: Shape | None = field(default=None, compare=False, repr=False)
+    """Where each source element lands, if the view only rearranges. Fusion runs it forwards."""
+
+
+@dataclass(frozen=True)
+class Concat:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Gather:
+    """`source[c0, c1, ...]`, with one coordinate tensor for each axis of the source."""
+
+    site: str
+    """The node to blame for a coordinate that is out of range."""
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Folds `axes` away with ADD, MUL, MAX or MIN."""
+
+    op: Op
+    axes: tuple[int, ...]
+    over_window: bool = False
+    """Neighbouring results read neighbouring elements, as in pooling."""
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`[*groups, *rows, K]` times `[*groups, K, N]` gives `[*groups, *rows, N]`."""
+
+
+@dataclass(frozen=True)
+class Conv:
+    """`[N, C, *size]` with `[M, C / groups, *window]`. Padding is a view of the input."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True)
+class ScoreStep:
+    """One elementwise operation on attention scores."""
+
+    op: Op
+    arity: int
+    position: int
+    """Which operand the scores are. The others are the next of the attention's extra operands."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(steps(q @ k.T)) @ v`. Operands: q, k, v, then extras shaped like the scores."""
+
+    steps: tuple[ScoreStep, ...]
+    nan_to_zero: bool
+    """A row whose softmax is NaN, because all of it is masked, gives zeros."""
+
+
+Primitive: TypeAlias = (
+    Input
+    | Constant
+    | Sizes
+    | Iota
+    | Elementwise
+    | Reindex
+    | Concat
+    | Gather
+    | Reduce
+    | Matmul
+    | Conv
+    | Attention
+)

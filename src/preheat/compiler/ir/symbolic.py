@@ -1,0 +1,120 @@
+"""Runs the IR on small integer tensors whose entries are sizes, so shape arithmetic vanishes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler.ir import oracle
+from preheat.compiler.ir import primitives as prim
+from preheat.compiler.ir.value import Value, at
+from preheat.dims import Condition, Dim
+from preheat.dtypes import Array, DType
+from preheat.reference.elementwise import Op
+
+Decide: TypeAlias = Callable[[Condition], bool | None]
+MOST_ENTRIES = 64
+
+
+def is_small(value: Value) -> bool:
+    whole = value.dtype in (DType.INT64, DType.INT32, DType.BOOL)
+    return whole and isinstance(value.size, int) and value.is_static and value.size <= MOST_ENTRIES
+
+
+def entries(value: Value, decide: Decide = Condition.decide) -> list[Dim] | None:
+    """The elements of `value` in row-major order, if sizes alone determine them."""
+    found = _Evaluator(decide).array(value)
+    return None if found is None else list(found.flat)
+
+
+class _Evaluator:
+    def __init__(self, decide: Decide) -> None:
+        self._decide = decide
+        self._arrays: dict[Value, Array | None] = {}
+
+    def array(self, value: Value) -> Array | None:
+        if value not in self._arrays:
+            self._arrays[value] = self._evaluate(value) if is_small(value) else None
+        return self._arrays[value]
+
+    def _evaluate(self, value: Value) -> Array | None:
+        operands = []
+        for operand in value.inputs:
+            if (array := self.array(operand)) is None:
+                return None
+            operands.append(array)
+        positions = itertools.product(*(range(dims.evaluate(n, {})) for n in value.shape))
+        found: Sequence[Dim | None]
+        match value.op:
+            case prim.Constant(data):
+                found = [int(number) for number in data.flat]
+            case prim.Sizes(sizes):
+                found = sizes
+            case prim.Iota(formula):
+                found = [at([formula], value.shape, position)[0] for position in positions]
+            case prim.Elementwise(op):
+                columns = zip(*(array.flat for array in operands), strict=True)
+                found = [self._apply(op, value.dtype, column) for column in columns]
+            case prim.Reduce(Op.ADD | Op.MUL as op, axes):
+                fold = np.sum if op is Op.ADD else np.prod
+                found = list(np.array(fold(operands[0], axes), object).flat)
+            case prim.Reindex(index, valid) if not _mentions_sizes([*index, *valid]):
+                found = list(oracle.evaluate(value, operands, {}).flat)
+            case prim.Concat():
+                found = list(oracle.evaluate(value, operands, {}).flat)
+            case prim.Gather() if not _mentions_sizes([n for x in operands[1:] for n in x.flat]):
+                coordinates = [along.astype(np.int64) for along in operands[1:]]
+                found = list(oracle.evaluate(value, [operands[0], *coordinates], {}).flat)
+            case _:
+                return None
+        if any(entry is None for entry in found):
+            return None
+        return np.array(found, object).reshape([dims.evaluate(n, {}) for n in value.shape])
+
+    def _apply(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:
+        result = self._exact(op, dtype, operands)
+        wraps = isinstance(result, int) and not dtype.lowest <= result <= dtype.highest
+        return None if wraps else result
+
+    def _exact(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:
+        match op, *operands:
+            case Op.CAST, a:
+                return self._truth(~dims.equal(a, 0)) if dtype is DType.BOOL else a
+            case Op.NEG, a:
+                return -a
+            case Op.NOT, a if dtype is DType.BOOL:
+                return 1 - a
+            case Op.ADD, a, b:
+                return a + b
+            case Op.SUB, a, b:
+                return a - b
+            case Op.MUL, a, b:
+                return a * b
+            case Op.MIN, a, b:
+                return dims.minimum(a, b)
+            case Op.MAX, a, b:
+                return dims.maximum(a, b)
+            case Op.AND | Op.OR, a, b if dtype is DType.BOOL:
+                return a * b if op is Op.AND else a + b - a * b
+            case Op.DIV | Op.REM, a, b:
+                if self._decide(dims.at_least(a, 0)) and self._decide(dims.at_least(b, 1)):
+                    return dims.floordiv(a, b) if op is Op.DIV else dims.mod(a, b)
+            case Op.EQUAL, a, b:
+                return self._truth(dims.equal(a, b))
+            case Op.LESS | Op.LESS_EQUAL, a, b:
+                return self._truth(dims.at_least(b, a + int(op is Op.LESS)))
+            case Op.WHERE, condition, a, b:
+                return a if condition else b
+        return None
+
+    def _truth(self, condition: Condition) -> Dim | None:
+        answer = self._decide(condition)
+        return None if answer is None else int(answer)
+
+
+def _mentions_sizes(formulas: Sequence[Dim]) -> bool:
+    return any(isinstance(v, dims.Symbol) for formula in formulas for v in dims.variables(formula))

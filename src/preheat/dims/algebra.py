@@ -1,0 +1,182 @@
+"""Division, extrema and substitution, simplified by what the bounds prove.
+
+Every divisor is a size, and is taken to be positive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+
+from preheat.dims.bounds import is_nonnegative, proves_at_least, proves_within
+from preheat.dims.expr import (
+    Atom,
+    Compound,
+    Dim,
+    Operator,
+    Shape,
+    as_atom,
+    atoms,
+    content,
+    key_of,
+    polynomial,
+    product,
+    split_linear,
+    terms,
+    variables,
+    without,
+)
+
+
+def floordiv(top: Dim, bottom: Dim) -> Dim:
+    return divide(top, bottom)[0]
+
+
+def mod(top: Dim, bottom: Dim) -> Dim:
+    return divide(top, bottom)[1]
+
+
+def ceildiv(top: Dim, bottom: Dim) -> Dim:
+    return floordiv(top + bottom - 1, bottom)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if proves_at_least(b, a):
+        return a
+    return b if proves_at_least(a, b) else Compound("min", *sorted((a, b), key=key_of)).expr
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if proves_at_least(a, b):
+        return a
+    return b if proves_at_least(b, a) else Compound("max", *sorted((a, b), key=key_of)).expr
+
+
+@lru_cache(maxsize=1 << 16)
+def divide(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
+    """Floor quotient and remainder."""
+    if bottom == 0:
+        return 0, 0
+    if isinstance(top, int) and isinstance(bottom, int):
+        return divmod(top, bottom)
+    whole, left_over = _long_division(top, bottom)
+    if left_over == 0 or proves_within(left_over, bottom):
+        return whole, left_over
+    if not isinstance(bottom, int) and not is_nonnegative(left_over):
+        whole, left_over = 0, top
+    quotient, remainder = _divide_in_stages(left_over, bottom) or (
+        _quotient_atom(left_over, bottom),
+        _remainder_atom(left_over, bottom),
+    )
+    return whole + quotient, remainder
+
+
+def _long_division(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
+    """Take every whole multiple of `bottom` out of `top`."""
+    leading, scale = terms(bottom)[0]
+    quotient: Dim = 0
+    while True:
+        for monomial, factor in terms(top):
+            rest = without(monomial, leading)
+            # A constant is reduced too, which gives (n - 1) // 2 + 1 the form (n + 1) // 2.
+            if rest is not None and factor // scale and (not monomial or factor % scale == 0):
+                step = polynomial([(rest, factor // scale)])
+                quotient, top = quotient + step, top - step * bottom
+                break
+        else:
+            return quotient, top
+
+
+def _divide_in_stages(top: Dim, bottom: Dim) -> tuple[Dim, Dim] | None:
+    """(g*high + low) // (g*d) is high // d when 0 <= low < g."""
+    for monomial, factor in terms(top):
+        shared = tuple(atom for atom in monomial if all(atom in m for m, _ in terms(bottom)))
+        common = polynomial([(shared, math.gcd(factor, content(bottom)))])
+        smaller, inexact = _long_division(bottom, common)
+        high, low = _long_division(top, common)
+        if common != 1 and inexact == 0 and (low == 0 or proves_within(low, common)):
+            quotient, remainder = divide(high, smaller)
+            return quotient, remainder * common + low
+    return None
+
+
+def _quotient_atom(top: Dim, bottom: Dim) -> Dim:
+    offset = dict(terms(top)).get((), 0)
+    match as_atom(top - offset):
+        case Compound(operator="//") as inner:
+            return floordiv(inner.left + offset * inner.right, inner.right * bottom)
+        case Compound(operator="%") as inner if offset == 0:
+            groups, inexact = _long_division(inner.right, bottom)
+            if inexact == 0:
+                return mod(floordiv(inner.left, bottom), groups)
+    return Compound("//", top, bottom).expr
+
+
+def _remainder_atom(top: Dim, bottom: Dim) -> Dim:
+    match as_atom(top):
+        case Compound(operator="%") as inner if _long_division(inner.right, bottom)[1] == 0:
+            return mod(inner.left, bottom)
+    return Compound("%", top, bottom).expr
+
+
+def recombine(dim: Dim) -> Dim:
+    """Undo a split into digits: `(x // d) * d + x % d` is `x`."""
+    for atom in atoms(dim):
+        if isinstance(atom, Compound) and atom.operator == "%":
+            slope, rest = split_linear(dim, atom)
+            expanded = slope * (atom.left - atom.right * floordiv(atom.left, atom.right)) + rest
+            if _division_count(expanded) < _division_count(dim):
+                return recombine(expanded)
+    return dim
+
+
+def _division_count(dim: Dim) -> int:
+    return sum(
+        1 + _division_count(atom.left)
+        for atom in atoms(dim)
+        if isinstance(atom, Compound) and not atom.is_size
+    )
+
+
+_APPLY: dict[Operator, Callable[[Dim, Dim], Dim]] = {
+    "//": floordiv,
+    "%": mod,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def substitute(dim: Dim, replacements: Mapping[Atom, Dim]) -> Dim:
+    """Replace variables, all at once, and simplify again."""
+    if variables(dim).isdisjoint(replacements):
+        return dim
+
+    def replace(atom: Atom) -> Dim:
+        if isinstance(atom, Compound) and not atom.variables.isdisjoint(replacements):
+            left, right = (substitute(side, replacements) for side in (atom.left, atom.right))
+            return _APPLY[atom.operator](left, right)
+        return replacements.get(atom, atom.expr)
+
+    replaced = {atom: replace(atom) for atom in atoms(dim)}
+    products = (factor * product(map(replaced.__getitem__, m)) for m, factor in terms(dim))
+    return recombine(polynomial(term for part in products for term in terms(part)))
+
+
+def flatten(position: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The row-major offset of `position`."""
+    offset: Dim = 0
+    for coordinate, extent in zip(position, shape, strict=True):
+        offset = offset * extent + coordinate
+    return recombine(offset)
+
+
+def unflatten(offset: Dim, shape: Sequence[Dim]) -> Shape:
+    """The position at a row-major `offset`, which must lie inside `shape`."""
+    position: list[Dim] = []
+    for axis in reversed(range(len(shape))):
+        if product(shape[:axis]) == 1:
+            return (*[0] * axis, 0 if shape[axis] == 1 else offset, *position)
+        offset, coordinate = divide(offset, shape[axis])
+        position.insert(0, coordinate)
+    return ()

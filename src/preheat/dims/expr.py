@@ -1,0 +1,226 @@
+"""Integer polynomials over sizes and loop indices, in one canonical form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+Dim: TypeAlias = "int | Expr"
+"""A size or an index. A constant is always a plain `int`."""
+
+Shape: TypeAlias = "tuple[Dim, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Operator: TypeAlias = Literal["//", "%", "min", "max"]
+
+
+class _Keyed:
+    """Equality is structural: `a != b` does not mean that the two values differ."""
+
+    key: str
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+class Atom(_Keyed):
+    """A factor that the polynomial does not look inside."""
+
+    variables: frozenset[Symbol | Index]
+
+    @property
+    def expr(self) -> Expr:
+        return Expr({(self,): 1})
+
+    @property
+    def is_size(self) -> bool:
+        return not any(isinstance(variable, Index) for variable in self.variables)
+
+
+class Symbol(Atom):
+    """The length of an input's axis. Its bounds are all that the compiler knows about it."""
+
+    def __init__(self, name: str, low: int = 0, high: int | None = None) -> None:
+        self.name, self.low, self.high = name, low, high
+        self.key = f"{name}[{low}:{high}]"
+        self.variables = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Index(Atom):
+    """A position along an axis: `0 <= index < extent`."""
+
+    def __init__(self, name: str, extent: Dim) -> None:
+        self.name, self.extent = name, extent
+        self.key = f"{name}<{key_of(extent)}>"
+        self.variables = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Compound(Atom):
+    """A floor division, remainder, minimum or maximum that does not simplify."""
+
+    def __init__(self, operator: Operator, left: Dim, right: Dim) -> None:
+        self.operator, self.left, self.right = operator, left, right
+        self.key = f"{operator}({key_of(left)},{key_of(right)})"
+        self.variables = variables(left) | variables(right)
+
+    def __repr__(self) -> str:
+        if self.operator in ("min", "max"):
+            return f"{self.operator}({self.left}, {self.right})"
+        left, right = (
+            f"{side}" if isinstance(side, int) or as_atom(side) else f"({side})"
+            for side in (self.left, self.right)
+        )
+        return f"({left} {self.operator} {right})"
+
+
+class Expr(_Keyed):
+    """A sum of products of atoms. Build one with arithmetic, or with `polynomial`."""
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0])))
+        self.key = "+".join(
+            "*".join([str(factor), *(atom.key for atom in monomial)])
+            for monomial, factor in self.terms.items()
+        )
+
+    @cached_property
+    def variables(self) -> frozenset[Symbol | Index]:
+        return frozenset().union(*(atom.variables for atom in atoms(self)))
+
+    def __add__(self, other: Dim) -> Dim:
+        return polynomial([*terms(self), *terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return polynomial((m + n, a * b) for m, a in terms(self) for n, b in terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __repr__(self) -> str:
+        parts = []
+        for monomial, factor in self.terms.items():
+            shown = [abs(factor)] if abs(factor) != 1 or not monomial else []
+            parts += ["-" if factor < 0 else "+", "*".join(map(str, [*shown, *monomial]))]
+        return ("-" if parts[0] == "-" else "") + " ".join(parts[1:])
+
+
+def _rank(monomial: Monomial) -> tuple[int, list[str]]:
+    """A graded monomial order, highest degree first, as polynomial division needs."""
+    return -len(monomial), [atom.key for atom in monomial]
+
+
+def polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
+    collected: dict[Monomial, int] = {}
+    for monomial, factor in summands:
+        ordered = tuple(sorted(monomial, key=lambda atom: atom.key))
+        collected[ordered] = collected.get(ordered, 0) + factor
+    kept = {monomial: factor for monomial, factor in collected.items() if factor}
+    return Expr(kept) if any(kept) else kept.get((), 0)
+
+
+def terms(dim: Dim) -> list[tuple[Monomial, int]]:
+    if isinstance(dim, Expr):
+        return list(dim.terms.items())
+    return [((), int(dim))] if dim else []
+
+
+def atoms(dim: Dim) -> Iterator[Atom]:
+    return iter(dict.fromkeys(atom for monomial, _ in terms(dim) for atom in monomial))
+
+
+def as_atom(dim: Dim) -> Atom | None:
+    match terms(dim):
+        case [((atom,), 1)]:
+            return atom
+    return None
+
+
+def variables(dim: Dim) -> frozenset[Symbol | Index]:
+    return dim.variables if isinstance(dim, Expr) else frozenset()
+
+
+def indices(*dims: Dim) -> set[Index]:
+    return {v for dim in dims for v in variables(dim) if isinstance(v, Index)}
+
+
+def key_of(dim: Dim) -> str:
+    return dim.key if isinstance(dim, Expr) else str(dim)
+
+
+def index(name: str, extent: Dim) -> Dim:
+    return 0 if extent == 1 else Index(name, extent).expr
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)
+
+
+def content(dim: Dim) -> int:
+    """The largest integer that provably divides `dim`."""
+    return math.gcd(*(factor for _, factor in terms(dim)))
+
+
+def without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    """The quotient of two monomials, if it is one."""
+    remaining = list(monomial)
+    for atom in divisor:
+        if atom not in remaining:
+            return None
+        remaining.remove(atom)
+    return tuple(remaining)
+
+
+def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
+    """Write `dim` as `slope * atom + rest`."""
+    divided = [(without(monomial, (atom,)), factor) for monomial, factor in terms(dim)]
+    slope = polynomial((monomial, factor) for monomial, factor in divided if monomial is not None)
+    return slope, polynomial(term for term in terms(dim) if atom not in term[0])
+
+
+def evaluate(dim: Dim, values: Mapping[str, Any]) -> Any:
+    """The value of `dim`, given each variable's by name. Indices may be NumPy arrays."""
+    if not isinstance(dim, Expr):
+        return dim
+    total = 0
+    for monomial, factor in dim.terms.items():
+        term = factor
+        for atom in monomial:
+            term = term * _evaluate_atom(atom, values)
+        total = total + term
+    return total
+
+
+def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
+    if isinstance(atom, Symbol | Index):
+        return values[atom.name]
+    assert isinstance(atom, Compound)
+    left, right = evaluate(atom.left, values), evaluate(atom.right, values)
+    match atom.operator:
+        # A divisor is zero only for an empty tensor, where no result is ever used.
+        case "//":
+            return left // (right or 1)
+        case "%":
+            return left % (right or 1)
+        case "min":
+            return left - (left - right) * (left > right)
+        case "max":
+            return left - (left - right) * (left < right)

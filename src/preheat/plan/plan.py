@@ -1,0 +1,114 @@
+"""A compiled model, as plain data. The compiler makes it and the runtime runs it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from preheat import dims
+from preheat.dims import Dim, Shape
+from preheat.dtypes import Array, DType
+from preheat.plan.signature import Signature
+from preheat.plan.target import Target
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Generated source. Equal kernels are built once, whichever layers or models use them."""
+
+    name: str
+    source: str = field(repr=False)
+    parameters: tuple[str, ...]
+    """The type of each parameter: pointers such as `*fp16`, then sizes (`i32` or `i64`)."""
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A kernel's machine code, and all that launching it needs."""
+
+    image: bytes = field(repr=False)
+    threads: int
+    shared_bytes: int
+    hidden_pointers: int
+    """Null pointers that follow the kernel's own parameters."""
+
+
+class Space(enum.Enum):
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    WEIGHT = enum.auto()
+    SCRATCH = enum.auto()
+    FAULT = enum.auto()
+    """A word that a kernel sets when an index from data is out of range."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An entry of `Plan.inputs`, `outputs`, `weights`, `slots` or `faults`."""
+
+    space: Space
+    number: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: Dim
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Dim, ...]
+    summary: str
+    """The problem and its tiling, for people."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel launch, with a version for each class of sizes."""
+
+    kind: str
+    """pointwise, reduction, matmul, convolution or attention."""
+    launches: tuple[Launch, ...]
+    work: Dim
+    limits: tuple[int, ...]
+    """`launches[i]` serves up to `limits[i]` of `work`, and the last one serves the rest."""
+    nodes: tuple[tuple[str, str], ...]
+    """The operator type and name of each ONNX node that this step computes some of."""
+    refusals: tuple[str, ...]
+    """Why this step did not join an earlier one."""
+
+    def launch_for(self, sizes: Mapping[str, int]) -> Launch:
+        work = dims.evaluate(self.work, sizes)
+        return self.launches[sum(work > limit for limit in self.limits)]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output, in row-major order."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    signature: Signature
+    inputs: tuple[Tensor, ...]
+    """The inputs that some kernel reads."""
+    outputs: tuple[Tensor, ...]
+    weights: tuple[Array, ...] = field(repr=False)
+    slots: tuple[tuple[Dim, ...], ...]
+    """For each scratch slot, the bytes of every value that lives in it at some time."""
+    faults: tuple[str, ...]
+    """The node that each fault word blames."""
+    steps: tuple[Step, ...]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches))
+
+    def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
+        return [max(dims.evaluate(need, sizes) for need in slot) for slot in self.slots]
