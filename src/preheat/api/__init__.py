@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python interface. `preheat` itself exports the public names."""

@@ -1,0 +1,9 @@
+"""Joins the compiler to the runtime: a model's variants, and which of them serves a call.
+
+The compiler is imported only inside the functions that compile, so `import preheat` stays quick.
+"""
+
+from preheat.engine.backends import Backend, CpuBackend, CudaBackend
+from preheat.engine.engine import Engine
+
+__all__ = ["Backend", "CpuBackend", "CudaBackend", "Engine"]
