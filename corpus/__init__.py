@@ -1,0 +1,1 @@
+"""Real models with seeded inputs, built on demand: `python -m corpus [NAME...]`."""

@@ -1,0 +1,34 @@
+"""The answers that preheat is held to: ONNX Runtime's, on the CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from corpus.layout import Array, Feeds
+
+
+def reference_outputs(model: Path, inputs: Iterable[Feeds], threads: int = 2) -> list[list[Array]]:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return [session.run(None, feeds) for feeds in inputs]
+
+
+def worst_error(got: Sequence[Array], want: Sequence[Array]) -> float:
+    """The largest relative L2 error of any output. A wrong shape or a NaN is infinitely wrong."""
+    return max(_relative_l2(*pair) for pair in zip(got, want, strict=True))
+
+
+def _relative_l2(got: Array, want: Array) -> float:
+    if got.shape != want.shape:
+        return math.inf
+    wide = want.astype(np.float64)
+    error = float(np.linalg.norm(got.astype(np.float64) - wide) / (np.linalg.norm(wide) or 1))
+    return math.inf if math.isnan(error) else error
