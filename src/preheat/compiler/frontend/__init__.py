@@ -1,0 +1,1 @@
+"""Front ends, which turn a model into the IR."""

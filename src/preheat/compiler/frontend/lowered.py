@@ -1,0 +1,32 @@
+"""What a front end hands to the rest of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from preheat.compiler.ir import Graph
+from preheat.dims import Assumptions
+from preheat.dtypes import Array
+from preheat.plan import Signature
+
+
+class NeedsExample(Exception):
+    """The model cannot be lowered from guessed sizes. Try again with a real call's inputs."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """One variant of a model, valid for the calls that `signature` accepts."""
+
+    graph: Graph
+    output_names: tuple[str, ...]
+    assumptions: Assumptions
+    ranks: Mapping[str, int]
+    symbols: Mapping[str, tuple[str, int]]
+    pinned: Mapping[str, Array]
+
+    @property
+    def signature(self) -> Signature:
+        """Read this last: later stages add guards."""
+        return Signature(self.ranks, self.symbols, self.assumptions.guards, self.pinned)

@@ -1,0 +1,154 @@
+"""What a lowering may ask about sizes and values. Every answer is backed by a guard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from preheat import dims, errors
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.inputs import Inputs
+from preheat.compiler.ir import Origin, Value, oracle, symbolic
+from preheat.dims import Condition, Dim, Shape
+from preheat.dtypes import Array
+
+
+class Misfit(Exception):
+    """Some sizes do not suit a node. `reason` has a `{}` for each of them."""
+
+    def __init__(self, reason: str, *sizes: Dim) -> None:
+        self.reason, self.sizes = reason, sizes
+
+
+class Context:
+    def __init__(self, inputs: Inputs, origin: Origin, output_count: int) -> None:
+        self._inputs = inputs
+        self._assumptions = inputs.assumptions
+        self.origin = origin
+        self.output_count = output_count
+
+    # Sizes
+
+    def witness(self, size: Dim) -> int:
+        """`size` in the example call. It may choose what to assume, but proves nothing."""
+        return self._assumptions.value(size)
+
+    def assume(self, condition: Condition) -> bool:
+        return self._assumptions.assume(condition)
+
+    def specialize(self, size: Dim) -> int:
+        return self._inputs.specialize(size)
+
+    def squeezes(self, extent: Dim) -> bool:
+        """Whether `extent` is 1, for a lowering whose result's rank depends on the answer."""
+        self._inputs.ranks_may_vary |= not isinstance(extent, int)
+        return self.assume(dims.equal(extent, 1))
+
+    def require(self, condition: Condition, reason: str, *sizes: Dim) -> None:
+        if not self._assumptions.require(condition):
+            raise Misfit(reason, *(sizes or (condition.left, condition.right)))
+
+    def unify(self, a: Dim, b: Dim, reason: str) -> Dim:
+        """The simpler of two sizes that must be equal."""
+        self.require(dims.equal(a, b), reason)
+        return min(a, b, key=lambda size: (not isinstance(size, int), len(str(size))))
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        """Whichever is smaller in the example, so that later sizes stay polynomials."""
+        low, high = sorted((a, b), key=lambda size: (self.witness(size), isinstance(size, int)))
+        if dims.proves_at_least(low, high):
+            return high
+        self.assume(dims.at_least(high, low))
+        return low
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        return -self.minimum(-a, -b)
+
+    # Broadcasting
+
+    def common_shape(self, *shapes: Sequence[Dim]) -> Shape:
+        rank = max(map(len, shapes))
+        common: list[Dim] = [1] * rank
+        for shape in shapes:
+            for axis, extent in enumerate(shape, rank - len(shape)):
+                common[axis] = self._common_extent(common[axis], extent, axis)
+        return tuple(common)
+
+    def _common_extent(self, a: Dim, b: Dim, axis: int) -> Dim:
+        if a == 1 or b == 1:
+            return a * b
+        if self.witness(a) != self.witness(b):
+            for one, other in ((a, b), (b, a)):
+                if self.witness(one) == 1 and self.assume(dims.equal(one, 1)):
+                    return other
+        return self.unify(a, b, f"it combines lengths {{}} and {{}} along axis {axis}")
+
+    def broadcast(self, *values: Value) -> list[Value]:
+        shape = self.common_shape(*(value.shape for value in values))
+        return [self.broadcast_to(value, shape) for value in values]
+
+    def broadcast_to(self, x: Value, shape: Sequence[Dim]) -> Value:
+        """`x` with exactly `shape`, even where its own sizes match only under a guard."""
+        if x.shape == tuple(shape):
+            return x
+        if x.rank > len(shape):
+            raise errors.InvalidGraph(f"it cannot broadcast rank {x.rank} to rank {len(shape)}")
+        position = ir.axes(shape)
+        index: list[Dim] = []
+        for axis, extent in enumerate(x.shape, len(shape) - x.rank):
+            repeats = extent == 1 or self.witness(extent) == 1 != self.witness(shape[axis])
+            reason = f"it has length {{}} along axis {axis}, where it needs {{}}"
+            self.unify(extent, 1 if repeats else shape[axis], reason)
+            index.append(0 if repeats else position[axis])
+        return ir.view(x, shape, index)
+
+    def conform(self, x: Value, shape: Sequence[Dim], name: str) -> Value:
+        """Like `broadcast_to`, for an operand that may not repeat."""
+        if x.rank != len(shape):
+            raise errors.InvalidGraph(f"{name} must have rank {len(shape)}, not {x.rank}")
+        for axis, (found, needed) in enumerate(zip(x.shape, shape, strict=True)):
+            self.unify(found, needed, f"axis {axis} of {name} has length {{}}, but must have {{}}")
+        return self.broadcast_to(x, shape)
+
+    # Values that are needed now
+
+    def known(self, value: Value) -> Array:
+        """The contents of `value`, at the price of fixing all that they depend on."""
+        if isinstance(value.op, ir.Constant):
+            return value.op.data
+        graph = ir.Graph((value,))
+        if needed := [x.op.name for x in graph.values if isinstance(x.op, ir.Input)]:
+            self._inputs.pin(needed)
+        for part in graph.values:
+            for symbol in sorted(_symbols(part), key=str):
+                self.specialize(symbol.expr)
+        return oracle.run(graph, {}, self._assumptions.witness)[0]
+
+    def numbers(self, value: Value) -> list[Any]:
+        return list(self.known(value).astype(value.dtype.arithmetic.numpy).reshape(-1).tolist())
+
+    def number(self, value: Value) -> Any:
+        return self.numbers(self.scalar(value))[0]
+
+    def sizes(self, value: Value) -> list[Dim]:
+        """The entries of an integer tensor, symbolic if they can be."""
+        entries = symbolic.entries(value, self.assume)
+        return self.numbers(value) if entries is None else entries
+
+    def scalar(self, value: Value) -> Value:
+        self.require(dims.equal(value.size, 1), "an operand has {} elements, but must have {}")
+        return ir.view(value, (), [0] * value.rank) if value.rank else value
+
+
+def _symbols(value: Value) -> set[dims.Symbol]:
+    formulas = list(value.shape)
+    match value.op:
+        case ir.Sizes(entries):
+            formulas += entries
+        case ir.Iota(formula):
+            formulas.append(formula)
+        case ir.Reindex(index, valid):
+            formulas += (*index, *valid)
+    return {
+        v for formula in formulas for v in dims.variables(formula) if isinstance(v, dims.Symbol)
+    }

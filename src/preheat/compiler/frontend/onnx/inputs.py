@@ -1,0 +1,124 @@
+"""The inputs of one variant: a symbol for each free axis, and all that is learned about them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from preheat import dims, errors
+from preheat.compiler import ir
+from preheat.compiler.frontend.lowered import NeedsExample
+from preheat.compiler.ir import Value
+from preheat.dims import Assumptions, Dim
+from preheat.dtypes import Array
+from preheat.plan import Declaration, Interface
+
+_GUESSED_BATCH = 2
+_GUESSED_LENGTH = 64
+_MOST_PINNED_ELEMENTS = 64
+
+
+class Inputs:
+    def __init__(
+        self,
+        interface: Interface,
+        feeds: Mapping[str, Array] | None,
+        hints: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        self._feeds = feeds
+        examples = hints if feeds is None else {name: x.shape for name, x in feeds.items()}
+        overridden = [x for x in interface.optional_inputs if x.name in examples]
+        self._declarations = (*interface.inputs, *overridden)
+        self._axes: dict[str, list[int | str]] = {}
+        """For each axis of each input, a length or the name of a symbol."""
+        self.symbols: dict[str, tuple[str, int]] = {}
+        self.pinned: dict[str, Array] = {}
+        self.ranks_may_vary = any(x.shape is None for x in self._declarations)
+        """Whether another call could give some tensor in the model another rank."""
+
+        witness: dict[str, int] = {}
+        labels: dict[str, str] = {}
+        named_lengths = _named_lengths(self._declarations, examples)
+        for declared in self._declarations:
+            example = examples.get(declared.name)
+            example = _guess(declared, named_lengths) if example is None else example
+            self._axes[declared.name] = list(example)
+            for axis, label in enumerate(declared.shape or [None] * len(example)):
+                if not isinstance(label, int):
+                    symbol = self._axes[declared.name][axis] = f"s{len(witness)}"
+                    self.symbols[symbol] = declared.name, axis
+                    witness[symbol] = example[axis]
+                    if _is_name(label):
+                        labels[symbol] = str(label)
+        self.assumptions = Assumptions(witness, guessed=feeds is None)
+        self._merge_namesakes(labels)
+
+    def _merge_namesakes(self, labels: Mapping[str, str]) -> None:
+        """Equal names promise nothing, but are a good reason to try one symbol for both."""
+        first: dict[tuple[str, int], str] = {}
+        for symbol, label in labels.items():
+            namesake = first.setdefault((label, self.assumptions.witness[symbol]), symbol)
+            sizes = self.assumptions.sizes
+            with suppress(dims.Refined):
+                self.assumptions.assume(dims.equal(sizes[symbol], sizes[namesake]))
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {name: len(axes) for name, axes in self._axes.items()}
+
+    def values(self) -> dict[str, Value]:
+        """The inputs as they are now known."""
+        values = {}
+        for declared in self._declarations:
+            axes = self._axes[declared.name]
+            shape = tuple(self.assumptions.sizes[n] if isinstance(n, str) else n for n in axes)
+            values[declared.name] = Value(ir.Input(declared.name), (), declared.dtype, shape)
+        return values | {name: ir.constant(data) for name, data in self.pinned.items()}
+
+    def example_shape(self, name: str) -> tuple[int, ...]:
+        witness = self.assumptions.witness
+        return tuple(witness[n] if isinstance(n, str) else n for n in self._axes[name])
+
+    def specialize(self, size: Dim) -> int:
+        self.ranks_may_vary |= not isinstance(size, int)
+        return self.assumptions.specialize(size)
+
+    def pin(self, names: Sequence[str]) -> NoReturn:
+        """Start again with these inputs as constants."""
+        for name in names:
+            if self._feeds is None:
+                raise NeedsExample(f"it needs the value of the input {name!r}")
+            if self._feeds[name].size > _MOST_PINNED_ELEMENTS:
+                raise errors.NotImplemented(f"a size or setting computed from the data in {name!r}")
+            self.pinned[name] = self._feeds[name].copy()
+        self.ranks_may_vary = True
+        raise dims.Refined
+
+
+def _is_name(label: int | str | None) -> bool:
+    return isinstance(label, str) and label != "?"
+
+
+def _named_lengths(
+    declarations: Sequence[Declaration], examples: Mapping[str, tuple[int, ...]]
+) -> dict[object, int]:
+    return {
+        label: length
+        for declared in declarations
+        for label, length in zip(
+            declared.shape or (), examples.get(declared.name, ()), strict=False
+        )
+        if _is_name(label)
+    }
+
+
+def _guess(declared: Declaration, named_lengths: dict[object, int]) -> tuple[int, ...]:
+    """A plausible shape. Never 1, which would pass for broadcasting."""
+    if declared.shape is None:
+        raise NeedsExample(f"The model does not declare the rank of the input {declared.name!r}.")
+    shape = []
+    for axis, label in enumerate(declared.shape):
+        length = label if isinstance(label, int) else _GUESSED_LENGTH if axis else _GUESSED_BATCH
+        shape.append(named_lengths.setdefault(label, length) if _is_name(label) else length)
+    return tuple(shape)

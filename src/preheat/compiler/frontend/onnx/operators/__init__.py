@@ -1,0 +1,38 @@
+"""The lowerings, one module for each family. Importing a module registers its operators."""
+
+from preheat.compiler.frontend.onnx.operators import (
+    activations,
+    arithmetic,
+    convolution,
+    creation,
+    gathering,
+    logic,
+    normalization,
+    padding,
+    pooling,
+    products,
+    reductions,
+    reshaping,
+    resizing,
+    slicing,
+)
+from preheat.compiler.frontend.onnx.registry import LOWERINGS, find_lowering
+
+__all__ = [
+    "LOWERINGS",
+    "activations",
+    "arithmetic",
+    "convolution",
+    "creation",
+    "find_lowering",
+    "gathering",
+    "logic",
+    "normalization",
+    "padding",
+    "pooling",
+    "products",
+    "reductions",
+    "reshaping",
+    "resizing",
+    "slicing",
+]

@@ -1,0 +1,153 @@
+"""Elementwise arithmetic and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.registry import lowers
+from preheat.compiler.ir import Op, Value
+from preheat.dtypes import DType
+
+
+def unary(op: Op) -> Callable[[Value], Value]:
+    def lowering(x: Value) -> Value:
+        return ir.apply(op, x)
+
+    return lowering
+
+
+def variadic(op: Op) -> Callable[..., Value]:
+    def lowering(context: Context, *operands: Value) -> Value:
+        return functools.reduce(lambda a, b: ir.apply(op, *context.broadcast(a, b)), operands)
+
+    return lowering
+
+
+lowers("Abs")(unary(Op.ABS))
+lowers("Ceil")(unary(Op.CEIL))
+lowers("Cos")(unary(Op.COS))
+lowers("Exp")(unary(Op.EXP))
+lowers("Floor")(unary(Op.FLOOR))
+lowers("Log")(unary(Op.LOG))
+lowers("Neg")(unary(Op.NEG))
+lowers("Reciprocal")(unary(Op.RECIPROCAL))
+lowers("Round")(unary(Op.ROUND))
+lowers("Sin")(unary(Op.SIN))
+lowers("Sqrt")(unary(Op.SQRT))
+lowers("Tanh")(unary(Op.TANH))
+
+lowers("Add")(variadic(Op.ADD))
+lowers("Div")(variadic(Op.DIV))
+lowers("Max")(variadic(Op.MAX))
+lowers("Min")(variadic(Op.MIN))
+lowers("Mul")(variadic(Op.MUL))
+lowers("Sub")(variadic(Op.SUB))
+lowers("Sum")(variadic(Op.ADD))
+
+
+@lowers("Mean")
+def mean(context: Context, *operands: Value) -> Value:
+    return variadic(Op.ADD)(context, *operands) * (1 / len(operands))
+
+
+@lowers("Mod")
+def mod(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
+    a, b = context.broadcast(a, b)
+    remainder = ir.apply(Op.REM, a, b)
+    if fmod or a.dtype.lowest == 0:
+        return remainder
+    opposes_divisor = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
+    return ir.where(opposes_divisor, remainder + b, remainder)
+
+
+@lowers("Pow")
+def power(context: Context, base: Value, exponent: Value) -> Value:
+    if ir.uniform(exponent) in (1, 2, 3) or (base.dtype.is_float and exponent.dtype is base.dtype):
+        working = base.dtype
+    else:
+        working = base.dtype.arithmetic if base.dtype.is_float else DType.FLOAT64
+    result = ir.apply(Op.POW, *context.broadcast(base.cast(working), exponent.cast(working)))
+    if working.is_float and base.dtype.is_integer and exponent.dtype.is_integer:
+        result = ir.apply(Op.ROUND, result)  # A last bit too low would truncate to one less.
+    return result.cast(base.dtype)
+
+
+@lowers("Clip")
+def clip(
+    context: Context,
+    x: Value,
+    min: Value | float | None = None,
+    max: Value | float | None = None,
+) -> Value:
+    for op, bound in ((Op.MAX, min), (Op.MIN, max)):
+        if bound is not None:
+            x = ir.apply(op, x, context.scalar(bound) if isinstance(bound, Value) else bound)
+    return x
+
+
+@lowers("Sign")
+def sign(x: Value) -> Value:
+    return ir.where(x > 0, 1, x if x.dtype.lowest == 0 else ir.where(x < 0, -1, x))
+
+
+@lowers("Erf")
+def erf(x: Value) -> Value:
+    return ir.apply(Op.ERF, x if x.dtype.is_float else x.cast(DType.FLOAT64)).cast(x.dtype)
+
+
+@lowers("Tan")
+def tan(x: Value) -> Value:
+    return ir.apply(Op.SIN, x) * ir.apply(Op.RECIPROCAL, ir.apply(Op.COS, x))
+
+
+@lowers("Sinh")
+def sinh(x: Value) -> Value:
+    """As 2 sinh(x/2) cosh(x/2), which overflows no sooner than the result does."""
+    half = x * 0.5
+    return (ir.apply(Op.EXPM1, half) - ir.apply(Op.EXPM1, -half)) * cosh(half)
+
+
+@lowers("Cosh")
+def cosh(x: Value) -> Value:
+    root = ir.apply(Op.EXP, ir.apply(Op.ABS, x) * 0.5)
+    inverse = ir.apply(Op.RECIPROCAL, root)
+    return root * 0.5 * root + inverse * 0.5 * inverse
+
+
+@lowers("Asinh")
+def asinh(x: Value) -> Value:
+    size = ir.apply(Op.ABS, x)
+    excess = size * size * ir.apply(Op.RECIPROCAL, 1 + ir.apply(Op.SQRT, size * size + 1))
+    result = _unless_huge(size, ir.apply(Op.LOG1P, size + excess))
+    return ir.where(x < 0, -result, result)
+
+
+@lowers("Acosh")
+def acosh(x: Value) -> Value:
+    root = ir.apply(Op.SQRT, x - 1) * ir.apply(Op.SQRT, x + 1)
+    return _unless_huge(x, ir.apply(Op.LOG1P, x - 1 + root))
+
+
+def _unless_huge(x: Value, result: Value) -> Value:
+    """Both inverse functions reach log(2x) long before their formulas overflow."""
+    return ir.where(x > 2.0**28, ir.apply(Op.LOG, x) + math.log(2), result)
+
+
+@lowers("Atanh")
+def atanh(x: Value) -> Value:
+    return (ir.apply(Op.LOG1P, x) - ir.apply(Op.LOG1P, -x)) * 0.5
+
+
+@lowers("Cast")
+def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` concern only 8-bit floats, which the reader refuses."""
+    return x.cast(to)
+
+
+@lowers("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.cast(like.dtype)

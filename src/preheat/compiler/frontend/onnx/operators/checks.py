@@ -1,0 +1,37 @@
+"""Checks on attributes and ranks that many operators share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+
+from preheat.compiler.ir import Value
+from preheat.errors import InvalidGraph
+
+
+def check(holds: object, fault: str) -> None:
+    if not holds:
+        raise InvalidGraph(fault)
+
+
+def check_choice(name: str, choice: str, *choices: str) -> None:
+    check(choice in choices, f"{name} is {choice!r}, not one of {', '.join(choices)}")
+
+
+def check_length(name: str, entries: Sized, length: int) -> None:
+    check(len(entries) == length, f"{name} has {len(entries)} entries, but needs {length}")
+
+
+def check_rank(x: Value, least: int) -> None:
+    check(x.rank >= least, f"an operand has rank {x.rank}, but needs at least {least}")
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: Sequence[int] | None, rank: int) -> list[int]:
+    """All the axes, if none are given."""
+    found = [normalize_axis(axis, rank) for axis in (range(rank) if axes is None else axes)]
+    check(len(set(found)) == len(found), f"the axes {found} repeat")
+    return found

@@ -1,0 +1,94 @@
+"""Operators that read at positions given by another tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators.checks import (
+    check,
+    normalize_axis,
+)
+from preheat.compiler.frontend.onnx.registry import Number, lowers
+from preheat.compiler.ir import Op, Value
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType
+
+
+@lowers("Gather")
+def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    _require_in_range(context, indices, x.shape[axis])
+    return ir.take(x, indices, axis, str(context.origin))
+
+
+@lowers("GatherElements")
+def gather_elements(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    check(indices.rank == x.rank, "its inputs differ in rank")
+    coordinates = [ir.iota(indices.shape, position) for position in ir.axes(indices.shape)]
+    coordinates[normalize_axis(axis, x.rank)] = indices
+    return _gather(context, x, coordinates)
+
+
+@lowers("GatherND")
+def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    check(0 <= batch_dims < min(x.rank, indices.rank), f"batch_dims is {batch_dims}")
+    depth = context.specialize(indices.shape[-1])
+    check(1 <= depth <= x.rank - batch_dims, f"it has {depth} coordinates for rank {x.rank}")
+    for ours, theirs in zip(x.shape[:batch_dims], indices.shape, strict=False):
+        context.unify(ours, theirs, "its batch axes have lengths {} and {}")
+    points = indices.shape[:-1]
+    shape = (*points, *x.shape[batch_dims + depth :])
+    passed = [ir.iota(shape, position) for position in ir.axes(shape)]
+    picked = [_coordinate(indices, which, shape) for which in range(depth)]
+    return _gather(context, x, [*passed[:batch_dims], *picked, *passed[len(points) :]])
+
+
+def _coordinate(indices: Value, which: int, shape: Shape) -> Value:
+    """One entry of each index tuple. Tuples that were just stacked are never materialised."""
+    last = indices.rank - 1
+    if indices.op == ir.Concat(last) and all(part.shape[last] == 1 for part in indices.inputs):
+        indices, which = indices.inputs[which], 0
+    index = (*ir.axes(shape)[:last], which)
+    if isinstance(indices.op, ir.Iota):
+        return ir.iota(shape, *ir.at([indices.op.formula], indices.shape, index))
+    return ir.view(indices, shape, index)
+
+
+def _gather(context: Context, x: Value, coordinates: Sequence[Value]) -> Value:
+    for along, extent in zip(coordinates, x.shape, strict=True):
+        _require_in_range(context, along, extent)
+    return ir.gather(x, coordinates, str(context.origin))
+
+
+def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
+    """Check positions that sizes alone determine now, when the input at fault can be named.
+
+    What this learns usually lets the gather become a view. Otherwise it checks as it runs.
+    """
+    if not isinstance(indices.op, ir.Iota) or context.witness(indices.size) == 0:
+        return
+    (last,) = ir.at([indices.op.formula], indices.shape, [n - 1 for n in indices.shape])
+    reason = "it reads {} entries along an axis that has {}"
+    fits = dims.at_least(extent, last + 1)
+    both_vary = not isinstance(extent, int) and not isinstance(last, int)
+    if both_vary and not fits.is_proven() and context.witness(last + 1 - extent) >= 0:
+        context.unify(last + 1, extent, reason)
+    else:
+        context.require(fits, reason, last + 1, extent)
+
+
+@lowers("OneHot")
+def one_hot(
+    context: Context, indices: Value, depth: Number, values: Value, *, axis: int = -1
+) -> Value:
+    axis, count = normalize_axis(axis, indices.rank + 1), int(depth)
+    check(count > 0, f"depth is {count}")
+    values = context.conform(values, [2], "values")
+    shape = (*indices.shape[:axis], count, *indices.shape[axis:])
+    chosen = ir.insert_axes(indices.cast(DType.INT64), [axis])
+    chosen = ir.where(chosen < 0, chosen + count, chosen)
+    hot = ir.apply(Op.EQUAL, chosen, ir.iota(shape, ir.axes(shape)[axis]))
+    return ir.where(hot, ir.view(values, (), [1]), ir.view(values, (), [0]))

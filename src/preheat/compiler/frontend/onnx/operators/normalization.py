@@ -1,0 +1,223 @@
+"""Softmax and the norms. Each works in at least float32, and per row wherever it can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from preheat import errors
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators.checks import (
+    check,
+    check_rank,
+    normalize_axis,
+)
+from preheat.compiler.frontend.onnx.operators.reductions import (
+    l1_norm,
+    l2_norm,
+    largest,
+    mean,
+    total,
+)
+from preheat.compiler.frontend.onnx.operators.reshaping import exact_quotient
+from preheat.compiler.frontend.onnx.registry import lowers
+from preheat.compiler.ir import Op, Value
+from preheat.dtypes import DType
+
+
+@lowers("Softmax", since=1)
+def softmax_trailing(x: Value, *, axis: int = 1) -> Value:
+    """Before opset 13, all axes from `axis` onwards are normalised together."""
+    return softmax_over(x, _trailing(x, axis))
+
+
+@lowers("Softmax", since=13)
+def softmax(x: Value, *, axis: int = -1) -> Value:
+    return softmax_over(x, [normalize_axis(axis, x.rank)])
+
+
+@lowers("LogSoftmax", since=1)
+def log_softmax_trailing(x: Value, *, axis: int = 1) -> Value:
+    return _log_softmax_over(x, _trailing(x, axis))
+
+
+@lowers("LogSoftmax", since=13)
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    return _log_softmax_over(x, [normalize_axis(axis, x.rank)])
+
+
+def softmax_over(x: Value, axes: Sequence[int]) -> Value:
+    weights = ir.apply(Op.EXP, _below_peak(x, axes))
+    share = ir.apply(Op.RECIPROCAL, total(weights, axes))
+    return (weights * ir.unreduce(share, x, axes)).cast(x.dtype)
+
+
+def _log_softmax_over(x: Value, axes: Sequence[int]) -> Value:
+    shifted = _below_peak(x, axes)
+    log_total = ir.apply(Op.LOG, total(ir.apply(Op.EXP, shifted), axes))
+    return (shifted - ir.unreduce(log_total, x, axes)).cast(x.dtype)
+
+
+def _below_peak(x: Value, axes: Sequence[int]) -> Value:
+    """The shift stops exp overflowing."""
+    wide = _widen(x)
+    return wide - ir.unreduce(largest(wide, axes), x, axes)
+
+
+@lowers("LayerNormalization")
+def layer_norm(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Sequence[Value]:
+    axes = _trailing(x, axis)
+    normal, *statistics = _standardize(_stash(x, stash_type), axes, epsilon)
+    y = normal * context.broadcast_to(scale.cast(normal.dtype), x.shape)
+    if bias is not None:
+        y += context.broadcast_to(bias.cast(normal.dtype), x.shape)
+    return y.cast(x.dtype), *(ir.insert_axes(s.cast(DType(stash_type)), axes) for s in statistics)
+
+
+@lowers("RMSNormalization")
+def rms_norm(
+    context: Context,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    axes, wide = _trailing(x, axis), _stash(x, stash_type)
+    normal = wide * ir.unreduce(_inverse_rms(wide, axes, epsilon), x, axes)
+    return (normal * context.broadcast_to(scale.cast(wide.dtype), x.shape)).cast(scale.dtype)
+
+
+@lowers("InstanceNormalization")
+def instance_norm(
+    context: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    check_rank(x, 3)
+    normal = _standardize(_widen(x), range(2, x.rank), epsilon)[0]
+    return _scale_channels(context, normal, scale, bias).cast(x.dtype)
+
+
+@lowers("GroupNormalization", since=18)
+def group_norm_scaling_groups(
+    context: Context, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    """Before opset 21, the scale and bias have one entry for each group."""
+    grouped = _group_channels(context, x, num_groups)
+    return ir.reshape(instance_norm(context, grouped, scale, bias, epsilon=epsilon), x.shape)
+
+
+@lowers("GroupNormalization", since=21)
+def group_norm(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    grouped = _group_channels(context, _stash(x, stash_type), num_groups)
+    normal = _standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    return _scale_channels(context, ir.reshape(normal, x.shape), scale, bias).cast(x.dtype)
+
+
+@lowers("BatchNormalization")
+def batch_norm(
+    context: Context,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    centre: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    if training_mode or not spatial:
+        raise errors.NotImplemented("training_mode=1" if training_mode else "spatial=0")
+    wide = _widen(x if x.rank != 1 else ir.insert_axes(x, [1]))
+    check_rank(wide, 2)
+    scale, bias, centre, variance = (
+        context.conform(vector.cast(wide.dtype), wide.shape[1:2], "a per-channel input")
+        for vector in (scale, bias, centre, variance)
+    )
+    gain = scale * ir.apply(Op.RSQRT, variance + epsilon)
+    y = _scale_channels(context, wide, gain, bias - centre * gain)
+    return ir.reshape(y.cast(x.dtype), x.shape)
+
+
+@lowers("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    check(p in (1, 2), f"p is {p}, not 1 or 2")
+    axes, wide = [normalize_axis(axis, x.rank)], _widen(x)
+    length = (l1_norm if p == 1 else l2_norm)(wide, axes)
+    factor = ir.where(ir.apply(Op.EQUAL, length, 0), 0, ir.apply(Op.RECIPROCAL, length))
+    return (wide * ir.unreduce(factor, x, axes)).cast(x.dtype)
+
+
+@lowers("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    check_rank(x, 2)
+    check(size > 0, f"size is {size}")
+    wide = _widen(x)
+    squares = ir.pad(ir.move_axis(wide * wide, 1, -1), [((size - 1) // 2, size // 2)])
+    nearby = ir.reduce(Op.ADD, ir.windows(squares, [size], [1], [1]), [x.rank], over_window=True)
+    damping = ir.apply(Op.POW, ir.move_axis(nearby, -1, 1) * (alpha / size) + bias, -beta)
+    return (wide * damping).cast(x.dtype)
+
+
+def _standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """With the mean and inverse deviation. One pass would cancel badly under a large mean."""
+    centre = mean(x, axes)
+    centred = x - ir.unreduce(centre, x, axes)
+    inverse_deviation = _inverse_rms(centred, axes, epsilon)
+    return centred * ir.unreduce(inverse_deviation, x, axes), centre, inverse_deviation
+
+
+def _inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return ir.apply(Op.RSQRT, mean(x * x, axes) + epsilon)
+
+
+def _scale_channels(context: Context, x: Value, scale: Value, bias: Value) -> Value:
+    scale, bias = (
+        ir.broadcast(context.conform(vector.cast(x.dtype), x.shape[1:2], name), x.shape, [1])
+        for name, vector in (("the scale", scale), ("the bias", bias))
+    )
+    return x * scale + bias
+
+
+def _group_channels(context: Context, x: Value, groups: int) -> Value:
+    check_rank(x, 2)
+    check(groups > 0, f"num_groups is {groups}")
+    batch, channels, *size = x.shape
+    return ir.reshape(x, [batch, groups, exact_quotient(context, channels, groups), *size])
+
+
+def _trailing(x: Value, axis: int) -> range:
+    return range(normalize_axis(axis, x.rank), x.rank)
+
+
+def _widen(x: Value) -> Value:
+    return x.cast(x.dtype.arithmetic)
+
+
+def _stash(x: Value, stash_type: int) -> Value:
+    """`x` in a type at least as precise as the one that the node asks for."""
+    floats = [dtype.value for dtype in DType if dtype.is_float]
+    check(stash_type in floats, f"stash_type {stash_type} is not a floating-point type")
+    return x.cast(DType.FLOAT64) if DType(stash_type) is DType.FLOAT64 else _widen(x)

@@ -1,0 +1,52 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from preheat import errors
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators.checks import (
+    check,
+    check_rank,
+)
+from preheat.compiler.frontend.onnx.registry import lowers
+from preheat.compiler.ir import Value
+
+
+@lowers("MatMul")
+def matmul(context: Context, a: Value, b: Value) -> Value:
+    check_rank(a, 1)
+    check_rank(b, 1)
+    if b.rank == 1:
+        column = matmul(context, a, ir.insert_axes(b, [1]))
+        return ir.reshape(column, column.shape[:-1])
+    depth = context.unify(a.shape[-1], b.shape[-2], "it multiplies rows of {} by columns of {}")
+    groups = context.common_shape(a.shape[:-2], b.shape[:-2]) if b.rank > 2 else ()
+    rows = a.shape[-2:-1] if groups else a.shape[:-1]
+    return ir.matmul(
+        context.broadcast_to(a, (*groups, *rows, depth)),
+        context.broadcast_to(b, (*groups, depth, b.shape[-1])),
+    )
+
+
+@lowers("Gemm")
+def gemm(
+    context: Context,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    check(a.rank == b.rank == 2, f"its inputs have ranks {a.rank} and {b.rank}, not 2")
+    if a.dtype.is_integer and not (alpha.is_integer() and beta.is_integer()):
+        raise errors.NotImplemented("a fractional alpha or beta on integers")
+    a = ir.transpose(a, [1, 0]) if transA else a
+    b = ir.transpose(b, [1, 0]) if transB else b
+    product = matmul(context, a, b) * alpha
+    if c is None or beta == 0:
+        return product
+    return product + context.broadcast_to(c * beta, product.shape)

@@ -1,0 +1,173 @@
+"""Reads a model and checks all that can be checked without knowing any sizes."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+
+from preheat import errors
+from preheat.compiler.frontend.onnx import functions
+from preheat.compiler.frontend.onnx.model import Model, Node
+from preheat.compiler.frontend.onnx.operators import find_lowering
+from preheat.compiler.frontend.onnx.ordering import sort_nodes
+from preheat.compiler.frontend.onnx.parsing import parse
+from preheat.compiler.frontend.onnx.schemas import find_schema
+from preheat.compiler.frontend.onnx.tensors import element_type, read_attribute, read_tensor
+from preheat.plan import Declaration, Interface, Metadata
+
+OLDEST_OPSET = 7
+_DEEPEST_CALL = 64
+_PLACES_SHOWN = 3
+
+
+def read_model(source: str | os.PathLike[str] | bytes) -> Model:
+    """The model at a path, or in bytes. All its weights are in memory when this returns."""
+    if isinstance(source, bytes):
+        return _Reader(parse(source), None).model()
+    return _Reader(parse(Path(source)), Path(source)).model()
+
+
+class _Reader:
+    def __init__(self, proto: onnx.ModelProto, path: Path | None) -> None:
+        self._proto = proto
+        self._path = path
+        self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+        self._calls = itertools.count()
+        self._nodes: list[Node] = []
+        self._unsupported: dict[str, list[str]] = {}
+
+    def model(self) -> Model:
+        graph = self._proto.graph
+        inputs = self._declarations("input", graph.input)
+        outputs = self._declarations("output", graph.output)
+        self._read_nodes(graph.node, _opsets(self._proto.opset_import), depth=0)
+        initializers = {}
+        for tensor in graph.initializer:
+            with self._reading(f"initializer {tensor.name!r}"):
+                initializers[tensor.name] = read_tensor(tensor, self._path)
+        for sparse in graph.sparse_initializer:
+            with self._reading(f"initializer {sparse.values.name!r}"):
+                raise errors.NotImplemented("sparse tensor")
+        if self._unsupported:
+            raise errors.NotImplemented(_list_unsupported(self._unsupported))
+
+        # Before IR version 4 every initializer had to be listed as an input, yet was constant.
+        overridable = initializers if self._proto.ir_version >= 4 else {}
+        interface = Interface(
+            tuple(x for x in inputs if x.name not in initializers),
+            tuple(x for x in inputs if x.name in overridable),
+            tuple(outputs),
+            _metadata(self._proto),
+        )
+        given = {*initializers, *(x.name for x in inputs)}
+        nodes = sort_nodes(self._nodes, given, [x.name for x in outputs])
+        return Model(interface, initializers, nodes)
+
+    @contextmanager
+    def _reading(self, place: str) -> Iterator[None]:
+        """Name `place` in any fault, and save what is unsupported to report it all together."""
+        try:
+            yield
+        except errors.NotImplemented as feature:
+            self._unsupported.setdefault(str(feature), []).append(place)
+        except errors.InvalidGraph as fault:
+            raise errors.InvalidGraph(f"Invalid {place}: {fault}.") from None
+        except errors.NoSuchFile as fault:
+            raise errors.NoSuchFile(f"Cannot load {place}: {fault}.") from None
+
+    def _declarations(self, role: str, values: Iterable[onnx.ValueInfoProto]) -> list[Declaration]:
+        found = []
+        for value in values:
+            with self._reading(f"{role} {value.name!r}"):
+                found.append(_declaration(value))
+        return found
+
+    def _read_nodes(
+        self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], depth: int
+    ) -> None:
+        for node in nodes:
+            name = node.name or next(filter(None, node.output), "")
+            function, body = None, []
+            with self._reading(f"node {name!r} ({node.op_type})"):
+                if (function := self._read_node(node, name, opsets)) is not None:
+                    if depth == _DEEPEST_CALL:
+                        raise errors.InvalidGraph("its function calls itself")
+                    body = list(functions.expand(node, function, name, f"\0{next(self._calls)}/"))
+            if function is not None:
+                self._read_nodes(body, {**opsets, **_opsets(function.opset_import)}, depth + 1)
+
+    def _read_node(
+        self, node: onnx.NodeProto, name: str, opsets: Mapping[str, int]
+    ) -> onnx.FunctionProto | None:
+        """Add the node, or return the function that stands for it."""
+        if (local := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
+            return local
+        if node.domain not in ("", "ai.onnx"):
+            raise errors.NotImplemented(f"operator {node.domain}.{node.op_type}")
+        if (opset := opsets.get("")) is None:
+            raise errors.InvalidGraph("the model imports no opset for it")
+        if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+            raise errors.NotImplemented(f"opset {opset} (only {OLDEST_OPSET} to {newest} are)")
+        schema, lowering = find_schema(node.op_type, opset), find_lowering(node.op_type, opset)
+        function = None if lowering else functions.standard_function(node.op_type, opset)
+        if schema is not None and (lowering or function):
+            schema.check_arity(node.input, node.output)
+            schema.check_attributes({a.name: a.type for a in node.attribute})
+        if function is not None:
+            return function
+        if schema is None or lowering is None:
+            raise errors.NotImplemented(f"operator {node.op_type} (opset {opset})")
+        attributes = {a.name: read_attribute(a, self._path) for a in node.attribute}
+        if unknown := attributes.keys() - lowering.parameters:
+            raise errors.NotImplemented(f"attribute {min(unknown)!r} of {node.op_type}")
+        inputs, outputs = _without_trailing_blanks(node.input), tuple(node.output)
+        self._nodes.append(Node(node.op_type, name, inputs, outputs, attributes, schema, lowering))
+        return None
+
+
+def _without_trailing_blanks(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(names[: max((i + 1 for i, name in enumerate(names) if name), default=0)])
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+
+
+def _declaration(value: onnx.ValueInfoProto) -> Declaration:
+    if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+        raise errors.NotImplemented(str(kind).replace("_", " "))
+    tensor = value.type.tensor_type
+    shape = tuple(
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else axis.dim_param or None
+        for axis in tensor.shape.dim
+    )
+    dtype = element_type(tensor.elem_type)
+    return Declaration(value.name, dtype, shape if tensor.HasField("shape") else None)
+
+
+def _metadata(proto: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        producer_name=proto.producer_name,
+        graph_name=proto.graph.name,
+        domain=proto.domain,
+        description=proto.doc_string,
+        graph_description=proto.graph.doc_string,
+        version=proto.model_version,
+        custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
+    )
+
+
+def _list_unsupported(features: Mapping[str, Sequence[str]]) -> str:
+    lines = ["The model uses features that are not supported:"]
+    for feature, places in features.items():
+        hidden = len(places) - _PLACES_SHOWN
+        more = f" and {hidden} more" if hidden > 0 else ""
+        lines.append(f"  {feature}, in {', '.join(places[:_PLACES_SHOWN])}{more}")
+    return "\n".join(lines)

@@ -1,0 +1,68 @@
+"""The table of lowerings, and how a node's inputs and attributes reach one.
+
+Inputs are passed by position and attributes by keyword. An input whose parameter is annotated
+`Dims`, `Ints`, `Floats`, `Int` or `Number` arrives as plain numbers. So one lowering serves the
+opsets before and after an attribute became an input.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_type_hints
+
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.ir import Value
+from preheat.dims import Expr
+
+Dims: TypeAlias = Annotated[Sequence[int | Expr], Context.sizes]
+Ints: TypeAlias = Annotated[Sequence[int], Context.numbers]
+Floats: TypeAlias = Annotated[Sequence[float], Context.numbers]
+Int: TypeAlias = Annotated[int, Context.number]
+Number: TypeAlias = Annotated[float, Context.number]
+
+_Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
+
+
+class Lowering:
+    def __init__(self, function: Callable[..., Value | Sequence[Value]]) -> None:
+        self._function = function
+        self.parameters = tuple(inspect.signature(function).parameters)
+
+    def __call__(
+        self, context: Context, inputs: Sequence[Value | None], attributes: Mapping[str, object]
+    ) -> Sequence[Value]:
+        arguments: list[object] = [context] if self.parameters[0] == "context" else []
+        for value in inputs:
+            read = self._readers.get(len(arguments))
+            arguments.append(value if read is None or value is None else read(context, value))
+        result = self._function(*arguments, **attributes)
+        return [result] if isinstance(result, Value) else result
+
+    @cached_property
+    def _readers(self) -> dict[int, Callable[[Context, Value], Any]]:
+        hints = get_type_hints(self._function, include_extras=True)
+        return {
+            position: option.__metadata__[0]
+            for position, name in enumerate(self.parameters)
+            for option in (hints[name], *get_args(hints[name]))
+            if hasattr(option, "__metadata__")
+        }
+
+
+LOWERINGS: dict[str, dict[int, Lowering]] = {}
+"""By operator, then by the first opset that the lowering serves."""
+
+
+def lowers(op_type: str, *, since: int = 1) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        LOWERINGS.setdefault(op_type, {})[since] = Lowering(function)
+        return function
+
+    return register
+
+
+def find_lowering(op_type: str, opset: int) -> Lowering | None:
+    versions = LOWERINGS.get(op_type, {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))

@@ -1,0 +1,95 @@
+"""What the ONNX specification allows a node to look like."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import onnx
+from onnx.defs import OpSchema
+
+from preheat.dtypes import DType
+from preheat.errors import InvalidGraph
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    is_optional: bool
+    type_variable: str
+    """Operands that share this must have one type."""
+    types: frozenset[DType]
+
+
+@dataclass(frozen=True)
+class Schema:
+    operands: tuple[Operand, ...]
+    """The last one repeats if the operator is variadic."""
+    input_counts: range
+    output_counts: range
+    attribute_kinds: Mapping[str, int]
+    required_attributes: frozenset[str]
+
+    def operand(self, position: int) -> Operand:
+        return self.operands[min(position, len(self.operands) - 1)]
+
+    def check_arity(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        if len(inputs) not in self.input_counts:
+            raise InvalidGraph(f"the operator cannot take {len(inputs)} inputs")
+        if len(outputs) not in self.output_counts:
+            raise InvalidGraph(f"the operator cannot give {len(outputs)} outputs")
+        for position, name in enumerate(inputs):
+            if not name and not self.operand(position).is_optional:
+                raise InvalidGraph(f"its input {self.operand(position).name!r} is missing")
+
+    def check_attributes(self, kinds: Mapping[str, int]) -> None:
+        for name, kind in kinds.items():
+            if name not in self.attribute_kinds:
+                raise InvalidGraph(f"the operator has no attribute {name!r} in this opset")
+            if kind != self.attribute_kinds[name]:
+                expected = onnx.AttributeProto.AttributeType.Name(self.attribute_kinds[name])
+                raise InvalidGraph(f"its attribute {name!r} must be of kind {expected}")
+        if missing := self.required_attributes - kinds.keys():
+            raise InvalidGraph(f"its attribute {min(missing)!r} is missing")
+
+    def check_types(self, dtypes: Sequence[DType | None]) -> None:
+        bound: dict[str, DType] = {}
+        for position, dtype in enumerate(dtypes):
+            if dtype is None:
+                continue
+            operand = self.operand(position)
+            if dtype not in operand.types:
+                raise InvalidGraph(f"its input {operand.name!r} cannot be {dtype}")
+            if (first := bound.setdefault(operand.type_variable, dtype)) is not dtype:
+                raise InvalidGraph(f"its inputs must share a type, but are {first} and {dtype}")
+
+
+def definition(op_type: str, opset: int) -> OpSchema | None:
+    """ONNX's own record of an operator in the default domain."""
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@cache
+def find_schema(op_type: str, opset: int) -> Schema | None:
+    if (found := definition(op_type, opset)) is None:
+        return None
+    operands = tuple(
+        Operand(
+            formal.name,
+            formal.option == OpSchema.FormalParameterOption.Optional,
+            formal.type_str,
+            frozenset(dtype for dtype in DType if dtype.onnx_name in formal.types),
+        )
+        for formal in found.inputs
+    )
+    return Schema(
+        operands,
+        range(found.min_input, found.max_input + 1),
+        range(found.min_output, found.max_output + 1),
+        {name: int(attribute.type) for name, attribute in found.attributes.items()},
+        frozenset(name for name, attribute in found.attributes.items() if attribute.required),
+    )

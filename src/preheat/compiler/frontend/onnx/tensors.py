@@ -1,0 +1,57 @@
+"""Decodes tensors and attributes."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+from onnx import AttributeProto, TensorProto, numpy_helper
+
+from preheat import errors
+from preheat.compiler.frontend.onnx.external import read_external
+from preheat.dtypes import Array, DType
+
+
+def element_type(code: int) -> DType:
+    if code in (dtype.value for dtype in DType):
+        return DType(code)
+    if code == TensorProto.UNDEFINED:
+        raise errors.InvalidGraph("it has no element type")
+    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
+    raise errors.NotImplemented(f"element type {name.lower()}")
+
+
+def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
+    dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+    if any(extent < 0 for extent in shape):
+        raise errors.InvalidGraph(f"its shape {shape} has a negative length")
+    try:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            data = read_external(model, entries, math.prod(shape) * dtype.itemsize)
+            return data.view(dtype.numpy).reshape(shape)
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, dtype.numpy).reshape(shape)
+        return numpy_helper.to_array(tensor)
+    except ValueError:
+        raise errors.InvalidGraph(f"its data does not fit {dtype}{list(shape)}") from None
+
+
+def read_attribute(attribute: AttributeProto, model: Path | None) -> object:
+    match attribute.type:
+        case AttributeProto.INT if attribute.name in ("to", "dtype"):
+            return element_type(attribute.i)
+        case AttributeProto.INT:
+            return attribute.i
+        case AttributeProto.FLOAT:
+            return attribute.f
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        case AttributeProto.INTS:
+            return tuple(attribute.ints)
+        case AttributeProto.FLOATS:
+            return tuple(attribute.floats)
+        case AttributeProto.TENSOR:
+            return read_tensor(attribute.t, model)
+    raise errors.NotImplemented(f"attribute {attribute.name!r}")
