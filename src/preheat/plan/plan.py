@@ -30,6 +30,7 @@ class Binary:
     """A kernel's machine code, and all that launching it needs."""
 
     image: bytes = field(repr=False)
+    ptx: str = field(repr=False)
     threads: int
     shared_bytes: int
     hidden_pointers: int

@@ -1,0 +1,1 @@
+"""The GPU code generator. It writes Triton source; only `worker` imports Triton."""

@@ -1,0 +1,133 @@
+"""Flash attention: the softmax is kept up to date as the keys go by, a tile at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.triton import scalars
+from preheat.compiler.codegen.triton.fused import Fused
+from preheat.compiler.codegen.triton.source import Term, combine
+from preheat.compiler.codegen.triton.template import (
+    SizeClasses,
+    Template,
+    Tile,
+    covering_width,
+    reachable,
+)
+from preheat.compiler.ir import Op
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType
+
+# The peak is subtracted before the change to base 2: a mask of -3.4e38 would overflow otherwise.
+_UPDATE = """\
+new_peak = tl.maximum(peak, tl.max({scores}, 1)[:, None])
+shift = tl.where(new_peak == float('-inf'), 0.0, new_peak)
+weights = tl.exp2(({scores} - shift) * {log2e})
+decay = tl.exp2((peak - shift) * {log2e})
+mass = mass * decay + tl.sum(weights, 1)[:, None]
+total = tl.dot(weights.to({values}.dtype), {values}, total * decay, '{precision}')
+peak = new_peak"""
+
+
+class Attention(Template):
+    """A tile's rows are queries and its columns are keys."""
+
+    @property
+    def kind(self) -> str:
+        return "attention"
+
+    @property
+    def problem(self) -> str:
+        q, k, *_ = self.group.anchor.inputs
+        heads = dims.product(q.shape[:-2])
+        return f"{heads} heads of {q.shape[-1]}, {q.shape[-2]} queries, {k.shape[-2]} keys"
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        q = self.group.anchor.inputs[0]
+        few = Tile(16, 64, warps=4, stages=2)
+        many = Tile(64, 64, warps=4, stages=2)
+        if not q.dtype.is_half and not self.schedule.use_tf32:
+            few = many = Tile(16, 32, warps=4, stages=2)
+        ladder = [(32, few), (math.inf, many)] if few != many else [(math.inf, many)]
+        return reachable(q.shape[-2], [(limit, self._fitted(tile)) for limit, tile in ladder])
+
+    def _fitted(self, tile: Tile) -> Tile:
+        """Shrink `tile` until its operands fit in shared memory."""
+        q, k, v, *extras = self.group.anchor.inputs
+        key_width, value_width = (covering_width(x.shape[-1], 16, 256) for x in (k, v))
+        tile = replace(tile, columns=covering_width(k.shape[-2], 16, tile.columns))
+        masks = sum(x.dtype.itemsize for x in extras if ir.uniform(x) is None)
+        while tile.columns > 16 or tile.rows > 16:
+            streamed = (tile.stages + 1) * tile.columns * (key_width + value_width)
+            held = tile.rows * (key_width + value_width + tile.columns)
+            staged = tile.stages * tile.rows * tile.columns * masks
+            if (streamed + held) * q.dtype.itemsize + staged <= self.target.shared_bytes:
+                break
+            if tile.columns >= tile.rows:
+                tile = replace(tile, columns=tile.columns // 2)
+            else:
+                tile = replace(tile, rows=tile.rows // 2)
+        return tile
+
+    def emit(self, tile: Tile, fused: Fused) -> Dim:
+        source, anchor = fused.source, self.group.anchor
+        assert isinstance(anchor.op, ir.Attention)
+        q, k, v, *_ = anchor.inputs
+        *batch, query, channel = self.group.loops
+        queries, keys = q.shape[-2], k.shape[-2]
+        key_width, value_width = (covering_width(x.shape[-1], 16, 256) for x in (k, v))
+
+        counts = dims.product(q.shape[:-2]), dims.ceildiv(queries, tile.rows)
+        head, query_tile = source.block(*counts)
+        row = source.lane("row", 0, tile.rows, query_tile, queries)
+        inner = source.lane("inner", 1, key_width, 0, k.shape[-1])
+        outer = source.lane("outer", 1, value_width, 0, v.shape[-1])
+        fused.bind(batch, head)
+        fused.bind([query], row.expr)
+        fused.bind([channel], outer.expr)
+
+        q_tile = fused.tile(q, (*batch, query, inner.expr), (row, inner))
+        source.line(f"peak = tl.full(({tile.rows}, 1), float('-inf'), tl.float32)")
+        source.line(f"mass = tl.zeros(({tile.rows}, 1), tl.float32)")
+        source.line(f"total = tl.zeros(({tile.rows}, {value_width}), tl.float32)")
+        with source.loop("step", dims.ceildiv(keys, tile.columns)) as step:
+            down = source.lane("down", 0, tile.columns, step, keys)
+            across = source.lane("across", 1, tile.columns, step, keys)
+            k_tile = fused.tile(k, (*batch, down.expr, inner.expr), (down, inner))
+            v_tile = fused.tile(v, (*batch, down.expr, channel), (down, outer))
+            product = f"tl.dot({q_tile}, tl.trans({k_tile}), None, '{self.dot_precision}')"
+            scores = source.let(Term(product, frozenset([row, across])))
+            scores = self._adjust(scores, (*batch, query, across.expr), fused)
+            if inside := source.mask([across]):
+                scores = source.let(combine("tl.where({}, {}, float('-inf'))", inside, scores))
+            update = _UPDATE.format(
+                scores=scores, values=v_tile, log2e=math.log2(math.e), precision=self.dot_precision
+            )
+            for line in update.splitlines():
+                source.line(line)
+        fused.release_next_kernel()
+
+        # A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does.
+        result = "total * (1 / mass)"
+        if anchor.op.nan_to_zero:
+            result = f"tl.where(mass > 0, {result}, 0.0)"
+        elif not dims.proves_at_least(keys, 1):
+            result = f"tl.where({source.formula(keys)} > 0, {result}, 0.0)"
+        fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
+        fused.evaluate_members()
+        fused.store(self.group.stores)
+        return dims.product(counts)
+
+    def _adjust(self, scores: Term, position: Shape, fused: Fused) -> Term:
+        anchor = self.group.anchor
+        assert isinstance(anchor.op, ir.Attention)
+        extras = (fused.element(extra, position) for extra in anchor.inputs[3:])
+        for step in anchor.op.steps:
+            operands = [scores if i == step.position else next(extras) for i in range(step.arity)]
+            # The softmax hides the last bit of a quotient, so the fast division will do.
+            code = "{} / {}" if step.op is Op.DIV else scalars.operation(step.op, DType.FLOAT32)
+            scores = fused.source.let(combine(code, *operands))
+        return scores

@@ -1,0 +1,75 @@
+"""Matrix products on tensor cores. A convolution is one whose left operand is a view."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from preheat import dims
+from preheat.compiler.codegen.triton import tiling
+from preheat.compiler.codegen.triton.fused import Fused
+from preheat.compiler.codegen.triton.source import Term, combine
+from preheat.compiler.codegen.triton.template import SizeClasses, Template, Tile
+from preheat.dims import Dim
+
+
+class Matmul(Template):
+    @property
+    def kind(self) -> str:
+        from_conv = any(origin.op_type.startswith("Conv") for origin in self.group.anchor.origins)
+        return "convolution" if from_conv else "matmul"
+
+    @property
+    def problem(self) -> str:
+        p = self.product
+        copies = "" if p.groups == 1 else f"{p.groups} of "
+        return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns})"
+
+    @cached_property
+    def product(self) -> tiling.Product:
+        a, b = self.group.anchor.inputs
+        groups = b.rank - 2
+        return tiling.Product(
+            groups=dims.product(b.shape[:groups]),
+            rows=dims.product(a.shape[groups:-1]),
+            columns=b.shape[-1],
+            depth=a.shape[-1],
+            itemsize=a.dtype.itemsize,
+            tensor_cores=a.dtype.is_half or self.schedule.use_tf32,
+        )
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        return tiling.choose(self.product, self.target)
+
+    def emit(self, tile: Tile, fused: Fused) -> Dim:
+        source, p, loops = fused.source, self.product, self.group.loops
+        a, b = self.group.anchor.inputs
+        batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1]
+
+        # Neighbouring blocks share rows of the left operand, which is the one too big for L2.
+        counts = p.groups, dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.columns)
+        group, row_tile, column_tile = source.block(*counts)
+        m = source.lane("m", 0, tile.rows, row_tile, p.rows)
+        n = source.lane("n", 1, tile.columns, column_tile, p.columns)
+        fused.bind(batch, group)
+        fused.bind(rows, m.expr)
+        fused.bind([column], n.expr)
+
+        # The depth is a counter plus a lane, so a filter's tap comes out as scalar arithmetic.
+        across = source.lane("across", 1, tile.depth, 0, tile.depth)
+        down = source.lane("down", 0, tile.depth, 0, tile.depth)
+        source.line(f"total = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
+        with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
+            start = step * tile.depth
+            if dims.content(p.depth) % tile.depth:
+                left_over = source.formula(p.depth - start)
+                for lane in (across, down):
+                    source.bound(lane, combine("{} < {}", source.formula(lane.expr), left_over))
+            left = fused.tile(a, (*batch, *rows, start + across.expr), (m, across))
+            right = fused.tile(b, (*batch, start + down.expr, column), (down, n))
+            source.line(f"total = tl.dot({left}, {right}, total, '{self.dot_precision}')")
+        fused.release_next_kernel()
+
+        fused.provide(self.group.anchor, Term("total", frozenset([m, n])))
+        fused.evaluate_members()
+        fused.store(self.group.stores)
+        return dims.product(counts)

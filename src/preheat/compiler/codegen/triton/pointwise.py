@@ -1,0 +1,60 @@
+"""Elementwise kernels, short windows included: pooling and depthwise convolution."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from preheat import dims
+from preheat.compiler.codegen.triton.fused import Fused
+from preheat.compiler.codegen.triton.template import SizeClasses, Template, Tile, covering_width
+from preheat.compiler.schedule.group import extent
+from preheat.dims import Dim, Shape
+
+_BYTES_PER_BLOCK = 2048
+"""One 16-byte access for each thread of four warps."""
+_WIDEST_ROW = 256
+
+
+class Pointwise(Template):
+    @property
+    def kind(self) -> str:
+        return "pointwise"
+
+    @property
+    def problem(self) -> str:
+        return (
+            " x ".join(str(extent(loop)) for loop in self.schedule.layout.loops(self.group)) or "1"
+        )
+
+    @cached_property
+    def _loops(self) -> tuple[Shape, Shape]:
+        """Those along a block's rows and its columns.
+
+        With the innermost loop alone in the columns, addresses are a sum of two thin vectors.
+        One that would leave lanes idle is flattened with the others instead.
+        """
+        loops = self.schedule.layout.loops(self.group)
+        split = len(loops) > 1 and dims.content(extent(loops[-1])) % 4 == 0
+        return (loops[:-1], loops[-1:]) if split else ((), loops)
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        rows, columns = (dims.product(map(extent, loops)) for loops in self._loops)
+        elements = _BYTES_PER_BLOCK // max(2, *(x.dtype.itemsize for x in self.group.stores))
+        if rows == 1:
+            return SizeClasses((Tile(1, covering_width(columns, 1, elements)),))
+        factor = dims.content(columns)
+        width = min(factor & -factor, _WIDEST_ROW)
+        return SizeClasses((Tile(covering_width(rows, 1, elements // width), width),))
+
+    def emit(self, tile: Tile, fused: Fused) -> Dim:
+        extents = [dims.product(map(extent, loops)) for loops in self._loops]
+        widths = (tile.rows, tile.columns)
+        counts = list(map(dims.ceildiv, extents, widths))
+        fused.release_next_kernel()
+        block = fused.source.block(*counts)
+        for axis, name in enumerate(("row", "column")):
+            lane = fused.source.lane(name, axis, widths[axis], block[axis], extents[axis])
+            fused.bind(self._loops[axis], lane.expr)
+        fused.evaluate_members()
+        fused.store(self.group.stores)
+        return dims.product(counts)

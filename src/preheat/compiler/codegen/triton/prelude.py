@@ -1,0 +1,65 @@
+"""Triton functions that kernels call. Each kernel's source carries the ones that it uses."""
+
+_IMPORTS = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+"""
+
+_FUNCTIONS = {
+    "floor_divide": """
+def floor_divide(a, b):
+    return a // b - (a % b < 0).to(a.dtype)
+""",
+    "floor_remainder": """
+def floor_remainder(a, b):
+    return tl.where(a % b < 0, a % b + b, a % b)
+""",
+    "guarded_divide": """
+def guarded_divide(a, b):
+    # Division by zero and INT_MIN / -1 are undefined; in both cases the answer is a * b.
+    trivial = b == 0
+    if b.dtype.is_int_signed():
+        trivial |= b == -1
+    return tl.where(trivial, a * b, a // tl.where(trivial, 1, b).to(b.dtype))
+""",
+    "integer_power": """
+def integer_power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    result = tl.where((exponent < 0) & (base != 1) & (base + 1 != 0), 0, 1).to(base.dtype)
+    for bit in tl.static_range(base.dtype.int_bitwidth):
+        result = tl.where((exponent >> bit) & 1 != 0, result * base, result)
+        base *= base
+    return result
+""",
+    "rough_erf": """
+def rough_erf(x):
+    # Within 1e-6 of erf, which no half-precision result can show, at a third of the cost.
+    size = tl.abs(x)
+    fit = (((-0.00294416 * size + 0.02959005) * size - 0.14866563) * size - 0.91850936) * size
+    tail = tl.exp2((fit - 1.62788901) * size)
+    return tl.where(x < 0, tail - 1, 1 - tail)
+""",
+    "round_to_tf32": """
+def round_to_tf32(x):
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+""",
+    "fold_max": """
+def fold_max(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+""",
+    "fold_min": """
+def fold_min(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+""",
+    "fold_mul": """
+def fold_mul(a, b):
+    return a * b
+""",
+}
+
+
+def prelude_for(body: str) -> str:
+    used = (f"\n\n@triton.jit{text}" for name, text in _FUNCTIONS.items() if name in body)
+    return _IMPORTS + "".join(used)

@@ -1,0 +1,199 @@
+"""The text of one kernel: its statements, its parameters and its integer arithmetic."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from preheat import dims
+from preheat.compiler.codegen.triton.prelude import prelude_for
+from preheat.dims import Dim, Index
+
+
+@dataclass(frozen=True)
+class Term:
+    """A Triton expression, and the lanes and counters that it varies with."""
+
+    code: str
+    lanes: frozenset[Index] = frozenset()
+
+    def __str__(self) -> str:
+        return self.code
+
+
+def combine(template: str, *terms: Term) -> Term:
+    return Term(template.format(*terms), frozenset().union(*(term.lanes for term in terms)))
+
+
+@dataclass
+class _Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Term] = field(default_factory=dict)
+
+
+class Source:
+    """Equal expressions are written once, in the outermost loop where they do not change."""
+
+    def __init__(self, *, wide_offsets: bool) -> None:
+        self.index_type = "int64" if wide_offsets else "int32"
+        self.pointers: dict[Hashable, tuple[str, str]] = {}
+        self.sizes: dict[Dim, str] = {}
+        self._scopes = [_Scope()]
+        self._variables: dict[Index, Term] = {}
+        self._depths: dict[Index, int] = {}
+        self._bounds: dict[Index, Term] = {}
+        self._vectors: dict[Index, None] = {}
+        self._names = 0
+
+    # Statements
+
+    def line(self, text: str, lanes: Iterable[Index] | None = None) -> None:
+        """Add a statement here, or as far out as `lanes` allow."""
+        (self._scopes[-1] if lanes is None else self._scope_for(lanes)).lines.append(text)
+
+    def let(self, term: Term) -> Term:
+        if term.code.isidentifier() or term.code.isdigit():
+            return term
+        if (named := self.recall(term)) is None:
+            named = self.remember(term, Term(self.fresh("v"), term.lanes))
+            self.line(f"{named} = {term}", term.lanes)
+        return named
+
+    def fresh(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+    def remember(self, key: Hashable, term: Term) -> Term:
+        self._scope_for(term.lanes).known[key] = term
+        return term
+
+    def recall(self, key: Hashable) -> Term | None:
+        return next((scope.known[key] for scope in self._scopes if key in scope.known), None)
+
+    @contextmanager
+    def loop(self, name: str, count: Dim) -> Iterator[Dim]:
+        """Repeat the statements added inside. Yields the counter."""
+        if count == 1:
+            yield 0
+            return
+        header = f"for {name} in range({self.formula(count)}):"
+        self._scopes.append(_Scope())
+        yield self._declare(Index(name, count)).expr
+        body = self._scopes.pop().lines
+        self._scopes[-1].lines += [header, *(f"    {line}" for line in body)]
+
+    def _scope_for(self, lanes: Iterable[Index]) -> _Scope:
+        return self._scopes[self._depth(lanes)]
+
+    def _depth(self, lanes: Iterable[Index]) -> int:
+        return max((self._depths[lane] for lane in lanes), default=0)
+
+    # Indices
+
+    def block(self, *counts: Dim) -> tuple[Dim, ...]:
+        """This block's position in a grid of `counts`."""
+        self.line(f"block = {self._widened('tl.program_id(0)')}")
+        return dims.unflatten(self._declare(Index("block", dims.product(counts))).expr, counts)
+
+    def lane(self, name: str, axis: int, width: int, tile: Dim, extent: Dim) -> Index:
+        """Tile number `tile` of `extent` positions, along `axis` of a two-dimensional block."""
+        first = self.formula(tile * width)
+        shape = ("[:, None]", "[None, :]")[axis]
+        offsets = self._widened(f"tl.arange(0, {width}){shape}")
+        lane = self._declare(Index(name, extent), self._depth(first.lanes))
+        self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [lane])
+        self._vectors[lane] = None
+        if dims.content(extent) % width or (tile == 0 and not dims.proves_at_least(extent, width)):
+            self.bound(lane, combine("{} < {}", self._variables[lane], self.formula(extent)))
+        return lane
+
+    def bound(self, lane: Index, in_range: Term) -> None:
+        self._bounds[lane] = self.let(in_range)
+
+    def define(self, index: Index, term: Term) -> Dim:
+        """Let formulas refer to a position that came from data."""
+        self._variables[index] = term
+        return index.expr
+
+    def mask(self, lanes: Iterable[Index], conditions: Iterable[Term] = ()) -> Term | None:
+        """True where `conditions` hold, on lanes that do not hang over the end of an axis."""
+        tests = list(dict.fromkeys(conditions))
+        wanted = set(lanes).union(*(test.lanes for test in tests))
+        tests += [in_range for lane, in_range in self._bounds.items() if lane in wanted]
+        tests.sort(key=lambda test: self._depth(test.lanes))
+        joined = None
+        for test in tests:
+            joined = test if joined is None else self.let(combine("{} & {}", joined, test))
+        return joined
+
+    def spread(self, offset: Term, lanes: Iterable[Index]) -> Term:
+        """Give `offset` the shape of a block that has `lanes`."""
+        missing = set(lanes) - offset.lanes
+        for lane in (lane for lane in self._vectors if lane in missing):
+            offset = self.let(combine("{} + 0 * {}", offset, self._variables[lane]))
+        return offset
+
+    def _declare(self, index: Index, depth: int | None = None) -> Index:
+        self._variables[index] = Term(index.name, frozenset([index]))
+        self._depths[index] = len(self._scopes) - 1 if depth is None else depth
+        self._bounds.pop(index, None)
+        return index
+
+    def _widened(self, code: str) -> str:
+        return code if self.index_type == "int32" else f"{code}.to(tl.int64)"
+
+    # Formulas
+
+    def formula(self, dim: Dim, *, in_int64: bool = False) -> Term:
+        """Terms are gathered by what they vary with, so most sums are of thin vectors."""
+        by_lanes: dict[frozenset[Index], list[str]] = defaultdict(list)
+        for monomial, factor in dims.terms(dim):
+            factors = [self._atom(atom, in_int64) for atom in monomial]
+            if factor != 1 or not factors:
+                factors.append(Term(str(factor)))
+            product = combine(" * ".join(["{}"] * len(factors)), *factors)
+            by_lanes[product.lanes].append(product.code)
+        parts = [Term(" + ".join(codes), lanes) for lanes, codes in by_lanes.items()]
+        parts.sort(key=lambda part: (self._depth(part.lanes), len(part.lanes)))
+        total = None
+        for part in parts:
+            named = part if part.code.lstrip("-").isdigit() else self.let(part)
+            total = named if total is None else self.let(combine("{} + {}", total, named))
+        return total or Term("0")
+
+    def _atom(self, atom: dims.Atom, in_int64: bool) -> Term:
+        if atom.is_size:
+            term = Term(self.sizes.setdefault(atom.expr, f"size{len(self.sizes)}"))
+        elif isinstance(atom, Index):
+            term = self._variables[atom]
+        else:
+            assert isinstance(atom, dims.Compound)
+            sides = (self.formula(side, in_int64=in_int64) for side in (atom.left, atom.right))
+            return self.let(combine(_compound_template(atom), *sides))
+        return self.let(combine("tl.cast({}, tl.int64)", term)) if in_int64 else term
+
+    # The whole
+
+    def pointer(self, key: Hashable, element: str) -> str:
+        return self.pointers.setdefault(key, (f"buffer{len(self.pointers)}", f"*{element}"))[0]
+
+    @property
+    def parameter_types(self) -> tuple[str, ...]:
+        size_type = self.index_type.replace("int", "i")
+        return (*(kind for _, kind in self.pointers.values()), *[size_type] * len(self.sizes))
+
+    def text(self, name: str) -> str:
+        parameters = [*(name for name, _ in self.pointers.values()), *self.sizes.values()]
+        body = "".join(f"    {line}\n" for line in self._scopes[0].lines)
+        return f"{prelude_for(body)}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+
+
+def _compound_template(atom: dims.Compound) -> str:
+    if atom.operator in ("min", "max"):
+        return f"tl.{atom.operator}imum({{}}, {{}})"
+    if dims.is_nonnegative(atom.left):
+        return f"{{}} {atom.operator} {{}}"
+    # Triton's division rounds towards zero, and formulas round down.
+    return "floor_divide({}, {})" if atom.operator == "//" else "floor_remainder({}, {})"

@@ -1,0 +1,83 @@
+"""Compiles kernels with Triton. This is the only module that knows Triton's conventions.
+
+It runs as a process of its own, reads one JSON request a line, and exits at the end of input.
+"""
+
+from __future__ import annotations
+
+import base64
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+_ALIGNMENT = 16
+"""Every buffer is aligned to this. Without the promise, Triton emits only scalar loads."""
+
+
+def load_function(name: str, source: str, folder: Path) -> Any:
+    """Triton reads a function's source back from its file, so there has to be one."""
+    descriptor, path = tempfile.mkstemp(".py", "kernel_", folder)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(source)
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, name)
+
+
+def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    function = load_function(request["name"], request["source"], folder)
+    types = request["parameters"]
+    aligned = {
+        (number,): [["tt.divisibility", _ALIGNMENT]]
+        for number, kind in enumerate(types)
+        if kind.startswith("*")
+    }
+    signature = dict(zip(function.arg_names, types, strict=True))
+    built = triton.compile(
+        triton.compiler.ASTSource(function, signature, {}, aligned),
+        target=GPUTarget("cuda", request["arch"], 32),
+        options={
+            "num_warps": request["warps"],
+            "num_stages": request["stages"],
+            "enable_fp_fusion": True,
+        },
+    )
+    ptx, metadata = built.asm["ptx"], built.metadata
+    if metadata.global_scratch_size:
+        raise RuntimeError("the kernel asks for global scratch memory")
+    declared = ptx.partition(".entry")[2].partition(")")[0].count(".param")
+    return {
+        "image": base64.b64encode(built.asm["cubin"]).decode(),
+        "ptx": ptx,
+        "threads": 32 * metadata.num_warps,
+        "shared_bytes": metadata.shared,
+        "hidden_pointers": declared - len(types),
+    }
+
+
+def main() -> None:
+    # Triton and ptxas may print, so the replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    folder = Path(sys.argv[1])
+    for line in sys.stdin:
+        try:
+            reply = compile_kernel(json.loads(line), folder)
+        except Exception as error:  # noqa: BLE001 - the parent raises it
+            reply = {"error": "".join(traceback.format_exception(error, limit=0))}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

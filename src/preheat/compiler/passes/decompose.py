@@ -1,0 +1,84 @@
+"""Leaves a GPU with one kind of product: convolutions become matrix products over a view.
+
+What tensor cores would waste or cannot do (depthwise filters, integers, float64) becomes a
+product and a sum, which the general kernels fuse.
+"""
+
+from __future__ import annotations
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.passes import simplify
+from preheat.dtypes import DType
+
+_VECTOR_BYTES = 16
+_THINNEST_GROUP = 4
+"""With fewer channels in each group, a tile of the product would be mostly padding."""
+
+
+def decompose_products(graph: Graph) -> Graph:
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        tensor_cores = value.dtype.arithmetic is DType.FLOAT32
+        if isinstance(value.op, ir.Conv):
+            thin = value.op.groups > 1 and dims.proves_at_least(
+                _THINNEST_GROUP - 1, value.inputs[1].shape[1]
+            )
+            lower = _conv_as_matmul if tensor_cores and not thin else _conv_as_sum
+            replacements[value] = lower(value, value.op)
+        elif isinstance(value.op, ir.Matmul) and not tensor_cores:
+            replacements[value] = _matmul_as_sum(value)
+    return simplify.replace(graph, replacements)
+
+
+def _conv_as_matmul(value: Value, op: ir.Conv) -> Value:
+    x, weights = _channels_last_operands(*value.inputs, op.groups)
+    batch, filters, *pixels = value.shape
+    _, depth, *window = weights.shape
+    rank, per_group = len(window), dims.floordiv(filters, op.groups)
+    inner = dims.product(weights.shape[1:])
+
+    patches = ir.windows(x, window, op.strides, op.dilations)
+    patches = ir.reshape(patches, (batch, op.groups, depth, *pixels, *window))
+    patches = ir.transpose(patches, (1, 0, *range(3, 3 + 2 * rank), 2))
+    patches = ir.reshape(patches, (op.groups, batch, *pixels, inner))
+    matrix = ir.reshape(ir.move_axis(weights, 1, -1), (op.groups, per_group, inner))
+    product = ir.matmul(patches, ir.move_axis(matrix, 1, 2))
+    return ir.reshape(ir.transpose(product, (1, 0, 2 + rank, *range(2, 2 + rank))), value.shape)
+
+
+def _channels_last_operands(x: Value, weights: Value, groups: int) -> tuple[Value, Value]:
+    """Copy `x` when that is the only way to read its channels as whole vectors."""
+    source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
+    channels, missing = x.shape[1], 0
+    if groups == 1 and isinstance(channels, int) and dims.product(weights.shape[2:]) != 1:
+        missing = -channels % (4 if channels <= 4 else _VECTOR_BYTES // x.dtype.itemsize)
+    if not missing and not isinstance(source.op, ir.Input):
+        return x, weights
+    widths = [(0, missing), *[(0, 0)] * (x.rank - 2)]
+    return ir.apply(Op.COPY, ir.pad(x, widths)), ir.pad(weights, widths)
+
+
+def _conv_as_sum(value: Value, op: ir.Conv) -> Value:
+    x, weights = value.inputs
+    filters, depth, *window = weights.shape
+    shape = (*value.shape, depth, *window)
+    position = ir.axes(shape)
+    image, output, *pixel = position[: value.rank]
+    channel, *tap = position[value.rank :]
+    group = dims.floordiv(output, dims.floordiv(filters, op.groups))
+    patches = ir.windows(x, window, op.strides, op.dilations)
+    inputs = ir.view(patches, shape, (image, group * depth + channel, *pixel, *tap))
+    filters_last = ir.move_axis(weights, 0, -1)
+    factors = ir.view(filters_last, shape, (channel, *tap, output))
+    return ir.reduce(Op.ADD, inputs * factors, range(value.rank, len(shape)), over_window=True)
+
+
+def _matmul_as_sum(value: Value) -> Value:
+    a, b = value.inputs
+    shape = (*value.shape, a.shape[-1])
+    *outer, column, inner = ir.axes(shape)
+    left = ir.view(a, shape, (*outer, inner))
+    right = ir.view(b, shape, (*outer[: b.rank - 2], inner, column))
+    return ir.reduce(Op.ADD, left * right, [value.rank])

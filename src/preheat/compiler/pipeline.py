@@ -1,0 +1,32 @@
+"""The compiler's stages, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from preheat.compiler.codegen.triton.build import build
+from preheat.compiler.codegen.triton.generate import generate
+from preheat.compiler.frontend.lowered import Lowered
+from preheat.compiler.passes.attention import recognise_attention
+from preheat.compiler.passes.decompose import decompose_products
+from preheat.compiler.passes.merge_products import merge_products
+from preheat.compiler.schedule.schedule import schedule
+from preheat.options import CompileOptions
+from preheat.plan import Binary, Kernel, Plan, Target
+
+
+def optimize(lowered: Lowered) -> Lowered:
+    """The passes that every device gains from. The front end has already simplified."""
+    return replace(lowered, graph=merge_products(recognise_attention(lowered.graph)))
+
+
+def plan_for_cuda(lowered: Lowered, target: Target, options: CompileOptions) -> Plan:
+    """Needs neither a GPU nor Triton."""
+    graph = decompose_products(optimize(lowered).graph)
+    scheduled = schedule(graph, lowered.assumptions, use_tf32=options.use_tf32)
+    return generate(scheduled, target, lowered.signature, lowered.output_names)
+
+
+def build_kernels(plan: Plan) -> Mapping[Kernel, Binary]:
+    return build(plan.kernels, plan.target)

@@ -1,0 +1,19 @@
+"""A stand-in number for a symbolic size. It may steer a choice, never a result."""
+
+from preheat import dims
+from preheat.dims import Dim
+
+_TYPICAL_LENGTH = 128
+
+
+def typical_sizes(*formulas: Dim) -> dict[str, int]:
+    found = {v for formula in formulas for v in dims.variables(formula)}
+    return {
+        symbol.name: max(symbol.low, min(_TYPICAL_LENGTH, symbol.high or _TYPICAL_LENGTH))
+        for symbol in found
+        if isinstance(symbol, dims.Symbol)
+    }
+
+
+def typical(size: Dim) -> int:
+    return max(1, int(dims.evaluate(size, typical_sizes(size))))

@@ -1,0 +1,135 @@
+"""Merges roots into kernels.
+
+Each root, in order, tries to join the last kernel that feeds it. It may if its elements can be
+laid over that kernel's loops so that whatever it reads from there is already in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Value
+from preheat.compiler.schedule.group import Group, subject, trace
+from preheat.compiler.schedule.roots import find_roots, is_row_reduction, reduced_count
+from preheat.dims import Shape
+
+LONGEST_RESIDENT_ROW = 8192
+"""A row of up to this many elements is kept in registers."""
+_MOST_MEMBERS = 32
+
+
+def fuse(graph: Graph) -> list[Group]:
+    """The kernels, in an order in which they can run."""
+    fuser = _Fuser(find_roots(graph))
+    for value in graph.values:
+        if value in fuser.roots:
+            fuser.place(value)
+    groups = list(fuser.order)
+    wanted = {*graph.outputs, *(read.value for group in groups for read in group.reads)}
+    for group in groups:
+        group.stores = [member for member in group.members if member in wanted]
+    return groups
+
+
+class _Fuser:
+    def __init__(self, roots: set[Value]) -> None:
+        self.roots = roots
+        self.order: dict[Group, int] = {}
+        self._home: dict[Value, Group] = {}
+
+    def place(self, root: Value) -> None:
+        shape = subject(root).shape
+        own = Group(root, tuple(dims.index(f"x{axis}", n) for axis, n in enumerate(shape)))
+        if not own.is_template:
+            sources = (read.value for read in trace(root, own.loops, self.roots))
+            if feeders := [self._home[source] for source in sources if source in self._home]:
+                own.refusal = self._join(max(feeders, key=self.order.__getitem__), root)
+                if own.refusal is None:
+                    return
+        self.order[own] = len(self.order)
+        self._add(own, root, own.loops)
+
+    def _join(self, group: Group, root: Value) -> str | None:
+        """Add `root` to `group`, or say why not."""
+        if len(group.members) == _MOST_MEMBERS:
+            return "the kernel that feeds it is full"
+        if is_row_reduction(root) and group.is_template:
+            return "it reduces whole rows, and the product that feeds it works in tiles"
+        refusal = "it reads elements that other lanes of the kernel before it compute"
+        for position in self._placements(group, root):
+            reads = trace(root, position, self.roots)
+            if any(group.members.get(value, wanted) != wanted for value, wanted in reads):
+                continue
+            if is_row_reduction(root) and not _can_reduce(group, root, position):
+                refusal = "it reduces along axes that the kernel before it splits among blocks"
+                continue
+            self._add(group, root, position)
+            return None
+        return refusal
+
+    def _add(self, group: Group, root: Value, position: Shape) -> None:
+        reads = trace(root, position, self.roots)
+        group.reads += [read for read in reads if read.value not in group.members]
+        group.domains.setdefault(subject(root).shape, position)
+        if is_row_reduction(root):
+            group.operand_positions[root] = position
+            folded, position = _split(root, position)
+            group.reduced = group.reduced or folded
+            group.domains.setdefault(root.shape, position)
+        group.members[root] = position
+        self._home[root] = group
+
+    def _placements(self, group: Group, root: Value) -> Iterator[Shape]:
+        """Ways to lay the subject of `root` over the group's loops, one element to a point."""
+        target = subject(root)
+        if (carried := self._carry(group, target, root, set())) is not None:
+            yield carried
+        if target.shape in group.domains:
+            yield group.domains[target.shape]
+
+    def _carry(self, group: Group, value: Value, root: Value, seen: set[Value]) -> Shape | None:
+        """Follow a member's elements forwards to their place in `value`."""
+        if value in seen or (value in self.roots and value is not root):
+            return group.members.get(value)
+        seen.add(value)
+        inverse = _inverse(value)
+        if inverse is None and not isinstance(value.op, ir.Elementwise):
+            return None
+        for operand in value.inputs:
+            if (position := self._carry(group, operand, root, seen)) is not None:
+                return position if inverse is None else ir.at(inverse, operand.shape, position)
+        return None
+
+
+def _inverse(value: Value) -> Shape | None:
+    """Where each element of a view's source lands, if the view only rearranges them."""
+    if not isinstance(value.op, ir.Reindex) or value.op.valid:
+        return None
+    if value.op.inverse is not None:
+        return value.op.inverse
+    (source,) = value.inputs
+    landing = dict(zip(value.op.index, ir.axes(source.shape), strict=True)) | {0: 0}
+    position = ir.axes(value.shape)
+    is_permutation = set(landing) == {0, *position} and value.size == source.size
+    return tuple(landing[axis] for axis in position) if is_permutation else None
+
+
+def _split(reduction: Value, position: Shape) -> tuple[Shape, Shape]:
+    """The parts of an operand's position that a reduction folds, and that it keeps."""
+    assert isinstance(reduction.op, ir.Reduce)
+    axes = reduction.op.axes
+    kept = tuple(along for axis, along in enumerate(position) if axis not in axes)
+    return tuple(position[axis] for axis in axes if position[axis] != 0), kept
+
+
+def _can_reduce(group: Group, reduction: Value, position: Shape) -> bool:
+    folded, _ = _split(reduction, position)
+    if {0, *position} != {0, *group.loops}:
+        return False
+    if group.reduced:
+        return set(folded) == set(group.reduced)
+    # A long reduction would leave the elementwise work to too few blocks.
+    resident = dims.proves_at_least(LONGEST_RESIDENT_ROW, reduced_count(reduction))
+    return resident and folded == group.loops[-1:]

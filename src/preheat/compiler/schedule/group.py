@@ -1,0 +1,124 @@
+"""A group of values that one kernel computes, and the elements that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Value
+from preheat.compiler.schedule.roots import is_row_reduction, is_stored_already
+from preheat.dims import Dim, Shape
+
+
+class Read(NamedTuple):
+    value: Value
+    position: Shape
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel. It runs `loops`, and at each point computes one element of every member."""
+
+    anchor: Value
+    loops: Shape
+    """An index for each axis of the domain, or 0 where its length is 1."""
+    reduced: Shape = ()
+    """The loops that its row reductions fold."""
+    members: dict[Value, Shape] = field(default_factory=dict)
+    """Each root, in order, with the position of the element that is computed."""
+    operand_positions: dict[Value, Shape] = field(default_factory=dict)
+    """For each row reduction, the position that is read in its operand."""
+    domains: dict[Shape, Shape] = field(default_factory=dict)
+    """Shapes that the loops cover exactly once, each with the position in it."""
+    refusal: str | None = None
+    """Why the anchor did not join the kernel that feeds it."""
+    reads: list[Read] = field(default_factory=list)
+    """What it loads from memory."""
+    stores: list[Value] = field(default_factory=list)
+
+    @property
+    def is_template(self) -> bool:
+        return isinstance(self.anchor.op, ir.Matmul | ir.Attention)
+
+
+def extent(loop: Dim) -> Dim:
+    atom = dims.as_atom(loop)
+    return atom.extent if isinstance(atom, dims.Index) else 1
+
+
+def reduction_input(value: Value, position: Shape, folded: Sequence[Dim]) -> Shape:
+    """The position in a reduction's operand, given those in its result and along its axes."""
+    assert isinstance(value.op, ir.Reduce)
+    kept, along = iter(position), iter(folded)
+    return tuple(next(along if a in value.op.axes else kept) for a in range(value.inputs[0].rank))
+
+
+def concat_parts(value: Value, position: Shape) -> Iterator[Read]:
+    assert isinstance(value.op, ir.Concat)
+    axis = value.op.axis
+    along = position[axis]
+    for part in value.inputs:
+        yield Read(part, (*position[:axis], along, *position[axis + 1 :]))
+        along -= part.shape[axis]
+
+
+def operand_reads(value: Value, position: Shape) -> list[Read]:
+    """What one element of `value` reads. A fresh index stands for "anywhere on this axis"."""
+    match value.op:
+        case ir.Reindex(index):
+            return [Read(value.inputs[0], ir.at(index, value.shape, position))]
+        case ir.Concat():
+            return list(concat_parts(value, position))
+        case ir.Gather():
+            source, *coordinates = value.inputs
+            picked = tuple(
+                ir.at([along.op.formula], value.shape, position)[0]
+                if isinstance(along.op, ir.Iota)
+                else dims.index(f"any{axis}", source.shape[axis])
+                for axis, along in enumerate(coordinates)
+            )
+            return [Read(source, picked), *(Read(along, position) for along in coordinates)]
+        case ir.Reduce(_, axes):
+            (source,) = value.inputs
+            folded = [dims.index(f"tap{axis}", source.shape[axis]) for axis in axes]
+            return [Read(source, reduction_input(value, position, folded))]
+        case ir.Matmul():
+            a, b = value.inputs
+            inner = dims.index("inner", a.shape[-1])
+            return [
+                Read(a, (*position[:-1], inner)),
+                Read(b, (*position[: b.rank - 2], inner, position[-1])),
+            ]
+        case ir.Attention():
+            q, k, v, *extras = value.inputs
+            *batch, row, column = position
+            key, inner = dims.index("key", k.shape[-2]), dims.index("inner", k.shape[-1])
+            return [
+                Read(q, (*batch, row, inner)),
+                Read(k, (*batch, key, inner)),
+                Read(v, (*batch, key, column)),
+                *(Read(extra, (*batch, row, key)) for extra in extras),
+            ]
+    return [Read(operand, position) for operand in value.inputs]
+
+
+def subject(root: Value) -> Value:
+    """The value whose elements a kernel visits in order to compute `root`."""
+    return root.inputs[0] if is_row_reduction(root) else root
+
+
+def trace(root: Value, position: Shape, roots: Container[Value]) -> list[Read]:
+    """The roots, inputs and weights that `root` reads, with `position` in its subject."""
+    first = [Read(subject(root), position)] if is_row_reduction(root) else None
+    pending = first or operand_reads(root, position)
+    seen: dict[Read, bool] = {}
+    while pending:
+        read = pending.pop(0)
+        if read not in seen:
+            seen[read] = read.value in roots or is_stored_already(read.value)
+            if not seen[read]:
+                pending += operand_reads(*read)
+    return [read for read, is_leaf in seen.items() if is_leaf]

@@ -1,0 +1,106 @@
+"""Chooses the order of each kernel's loops, and of each buffer's axes.
+
+A buffer is laid out as its kernel writes it, and an elementwise kernel follows the product that
+will read it, or else its own largest input. Channels-last convolution comes out of those rules.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Value
+from preheat.compiler.schedule.estimate import typical, typical_sizes
+from preheat.compiler.schedule.group import Group, Read, extent, operand_reads
+from preheat.compiler.schedule.roots import tile_source
+from preheat.dims import Dim, Shape
+
+Order: TypeAlias = tuple[int, ...]
+"""Axes, from the outermost in memory to the innermost."""
+
+
+class Layout:
+    def __init__(self, graph: Graph, groups: Sequence[Group]) -> None:
+        wishes = _product_wishes(groups)
+        self._orders = {x: order for x, order in wishes.items() if isinstance(x.op, ir.Constant)}
+        self._loops: dict[Group, Shape] = {}
+        required = {output: tuple(range(output.rank)) for output in graph.outputs}
+        for group in groups:
+            loops = self._loops[group] = self._choose_loops(group, wishes | required)
+            for value in group.stores:
+                natural = _order_of_visit(group.members[value], loops)
+                wish = wishes.get(value, natural)
+                coalesces = wish[-1:] == natural[-1:]
+                self._orders[value] = required.get(value, wish if coalesces else natural)
+
+    def loops(self, group: Group) -> Shape:
+        """The group's loops that have any length, outermost first."""
+        return self._loops[group]
+
+    def order(self, value: Value) -> Order:
+        return self._orders.get(value, tuple(range(value.rank)))
+
+    def offset(self, value: Value, position: Shape) -> Dim:
+        return _offset(value, position, self.order(value))
+
+    def _choose_loops(self, group: Group, wishes: Mapping[Value, Order]) -> Shape:
+        loops = tuple(loop for loop in group.loops if loop != 0)
+        if group.is_template:
+            return loops
+        wished = [] if group.reduced else [x for x in group.stores if x in wishes]
+        guides = [_offset(x, group.members[x], wishes[x]) for x in wished]
+        by_size = sorted(group.reads, key=lambda read: -typical(read.value.size))
+        guides += [self.offset(*read) for read in by_size]
+        for offset in guides:
+            if dims.indices(offset) >= dims.indices(*loops):
+                return tuple(sorted(loops, key=lambda loop: -_stride(offset, loop)))
+        return loops
+
+
+def _product_wishes(groups: Sequence[Group]) -> dict[Value, Order]:
+    """Tensor cores want the axis that is summed over to be the innermost, in both operands."""
+    wishes: dict[Value, Order] = {}
+    for group in groups:
+        if not isinstance(group.anchor.op, ir.Matmul):
+            continue
+        a, b = operand_reads(group.anchor, group.loops)
+        for operand, loops in ((a, a.position), (b, (*b.position[:-2], *b.position[:-3:-1]))):
+            is_view = tile_source(operand.value) is not operand.value
+            source: Read = operand_reads(*operand)[0] if is_view else operand
+            wishes.setdefault(source.value, _order_of_visit(source.position, loops))
+    return wishes
+
+
+def _offset(value: Value, position: Shape, order: Order) -> Dim:
+    return dims.flatten([position[axis] for axis in order], [value.shape[axis] for axis in order])
+
+
+def _order_of_visit(position: Shape, loops: Shape) -> Order:
+    """Sort axes by how seldom they change as `loops` run."""
+    periods = {
+        dims.as_atom(loop): math.prod(typical(extent(inner)) for inner in loops[depth + 1 :])
+        for depth, loop in enumerate(loops)
+    }
+
+    def period(formula: Dim) -> float:
+        return min(map(atom_period, dims.atoms(formula)), default=math.inf)
+
+    def atom_period(atom: dims.Atom) -> float:
+        if not isinstance(atom, dims.Compound):
+            return periods.get(atom, math.inf)
+        if atom.operator == "//":
+            return period(atom.left) * typical(atom.right)
+        return min(period(atom.left), period(atom.right))
+
+    return tuple(sorted(range(len(position)), key=lambda axis: -period(position[axis])))
+
+
+def _stride(offset: Dim, loop: Dim) -> float:
+    """How far `offset` moves, on average, for one turn of `loop`."""
+    start = typical_sizes(offset) | {index.name: 0 for index in dims.indices(offset)}
+    turns = max(1, typical(extent(loop)) - 1)
+    end = start | {str(loop): turns}
+    return float(abs(dims.evaluate(offset, end) - dims.evaluate(offset, start)) / turns)

@@ -1,0 +1,31 @@
+"""Finds the float32 buffers to round to TF32 when they are written.
+
+Tensor cores drop the low bits of an operand. That shrinks every product a little, and the bias
+builds up from layer to layer. Rounding first leaves only noise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Value
+from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.roots import tile_operands, tile_source
+from preheat.dtypes import DType
+
+
+def only_multiplied(graph: Graph, groups: Sequence[Group]) -> set[Value]:
+    """The float32 values that nothing but tensor cores reads."""
+
+    def feeds_only_tiles(value: Value) -> bool:
+        return value not in graph.outputs and all(
+            feeds_only_tiles(user)
+            if isinstance(user.op, ir.Reindex)
+            else value in tile_operands(user)
+            and value not in user.inputs[len(tile_operands(user)) :]
+            for user in graph.users[value]
+        )
+
+    sources = {tile_source(x) for group in groups for x in tile_operands(group.anchor)}
+    return {x for x in sources if x.dtype is DType.FLOAT32 and feeds_only_tiles(x)}

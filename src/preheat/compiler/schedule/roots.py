@@ -1,0 +1,89 @@
+"""Finds the roots: values that are computed once. The rest are computed wherever they are read."""
+
+from __future__ import annotations
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.schedule.estimate import typical
+
+_DEEPEST_INLINING = 24
+_TOLERATED_REPETITION = 1.5
+
+
+def is_stored_already(value: Value) -> bool:
+    return isinstance(value.op, ir.Input | ir.Constant) and ir.uniform(value) is None
+
+
+def tile_operands(value: Value) -> tuple[Value, ...]:
+    """The operands that a template feeds to tensor cores."""
+    return value.inputs[: {ir.Matmul: 2, ir.Attention: 3}.get(type(value.op), 0)]
+
+
+def tile_source(operand: Value) -> Value:
+    """What must be in memory for `operand` to be read a tile at a time."""
+    is_plain_view = isinstance(operand.op, ir.Reindex) and operand.op.fill == 0
+    return operand.inputs[0] if is_plain_view else operand
+
+
+def find_roots(graph: Graph) -> set[Value]:
+    roots = set(graph.outputs)
+    for value in graph.values:
+        if isinstance(value.op, ir.Reduce | ir.Matmul | ir.Attention) or value.applies(Op.COPY):
+            roots.add(value)
+        sources = map(tile_source, tile_operands(value))
+        roots.update(source for source in sources if not is_stored_already(source))
+    roots |= _evaluated_repeatedly(graph, roots)
+
+    depth: dict[Value, int] = {}
+    for value in graph.values:
+        depth[value] = 1 + max((depth[x] for x in value.inputs if x not in roots), default=0)
+        if depth[value] > _DEEPEST_INLINING and not isinstance(value.op, ir.Reindex):
+            roots.add(value)
+    return roots
+
+
+def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
+    reads_memory: set[Value] = set()
+    for value in graph.values:
+        if value in roots or is_stored_already(value) or not reads_memory.isdisjoint(value.inputs):
+            reads_memory.add(value)
+
+    found: set[Value] = set()
+    repeats: dict[Value, float] = {}
+    for value in reversed(graph.values):
+        repeats[value] = sum(
+            _reads_of_each_element(user, value) * (repeats[user] if _is_free(user) else 1)
+            for user in graph.users[value]
+        )
+        if value in roots:
+            repeats[value] = 1
+        elif value.inputs and value in reads_memory and not _is_free(value):
+            if repeats[value] > _TOLERATED_REPETITION:
+                found.add(value)
+    return found
+
+
+def _is_free(value: Value) -> bool:
+    """Views cost only addressing, and widening is cheaper to repeat than to store."""
+    widens = value.applies(Op.CAST) and value.dtype.itemsize > value.inputs[0].dtype.itemsize
+    return widens or isinstance(value.op, ir.Reindex)
+
+
+def _reads_of_each_element(user: Value, operand: Value) -> float:
+    if isinstance(user.op, ir.Reindex | ir.Gather):
+        return max(1, typical(user.size) / typical(operand.size))
+    return 1
+
+
+def reduced_count(value: Value) -> dims.Dim:
+    assert isinstance(value.op, ir.Reduce)
+    return dims.product(value.inputs[0].shape[axis] for axis in value.op.axes)
+
+
+def is_row_reduction(value: Value) -> bool:
+    """Whether lanes share the work of a reduction. A short one is unrolled in each lane."""
+    if not isinstance(value.op, ir.Reduce):
+        return False
+    count = reduced_count(value)
+    return not isinstance(count, int) or count > (49 if value.op.over_window else 4)

@@ -1,0 +1,1 @@
+"""Runs plans. It never imports the compiler, onnx or Triton."""

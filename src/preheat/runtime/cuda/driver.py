@@ -1,0 +1,51 @@
+"""All that the runtime asks of a GPU. Handles and addresses are opaque to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from preheat.dtypes import Array
+from preheat.plan import Binary, Kernel
+
+Handle: TypeAlias = Any
+
+
+class Driver(Protocol):
+    def activate(self) -> None:
+        """Make the device current. Each thread calls this before anything else."""
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def allocate_pinned(self, size: int) -> Array:
+        """Bytes of host memory that the device can reach, at the same address."""
+
+    def free_pinned(self, memory: Array) -> None: ...
+
+    def copy_in(self, address: int, host: Array, stream: Handle) -> None: ...
+
+    def copy_out(self, host: Array, address: int, stream: Handle) -> None: ...
+
+    def create_stream(self) -> Handle: ...
+
+    def destroy_stream(self, stream: Handle) -> None: ...
+
+    def synchronize(self, stream: Handle) -> None: ...
+
+    def load(self, kernel: Kernel, binary: Binary) -> Handle: ...
+
+    def unload(self, function: Handle) -> None: ...
+
+    def launch(
+        self, function: Handle, blocks: int, arguments: Sequence[int], stream: Handle, early: bool
+    ) -> None:
+        """With `early`, the kernel may start before the one ahead of it has finished."""
+
+    def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
+        """A graph of what `enqueue` puts on the stream, which is not run."""
+
+    def replay(self, graph: Handle, stream: Handle) -> None: ...
+
+    def destroy_graph(self, graph: Handle) -> None: ...

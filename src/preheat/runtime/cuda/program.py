@@ -1,0 +1,72 @@
+"""A plan that is loaded on a device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from preheat.dtypes import Array
+from preheat.errors import RuntimeException
+from preheat.plan import Binary, Kernel, Plan
+from preheat.runtime.cuda.device import Device
+from preheat.runtime.cuda.driver import Driver, Handle
+from preheat.runtime.cuda.frame import lay_out
+from preheat.runtime.cuda.lane import Lane, Loaded
+
+
+class Program:
+    """Calls from several threads run at once, each in a lane of its own."""
+
+    def __init__(self, device: Device, plan: Plan, binaries: Mapping[Kernel, Binary]) -> None:
+        self._driver = device.driver
+        self._idle: list[Lane] = []
+        self._resources = contextlib.ExitStack()
+        finalizer = weakref.finalize(self, _release, self._driver, self._resources, os.getpid())
+        finalizer.atexit = False  # The driver frees everything at exit, and may be gone by then.
+
+        self._driver.activate()
+        functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
+        self._loaded = Loaded(replace(plan, weights=()), functions, self._upload(plan.weights))
+
+    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
+        self._driver.activate()
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = Lane(self._driver, self._loaded)
+            self._resources.callback(lane.close)
+        try:
+            return lane.run(feeds, sizes)
+        finally:
+            self._idle.append(lane)
+
+    def _load(self, kernel: Kernel, binary: Binary) -> Handle:
+        function = self._driver.load(kernel, binary)
+        self._resources.callback(self._driver.unload, function)
+        return function
+
+    def _upload(self, weights: Sequence[Array]) -> list[int]:
+        driver = self._driver
+        *offsets, total = lay_out(array.nbytes for array in weights)
+        base = driver.allocate(max(total, 1))
+        self._resources.callback(driver.free, base)
+        stream = driver.create_stream()
+        try:
+            for offset, array in zip(offsets, weights, strict=True):
+                if array.nbytes:
+                    driver.copy_in(base + offset, array, stream)
+            driver.synchronize(stream)
+        finally:
+            driver.destroy_stream(stream)
+        return [base + offset for offset in offsets]
+
+
+def _release(driver: Driver, resources: contextlib.ExitStack, owner: int) -> None:
+    # A forked child has no right to the parent's context, and a failed device has nothing to free.
+    if os.getpid() == owner:
+        with contextlib.suppress(RuntimeException):
+            driver.activate()
+            resources.close()

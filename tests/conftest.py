@@ -1,0 +1,54 @@
+"""One suite for every back end. CUDA cases use a real GPU where there is one."""
+
+import pytest
+
+from preheat.compiler import pipeline
+from preheat.errors import EPFail
+from preheat.plan import Target
+from preheat.runtime import cuda as runtime
+from tests.support.models import CPU, CUDA
+
+
+def _why_no_gpu():
+    try:
+        runtime.open_device(0)
+    except EPFail as error:
+        return str(error)
+    return None
+
+
+NO_GPU = _why_no_gpu()
+
+
+def pytest_runtest_setup(item):
+    if NO_GPU and item.get_closest_marker("gpu"):
+        pytest.skip(f"needs a GPU: {NO_GPU}")
+
+
+@pytest.fixture
+def fake_driver(monkeypatch):
+    """Makes the CUDA provider interpret its kernels on a pretended H100."""
+    from tests.support.fake_driver import FakeDriver
+
+    device = runtime.Device("Fake H100", Target.named("sm_90"), FakeDriver())
+
+    def open_device(ordinal):
+        if ordinal != 0:
+            raise EPFail(f"device_id is {ordinal}, and the number of visible GPUs is 1.")
+        return device
+
+    monkeypatch.setattr(runtime, "open_device", open_device)
+    monkeypatch.setattr(pipeline, "build_kernels", lambda plan: dict.fromkeys(plan.kernels))
+    return device.driver
+
+
+@pytest.fixture
+def cuda(request):
+    if NO_GPU:
+        request.getfixturevalue("fake_driver")
+    return CUDA
+
+
+@pytest.fixture(params=[CPU, CUDA], ids=["cpu", "cuda"])
+def provider(request):
+    return request.getfixturevalue("cuda") if request.param == CUDA else CPU

@@ -1,0 +1,113 @@
+"""A GPU made of host memory, so that whole CUDA plans run where there is none.
+
+It is stricter than a real one. Fresh memory is poisoned, every access is checked against the
+allocation that it starts in, and nothing runs until its stream is synchronised.
+"""
+
+import ctypes
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from preheat.errors import RuntimeException
+from tests.support import interpreter
+
+POISON = 0xFF  # NaN in every float type
+ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class Stream:
+    queue: list = field(default_factory=list)
+
+
+class FakeDriver:
+    def __init__(self, capacity=1 << 32):
+        self.capacity = capacity
+        self.memory = {}
+        self.handles = set()
+        self.launches = 0
+        self.captures = 0
+        self.replays = 0
+
+    def activate(self):
+        pass
+
+    def allocate(self, size):
+        if size + sum(block.size for block in list(self.memory.values())) > self.capacity:
+            raise RuntimeException("The fake device is out of memory.")
+        return self.allocate_pinned(size).ctypes.data
+
+    def allocate_pinned(self, size):
+        assert size > 0
+        padded = np.full(size + ALIGNMENT, POISON, np.uint8)
+        block = padded[-padded.ctypes.data % ALIGNMENT :][:size]
+        self.memory[block.ctypes.data] = block
+        return block
+
+    def free(self, address):
+        del self.memory[address]
+
+    def free_pinned(self, memory):
+        self.free(memory.ctypes.data)
+
+    def copy_in(self, address, host, stream):
+        stream.queue.append(lambda: self._copy(address, host.ctypes.data, host, address))
+
+    def copy_out(self, host, address, stream):
+        stream.queue.append(lambda: self._copy(host.ctypes.data, address, host, address))
+
+    def create_stream(self):
+        return self._open(Stream())
+
+    def synchronize(self, stream):
+        queue, stream.queue = stream.queue, []
+        for work in queue:
+            work()
+
+    def load(self, kernel, binary):
+        return self._open((kernel, object()))
+
+    def launch(self, function, blocks, arguments, stream, early):
+        kernel, _ = function
+        assert function in self.handles
+        assert 0 < blocks < 2**31
+        assert len(arguments) == len(kernel.parameters)
+        pointers = [x for x, kind in zip(arguments, kernel.parameters, strict=True) if "*" in kind]
+        assert all(pointer % 16 == 0 for pointer in pointers)
+        self.launches += 1
+        stream.queue.append(lambda: interpreter.run(kernel, blocks, arguments, self._check))
+
+    def capture(self, stream, enqueue):
+        self.captures += 1
+        ahead, stream.queue = stream.queue, []
+        enqueue()
+        graph, stream.queue = Stream(stream.queue), ahead
+        return self._open(graph)
+
+    def replay(self, graph, stream):
+        assert graph in self.handles
+        self.replays += 1
+        stream.queue += graph.queue
+
+    def _open(self, handle):
+        self.handles.add(handle)
+        return handle
+
+    def _close(self, handle):
+        self.handles.remove(handle)
+
+    destroy_stream = unload = destroy_graph = _close
+
+    def _copy(self, destination, source, host, device_address):
+        assert host.flags.c_contiguous
+        self._check(np.array([device_address, device_address + host.nbytes - 1]), 1, is_store=False)
+        ctypes.memmove(destination, source, host.nbytes)
+
+    def _check(self, addresses, itemsize, is_store):
+        if addresses.size:
+            first, stop = int(addresses.min()), int(addresses.max()) + itemsize
+            blocks = list(self.memory.items())
+            assert any(start <= first and stop <= start + block.size for start, block in blocks), (
+                f"a {'store' if is_store else 'load'} is out of bounds"
+            )

@@ -1,0 +1,141 @@
+"""Runs generated kernels in Triton's interpreter, on raw host addresses.
+
+The interpreter expects PyTorch tensors, has no libdevice and no launch overlap, gets bfloat16
+wrong, and multiplies TF32 in full precision. This module mends each of those.
+"""
+
+import math
+import os
+import threading
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+# Triton's own library functions choose between compiling and interpreting when they are imported.
+with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+BUILDER = interpreter.interpreter_builder
+Handle = interpreter.TensorHandle
+_LOCK = threading.Lock()  # The interpreter's state is global.
+
+
+def _tensor(data, like):
+    return tl.tensor(Handle(np.asarray(data, like.handle.data.dtype), like.dtype), like.type)
+
+
+def _library_function(function):
+    return lambda *operands: _tensor(function(*(x.handle.data for x in operands)), operands[0])
+
+
+_LIBDEVICE = SimpleNamespace(
+    **{
+        name: _library_function(getattr(np, name))
+        for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "fmod", "rint")
+    },
+    pow=_library_function(np.power),
+    rsqrt=_library_function(lambda x: 1 / np.sqrt(x)),
+    erf=_library_function(np.vectorize(math.erf)),
+)
+
+
+def _numbers(handle):
+    is_bfloat16 = handle.dtype.scalar == tl.bfloat16
+    return handle.data.view(ml_dtypes.bfloat16) if is_bfloat16 else handle.data
+
+
+def _cast(source, to, *_rounding):
+    if to.scalar == tl.bfloat16:
+        return Handle(_numbers(source).astype(ml_dtypes.bfloat16).view(np.uint16), to.scalar)
+    return Handle(_numbers(source).astype(interpreter._get_np_dtype(to)), to.scalar)
+
+
+def _dot(a, b, total, precision, *_):
+    left, right = (np.ascontiguousarray(_numbers(x), np.float32) for x in (a, b))
+    if a.dtype.scalar == tl.float32 and "TF32" in str(precision):
+        left, right = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (left, right))
+    return Handle(left @ right + total.data, total.dtype.scalar)
+
+
+def _fold(block, axis, combine):
+    """A tree of whole-block steps, where the interpreter would take one element at a time."""
+    data = np.moveaxis(block.handle.data, axis, 0)
+
+    def tensor(part):
+        kind = tl.block_type(block.dtype, list(part.shape))
+        return tl.tensor(Handle(np.ascontiguousarray(part), block.dtype), kind)
+
+    while len(data) > 1:
+        data = combine(*map(tensor, np.split(data, 2))).handle.data
+    return tensor(data[0])
+
+
+def _sum(block, axis):
+    return _fold(block, axis, lambda a, b: a + b)
+
+
+def _max(block, axis):
+    return _fold(block, axis, _library_function(np.fmax))
+
+
+@cache
+def _function(name, source):
+    namespace = {"tl": tl, "libdevice": _LIBDEVICE, "triton": SimpleNamespace(jit=lambda f: f)}
+    exec(source[source.index("@triton.jit") :], namespace)
+    return namespace[name]
+
+
+def _argument(kind, number):
+    dtype = tl.str_to_ty(kind, None)
+    data = np.array([number], np.uint64 if kind.startswith("*") else f"int{kind[1:]}")
+    return tl.tensor(Handle(data, dtype), dtype)
+
+
+def run(kernel, blocks, arguments, check_access):
+    """`check_access(addresses, itemsize, is_store)` sees every load and store before it happens."""
+
+    def checked(access, mask_at, is_store):
+        def call(pointers, *rest, **options):
+            wanted = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
+            check_access(wanted, pointers.get_element_ty().primitive_bitwidth // 8, is_store)
+            return access(pointers, *rest, **options)
+
+        return call
+
+    function = _function(kernel.name, kernel.source)
+    with _LOCK, np.errstate(all="ignore"):
+        language = interpreter._patch_lang(function)
+        mended_builder = mock.patch.multiple(
+            BUILDER,
+            cast_impl=_cast,
+            create_fp_to_fp=_cast,
+            create_dot=_dot,
+            get_bf16=lambda value: _cast(BUILDER.get_fp32(value), tl.bfloat16),
+            create_masked_load=checked(BUILDER.create_masked_load, 0, is_store=False),
+            create_masked_store=checked(BUILDER.create_masked_store, 1, is_store=True),
+            create=True,
+        )
+        mended_language = mock.patch.multiple(
+            tl,
+            reduce=_fold,
+            sum=_sum,
+            max=_max,
+            zeros=lambda shape, dtype: tl.full(shape, 0, dtype),
+        )
+        no_overlap = mock.patch.multiple(
+            tl.extra.cuda, gdc_wait=lambda: None, gdc_launch_dependents=lambda: None
+        )
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+        try:
+            with mended_builder, mended_language, no_overlap:
+                values = list(map(_argument, kernel.parameters, arguments))
+                BUILDER.set_grid_dim(blocks, 1, 1)
+                for block in range(blocks):
+                    BUILDER.set_grid_idx(block, 0, 0)
+                    function(*values)
+        finally:
+            language.restore()
