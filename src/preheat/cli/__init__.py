@@ -1,0 +1,33 @@
+"""The `preheat` command. Each subcommand has a file of its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from preheat import errors
+from preheat.cli import bench, explain, run
+from preheat.cli.display import printable
+
+app = typer.Typer(
+    help="Run ONNX models faster, by compiling them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run.run)
+app.command()(bench.bench)
+app.command()(explain.explain)
+
+_USER_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, OSError, MemoryError)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always exits. What the user can put right is one message, with no traceback."""
+    try:
+        app(arguments, prog_name="preheat")
+    except _USER_ERRORS as error:
+        sys.exit("\n".join(map(printable, f"Error: {error}".splitlines())))

@@ -1,0 +1,48 @@
+"""The arguments that the commands share."""
+
+from __future__ import annotations
+
+import enum
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from preheat.api.providers import CPU, CUDA, get_available_providers
+from preheat.errors import InvalidArgument
+
+
+class Device(enum.StrEnum):
+    AUTO = "auto"
+    CUDA = "cuda"
+    CPU = "cpu"
+
+    def provider(self) -> str:
+        if self is Device.AUTO:
+            return get_available_providers()[0]
+        return CUDA if self is Device.CUDA else CPU
+
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")
+]
+InputsOption = Annotated[
+    Path | None,
+    typer.Option("--inputs", metavar="FILE.npz", help="An array for each input, by name."),
+]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="The shape of a made-up input. Repeatable."),
+]
+DeviceOption = Annotated[Device, typer.Option(help="auto takes the GPU when one works.")]
+
+
+def parse_shapes(specs: list[str]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for spec in specs:
+        parts = re.fullmatch(r"(.+)=(\d+(?:x\d+)*)?", spec)
+        if parts is None:
+            raise InvalidArgument(f"Cannot read --shape {spec!r}. Write it as NAME=1x128.")
+        shapes[parts[1]] = tuple(map(int, parts[2].split("x"))) if parts[2] else ()
+    return shapes

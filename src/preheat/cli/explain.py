@@ -1,0 +1,107 @@
+"""`preheat explain`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import typer
+
+from preheat import dims
+from preheat.cli.arguments import InputsOption, ModelArgument, ShapeOption
+from preheat.cli.display import format_bytes, say, show_table
+from preheat.cli.hub import locate
+from preheat.cli.inputs import choose_inputs
+from preheat.compiler import pipeline
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.errors import EPFail
+from preheat.options import CompileOptions
+from preheat.plan import Plan, Signature, Step, Target, Tensor
+from preheat.runtime import cuda
+
+_DEFAULT_TARGET = "sm_90"
+
+
+def explain(
+    model: ModelArgument,
+    target: Annotated[
+        str | None,
+        typer.Option(metavar="sm_90", help=f"By default this machine's GPU, or {_DEFAULT_TARGET}."),
+    ] = None,
+    inputs: InputsOption = None,
+    shape: ShapeOption = None,
+) -> None:
+    """Show the kernels, guards and memory that a model compiles to. Needs no GPU."""
+    chosen = Target.named(target) if target else _local_target()
+    parsed = read_model(locate(model))
+    feeds = choose_inputs(parsed, inputs, shape)
+    plan = pipeline.plan_for_cuda(lower(parsed, feeds), chosen, CompileOptions())
+    sizes = plan.signature.bind(feeds)
+    assert sizes is not None, "a plan serves the call that it was compiled for"
+
+    for number, step in enumerate(plan.steps, 1):
+        _show_step(number, step, sizes)
+    _show_totals(plan)
+    _show_guards(plan.signature, sizes)
+    _show_memory(plan, sizes)
+
+
+def _local_target() -> Target:
+    try:
+        return cuda.open_device(0).target
+    except EPFail:
+        return Target.named(_DEFAULT_TARGET)
+
+
+def _show_step(number: int, step: Step, sizes: Mapping[str, int]) -> None:
+    say(f"Step {number}: {step.kind}", "bold")
+    nodes = ", ".join(f"{op_type} {name}".strip() for op_type, name in step.nodes)
+    say(f"  nodes: {nodes or 'none, it only moves data'}")
+    classes = [f" when {step.work} <= {limit}" for limit in step.limits]
+    classes.append(" otherwise" if step.limits else "")
+    for launch, condition in zip(step.launches, classes, strict=True):
+        chosen = " (chosen)" if step.limits and launch is step.launch_for(sizes) else ""
+        say(f"  kernel{condition}: {launch.summary}{chosen}")
+    for refusal in step.refusals:
+        say(f"  not fused: {refusal}", "yellow")
+    say()
+
+
+def _show_totals(plan: Plan) -> None:
+    kinds = Counter(step.kind for step in plan.steps)
+    say(f"Plan for {plan.target}", "bold")
+    say(f"  steps: {len(plan.steps)} ({', '.join(f'{n} {k}' for k, n in kinds.most_common())})")
+    say(f"  distinct kernels: {len(plan.kernels)}")
+
+
+def _show_guards(signature: Signature, sizes: Mapping[str, int]) -> None:
+    guards = [str(guard) for guard in signature.guards]
+    guards += [f"{name!r} holds {value.tolist()}" for name, value in signature.pinned.items()]
+    say()
+    say("Guards (a call that breaks one compiles another variant)", "bold")
+    for guard in guards or ["none"]:
+        say(f"  {guard}")
+    if signature.symbols:
+        legend = (
+            [symbol, name, str(axis), str(sizes[symbol])]
+            for symbol, (name, axis) in signature.symbols.items()
+        )
+        show_table(["Symbol", "Input", "Axis", "Here"], legend)
+
+
+def _show_memory(plan: Plan, sizes: Mapping[str, int]) -> None:
+    def bytes_of(tensors: Sequence[Tensor]) -> int:
+        return sum(
+            dims.evaluate(dims.product(tensor.shape), sizes) * tensor.dtype.itemsize
+            for tensor in tensors
+        )
+
+    parts = {
+        "weights": sum(weight.nbytes for weight in plan.weights),
+        "scratch": sum(plan.slot_bytes(sizes)),
+        "inputs": bytes_of(plan.inputs),
+        "outputs": bytes_of(plan.outputs),
+    }
+    parts["total"] = sum(parts.values())
+    show_table(["Memory", "At these sizes"], ([p, format_bytes(n)] for p, n in parts.items()))

@@ -1,0 +1,67 @@
+"""`preheat run`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from preheat.api.session import InferenceSession
+from preheat.cli.archives import write_arrays
+from preheat.cli.arguments import Device, DeviceOption, InputsOption, ModelArgument, ShapeOption
+from preheat.cli.display import format_shape, say, show_table
+from preheat.cli.hub import locate
+from preheat.cli.inputs import choose_inputs
+from preheat.compiler.frontend.onnx import read_model
+from preheat.dtypes import Array
+
+
+def run(
+    model: ModelArgument,
+    inputs: InputsOption = None,
+    shape: ShapeOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    device: DeviceOption = Device.AUTO,
+) -> None:
+    """Run a model once, making up valid inputs when given none."""
+    path = locate(model)
+    feeds = choose_inputs(read_model(path), inputs, shape)
+    started = time.perf_counter()
+    session = InferenceSession(path, providers=[device.provider()])
+    ready = time.perf_counter()
+    results = session.run(None, feeds)
+    finished = time.perf_counter()
+    outputs = dict(zip((arg.name for arg in session.get_outputs()), results, strict=True))
+
+    say(
+        f"{session.get_providers()[0]}: ready in {ready - started:.1f} s, "
+        f"first call {(finished - ready) * 1e3:.1f} ms"
+    )
+    _show_arrays("Input" if inputs else "Made-up input", feeds)
+    _show_arrays("Output", outputs)
+    if output:
+        write_arrays(output, outputs)
+        say()
+        say(f"Saved the outputs in {output}")
+
+
+def _show_arrays(role: str, arrays: Mapping[str, Array]) -> None:
+    rows = (
+        [name, array.dtype.name, format_shape(array.shape), *_statistics(array)]
+        for name, array in arrays.items()
+    )
+    show_table([role, "Type", "Shape", "Min", "Mean", "Max"], rows)
+
+
+def _statistics(array: Array) -> list[str]:
+    if array.size == 0:
+        return ["", "", ""]
+    wide = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return [f"{figure:.5g}" for figure in (wide.min(), wide.mean(), wide.max())]

@@ -1,0 +1,183 @@
+"""The `preheat` command."""
+
+import subprocess
+import sys
+from typing import NamedTuple
+
+import huggingface_hub
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from numpy.testing import assert_array_equal
+
+from preheat.cli import main
+from tests.support.models import assert_close, parse_model, reference
+
+RNG = np.random.default_rng(0)
+ENCODER = parse_model(
+    """
+    encoder (int64[batch, tokens] ids, int64[batch, tokens] attention_mask)
+        => (float[batch, tokens, 16] hidden, int64[batch, tokens] kept) {
+        [embed] embedded = Gather(table, ids)
+        [project] projected = MatMul(embedded, weight)
+        [activate] hidden = Relu(projected)
+        [keep] kept = Mul(ids, attention_mask)
+    }""",
+    {
+        "table": RNG.standard_normal((11, 16), np.float32),
+        "weight": RNG.standard_normal((16, 16), np.float32),
+    },
+)
+
+
+class Outcome(NamedTuple):
+    status: int | str | None
+    """0, or the error message."""
+    text: str
+
+
+@pytest.fixture
+def preheat(capsys, monkeypatch, tmp_path):
+    """Runs the command in a folder that holds encoder.onnx."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")
+    (tmp_path / "encoder.onnx").write_bytes(ENCODER)
+
+    def invoke(command):
+        with pytest.raises(SystemExit) as ending:
+            main(command.split())
+        return Outcome(ending.value.code, capsys.readouterr().out)
+
+    return invoke
+
+
+def load(path):
+    with np.load(path) as archive:
+        return dict(archive)
+
+
+def test_run_saves_the_outputs_for_given_inputs(preheat):
+    feeds = {"ids": np.array([[1, 10, 3]]), "attention_mask": np.array([[1, 1, 0]])}
+    np.savez("in.npz", **feeds)
+    assert preheat("run encoder.onnx --device cpu --inputs in.npz -o out.npz").status == 0
+    saved = load("out.npz")
+    assert list(saved) == ["hidden", "kept"]
+    assert_close(list(saved.values()), reference(ENCODER, feeds))
+
+
+def test_made_up_inputs_follow_one_shape_and_stay_in_range(preheat):
+    assert preheat("run encoder.onnx --device cpu --shape ids=3x50 -o out.npz").status == 0
+    kept = load("out.npz")["kept"]
+    assert kept.shape == (3, 50)
+    assert 0 <= kept.min() < kept.max() < 11
+
+
+def test_run_uses_the_gpu_when_one_works(cuda, preheat):
+    assert "CUDAExecutionProvider" in preheat("run encoder.onnx --shape ids=1x4").text
+    assert "CPUExecutionProvider" in preheat("run encoder.onnx --device cpu").text
+
+
+def test_names_are_printed_as_text(preheat):
+    model = onnx.load_model_from_string(ENCODER)
+    node, output = model.graph.node[2], model.graph.output[0]
+    node.name = node.output[0] = output.name = "[/bold]:smile:\x1b[2J"
+    onnx.save(model, "odd.onnx")
+    for command in ("run odd.onnx --device cpu", "explain odd.onnx"):
+        text = preheat(command).text
+        assert r"[/bold]:smile:\x1b[2J" in text
+        assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run absent.onnx", "absent.onnx"),
+        ("run encoder.onnx --shape ids=1,2", "NAME=1x128"),
+        ("run encoder.onnx --shape tokens=1x2", "no input named 'tokens'"),
+        ("run encoder.onnx --shape ids=4", "rank must be 2"),
+        ("run encoder.onnx --shape ids=2x4 --shape attention_mask=2x5", "do not fit"),
+        ("run encoder.onnx --inputs absent.npz", "absent.npz"),
+        ("run encoder.onnx --inputs encoder.onnx", "not an .npz file"),
+        ("run encoder.onnx --inputs in.npz --shape ids=1x2", "not both"),
+        ("run encoder.onnx --device cpu -o absent/out.npz", "out.npz"),
+        ("run hf://owner/repo", "hf://OWNER/REPO/PATH"),
+        ("explain encoder.onnx --target sm_1", "Unknown target 'sm_1'"),
+    ],
+)
+def test_a_mistake_ends_with_one_message(preheat, command, message):
+    assert message in preheat(command).status
+
+
+def test_inputs_whose_values_shape_the_model_are_not_made_up(preheat, tmp_path):
+    text = "sum (float[2, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }"
+    (tmp_path / "sum.onnx").write_bytes(parse_model(text))
+    assert "--inputs" in preheat("run sum.onnx").status
+
+
+def test_the_module_reports_errors_without_a_traceback(tmp_path):
+    command = [sys.executable, "-m", "preheat", "run", str(tmp_path / "absent.onnx")]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: ")
+    assert done.stderr.count("\n") == 1
+
+
+def test_hub_models_bring_their_external_data(preheat, monkeypatch, tmp_path):
+    remote, cache = tmp_path / "remote", tmp_path / "cache"
+    for root in (remote, cache):
+        (root / "onnx").mkdir(parents=True)
+    model = onnx.load_model_from_string(ENCODER)
+    onnx.save(model, remote / "onnx/m.onnx", save_as_external_data=True, location="weights.bin")
+    requests = []
+
+    def download(repo, path, revision):
+        requests.append((repo, revision, path))
+        return (remote / path).rename(cache / path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert preheat("run hf://owner/repo@v1/onnx/m.onnx --device cpu -o hub.npz").status == 0
+    assert requests == [("owner/repo", "v1", f"onnx/{name}") for name in ("m.onnx", "weights.bin")]
+    preheat("run encoder.onnx --device cpu -o local.npz")
+    assert_array_equal(load("hub.npz")["hidden"], load("local.npz")["hidden"])
+    assert "Cannot download 'other.onnx'" in preheat("run hf://owner/repo/other.onnx").status
+
+
+def test_bench_compares_outputs_and_then_times_both(preheat):
+    status, text = preheat("bench encoder.onnx --device cpu --against onnxruntime --seconds 0")
+    assert status == 0
+    assert text.index("outputs agree") < text.index("p99") < text.index("times as fast")
+
+
+def test_bench_does_not_time_outputs_that_differ(preheat, monkeypatch):
+    run = onnxruntime.InferenceSession.run
+    monkeypatch.setattr(
+        onnxruntime.InferenceSession, "run", lambda *call: [2 * x for x in run(*call)]
+    )
+    status, text = preheat("bench encoder.onnx --device cpu --against onnxruntime --seconds 0")
+    assert "differs from onnxruntime's" in status
+    assert "p99" not in text
+
+
+def test_bench_says_when_the_peer_is_missing(preheat, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, _ = preheat("bench encoder.onnx --device cpu --against onnxruntime")
+    assert "needs the onnxruntime" in status
+
+
+def test_explain_shows_kernels_guards_and_memory(preheat):
+    status, text = preheat("explain encoder.onnx --target sm_80 --shape ids=2x8")
+    assert status == 0
+    assert "MatMul project, Relu activate" in text
+    for expected in ("Plan for sm_80", ": matmul", "Guards", "attention_mask", "scratch"):
+        assert expected in text
+
+
+def test_explain_says_why_a_fusion_was_refused(preheat, tmp_path):
+    text = """
+        head (float[n, 64] x, float[64, 4096] w) => (float[n, 4096] y) {
+            scores = MatMul(x, w)
+            y = Softmax(scores)
+        }"""
+    (tmp_path / "head.onnx").write_bytes(parse_model(text))
+    assert "not fused: " in preheat("explain head.onnx --target sm_90").text
