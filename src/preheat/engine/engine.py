@@ -56,7 +56,7 @@ class Engine:
     def _key(self, feeds: Mapping[str, Array]) -> Hashable:
         """All that validation and the choice of a variant depend on."""
         pinned = self._pinned
-        key: list[Hashable] = []
+        key: list[object] = []
         for name, array in feeds.items():
             key += name, type(array), array.dtype, array.shape
             if name in pinned:

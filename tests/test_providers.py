@@ -1,0 +1,147 @@
+"""Choosing an execution provider, and its options."""
+
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from preheat import InferenceSession, errors, get_available_providers
+from preheat.compiler import pipeline
+from preheat.runtime import cuda as cuda_runtime
+from tests.support.models import parse_model
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+NEGATE = parse_model("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    def open_device(ordinal):
+        raise errors.EPFail(f"Device {ordinal} has no driver.")
+
+    monkeypatch.setattr(cuda_runtime, "open_device", open_device)
+
+
+@pytest.fixture
+def tf32_choices(cuda, monkeypatch):
+    """Whether each plan was compiled with TF32."""
+    choices, plan_for_cuda = [], pipeline.plan_for_cuda
+
+    def spy(lowered, target, options):
+        choices.append(options.use_tf32)
+        return plan_for_cuda(lowered, target, options)
+
+    monkeypatch.setattr(pipeline, "plan_for_cuda", spy)
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    return choices
+
+
+@pytest.mark.parametrize(
+    ("providers", "expected"),
+    [
+        (None, [CPU]),
+        ([], [CPU]),
+        ([CPU, CUDA], [CPU]),
+        ([CUDA], [CUDA, CPU]),
+        ((CUDA, CUDA, CPU), [CUDA, CPU]),
+        ([(CUDA, {"device_id": 0}), (CPU, {})], [CUDA, CPU]),
+    ],
+)
+def test_the_first_provider_runs_the_model(cuda, providers, expected):
+    session = InferenceSession(NEGATE, providers=providers)
+    assert session.get_providers() == expected
+    assert_array_equal(session.run(None, {"x": np.float32([1, -2])}), [[-1, 2]])
+
+
+def test_cuda_is_available_where_it_starts(cuda):
+    assert get_available_providers() == [CUDA, CPU]
+
+
+def test_cuda_is_not_available_where_it_cannot_start(no_driver):
+    assert get_available_providers() == [CPU]
+
+
+def test_cuda_alone_fails_with_the_reason(no_driver):
+    with pytest.raises(errors.EPFail, match=f"{CUDA} cannot start. Device 0 has no driver"):
+        InferenceSession(NEGATE, providers=[CUDA])
+
+
+def test_cuda_with_the_cpu_warns_once_with_the_reason(no_driver):
+    with pytest.warns(UserWarning, match="Device 0 has no driver") as caught:
+        session = InferenceSession(NEGATE, providers=[CUDA, CPU])
+    assert [warning.filename for warning in caught] == [__file__]
+    assert session.get_providers() == [CPU]
+
+
+def test_cuda_cannot_start_without_triton(monkeypatch):
+    monkeypatch.setattr(cuda_runtime, "open_device", lambda ordinal: object())
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(errors.EPFail, match="Triton is not installed"):
+        InferenceSession(NEGATE, providers=[CUDA])
+
+
+def test_an_unknown_provider_warns_and_is_passed_over():
+    with pytest.warns(UserWarning, match="TensorrtExecutionProvider"):
+        session = InferenceSession(NEGATE, providers=["TensorrtExecutionProvider", CPU])
+    assert session.get_providers() == [CPU]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"providers": [(CUDA, {"device_id": 3})]},
+        {"providers": [CUDA], "provider_options": [{"device_id": "3"}]},
+    ],
+)
+def test_device_id_picks_the_device(no_driver, arguments):
+    with pytest.raises(errors.EPFail, match="Device 3"):
+        InferenceSession(NEGATE, **arguments)
+
+
+def test_tf32_is_on_unless_turned_off(tf32_choices):
+    InferenceSession(NEGATE, providers=[CUDA])
+    for value in (1, "True", 0, "0", False):
+        InferenceSession(NEGATE, providers=[(CUDA, {"use_tf32": value})])
+    assert tf32_choices == [True, True, True, False, False, False]
+
+
+def test_the_environment_overrides_tf32(tf32_choices, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    InferenceSession(NEGATE, providers=[(CUDA, {"use_tf32": 1})])
+    assert tf32_choices == [False]
+
+
+def test_options_that_only_tune_onnxruntime_are_accepted(cuda):
+    options = {"cudnn_conv_algo_search": "HEURISTIC", "prefer_nhwc": 1, "gpu_mem_limit": 2**64 - 1}
+    assert InferenceSession(NEGATE, providers=[(CUDA, options)]).get_providers()[0] == CUDA
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("device_id", -1),
+        ("device_id", "first"),
+        ("use_tf32", "maybe"),
+        ("user_compute_stream", "140000000"),
+        ("gpu_mem_limit", 2**30),
+        ("use_tf23", 0),
+    ],
+)
+def test_a_bad_option_raises_even_with_a_fallback(no_driver, key, value):
+    with pytest.raises(errors.InvalidArgument, match=key):
+        InferenceSession(NEGATE, providers=[(CUDA, {key: value}), CPU])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"providers": CPU},
+        {"providers": [(CPU, "fast")]},
+        {"providers": [CPU], "provider_options": [{}, {}]},
+        {"providers": [(CPU, {})], "provider_options": [{}]},
+    ],
+)
+def test_malformed_provider_lists_are_refused(arguments):
+    with pytest.raises(errors.InvalidArgument, match="provider"):
+        InferenceSession(NEGATE, **arguments)
