@@ -1,0 +1,55 @@
+"""Real models: their results through the CPU provider, and the shape of their CUDA plans."""
+
+from itertools import pairwise
+
+import pytest
+
+from corpus.cases import CASES, fetch
+from corpus.layout import MODEL, read_inputs
+from corpus.reference import reference_outputs, worst_error
+from preheat import InferenceSession
+from preheat.compiler import pipeline
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.options import CompileOptions
+from preheat.plan import Target
+
+pytestmark = pytest.mark.corpus
+
+ATTENTION_LAYERS = {
+    "bert-base": 12,
+    "distilbert-sst2": 6,
+    "distilgpt2": 6,
+    "minilm": 6,
+    "ppocr-rec": 2,
+    "vit-base": 12,
+    "whisper-tiny-encoder": 4,
+}
+BERTS = {"bert-base", "distilbert-sst2", "minilm"}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    try:
+        return fetch(request.param)
+    except ImportError as missing:
+        pytest.skip(f"the corpus is not built, and a tool is missing (docs/testing.md): {missing}")
+
+
+def test_one_variant_matches_onnxruntime_on_every_input(case):
+    inputs = read_inputs(case)
+    expected = reference_outputs(case / MODEL, inputs)
+    session = InferenceSession(case / MODEL, providers=["CPUExecutionProvider"])
+    for feeds, outputs in zip(inputs, expected, strict=True):
+        assert worst_error(session.run(None, feeds), outputs) < 1e-4
+    assert len(session._engine.variants) == 1
+
+
+def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
+    lowered = lower(read_model(case / MODEL), None)
+    plan = pipeline.plan_for_cuda(lowered, Target.named("sm_90"), CompileOptions())
+    for feeds in read_inputs(case):
+        assert plan.signature.bind(feeds) is not None
+    attention = [number for number, step in enumerate(plan.steps) if step.kind == "attention"]
+    assert len(attention) == ATTENTION_LAYERS.get(case.name, 0)
+    if case.name in BERTS:
+        assert max(later - earlier for earlier, later in pairwise(attention)) <= 7
