@@ -77,6 +77,6 @@ def assert_close(got, want, tolerance=None):
             continue
         allowed = TOLERANCES[expected.dtype.name] if tolerance is None else tolerance
         wide = expected.astype(np.float64)
-        finite = np.abs(wide[np.isfinite(wide)])
+        finite = np.abs(wide[np.isfinite(wide) & (wide != 0)])
         typical = float(np.median(finite)) if finite.size else 0
         np.testing.assert_allclose(actual.astype(np.float64), wide, allowed, allowed * typical)

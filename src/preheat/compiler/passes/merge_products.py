@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
+
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.passes import simplify
@@ -19,19 +22,19 @@ class _Layer:
 
 
 def merge_products(graph: Graph) -> Graph:
-    siblings: dict[tuple[Value, bool], list[_Layer]] = defaultdict(list)
+    siblings: dict[Value, list[_Layer]] = defaultdict(list)
     for value in graph.values:
         if (layer := _as_layer(graph, value)) and not _has_epilogue(graph, layer.result):
-            siblings[value.inputs[0], layer.bias is None].append(layer)
+            siblings[value.inputs[0]].append(layer)
 
     replacements: dict[Value, Value] = {}
-    for (x, _), layers in siblings.items():
+    for x, layers in siblings.items():
         if len(layers) == 1:
             continue
         wide = ir.matmul(x, ir.concat([layer.product.inputs[1] for layer in layers], 1))
         wide.origins = frozenset().union(*(layer.product.origins for layer in layers))
-        if biases := [layer.bias for layer in layers if layer.bias]:
-            wide += ir.concat(biases, 0)
+        if any(layer.bias for layer in layers):
+            wide += ir.concat([layer.bias or _no_bias(layer.product) for layer in layers], 0)
             wide.origins = frozenset().union(*(layer.result.origins for layer in layers))
         start: Dim = 0
         for layer in layers:
@@ -55,6 +58,11 @@ def _as_layer(graph: Graph, product: Value) -> _Layer | None:
             if bias and isinstance(bias.op, ir.Constant) and bias.shape == weights.shape[1:]:
                 return _Layer(product, bias, user)
     return _Layer(product, None, product)
+
+
+def _no_bias(product: Value) -> Value:
+    """Adding -0.0 changes no float at all."""
+    return ir.constant(np.full(dims.evaluate(product.shape[-1], {}), -0.0), product.dtype)
 
 
 def _has_epilogue(graph: Graph, value: Value) -> bool:

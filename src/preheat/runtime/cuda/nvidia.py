@@ -54,7 +54,7 @@ class NvidiaDriver:
         device = _start(ordinal)
 
         def attribute(name: str) -> int:
-            which = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_check(cu.cuDeviceGetAttribute(which, device)))
 
         self.name: str = _check(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode()

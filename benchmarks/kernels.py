@@ -1,0 +1,79 @@
+"""Time each kernel of a model where it runs: in a replayed graph, among its neighbours."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.models import MODELS, Model, select
+from benchmarks.networks import NETWORKS
+from benchmarks.report import table
+from corpus.layout import MODEL, Feeds
+from preheat.compiler import pipeline
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.options import CompileOptions
+from preheat.plan import Binary, Kernel, Plan
+from preheat.runtime import cuda
+
+_REPLAYS = 3
+
+
+def plan_for(folder: Path, model: Model) -> Plan:
+    lowered = lower(read_model(folder / model.name / MODEL), None)
+    return pipeline.plan_for_cuda(lowered, cuda.open_device(0).target, CompileOptions())
+
+
+def sizes_of(plan: Plan, feeds: Feeds) -> dict[str, int]:
+    sizes = plan.signature.bind(feeds)
+    assert sizes is not None
+    return sizes
+
+
+def step_microseconds(
+    plan: Plan, binaries: Mapping[Kernel, Binary], calls: Sequence[Feeds]
+) -> list[list[float]]:
+    """For each call, the time of each step. PyTorch's profiler reads it from the driver."""
+    from torch.profiler import ProfilerActivity, profile
+
+    # A kernel that starts early would be charged for its wait.
+    serial = replace(plan, target=replace(plan.target, arch=80))
+    program = cuda.Program(cuda.open_device(0), serial, binaries)
+    runs = 2 + _REPLAYS
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for feeds in calls:
+            for _ in range(runs):
+                program.run(feeds, sizes_of(plan, feeds))
+    names = {kernel.name for kernel in plan.kernels}
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() in names]
+    times = [event.duration_ns() / 1e3 for event in sorted(events, key=lambda e: e.start_ns())]
+    steps = len(plan.steps)
+    assert len(times) == len(calls) * runs * steps, "the profiler lost some kernels"
+    replays = [times[(n * runs + 2) * steps : (n + 1) * runs * steps] for n in range(len(calls))]
+    return [[statistics.median(call[step::steps]) for step in range(steps)] for call in replays]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="filled by benchmarks.models")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="part of a name, such as bert")
+    args = parser.parse_args()
+    for model in select([model for model in MODELS if not model.fused], args.names):
+        plan, shapes = plan_for(args.folder, model), NETWORKS[model.network].timed
+        calls = [model.feeds(shape) for shape in shapes]
+        profiles = step_microseconds(plan, pipeline.build_kernels(plan), calls)
+        for shape, feeds, times in zip(shapes, calls, profiles, strict=True):
+            alike = defaultdict(list)
+            for step, time in zip(plan.steps, times, strict=True):
+                alike[step.kind, step.launch_for(sizes_of(plan, feeds)).summary].append(time)
+            ranked = sorted(alike.items(), key=lambda entry: -sum(entry[1]))
+            rows = [[*kind, str(len(each)), f"{sum(each):.1f}"] for kind, each in ranked]
+            print(f"\n{model.name} {shape}: {sum(times):.0f} µs in kernels\n")
+            print(table(["Kind", "Problem", "Steps", "µs"], rows), flush=True)
+
+
+if __name__ == "__main__":
+    main()

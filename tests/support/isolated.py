@@ -1,0 +1,78 @@
+"""Runs a plan with every buffer in an allocation of its own.
+
+In an arena, an access that runs over the end of one buffer lands in the next, where neither the
+fake driver nor compute-sanitizer would object.
+"""
+
+import contextlib
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler import pipeline
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.options import CompileOptions
+from preheat.plan import Space
+from preheat.runtime import cuda
+
+
+def run_every_size_class(model, calls, use_tf32=False):
+    """Yields each of `calls` with its outputs, once for every size class that the plan has."""
+    device = cuda.open_device(0)
+    lowered = lower(read_model(model), calls[0])
+    plan = pipeline.plan_for_cuda(lowered, device.target, CompileOptions(use_tf32))
+    driver, binaries = device.driver, pipeline.build_kernels(plan)
+    driver.activate()
+    functions = {kernel: driver.load(kernel, binaries[kernel]) for kernel in plan.kernels}
+    for feeds in calls:
+        for size_class in range(max(len(step.launches) for step in plan.steps)):
+            yield feeds, _run(driver, plan, functions, feeds, size_class)
+    for function in functions.values():
+        driver.unload(function)
+
+
+def _run(driver, plan, functions, feeds, size_class):
+    sizes = plan.signature.bind(feeds)
+    assert sizes is not None, "the calls need more than one variant"
+
+    def poison(size):
+        return np.full(size, 0xFF, np.uint8)
+
+    outputs = []
+    for tensor in plan.outputs:
+        shape = [dims.evaluate(extent, sizes) for extent in tensor.shape]
+        size = int(np.prod(shape)) * tensor.dtype.itemsize
+        outputs.append(poison(size).view(tensor.dtype.numpy).reshape(shape))
+    faults = [np.zeros(1, np.int32) for _ in plan.faults]
+    contents = {
+        Space.INPUT: [np.ascontiguousarray(feeds[tensor.name]) for tensor in plan.inputs],
+        Space.OUTPUT: outputs,
+        Space.WEIGHT: plan.weights,
+        Space.SCRATCH: list(map(poison, plan.slot_bytes(sizes))),
+        Space.FAULT: faults,
+    }
+    with contextlib.ExitStack() as stack:
+        stream = driver.create_stream()
+        stack.callback(driver.destroy_stream, stream)
+
+        def upload(array):
+            address = driver.allocate(max(array.nbytes, 1))
+            stack.callback(driver.free, address)
+            if array.nbytes:
+                driver.copy_in(address, array, stream)
+            return address
+
+        addresses = {space: list(map(upload, arrays)) for space, arrays in contents.items()}
+        for step in plan.steps:
+            launch = step.launches[min(size_class, len(step.launches) - 1)]
+            arguments = [addresses[buffer.space][buffer.number] for buffer in launch.buffers]
+            arguments += [dims.evaluate(size, sizes) for size in launch.sizes]
+            if blocks := dims.evaluate(launch.blocks, sizes):
+                driver.launch(functions[launch.kernel], blocks, arguments, stream, False)
+        for space in (Space.OUTPUT, Space.FAULT):
+            for array, address in zip(contents[space], addresses[space], strict=True):
+                if array.nbytes:
+                    driver.copy_out(array, address, stream)
+        driver.synchronize(stream)
+    assert not any(faults), "an index was reported to be out of range"
+    return outputs

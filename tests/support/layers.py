@@ -1,0 +1,138 @@
+"""One small model for each way that a template can be used, with sizes that strain its tiles."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from tests.support.models import noise, parse_model, random_feeds
+
+FLOATS = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`real` in the text stands for the float type, and float constants are converted to it."""
+
+    text: str
+    sizes: list[dict]
+    constants: dict = field(default_factory=dict)
+
+    def model(self, dtype="float32"):
+        kind = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, FLOATS[dtype].upper()))
+        arrays = {name: np.asarray(value) for name, value in self.constants.items()}
+        constants = {n: x.astype(kind) if x.dtype.kind == "f" else x for n, x in arrays.items()}
+        return parse_model(self.text.replace("real", FLOATS[dtype]), constants, opset=22)
+
+    def calls(self, dtype="float32"):
+        return [random_feeds(self.model(dtype), **sizes) for sizes in self.sizes]
+
+
+def _weights(*shape, fan_in):
+    return noise(*shape, scale=fan_in**-0.5)
+
+
+def _conv(attributes, channels, filters, window, sizes, groups=1):
+    size = ", ".join("hwd"[: len(window)])
+    free = ", ".join("?" * len(window))
+    fan_in = channels // groups * np.prod(window)
+    return Layer(
+        f"""conv (real[n, {channels}, {size}] x) => (real[n, {filters}, {free}] y) {{
+            r = Relu(x)  c = Conv<group={groups}{attributes}>(r, w, b)  y = Relu(c)
+        }}""",
+        [dict(zip("nhwd", size, strict=False)) for size in sizes],
+        {"w": _weights(filters, channels // groups, *window, fan_in=fan_in), "b": noise(filters)},
+    )
+
+
+def _attention(depth, masking, sizes):
+    return Layer(
+        f"""attention (real[b, 2, s, {depth}] q, real[b, 2, t, {depth}] k, real[b, 2, t, {depth}] v,
+                   bool[b, 1, s, t] keep, real[b, 1, 1, t] bias) => (real[b, s, 2, {depth}] y) {{
+            kt = Transpose<perm=[0, 1, 3, 2]>(k)  qk = MatMul(q, kt)  scaled = Div(qk, root)
+            {masking}
+            mixed = MatMul(weights, v)  y = Transpose<perm=[0, 2, 1, 3]>(mixed)
+        }}""",
+        [dict(zip("bst", size, strict=True)) for size in sizes],
+        {"root": depth**0.5, "hidden": -np.inf, "zero": 0.0},
+    )
+
+
+LAYERS = {
+    "pointwise": Layer(
+        """broadcast (real[a, b, 12] x, real[b, 1] column) => (real[a, b, 12] y, real[12, a, b] z) {
+            s = Mul(x, column)  t = Add(s, row)  y = Tanh(t)  z = Transpose<perm=[2, 0, 1]>(t)
+        }""",
+        [{"a": 3, "b": 47}, {"a": 1, "b": 1}, {"a": 0, "b": 5}],
+        {"row": noise(12)},
+    ),
+    "concat": Layer(
+        """join (real[n, a] x, real[n, b] z) => (real[n, ?] y) {
+            e = Exp(z)  c = Concat<axis=1>(x, e, x)  y = Pad(c, pads, fill)
+        }""",
+        [{"n": 5, "a": 7, "b": 130}, {"n": 2, "a": 0, "b": 1}],
+        {"pads": [0, 2, 0, 1], "fill": 1.5},
+    ),
+    "embedding": Layer(
+        """embed (int64[b, s] ids) => (real[b, s, 40] y) {
+            back = Sub(ids, two)  rows = Gather(table, back)
+            y = LayerNormalization(rows, gain, shift)
+        }""",
+        [{"b": 3, "s": 11}, {"b": 1, "s": 1}],
+        {"two": 2, "table": noise(7, 40), "gain": noise(40), "shift": noise(40, seed=1)},
+    ),
+    "long-softmax": Layer(
+        "softmax (real[n, k] x) => (real[n, k] y) { y = Softmax(x) }",
+        [{"n": 3, "k": 1027}, {"n": 2, "k": 1}, {"n": 1, "k": 2048}],
+    ),
+    "column-mean": Layer(
+        "mean (real[n, k, 20] x) => (real[n, 1, 20] y) { y = ReduceMean(x, axes) }",
+        [{"n": 2, "k": 515}, {"n": 1, "k": 3}],
+        {"axes": [1]},
+    ),
+    "pool": Layer(
+        """pool (real[n, 4, h, w] x) => (real[n, 4, ?, ?] y) {
+            m = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)
+            y = AveragePool<kernel_shape=[2, 2], pads=[0, 1, 1, 0]>(m)
+        }""",
+        [{"n": 2, "h": 9, "w": 14}, {"n": 1, "h": 3, "w": 3}],
+    ),
+    "dense": Layer(
+        """dense (real[m, 160] x, real[m, 72] skip) => (real[m, 72] y) {
+            p = MatMul(x, w)  s = Add(p, b)  g = Gelu(s)  y = Add(g, skip)
+        }""",
+        [{"m": 129}, {"m": 1}, {"m": 0}],
+        {"w": _weights(160, 72, fan_in=160), "b": noise(72)},
+    ),
+    "batched-matmul": Layer(
+        "product (real[g, m, k] a, real[g, k, n] b) => (real[g, m, n] y) { y = MatMul(a, b) }",
+        [{"g": 2, "m": 19, "k": 67, "n": 35}, {"g": 1, "m": 1, "k": 1, "n": 1}],
+    ),
+    "vector-product": Layer(
+        "product (real[1, 33] a) => (real[1, 1] y) { y = MatMul(a, w) }",
+        [{}],
+        {"w": _weights(33, 1, fan_in=33)},
+    ),
+    "conv": _conv(", pads=[1, 1, 1, 1]", 32, 24, (3, 3), [(2, 9, 7), (1, 1, 1)]),
+    "stem-conv": _conv(", pads=[3, 2, 3, 3], strides=[2, 2]", 3, 16, (7, 7), [(1, 13, 18)]),
+    "grouped-conv": _conv(", dilations=[2, 1]", 12, 10, (2, 3), [(2, 6, 5)], groups=2),
+    "depthwise-conv": _conv(", pads=[2, 2, 2, 2], strides=[2, 1]", 8, 16, (5, 5), [(2, 7, 6)], 8),
+    "conv-1d": _conv(", pads=[1, 0], strides=[2]", 10, 7, (3,), [(2, 41)]),
+    "conv-3d": _conv("", 8, 5, (2, 1, 3), [(1, 3, 4, 5)]),
+    "transposed-conv": Layer(
+        """up (real[n, 8, h, w] x) => (real[n, 6, ?, ?] y) {
+            c = ConvTranspose<strides=[2, 2], pads=[1, 0, 0, 1]>(x, w)  y = Sigmoid(c)
+        }""",
+        [{"n": 2, "h": 5, "w": 3}],
+        {"w": _weights(8, 6, 3, 3, fan_in=18)},
+    ),
+    "attention": _attention(
+        64, "s = Add(scaled, bias)  weights = Softmax(s)", [(2, 67, 131), (1, 1, 1)]
+    ),
+    "masked-attention": _attention(
+        15,
+        """s = Where(keep, scaled, hidden)  p = Softmax(s)
+        bad = IsNaN(p)  weights = Where(bad, zero, p)""",
+        [(1, 33, 65), (2, 9, 2)],
+    ),
+}

@@ -1,0 +1,43 @@
+"""Each template, in each float type and size class. This is the file to run under a sanitizer."""
+
+import pytest
+
+from preheat.compiler.schedule import schedule
+from tests.support.isolated import run_every_size_class
+from tests.support.layers import FLOATS, LAYERS
+from tests.support.models import CPU, assert_close, open_session, reference
+
+# Values are rounded between kernels, and tensor cores round their operands.
+ROUNDING = {"float32": 2e-5, "tf32": 8e-3, "float16": 8e-3, "bfloat16": 6e-2}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_oracle_matches_onnx_runtime(name):
+    model = LAYERS[name].model()
+    session = open_session(model, CPU)
+    for feeds in LAYERS[name].calls():
+        assert_close(session.run(None, feeds), reference(model, feeds), ROUNDING["float32"])
+
+
+def check(name, dtype, tolerance, use_tf32=False):
+    model = LAYERS[name].model(dtype)
+    oracle = open_session(model, CPU)
+    for feeds, outputs in run_every_size_class(model, LAYERS[name].calls(dtype), use_tf32):
+        assert_close(outputs, oracle.run(None, feeds), tolerance)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_kernels_match_oracle(cuda, name, dtype):
+    check(name, dtype, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("name", ["dense", "batched-matmul", "conv", "stem-conv", "attention"])
+def test_tf32_kernels_match_oracle(cuda, name):
+    check(name, "float32", ROUNDING["tf32"], use_tf32=True)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "embedding", "long-softmax", "conv", "attention"])
+def test_64_bit_offsets_match_oracle(cuda, name, monkeypatch):
+    monkeypatch.setattr(schedule, "_LARGEST_32_BIT_TENSOR", -1)
+    check(name, "float32", ROUNDING["float32"])
