@@ -24,7 +24,9 @@ class Device(enum.StrEnum):
         return CUDA if self is Device.CUDA else CPU
 
 
-ModelArgument = Annotated[str, typer.Argument(help="An ONNX file, or hf://OWNER/REPO/PATH.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")
+]
 InputsOption = Annotated[
     Path | None,
     typer.Option("--inputs", metavar="FILE.npz", help="An array for each input, by name."),
