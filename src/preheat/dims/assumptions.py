@@ -54,13 +54,20 @@ class Assumptions:
         """Like `assume`, but a guessed witness gives way where one symbol can satisfy it."""
         if self.guessed and not condition.holds(self.witness) and (found := _solve(condition)):
             symbol, solution = found
-            self.witness[symbol.name] = self.value(solution)
+            self._revise_guess(symbol, self.value(solution))
         return self.assume(condition)
 
     def specialize(self, dim: Dim) -> int:
         """Fix `dim` at its value under the witness."""
         self.assume(equal(dim, self.value(dim)))
         return self.value(dim)
+
+    def _revise_guess(self, symbol: Symbol, value: int) -> None:
+        """Move the witness, unless that would contradict what has been assumed already."""
+        moved = {**self.witness, symbol.name: value}
+        moved = {name: int(evaluate(size, moved)) for name, size in self.sizes.items()}
+        if all(guard.holds(moved) for guard in self.guards):
+            self.witness = moved
 
     def _learn(self, fact: Condition) -> None:
         found = _solve(fact) or self._tighten(fact)
@@ -94,7 +101,8 @@ class Assumptions:
         passing = bisect_left(above, True, key=fails)
         high = symbol.high if passing == len(above) else above[passing - 1]
         exact = (
-            verdict(low, high) is True
+            (low, high) != (symbol.low, symbol.high)
+            and verdict(low, high) is True
             and (low == symbol.low or verdict(symbol.low, low - 1) is False)
             and (high is None or high == symbol.high or verdict(high + 1, symbol.high) is False)
         )

@@ -16,11 +16,12 @@ from preheat.compiler.frontend.onnx.model import Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.ordering import sort_nodes
 from preheat.compiler.frontend.onnx.parsing import parse
-from preheat.compiler.frontend.onnx.schemas import find_schema
+from preheat.compiler.frontend.onnx.schemas import definition, find_schema
 from preheat.compiler.frontend.onnx.tensors import element_type, read_attribute, read_tensor
 from preheat.plan import Declaration, Interface, Metadata
 
 OLDEST_OPSET = 7
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
 _DEEPEST_CALL = 64
 _PLACES_SHOWN = 3
 
@@ -111,8 +112,10 @@ class _Reader:
             raise errors.NotImplemented(f"operator {node.domain}.{node.op_type}")
         if (opset := opsets.get("")) is None:
             raise errors.InvalidGraph("the model imports no opset for it")
-        if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
-            raise errors.NotImplemented(f"opset {opset} (only {OLDEST_OPSET} to {newest} are)")
+        if opset > NEWEST_OPSET or _is_outdated(node.op_type, opset):
+            raise errors.NotImplemented(
+                f"opset {opset} (only {OLDEST_OPSET} to {NEWEST_OPSET} are)"
+            )
         schema, lowering = find_schema(node.op_type, opset), find_lowering(node.op_type, opset)
         function = None if lowering else functions.standard_function(node.op_type, opset)
         if schema is not None and (lowering or function):
@@ -128,6 +131,14 @@ class _Reader:
         inputs, outputs = _without_trailing_blanks(node.input), tuple(node.output)
         self._nodes.append(Node(node.op_type, name, inputs, outputs, attributes, schema, lowering))
         return None
+
+
+def _is_outdated(op_type: str, opset: int) -> bool:
+    """An old opset does no harm to an operator that has not changed since."""
+    if opset >= OLDEST_OPSET:
+        return False
+    current = definition(op_type, OLDEST_OPSET)
+    return current is None or current.since_version > opset
 
 
 def _without_trailing_blanks(names: Sequence[str]) -> tuple[str, ...]:

@@ -90,6 +90,6 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         operands,
         range(found.min_input, found.max_input + 1),
         range(found.min_output, found.max_output + 1),
-        {name: int(attribute.type) for name, attribute in found.attributes.items()},
+        {name: int(formal.type) for name, formal in found.attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in found.attributes.items() if attribute.required),
     )

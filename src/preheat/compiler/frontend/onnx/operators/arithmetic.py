@@ -31,8 +31,10 @@ lowers("Abs")(unary(Op.ABS))
 lowers("Ceil")(unary(Op.CEIL))
 lowers("Cos")(unary(Op.COS))
 lowers("Exp")(unary(Op.EXP))
+lowers("Expm1")(unary(Op.EXPM1))
 lowers("Floor")(unary(Op.FLOOR))
 lowers("Log")(unary(Op.LOG))
+lowers("Log1p")(unary(Op.LOG1P))
 lowers("Neg")(unary(Op.NEG))
 lowers("Reciprocal")(unary(Op.RECIPROCAL))
 lowers("Round")(unary(Op.ROUND))
@@ -80,8 +82,8 @@ def power(context: Context, base: Value, exponent: Value) -> Value:
 def clip(
     context: Context,
     x: Value,
-    min: Value | float | None = None,
-    max: Value | float | None = None,
+    min: Value | float | None = None,  # noqa: A002 - attributes keep their ONNX names
+    max: Value | float | None = None,  # noqa: A002
 ) -> Value:
     for op, bound in ((Op.MAX, min), (Op.MIN, max)):
         if bound is not None:

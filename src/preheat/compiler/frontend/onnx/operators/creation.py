@@ -93,7 +93,7 @@ def _whole_number(context: Context, x: Value) -> Dim | None:
 
 
 def _fractional_range(context: Context, start: Value, limit: Value, delta: Value) -> Value:
-    first, stop, step = map(context.number, (start, limit, delta))
+    first, stop, step = (float(context.number(x)) for x in (start, limit, delta))
     check(step and math.isfinite((stop - first) / step), "its length is not finite")
     shape = [max(math.ceil((stop - first) / step), 0)]
     steps = ir.iota(shape, ir.axes(shape)[0]).cast(start.dtype.arithmetic)

@@ -10,6 +10,7 @@ from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_rank,
+    normalize_axes,
     normalize_axis,
 )
 from preheat.compiler.frontend.onnx.operators.reductions import (
@@ -54,7 +55,11 @@ def softmax_over(x: Value, axes: Sequence[int]) -> Value:
 
 def _log_softmax_over(x: Value, axes: Sequence[int]) -> Value:
     shifted = _below_peak(x, axes)
-    log_total = ir.apply(Op.LOG, total(ir.apply(Op.EXP, shifted), axes))
+    # The peak's own 1 stays out of the sum, where it would swamp a confident row's remainder.
+    at_peak = ir.apply(Op.EQUAL, shifted, 0)
+    ties = total(at_peak.cast(shifted.dtype), axes) - 1
+    rest = total(ir.where(at_peak, 0, ir.apply(Op.EXP, shifted)), axes)
+    log_total = ir.apply(Op.LOG1P, rest + ties)
     return (shifted - ir.unreduce(log_total, x, axes)).cast(x.dtype)
 
 
@@ -157,6 +162,16 @@ def batch_norm(
     gain = scale * ir.apply(Op.RSQRT, variance + epsilon)
     y = _scale_channels(context, wide, gain, bias - centre * gain)
     return ir.reshape(y.cast(x.dtype), x.shape)
+
+
+@lowers("MeanVarianceNormalization")
+def mean_variance_norm(
+    x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    axes, wide = normalize_axes(axes or None, x.rank), _widen(x)
+    centred = wide - ir.unreduce(mean(wide, axes), x, axes)
+    deviation = ir.apply(Op.SQRT, mean(centred * centred, axes)) + epsilon
+    return (centred * ir.unreduce(ir.apply(Op.RECIPROCAL, deviation), x, axes)).cast(x.dtype)
 
 
 @lowers("LpNormalization")

@@ -38,13 +38,13 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    transA: int = 0,  # noqa: N803 - attributes keep their ONNX names
+    transB: int = 0,  # noqa: N803
 ) -> Value:
-    check(a.rank == b.rank == 2, f"its inputs have ranks {a.rank} and {b.rank}, not 2")
+    check(b.rank == 2, f"its second input has rank {b.rank}, not 2")
     if a.dtype.is_integer and not (alpha.is_integer() and beta.is_integer()):
         raise errors.NotImplemented("a fractional alpha or beta on integers")
-    a = ir.transpose(a, [1, 0]) if transA else a
+    a = ir.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     b = ir.transpose(b, [1, 0]) if transB else b
     product = matmul(context, a, b) * alpha
     if c is None or beta == 0:

@@ -85,10 +85,14 @@ def split(
 def concat(context: Context, *parts: Value, axis: int) -> Value:
     axis = normalize_axis(axis, parts[0].rank)
     check(len({part.rank for part in parts}) == 1, "its inputs differ in rank")
-    # Like ONNX Runtime, overlook the other lengths of a part that adds nothing.
-    parts = tuple(part for part in parts if part.shape[axis] != 0) or parts[:1]
-    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
-    fitted = [context.conform(x, (*before, x.shape[axis], *after), "an input") for x in parts]
+    leader = next((part for part in parts if context.witness(part.shape[axis])), parts[0])
+    fitted = []
+    for part in parts:
+        shape = (*leader.shape[:axis], part.shape[axis], *leader.shape[axis + 1 :])
+        fits = list(map(context.witness, shape)) == list(map(context.witness, part.shape))
+        # Like ONNX Runtime, overlook the other lengths of a part that adds nothing.
+        if fits or not context.assume(dims.equal(part.shape[axis], 0)):
+            fitted.append(context.conform(part, shape, "an input"))
     return ir.concat(fitted, axis)
 
 

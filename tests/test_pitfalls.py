@@ -1,0 +1,148 @@
+"""Graphs that tempt an optimiser into a wrong answer, with answers worked out from the standard.
+
+Each runs with fixed sizes, with free sizes, and with its inputs as constants to be folded.
+"""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from onnx.helper import np_dtype_to_tensor_dtype
+
+from tests.support.models import assert_close, noise, open_session, parse_model, run
+from tests.test_operators import Case, f32, i64, on
+
+
+@pytest.fixture(params=["fixed", "free", "folded"])
+def outputs_of(request, provider):
+    def compute(case):
+        if request.param == "folded":
+            case = Case(case.nodes, {}, case.constants | case.feeds(), case.opset, case.outputs)
+        return run(case.model(symbolic=request.param == "free"), case.feeds(), provider)
+
+    return compute
+
+
+def convolve(x, weights):
+    patches = sliding_window_view(x.astype(np.float64), weights.shape[2:], axis=(2, 3))
+    return np.einsum("ncyxij,fcij->nfyx", patches, weights)
+
+
+def softmax(x):
+    weights = np.exp(x.astype(np.float64))
+    return f32(weights / weights.sum(-1, keepdims=True))
+
+
+def test_zero_padding_can_win_a_max_pool(outputs_of):
+    x = -1 - abs(noise(1, 2, 4, 5))
+    nodes = "p = Pad(x, pads)  y = MaxPool<kernel_shape=[2, 2], pads=[1, 1, 1, 1]>(p)"
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 0), (0, 2)])
+    padded = np.pad(padded, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-np.inf)
+    want = sliding_window_view(padded, (2, 2), axis=(2, 3)).max((4, 5))
+    assert_close(outputs_of(on(x, nodes, pads=i64([0, 0, 1, 0, 0, 0, 0, 2]))), [want])
+
+
+@pytest.mark.parametrize("middle", [np.int32, np.bool_, np.float16])
+def test_a_lossy_cast_is_not_skipped(outputs_of, middle):
+    x = f32([-3.5, -0.25, 0, 0.75, 1.0004, 2049.5])
+    nodes = f"t = Cast<to={np_dtype_to_tensor_dtype(np.dtype(middle))}>(x)  y = Cast<to=1>(t)"
+    assert_close(outputs_of(on(x, nodes)), [f32(x.astype(middle))], tolerance=0)
+
+
+def test_mod_takes_the_right_sign_and_keeps_large_integers(outputs_of):
+    a, b = i64([-13, 13, -13, 13, -8, 2**61 + 5]), i64([4, -4, -4, 4, 4, 9])
+    for fmod, want in enumerate([np.mod(a, b), np.fmod(a, b)]):
+        case = Case(f"y = Mod<fmod={fmod}>(a, b)", {"a": a, "b": b}, outputs="int64[] y")
+        assert_close(outputs_of(case), [want])
+
+
+def test_layer_norm_survives_a_large_mean(outputs_of):
+    steps = f32([[-2, 1, 0, 3, -1, 4, -4, -1] * 2])
+    case = on(steps + 32768, "y = LayerNormalization(x, scale)", scale=np.ones(16, np.float32))
+    assert_close(outputs_of(case), [steps / np.sqrt(steps.var() + 1e-5)])
+
+
+def test_a_fully_masked_attention_row_is_zero(outputs_of):
+    q, k, v = (noise(1, 2, 3, 4, seed=seed) for seed in range(3))
+    keep = np.array([[1, 1, 0], [0, 0, 0], [0, 1, 1]], bool)
+    nodes = """
+        keys = Transpose<perm=[0, 1, 3, 2]>(k)  scores = MatMul(q, keys)
+        masked = Where(keep, scores, never)  weights = Softmax(masked)
+        undefined = IsNaN(weights)  defined = Where(undefined, zero, weights)
+        y = MatMul(defined, v)"""
+    case = Case(
+        nodes, {"q": q, "k": k, "v": v, "keep": keep}, {"never": f32(-np.inf), "zero": f32(0)}
+    )
+    with np.errstate(invalid="ignore"):
+        want = np.nan_to_num(softmax(np.where(keep, q @ k.mT, -np.inf))) @ v
+    assert_close(outputs_of(case), [want])
+
+
+@pytest.mark.parametrize("opset", [17, 19])
+def test_average_pool_does_not_count_cells_beyond_the_padding(outputs_of, opset):
+    x = 3 + noise(1, 2, 8)
+    nodes = """y = AveragePool<kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1,
+        count_include_pad=1>(x)"""
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1)])
+    want = np.stack([padded[..., start : start + 3].mean(-1) for start in range(0, 10, 2)], -1)
+    assert_close(outputs_of(on(x, nodes, opset)), [want])
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step", "rows"),
+    [(-1, -(2**63), -2, [4, 2, 0]), (50, 0, -3, [4, 1]), (1, 3, -1, []), (-8, -8, -1, [0])],
+)
+def test_a_backward_slice_clamps_by_the_rules_of_onnx(outputs_of, start, end, step, rows):
+    x = noise(5, 2)
+    bounds = {"start": i64([start]), "end": i64([end]), "step": i64([step])}
+    assert_close(outputs_of(on(x, "y = Slice(x, start, end, , step)", **bounds)), [x[rows]])
+
+
+def test_an_initializer_that_is_an_input_can_be_overridden(provider):
+    text = "g (float[3] x, float[3] gain) => (float[3] y) { g2 = Mul(gain, gain)  y = Mul(x, g2) }"
+    session = open_session(parse_model(text, {"gain": f32([2, 2, 2])}), provider)
+    x, gain = noise(3), noise(3, seed=1)
+    assert_close(session.run(None, {"x": x}), [x * 4])
+    assert_close(session.run(None, {"x": x, "gain": gain}), [x * gain**2])
+    assert_close(session.run(None, {"x": x}), [x * 4])
+
+
+def test_softmax_keeps_the_meaning_of_its_opset(outputs_of):
+    x = noise(2, 3, 4)
+    assert_close(
+        outputs_of(on(x, "y = Softmax(x)", 11)), [softmax(x.reshape(2, 12)).reshape(x.shape)]
+    )
+    assert_close(outputs_of(on(x, "y = Softmax(x)", 13)), [softmax(x)])
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1], [1, 0, 2], [2, 0, 1]])
+def test_a_product_respects_the_order_of_a_transpose(outputs_of, order):
+    a, b = noise(3, 3, 3), noise(3, 3, 3, seed=1)
+    case = Case(f"t = Transpose<perm={order}>(a)  y = MatMul(t, b)", {"a": a, "b": b})
+    assert_close(outputs_of(case), [a.transpose(order) @ b])
+
+
+def test_batch_norm_leaves_shared_weights_and_results_alone(outputs_of):
+    x, w, gain, var = noise(1, 2, 4, 4), noise(3, 2, 3, 3), noise(3), 0.5 + abs(noise(3, seed=1))
+    nodes = """
+        raw = Conv(x, w)  first = BatchNormalization(raw, gain, var, gain, var)
+        r = Relu(x)  c = Conv(r, w)  second = BatchNormalization(c, var, var, gain, var)"""
+    case = on(
+        x, nodes, outputs="float[] raw, float[] first, float[] second", w=w, gain=gain, var=var
+    )
+    gain, var = gain[:, None, None], var[:, None, None]
+    first = (convolve(x, w) - gain) / np.sqrt(var + 1e-5) * gain + var
+    second = (convolve(x.clip(0), w) - gain) / np.sqrt(var + 1e-5) * var + var
+    assert_close(outputs_of(case), [f32(convolve(x, w)), f32(first), f32(second)])
+
+
+@pytest.mark.parametrize(("old", "new"), [(28, 6), (26, 22)])
+@pytest.mark.parametrize("preference", ["ceil", "floor"])
+def test_nearest_resize_breaks_exact_ties_as_told(outputs_of, old, new, preference):
+    half = Fraction(1, 2)
+    exact = [(i + half) * old / new - half for i in range(new)]
+    want = [math.floor(at + half) if preference == "ceil" else math.ceil(at - half) for at in exact]
+    nodes = f'y = Resize<nearest_mode="round_prefer_{preference}">(x, , , sizes)'
+    assert_close(outputs_of(on(f32(range(old)), nodes, sizes=i64([new]))), [f32(want)])

@@ -1,0 +1,314 @@
+"""Reading models: what is accepted, and what each refusal says."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from preheat import errors
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler.ir import oracle
+from preheat.dtypes import DType
+from preheat.plan import Declaration
+
+X = np.array([-1, 2, 3], np.float32)
+WEIGHTS = np.array([10, 20, 30], np.float32)
+
+
+def proto(body, signature="(float[3] x) => (float[3] y)", opset=20, functions=""):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
+    return onnx.parser.parse_model(f"{header} graph {signature} {{ {body} }} {functions}")
+
+
+def read(*args, **kwargs):
+    return read_model(proto(*args, **kwargs).SerializeToString())
+
+
+def output_of(model):
+    lowered = lower(model, {"x": X})
+    return oracle.run(lowered.graph, {"x": X}, lowered.signature.bind({"x": X}))[0].tolist()
+
+
+# Files
+
+
+@pytest.mark.parametrize("kind", [str, lambda path: path, lambda p: p.read_bytes()])
+def test_reads_paths_and_bytes(tmp_path, kind):
+    onnx.save(proto("y = Relu(x)"), tmp_path / "model.onnx")
+    assert output_of(read_model(kind(tmp_path / "model.onnx"))) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["absent.onnx", "."])
+def test_unreadable_path_is_named(tmp_path, name):
+    with pytest.raises(errors.NoSuchFile, match=tmp_path.name):
+        read_model(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("data", "diagnosis"),
+    [
+        (b"", "empty"),
+        (proto("y = Relu(x)").SerializeToString()[:30], "truncated"),
+        (b"\n<!DOCTYPE html><html></html>", "HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
+        (b"PK\x03\x04 an archive", "other format"),
+    ],
+)
+def test_says_what_a_file_is_when_it_is_not_a_model(tmp_path, data, diagnosis):
+    (tmp_path / "model.onnx").write_bytes(data)
+    with pytest.raises(errors.InvalidProtobuf, match=rf"model\.onnx.*{diagnosis}"):
+        read_model(tmp_path / "model.onnx")
+
+
+# The graph
+
+
+def test_interface_keeps_names_unknowns_and_defaults():
+    model = proto("y = Add(x, w)", "(float[batch, ?, -1, 3] x, float[3] w) => (float[] y)")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHTS, "w"))
+    helper.set_model_props(model, {"labels": "abc"})
+    interface = read_model(model.SerializeToString()).interface
+    assert interface.inputs == (Declaration("x", DType.FLOAT32, ("batch", None, None, 3)),)
+    assert interface.optional_inputs == (Declaration("w", DType.FLOAT32, (3,)),)
+    assert interface.outputs == (Declaration("y", DType.FLOAT32, None),)
+    assert interface.metadata.custom_metadata_map == {"labels": "abc"}
+
+    model.ir_version = 3
+    assert read_model(model.SerializeToString()).interface.optional_inputs == ()
+
+
+def test_nodes_may_come_in_any_order():
+    assert output_of(read("y = Neg(b)  b = Add(a, a)  a = Relu(x)")) == [0, -4, -6]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[sum] y = Add(x, ghost)", "'sum'.*'ghost'"),
+        ("z = Relu(x)", "output 'y'"),
+        ("[first] a = Add(x, y)  [second] y = Relu(a)", "cycle.*'first'"),
+        ("y = Relu(x)  [again] y = Neg(x)", "'again'.*already defined"),
+        ("y = Add(x)", r"'y' \(Add\).*1 inputs"),
+        ("y = Add(, x)", "'A' is missing"),
+        ("y, z = Relu(x)", "2 outputs"),
+        ("y = Relu<slope=1.0>(x)", "no attribute 'slope'"),
+        ("y = Softmax<axis=1.0>(x)", "'axis' must be of kind INT"),
+        ("y = Concat(x, x)", "'axis' is missing"),
+    ],
+)
+def test_malformed_graph_is_refused_on_reading(body, message):
+    with pytest.raises(errors.InvalidGraph, match=message):
+        read(body)
+
+
+def test_everything_unsupported_is_reported_together():
+    body = """
+        [first] a = NonZero(x)  [second] b = NonZero(x)  [custom] c = local.Relu(x)
+        [narrow] d = Cast<to=17>(x)  [words] e = Constant<value_string="hello">()  y = Relu(x)"""
+    with pytest.raises(errors.NotImplemented) as caught:
+        read(body, "(float[3] x, string[1] text, seq(float[1]) list) => (float[3] y)")
+    for expected in (
+        "NonZero (opset 20), in node 'first' (NonZero), node 'second'",
+        "local.Relu, in node 'custom'",
+        "float8e4m3fn, in node 'narrow'",
+        "'value_string' of Constant, in node 'words'",
+        "string, in input 'text'",
+        "sequence type, in input 'list'",
+    ):
+        assert expected in str(caught.value)
+
+
+@pytest.mark.parametrize(("opset", "message"), [(6, "opset 6"), (19, "Gelu"), (999, "opset 999")])
+def test_operator_outside_its_opsets_is_unsupported(opset, message):
+    with pytest.raises(errors.NotImplemented, match=message):
+        read("y = Gelu(x)", opset=opset)
+
+
+def test_old_opset_is_accepted_for_an_operator_that_has_not_changed():
+    assert output_of(read("y = Relu(x)", opset=6)) == [0, 2, 3]
+
+
+def test_initializer_with_too_little_data_is_named():
+    model = proto("y = Add(x, w)")
+    model.graph.initializer.add(name="w", data_type=TensorProto.FLOAT, dims=[3], raw_data=b"1234")
+    with pytest.raises(errors.InvalidGraph, match="initializer 'w'"):
+        read_model(model.SerializeToString())
+
+
+FUNCTIONS = """
+    <domain: "local", opset_import: ["" : 20]>
+    Leak <slope: float = 0.5> (v) => (r) { t = LeakyRelu<alpha: float = @slope>(v)  r = Neg(t) }
+    <domain: "local", opset_import: ["" : 20, "local" : 1]>
+    Twice (v) => (r) { t = local.Leak(v)  r = local.Leak<slope = 2.0>(t) }
+    <domain: "local", opset_import: ["" : 20, "local" : 1]>
+    Forever (v) => (r) { r = local.Forever(v) }"""
+
+
+def test_local_functions_nest_and_keep_their_values_apart():
+    model = read("t = local.Twice(x)  y = Add(t, x)", functions=FUNCTIONS)
+    assert output_of(model) == [-1.5, 6, 9]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("y = local.Forever(x)", "calls itself"), ("y = local.Leak<tilt=1.0>(x)", "'tilt'")],
+)
+def test_bad_function_call_is_refused(body, message):
+    with pytest.raises(errors.InvalidGraph, match=message):
+        read(body, functions=FUNCTIONS)
+
+
+# External data
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A model's folder with its weights, beside a file that the model must not reach."""
+    (tmp_path / "model" / "sub").mkdir(parents=True)
+    WEIGHTS.tofile(tmp_path / "model" / "w.bin")
+    WEIGHTS.tofile(tmp_path / "outside.bin")
+    return tmp_path / "model"
+
+
+def external(shape=(3,), **entries):
+    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=shape)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def save(folder, **entries):
+    model = proto("y = Add(x, w)")
+    model.graph.initializer.append(external(**entries))
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+def assert_loads(path):
+    assert output_of(read_model(path)) == (X + WEIGHTS).tolist()
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        {"location": "w.bin"},
+        {"location": "sub/../w.bin", "length": 12},
+        {"location": "w.bin", "length": 0, "checksum": "never verified"},
+        {"location": "sub/packed.bin", "offset": 5},
+    ],
+)
+def test_external_data_inside_the_folder_loads(folder, entries):
+    (folder / "sub" / "packed.bin").write_bytes(b"12345" + WEIGHTS.tobytes() + b"678")
+    assert_loads(save(folder, **entries))
+
+
+def test_an_attribute_can_be_external(folder):
+    model = proto("y = Add(x, w)")
+    model.graph.node.append(
+        helper.make_node("Constant", [], ["w"], value=external(location="w.bin"))
+    )
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    assert_loads(folder / "model.onnx")
+
+
+def test_symlink_that_stays_inside_loads(folder):
+    (folder / "link.bin").symlink_to("w.bin")
+    assert_loads(save(folder, location="link.bin"))
+
+
+def test_hub_cache_of_symlinks_loads(folder, tmp_path):
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+    (snapshot / "model.onnx").symlink_to(save(folder, location="weights"))
+    (snapshot / "weights").symlink_to(folder / "w.bin")
+    assert_loads(snapshot / "model.onnx")
+
+
+def test_folder_that_an_installer_hard_linked_loads(folder, tmp_path):
+    installed = tmp_path / "installed"
+    installed.mkdir()
+    (installed / "model.onnx").hardlink_to(save(folder, location="w.bin"))
+    (installed / "w.bin").hardlink_to(folder / "w.bin")
+    assert_loads(installed / "model.onnx")
+
+
+def test_files_are_not_needed_after_reading(folder):
+    model = read_model(save(folder, location="w.bin"))
+    with (folder / "w.bin").open("r+b") as file:
+        file.write(bytes(12))
+    (folder / "model.onnx").unlink()
+    assert output_of(model) == (X + WEIGHTS).tolist()
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        pytest.param("../outside.bin", id="CVE-2022-25882"),
+        pytest.param("sub/../../outside.bin", id="CVE-2024-27318"),
+        pytest.param("link.bin", id="CVE-2026-27489"),
+        pytest.param("up/outside.bin", id="linked-folder"),
+        pytest.param("../model-2/w.bin", id="shared-prefix"),
+    ],
+)
+def test_external_data_cannot_leave_the_folder(folder, tmp_path, location):
+    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+    (folder / "up").symlink_to(tmp_path)
+    (tmp_path / "model-2").mkdir()
+    WEIGHTS.tofile(tmp_path / "model-2" / "w.bin")
+    with pytest.raises(errors.InvalidGraph, match=r"initializer 'w'.*outside the model's folder"):
+        read_model(save(folder, location=location))
+
+
+def test_hard_link_is_refused(folder, tmp_path):
+    """CVE-2026-34446."""
+    (folder / "link.bin").hardlink_to(tmp_path / "outside.bin")
+    with pytest.raises(errors.InvalidGraph, match="hard link"):
+        read_model(save(folder, location="link.bin"))
+
+
+def test_reading_writes_nothing_where_a_model_points(folder, tmp_path):
+    """CVE-2025-51480."""
+    path = save(folder, location="../planted.bin")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(errors.InvalidGraph):
+        read_model(path)
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_absolute_location_is_refused_even_inside_the_folder(folder):
+    with pytest.raises(errors.InvalidGraph, match="not a relative path"):
+        read_model(save(folder, location=folder / "w.bin"))
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"location": ""}, "not a relative path"),
+        ({"location": "w\0.bin"}, "not a relative path"),
+        ({"location": "sub"}, "not a regular file"),
+        ({"offset": -4}, "offset.*'-4'"),
+        ({"offset": "start"}, "offset.*'start'"),
+        ({"offset": 4}, "needs 16 bytes.*has 12"),
+        ({"length": 8}, "length 8.*needs 12"),
+        pytest.param({"__class__": "x"}, "unknown key", id="CVE-2026-34445-key"),
+        pytest.param({"length": 2**60}, "needs 12", id="CVE-2026-34445-length"),
+        pytest.param({"shape": [2**40, 2**20]}, "has 12", id="CVE-2026-34445-shape"),
+    ],
+)
+def test_malformed_external_data_is_refused(folder, entries, message):
+    with pytest.raises(errors.InvalidGraph, match=message):
+        read_model(save(folder, **{"location": "w.bin"} | entries))
+
+
+@pytest.mark.parametrize("location", ["absent.bin", "loop.bin"])
+def test_missing_external_data_is_named(folder, location):
+    (folder / "loop.bin").symlink_to("loop.bin")
+    with pytest.raises(errors.NoSuchFile, match=f"initializer 'w'.*{location}"):
+        read_model(save(folder, location=location))
+
+
+def test_bytes_do_not_look_in_the_working_directory(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    with pytest.raises(errors.NoSuchFile, match="given as bytes"):
+        read_model(save(folder, location="w.bin").read_bytes())
