@@ -187,6 +187,8 @@ IMAGES = [
         "y = AveragePool<kernel_shape=[3], dilations=[2], strides=[4], ceil_mode=1, "
         "count_include_pad=1>(x)",
     ),
+    on((1, 2, 2), "y = MaxPool<kernel_shape=[3], strides=[2]>(x)"),
+    on((1, 2, 2), "y = AveragePool<kernel_shape=[3]>(x)"),
     on(IMAGE, "y = GlobalAveragePool(x)"),
     on(IMAGE, "y = GlobalMaxPool(x)"),
     *(
@@ -242,7 +244,13 @@ MOVEMENT = [
             axis=i64([-1]),
             step=i64([step]),
         )
-        for a, b, step in [(1, 2**63 - 1, 2), (-3, 99, 1), (5, 2, 1), (-2, -(2**63), -3)]
+        for a, b, step in [
+            (1, 2**63 - 1, 2),
+            (-3, 99, 1),
+            (5, 2, 1),
+            (-2, -(2**63), -3),
+            (4, 2**63 - 1, -1),
+        ]
     ),
     on((3, 7), "y = Slice<starts=[1, 0], ends=[3, -1]>(x)", 9),
     on((2, 7), "y, z = Split<axis=1, num_outputs=2>(x)", outputs="float[] y, float[] z"),

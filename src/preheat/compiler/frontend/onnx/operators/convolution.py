@@ -41,7 +41,9 @@ def conv(
     declared = sliding.declared_slides(x, weights.shape[2:], strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
     x = context.conform(x, (x.shape[0], weights.shape[1] * group, *x.shape[2:]), "its input")
-    padded = sliding.pad_for(context, x, slides)
+    for axis, slide in enumerate(slides, 2):
+        sliding.require_room(context, axis, slide)
+    padded = sliding.pad_for(x, slides)
     y = ir.conv(padded, weights, [s.stride for s in slides], [s.dilation for s in slides], group)
     return _add_bias(context, y, bias)
 

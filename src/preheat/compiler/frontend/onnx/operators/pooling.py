@@ -57,6 +57,7 @@ def average_pool(
         _cells_counted(slide, place, bool(count_include_pad))
         for slide, place in zip(slides, ir.axes(size), strict=True)
     )
+    cells = dims.maximum(cells, 1)  # A dilated window can miss the input altogether.
     count = ir.constant(cells) if isinstance(cells, int) else ir.iota(size, cells)
     return (sums * ir.apply(Op.RECIPROCAL, count.cast(sums.dtype))).cast(x.dtype)
 
@@ -71,10 +72,9 @@ def _cells_counted(slide: Slide, place: Dim, include_pad: bool) -> Dim:
 
 
 def _pool(context: Context, op: Op, x: Value, slides: Sequence[Slide], ceil_mode: int) -> Value:
-    if ceil_mode:
-        slides = [slide.stopping_after(_count_rounded_up(slide)) for slide in slides]
+    slides = [_with_overhang(context, axis, s, ceil_mode) for axis, s in enumerate(slides, 2)]
     windows = ir.windows(
-        sliding.pad_for(context, x, slides, ir.identity_of(op, x.dtype)),
+        sliding.pad_for(x, slides, ir.identity_of(op, x.dtype)),
         [slide.window for slide in slides],
         [slide.stride for slide in slides],
         [slide.dilation for slide in slides],
@@ -82,12 +82,18 @@ def _pool(context: Context, op: Op, x: Value, slides: Sequence[Slide], ceil_mode
     return ir.reduce(op, windows, range(x.rank, windows.rank), over_window=True)
 
 
-def _count_rounded_up(slide: Slide) -> Dim:
-    """A last, partial window counts, unless it would start in the padding."""
+def _with_overhang(context: Context, axis: int, slide: Slide, ceil_mode: int) -> Slide:
+    """Make room for a last, partial window, unless it would start in the padding.
+
+    ONNX Runtime rounds towards zero, so it also rounds up when the input is smaller than a window.
+    """
+    if not ceil_mode and context.assume(dims.at_least(slide.padded, slide.reach)):
+        return slide
+    sliding.require_room(context, axis, slide, overhang=2 * slide.stride - 1)
     last_start = dims.minimum(
         slide.padded - slide.reach + slide.stride - 1, slide.before + slide.extent - 1
     )
-    return dims.floordiv(last_start, slide.stride) + 1
+    return slide.stopping_after(dims.floordiv(last_start, slide.stride) + 1)
 
 
 @lowers("GlobalAveragePool")

@@ -22,6 +22,8 @@ from preheat.dims import Dim
 
 _BEYOND_ANY_AXIS = 2**62
 """Exporters write "to the end" as a number this large, which needs no guard."""
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+"""ONNX Runtime reads these as "to the end" even when stepping backwards."""
 
 
 @lowers("Slice")
@@ -45,7 +47,8 @@ def strided_slice(
             distance = stop - first
         else:
             first = _clamp(context, start, extent, 0, extent - 1)
-            distance = first - _clamp(context, end, extent, -1, extent - 1)
+            stop = -1 if end in _OPEN_ENDS else _clamp(context, end, extent, -1, extent - 1)
+            distance = first - stop
         length = dims.ceildiv(context.maximum(distance, 0), abs(step))
         x = ir.narrow(x, axis, first, length, step)
     return x

@@ -80,8 +80,11 @@ def leading_share(padding: Dim, auto_pad: str) -> Dim:
     return dims.floordiv(padding + int(auto_pad != "SAME_UPPER"), 2)
 
 
-def pad_for(context: Context, x: Value, slides: Sequence[Slide], fill: Scalar = 0) -> Value:
-    for axis, slide in enumerate(slides, 2):
-        reason = f"axis {axis} has length {{}} once padded, less than its window of {{}}"
-        context.require(dims.at_least(slide.padded, slide.reach), reason)
+def require_room(context: Context, axis: int, slide: Slide, overhang: int = 0) -> None:
+    reason = f"axis {axis} has length {{}} once padded, too little for its window of {{}}"
+    room = dims.at_least(slide.padded + overhang, slide.reach)
+    context.require(room, reason, slide.padded, slide.reach)
+
+
+def pad_for(x: Value, slides: Sequence[Slide], fill: Scalar = 0) -> Value:
     return ir.pad(x, [(slide.before, slide.after) for slide in slides], fill)
