@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -40,13 +41,16 @@ def step_microseconds(
     from torch.profiler import ProfilerActivity, profile
 
     # A kernel that starts early would be charged for its wait.
-    serial = replace(plan, target=replace(plan.target, arch=80))
-    program = cuda.Program(cuda.open_device(0), serial, binaries)
+    device = cuda.open_device(0)
+    program = cuda.Program(replace(device, target=replace(device.target, arch=80)), plan, binaries)
     runs = 2 + _REPLAYS
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        # The profiler drops kernels that the device's clock puts outside its window.
+        time.sleep(0.05)
         for feeds in calls:
             for _ in range(runs):
                 program.run(feeds, sizes_of(plan, feeds))
+        time.sleep(0.05)
     names = {kernel.name for kernel in plan.kernels}
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() in names]
     times = [event.duration_ns() / 1e3 for event in sorted(events, key=lambda e: e.start_ns())]
@@ -67,8 +71,8 @@ def main() -> None:
         profiles = step_microseconds(plan, pipeline.build_kernels(plan), calls)
         for shape, feeds, times in zip(shapes, calls, profiles, strict=True):
             alike = defaultdict(list)
-            for step, time in zip(plan.steps, times, strict=True):
-                alike[step.kind, step.launch_for(sizes_of(plan, feeds)).summary].append(time)
+            for step, taken in zip(plan.steps, times, strict=True):
+                alike[step.kind, step.launch_for(sizes_of(plan, feeds)).summary].append(taken)
             ranked = sorted(alike.items(), key=lambda entry: -sum(entry[1]))
             rows = [[*kind, str(len(each)), f"{sum(each):.1f}"] for kind, each in ranked]
             print(f"\n{model.name} {shape}: {sum(times):.0f} µs in kernels\n")

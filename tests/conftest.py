@@ -4,7 +4,7 @@ import pytest
 
 from preheat.compiler import pipeline
 from preheat.errors import EPFail
-from preheat.plan import Target
+from preheat.plan import GpuTarget
 from preheat.runtime import cuda as runtime
 from tests.support.models import CPU, CUDA
 
@@ -30,7 +30,7 @@ def fake_driver(monkeypatch):
     """Makes the CUDA provider interpret its kernels on a pretended H100."""
     from tests.support.fake_driver import FakeDriver
 
-    device = runtime.Device("Fake H100", Target.named("sm_90"), FakeDriver())
+    device = runtime.Device("Fake H100", GpuTarget.named("sm_90"), FakeDriver())
 
     def open_device(ordinal):
         if ordinal != 0:

@@ -11,7 +11,7 @@ from preheat import InferenceSession
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
-from preheat.plan import Target
+from preheat.plan import GpuTarget
 
 pytestmark = pytest.mark.corpus
 
@@ -46,7 +46,7 @@ def test_one_variant_matches_onnxruntime_on_every_input(case):
 
 def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
     lowered = lower(read_model(case / MODEL), None)
-    plan = pipeline.plan_for_cuda(lowered, Target.named("sm_90"), CompileOptions())
+    plan = pipeline.plan_for_cuda(lowered, GpuTarget.named("sm_90"), CompileOptions())
     for feeds in read_inputs(case):
         assert plan.signature.bind(feeds) is not None
     attention = [number for number, step in enumerate(plan.steps) if step.kind == "attention"]

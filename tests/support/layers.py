@@ -19,7 +19,9 @@ class Layer:
     constants: dict = field(default_factory=dict)
 
     def model(self, dtype="float32"):
-        kind = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, FLOATS[dtype].upper()))
+        kind = onnx.helper.tensor_dtype_to_np_dtype(
+            getattr(onnx.TensorProto, FLOATS[dtype].upper())
+        )
         arrays = {name: np.asarray(value) for name, value in self.constants.items()}
         constants = {n: x.astype(kind) if x.dtype.kind == "f" else x for n, x in arrays.items()}
         return parse_model(self.text.replace("real", FLOATS[dtype]), constants, opset=22)

@@ -8,7 +8,7 @@ import preheat
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
-from preheat.plan import Target
+from preheat.plan import GpuTarget
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -63,7 +63,7 @@ def reference(model, feeds):
 
 def plan_for(model, target="sm_90", feeds=None, **options):
     lowered = lower(read_model(model), feeds)
-    return pipeline.plan_for_cuda(lowered, Target.named(target), CompileOptions(**options))
+    return pipeline.plan_for_cuda(lowered, GpuTarget.named(target), CompileOptions(**options))
 
 
 def assert_close(got, want, tolerance=None):

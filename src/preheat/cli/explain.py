@@ -17,7 +17,7 @@ from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
-from preheat.plan import Plan, Signature, Step, Target, Tensor
+from preheat.plan import GpuTarget, Plan, Signature, Step, Tensor
 from preheat.runtime import cuda
 
 _DEFAULT_TARGET = "sm_90"
@@ -33,7 +33,7 @@ def explain(
     shape: ShapeOption = None,
 ) -> None:
     """Show the kernels, guards and memory that a model compiles to. Needs no GPU."""
-    chosen = Target.named(target) if target else _local_target()
+    chosen = GpuTarget.named(target) if target else _local_target()
     parsed = read_model(locate(model))
     feeds = choose_inputs(parsed, inputs, shape)
     plan = pipeline.plan_for_cuda(lower(parsed, feeds), chosen, CompileOptions())
@@ -47,11 +47,11 @@ def explain(
     _show_memory(plan, sizes)
 
 
-def _local_target() -> Target:
+def _local_target() -> GpuTarget:
     try:
         return cuda.open_device(0).target
     except EPFail:
-        return Target.named(_DEFAULT_TARGET)
+        return GpuTarget.named(_DEFAULT_TARGET)
 
 
 def _show_step(number: int, step: Step, sizes: Mapping[str, int]) -> None:

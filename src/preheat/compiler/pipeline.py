@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from preheat.compiler.codegen.triton.build import build
-from preheat.compiler.codegen.triton.generate import generate
+from preheat.compiler.codegen import triton
+from preheat.compiler.codegen.assemble import assemble
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.passes.attention import recognise_attention
 from preheat.compiler.passes.decompose import decompose_products
 from preheat.compiler.passes.merge_products import merge_products
 from preheat.compiler.schedule.schedule import schedule
 from preheat.options import CompileOptions
-from preheat.plan import Binary, Kernel, Plan, Target
+from preheat.plan import Binary, GpuTarget, Kernel, Plan
 
 
 def optimize(lowered: Lowered) -> Lowered:
@@ -21,12 +21,13 @@ def optimize(lowered: Lowered) -> Lowered:
     return replace(lowered, graph=merge_products(recognise_attention(lowered.graph)))
 
 
-def plan_for_cuda(lowered: Lowered, target: Target, options: CompileOptions) -> Plan:
+def plan_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Plan:
     """Needs neither a GPU nor Triton."""
     graph = decompose_products(optimize(lowered).graph)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=options.use_tf32)
-    return generate(scheduled, target, lowered.signature, lowered.output_names)
+    return assemble(triton.template_for, scheduled, target, lowered.signature, lowered.output_names)
 
 
 def build_kernels(plan: Plan) -> Mapping[Kernel, Binary]:
-    return build(plan.kernels, plan.target)
+    assert isinstance(plan.target, GpuTarget)
+    return triton.build(plan.kernels, plan.target)

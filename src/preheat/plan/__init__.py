@@ -1,14 +1,18 @@
 """The contract between the compiler and the runtime."""
 
 from preheat.plan.interface import Declaration, Interface, Metadata
-from preheat.plan.plan import Binary, Buffer, Kernel, Launch, Plan, Space, Step, Tensor
+from preheat.plan.plan import Binary, Buffer, Call, Kernel, Launch, Plan, Space, Step, Tensor
 from preheat.plan.signature import Signature
-from preheat.plan.target import Target
+from preheat.plan.target import CPU_TARGETS, CpuTarget, GpuTarget, Target
 
 __all__ = [
+    "CPU_TARGETS",
     "Binary",
     "Buffer",
+    "Call",
+    "CpuTarget",
     "Declaration",
+    "GpuTarget",
     "Interface",
     "Kernel",
     "Launch",

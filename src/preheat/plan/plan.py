@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from preheat import dims
 from preheat.dims import Dim, Shape
@@ -21,8 +22,10 @@ class Kernel:
     source: str = field(repr=False)
     parameters: tuple[str, ...]
     """The type of each parameter: pointers such as `*fp16`, then sizes (`i32` or `i64`)."""
-    warps: int
-    stages: int
+    warps: int = 1
+    stages: int = 1
+    scratch_bytes: int = 0
+    """Memory of its own that each CPU thread needs."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,23 @@ class Buffer:
 class Launch:
     kernel: Kernel
     blocks: Dim
+    """Independent pieces of work: thread blocks on a GPU, tasks on a CPU."""
     buffers: tuple[Buffer, ...]
     sizes: tuple[Dim, ...]
     summary: str
     """The problem and its tiling, for people."""
+    cycles: Dim = 0
+    """A rough time on one CPU core, to judge whether waking other threads will pay."""
+
+
+class Call(NamedTuple):
+    """A launch at known sizes."""
+
+    kernel: Kernel
+    blocks: int
+    buffers: tuple[Buffer, ...]
+    sizes: list[int]
+    cycles: int
 
 
 @dataclass(frozen=True)
@@ -110,6 +126,14 @@ class Plan:
     @property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches))
+
+    def calls(self, sizes: Mapping[str, int]) -> Iterator[Call]:
+        """What to run, in order. Launches with no work are left out."""
+        for launch in (step.launch_for(sizes) for step in self.steps):
+            if blocks := dims.evaluate(launch.blocks, sizes):
+                values = [dims.evaluate(size, sizes) for size in launch.sizes]
+                cycles = dims.evaluate(launch.cycles, sizes)
+                yield Call(launch.kernel, blocks, launch.buffers, values, cycles)
 
     def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
         return [max(dims.evaluate(need, sizes) for need in slot) for slot in self.slots]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from preheat.errors import InvalidArgument
 
@@ -19,14 +20,14 @@ OLDEST_ARCH = min(_TYPICAL)
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     arch: int
     """The compute capability: 90 for sm_90."""
     shared_bytes: int
     processors: int
 
     @classmethod
-    def named(cls, name: str) -> Target:
+    def named(cls, name: str) -> GpuTarget:
         """A typical card of the architecture, for compiling where there is none."""
         for arch, (shared_kib, processors) in _TYPICAL.items():
             if name == f"sm_{arch}":
@@ -41,3 +42,34 @@ class Target:
     def overlaps_launches(self) -> bool:
         """Whether a kernel may start before the one ahead of it has finished."""
         return self.arch >= 90
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str
+    """The instruction set: one of `CPU_TARGETS`."""
+    triple: str
+    cpu: str
+    features: str
+    """These three are LLVM's. The code uses every feature that they allow."""
+    lanes: int
+    """How many float32 numbers a vector holds."""
+    registers: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+CPU_TARGETS = {
+    target.name: target
+    for target in (
+        CpuTarget("avx512", _X86, "x86-64-v4", "-prefer-256-bit", lanes=16, registers=32),
+        CpuTarget("avx2", _X86, "x86-64-v3", "", lanes=8, registers=16),
+        CpuTarget("sse", _X86, "x86-64", "", lanes=4, registers=16),
+        CpuTarget("neon", _ARM, "generic", "+neon", lanes=4, registers=32),
+    )
+}
+"""The least processor of each instruction set, best first."""
+
+Target: TypeAlias = GpuTarget | CpuTarget

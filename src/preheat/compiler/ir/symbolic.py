@@ -81,33 +81,33 @@ class _Evaluator:
         return None if wraps else result
 
     def _exact(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:
-        match op, *operands:
-            case Op.CAST, a:
+        match op, operands:
+            case Op.CAST, [a]:
                 return self._truth(~dims.equal(a, 0)) if dtype is DType.BOOL else a
-            case Op.NEG, a:
+            case Op.NEG, [a]:
                 return -a
-            case Op.NOT, a if dtype is DType.BOOL:
+            case Op.NOT, [a] if dtype is DType.BOOL:
                 return 1 - a
-            case Op.ADD, a, b:
+            case Op.ADD, [a, b]:
                 return a + b
-            case Op.SUB, a, b:
+            case Op.SUB, [a, b]:
                 return a - b
-            case Op.MUL, a, b:
+            case Op.MUL, [a, b]:
                 return a * b
-            case Op.MIN, a, b:
+            case Op.MIN, [a, b]:
                 return dims.minimum(a, b)
-            case Op.MAX, a, b:
+            case Op.MAX, [a, b]:
                 return dims.maximum(a, b)
-            case Op.AND | Op.OR, a, b if dtype is DType.BOOL:
+            case Op.AND | Op.OR, [a, b] if dtype is DType.BOOL:
                 return a * b if op is Op.AND else a + b - a * b
-            case Op.DIV | Op.REM, a, b:
+            case Op.DIV | Op.REM, [a, b]:
                 if self._decide(dims.at_least(a, 0)) and self._decide(dims.at_least(b, 1)):
                     return dims.floordiv(a, b) if op is Op.DIV else dims.mod(a, b)
-            case Op.EQUAL, a, b:
+            case Op.EQUAL, [a, b]:
                 return self._truth(dims.equal(a, b))
-            case Op.LESS | Op.LESS_EQUAL, a, b:
+            case Op.LESS | Op.LESS_EQUAL, [a, b]:
                 return self._truth(dims.at_least(b, a + int(op is Op.LESS)))
-            case Op.WHERE, condition, a, b:
+            case Op.WHERE, [condition, a, b]:
                 return a if condition else b
         return None
 

@@ -33,7 +33,7 @@ def decompose_products(graph: Graph) -> Graph:
 
 
 def _conv_as_matmul(value: Value, op: ir.Conv) -> Value:
-    x, weights = _channels_last_operands(*value.inputs, op.groups)
+    x, weights = _channels_last_operands(value.inputs[0], value.inputs[1], op.groups)
     batch, filters, *pixels = value.shape
     _, depth, *window = weights.shape
     rank, per_group = len(window), dims.floordiv(filters, op.groups)

@@ -56,11 +56,11 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
             _reads_of_each_element(user, value) * (repeats[user] if _is_free(user) else 1)
             for user in graph.users[value]
         )
+        costly = value.inputs and value in reads_memory and not _is_free(value)
         if value in roots:
             repeats[value] = 1
-        elif value.inputs and value in reads_memory and not _is_free(value):
-            if repeats[value] > _TOLERATED_REPETITION:
-                found.add(value)
+        elif costly and repeats[value] > _TOLERATED_REPETITION:
+            found.add(value)
     return found
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from preheat.errors import EPFail
-from preheat.plan.target import OLDEST_ARCH, Target
+from preheat.plan.target import OLDEST_ARCH, GpuTarget
 from preheat.runtime.cuda.driver import Driver
 
 
 @dataclass(frozen=True)
 class Device:
     name: str
-    target: Target
+    target: GpuTarget
     driver: Driver
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preheat import dims
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
 from preheat.plan import Kernel, Plan, Space
@@ -28,6 +27,7 @@ class Loaded:
     plan: Plan
     functions: Mapping[Kernel, Handle]
     weights: Sequence[int]
+    overlaps_launches: bool
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Lane:
                 self._copy_in(region.start + start, region.start + stop)
 
     def _enqueue(self, binding: _Binding) -> None:
-        frame, overlaps = binding.frame, self._loaded.plan.target.overlaps_launches
+        frame, overlaps = binding.frame, self._loaded.overlaps_launches
         if frame.inputs and not binding.streams_inputs:
             self._copy_in(0, frame.inputs[-1].stop)
         for number, (function, blocks, arguments) in enumerate(binding.launches):
@@ -120,11 +120,11 @@ class Lane:
             Space.FAULT: range(self._faults.ctypes.data, 1 << 63, _FAULT_BYTES),
         }
         launches = []
-        for launch in (step.launch_for(sizes) for step in plan.steps):
-            if blocks := dims.evaluate(launch.blocks, sizes):
-                arguments = [addresses[buffer.space][buffer.number] for buffer in launch.buffers]
-                arguments += [dims.evaluate(size, sizes) for size in launch.sizes]
-                launches.append((self._loaded.functions[launch.kernel], blocks, arguments))
+        for call in plan.calls(sizes):
+            pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
+            launches.append(
+                (self._loaded.functions[call.kernel], call.blocks, pointers + call.sizes)
+            )
         self._forget_bindings(keep=_MOST_BINDINGS - 1)
         binding = self._bindings[key] = _Binding(
             frame,

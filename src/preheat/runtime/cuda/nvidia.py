@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
-from preheat.plan import Binary, Kernel, Target
+from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.runtime.cuda.driver import Handle
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
@@ -37,7 +37,7 @@ def _start(ordinal: int) -> Handle:
         _check(cu.cuInit(0))
     except RuntimeException as error:
         raise EPFail(str(error)) from None
-    except Exception as error:  # The class differs from one release of cuda-bindings to the next.
+    except Exception as error:  # noqa: BLE001 - each release of cuda-bindings has its own
         raise EPFail(f"NVIDIA's driver could not be loaded ({str(error).strip()}).") from None
     if (version := _check(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
         raise EPFail(
@@ -58,7 +58,7 @@ class NvidiaDriver:
             return int(_check(cu.cuDeviceGetAttribute(which, device)))
 
         self.name: str = _check(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode()
-        self.target = Target(
+        self.target = GpuTarget(
             arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             processors=attribute("MULTIPROCESSOR_COUNT"),

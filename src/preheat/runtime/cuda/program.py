@@ -29,7 +29,8 @@ class Program:
 
         self._driver.activate()
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
-        self._loaded = Loaded(replace(plan, weights=()), functions, self._upload(plan.weights))
+        weights, overlaps = self._upload(plan.weights), device.target.overlaps_launches
+        self._loaded = Loaded(replace(plan, weights=()), functions, weights, overlaps)
 
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
         self._driver.activate()

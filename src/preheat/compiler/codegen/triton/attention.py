@@ -7,19 +7,11 @@ from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.triton import scalars
-from preheat.compiler.codegen.triton.fused import Fused
+from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
-from preheat.compiler.codegen.triton.template import (
-    SizeClasses,
-    Template,
-    Tile,
-    covering_width,
-    reachable,
-)
-from preheat.compiler.ir import Op
-from preheat.dims import Dim, Shape
-from preheat.dtypes import DType
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.dims import Dim
 
 # The peak is subtracted before the change to base 2: a mask of -3.4e38 would overflow otherwise.
 _UPDATE = """\
@@ -32,7 +24,7 @@ total = tl.dot(weights.to({values}.dtype), {values}, total * decay, '{precision}
 peak = new_peak"""
 
 
-class Attention(Template):
+class Attention(TritonTemplate):
     """A tile's rows are queries and its columns are keys."""
 
     @property
@@ -47,12 +39,12 @@ class Attention(Template):
 
     def size_classes(self) -> SizeClasses[Tile]:
         q = self.group.anchor.inputs[0]
-        few = Tile(16, 64, warps=4, stages=2)
-        many = Tile(64, 64, warps=4, stages=2)
         if not q.dtype.is_half and not self.schedule.use_tf32:
-            few = many = Tile(16, 32, warps=4, stages=2)
-        ladder = [(32, few), (math.inf, many)] if few != many else [(math.inf, many)]
-        return reachable(q.shape[-2], [(limit, self._fitted(tile)) for limit, tile in ladder])
+            return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
+        # Short tiles are for when tall ones would leave most of the device idle.
+        few, many = self._fitted(Tile(16, 64, stages=2)), self._fitted(Tile(64, 128))
+        ladder = [(32 * self.target.processors, few), (math.inf, many)]
+        return reachable(dims.product(q.shape[:-1]), ladder)
 
     def _fitted(self, tile: Tile) -> Tile:
         """Shrink `tile` until its operands fit in shared memory."""
@@ -72,7 +64,7 @@ class Attention(Template):
                 tile = replace(tile, rows=tile.rows // 2)
         return tile
 
-    def emit(self, tile: Tile, fused: Fused) -> Dim:
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, anchor = fused.source, self.group.anchor
         assert isinstance(anchor.op, ir.Attention)
         q, k, v, *_ = anchor.inputs
@@ -100,7 +92,7 @@ class Attention(Template):
             v_tile = fused.tile(v, (*batch, down.expr, channel), (down, outer))
             product = f"tl.dot({q_tile}, tl.trans({k_tile}), None, '{self.dot_precision}')"
             scores = source.let(Term(product, frozenset([row, across])))
-            scores = self._adjust(scores, (*batch, query, across.expr), fused)
+            scores = fused.adjust_scores(scores, (*batch, query, across.expr))
             if inside := source.mask([across]):
                 scores = source.let(combine("tl.where({}, {}, float('-inf'))", inside, scores))
             update = _UPDATE.format(
@@ -108,7 +100,6 @@ class Attention(Template):
             )
             for line in update.splitlines():
                 source.line(line)
-        fused.release_next_kernel()
 
         # A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does.
         result = "total * (1 / mass)"
@@ -117,17 +108,5 @@ class Attention(Template):
         elif not dims.proves_at_least(keys, 1):
             result = f"tl.where({source.formula(keys)} > 0, {result}, 0.0)"
         fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
-        fused.evaluate_members()
-        fused.store(self.group.stores)
+        fused.finish()
         return dims.product(counts)
-
-    def _adjust(self, scores: Term, position: Shape, fused: Fused) -> Term:
-        anchor = self.group.anchor
-        assert isinstance(anchor.op, ir.Attention)
-        extras = (fused.element(extra, position) for extra in anchor.inputs[3:])
-        for step in anchor.op.steps:
-            operands = [scores if i == step.position else next(extras) for i in range(step.arity)]
-            # The softmax hides the last bit of a quotient, so the fast division will do.
-            code = "{} / {}" if step.op is Op.DIV else scalars.operation(step.op, DType.FLOAT32)
-            scores = fused.source.let(combine(code, *operands))
-        return scores

@@ -5,14 +5,15 @@ from __future__ import annotations
 from functools import cached_property
 
 from preheat import dims
+from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton import tiling
-from preheat.compiler.codegen.triton.fused import Fused
+from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
-from preheat.compiler.codegen.triton.template import SizeClasses, Template, Tile
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.dims import Dim
 
 
-class Matmul(Template):
+class Matmul(TritonTemplate):
     @property
     def kind(self) -> str:
         from_conv = any(origin.op_type.startswith("Conv") for origin in self.group.anchor.origins)
@@ -40,7 +41,7 @@ class Matmul(Template):
     def size_classes(self) -> SizeClasses[Tile]:
         return tiling.choose(self.product, self.target)
 
-    def emit(self, tile: Tile, fused: Fused) -> Dim:
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, p, loops = fused.source, self.product, self.group.loops
         a, b = self.group.anchor.inputs
         batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1]
@@ -67,9 +68,7 @@ class Matmul(Template):
             left = fused.tile(a, (*batch, *rows, start + across.expr), (m, across))
             right = fused.tile(b, (*batch, start + down.expr, column), (down, n))
             source.line(f"total = tl.dot({left}, {right}, total, '{self.dot_precision}')")
-        fused.release_next_kernel()
 
         fused.provide(self.group.anchor, Term("total", frozenset([m, n])))
-        fused.evaluate_members()
-        fused.store(self.group.stores)
+        fused.finish()
         return dims.product(counts)

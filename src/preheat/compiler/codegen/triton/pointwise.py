@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 
 from preheat import dims
-from preheat.compiler.codegen.triton.fused import Fused
-from preheat.compiler.codegen.triton.template import SizeClasses, Template, Tile, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
 
@@ -15,7 +16,7 @@ _BYTES_PER_BLOCK = 2048
 _WIDEST_ROW = 256
 
 
-class Pointwise(Template):
+class Pointwise(TritonTemplate):
     @property
     def kind(self) -> str:
         return "pointwise"
@@ -42,19 +43,17 @@ class Pointwise(Template):
         elements = _BYTES_PER_BLOCK // max(2, *(x.dtype.itemsize for x in self.group.stores))
         if rows == 1:
             return SizeClasses((Tile(1, covering_width(columns, 1, elements)),))
-        factor = dims.content(columns)
+        factor = dims.content(columns) or 1
         width = min(factor & -factor, _WIDEST_ROW)
         return SizeClasses((Tile(covering_width(rows, 1, elements // width), width),))
 
-    def emit(self, tile: Tile, fused: Fused) -> Dim:
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
         extents = [dims.product(map(extent, loops)) for loops in self._loops]
         widths = (tile.rows, tile.columns)
         counts = list(map(dims.ceildiv, extents, widths))
-        fused.release_next_kernel()
         block = fused.source.block(*counts)
         for axis, name in enumerate(("row", "column")):
             lane = fused.source.lane(name, axis, widths[axis], block[axis], extents[axis])
             fused.bind(self._loops[axis], lane.expr)
-        fused.evaluate_members()
-        fused.store(self.group.stores)
+        fused.finish()
         return dims.product(counts)

@@ -11,10 +11,11 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses, covering_width
 from preheat.compiler.codegen.triton import scalars
-from preheat.compiler.codegen.triton.fused import Fused
+from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
-from preheat.compiler.codegen.triton.template import SizeClasses, Template, Tile, covering_width
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.fuse import LONGEST_RESIDENT_ROW
 from preheat.compiler.schedule.group import extent
@@ -22,7 +23,7 @@ from preheat.compiler.schedule.roots import is_row_reduction
 from preheat.dims import Dim, Index, Shape
 
 
-class Reduction(Template):
+class Reduction(TritonTemplate):
     @property
     def kind(self) -> str:
         return "reduction"
@@ -51,18 +52,17 @@ class Reduction(Template):
         if self.schedule.layout.loops(self.group)[-1] in self._folded:
             resident = dims.proves_at_least(LONGEST_RESIDENT_ROW, self._length)
             columns = covering_width(self._length, 1, LONGEST_RESIDENT_ROW if resident else 1024)
-            rows = covering_width(self._rows, 1, max(1, 1024 // columns))
+            rows, each = covering_width(self._rows, 1, max(1, 1024 // columns)), 8
         else:
             # Neighbouring rows are neighbours in memory, so a block takes a sector's worth.
             columns = covering_width(self._length, 1, 512)
-            rows = covering_width(self._rows, 1, max(16, 2048 // columns))
-        warps = min(max(rows * columns // 256, 1), 16)
+            rows, each = covering_width(self._rows, 1, max(16, 2048 // columns)), 16
+        warps = min(max(rows * columns // (32 * each), 1), 16)
         return SizeClasses((Tile(rows, columns, warps=warps),))
 
-    def emit(self, tile: Tile, fused: Fused) -> Dim:
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
         blocks = dims.ceildiv(self._rows, tile.rows)
-        fused.release_next_kernel()
-        row = fused.source.lane("row", 0, tile.rows, *fused.source.block(blocks), self._rows)
+        row = fused.source.lane("row", 0, tile.rows, fused.source.block(blocks)[0], self._rows)
         fused.bind(self._kept, row.expr)
         for member in filter(is_row_reduction, self.group.members):
             fused.provide(member, self._reduce(member, tile, row, fused))
@@ -75,7 +75,7 @@ class Reduction(Template):
         return blocks
 
     @contextmanager
-    def _columns(self, tile: Tile, fused: Fused) -> Iterator[Index]:
+    def _columns(self, tile: Tile, fused: TritonFused) -> Iterator[Index]:
         """Visit the row, a tile at a time."""
         source = fused.source
         resident = dims.proves_at_least(tile.columns, self._length)
@@ -86,7 +86,7 @@ class Reduction(Template):
             fused.bind(self._folded, column.expr)
             yield column
 
-    def _reduce(self, member: Value, tile: Tile, row: Index, fused: Fused) -> Term:
+    def _reduce(self, member: Value, tile: Tile, row: Index, fused: TritonFused) -> Term:
         assert isinstance(member.op, ir.Reduce)
         source, op, dtype = fused.source, member.op.op, member.dtype
         partial = Term(source.fresh("partial"), frozenset([row]))

@@ -1,18 +1,14 @@
-"""What every kind of kernel provides."""
+"""What the GPU's templates share."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
-from preheat import dims
-from preheat.compiler.codegen.triton.fused import Fused
-from preheat.compiler.schedule.group import Group
-from preheat.compiler.schedule.schedule import Schedule
+from preheat.compiler.codegen.template import Emitted, Template
+from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.dims import Dim
-from preheat.plan import Target
+from preheat.plan import GpuTarget, Kernel
 
 
 @dataclass(frozen=True)
@@ -32,55 +28,20 @@ class Tile:
         return f"tiles of {'x'.join(map(str, shape))}, {self.warps} warps{stages}"
 
 
-Choice = TypeVar("Choice")
-
-
-@dataclass(frozen=True)
-class SizeClasses(Generic[Choice]):
-    """`choices[i]` serves up to `limits[i]` of `work`, and the last one serves the rest."""
-
-    choices: tuple[Choice, ...]
-    work: Dim = 0
-    limits: tuple[int, ...] = ()
-
-
-class Template(ABC):
-    """A way to run a group. It does not time, build, allocate or launch."""
-
-    def __init__(self, schedule: Schedule, group: Group, target: Target) -> None:
-        self.schedule, self.group, self.target = schedule, group, target
-
-    @property
+class TritonTemplate(Template[GpuTarget, Tile]):
     @abstractmethod
-    def kind(self) -> str: ...
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        """Write the kernel's body, and return the number of blocks to launch."""
 
-    @property
-    @abstractmethod
-    def problem(self) -> str:
-        """The sizes, for people."""
-
-    @abstractmethod
-    def size_classes(self) -> SizeClasses[Tile]:
-        """At most three tiles that between them serve every size."""
-
-    @abstractmethod
-    def emit(self, tile: Tile, fused: Fused) -> Dim:
-        """Write the kernel, and return the number of blocks to launch."""
+    def emit(self, choice: Tile) -> Emitted:
+        fused = TritonFused(self.schedule, self.group, self.target)
+        blocks = self.write(choice, fused)
+        source, name = fused.source, self.kind
+        kernel = Kernel(
+            name, source.text(name), source.parameter_types, choice.warps, choice.stages
+        )
+        return Emitted(kernel, blocks, list(source.pointers), list(source.sizes), fused.computed)
 
     @property
     def dot_precision(self) -> str:
         return "tf32" if self.schedule.use_tf32 else "ieee"
-
-
-def covering_width(extent: Dim, least: int, most: int) -> int:
-    """The smallest power of two, within bounds, that is known to cover `extent`."""
-    largest = dims.interval(extent)[1]
-    return most if largest >= most else max(least, 1 << max(int(largest) - 1, 0).bit_length())
-
-
-def reachable(work: Dim, ladder: Sequence[tuple[float, Choice]]) -> SizeClasses[Choice]:
-    """Of choices that each serve up to some amount of work, those that `work` can need."""
-    low, high = dims.interval(work)
-    rungs = [rung for rung in ladder if rung[0] >= low]
-    rungs = rungs[: 1 + sum(limit < high for limit, _ in rungs)]
-    return SizeClasses(tuple(c for _, c in rungs), work, tuple(int(n) for n, _ in rungs[:-1]))

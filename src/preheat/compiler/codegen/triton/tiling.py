@@ -1,7 +1,7 @@
 """Chooses a product's tiles without running anything.
 
-A small model predicts each tile's time at each size. Its constants were fitted on an H100 by
-`benchmarks/tiles.py`. The three tiles that lose least over all sizes become the size classes.
+`tile_cost` predicts each tile's time at each size. The three tiles that lose least over all the
+sizes that the product can have become its size classes.
 """
 
 from __future__ import annotations
@@ -11,26 +11,36 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
+
 from preheat import dims
-from preheat.compiler.codegen.triton.template import SizeClasses, Tile, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.codegen.triton.tile_cost import Size, predict, shared_bytes
 from preheat.compiler.schedule.estimate import typical
 from preheat.dims import Dim
-from preheat.plan import Target
+from preheat.dtypes import Array
+from preheat.plan import GpuTarget
 
 _MOST_CLASSES = 3
-_MOST_ROWS = 1 << 19
+_LARGEST_BATCH, _MANY_ROWS = 128, 16384
+"""Sizes past both of these are rare, and the best tile has stopped changing."""
+_WORTH_A_KERNEL = 0.1
+"""What one more class must save, as a share of the time at one size."""
 
 # rows, columns, bytes of depth, warps, stages
 _TENSOR_CORE_TILES = (
+    (16, 16, 512, 2, 4),
     (16, 32, 512, 4, 4),
-    (32, 32, 256, 4, 5),
-    (64, 16, 256, 4, 6),
+    (32, 64, 256, 4, 4),
     (64, 32, 256, 4, 5),
     (64, 64, 128, 4, 4),
-    (64, 128, 128, 4, 4),
+    (64, 64, 128, 4, 6),
     (128, 64, 128, 4, 3),
     (128, 128, 128, 8, 3),
+    (128, 128, 128, 8, 5),
     (128, 256, 128, 8, 3),
+    (128, 256, 128, 8, 4),
 )
 _SCALAR_TILES = ((16, 32, 128, 4, 3), (64, 64, 64, 4, 3))
 
@@ -45,7 +55,7 @@ class Product:
     tensor_cores: bool
 
 
-def candidates(product: Product, target: Target) -> list[Tile]:
+def candidates(product: Product, target: GpuTarget) -> list[Tile]:
     """The tiles that fit the device, cut down where the product is smaller."""
     tiles = []
     shapes = _TENSOR_CORE_TILES if product.tensor_cores else _SCALAR_TILES
@@ -62,56 +72,34 @@ def candidates(product: Product, target: Target) -> list[Tile]:
     return list(dict.fromkeys(tiles))
 
 
-def shared_bytes(tile: Tile, itemsize: int) -> int:
-    return tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize
-
-
-def predict(product: Product, rows: int, tile: Tile, target: Target) -> float:
-    """Microseconds, with `rows` rows over all groups."""
-    steps = math.ceil(typical(product.depth) / tile.depth)
-    blocks = math.ceil(rows / tile.rows) * math.ceil(typical(product.columns) / tile.columns)
-    turns = math.ceil(blocks / target.processors)
-    loaded = (tile.rows + tile.columns) * tile.depth * product.itemsize
-    multiplied = tile.rows * tile.columns * tile.depth * product.itemsize
-    rate = 7e6 if tile.rows >= 64 else 3e6
-    step = max(loaded / 7e4, multiplied / rate)
-    return 2 + turns * (steps * step + tile.rows * tile.columns * product.itemsize / 3e4 + 0.3)
-
-
 @lru_cache(maxsize=1024)
-def choose(product: Product, target: Target) -> SizeClasses[Tile]:
+def choose(product: Product, target: GpuTarget) -> SizeClasses[Tile]:
     work = product.groups * product.rows
     low, high = dims.interval(work)
-    first = int(max(low, min(high, 16)))
-    sizes = [round(first * 2 ** (half / 2)) for half in range(40)]
-    sizes = [size for size in sizes if size <= min(high, _MOST_ROWS)] or [max(first, 1)]
+    fewest = int(max(low, min(high, 16), 1))
+    most = max(fewest * _LARGEST_BATCH, _MANY_ROWS)
+    samples = [round(fewest * 2 ** (half / 2)) for half in range(40)]
+    samples = [rows for rows in samples if rows <= min(high, most)] or [fewest]
 
     tiles = candidates(product, target)
-    times = {tile: [predict(product, size, tile, target) for size in sizes] for tile in tiles}
-    best = [min(column) for column in zip(*times.values(), strict=True)]
-    # losses[tile][i] is what the tile loses to the best one, over the first i sizes.
-    losses = {
-        tile: [
-            0,
-            *itertools.accumulate(math.log(t / b) for t, b in zip(times[tile], best, strict=True)),
-        ]
-        for tile in tiles
-    }
+    rest = typical(product.columns), typical(product.depth), product.itemsize
+    times = np.log([[predict(Size(n, *rest), tile, target) for tile in tiles] for n in samples])
+    chosen, cuts = _best_partition(times - times.min(axis=1, keepdims=True))
+    limits = tuple(math.isqrt(samples[cut - 1] * samples[cut]) for cut in cuts)
+    return SizeClasses(tuple(tiles[number] for number in chosen), work, limits)
 
-    @lru_cache
-    def cover(start: int, classes: int) -> tuple[float, tuple[tuple[Tile, int], ...]]:
-        """The least loss over `sizes[start:]`, and each class's tile and end."""
-        if start == len(sizes):
-            return 0, ()
-        options = []
-        for stop in range(start + 1, len(sizes) + 1) if classes > 1 else [len(sizes)]:
-            tile = min(tiles, key=lambda tile: losses[tile][stop] - losses[tile][start])  # noqa: B023
-            loss, rest = cover(stop, classes - 1)
-            options.append(
-                (loss + losses[tile][stop] - losses[tile][start] + 0.05, ((tile, stop), *rest))
-            )
-        return min(options, key=lambda option: option[0])
 
-    _, classes = cover(0, _MOST_CLASSES)
-    limits = tuple(math.isqrt(sizes[stop - 1] * sizes[stop]) for _, stop in classes[:-1])
-    return SizeClasses(tuple(tile for tile, _ in classes), work, limits)
+def _best_partition(losses: Array) -> tuple[list[int], tuple[int, ...]]:
+    """Cut the rows of `losses[size, tile]` into runs, and give each run its best tile."""
+    count = len(losses)
+    totals = np.cumsum([np.zeros_like(losses[0]), *losses], axis=0)
+    runs = totals[None] - totals[:, None]  # [start, stop, tile]
+    least = runs.min(axis=2).tolist()
+
+    def loss(cuts: tuple[int, ...]) -> float:
+        pieces = itertools.pairwise((0, *cuts, count))
+        return float(sum(least[start][stop] + _WORTH_A_KERNEL for start, stop in pieces))
+
+    options = (itertools.combinations(range(1, count), n) for n in range(_MOST_CLASSES))
+    cuts = min(itertools.chain(*options), key=loss)
+    return [int(runs[run].argmin()) for run in itertools.pairwise((0, *cuts, count))], cuts

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from preheat.compiler import ir
-from preheat.compiler.codegen.triton.attention import Attention
-from preheat.compiler.codegen.triton.fused import Fault, Fused
-from preheat.compiler.codegen.triton.matmul import Matmul
-from preheat.compiler.codegen.triton.pointwise import Pointwise
-from preheat.compiler.codegen.triton.reduction import Reduction
-from preheat.compiler.codegen.triton.template import Template
+from preheat.compiler.codegen.template import Device, Fault, Packed, Template
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dtypes import Array
-from preheat.plan import Buffer, Kernel, Launch, Plan, Signature, Space, Step, Target, Tensor
+from preheat.plan import Buffer, Launch, Plan, Signature, Space, Step, Tensor
 
 
-def generate(
-    schedule: Schedule, target: Target, signature: Signature, output_names: Sequence[str]
+def assemble(
+    template_for: Callable[[Schedule, Group, Device], Template[Device, Any]],
+    schedule: Schedule,
+    target: Device,
+    signature: Signature,
+    output_names: Sequence[str],
 ) -> Plan:
     buffers = _Buffers(schedule)
     steps = tuple(_step(template_for(schedule, g, target), buffers) for g in schedule.groups)
@@ -38,28 +38,20 @@ def generate(
     )
 
 
-def template_for(schedule: Schedule, group: Group, target: Target) -> Template:
-    if isinstance(group.anchor.op, ir.Matmul):
-        return Matmul(schedule, group, target)
-    if isinstance(group.anchor.op, ir.Attention):
-        return Attention(schedule, group, target)
-    return (Reduction if group.reduced else Pointwise)(schedule, group, target)
-
-
-def _step(template: Template, buffers: _Buffers) -> Step:
+def _step(template: Template[Any, Any], buffers: _Buffers) -> Step:
     classes = template.size_classes()
     launches = []
     origins: set[ir.Origin] = set()
-    for tile in classes.choices:
-        fused = Fused(template.schedule, template.group, template.target)
-        blocks = template.emit(tile, fused)
-        source, name = fused.source, template.kind
-        kernel = Kernel(name, source.text(name), source.parameter_types, tile.warps, tile.stages)
-        pointers = tuple(map(buffers.locate, source.pointers))
-        summary = f"{template.problem}; {tile}"
-        launches.append(Launch(kernel, blocks, pointers, tuple(source.sizes), summary))
+    for choice in classes.choices:
+        emitted = template.emit(choice)
+        pointers = tuple(map(buffers.locate, emitted.pointers))
+        summary = f"{template.problem}; {choice}"
+        sizes = tuple(emitted.sizes)
+        launches.append(
+            Launch(emitted.kernel, emitted.blocks, pointers, sizes, summary, emitted.cycles)
+        )
         # Equal constants are merged, so theirs would name a node from some other layer.
-        origins.update(*(x.origins for x in fused.computed if _is_own_work(x)))
+        origins.update(*(x.origins for x in emitted.computed if _is_own_work(x)))
     refusal = template.group.refusal
     return Step(
         template.kind,
@@ -98,6 +90,9 @@ class _Buffers:
             case Fault(site):
                 self.faults.append(site)
                 return Buffer(Space.FAULT, len(self.faults) - 1)
+            case Packed():
+                self.weights.append(key.pack())
+                return Buffer(Space.WEIGHT, len(self.weights) - 1)
             case Value(ir.Input(name), _, dtype, shape):
                 self.inputs.append(Tensor(name, dtype, shape))
                 return Buffer(Space.INPUT, len(self.inputs) - 1)

@@ -22,14 +22,14 @@ from pathlib import Path
 import psutil
 
 from preheat.errors import Fail
-from preheat.plan import Binary, Kernel, Target
+from preheat.plan import Binary, GpuTarget, Kernel
 
 _WORKER_BYTES = 400 << 20
 _KERNELS_WORTH_A_WORKER = 2
 """Starting a worker takes about as long as building this many kernels."""
 
 
-def build(kernels: Sequence[Kernel], target: Target) -> dict[Kernel, Binary]:
+def build(kernels: Sequence[Kernel], target: GpuTarget) -> dict[Kernel, Binary]:
     pending = deque(sorted(kernels, key=lambda kernel: -kernel.warps * len(kernel.source)))
     built: dict[Kernel, Binary] = {}
 
@@ -72,7 +72,7 @@ def _worker(folder: str) -> Iterator[subprocess.Popen[str]]:
         yield process
 
 
-def _ask(process: subprocess.Popen[str], kernel: Kernel, target: Target) -> Binary:
+def _ask(process: subprocess.Popen[str], kernel: Kernel, target: GpuTarget) -> Binary:
     assert process.stdin is not None
     assert process.stdout is not None
     with contextlib.suppress(BrokenPipeError):

@@ -1,0 +1,233 @@
+"""Evaluates everything that is fused into a kernel, in the terms of some back end.
+
+A template owns its tiling and its main loop. It reaches values and memory through `Fused`, so it
+never learns what was fused around it. A back end says only how each small thing is spelled.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
+from functools import reduce
+from typing import Generic, TypeVar
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import Fault
+from preheat.compiler.ir import Op, Value
+from preheat.compiler.schedule.group import Group, concat_parts, extent, reduction_input
+from preheat.compiler.schedule.schedule import Schedule
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType, Scalar
+
+T = TypeVar("T", bound=Hashable)
+"""The back end's handle on a value in registers."""
+
+
+class Fused(ABC, Generic[T]):
+    """Methods take `conditions`: where one is false, the position may be out of range."""
+
+    def __init__(self, schedule: Schedule, group: Group) -> None:
+        self.schedule = schedule
+        self.group = group
+        self.computed: set[Value] = set()
+        self._in_memory = {read.value for read in group.reads}
+        self._binding: dict[dims.Atom, Dim] = {}
+
+    def bind(self, loops: Sequence[Dim], flat: Dim) -> None:
+        """Say that `loops`, outermost first, are the digits of the index `flat`."""
+        digits = dims.unflatten(flat, [extent(loop) for loop in loops])
+        pairs = zip(map(dims.as_atom, loops), digits, strict=True)
+        self._binding |= {atom: digit for atom, digit in pairs if atom}
+
+    def bound(self, formula: Dim) -> Dim:
+        """`formula` over the kernel's own counters and lanes, in place of the group's loops."""
+        return dims.substitute(formula, self._binding)
+
+    def provide(self, member: Value, term: T) -> None:
+        """Give the element of a member that the template has computed itself."""
+        self.computed.add(member)
+        self._remember(member, term)
+
+    def locate(self, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
+        """An operand that is a view of memory: its buffer, its offset, and its validity tests."""
+        valid: Shape = ()
+        if operand not in self._in_memory:
+            assert isinstance(operand.op, ir.Reindex)
+            self.computed.add(operand)
+            valid = ir.at(operand.op.valid, operand.shape, position)
+            position = ir.at(operand.op.index, operand.shape, position)
+            operand = operand.inputs[0]
+        return operand, self.schedule.layout.offset(operand, position), valid
+
+    def element(self, value: Value, position: Shape, conditions: tuple[T, ...] = ()) -> T:
+        if value in self.group.members:
+            # Fusion has shown that members are read only at their own position.
+            key: Hashable = value
+            position, conditions = self.group.members[value], ()
+        else:
+            key = (value, position, conditions)
+        if (term := self._recall(key)) is None:
+            if value in self._in_memory:
+                offset = self.bound(self.schedule.layout.offset(value, position))
+                term = self._load(value, offset, conditions)
+            else:
+                self.computed.add(value)
+                term = self._compute(value, position, conditions)
+            self._remember(key, term)
+        return term
+
+    def store(self, members: Iterable[Value]) -> None:
+        # All loads come first, since a compiler may not move one above a store.
+        for value, term in [(x, self.element(x, self.group.members[x])) for x in members]:
+            offset = self.schedule.layout.offset(value, self.group.members[value])
+            self._store(value, self.bound(offset), term)
+
+    def finish(self) -> None:
+        """Compute the members in order, which keeps the recursion shallow, and store them."""
+        for member, position in self.group.members.items():
+            self.element(member, position)
+        self.store(self.group.stores)
+
+    def adjust_scores(self, scores: T, position: Shape) -> T:
+        """Apply the steps of the attention that anchors this group."""
+        anchor = self.group.anchor
+        assert isinstance(anchor.op, ir.Attention)
+        extras = (self.element(extra, position) for extra in anchor.inputs[3:])
+        for step in anchor.op.steps:
+            operands = [scores if i == step.position else next(extras) for i in range(step.arity)]
+            if step.op is Op.DIV and step.position == 0:
+                # The softmax hides the last bit of a quotient, and a product is much cheaper.
+                inverse = self.operation(Op.RECIPROCAL, DType.FLOAT32, operands[1])
+                scores = self.operation(Op.MUL, DType.FLOAT32, scores, inverse)
+            else:
+                scores = self.operation(step.op, DType.FLOAT32, *operands)
+        return scores
+
+    def tests(self, formulas: Iterable[Dim]) -> tuple[T, ...]:
+        """The conditions that each of `formulas` is non-negative, less those that always are."""
+        unproven = (formula for formula in formulas if not dims.is_nonnegative(formula))
+        return tuple(map(self._test, unproven))
+
+    def all_of(self, conditions: Iterable[T]) -> T:
+        return reduce(lambda a, b: self.operation(Op.AND, DType.BOOL, a, b), conditions)
+
+    def _compute(self, value: Value, position: Shape, conditions: tuple[T, ...]) -> T:
+        dtype = value.dtype
+        match value.op:
+            case ir.Constant():
+                number = ir.uniform(value)
+                assert number is not None
+                return self.number(number, dtype)
+            case ir.Iota(formula):
+                return self._integer(self.bound(ir.at([formula], value.shape, position)[0]))
+            case ir.Sizes(entries):
+                offset = dims.flatten(position, value.shape)
+                parts = [self._cast(self._integer(entry), DType.INT64, dtype) for entry in entries]
+                return self._first([n - offset for n in range(len(entries))], parts, dtype)
+            case ir.Elementwise(op):
+                operands = [self.element(operand, position, conditions) for operand in value.inputs]
+                if op is Op.CAST:
+                    return self._cast(operands[0], value.inputs[0].dtype, dtype)
+                return self.operation(op, value.inputs[-1].dtype, *operands)
+            case ir.Reindex(index, valid, fill):
+                inside = self.tests(ir.at(valid, value.shape, position))
+                moved = ir.at(index, value.shape, position)
+                term = self.element(value.inputs[0], moved, (*conditions, *inside))
+                if not inside or (fill == 0 and value.inputs[0] in self._in_memory):
+                    return term
+                outside = self.number(fill, dtype)
+                return self.operation(Op.WHERE, dtype, self.all_of(inside), term, outside)
+            case ir.Concat(axis):
+                parts, ends = [], []
+                for part, moved in concat_parts(value, position):
+                    ends.append(part.shape[axis] - 1 - moved[axis])
+                    inside = self.tests([moved[axis], ends[-1]])
+                    parts.append(self.element(part, moved, (*conditions, *inside)))
+                return self._first(ends, parts, dtype)
+            case ir.Gather(site):
+                return self._gather(value, Fault(site), position, conditions)
+            case ir.Reduce(op, axes):
+                (operand,) = value.inputs
+                taps = itertools.product(
+                    *(range(dims.evaluate(operand.shape[a], {})) for a in axes)
+                )
+                terms = (self.element(operand, reduction_input(value, position, t)) for t in taps)
+                return reduce(lambda total, term: self.operation(op, dtype, total, term), terms)
+        raise AssertionError(f"{value} cannot be fused")
+
+    def _gather(self, value: Value, fault: Fault, position: Shape, conditions: tuple[T, ...]) -> T:
+        source, *coordinates = value.inputs
+        picked: list[Dim] = []
+        checks: list[T] = []
+        for along, length in zip(coordinates, source.shape, strict=True):
+            if isinstance(along.op, ir.Iota) and dims.proves_within(along.op.formula, length):
+                picked += ir.at([along.op.formula], value.shape, position)
+                continue
+            given = self.element(along, position, conditions)
+            zero, limit = self._integer(0), self._integer(length)
+            negative = self.operation(Op.LESS, DType.INT64, given, zero)
+            from_end = self.operation(Op.ADD, DType.INT64, given, limit)
+            wrapped = self.operation(Op.WHERE, DType.INT64, negative, from_end, given)
+            above = self.operation(Op.LESS_EQUAL, DType.INT64, zero, wrapped)
+            checks.append(
+                self.all_of([above, self.operation(Op.LESS, DType.INT64, wrapped, limit)])
+            )
+            self._report(fault, (*conditions, self.operation(Op.NOT, DType.BOOL, checks[-1])))
+            picked.append(self._as_index(wrapped, length))
+        return self.element(source, tuple(picked), (*conditions, *checks))
+
+    def _first(self, formulas: Sequence[Dim], parts: Sequence[T], dtype: DType) -> T:
+        """The first of `parts` whose formula is non-negative, or else the last."""
+        chosen = parts[-1]
+        for formula, part in zip(formulas[-2::-1], parts[-2::-1], strict=True):
+            chosen = self.operation(Op.WHERE, dtype, self._test(formula), part, chosen)
+        return chosen
+
+    def _test(self, formula: Dim) -> T:
+        bound = self.bound(formula)
+        if isinstance(bound, int):
+            return self.number(bound >= 0, DType.BOOL)
+        return self._is_nonnegative(bound)
+
+    # What a back end provides. Its formulas are already bound.
+
+    @abstractmethod
+    def number(self, number: Scalar, dtype: DType) -> T: ...
+
+    @abstractmethod
+    def operation(self, op: Op, dtype: DType, *operands: T) -> T:
+        """`dtype` is that of the operands."""
+
+    @abstractmethod
+    def _cast(self, term: T, source: DType, to: DType) -> T: ...
+
+    @abstractmethod
+    def _integer(self, formula: Dim) -> T:
+        """As an int64 element."""
+
+    @abstractmethod
+    def _is_nonnegative(self, formula: Dim) -> T: ...
+
+    @abstractmethod
+    def _as_index(self, term: T, extent: Dim) -> Dim:
+        """Let formulas refer to a position that came from data."""
+
+    @abstractmethod
+    def _load(self, value: Value, offset: Dim, conditions: tuple[T, ...]) -> T:
+        """Gives zero, and touches nothing, where a condition is false."""
+
+    @abstractmethod
+    def _store(self, value: Value, offset: Dim, term: T) -> None: ...
+
+    @abstractmethod
+    def _report(self, fault: Fault, conditions: tuple[T, ...]) -> None:
+        """Set the fault's word if all of `conditions` hold anywhere."""
+
+    @abstractmethod
+    def _remember(self, key: Hashable, term: T) -> object: ...
+
+    @abstractmethod
+    def _recall(self, key: Hashable) -> T | None:
+        """What was remembered, if it is still in scope."""

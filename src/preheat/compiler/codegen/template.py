@@ -1,0 +1,90 @@
+"""What every kind of kernel provides, on any device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar, runtime_checkable
+
+from preheat import dims
+from preheat.compiler.ir import Value
+from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.schedule import Schedule
+from preheat.dims import Dim
+from preheat.dtypes import Array
+from preheat.plan import Kernel, Target
+
+Choice = TypeVar("Choice")
+Device = TypeVar("Device", bound=Target)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A pointer parameter: the word that blames `site` for an index out of range."""
+
+    site: str
+
+
+@runtime_checkable
+class Packed(Protocol):
+    """A pointer parameter: weights in an arrangement of the template's own."""
+
+    def pack(self) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Emitted:
+    kernel: Kernel
+    blocks: Dim
+    pointers: Sequence[Hashable]
+    """What each pointer parameter refers to: a `Value`, a `Fault` or something `Packed`."""
+    sizes: Sequence[Dim]
+    computed: set[Value]
+    cycles: Dim = 0
+
+
+@dataclass(frozen=True)
+class SizeClasses(Generic[Choice]):
+    """`choices[i]` serves up to `limits[i]` of `work`, and the last one serves the rest."""
+
+    choices: tuple[Choice, ...]
+    work: Dim = 0
+    limits: tuple[int, ...] = ()
+
+
+class Template(ABC, Generic[Device, Choice]):
+    """A way to run a group. It does not time, build, allocate or launch."""
+
+    def __init__(self, schedule: Schedule, group: Group, target: Device) -> None:
+        self.schedule, self.group, self.target = schedule, group, target
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def problem(self) -> str:
+        """The sizes, for people."""
+
+    @abstractmethod
+    def size_classes(self) -> SizeClasses[Choice]:
+        """At most three configurations that between them serve every size."""
+
+    @abstractmethod
+    def emit(self, choice: Choice) -> Emitted: ...
+
+
+def covering_width(extent: Dim, least: int, most: int) -> int:
+    """The smallest power of two, within bounds, that is known to cover `extent`."""
+    largest = dims.interval(extent)[1]
+    return most if largest >= most else max(least, 1 << max(int(largest) - 1, 0).bit_length())
+
+
+def reachable(work: Dim, ladder: Sequence[tuple[float, Choice]]) -> SizeClasses[Choice]:
+    """Of choices that each serve up to some amount of work, those that `work` can need."""
+    low, high = dims.interval(work)
+    rungs = [rung for rung in ladder if rung[0] >= low]
+    rungs = rungs[: 1 + sum(limit < high for limit, _ in rungs)]
+    return SizeClasses(tuple(c for _, c in rungs), work, tuple(int(n) for n, _ in rungs[:-1]))

@@ -1,0 +1,21 @@
+"""Which template runs a group on the GPU."""
+
+from __future__ import annotations
+
+from preheat.compiler import ir
+from preheat.compiler.codegen.triton.attention import Attention
+from preheat.compiler.codegen.triton.matmul import Matmul
+from preheat.compiler.codegen.triton.pointwise import Pointwise
+from preheat.compiler.codegen.triton.reduction import Reduction
+from preheat.compiler.codegen.triton.template import TritonTemplate
+from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.schedule import Schedule
+from preheat.plan import GpuTarget
+
+
+def template_for(schedule: Schedule, group: Group, target: GpuTarget) -> TritonTemplate:
+    if isinstance(group.anchor.op, ir.Matmul):
+        return Matmul(schedule, group, target)
+    if isinstance(group.anchor.op, ir.Attention):
+        return Attention(schedule, group, target)
+    return (Reduction if group.reduced else Pointwise)(schedule, group, target)
