@@ -31,7 +31,7 @@ def get_available_providers() -> list[str]:
 
 
 def start_provider(
-    providers: Sequence[Provider] | None, provider_options: Sequence[Options] | None
+    providers: Sequence[Provider] | None, provider_options: Sequence[Options] | None, threads: int
 ) -> tuple[str, Backend]:
     """The first of `providers` that starts. With none listed that is the CPU."""
     requested = _options_by_name(providers or (), provider_options)
@@ -48,7 +48,7 @@ def start_provider(
                 raise EPFail(f"{CUDA} cannot start. {reason}") from None
             message = f"{CUDA} cannot start, so the model runs on the CPU. {reason}"
             warnings.warn(message, stacklevel=_CALLER)
-    return CPU, CpuBackend()
+    return CPU, CpuBackend(threads)
 
 
 def _options_by_name(

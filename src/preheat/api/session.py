@@ -9,7 +9,7 @@ from typing import Any
 
 from preheat.api.descriptions import ModelMetadata, NodeArg, describe_model, describe_tensor
 from preheat.api.providers import CPU, Options, Provider, start_provider
-from preheat.api.session_options import SessionOptions
+from preheat.api.session_options import SessionOptions, thread_count
 from preheat.dtypes import Array
 from preheat.engine import Engine
 from preheat.engine.feeds import check_names
@@ -20,7 +20,7 @@ class InferenceSession:
 
     Args:
         path_or_bytes: The model's file, or its contents.
-        sess_options: Kept for `get_session_options`.
+        sess_options: Its `intra_op_num_threads` limits the threads of a call on the CPU.
         providers: Names, or (name, options) pairs, in order of preference. The default is the CPU.
         provider_options: The options for each of `providers`, if those are only names.
     """
@@ -36,7 +36,8 @@ class InferenceSession:
         if not isinstance(sess_options, SessionOptions | None):
             raise TypeError(f"`sess_options` must be preheat.SessionOptions, not {sess_options!r}.")
         self._sess_options = sess_options or SessionOptions()
-        self._provider, backend = start_provider(providers, provider_options)
+        threads = thread_count(self._sess_options)
+        self._provider, backend = start_provider(providers, provider_options, threads)
         self._engine = Engine(source, backend)
         outputs = self._engine.interface.outputs
         self._output_positions = {output.name: i for i, output in enumerate(outputs)}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import enum
+import numbers
 from dataclasses import dataclass, field
+
+from preheat.errors import InvalidArgument
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -29,8 +32,8 @@ class ExecutionOrder(enum.IntEnum):
 class SessionOptions:
     """The settings that tune ONNX Runtime's interpreter, with its defaults.
 
-    A compiled model has no use for them, so they are kept but change nothing. Settings that
-    promise something more, such as a profile, are left out: setting one is an `AttributeError`.
+    Only `intra_op_num_threads` matters to a compiled model; the rest are kept but change nothing.
+    Settings that promise more, such as a profile, are left out: setting one is an `AttributeError`.
     """
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -55,3 +58,11 @@ class SessionOptions:
         if key not in self._entries:
             raise RuntimeError(f"SessionOptions has no configuration entry {key!r}.")
         return self._entries[key]
+
+
+def thread_count(options: SessionOptions) -> int:
+    """0 stands for automatic, which is also how ONNX Runtime reads a negative count."""
+    threads: object = options.intra_op_num_threads
+    if not isinstance(threads, numbers.Integral):
+        raise InvalidArgument(f"`intra_op_num_threads` must be an integer, not {threads!r}.")
+    return max(0, int(threads))

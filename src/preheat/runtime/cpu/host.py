@@ -1,0 +1,57 @@
+"""Which instruction sets this processor runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+
+from preheat.errors import EPFail, InvalidArgument
+from preheat.plan import CPU_TARGETS, CpuTarget
+
+_X86_V2 = {"cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"}
+_X86_V3 = _X86_V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
+_X86_V4 = _X86_V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+_NEEDED_FEATURES = {"x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4}
+"""What LLVM may use for a processor name, beyond the base of its architecture."""
+
+
+def host_target() -> CpuTarget:
+    """The best target that runs here, or the one that `PREHEAT_TARGET` names."""
+    targets = runnable_targets()
+    name = os.environ.get("PREHEAT_TARGET") or next(iter(targets))
+    if name not in targets:
+        fault = "this processor cannot run" if name in CPU_TARGETS else "is not a CPU target"
+        raise InvalidArgument(
+            f"PREHEAT_TARGET is {name!r}, which {fault}. Choose one of {', '.join(targets)}."
+        )
+    return targets[name]
+
+
+@functools.cache
+def runnable_targets() -> dict[str, CpuTarget]:
+    """By name, best first."""
+    triple, features = llvm.get_process_triple(), _host_features()
+    targets = {
+        name: replace(target, triple=triple)
+        for name, target in CPU_TARGETS.items()
+        if architecture(target.triple) == architecture(triple)
+        and features.issuperset(_NEEDED_FEATURES.get(target.cpu, ()))
+    }
+    if not targets:
+        raise EPFail(f"preheat compiles for x86-64 and AArch64, and this machine is {triple}.")
+    return targets
+
+
+def architecture(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+def _host_features() -> set[str]:
+    """LLVM leaves out those whose registers the operating system does not save."""
+    try:
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:  # LLVM cannot tell on every system. The base targets need nothing.
+        return set()

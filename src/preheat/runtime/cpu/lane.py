@@ -1,0 +1,120 @@
+"""What one call at a time needs: an arena, fault words and sequences that point into them."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from preheat import dims
+from preheat.dtypes import Array
+from preheat.errors import InvalidArgument
+from preheat.plan import Kernel, Plan, Space
+from preheat.runtime.cpu.pool import Pool, RunLeg
+from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
+from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
+
+_MOST_BINDINGS = 128
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The part of a program that its lanes share."""
+
+    plan: Plan
+    functions: Mapping[Kernel, int]
+    weights: list[int]
+    pool: Pool
+
+
+class _Binding(NamedTuple):
+    sequence: Sequence
+    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+class Lane:
+    def __init__(self, loaded: Loaded) -> None:
+        plan = loaded.plan
+        self._loaded, self._pool = loaded, loaded.pool
+        self._input_names = [tensor.name for tensor in plan.inputs]
+        self._pack_pointers = struct.Struct(f"{len(plan.inputs) + len(plan.outputs)}P").pack
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
+        self._arena = aligned_empty([0], np.uint8)
+        self._faults = np.zeros(len(plan.faults), np.int32)
+        self._no_faults = self._faults.tobytes()
+        scratch = max((kernel.scratch_bytes for kernel in loaded.functions), default=0)
+        self._thread_stride = scratch + -scratch % CACHE_LINE
+
+    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
+        key = tuple(sizes.values())
+        binding = self._bindings.get(key) or self._remember(key, sizes)
+        return self._execute(binding, feeds, self._pool.run)
+
+    def time_calls(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[float]:
+        seconds = []
+
+        def run_timed(sequence: int, objects: bytes, leg: int) -> None:
+            start = time.perf_counter()
+            self._pool.run(sequence, objects, leg)
+            seconds.append(time.perf_counter() - start)
+
+        self._execute(self._bind(sizes, leg_cycles=0), feeds, run_timed)
+        return seconds
+
+    def _execute(self, binding: _Binding, feeds: Mapping[str, Array], run: RunLeg) -> list[Array]:
+        sequence, layouts = binding
+        inputs = []
+        for name in self._input_names:
+            flags = (feed := feeds[name]).flags
+            inputs.append(feed if flags.c_contiguous and flags.aligned else feed.copy())
+        outputs = [np.empty(shape, dtype) for shape, dtype in layouts]
+        objects = self._pack_pointers(*map(id, inputs + outputs))
+        if sequence.needs_workers:
+            self._pool.start()
+        if can_fault := self._faults.size:
+            self._faults.fill(0)
+        for leg in sequence.legs:
+            run(sequence.address, objects, leg)
+        if can_fault and self._faults.tobytes() != self._no_faults:
+            site = self._loaded.plan.faults[self._faults.argmax()]
+            raise InvalidArgument(f"An index is out of range in {site}.")
+        return outputs
+
+    def _remember(self, key: tuple[int, ...], sizes: Mapping[str, int]) -> _Binding:
+        binding = self._bind(sizes, LEG_CYCLES)
+        if len(self._bindings) >= _MOST_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        self._bindings[key] = binding
+        return binding
+
+    def _bind(self, sizes: Mapping[str, int], leg_cycles: int) -> _Binding:
+        plan, pool = self._loaded.plan, self._pool
+        needs = [pool.threads * self._thread_stride, *plan.slot_bytes(sizes)]
+        *offsets, total = lay_out(needs, CACHE_LINE)
+        base = self._reserve(total)
+        thread_scratch, *slots = (base + offset for offset in offsets)
+        first_fault = self._faults.ctypes.data
+        faults = range(first_fault, first_fault + self._faults.nbytes, self._faults.itemsize)
+        memory = Memory(
+            {Space.WEIGHT: self._loaded.weights, Space.SCRATCH: slots, Space.FAULT: list(faults)},
+            {Space.INPUT: 0, Space.OUTPUT: len(plan.inputs)},
+            thread_scratch,
+            self._thread_stride,
+        )
+        outputs = [
+            (tuple(dims.evaluate(n, sizes) for n in tensor.shape), tensor.dtype.numpy)
+            for tensor in plan.outputs
+        ]
+        sequence = Sequence(plan.calls(sizes), self._loaded.functions, memory, pool, leg_cycles)
+        return _Binding(sequence, outputs)
+
+    def _reserve(self, size: int) -> int:
+        """Growing moves the arena, and so ends every binding. Headroom makes that rare."""
+        if size > self._arena.size:
+            self._bindings.clear()
+            self._arena = aligned_empty([max(size, self._arena.size * 5 // 4)], np.uint8)
+        return self._arena.ctypes.data

@@ -1,0 +1,119 @@
+"""Worker threads, shared by all programs. `pool.ll` is what they run."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import os
+import timeit
+from collections.abc import Callable, Iterator
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_ulong, c_void_p
+from importlib import resources
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from preheat.plan import CpuTarget
+from preheat.runtime.cpu.cores import usable_cores
+from preheat.runtime.cpu.host import architecture, runnable_targets
+from preheat.runtime.cpu.jit import Linker, compile_object
+from preheat.runtime.memory import aligned_empty
+
+RunLeg: TypeAlias = Callable[[int, bytes, int], None]
+"""Takes a sequence, its array objects and the step to start from. It releases the GIL."""
+
+_SPIN_SECONDS = 200e-6
+"""Long enough to bridge the small steps between two large ones, as waking takes tens of µs."""
+_CROWDED_SPIN_SECONDS = 10e-6
+"""With more threads than cores, one that spins keeps out one that has work."""
+
+_RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
+
+# %Pool and %Seat, in words.
+_POOL_WORDS, _THREADS, _PATIENCE = 48, 0, 1
+_SEAT_WORDS, _LOCK, _POOL, _NUMBER = 32, 17, 18, 19
+
+_allocate_lock = PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire_lock = PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_start_thread = PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+# Workers outlast the interpreter's clean-up, so their code and state must too.
+_keep_for_ever = PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+class Pool:
+    """The caller and `threads - 1` workers, which are unknown to Python and never take the GIL."""
+
+    def __init__(self, threads: int, spin_seconds: float) -> None:
+        self.threads = threads
+        self.run = _native().run
+        self._patience = round(spin_seconds / _native().seconds_per_spin)
+        self._words = aligned_empty([_POOL_WORDS + threads * _SEAT_WORDS], np.uint64)
+        self.address = self._words.ctypes.data
+        self._reset()
+        if hasattr(os, "register_at_fork"):  # A child inherits the state but not the workers.
+            os.register_at_fork(after_in_child=self._reset)
+
+    def start(self) -> None:
+        """Call before a run that has a step for several threads. Only the first call costs."""
+        while self._vacant:
+            try:
+                seat = self._vacant.pop()
+            except IndexError:  # Another caller has just filled the last one.
+                break
+            _keep_for_ever(self._words)
+            # If the system refuses a thread, the others take over its shares.
+            _start_thread(_native().serve, seat)
+
+    def _reset(self) -> None:
+        self._words.fill(0)
+        self._words[[_THREADS, _PATIENCE]] = self.threads, self._patience
+        seats = self._words[_POOL_WORDS:].reshape(self.threads, _SEAT_WORDS)
+        for number, seat in enumerate(seats):
+            _acquire_lock(lock := _allocate_lock(), 1)
+            seat[[_LOCK, _POOL, _NUMBER]] = lock, self.address, number
+        self._vacant = [seat.ctypes.data for seat in seats[1:]]
+
+
+def shared_pool(threads: int) -> Pool:
+    """A pool of that many threads, or of one for each usable core if `threads` is 0."""
+    cores = usable_cores()
+    return next(_pools(threads or cores, cores))
+
+
+@functools.cache
+def _pools(threads: int, cores: int) -> Iterator[Pool]:
+    """Programs are dealt as many pools as fit the machine, so that small ones run side by side."""
+    spin_seconds = _SPIN_SECONDS if threads <= cores else _CROWDED_SPIN_SECONDS
+    count = cores // threads if 1 < threads <= cores else 1
+    return itertools.cycle([Pool(threads, spin_seconds) for _ in range(count)])
+
+
+def pool_object(target: CpuTarget) -> bytes:
+    source = resources.files(__package__).joinpath("pool.ll").read_text()
+    pause = _RELAX[architecture(target.triple)]
+    relax = f"define internal void @relax() nounwind {{ call void {pause} ret void }}"
+    return compile_object(source + relax, target)
+
+
+class _Native(NamedTuple):
+    run: RunLeg
+    serve: int
+    seconds_per_spin: float
+
+
+@functools.cache
+def _native() -> _Native:
+    _keep_for_ever(linker := Linker())
+    run, serve, spin = linker.load(
+        pool_object(next(iter(runnable_targets().values()))),
+        exports=["run", "serve", "spin"],
+        imports=["PyThread_acquire_lock", "PyThread_release_lock"],
+    )
+    # A pause takes from 3 to 50 ns, depending on the processor.
+    spins = 2000
+    sample = functools.partial(PYFUNCTYPE(None, c_int64)(spin), spins)
+    seconds = min(timeit.repeat(sample, number=1, repeat=3))
+    return _Native(CFUNCTYPE(None, c_void_p, c_char_p, c_void_p)(run), serve, seconds / spins)
