@@ -138,3 +138,26 @@ LAYERS = {
         [(1, 33, 65), (2, 9, 2)],
     ),
 }
+
+# Too large to interpret, and large enough to need several of a CPU kernel's blocks and threads.
+BLOCKED_LAYERS = {
+    "deep-dense": Layer(
+        "dense (real[m, 1031] x) => (real[m, 150] y) { p = MatMul(x, w)  y = Tanh(p) }",
+        [{"m": 457}, {"m": 2}, {"m": 3}],
+        {"w": _weights(1031, 150, fan_in=1031)},
+    ),
+    "transposed-matmul": Layer(
+        """product (real[g, k, m] a, real[g, n, k] b) => (real[g, m, n] y) {
+            at = Transpose<perm=[0, 2, 1]>(a)  bt = Transpose<perm=[0, 2, 1]>(b)  y = MatMul(at, bt)
+        }""",
+        [{"g": 2, "m": 23, "k": 530, "n": 70}, {"g": 1, "m": 3, "k": 0, "n": 2}],
+    ),
+    "deep-conv": _conv(", pads=[1, 0, 1, 2], strides=[1, 2]", 200, 70, (3, 3), [(2, 15, 19)]),
+    "square-conv": _conv(", pads=[1, 1, 0, 1]", 72, 80, (3, 3), [(2, 29, 34), (1, 2, 1)]),
+    "one-filter-conv": _conv(", pads=[2, 2, 2, 2]", 8, 1, (5, 5), [(2, 20, 37)]),
+    "long-filter-conv": _conv(", strides=[2]", 1, 1, (70,), [(2, 333)]),
+    "transpose": Layer(
+        "flip (real[a, b] x) => (real[b, a] y) { y = Transpose(x) }",
+        [{"a": 300, "b": 531}, {"a": 1, "b": 17}],
+    ),
+}

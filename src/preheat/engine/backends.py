@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-
 from preheat.dtypes import Array
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
@@ -33,20 +31,21 @@ class Backend(Protocol):
 
 
 class CpuBackend:
-    """Runs the optimised graph through the NumPy oracle."""
+    """Runs generated code on this processor. With `threads` at 0, it uses every core it may."""
+
+    def __init__(self, threads: int) -> None:
+        from preheat.runtime import cpu
+
+        self._target = cpu.host_target()
+        self._threads = threads
 
     def compile(self, lowered: Lowered) -> Variant:
         from preheat.compiler import pipeline
-        from preheat.compiler.ir import oracle
+        from preheat.runtime import cpu
 
-        optimized = pipeline.optimize(lowered)
-        graph = optimized.graph
-
-        def run(feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-            # The oracle may return views of feeds and weights, but outputs belong to the caller.
-            return [np.array(output, order="C") for output in oracle.run(graph, feeds, sizes)]
-
-        return Variant(optimized.signature, run)
+        plan = pipeline.plan_for_cpu(lowered, self._target)
+        program = cpu.Program(plan, pipeline.build_objects(plan), self._threads)
+        return Variant(plan.signature, program.run)
 
 
 class CudaBackend:

@@ -1,6 +1,6 @@
-"""Leaves a GPU with one kind of product: convolutions become matrix products over a view.
+"""Leaves one kind of product: convolutions become matrix products over a view.
 
-What tensor cores would waste or cannot do (depthwise filters, integers, float64) becomes a
+What that template would waste or cannot do (depthwise filters, integers, float64) becomes a
 product and a sum, which the general kernels fuse.
 """
 
@@ -12,28 +12,30 @@ from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.passes import simplify
 from preheat.dtypes import DType
 
-_VECTOR_BYTES = 16
 _THINNEST_GROUP = 4
 """With fewer channels in each group, a tile of the product would be mostly padding."""
 
 
-def decompose_products(graph: Graph) -> Graph:
+def decompose_products(graph: Graph, vector_bytes: int) -> Graph:
+    """`vector_bytes` is how much of a patch the template loads at once."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
-        tensor_cores = value.dtype.arithmetic is DType.FLOAT32
+        has_template = value.dtype.arithmetic is DType.FLOAT32
         if isinstance(value.op, ir.Conv):
             thin = value.op.groups > 1 and dims.proves_at_least(
                 _THINNEST_GROUP - 1, value.inputs[1].shape[1]
             )
-            lower = _conv_as_matmul if tensor_cores and not thin else _conv_as_sum
-            replacements[value] = lower(value, value.op)
-        elif isinstance(value.op, ir.Matmul) and not tensor_cores:
+            if has_template and not thin:
+                replacements[value] = _conv_as_matmul(value, value.op, vector_bytes)
+            else:
+                replacements[value] = _conv_as_sum(value, value.op)
+        elif isinstance(value.op, ir.Matmul) and not has_template:
             replacements[value] = _matmul_as_sum(value)
     return simplify.replace(graph, replacements)
 
 
-def _conv_as_matmul(value: Value, op: ir.Conv) -> Value:
-    x, weights = _channels_last_operands(value.inputs[0], value.inputs[1], op.groups)
+def _conv_as_matmul(value: Value, op: ir.Conv, vector_bytes: int) -> Value:
+    x, weights = _channels_last_operands(value.inputs[0], value.inputs[1], op.groups, vector_bytes)
     batch, filters, *pixels = value.shape
     _, depth, *window = weights.shape
     rank, per_group = len(window), dims.floordiv(filters, op.groups)
@@ -48,12 +50,14 @@ def _conv_as_matmul(value: Value, op: ir.Conv) -> Value:
     return ir.reshape(ir.transpose(product, (1, 0, 2 + rank, *range(2, 2 + rank))), value.shape)
 
 
-def _channels_last_operands(x: Value, weights: Value, groups: int) -> tuple[Value, Value]:
+def _channels_last_operands(
+    x: Value, weights: Value, groups: int, vector_bytes: int
+) -> tuple[Value, Value]:
     """Copy `x` when that is the only way to read its channels as whole vectors."""
     source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
-    channels, missing = x.shape[1], 0
+    channels, lanes, missing = x.shape[1], max(1, vector_bytes // x.dtype.itemsize), 0
     if groups == 1 and isinstance(channels, int) and dims.product(weights.shape[2:]) != 1:
-        missing = -channels % (4 if channels <= 4 else _VECTOR_BYTES // x.dtype.itemsize)
+        missing = -channels % (min(lanes, 4) if channels <= 4 else lanes)
     if not missing and not isinstance(source.op, ir.Input):
         return x, weights
     widths = [(0, missing), *[(0, 0)] * (x.rank - 2)]

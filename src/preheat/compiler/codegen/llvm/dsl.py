@@ -1,0 +1,323 @@
+"""A small typed vector language that writes LLVM IR as text.
+
+Equal expressions are written once, in the outermost loop where they do not change. So the IR is
+already as good as it will get, and LLVM has only to promote variables and select instructions.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from preheat.dtypes import DType, Scalar
+
+Operand: TypeAlias = "Val | Scalar"
+_SCALAR_NAMES = {DType.BOOL: "i1", DType.FLOAT32: "float", DType.FLOAT64: "double"}
+
+
+class Type(NamedTuple):
+    dtype: DType
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        scalar = _SCALAR_NAMES.get(self.dtype, f"i{8 * self.dtype.itemsize}")
+        return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
+
+
+def is_signed(dtype: DType) -> bool:
+    return dtype.numpy.kind == "i"
+
+
+@dataclass(frozen=True)
+class Val:
+    """A scalar or a vector in a register. Operators widen a scalar or a number to fit."""
+
+    fn: Function = field(compare=False, repr=False)
+    type: Type
+    name: str
+    depth: int = 0
+    """The innermost scope that it depends on."""
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
+
+    def like(self, other: Operand) -> Val:
+        return other if isinstance(other, Val) else self.fn.constant(other, self.dtype)
+
+    def spread(self, lanes: int) -> Val:
+        if self.type.lanes == lanes:
+            return self
+        assert self.type.lanes == 1
+        wide = Type(self.dtype, lanes)
+        if self.is_constant:
+            return Val(self.fn, wide, f"splat ({self})")
+        first = self.fn.pure(wide, f"insertelement {wide} poison, {self}, i32 0", self)
+        order = f"{Type(DType.INT32, lanes)} zeroinitializer"
+        return self.fn.pure(wide, f"shufflevector {first}, {wide} poison, {order}", first)
+
+    def lane(self, number: int) -> Val:
+        if self.type.lanes == 1:
+            return self
+        return self.fn.pure(Type(self.dtype), f"extractelement {self}, i32 {number}", self)
+
+    def instruction(self, opcode: str, other: Operand, result: DType | None = None) -> Val:
+        a, b = aligned(self, self.like(other))
+        assert a.dtype is b.dtype, f"{opcode} {a}, {b}"
+        return self.fn.pure(Type(result or a.dtype, a.type.lanes), f"{opcode} {a}, {b.name}", a, b)
+
+    def intrinsic(self, name: str, *others: Operand) -> Val:
+        operands = aligned(self, *map(self.like, others))
+        kind = operands[0].type
+        call = f"call {kind} @llvm.{name}({', '.join(map(str, operands))})"
+        return self.fn.pure(kind, call, *operands)
+
+    def _by_type(self, real: str, signed: str, unsigned: str) -> str:
+        return real if self.dtype.is_float else signed if is_signed(self.dtype) else unsigned
+
+    # `contract` allows a fused multiply-add, and nothing else: NaN and infinity survive.
+    def __add__(self, other: Operand) -> Val:
+        return self.instruction(self._by_type("fadd contract", "add", "add"), other)
+
+    def __sub__(self, other: Operand) -> Val:
+        return self.instruction(self._by_type("fsub contract", "sub", "sub"), other)
+
+    def __mul__(self, other: Operand) -> Val:
+        return self.instruction(self._by_type("fmul contract", "mul", "mul"), other)
+
+    def __truediv__(self, other: Operand) -> Val:
+        return self.instruction(self._by_type("fdiv", "sdiv", "udiv"), other)
+
+    def __mod__(self, other: Operand) -> Val:
+        return self.instruction(self._by_type("frem", "srem", "urem"), other)
+
+    def __rsub__(self, other: Scalar) -> Val:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Scalar) -> Val:
+        return self.like(other) / self
+
+    def __neg__(self) -> Val:
+        return self.fn.pure(self.type, f"fneg {self}", self) if self.dtype.is_float else 0 - self
+
+    def __and__(self, other: Operand) -> Val:
+        return self.instruction("and", other)
+
+    def __or__(self, other: Operand) -> Val:
+        return self.instruction("or", other)
+
+    def __xor__(self, other: Operand) -> Val:
+        return self.instruction("xor", other)
+
+    def __invert__(self) -> Val:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Val:
+        return self.instruction("shl", other)
+
+    def __rshift__(self, other: Operand) -> Val:
+        return self.instruction("ashr" if is_signed(self.dtype) else "lshr", other)
+
+    def __lt__(self, other: Operand) -> Val:
+        return self.instruction(
+            self._by_type("fcmp olt", "icmp slt", "icmp ult"), other, DType.BOOL
+        )
+
+    def __le__(self, other: Operand) -> Val:
+        return self.instruction(
+            self._by_type("fcmp ole", "icmp sle", "icmp ule"), other, DType.BOOL
+        )
+
+    def __gt__(self, other: Operand) -> Val:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Val:
+        return self.like(other) <= self
+
+    def equals(self, other: Operand) -> Val:
+        return self.instruction(self._by_type("fcmp oeq", "icmp eq", "icmp eq"), other, DType.BOOL)
+
+    def select(self, yes: Operand, no: Operand) -> Val:
+        typed = yes if isinstance(yes, Val) else no
+        assert isinstance(typed, Val)
+        _, a, b = aligned(self, typed.like(yes), typed.like(no))
+        return self.fn.pure(a.type, f"select {self}, {a}, {b}", self, a, b)
+
+    def at_least(self, bound: Operand) -> Val:
+        """One instruction, which keeps a NaN in `self` and ignores one in `bound`."""
+        return (self < bound).select(bound, self)
+
+    def at_most(self, bound: Operand) -> Val:
+        return (self > bound).select(bound, self)
+
+    def any(self) -> Val:
+        if self.type.lanes == 1:
+            return self
+        return self.fn.pure(Type(DType.BOOL), f"call i1 @llvm.vector.reduce.or({self})", self)
+
+    def bits_as(self, dtype: DType) -> Val:
+        return self._converted("bitcast", dtype)
+
+    def to(self, dtype: DType) -> Val:
+        source, signed = self.dtype, is_signed(self.dtype)
+        if dtype is source:
+            return self
+        if dtype is DType.BOOL:
+            return ~self.equals(0)
+        if source.is_float and dtype.is_float:
+            return self._converted("fpext" if dtype is DType.FLOAT64 else "fptrunc", dtype)
+        if dtype.is_float:
+            return self._converted("sitofp" if signed else "uitofp", dtype)
+        if source.is_float:
+            # What is out of range has no right answer, but must not stay poison.
+            wide = {DType.UINT32: DType.INT64}.get(
+                dtype, dtype if dtype.itemsize > 2 else DType.INT32
+            )
+            whole = self._converted("fptosi" if is_signed(wide) else "fptoui", wide)
+            return self.fn.pure(whole.type, f"freeze {whole}", whole).to(dtype)
+        if source is DType.BOOL or dtype.itemsize > source.itemsize:
+            return self._converted("sext" if signed else "zext", dtype)
+        return self._converted("trunc" if dtype.itemsize < source.itemsize else "bitcast", dtype)
+
+    def _converted(self, opcode: str, dtype: DType) -> Val:
+        kind = Type(dtype, self.type.lanes)
+        return self.fn.pure(kind, f"{opcode} {self} to {kind}", self)
+
+
+def aligned(*operands: Val) -> list[Val]:
+    lanes = max(operand.type.lanes for operand in operands)
+    return [operand.spread(lanes) for operand in operands]
+
+
+@dataclass
+class _Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Val] = field(default_factory=dict)
+
+
+class Function:
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}
+        self._scopes = [_Scope()]
+        self._names = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
+
+    @property
+    def length(self) -> int:
+        """How many instructions the current scope holds."""
+        return len(self._scopes[-1].lines)
+
+    def constant(self, number: Scalar, dtype: DType = DType.INT64) -> Val:
+        if dtype.is_float:
+            with np.errstate(over="ignore"):
+                text = "0x" + struct.pack(">d", dtype.numpy.type(number)).hex()
+        else:
+            text = str(int(bool(number)) if dtype is DType.BOOL else int(number))
+        return Val(self, Type(dtype), text)
+
+    def integer(self, number: Val | int) -> Val:
+        return number if isinstance(number, Val) else self.constant(number)
+
+    def ramp(self, kind: Type) -> Val:
+        """0, 1, 2 and so on."""
+        entries = ", ".join(str(self.constant(lane, kind.dtype)) for lane in range(kind.lanes))
+        return Val(self, kind, f"<{entries}>")
+
+    def pure(self, kind: Type, text: str, *operands: Val) -> Val:
+        """An instruction that has no effect, and whose result depends on `operands` alone."""
+        depth = max((operand.depth for operand in operands), default=0)
+        scope = self._scopes[depth]
+        if (kind, text) not in scope.known:
+            result = scope.known[kind, text] = Val(self, kind, self._fresh("%v"), depth)
+            scope.lines.append(f"{result.name} = {text}")
+        return scope.known[kind, text]
+
+    def here(self, kind: Type, text: str) -> Val:
+        """An instruction that must stay where it is."""
+        result = Val(self, kind, self._fresh("%v"), self.depth)
+        self.do(f"{result.name} = {text}")
+        return result
+
+    def do(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def variable(self, initial: Val) -> Variable:
+        name = self._fresh("%variable")
+        self._scopes[0].lines.insert(0, f"{name} = alloca {initial.type}")
+        variable = Variable(self, initial.type, name)
+        variable.set(initial)
+        return variable
+
+    def remember(self, key: Hashable, value: Val) -> None:
+        self._scopes[-1].known[key] = value
+
+    def recall(self, key: Hashable) -> Val | None:
+        return next((scope.known[key] for scope in self._scopes if key in scope.known), None)
+
+    @contextmanager
+    def when(self, condition: Val) -> Iterator[None]:
+        then, end = self._fresh("then"), self._fresh("end")
+        with self._nested([f"br {condition}, label %{then}, label %{end}", f"{then}:"]):
+            yield
+        self.do(f"br label %{end}\n{end}:")
+
+    @contextmanager
+    def loop(self, start: Val | int, stop: Val | int, step: int = 1) -> Iterator[Val]:
+        counter, body, end = (
+            self.variable(self.integer(start)),
+            self._fresh("loop"),
+            self._fresh("end"),
+        )
+        entered = self.integer(start) < stop
+        with self._nested([f"br {entered}, label %{body}, label %{end}", f"{body}:"]):
+            position = counter.get()
+            yield position
+            counter.set(position + step)
+            self.do(f"br {position + step < stop}, label %{body}, label %{end}")
+        self.do(f"{end}:")
+
+    def text(self, header: str) -> str:
+        body = "\n".join(self._scopes[0].lines)
+        return "\n".join(
+            [*self.declarations, f"define void {header} {{", body, "ret void", "}", ""]
+        )
+
+    @contextmanager
+    def _nested(self, opening: list[str]) -> Iterator[None]:
+        """The scope is added when it is complete, so whatever was hoisted comes before it."""
+        self._scopes.append(_Scope())
+        yield
+        inner = self._scopes.pop()
+        self._scopes[-1].lines += opening + inner.lines
+
+    def _fresh(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+
+@dataclass(frozen=True)
+class Variable:
+    fn: Function
+    type: Type
+    name: str
+
+    def get(self) -> Val:
+        return self.fn.here(self.type, f"load {self.type}, ptr {self.name}")
+
+    def set(self, value: Val) -> None:
+        self.fn.do(f"store {value.spread(self.type.lanes)}, ptr {self.name}")

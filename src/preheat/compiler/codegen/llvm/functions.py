@@ -1,0 +1,96 @@
+"""Transcendental functions of float32 vectors, good to a few units in the last place.
+
+LLVM's own would call the C library once for each lane. The polynomials are minimax fits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.dtypes import DType
+
+_EXPM1 = (0.5, 0.16666543, 0.041666282, 0.00836658389, 0.00139464543)
+"""(e**x - 1 - x) / x**2, for x within ln(2) / 2 of zero."""
+_LOG_ERFC = (
+    -1.12837921,
+    -0.636616424,
+    -0.102814884,
+    0.0193230102,
+    -0.000207458401,
+    -0.0012505386,
+    0.000380589363,
+    -4.06537992e-05,
+)
+"""ln(erfc(x)) / x, for x up to 4."""
+_LN2_HIGH = 0.693359375
+"""Has so few bits that its product with an exponent is exact."""
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23
+"""Adding this leaves the nearest integer in the low bits."""
+_UNDERFLOW = -86.6
+"""Below this, exp gives zero. Subnormal results would slow whatever reads them a hundredfold."""
+
+
+def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _exp_parts(x: Val, halvings: int = 0) -> tuple[Val, Val]:
+    """A power of two and a fraction, such that e**x is `power * (1 + fraction) * 2**halvings`."""
+    offset = _ROUNDER + 127 - halvings
+    shifted = x * math.log2(math.e) + offset
+    exponent = shifted - offset
+    rest = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
+    power = (shifted.bits_as(DType.INT32) << 23).bits_as(DType.FLOAT32)
+    return power, rest * rest * _polynomial(rest, _EXPM1) + rest
+
+
+def _moderate_expm1(x: Val) -> Val:
+    power, fraction = _exp_parts(x)
+    return power * fraction + (power - 1)
+
+
+def exp(x: Val) -> Val:
+    # The power is halved, because 2**128 is not a float.
+    power, fraction = _exp_parts(x.at_least(_UNDERFLOW).at_most(89), halvings=1)
+    return (x < _UNDERFLOW).select(0, (fraction * 2 + 2) * power)
+
+
+def expm1(x: Val) -> Val:
+    return (x > 20).select(exp(x), _moderate_expm1(x.at_least(-20).at_most(20)))
+
+
+def tanh(x: Val) -> Val:
+    grown = _moderate_expm1(x.intrinsic("fabs").at_most(10) * 2)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+def erf(x: Val) -> Val:
+    size = x.intrinsic("fabs").at_most(4)
+    return _moderate_expm1(size * _polynomial(size, _LOG_ERFC)).intrinsic("copysign", x)
+
+
+def log(x: Val) -> Val:
+    tiny = x < 2.0**-126
+    bits = tiny.select(x * 2.0**23, x).bits_as(DType.INT32)
+    # Split off a power of two that leaves a factor between the square roots of 1/2 and 2.
+    exponent = (bits - 0x3F3504F3) >> 23
+    factor = (bits - (exponent << 23)).bits_as(DType.FLOAT32)
+    ratio = (factor - 1) / (factor + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    twos = tiny.select(exponent - 23, exponent).to(DType.FLOAT32)
+    result = twos * _LN2_HIGH + (twos * _LN2_LOW + series)
+    special = x.equals(0).select(-math.inf, (x > 0).select(x, math.nan))
+    return ((x > 0) & (x < math.inf)).select(result, special)
+
+
+def log1p(x: Val) -> Val:
+    """The quotient undoes the rounding of 1 + x."""
+    whole = x + 1
+    exact = whole.equals(1) | whole.equals(math.inf)
+    return exact.select(x, log(whole) * (x / (whole - 1)))

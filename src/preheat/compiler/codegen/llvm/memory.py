@@ -1,0 +1,87 @@
+"""Pointers in the vector language."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
+from preheat.dtypes import DType
+
+ZEROS_BYTES = 16384
+_ADDRESS = Type(DType.UINT64)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    address: Val
+    dtype: DType
+    changes: bool = False
+    """Whether the kernel writes what it reads here. Other loads are shared and hoisted."""
+
+    @classmethod
+    def named(cls, fn: Function, name: str, dtype: DType, *, changes: bool = False) -> Pointer:
+        return cls(Val(fn, _ADDRESS, name), dtype, changes)
+
+    def __str__(self) -> str:
+        return f"ptr {self.address.name}"
+
+    def __add__(self, offset: Val | int) -> Pointer:
+        if offset == 0:
+            return self
+        fn = self.address.fn
+        step = fn.integer(offset)
+        text = f"getelementptr {Type(self.dtype)}, {self}, {step}"
+        return replace(self, address=fn.pure(_ADDRESS, text, self.address, step))
+
+    def or_zeros(self, valid: Val) -> Pointer:
+        """This pointer, or where it is not `valid`, one to `ZEROS_BYTES` of zeros."""
+        fn = valid.fn
+        fn.declarations[
+            f"@zeros = internal global [{ZEROS_BYTES} x i8] zeroinitializer, align 64"
+        ] = None
+        text = f"select {valid}, {self}, ptr @zeros"
+        return replace(self, address=fn.pure(_ADDRESS, text, valid, self.address))
+
+    def pointer(self, dtype: DType) -> Pointer:
+        """Follow the pointer that is stored here."""
+        return Pointer(self._read(_ADDRESS, f"load ptr, {self}"), dtype)
+
+    def load(self, lanes: int = 1, mask: Val | None = None) -> Val:
+        kind = Type(self.dtype, lanes)
+        if mask is None:
+            return self._read(kind, f"load {kind}, {self}, align {self.dtype.itemsize}")
+        call = f"call {kind} @llvm.masked.load({self._aligned}, {mask}, {kind} zeroinitializer)"
+        return self._read(kind, call, mask)
+
+    def store(self, value: Val, mask: Val | None = None) -> None:
+        if mask is None:
+            value.fn.do(f"store {value}, {self}, align {self.dtype.itemsize}")
+        else:
+            value.fn.do(f"call void @llvm.masked.store({value}, {self._aligned}, {mask})")
+
+    def gather(self, offsets: Val, mask: Val | None) -> Val:
+        kind = Type(self.dtype, offsets.type.lanes)
+        addresses, operands = self._scattered(offsets, mask)
+        call = f"call {kind} @llvm.masked.gather({operands}, {kind} zeroinitializer)"
+        return self._read(kind, call, addresses, *([mask] if mask else []))
+
+    def scatter(self, offsets: Val, value: Val, mask: Val | None) -> None:
+        value.fn.do(f"call void @llvm.masked.scatter({value}, {self._scattered(offsets, mask)[1]})")
+
+    def prefetch(self, cache_level: int) -> None:
+        self.address.fn.do(f"call void @llvm.prefetch({self}, i32 0, i32 {4 - cache_level}, i32 1)")
+
+    @property
+    def _aligned(self) -> str:
+        return f"ptr align {self.dtype.itemsize} {self.address.name}"
+
+    def _scattered(self, offsets: Val, mask: Val | None) -> tuple[Val, str]:
+        fn, lanes = offsets.fn, offsets.type.lanes
+        text = f"getelementptr {Type(self.dtype)}, {self}, {offsets}"
+        addresses = fn.pure(Type(DType.UINT64, lanes), text, self.address, offsets)
+        wanted = (mask or fn.constant(True, DType.BOOL)).spread(lanes)
+        return addresses, f"<{lanes} x ptr> align {self.dtype.itemsize} {addresses.name}, {wanted}"
+
+    def _read(self, kind: Type, text: str, *operands: Val) -> Val:
+        fn = self.address.fn
+        return fn.here(kind, text) if self.changes else fn.pure(kind, text, self.address, *operands)

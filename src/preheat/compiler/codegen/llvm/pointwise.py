@@ -1,0 +1,77 @@
+"""Elementwise kernels, short windows included: pooling, resizing and depthwise convolution."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from preheat import dims
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.schedule.group import extent
+from preheat.dims import Dim, Shape
+
+_VECTORS_IN_A_TASK = 256
+_TRANSPOSED_TILE = Tile(rows=256, vectors=2)
+"""Narrow, so that the cache lines which one row gathers from are still there for the next."""
+
+
+class Pointwise(LlvmTemplate):
+    """A task is a tile: some turns of one loop, by some vectors of the innermost."""
+
+    @property
+    def kind(self) -> str:
+        return "pointwise"
+
+    @property
+    def problem(self) -> str:
+        return (
+            " x ".join(str(extent(loop)) for loop in self.schedule.layout.loops(self.group)) or "1"
+        )
+
+    @cached_property
+    def _columns(self) -> Shape:
+        loops = self.schedule.layout.loops(self.group)
+        columns = self.vector_loops(loops)
+        if 2 * typical(length(columns)) < self.target.lanes:
+            roomy = [x for x in loops if typical(extent(x)) >= self.target.lanes]
+            return tuple(roomy[-1:]) or columns
+        return columns
+
+    @cached_property
+    def _others(self) -> Shape:
+        """The last of these is along a tile's rows."""
+        loops = [x for x in self.schedule.layout.loops(self.group) if x not in self._columns]
+        return tuple(sorted(loops, key=self._is_transposed))
+
+    def _is_transposed(self, loop: Dim) -> bool:
+        """Whether some access is contiguous along `loop`, and strides along the columns."""
+        row, column = dims.as_atom(loop), dims.as_atom(self._columns[-1])
+        assert row is not None
+        assert column is not None
+        slopes = ([dims.split_linear(x, atom)[0] for atom in (row, column)] for x in self.offsets)
+        return any(a == 1 and typical(b) >= self.target.lanes for a, b in slopes)
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        if self._others and self._is_transposed(self._others[-1]):
+            return SizeClasses((_TRANSPOSED_TILE,))
+        vectors = typical(dims.ceildiv(length(self._columns), self.target.lanes))
+        return SizeClasses((Tile(max(1, _VECTORS_IN_A_TASK // vectors), _VECTORS_IN_A_TASK),))
+
+    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+        frame, outer, inner = fused.frame, self._others[:-1], self._others[-1:]
+        rows, columns = length(inner), length(self._columns)
+        vectors = dims.ceildiv(columns, frame.lanes)
+        counts = length(outer), dims.ceildiv(rows, tile.rows), dims.ceildiv(vectors, tile.vectors)
+        instructions = 0
+        with frame.tasks(*counts) as (plane, row_tile, column_tile):
+            fused.bind(outer, plane)
+            first_row = frame.formula(row_tile * tile.rows)
+            with frame.loop(rows, first_row, first_row + tile.rows) as row:
+                fused.bind(inner, row)
+                for column in frame.vectors(columns, column_tile * tile.vectors, tile.vectors):
+                    fused.bind(self._columns, column)
+                    fused.finish()
+                    instructions = fused.fn.length
+        return Work(dims.product(counts), length(self._others) * vectors * (4 + instructions // 3))

@@ -1,0 +1,116 @@
+"""Row kernels: reductions and the elementwise work around them, such as softmax and norms.
+
+Vectors run along whichever loop is innermost in memory, be it folded or kept. A row is read
+again for each reduction and for the stores, from the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm import scalars
+from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.ir import Op, Value
+from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.schedule.roots import is_row_reduction
+from preheat.dims import Shape
+from preheat.dtypes import DType
+
+_LONGEST_FLOAT32_SUM = 512
+"""More terms than this in one lane are added up in float64."""
+
+
+class Reduction(LlvmTemplate):
+    @property
+    def kind(self) -> str:
+        return "reduction"
+
+    @property
+    def problem(self) -> str:
+        return f"{length(self._kept)} rows of {length(self._folded)}"
+
+    @cached_property
+    def _kept(self) -> Shape:
+        return tuple(x for x in self.schedule.layout.loops(self.group) if x not in self._folded)
+
+    @cached_property
+    def _folded(self) -> Shape:
+        return tuple(x for x in self.schedule.layout.loops(self.group) if x in self.group.reduced)
+
+    @cached_property
+    def _lanes(self) -> Shape:
+        """The loops that vectors run along."""
+        folded, kept = self.vector_loops(self._folded), self.vector_loops(self._kept)
+        if self.schedule.layout.loops(self.group)[-1] in folded:
+            folded, kept = kept, folded
+        return kept if 2 * typical(length(kept)) >= self.target.lanes or not folded else folded
+
+    @property
+    def _folds_lanes(self) -> bool:
+        return self._lanes[-1] in self._folded
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        return SizeClasses((Tile(1, 1),))
+
+    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+        frame = fused.frame
+        outer = tuple(loop for loop in self._kept if loop not in self._lanes)
+        vectors = dims.ceildiv(length(self._lanes), frame.lanes)
+        counts = length(outer), 1 if self._folds_lanes else vectors
+        with frame.tasks(*counts) as (row, vector):
+            fused.bind(outer, row)
+            if self._folds_lanes:
+                self._write_row(fused)
+            else:
+                for lanes in frame.vectors(length(self._lanes), vector, 1):
+                    fused.bind(self._lanes, lanes)
+                    self._write_row(fused)
+        turns = length(tuple(x for x in (*outer, *self._folded) if x not in self._lanes)) * vectors
+        return Work(dims.product(counts), turns * 4 * len(self.group.members))
+
+    def _write_row(self, fused: LlvmFused) -> None:
+        along_row = dims.indices(*self._folded)
+        whole = [x for x, at in self.group.members.items() if along_row & dims.indices(*at)]
+        for member, position in self.group.members.items():
+            if is_row_reduction(member):
+                fused.provide(member, self._reduce(member, fused))
+            elif member not in whole:
+                fused.element(member, position)
+        if stores := [value for value in self.group.stores if value in whole]:
+            for _ in self._visit_row(fused):
+                fused.store(stores)
+        fused.store(value for value in self.group.stores if value not in whole)
+
+    def _visit_row(self, fused: LlvmFused) -> Iterator[None]:
+        outer = tuple(loop for loop in self._folded if loop not in self._lanes)
+        with fused.frame.loop(length(outer)) as position:
+            fused.bind(outer, position)
+            if not self._folds_lanes:
+                yield
+                return
+            for lanes in fused.frame.vectors(length(self._lanes)):
+                fused.bind(self._lanes, lanes)
+                yield
+
+    def _reduce(self, member: Value, fused: LlvmFused) -> Val:
+        assert isinstance(member.op, ir.Reduce)
+        frame, op, dtype = fused.frame, member.op.op, member.dtype.arithmetic
+        longest = _LONGEST_FLOAT32_SUM * (frame.lanes if self._folds_lanes else 1)
+        long_sum = op is Op.ADD and not dims.proves_at_least(longest, length(self._folded))
+        wide = DType.FLOAT64 if long_sum and dtype.is_float else dtype
+        partial = fused.fn.variable(
+            fused.number(ir.identity_of(op, wide), wide).spread(frame.lanes)
+        )
+        for _ in self._visit_row(fused):
+            term = fused.element(member.inputs[0], self.group.operand_positions[member])
+            before = partial.get()
+            after = scalars.operation(op, before, term.to(wide))
+            partial.set(frame.mask.select(after, before) if frame.mask else after)
+        total = partial.get()
+        return (scalars.fold_lanes(op, total) if self._folds_lanes else total).to(dtype)

@@ -1,0 +1,169 @@
+"""The scalar operations, and the types that are only storage, in the vector language."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+from preheat.compiler.codegen.llvm import functions
+from preheat.compiler.codegen.llvm.dsl import Type, Val, aligned, is_signed
+from preheat.compiler.ir import Op
+from preheat.dtypes import DType
+
+_BITS = DType.UINT32
+
+
+def operation(op: Op, *operands: Val) -> Val:
+    dtype = operands[-1].dtype
+    table = {DType.FLOAT32: _FLOAT32, DType.FLOAT64: _FLOAT64}.get(dtype, _INTEGER)
+    return table[op](*operands)
+
+
+def fold_lanes(op: Op, vector: Val) -> Val:
+    """Reduce a vector to a scalar, by halves."""
+    while (lanes := vector.type.lanes // 2) > 1:
+        order, half = vector.fn.ramp(Type(DType.INT32, lanes)), Type(vector.dtype, lanes)
+        upper = ", ".join(f"i32 {lanes + lane}" for lane in range(lanes))
+        halves = (
+            vector.fn.pure(half, f"shufflevector {vector}, {vector.type} poison, {picks}", vector)
+            for picks in (order, f"{order.type} <{upper}>")
+        )
+        vector = operation(op, *halves)
+    return operation(op, vector.lane(0), vector.lane(1))
+
+
+def _maximum(a: Val, b: Val) -> Val:
+    return _keeping_nan(a.at_least(b), b)
+
+
+def _minimum(a: Val, b: Val) -> Val:
+    return _keeping_nan(a.at_most(b), b)
+
+
+def _keeping_nan(result: Val, operand: Val) -> Val:
+    """LLVM folds the test away for a constant."""
+    return operand.equals(operand).select(result, operand) if result.dtype.is_float else result
+
+
+def _divide(a: Val, b: Val) -> Val:
+    """Division by zero and INT_MIN / -1 would trap. In both cases the answer is a * b."""
+    trivial = b.equals(0) | b.equals(-1) if is_signed(b.dtype) else b.equals(0)
+    return trivial.select(a * b, a / trivial.select(1, b))
+
+
+def _power(base: Val, exponent: Val) -> Val:
+    vanishes = (exponent < 0) & ~base.equals(1) & ~base.equals(-1)
+    result = vanishes.select(0, base.like(1))
+    for bit in range(8 * base.dtype.itemsize):
+        result = (exponent >> bit & 1).equals(0).select(result, result * base)
+        base *= base
+    return result
+
+
+def _library(name: str, *operands: Val) -> Val:
+    """Call the C library for each lane."""
+    operands = tuple(aligned(*operands))
+    fn, kind = operands[0].fn, operands[0].type
+    scalar = Type(kind.dtype)
+    name += "f" * (kind.dtype is DType.FLOAT32)
+    fn.declarations[f"declare {scalar} @{name}({', '.join([str(scalar)] * len(operands))})"] = None
+    result = Val(fn, kind, "poison")
+    for lane in range(kind.lanes):
+        arguments = [operand.lane(lane) for operand in operands]
+        value = fn.pure(
+            scalar, f"call {scalar} @{name}({', '.join(map(str, arguments))})", *arguments
+        )
+        if kind.lanes == 1:
+            return value
+        result = fn.pure(kind, f"insertelement {result}, {value}, i32 {lane}", result, value)
+    return result
+
+
+_ANY_TYPE: dict[Op, Callable[..., Val]] = {
+    Op.COPY: lambda x: x,
+    Op.WHERE: Val.select,
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.NEG: operator.neg,
+    Op.MAX: _maximum,
+    Op.MIN: _minimum,
+    Op.EQUAL: Val.equals,
+    Op.LESS: operator.lt,
+    Op.LESS_EQUAL: operator.le,
+    Op.IS_NAN: lambda x: ~x.equals(x),
+}
+_INTEGER = _ANY_TYPE | {
+    Op.ABS: lambda x: (x < 0).select(-x, x),
+    Op.DIV: _divide,
+    Op.REM: lambda a, b: b.equals(0).select(b, a - _divide(a, b) * b),
+    Op.POW: _power,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.NOT: operator.invert,
+}
+_IN_LIBRARY = (Op.POW, Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH, Op.SIN, Op.COS)
+_FLOAT64: dict[Op, Callable[..., Val]] = {
+    **_ANY_TYPE,
+    **{op: partial(_library, op.name.lower()) for op in _IN_LIBRARY},
+    Op.ABS: lambda x: x.intrinsic("fabs"),
+    Op.DIV: operator.truediv,
+    Op.REM: partial(_library, "fmod"),
+    Op.RECIPROCAL: lambda x: 1 / x,
+    Op.SQRT: lambda x: x.intrinsic("sqrt"),
+    Op.RSQRT: lambda x: 1 / x.intrinsic("sqrt"),
+    Op.FLOOR: lambda x: x.intrinsic("floor"),
+    Op.CEIL: lambda x: x.intrinsic("ceil"),
+    Op.ROUND: lambda x: x.intrinsic("rint"),
+}
+_FLOAT32 = _FLOAT64 | {
+    Op.EXP: functions.exp,
+    Op.EXPM1: functions.expm1,
+    Op.LOG: functions.log,
+    Op.LOG1P: functions.log1p,
+    Op.ERF: functions.erf,
+    Op.TANH: functions.tanh,
+}
+
+
+# LLVM's half-precision conversions call a library that is not there on every processor, so these
+# work on the bits.
+
+
+def storage_type(dtype: DType) -> DType:
+    return DType.UINT16 if dtype.is_half else DType.UINT8 if dtype is DType.BOOL else dtype
+
+
+def from_storage(stored: Val, dtype: DType) -> Val:
+    if not dtype.is_half:
+        return stored.to(dtype)
+    bits = stored.to(_BITS)
+    if dtype is DType.BFLOAT16:
+        return (bits << 16).bits_as(DType.FLOAT32)
+    size = bits & 0x7FFF
+    rebias = (size < 0x7C00).select(bits.like(112 << 23), 224 << 23)
+    subnormal = (size.to(DType.INT32).to(DType.FLOAT32) * 2.0**-24).bits_as(_BITS)
+    wide = (size < 0x400).select(subnormal, (size << 13) + rebias)
+    return (wide | (bits & 0x8000) << 16).bits_as(DType.FLOAT32)
+
+
+def to_storage(value: Val, dtype: DType) -> Val:
+    """Rounds to the nearest, and ties to even."""
+    if not dtype.is_half:
+        return value.to(storage_type(dtype))
+    bits, is_number = value.bits_as(_BITS), value.equals(value)
+    if dtype is DType.BFLOAT16:
+        return is_number.select((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0).to(DType.UINT16)
+    size = bits & 0x7FFFFFFF
+    normal = ((size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13).at_most(0x7C00)
+    # A float32 next to 0.5 has the same spacing as a subnormal float16.
+    subnormal = (size.bits_as(DType.FLOAT32) + 0.5).bits_as(_BITS) - 0x3F000000
+    narrow = is_number.select((size < 113 << 23).select(subnormal, normal), 0x7E00)
+    return (narrow | bits >> 16 & 0x8000).to(DType.UINT16)
+
+
+def cast(value: Val, dtype: DType) -> Val:
+    converted = value.to(dtype.arithmetic)
+    return from_storage(to_storage(converted, dtype), dtype) if dtype.is_half else converted

@@ -1,0 +1,21 @@
+"""Which template runs a group on the CPU."""
+
+from __future__ import annotations
+
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm.attention import Attention
+from preheat.compiler.codegen.llvm.matmul import Matmul
+from preheat.compiler.codegen.llvm.pointwise import Pointwise
+from preheat.compiler.codegen.llvm.reduction import Reduction
+from preheat.compiler.codegen.llvm.template import LlvmTemplate
+from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.schedule import Schedule
+from preheat.plan import CpuTarget
+
+
+def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate:
+    if isinstance(group.anchor.op, ir.Matmul):
+        return Matmul(schedule, group, target)
+    if isinstance(group.anchor.op, ir.Attention):
+        return Attention(schedule, group, target)
+    return (Reduction if group.reduced else Pointwise)(schedule, group, target)
