@@ -1,7 +1,18 @@
 """The contract between the compiler and the runtime."""
 
 from preheat.plan.interface import Declaration, Interface, Metadata
-from preheat.plan.plan import Binary, Buffer, Call, Kernel, Launch, Plan, Space, Step, Tensor
+from preheat.plan.plan import (
+    Binary,
+    Buffer,
+    Call,
+    Kernel,
+    Launch,
+    Plan,
+    Repeat,
+    Space,
+    Step,
+    Tensor,
+)
 from preheat.plan.signature import Signature
 from preheat.plan.target import CPU_TARGETS, CpuTarget, GpuTarget, Target
 
@@ -18,6 +29,7 @@ __all__ = [
     "Launch",
     "Metadata",
     "Plan",
+    "Repeat",
     "Signature",
     "Space",
     "Step",

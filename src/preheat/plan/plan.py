@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -101,6 +101,16 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """A run of steps that is launched `count` times, with the number of the turn as a size."""
+
+    counter: str
+    count: Dim
+    steps: range
+    inner: tuple[Repeat, ...]
+
+
+@dataclass(frozen=True)
 class Tensor:
     """An input or output, in row-major order."""
 
@@ -122,18 +132,60 @@ class Plan:
     faults: tuple[str, ...]
     """The node that each fault word blames."""
     steps: tuple[Step, ...]
+    repeats: tuple[Repeat, ...] = ()
+    """The outermost loops, in order."""
 
     @property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches))
 
     def calls(self, sizes: Mapping[str, int]) -> Iterator[Call]:
-        """What to run, in order. Launches with no work are left out."""
-        for launch in (step.launch_for(sizes) for step in self.steps):
-            if blocks := dims.evaluate(launch.blocks, sizes):
-                values = [dims.evaluate(size, sizes) for size in launch.sizes]
-                cycles = dims.evaluate(launch.cycles, sizes)
-                yield Call(launch.kernel, blocks, launch.buffers, values, cycles)
+        """What to run, in order, with loops unrolled. Launches with no work are left out."""
+        prepared = [_prepare(step.launch_for(sizes), sizes) for step in self.steps]
+        return _unroll(prepared, range(len(prepared)), self.repeats, dict(sizes))
 
     def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
         return [max(dims.evaluate(need, sizes) for need in slot) for slot in self.slots]
+
+
+class _Prepared(NamedTuple):
+    """A call that lacks only the sizes that change from turn to turn."""
+
+    call: Call
+    pending: dict[int, Dim]
+
+    def complete(self, sizes: Mapping[str, int]) -> Call:
+        if not self.pending:
+            return self.call
+        kernel, blocks, buffers, values, cycles = self.call
+        values = values.copy()
+        for position, size in self.pending.items():
+            values[position] = dims.evaluate(size, sizes)
+        return Call(kernel, blocks, buffers, values, cycles)
+
+
+def _prepare(launch: Launch, sizes: Mapping[str, int]) -> _Prepared:
+    pending = {
+        position: size
+        for position, size in enumerate(launch.sizes)
+        if any(variable.name not in sizes for variable in dims.variables(size))
+    }
+    values = [0 if n in pending else dims.evaluate(x, sizes) for n, x in enumerate(launch.sizes)]
+    blocks, cycles = dims.evaluate(launch.blocks, sizes), dims.evaluate(launch.cycles, sizes)
+    return _Prepared(Call(launch.kernel, blocks, launch.buffers, values, cycles), pending)
+
+
+def _unroll(
+    prepared: Sequence[_Prepared], steps: range, repeats: Sequence[Repeat], sizes: dict[str, int]
+) -> Iterator[Call]:
+    def straight(start: int, stop: int) -> list[Call]:
+        return [step.complete(sizes) for step in prepared[start:stop] if step.call.blocks]
+
+    done = steps.start
+    for repeat in repeats:
+        yield from straight(done, repeat.steps.start)
+        for turn in range(dims.evaluate(repeat.count, sizes)):
+            sizes[repeat.counter] = turn
+            yield from _unroll(prepared, repeat.steps, repeat.inner, sizes)
+        done = repeat.steps.stop
+    yield from straight(done, steps.stop)

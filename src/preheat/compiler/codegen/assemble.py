@@ -35,6 +35,7 @@ def assemble(
         slots=schedule.scratch.slots,
         faults=tuple(buffers.faults),
         steps=steps,
+        repeats=schedule.repeats,
     )
 
 

@@ -14,7 +14,7 @@ from preheat.compiler.ir.primitives import (
     ScoreStep,
 )
 from preheat.compiler.ir.value import Value, axes, broadcast, iota
-from preheat.compiler.ir.views import window_count
+from preheat.compiler.ir.views import insert_axes, window_count
 from preheat.dtypes import DType, Scalar
 from preheat.reference.elementwise import Op
 
@@ -25,6 +25,10 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
     return Value(Concat(axis), tuple(parts), parts[0].dtype, tuple(shape))
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([insert_axes(x, [axis]) for x in parts], axis)
 
 
 def gather(source: Value, coordinates: Sequence[Value], site: str) -> Value:

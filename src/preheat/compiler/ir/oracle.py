@@ -7,12 +7,14 @@ and on the way out.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from preheat import dims
 from preheat.compiler.ir import primitives as prim
 from preheat.compiler.ir.graph import Graph
+from preheat.compiler.ir.loops import bodies, enclosing_loops, parts_of
 from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
@@ -23,17 +25,64 @@ from preheat.reference.elementwise import Op
 
 def run(graph: Graph, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
     """The outputs, which may share memory with the feeds and the graph's constants."""
-    arrays: dict[Value, Array] = {}
     with np.errstate(all="ignore"):
-        for value in graph.values:
-            if isinstance(value.op, prim.Input):
-                arrays[value] = feeds[value.op.name]
-            else:
-                arrays[value] = evaluate(value, [arrays[x] for x in value.inputs], sizes)
-            for operand in set(value.inputs):
-                if graph.users[operand][-1] is value and operand not in graph.outputs:
-                    del arrays[operand]
+        arrays = _Run(graph, feeds).body(None, sizes)
         return [arrays[value].astype(value.dtype.numpy, copy=False) for value in graph.outputs]
+
+
+class _Run:
+    def __init__(self, graph: Graph, feeds: Mapping[str, Array]) -> None:
+        self._graph, self._feeds = graph, feeds
+        self._enclosing = enclosing_loops(graph)
+        self._bodies = bodies(graph, self._enclosing)
+        self._arrays: dict[Value, Array] = {}
+
+    def body(self, loop: Value | None, sizes: Mapping[str, int]) -> Mapping[Value, Array]:
+        """Compute one turn of `loop`, or all that is outside any."""
+        arrays = self._arrays
+        for value in self._bodies[loop]:
+            match value.op:
+                case prim.Input(name):
+                    arrays[value] = self._feeds[name]
+                case prim.Loop():
+                    self._repeat(value, sizes)
+                case prim.Carried() | prim.Final() | prim.Stacked():
+                    pass  # Their loop sets them.
+                case _:
+                    arrays[value] = evaluate(value, [arrays[x] for x in value.inputs], sizes)
+                    if loop is None:
+                        self._release_operands(value)
+        return arrays
+
+    def _repeat(self, loop: Value, sizes: Mapping[str, int]) -> None:
+        op, carried, updated, emitted = parts_of(loop)
+        arrays, count = self._arrays, dims.evaluate(op.count, sizes)
+        state = [arrays[x.inputs[0]] for x in carried]
+        stacks = [
+            np.empty([count, *(dims.evaluate(n, sizes) for n in x.shape)], _held_as(x))
+            for x in emitted
+        ]
+        for turn in range(count):
+            arrays.update(zip(carried, state, strict=True))
+            self.body(loop, {**sizes, op.counter.name: turn})
+            state = [arrays[x] for x in updated]
+            for stack, x in zip(stacks, emitted, strict=True):
+                stack[turn] = arrays[x]
+        for result in self._graph.users[loop]:
+            assert isinstance(result.op, prim.Final | prim.Stacked)
+            arrays[result] = (state if isinstance(result.op, prim.Final) else stacks)[
+                result.op.number
+            ]
+
+    def _release_operands(self, value: Value) -> None:
+        for operand in set(value.inputs).difference(self._graph.outputs):
+            users = self._graph.users[operand]
+            if users[-1] is value and self._enclosing.keys().isdisjoint(users):
+                del self._arrays[operand]
+
+
+def _held_as(value: Value) -> np.dtype[Any]:
+    return np.dtype(np.float32) if value.dtype.is_half else value.dtype.numpy
 
 
 def evaluate(value: Value, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from preheat.dims import Dim, Shape
+from preheat.dims import Dim, Shape, Symbol
 from preheat.dtypes import Array, Scalar
 from preheat.reference.elementwise import Op
 
@@ -113,6 +113,41 @@ class Attention:
     """A row whose softmax is NaN, because all of it is masked, gives zeros."""
 
 
+@dataclass(frozen=True)
+class Loop:
+    """Runs `count` turns. It is no tensor: only `Final` and `Stacked` read it.
+
+    Operands: a `Carried` for each state, the next value of each, then the values to stack.
+    """
+
+    counter: Symbol
+    """The number of the turn. Formulas may mention it, but shapes may not."""
+    count: Dim
+    states: int
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A state of a loop as a turn begins. The operand is its value before the first."""
+
+    counter: Symbol
+    number: int
+
+
+@dataclass(frozen=True)
+class Final:
+    """A state of a loop after its last turn."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """What every turn of a loop emitted, along a new first axis."""
+
+    number: int
+
+
 Primitive: TypeAlias = (
     Input
     | Constant
@@ -126,4 +161,8 @@ Primitive: TypeAlias = (
     | Matmul
     | Conv
     | Attention
+    | Loop
+    | Carried
+    | Final
+    | Stacked
 )

@@ -63,6 +63,13 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value
     return view(x, shape, index)
 
 
+def select(x: Value, axis: int, position: Dim) -> Value:
+    """The slice at `position`, without `axis`."""
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    index = axes(shape)
+    return view(x, shape, (*index[:axis], position, *index[axis:]))
+
+
 def flip(x: Value, axis: int) -> Value:
     return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 

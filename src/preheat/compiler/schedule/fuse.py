@@ -12,25 +12,29 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.schedule.group import Group, subject, trace
+from preheat.compiler.schedule.loops import Loops
 from preheat.compiler.schedule.roots import find_roots, is_row_reduction, reduced_count
 from preheat.dims import Shape
+from preheat.plan import Repeat
 
 LONGEST_RESIDENT_ROW = 8192
 """A row of up to this many elements is kept in registers."""
 _MOST_MEMBERS = 32
 
 
-def fuse(graph: Graph) -> list[Group]:
-    """The kernels, in an order in which they can run."""
+def fuse(graph: Graph, loops: Loops) -> tuple[list[Group], tuple[Repeat, ...]]:
+    """The kernels, in an order in which they can run, and the runs of them that repeat."""
     fuser = _Fuser(find_roots(graph))
-    for value in graph.values:
-        if value in fuser.roots:
-            fuser.place(value)
+    repeats = fuser.place_body(loops, None)
     groups = list(fuser.order)
-    wanted = {*graph.outputs, *(read.value for group in groups for read in group.reads)}
+    wanted = {
+        *graph.outputs,
+        *loops.shares,
+        *(read.value for group in groups for read in group.reads),
+    }
     for group in groups:
         group.stores = [member for member in group.members if member in wanted]
-    return groups
+    return groups, repeats
 
 
 class _Fuser:
@@ -38,8 +42,24 @@ class _Fuser:
         self.roots = roots
         self.order: dict[Group, int] = {}
         self._home: dict[Value, Group] = {}
+        self._first_open = 0
+        """Earlier kernels lie across the start or end of a loop, and take no more members."""
 
-    def place(self, root: Value) -> None:
+    def place_body(self, loops: Loops, loop: Value | None) -> tuple[Repeat, ...]:
+        repeats = []
+        for value in loops.bodies[loop]:
+            if isinstance(value.op, ir.Loop):
+                start = self._first_open = len(self.order)
+                inner = self.place_body(loops, value)
+                stop = self._first_open = len(self.order)
+                repeats.append(
+                    Repeat(value.op.counter.name, value.op.count, range(start, stop), inner)
+                )
+            elif value in self.roots:
+                self._place(value)
+        return tuple(repeats)
+
+    def _place(self, root: Value) -> None:
         shape = subject(root).shape
         own = Group(root, tuple(dims.index(f"x{axis}", n) for axis, n in enumerate(shape)))
         if not own.is_template:
@@ -53,6 +73,8 @@ class _Fuser:
 
     def _join(self, group: Group, root: Value) -> str | None:
         """Add `root` to `group`, or say why not."""
+        if self.order[group] < self._first_open:
+            return "a loop starts or ends after the kernel that feeds it"
         if len(group.members) == _MOST_MEMBERS:
             return "the kernel that feeds it is full"
         if is_row_reduction(root) and group.is_template:

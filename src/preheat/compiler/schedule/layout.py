@@ -15,6 +15,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.schedule.estimate import typical, typical_sizes
 from preheat.compiler.schedule.group import Group, Read, extent, operand_reads
+from preheat.compiler.schedule.loops import Share
 from preheat.compiler.schedule.roots import tile_source
 from preheat.dims import Dim, Shape
 
@@ -23,11 +24,14 @@ Order: TypeAlias = tuple[int, ...]
 
 
 class Layout:
-    def __init__(self, graph: Graph, groups: Sequence[Group]) -> None:
+    def __init__(
+        self, graph: Graph, groups: Sequence[Group], shares: Mapping[Value, Share]
+    ) -> None:
+        self._shares = shares
         wishes = _product_wishes(groups)
         self._orders = {x: order for x, order in wishes.items() if isinstance(x.op, ir.Constant)}
         self._loops: dict[Group, Shape] = {}
-        required = {output: tuple(range(output.rank)) for output in graph.outputs}
+        required = {x: tuple(range(x.rank)) for x in (*graph.outputs, *shares)}
         for group in groups:
             loops = self._loops[group] = self._choose_loops(group, wishes | required)
             for value in group.stores:
@@ -44,7 +48,9 @@ class Layout:
         return self._orders.get(value, tuple(range(value.rank)))
 
     def offset(self, value: Value, position: Shape) -> Dim:
-        return _offset(value, position, self.order(value))
+        share = self._shares.get(value)
+        start = 0 if share is None else share.part * share.owner.size
+        return start + _offset(value, position, self.order(value))
 
     def _choose_loops(self, group: Group, wishes: Mapping[Value, Order]) -> Shape:
         loops = tuple(loop for loop in group.loops if loop != 0)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.schedule.estimate import typical
 from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.loops import Share
 from preheat.dims import Dim
+from preheat.plan import Repeat
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,23 @@ class Scratch:
     """The bytes that each occupant of a slot needs."""
 
 
-def plan_scratch(graph: Graph, groups: Sequence[Group]) -> Scratch:
-    last_reader = {read.value: group for group in groups for read in group.reads}
+def plan_scratch(
+    graph: Graph, groups: Sequence[Group], repeats: Sequence[Repeat], shares: Mapping[Value, Share]
+) -> Scratch:
+    born: list[list[Value]] = [[] for _ in groups]
+    dying: list[list[Value]] = [[] for _ in groups]
+    for value, life in _lives(groups, repeats, shares).items():
+        if value not in graph.outputs:
+            born[life[0]].append(value)
+            dying[life[-1]].append(value)
+
     slot_of: dict[Value, int] = {}
     needs: list[dict[Dim, int]] = []
     free: list[int] = []
-    for group in groups:
-        for value in (x for x in group.stores if x not in graph.outputs):
-            need = value.size * value.dtype.itemsize
+    for starting, finished in zip(born, dying, strict=True):
+        for value in starting:
+            parts = shares[value].parts if value in shares else 1
+            need = parts * value.size * value.dtype.itemsize
             estimate = typical(need)
             # Of equal fits, the slot freed last is the likeliest to be in the cache.
             fits = {slot: _misfit(max(needs[slot].values()), estimate) for slot in reversed(free)}
@@ -35,9 +46,33 @@ def plan_scratch(graph: Graph, groups: Sequence[Group]) -> Scratch:
             else:
                 needs.append({})
             needs[slot][need] = estimate
-        finished = dict.fromkeys(x for x, _ in group.reads if last_reader[x] is group)
-        free += [slot_of[value] for value in finished if value in slot_of]
+        free += [slot_of[value] for value in finished]
+    slot_of |= {value: slot_of[share.owner] for value, share in shares.items()}
     return Scratch(slot_of, tuple(tuple(slot) for slot in needs))
+
+
+def _lives(
+    groups: Sequence[Group], repeats: Sequence[Repeat], shares: Mapping[Value, Share]
+) -> dict[Value, range]:
+    """The kernels during which each buffer, named by its owner, must keep its contents."""
+    lives: dict[Value, range] = {}
+    for now, group in enumerate(groups):
+        for value in (*group.stores, *(read.value for read in group.reads)):
+            owner = shares[value].owner if value in shares else value
+            if owner in lives or value in group.stores:
+                lives[owner] = range(lives[owner].start if owner in lives else now, now + 1)
+    for loop in _spans(repeats):
+        for owner, life in lives.items():
+            # What crosses the edge of a loop has to last through all its turns.
+            if (life[0] in loop) != (life[-1] in loop):
+                lives[owner] = range(min(life.start, loop.start), max(life.stop, loop.stop))
+    return lives
+
+
+def _spans(repeats: Sequence[Repeat]) -> Iterator[range]:
+    for repeat in repeats:
+        yield from _spans(repeat.inner)
+        yield repeat.steps
 
 
 def _misfit(capacity: int, need: int) -> tuple[int, int]:

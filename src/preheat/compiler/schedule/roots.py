@@ -9,9 +9,12 @@ from preheat.compiler.schedule.estimate import typical
 
 _DEEPEST_INLINING = 24
 _TOLERATED_REPETITION = 1.5
+_TYPICAL_TURNS = 16
 
 
 def is_stored_already(value: Value) -> bool:
+    if isinstance(value.op, ir.Loop | ir.Carried | ir.Final | ir.Stacked):
+        return True
     return isinstance(value.op, ir.Input | ir.Constant) and ir.uniform(value) is None
 
 
@@ -51,13 +54,16 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
 
     found: set[Value] = set()
     repeats: dict[Value, float] = {}
+    enclosing = ir.enclosing_loops(graph)
     for value in reversed(graph.values):
         repeats[value] = sum(
             _reads_of_each_element(user, value) * (repeats[user] if _is_free(user) else 1)
             for user in graph.users[value]
         )
+        if any(enclosing.get(user) is not enclosing.get(value) for user in graph.users[value]):
+            repeats[value] *= _TYPICAL_TURNS
         costly = value.inputs and value in reads_memory and not _is_free(value)
-        if value in roots:
+        if value in roots or is_stored_already(value):
             repeats[value] = 1
         elif costly and repeats[value] > _TOLERATED_REPETITION:
             found.add(value)

@@ -10,9 +10,12 @@ from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.schedule.fuse import fuse
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.layout import Layout
+from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
 from preheat.compiler.schedule.precision import only_multiplied
+from preheat.compiler.schedule.roots import is_stored_already
 from preheat.dims import Assumptions
+from preheat.plan import Repeat
 
 _LARGEST_32_BIT_TENSOR = 2**31 - 2**20
 """Leaves room for the lanes that hang over the end of the last tile."""
@@ -22,6 +25,7 @@ _LARGEST_32_BIT_TENSOR = 2**31 - 2**20
 class Schedule:
     graph: Graph
     groups: list[Group]
+    repeats: tuple[Repeat, ...]
     layout: Layout
     scratch: Scratch
     use_tf32: bool
@@ -30,16 +34,18 @@ class Schedule:
 
 
 def schedule(graph: Graph, assumptions: Assumptions, *, use_tf32: bool) -> Schedule:
-    graph = _with_own_outputs(graph)
-    groups = fuse(graph)
+    graph = _with_own_outputs(with_own_stores(graph))
+    loops = Loops(graph)
+    groups, repeats = fuse(graph, loops)
     return Schedule(
         graph,
         groups,
-        Layout(graph, groups),
-        plan_scratch(graph, groups),
+        repeats,
+        Layout(graph, groups, loops.shares),
+        plan_scratch(graph, groups, repeats, loops.shares),
         use_tf32,
         only_multiplied(graph, groups) if use_tf32 else set(),
-        wide_offsets=not _offsets_fit_32_bits(graph, assumptions),
+        wide_offsets=not _offsets_fit_32_bits(graph, loops, assumptions),
     )
 
 
@@ -47,14 +53,16 @@ def _with_own_outputs(graph: Graph) -> Graph:
     """Every output needs a kernel to write it, and a buffer that is not another's."""
     outputs: list[Value] = []
     for value in graph.outputs:
-        borrowed = isinstance(value.op, ir.Input | ir.Constant) or value in outputs
+        borrowed = isinstance(value.op, ir.Constant) or is_stored_already(value) or value in outputs
         outputs.append(ir.apply(Op.COPY, value) if borrowed else value)
     return Graph(tuple(outputs))
 
 
-def _offsets_fit_32_bits(graph: Graph, assumptions: Assumptions) -> bool:
+def _offsets_fit_32_bits(graph: Graph, loops: Loops, assumptions: Assumptions) -> bool:
     largest: list[dims.Dim] = []
-    for size in dict.fromkeys(value.size for value in graph.values):
+    shared = (share.parts * share.owner.size for share in loops.shares.values())
+    counts = (x.op.count for x in graph.values if isinstance(x.op, ir.Loop))
+    for size in dict.fromkeys([*(value.size for value in graph.values), *shared, *counts]):
         if not any(dims.proves_at_least(other, size) for other in largest):
             largest = [*(other for other in largest if not dims.proves_at_least(size, other)), size]
     conditions = [dims.at_least(_LARGEST_32_BIT_TENSOR, size) for size in largest]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,17 @@ class Misfit(Exception):
         self.reason, self.sizes = reason, sizes
 
 
+class Irregular(Exception):
+    """Control flow that cannot be part of a plan. The message says why."""
+
+
 class Context:
-    def __init__(self, inputs: Inputs, origin: Origin, output_count: int) -> None:
+    def __init__(
+        self, inputs: Inputs, origin: Origin, output_count: int, counts: dict[dims.Symbol, Dim]
+    ) -> None:
+        self._counts = counts
+        """The trip count of each loop around the node, by its counter."""
+        self._loops = itertools.count()
         self._inputs = inputs
         self._assumptions = inputs.assumptions
         self.origin = origin
@@ -31,12 +41,16 @@ class Context:
 
     def witness(self, size: Dim) -> int:
         """`size` in the example call. It may choose what to assume, but proves nothing."""
-        return self._assumptions.value(size)
+        return self._assumptions.value(dims.substitute(size, dict.fromkeys(self._counts, 0)))
 
     def assume(self, condition: Condition) -> bool:
+        if self.varies(condition.left, condition.right):
+            return self._on_every_turn(condition)
         return self._assumptions.assume(condition)
 
     def specialize(self, size: Dim) -> int:
+        if self.varies(size):
+            raise Irregular("a setting in its body changes from turn to turn")
         return self._inputs.specialize(size)
 
     def squeezes(self, extent: Dim) -> bool:
@@ -45,8 +59,12 @@ class Context:
         return self.assume(dims.equal(extent, 1))
 
     def require(self, condition: Condition, reason: str, *sizes: Dim) -> None:
-        if not self._assumptions.require(condition):
-            raise Misfit(reason, *(sizes or (condition.left, condition.right)))
+        sides = condition.left, condition.right
+        if self.varies(*sides):
+            if not self._on_every_turn(condition):
+                raise Irregular("the sizes in its body do not fit on every turn")
+        elif not self._assumptions.require(condition):
+            raise Misfit(reason, *(sizes or sides))
 
     def unify(self, a: Dim, b: Dim, reason: str) -> Dim:
         """The simpler of two sizes that must be equal."""
@@ -117,11 +135,14 @@ class Context:
         if isinstance(value.op, ir.Constant):
             return value.op.data
         graph = ir.Graph((value,))
+        own = {x.op.counter for x in graph.values if isinstance(x.op, ir.Loop)}
+        symbols = sorted({s for x in graph.values for s in ir.symbols_of(x)} - own, key=str)
+        if self.varies(*(symbol.expr for symbol in symbols)):
+            raise Irregular("a size or setting in its body changes from turn to turn")
         if needed := [x.op.name for x in graph.values if isinstance(x.op, ir.Input)]:
             self._inputs.pin(needed)
-        for part in graph.values:
-            for symbol in sorted(_symbols(part), key=str):
-                self.specialize(symbol.expr)
+        for symbol in symbols:
+            self.specialize(symbol.expr)
         return oracle.run(graph, {}, self._assumptions.witness)[0]
 
     def numbers(self, value: Value) -> list[Any]:
@@ -139,16 +160,51 @@ class Context:
         self.require(dims.equal(value.size, 1), "an operand has {} elements, but must have {}")
         return ir.view(value, (), [0] * value.rank) if value.rank else value
 
+    # Control flow
 
-def _symbols(value: Value) -> set[dims.Symbol]:
-    formulas = list(value.shape)
-    match value.op:
-        case ir.Sizes(entries):
-            formulas += entries
-        case ir.Iota(formula):
-            formulas.append(formula)
-        case ir.Reindex(index, valid):
-            formulas += (*index, *valid)
-    return {
-        v for formula in formulas for v in dims.variables(formula) if isinstance(v, dims.Symbol)
-    }
+    def steering(self, value: Value) -> Dim:
+        """A condition or trip count, which only sizes and switches may decide."""
+        value = self.scalar(value)
+        self._inputs.ranks_may_vary |= not isinstance(value.op, ir.Constant)
+        if (entries := symbolic.entries(value, self.assume)) is not None:
+            return entries[0]
+        parts = ir.Graph((value,)).values
+        if not all(self._inputs.is_switch(x) for x in parts if isinstance(x.op, ir.Input)):
+            raise Irregular("its course depends on data")
+        if any(isinstance(x.op, ir.Input) for x in parts) or not any(map(ir.symbols_of, parts)):
+            return int(self.number(value))
+        raise Irregular("its course follows from sizes in a way that no guard can state")
+
+    def loop(
+        self, count: Dim, initial: Sequence[Value], turn: ir.Turn
+    ) -> tuple[list[Value], list[Value]]:
+        if self.varies(count):
+            raise Irregular("the length of an inner loop changes from turn to turn")
+        counter = ir.counter(f"t{self.origin.position}_{next(self._loops)}", count)
+        self._counts[counter] = count
+        try:
+            return ir.loop(counter, count, initial, turn)
+        finally:
+            del self._counts[counter]
+
+    def varies(self, *sizes: Dim) -> bool:
+        """Whether any of `sizes` mentions the counter of a loop around this node."""
+        return any(counter in dims.variables(size) for counter in self._counts for size in sizes)
+
+    def _on_every_turn(self, condition: Condition) -> bool:
+        """A linear inequality that has one answer on the first and last turns has it on all."""
+        if (answer := condition.decide()) is not None:
+            return answer
+        gap = condition.left - condition.right
+        counter = next((c for c in self._counts if c in dims.variables(gap)), None)
+        if counter is None:
+            return self._assumptions.assume(Condition(gap, condition.relation, 0))
+        slope, first = dims.split_linear(gap, counter)
+        if condition.relation == ">=" and counter not in dims.variables(slope) | dims.variables(
+            first
+        ):
+            last = first + slope * (self._counts[counter] - 1)
+            answers = {self.assume(dims.at_least(end, 0)) for end in (first, last)}
+            if len(answers) == 1:
+                return answers.pop()
+        raise Irregular("its turns differ in more than their data")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from preheat.compiler.frontend.onnx.schemas import definition
 from preheat.errors import InvalidGraph
@@ -36,26 +38,52 @@ def expand(call: NodeProto, function: FunctionProto, name: str, scope: str) -> I
     renamed = dict.fromkeys(["", *function.input], "")
     renamed.update(zip(function.input, call.input, strict=False))
     renamed.update(pair for pair in zip(function.output, call.output, strict=False) if pair[1])
-    for position, node in enumerate(function.node):
-        yield NodeProto(
-            name=f"{name}/{node.name or position}",
-            op_type=node.op_type,
-            domain=node.domain,
-            overload=node.overload,
-            input=[renamed.get(value, scope + value) for value in node.input],
-            output=[renamed.get(value, scope + value) for value in node.output],
-            attribute=_bind_attributes(node, arguments),
+    binder = _Binder(lambda value: renamed.get(value, scope + value), arguments)
+    return binder.nodes(function.node, name)
+
+
+@dataclass(frozen=True)
+class _Binder:
+    """Copies a function's nodes with the caller's names and attributes, subgraphs included."""
+
+    rename: Callable[[str], str]
+    arguments: Mapping[str, AttributeProto]
+
+    def nodes(self, nodes: Iterable[NodeProto], caller: str) -> Iterator[NodeProto]:
+        for position, node in enumerate(nodes):
+            name = f"{caller}/{node.name or position}"
+            yield NodeProto(
+                name=name,
+                op_type=node.op_type,
+                domain=node.domain,
+                overload=node.overload,
+                input=map(self.rename, node.input),
+                output=map(self.rename, node.output),
+                attribute=self._attributes(node, name),
+            )
+
+    def _attributes(self, node: NodeProto, name: str) -> Iterator[AttributeProto]:
+        for attribute in node.attribute:
+            if attribute.ref_attr_name in self.arguments:
+                bound = copy.deepcopy(self.arguments[attribute.ref_attr_name])
+                bound.name = attribute.name
+                yield bound
+            elif attribute.HasField("g"):
+                graph = self._graph(attribute.g, name)
+                yield AttributeProto(name=attribute.name, type=attribute.type, g=graph)
+            elif not attribute.ref_attr_name:
+                yield attribute
+
+    def _graph(self, graph: GraphProto, owner: str) -> GraphProto:
+        bound = GraphProto(
+            node=self.nodes(graph.node, owner),
+            input=graph.input,
+            output=graph.output,
+            initializer=graph.initializer,
+            sparse_initializer=graph.sparse_initializer,
         )
-
-
-def _bind_attributes(
-    node: NodeProto, arguments: Mapping[str, AttributeProto]
-) -> Iterator[AttributeProto]:
-    for attribute in node.attribute:
-        if not attribute.ref_attr_name:
-            yield attribute
-        elif attribute.ref_attr_name in arguments:
-            bound = AttributeProto()
-            bound.CopyFrom(arguments[attribute.ref_attr_name])
-            bound.name = attribute.name
-            yield bound
+        for value in (*bound.input, *bound.output):
+            value.name = self.rename(value.name)
+        for tensor in bound.initializer:
+            tensor.name = self.rename(tensor.name)
+        return bound

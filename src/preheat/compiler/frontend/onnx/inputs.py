@@ -25,8 +25,11 @@ class Inputs:
         interface: Interface,
         feeds: Mapping[str, Array] | None,
         hints: Mapping[str, tuple[int, ...]],
+        *,
+        pin_switches: bool,
     ) -> None:
         self._feeds = feeds
+        self._pin_switches = pin_switches and feeds is not None
         examples = hints if feeds is None else {name: x.shape for name, x in feeds.items()}
         overridden = [x for x in interface.optional_inputs if x.name in examples]
         self._declarations = (*interface.inputs, *overridden)
@@ -83,6 +86,10 @@ class Inputs:
     def specialize(self, size: Dim) -> int:
         self.ranks_may_vary |= not isinstance(size, int)
         return self.assumptions.specialize(size)
+
+    def is_switch(self, given: Value) -> bool:
+        """Whether control flow may pin this input. A lone integer is a setting, and not data."""
+        return self._pin_switches and given.size == 1 and not given.dtype.is_float
 
     def pin(self, names: Sequence[str]) -> NoReturn:
         """Start again with these inputs as constants."""

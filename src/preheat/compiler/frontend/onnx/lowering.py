@@ -2,87 +2,152 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.lowered import Lowered, NeedsExample
-from preheat.compiler.frontend.onnx.context import Context, Misfit
+from preheat.compiler.frontend.onnx.context import Context, Irregular, Misfit
 from preheat.compiler.frontend.onnx.inputs import Inputs
-from preheat.compiler.frontend.onnx.model import Model, Node
+from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.ir import Origin, Value
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array
+
+
+class NeedsHost(NeedsExample):
+    """The host must drive `node`, in all calls that the signature of `so_far` accepts."""
+
+    def __init__(self, node: Node, reason: str, so_far: Lowered) -> None:
+        super().__init__(f"The host drives {node}: {reason}.")
+        self.node, self.so_far = node, so_far
 
 
 def lower(
     model: Model,
     feeds: Mapping[str, Array] | None,
     sizes: Mapping[str, tuple[int, ...]] | None = None,
+    *,
+    pin_switches: bool = True,
 ) -> Lowered:
     """The variant that serves `feeds`, which must already fit the model's declarations.
 
     Without feeds, the shapes that `sizes` does not give are guessed, and whatever fault a real
-    call might avoid raises `NeedsExample`.
+    call might avoid raises `NeedsExample`. With `pin_switches`, an input of one integer that
+    steers control flow is compiled in.
     """
-    inputs = Inputs(model.interface, feeds, sizes or {})
-    graph = None
+    inputs = Inputs(model.interface, feeds, sizes or {}, pin_switches=pin_switches)
     try:
-        while graph is None:
+        while True:
             with suppress(dims.Refined):
-                graph = _lower_graph(model, inputs)
+                return _Attempt(inputs).model(model)
     except errors.InvalidArgument as error:
         if feeds is None:
             raise NeedsExample(f"The guessed sizes do not suit the model. {error}") from None
         raise
-    names = tuple(output.name for output in model.interface.outputs)
-    return Lowered(graph, names, inputs.assumptions, inputs.ranks, inputs.symbols, inputs.pinned)
 
 
-def _lower_graph(model: Model, inputs: Inputs) -> ir.Graph:
-    simplify = simplifier()
-    given = {name: ir.constant(data) for name, data in model.initializers.items()} | inputs.values()
-    values = {name: simplify(value) for name, value in given.items()}
-    for position, node in enumerate(model.nodes):
-        origin = Origin(position, node.op_type, node.name)
-        operands = [values[name] if name else None for name in node.inputs]
-        results = _lower_node(node, origin, operands, inputs)
-        for name, result in zip(node.outputs, results, strict=False):
-            if name:
-                values[name] = simplify(result, [origin])
-    for output in model.interface.outputs:
-        if (dtype := values[output.name].dtype) is not output.dtype:
-            raise errors.InvalidGraph(
-                f"The output {output.name!r} is declared {output.dtype}, but is {dtype}."
-            )
-    return ir.Graph(tuple(values[output.name] for output in model.interface.outputs))
+class _Placed(Exception):
+    """Carries an error that already names its node out through the nodes around that one."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
-def _lower_node(
-    node: Node, origin: Origin, operands: Sequence[Value | None], inputs: Inputs
-) -> Sequence[Value]:
+class _Attempt:
+    """One pass over the nodes, with what is known about the inputs so far."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._simplify = simplifier()
+        self._values: dict[str, Value] = {}
+        self._positions = itertools.count()
+        self._counts: dict[dims.Symbol, dims.Dim] = {}
+
+    def model(self, model: Model) -> Lowered:
+        self._define(_constants(model.initializers) | self._inputs.values())
+        for node in model.nodes:
+            try:
+                self._node(node)
+            except Irregular as reason:
+                raise NeedsHost(node, str(reason), self._lowered(node.reads)) from None
+            except _Placed as placed:
+                raise placed.error from None
+        for output in model.interface.outputs:
+            if (dtype := self._values[output.name].dtype) is not output.dtype:
+                raise errors.InvalidGraph(
+                    f"The output {output.name!r} is declared {output.dtype}, but is {dtype}."
+                )
+        return self._lowered(model.outputs)
+
+    def block(self, block: Block, arguments: Sequence[Value], owner: Origin) -> list[Value]:
+        self._define(_constants(block.initializers))
+        self._define(dict(zip(block.inputs, arguments, strict=True)), owner)
+        for node in block.nodes:
+            self._node(node)
+        return [self._values[name] for name in block.outputs]
+
+    def _lowered(self, names: tuple[str, ...]) -> Lowered:
+        graph, inputs = ir.Graph(tuple(self._values[name] for name in names)), self._inputs
+        return Lowered(
+            graph, names, inputs.assumptions, inputs.ranks, inputs.symbols, inputs.pinned
+        )
+
+    def _define(self, values: Mapping[str, Value], *origins: Origin) -> None:
+        self._values |= {name: self._simplify(x, origins) for name, x in values.items() if name}
+
+    def _node(self, node: Node) -> None:
+        origin = Origin(next(self._positions), node.op_type, node.name)
+        operands = [self._values[name] if name else None for name in node.inputs]
+        try:
+            node.schema.check_types([None if x is None else x.dtype for x in operands])
+        except errors.InvalidGraph as fault:
+            raise _Placed(errors.InvalidGraph(f"Invalid {node}: {fault}.")) from None
+        context = Context(self._inputs, origin, len(node.outputs), self._counts)
+        subgraphs = {name: _Subgraph(self, block, origin) for name, block in node.blocks.items()}
+        try:
+            results = node.lowering(context, operands, {**node.attributes, **subgraphs})
+            if any(node.outputs[len(results) :]):
+                raise errors.NotImplemented(f"output {len(results) + 1} of {node.op_type}")
+        except (Misfit, errors.InvalidGraph, errors.NotImplemented, NeedsExample) as fault:
+            raise _Placed(_place(fault, node, self._inputs)) from None
+        if any(context.varies(*result.shape) for result in results):
+            raise Irregular("a shape in its body changes from turn to turn")
+        self._define(dict(zip(node.outputs, results, strict=False)), origin)
+
+
+@dataclass(frozen=True)
+class _Subgraph:
+    attempt: _Attempt
+    block: Block
+    owner: Origin
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        return self.attempt.block(self.block, arguments, self.owner)
+
+    def scalar_shape(self, position: int) -> tuple[int, ...]:
+        return self.block.scalar_shape(position)
+
+
+def _constants(initializers: Mapping[str, Array]) -> dict[str, Value]:
+    return {name: ir.constant(data) for name, data in initializers.items()}
+
+
+def _place(fault: Exception, node: Node, inputs: Inputs) -> Exception:
     """Lowerings say only what is wrong. This adds where, and decides whose fault it is."""
-    try:
-        node.schema.check_types([None if x is None else x.dtype for x in operands])
-    except errors.InvalidGraph as fault:
-        raise errors.InvalidGraph(f"Invalid {node}: {fault}.") from None
-    try:
-        context = Context(inputs, origin, len(node.outputs))
-        results = node.lowering(context, operands, node.attributes)
-        if any(node.outputs[len(results) :]):
-            raise errors.NotImplemented(f"output {len(results) + 1} of {node.op_type}")
-    except Misfit as misfit:
-        raise _explain(misfit, node, inputs) from None
-    except errors.InvalidGraph as fault:
-        if inputs.ranks_may_vary:
-            raise errors.InvalidArgument(_blame_all(inputs, node, str(fault))) from None
-        raise errors.InvalidGraph(f"Invalid {node}: {fault}.") from None
-    except errors.NotImplemented as feature:
-        raise errors.NotImplemented(f"Not supported: {feature}, in {node}.") from None
-    except NeedsExample as need:
-        raise NeedsExample(f"Cannot compile {node} before the first call: {need}.") from None
-    return results
+    match fault:
+        case Misfit():
+            return _explain(fault, node, inputs)
+        case errors.InvalidGraph() if inputs.ranks_may_vary:
+            return errors.InvalidArgument(_blame_all(inputs, node, str(fault)))
+        case errors.InvalidGraph():
+            return errors.InvalidGraph(f"Invalid {node}: {fault}.")
+        case errors.NotImplemented():
+            return errors.NotImplemented(f"Not supported: {fault}, in {node}.")
+    return NeedsExample(f"Cannot compile {node} before the first call: {fault}.")
 
 
 def _explain(misfit: Misfit, node: Node, inputs: Inputs) -> Exception:

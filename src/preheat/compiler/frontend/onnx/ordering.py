@@ -20,10 +20,10 @@ def sort_nodes(
             raise InvalidGraph(f"No node computes the output {name!r}.")
     sorter: TopologicalSorter[int] = TopologicalSorter()
     for position, node in enumerate(nodes):
-        for name in node.inputs:
-            if name and name not in producers and name not in given:
+        for name in node.reads:
+            if name not in producers and name not in given:
                 raise InvalidGraph(f"Invalid {node}: nothing defines its input {name!r}.")
-        sorter.add(position, *(producers[name] for name in node.inputs if name in producers))
+        sorter.add(position, *(producers[name] for name in node.reads if name in producers))
     try:
         sorter.prepare()
     except CycleError as error:

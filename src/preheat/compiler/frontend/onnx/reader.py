@@ -6,18 +6,21 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from preheat import errors
 from preheat.compiler.frontend.onnx import functions
-from preheat.compiler.frontend.onnx.model import Model, Node
+from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.ordering import sort_nodes
 from preheat.compiler.frontend.onnx.parsing import parse
 from preheat.compiler.frontend.onnx.schemas import definition, find_schema
+from preheat.compiler.frontend.onnx.subgraphs import check_subgraphs
 from preheat.compiler.frontend.onnx.tensors import element_type, read_attribute, read_tensor
+from preheat.dtypes import Array
 from preheat.plan import Declaration, Interface, Metadata
 
 OLDEST_OPSET = 7
@@ -41,19 +44,16 @@ class _Reader:
         self._calls = itertools.count()
         self._nodes: list[Node] = []
         self._unsupported: dict[str, list[str]] = {}
+        self._taken = set(_defined_in(proto.graph))
+        self._renamed: dict[str, str] = {}
+        """The new names of those values in scope whose own were taken by another graph."""
 
     def model(self) -> Model:
         graph = self._proto.graph
         inputs = self._declarations("input", graph.input)
         outputs = self._declarations("output", graph.output)
         self._read_nodes(graph.node, _opsets(self._proto.opset_import), depth=0)
-        initializers = {}
-        for tensor in graph.initializer:
-            with self._reading(f"initializer {tensor.name!r}"):
-                initializers[tensor.name] = read_tensor(tensor, self._path)
-        for sparse in graph.sparse_initializer:
-            with self._reading(f"initializer {sparse.values.name!r}"):
-                raise errors.NotImplemented("sparse tensor")
+        initializers = self._initializers(graph)
         if self._unsupported:
             raise errors.NotImplemented(_list_unsupported(self._unsupported))
 
@@ -66,8 +66,45 @@ class _Reader:
             _metadata(self._proto),
         )
         given = {*initializers, *(x.name for x in inputs)}
-        nodes = sort_nodes(self._nodes, given, [x.name for x in outputs])
-        return Model(interface, initializers, nodes)
+        names = tuple(x.name for x in outputs)
+        return Model(interface, initializers, sort_nodes(self._nodes, given, names), names)
+
+    def _initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
+        initializers = {}
+        for tensor in graph.initializer:
+            with self._reading(f"initializer {tensor.name!r}"):
+                initializers[self._name(tensor.name)] = read_tensor(tensor, self._path)
+        for sparse in graph.sparse_initializer:
+            with self._reading(f"initializer {sparse.values.name!r}"):
+                raise errors.NotImplemented("sparse tensor")
+        return initializers
+
+    def _block(self, graph: onnx.GraphProto, opsets: Mapping[str, int], depth: int) -> Block:
+        around = self._nodes, self._renamed
+        own, suffix = set(_defined_in(graph)), f"\0{next(self._calls)}"
+        self._nodes = []
+        self._renamed = self._renamed | {name: name + suffix for name in own & self._taken}
+        self._taken |= own
+        try:
+            self._read_nodes(graph.node, opsets, depth)
+            initializers = self._initializers(graph)
+            inputs = tuple(
+                x for x in self._names(x.name for x in graph.input) if x not in initializers
+            )
+            outputs = self._names(x.name for x in graph.output)
+            typed = [x for x in (*graph.input, *graph.output) if _has_type(x)]
+            declared = {self._name(x.name): x for x in self._declarations("value", typed)}
+            block = Block(inputs, outputs, initializers, tuple(self._nodes), declared)
+        finally:
+            self._nodes, self._renamed = around
+        given = {*inputs, *initializers, *block.captures}
+        return replace(block, nodes=sort_nodes(block.nodes, given, outputs))
+
+    def _name(self, name: str) -> str:
+        return self._renamed.get(name, name)
+
+    def _names(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(self._name, names))
 
     @contextmanager
     def _reading(self, place: str) -> Iterator[None]:
@@ -77,7 +114,7 @@ class _Reader:
         except errors.NotImplemented as feature:
             self._unsupported.setdefault(str(feature), []).append(place)
         except errors.InvalidGraph as fault:
-            raise errors.InvalidGraph(f"Invalid {place}: {fault}.") from None
+            raise errors.InvalidGraph(f"Invalid {place}: {str(fault).rstrip('.')}.") from None
         except errors.NoSuchFile as fault:
             raise errors.NoSuchFile(f"Cannot load {place}: {fault}.") from None
 
@@ -95,7 +132,7 @@ class _Reader:
             name = node.name or next(filter(None, node.output), "")
             function, body = None, []
             with self._reading(f"node {name!r} ({node.op_type})"):
-                if (function := self._read_node(node, name, opsets)) is not None:
+                if (function := self._read_node(node, name, opsets, depth)) is not None:
                     if depth == _DEEPEST_CALL:
                         raise errors.InvalidGraph("its function calls itself")
                     body = list(functions.expand(node, function, name, f"\0{next(self._calls)}/"))
@@ -103,7 +140,7 @@ class _Reader:
                 self._read_nodes(body, {**opsets, **_opsets(function.opset_import)}, depth + 1)
 
     def _read_node(
-        self, node: onnx.NodeProto, name: str, opsets: Mapping[str, int]
+        self, node: onnx.NodeProto, name: str, opsets: Mapping[str, int], depth: int
     ) -> onnx.FunctionProto | None:
         """Add the node, or return the function that stands for it."""
         if (local := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
@@ -125,12 +162,33 @@ class _Reader:
             return function
         if schema is None or lowering is None:
             raise errors.NotImplemented(f"operator {node.op_type} (opset {opset})")
-        attributes = {a.name: read_attribute(a, self._path) for a in node.attribute}
-        if unknown := attributes.keys() - lowering.parameters:
+        attributes = {
+            a.name: self._block(a.g, opsets, depth)
+            if a.type == a.GRAPH
+            else read_attribute(a, self._path)
+            for a in node.attribute
+        }
+        if unknown := attributes.keys() - lowering.attributes:
             raise errors.NotImplemented(f"attribute {min(unknown)!r} of {node.op_type}")
-        inputs, outputs = _without_trailing_blanks(node.input), tuple(node.output)
+        inputs, outputs = (
+            _without_trailing_blanks(self._names(node.input)),
+            self._names(node.output),
+        )
         self._nodes.append(Node(node.op_type, name, inputs, outputs, attributes, schema, lowering))
+        check_subgraphs(self._nodes[-1])
         return None
+
+
+def _defined_in(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (value.name for value in graph.input)
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (name for node in graph.node for name in node.output if name)
+
+
+def _has_type(value: onnx.ValueInfoProto) -> bool:
+    """A subgraph may leave its inputs and outputs untyped."""
+    kind = value.type.WhichOneof("value")
+    return bool(value.type.tensor_type.elem_type if kind == "tensor_type" else kind)
 
 
 def _is_outdated(op_type: str, opset: int) -> bool:

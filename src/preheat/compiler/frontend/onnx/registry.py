@@ -26,9 +26,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
 
 
 class Lowering:
-    def __init__(self, function: Callable[..., Value | Sequence[Value]]) -> None:
+    def __init__(
+        self, function: Callable[..., Value | Sequence[Value]], attributes: Sequence[str]
+    ) -> None:
         self._function = function
         self.parameters = tuple(inspect.signature(function).parameters)
+        self.attributes = {*self.parameters, *attributes}
 
     def __call__(
         self, context: Context, inputs: Sequence[Value | None], attributes: Mapping[str, object]
@@ -55,9 +58,13 @@ LOWERINGS: dict[str, dict[int, Lowering]] = {}
 """By operator, then by the first opset that the lowering serves."""
 
 
-def lowers(op_type: str, *, since: int = 1) -> Callable[[_Function], _Function]:
+def lowers(
+    op_type: str, *, since: int = 1, attributes: Sequence[str] = ()
+) -> Callable[[_Function], _Function]:
+    """`attributes` names those that the function accepts through `**`."""
+
     def register(function: _Function) -> _Function:
-        LOWERINGS.setdefault(op_type, {})[since] = Lowering(function)
+        LOWERINGS.setdefault(op_type, {})[since] = Lowering(function, attributes)
         return function
 
     return register

@@ -17,7 +17,7 @@ from preheat.errors import InvalidGraph
 class Operand:
     name: str
     is_optional: bool
-    type_variable: str
+    type_variable: str | None
     """Operands that share this must have one type."""
     types: frozenset[DType]
 
@@ -61,6 +61,8 @@ class Schema:
             operand = self.operand(position)
             if dtype not in operand.types:
                 raise InvalidGraph(f"its input {operand.name!r} cannot be {dtype}")
+            if operand.type_variable is None:
+                continue
             if (first := bound.setdefault(operand.type_variable, dtype)) is not dtype:
                 raise InvalidGraph(f"its inputs must share a type, but are {first} and {dtype}")
 
@@ -81,7 +83,7 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         Operand(
             formal.name,
             formal.option == OpSchema.FormalParameterOption.Optional,
-            formal.type_str,
+            formal.type_str if formal.is_homogeneous else None,
             frozenset(dtype for dtype in DType if dtype.onnx_name in formal.types),
         )
         for formal in found.inputs

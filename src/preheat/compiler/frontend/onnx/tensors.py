@@ -52,6 +52,8 @@ def read_attribute(attribute: AttributeProto, model: Path | None) -> object:
             return tuple(attribute.ints)
         case AttributeProto.FLOATS:
             return tuple(attribute.floats)
+        case AttributeProto.STRINGS:
+            return tuple(text.decode(errors="replace") for text in attribute.strings)
         case AttributeProto.TENSOR:
             return read_tensor(attribute.t, model)
     raise errors.NotImplemented(f"attribute {attribute.name!r}")
