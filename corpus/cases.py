@@ -18,7 +18,15 @@ CASES: dict[str, Builder] = {
     "minilm": published.minilm,
     "ppocr-det": published.ppocr_det,
     "ppocr-rec": published.ppocr_rec,
+    "silero-vad": published.silero_vad,
+    "silero-vad-sequence": published.silero_vad_sequence,
+    "basic-pitch": published.basic_pitch,
 }
+
+
+def error_limit(name: str) -> float:
+    """In relative L2. basic-pitch takes the logarithm of a spectrum, which magnifies rounding."""
+    return 1e-3 if name == "basic-pitch" else 1e-4
 
 
 def fetch(name: str) -> Path:

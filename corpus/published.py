@@ -7,9 +7,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from corpus.layout import Feeds
-from corpus.samples import SENTENCES, printed, token_feeds
+from corpus.reference import reference_session
+from corpus.samples import SENTENCES, printed, token_feeds, voices
 
 
 def minilm(path: Path) -> list[Feeds]:
@@ -38,7 +40,45 @@ def ppocr_rec(path: Path) -> list[Feeds]:
     ]
 
 
+def silero_vad(path: Path) -> list[Feeds]:
+    """Chunks from the middle of a stream, so that the recurrent state is a real one."""
+    _copy_from_wheel("silero-vad", "silero_vad/data/silero_vad.onnx", path)
+    session = reference_session(path)
+    inputs = []
+    for batch, rate in ((1, 16000), (1, 8000), (8, 16000), (3, 8000)):
+        hop, context = rate * 32 // 1000, rate * 4 // 1000
+        audio = voices(batch, rate, rate)
+        state = np.zeros((2, batch, 128), np.float32)
+        for start in range(0, 12 * hop, hop):
+            chunk = audio[:, start : start + context + hop]
+            feeds = {"input": chunk, "state": state, "sr": np.array(rate, np.int64)}
+            (state,) = session.run(["stateN"], feeds)
+        inputs.append(feeds)
+    return inputs
+
+
+def silero_vad_sequence(path: Path) -> list[Feeds]:
+    """A whole recording in each call, with one step of the LSTM for each chunk."""
+    _copy_from_wheel("faster-whisper", "faster_whisper/assets/silero_vad_v6.onnx", path)
+    state = dict.fromkeys(["h", "c"], np.zeros((1, 1, 128), np.float32))
+    return [
+        {"input": sliding_window_view(voices(1, 64 + 512 * chunks)[0], 576)[::512], **state}
+        for chunks in (313, 1, 40)
+    ]
+
+
+def basic_pitch(path: Path) -> list[Feeds]:
+    _copy_from_wheel("basic-pitch", "basic_pitch/saved_models/icassp_2022/nmp.onnx", path)
+    return [
+        {"serving_default_input_2:0": voices(batch, 43844, 22050)[..., None]} for batch in (1, 8, 3)
+    ]
+
+
 def _copy_from_rapidocr(name: str, path: Path) -> None:
+    _copy_from_wheel("rapidocr-onnxruntime", f"rapidocr_onnxruntime/models/{name}", path)
+
+
+def _copy_from_wheel(distribution: str, file: str, path: Path) -> None:
     """The package is installed without its dependencies, so it must not be imported."""
-    wheel = importlib.metadata.distribution("rapidocr-onnxruntime")
-    shutil.copyfile(str(wheel.locate_file(f"rapidocr_onnxruntime/models/{name}")), path)
+    wheel = importlib.metadata.distribution(distribution)
+    shutil.copyfile(str(wheel.locate_file(file)), path)

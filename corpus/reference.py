@@ -5,19 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from corpus.layout import Array, Feeds
 
 
-def reference_outputs(model: Path, inputs: Iterable[Feeds], threads: int = 2) -> list[list[Array]]:
+def reference_session(model: Path, threads: int = 2) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def reference_outputs(model: Path, inputs: Iterable[Feeds], threads: int = 2) -> list[list[Array]]:
+    session = reference_session(model, threads)
     return [session.run(None, feeds) for feeds in inputs]
 
 

@@ -1,10 +1,11 @@
 """Real models: their results through the CPU provider, and the shape of their CUDA plans."""
 
+from collections import defaultdict
 from itertools import pairwise
 
 import pytest
 
-from corpus.cases import CASES, fetch
+from corpus.cases import CASES, error_limit, fetch
 from corpus.layout import MODEL, read_inputs
 from corpus.reference import reference_outputs, worst_error
 from preheat import InferenceSession
@@ -35,21 +36,31 @@ def case(request):
         pytest.skip(f"the corpus is not built, and a tool is missing (docs/testing.md): {missing}")
 
 
+def by_sample_rate(inputs):
+    """silero-vad holds a network for each rate, so each may have a variant of its own."""
+    groups = defaultdict(list)
+    for feeds in inputs:
+        groups[int(feeds.get("sr", 0))].append(feeds)
+    return list(groups.values())
+
+
 def test_one_variant_matches_onnxruntime_on_every_input(case):
     inputs = read_inputs(case)
     expected = reference_outputs(case / MODEL, inputs)
     session = InferenceSession(case / MODEL, providers=["CPUExecutionProvider"])
     for feeds, outputs in zip(inputs, expected, strict=True):
-        assert worst_error(session.run(None, feeds), outputs) < 1e-4
-    assert len(session._engine.variants) == 1
+        assert worst_error(session.run(None, feeds), outputs) < error_limit(case.name)
+    assert len(session._engine.variants) <= len(by_sample_rate(inputs))
 
 
 def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
-    lowered = lower(read_model(case / MODEL), None)
-    plan = pipeline.plan_for_cuda(lowered, GpuTarget.named("sm_90"), CompileOptions())
-    for feeds in read_inputs(case):
-        assert plan.signature.bind(feeds) is not None
-    attention = [number for number, step in enumerate(plan.steps) if step.kind == "attention"]
-    assert len(attention) == ATTENTION_LAYERS.get(case.name, 0)
-    if case.name in BERTS:
-        assert max(later - earlier for earlier, later in pairwise(attention)) <= 7
+    model, groups = read_model(case / MODEL), by_sample_rate(read_inputs(case))
+    for inputs in groups:
+        lowered = lower(model, inputs[0] if len(groups) > 1 else None)
+        plan = pipeline.plan_for_cuda(lowered, GpuTarget.named("sm_90"), CompileOptions())
+        for feeds in inputs:
+            assert plan.signature.bind(feeds) is not None
+        attention = [number for number, step in enumerate(plan.steps) if step.kind == "attention"]
+        assert len(attention) == ATTENTION_LAYERS.get(case.name, 0)
+        if case.name in BERTS:
+            assert max(later - earlier for earlier, later in pairwise(attention)) <= 7
