@@ -13,11 +13,15 @@ from preheat.cli.arguments import InputsOption, ModelArgument, ShapeOption
 from preheat.cli.display import format_bytes, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.compiler import pipeline
-from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler import ir, pipeline
+from preheat.compiler.frontend.onnx import Lowered, NeedsHost, lower, read_model
+from preheat.compiler.ir import oracle
+from preheat.dtypes import Array
+from preheat.engine.backends import Variant
+from preheat.engine.engine import Engine
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
-from preheat.plan import GpuTarget, Plan, Signature, Step, Tensor
+from preheat.plan import GpuTarget, Plan, Repeat, Signature, Step, Tensor
 from preheat.runtime import cuda
 
 _DEFAULT_TARGET = "sm_90"
@@ -36,10 +40,40 @@ def explain(
     chosen = GpuTarget.named(target) if target else _local_target()
     parsed = read_model(locate(model))
     feeds = choose_inputs(parsed, inputs, shape)
-    plan = pipeline.plan_for_cuda(lower(parsed, feeds), chosen, CompileOptions())
-    sizes = plan.signature.bind(feeds)
-    assert sizes is not None, "a plan serves the call that it was compiled for"
+    try:
+        plan = pipeline.plan_for_cuda(lower(parsed, feeds), chosen, CompileOptions())
+    except NeedsHost as need:
+        say(f"{need} These inputs reach the segments below.", "yellow")
+        rehearsal = _Rehearsal(chosen)
+        Engine(parsed, rehearsal).run(feeds)
+        for number, (plan, first_sizes) in enumerate(rehearsal.reached.values(), 1):
+            say()
+            say(f"Segment {number}", "bold underline")
+            _show_plan(plan, first_sizes)
+    else:
+        sizes = plan.signature.bind(feeds)
+        assert sizes is not None, "a plan serves the call that it was compiled for"
+        _show_plan(plan, sizes)
 
+
+class _Rehearsal:
+    """A back end that plans each segment, and runs it in NumPy to learn which comes next."""
+
+    def __init__(self, target: GpuTarget) -> None:
+        self._target = target
+        self.reached: dict[ir.Graph, tuple[Plan, Mapping[str, int]]] = {}
+
+    def compile(self, lowered: Lowered) -> Variant:
+        plan = pipeline.plan_for_cuda(lowered, self._target, CompileOptions())
+
+        def run(feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
+            self.reached.setdefault(lowered.graph, (plan, sizes))
+            return oracle.run(lowered.graph, feeds, sizes)
+
+        return Variant(plan.signature, run)
+
+
+def _show_plan(plan: Plan, sizes: Mapping[str, int]) -> None:
     for number, step in enumerate(plan.steps, 1):
         _show_step(number, step, sizes)
     _show_totals(plan)
@@ -73,6 +107,14 @@ def _show_totals(plan: Plan) -> None:
     say(f"Plan for {plan.target}", "bold")
     say(f"  steps: {len(plan.steps)} ({', '.join(f'{n} {k}' for k, n in kinds.most_common())})")
     say(f"  distinct kernels: {len(plan.kernels)}")
+    _show_repeats(plan.repeats, "  ")
+
+
+def _show_repeats(repeats: Sequence[Repeat], indent: str) -> None:
+    for repeat in repeats:
+        first, last = repeat.steps.start + 1, repeat.steps.stop
+        say(f"{indent}steps {first} to {last} run {repeat.count} times")
+        _show_repeats(repeat.inner, indent + "  ")
 
 
 def _show_guards(signature: Signature, sizes: Mapping[str, int]) -> None:

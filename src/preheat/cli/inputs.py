@@ -10,7 +10,7 @@ import numpy as np
 from preheat import dims
 from preheat.cli.archives import read_arrays
 from preheat.cli.arguments import parse_shapes
-from preheat.compiler.frontend.onnx import Lowered, Model, NeedsExample, lower
+from preheat.compiler.frontend.onnx import Lowered, Model, NeedsExample, NeedsHost, lower
 from preheat.compiler.ir import Value, primitives
 from preheat.dtypes import Array
 from preheat.engine.feeds import check_names, check_shape, conform
@@ -36,6 +36,8 @@ def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Array]:
         check_shape(declared[name], shape)
     try:
         lowered = lower(model, None, shapes)
+    except NeedsHost as need:
+        lowered = need.so_far
     except NeedsExample as reason:
         raise InvalidArgument(
             "Cannot make up inputs for this model. Give --inputs, or other sizes with --shape. "
