@@ -26,6 +26,7 @@ class FakeDriver:
         self.capacity = capacity
         self.memory = {}
         self.handles = set()
+        self.allocations = 0
         self.launches = 0
         self.captures = 0
         self.replays = 0
@@ -36,6 +37,7 @@ class FakeDriver:
     def allocate(self, size):
         if size + sum(block.size for block in list(self.memory.values())) > self.capacity:
             raise RuntimeException("The fake device is out of memory.")
+        self.allocations += 1
         return self.allocate_pinned(size).ctypes.data
 
     def allocate_pinned(self, size):

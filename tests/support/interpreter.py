@@ -1,7 +1,8 @@
 """Runs generated kernels in Triton's interpreter, on raw host addresses.
 
 The interpreter expects PyTorch tensors, has no libdevice and no launch overlap, gets bfloat16
-wrong, and multiplies TF32 in full precision. This module mends each of those.
+wrong, multiplies TF32 in full precision, and forgets that a comparison is boolean when it repeats
+one. It also rounds every product, where a GPU fuses it with a sum. This module mends each of those.
 """
 
 import math
@@ -54,6 +55,31 @@ def _cast(source, to, *_rounding):
     return Handle(_numbers(source).astype(interpreter._get_np_dtype(to)), to.scalar)
 
 
+def _splat(kind, scalar):
+    return Handle(np.full(kind.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+
+def _assembly(text, _constraints, operands, *_):
+    assert text.startswith("sub.rn."), f"no definition of {text}"
+    return _tensor(operands[0].handle.data - operands[1].handle.data, operands[0])
+
+
+def _multiply(a, b):
+    product = Handle(a.data * b.data, a.dtype.scalar)
+    product.unrounded = a.data.astype(np.float64) * b.data
+    return product
+
+
+def _fused(combine):
+    def call(a, b):
+        # Only one of two products can go into a fused multiply-add.
+        left = getattr(a, "unrounded", a.data)
+        right = getattr(b, "unrounded", b.data) if left is a.data else b.data
+        return Handle(combine(left, right).astype(a.data.dtype), a.dtype.scalar)
+
+    return call
+
+
 def _dot(a, b, total, precision, *_):
     left, right = (np.ascontiguousarray(_numbers(x), np.float32) for x in (a, b))
     if a.dtype.scalar == tl.float32 and "TF32" in str(precision):
@@ -71,7 +97,7 @@ def _fold(block, axis, combine):
 
     while len(data) > 1:
         data = combine(*map(tensor, np.split(data, 2))).handle.data
-    return tensor(data[0])
+    return tensor(data[0]) if data.ndim > 1 else tl.tensor(Handle(data, block.dtype), block.dtype)
 
 
 def _sum(block, axis):
@@ -114,6 +140,10 @@ def run(kernel, blocks, arguments, check_access):
             cast_impl=_cast,
             create_fp_to_fp=_cast,
             create_dot=_dot,
+            create_fmul=_multiply,
+            create_fadd=_fused(np.add),
+            create_fsub=_fused(np.subtract),
+            create_splat=_splat,
             get_bf16=lambda value: _cast(BUILDER.get_fp32(value), tl.bfloat16),
             create_masked_load=checked(BUILDER.create_masked_load, 0, is_store=False),
             create_masked_store=checked(BUILDER.create_masked_store, 1, is_store=True),
@@ -121,6 +151,7 @@ def run(kernel, blocks, arguments, check_access):
         )
         mended_language = mock.patch.multiple(
             tl,
+            inline_asm_elementwise=_assembly,
             reduce=_fold,
             sum=_sum,
             max=_max,

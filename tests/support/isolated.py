@@ -5,6 +5,7 @@ fake driver nor compute-sanitizer would object.
 """
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,6 +30,14 @@ def run_every_size_class(model, calls, use_tf32=False):
             yield feeds, _run(driver, plan, functions, feeds, size_class)
     for function in functions.values():
         driver.unload(function)
+
+
+def _in_size_class(plan, size_class):
+    steps = [
+        replace(step, launches=step.launches[: size_class + 1][-1:], limits=())
+        for step in plan.steps
+    ]
+    return replace(plan, steps=tuple(steps))
 
 
 def _run(driver, plan, functions, feeds, size_class):
@@ -63,12 +72,9 @@ def _run(driver, plan, functions, feeds, size_class):
             return address
 
         addresses = {space: list(map(upload, arrays)) for space, arrays in contents.items()}
-        for step in plan.steps:
-            launch = step.launches[min(size_class, len(step.launches) - 1)]
-            arguments = [addresses[buffer.space][buffer.number] for buffer in launch.buffers]
-            arguments += [dims.evaluate(size, sizes) for size in launch.sizes]
-            if blocks := dims.evaluate(launch.blocks, sizes):
-                driver.launch(functions[launch.kernel], blocks, arguments, stream, False)
+        for call in _in_size_class(plan, size_class).calls(sizes):
+            pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
+            driver.launch(functions[call.kernel], call.blocks, pointers + call.sizes, stream, False)
         for space in (Space.OUTPUT, Space.FAULT):
             for array, address in zip(contents[space], addresses[space], strict=True):
                 if array.nbytes:

@@ -11,13 +11,13 @@ from preheat.compiler.codegen.template import SizeClasses, covering_width, reach
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.dims import Dim
+from preheat.dims import Dim, Index
 
 # The peak is subtracted before the change to base 2: a mask of -3.4e38 would overflow otherwise.
 _UPDATE = """\
 new_peak = tl.maximum(peak, tl.max({scores}, 1)[:, None])
 shift = tl.where(new_peak == float('-inf'), 0.0, new_peak)
-weights = tl.exp2(({scores} - shift) * {log2e})
+weights = tl.exp2(subtract({scores}, shift) * {log2e})
 decay = tl.exp2((peak - shift) * {log2e})
 mass = mass * decay + tl.sum(weights, 1)[:, None]
 total = tl.dot(weights.to({values}.dtype), {values}, total * decay, '{precision}')
@@ -104,9 +104,24 @@ class Attention(TritonTemplate):
         # A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does.
         result = "total * (1 / mass)"
         if anchor.op.nan_to_zero:
-            result = f"tl.where(mass > 0, {result}, 0.0)"
+            unweighted = self._times_zero(fused, outer, value_width)
+            result = f"tl.where(mass > 0, {result}, tl.where(mass == 0, total, {unweighted}))"
         elif not dims.proves_at_least(keys, 1):
             result = f"tl.where({source.formula(keys)} > 0, {result}, 0.0)"
         fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
         fused.finish()
         return dims.product(counts)
+
+    def _times_zero(self, fused: TritonFused, outer: Index, width: int) -> str:
+        """The result for a row whose NaN weights become zeros: NaN where a value is not finite.
+
+        Such rows are rare, so they pay for a second pass and the main loop pays nothing.
+        """
+        source, v = fused.source, self.group.anchor.inputs[2]
+        *batch, _, channel = self.group.loops
+        source.line(f"unweighted = tl.zeros((1, {width}), tl.float32)")
+        spoiled = "tl.sum(tl.sum((mass != mass).to(tl.int32), 1), 0) > 0"
+        with source.loop("key", v.shape[-2], needed=spoiled) as key:
+            row = fused.tile(v, (*batch, key, channel), [outer])
+            source.line(f"unweighted += {row}.to(tl.float32) * 0")
+        return "unweighted"

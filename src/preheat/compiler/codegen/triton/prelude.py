@@ -27,7 +27,7 @@ def guarded_divide(a, b):
 def integer_power(base, exponent):
     base, exponent = tl.broadcast(base, exponent)
     result = tl.where((exponent < 0) & (base != 1) & (base + 1 != 0), 0, 1).to(base.dtype)
-    for bit in tl.static_range(base.dtype.int_bitwidth):
+    for bit in range(base.dtype.int_bitwidth):
         result = tl.where((exponent >> bit) & 1 != 0, result * base, result)
         base *= base
     return result
@@ -43,7 +43,17 @@ def rough_erf(x):
     "round_to_tf32": """
 def round_to_tf32(x):
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    # Beyond this, rounding up would give infinity. NaN fails the test too.
+    return tl.where(tl.abs(x) < 3.4e38, bits.to(tl.float32, bitcast=True), x)
+""",
+    "subtract": """
+def subtract(a, b):
+    # A plain a - b fuses with a product in a. Then x - max(x) is that product's rounding error,
+    # not zero, and for a large x its exponential overflows.
+    a, b = tl.broadcast(a, b)
+    text: tl.constexpr = "sub.rn.f64 $0,$1,$2;" if a.dtype.is_fp64() else "sub.rn.f32 $0,$1,$2;"
+    registers: tl.constexpr = "=d,d,d" if a.dtype.is_fp64() else "=f,f,f"
+    return tl.inline_asm_elementwise(text, registers, [a, b], a.dtype, True, 1)
 """,
     "fold_max": """
 def fold_max(a, b):

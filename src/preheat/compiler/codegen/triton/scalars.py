@@ -40,6 +40,7 @@ _FLOAT64 = {
     **_ANY_TYPE,
     **{op: f"libdevice.{op.name.lower()}({{0}})" for op in _LIBRARY},
     Op.NEG: "{0} * -1",  # Triton's -x is 0 - x, which loses the sign of zero.
+    Op.SUB: "subtract({0}, {1})",
     Op.DIV: "{0} / {1}",
     Op.RECIPROCAL: "1 / {0}",
     Op.REM: "libdevice.fmod(*tl.broadcast({0}, {1}))",

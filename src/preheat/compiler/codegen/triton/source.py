@@ -73,12 +73,16 @@ class Source:
         return next((scope.known[key] for scope in self._scopes if key in scope.known), None)
 
     @contextmanager
-    def loop(self, name: str, count: Dim) -> Iterator[Dim]:
-        """Repeat the statements added inside. Yields the counter."""
+    def loop(self, name: str, count: Dim, needed: str | None = None) -> Iterator[Dim]:
+        """Repeat the statements added inside. Yields the counter.
+
+        Where the scalar `needed` is false, the loop may be skipped.
+        """
         if count == 1:
             yield 0
             return
-        header = f"for {name} in range({self.formula(count)}):"
+        turns = self.formula(count).code
+        header = f"for {name} in range({f'tl.where({needed}, {turns}, 0)' if needed else turns}):"
         self._scopes.append(_Scope())
         yield self._declare(Index(name, count)).expr
         body = self._scopes.pop().lines

@@ -1,0 +1,193 @@
+"""What shares a kernel, what is stored and where. All of it is counted, and none of it timed."""
+
+import numpy as np
+import onnx
+import pytest
+
+from preheat.plan import Space
+from tests.support.layers import LAYERS
+from tests.support.models import (
+    assert_close,
+    noise,
+    parse_model,
+    plan_for,
+    random_feeds,
+    reference,
+    run,
+)
+
+CONSTANTS = {
+    **{name: noise(32, 32, scale=0.2, seed=n) for n, name in enumerate(["w", "wk", "wv"])},
+    "b": noise(32),
+    "last": [-1],
+    "first": [0],
+    "heads": [0, 4, 8],
+}
+
+# The kernels that each needs, and its body.
+CASES = {
+    "elementwise chain": ("pointwise", "a = Add(x, b)  g = Gelu(a)  y = Mul(g, x)"),
+    "views": ("pointwise", "r = Reshape(x, heads)  t = Transpose(r)  f = Flatten(t)  y = Exp(f)"),
+    "concat": ("pointwise", "e = Exp(x)  c = Concat<axis=1>(e, x)  y = Relu(c)"),
+    "softmax": ("reduction", "a = Add(x, b)  y = Softmax(a)"),
+    "norm": ("reduction", "a = Add(x, x)  n = LayerNormalization(a, b, b)  y = Gelu(n)"),
+    "norm in pieces": (
+        "reduction",
+        """mean = ReduceMean(x, last)  d = Sub(x, mean)  s = Mul(d, d)  var = ReduceMean(s, last)
+        root = Sqrt(var)  y = Div(d, root)""",
+    ),
+    "epilogue": ("matmul", "p = MatMul(x, w)  s = Add(p, b)  g = Gelu(s)  y = Add(g, x)"),
+    "head split": (
+        "matmul",
+        "p = MatMul(x, w)  h = Reshape(p, heads)  t = Transpose(h)  y = Flatten(t)",
+    ),
+    "transposed operand": ("matmul", "t = Transpose(x)  y = MatMul(w, t)"),
+    "computed operand": ("pointwise matmul", "e = Tanh(x)  y = MatMul(e, w)"),
+    "norm after product": ("matmul reduction", "p = MatMul(x, w)  y = Softmax(p)"),
+    "two directions": ("reduction reduction", "s = Softmax(x)  y = ReduceSum(s, first)"),
+    "sibling products": (
+        "matmul attention",
+        """p = MatMul(x, w)  q = Add(p, b)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        kt = Transpose(k)  qk = MatMul(q, kt)  a = Softmax(qk)  y = MatMul(a, v)""",
+    ),
+    "siblings with epilogues": (
+        "matmul matmul",
+        "p = MatMul(x, w)  gate = Sigmoid(p)  up = MatMul(x, wk)  y = Mul(gate, up)",
+    ),
+}
+
+
+def model_of(body):
+    return parse_model(f"f (float[n, 32] x) => (float[?, ?] y) {{ {body} }}", CONSTANTS)
+
+
+def kinds(plan):
+    return [step.kind for step in plan.steps]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_count(name):
+    expected, body = CASES[name]
+    plan = plan_for(model_of(body))
+    assert kinds(plan) == expected.split()
+    assert bool(plan.slots) == (len(plan.steps) > 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fused_kernels_match_onnx_runtime(provider, name):
+    model = model_of(CASES[name][1])
+    feeds = random_feeds(model, n=19)
+    assert_close(run(model, feeds, provider), reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (CASES["norm after product"][1], "works in tiles"),
+        (CASES["two directions"][1], "splits among blocks"),
+        ("p = MatMul(x, w)  r = Concat<axis=0>(p, p)  y = Exp(r)", "other lanes"),
+    ],
+)
+def test_refusal_says_why(body, reason):
+    first, second = plan_for(model_of(body)).steps
+    assert first.refusals == ()
+    assert reason in second.refusals[0]
+
+
+def test_one_kernel_writes_several_outputs():
+    (step,) = plan_for(LAYERS["pointwise"].model()).steps
+    assert sum(buffer.space is Space.OUTPUT for buffer in step.launches[0].buffers) == 2
+
+
+def stack(layers):
+    body = "".join(
+        f"""p{i} = MatMul(x{i}, w{i})  g{i} = Gelu(p{i})  s{i} = Add(g{i}, x{i})
+        x{i + 1} = LayerNormalization(s{i}, gain{i}) """
+        for i in range(layers)
+    )
+    constants = {f"w{i}": noise(96, 96, scale=0.1, seed=i) for i in range(layers)}
+    constants |= {f"gain{i}": noise(96, seed=i) for i in range(layers)}
+    return parse_model(f"f (float[n, 96] x0) => (float[n, 96] x{layers}) {{ {body} }}", constants)
+
+
+def test_twelve_layers_need_no_more_kernels_or_scratch_than_three():
+    few, many = plan_for(stack(3)), plan_for(stack(12))
+    assert kinds(many) == ["matmul", "reduction"] * 12
+    assert set(many.kernels) == set(few.kernels)
+    assert len(many.slots) == len(few.slots) == 2
+
+
+def test_no_kernel_writes_a_slot_that_it_reads():
+    for step in plan_for(stack(12)).steps:
+        buffers = step.launches[0].buffers
+        assert len(set(buffers)) == len(buffers)
+
+
+def test_reused_slots_keep_results_right(provider):
+    model = stack(4)
+    feeds = random_feeds(model, n=5)
+    assert_close(run(model, feeds, provider), reference(model, feeds))
+
+
+def test_convolutions_stay_channels_last_after_one_copy():
+    model = parse_model(
+        """f (float[n, 16, h, w] x) => (float[n, 16, ?, ?] y) {
+            a = Conv<pads=[1, 1, 1, 1]>(x, wide)  r = Relu(a)
+            m = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
+            b = Conv<pads=[1, 1, 1, 1]>(m, wide)  normed = BatchNormalization(b, c, c, c, c)
+            s = Add(normed, m)  d = Conv<group=16>(s, thin)  y = Conv(d, point)
+        }""",
+        {
+            "wide": noise(16, 16, 3, 3),
+            "thin": noise(16, 1, 3, 3),
+            "point": noise(16, 16, 1, 1),
+            "c": np.ones(16, np.float32),
+        },
+    )
+    plan = plan_for(model)
+    assert kinds(plan) == ["pointwise", "convolution"] * 3
+    # A pointwise kernel's summary lists its loops, innermost last.
+    assert all(step.launches[0].summary.split(";")[0].endswith(" x 16") for step in plan.steps[::2])
+
+
+def test_names_from_the_model_never_reach_the_source():
+    model = onnx.load_from_string(LAYERS["embedding"].model())
+    graph, mark = model.graph, "quokka'\n"
+    for node in graph.node:
+        node.name = mark + node.op_type
+        node.input[:], node.output[:] = ([mark + x for x in xs] for xs in (node.input, node.output))
+    for value in (*graph.input, *graph.output, *graph.initializer):
+        value.name = mark + value.name
+    for axis in graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = mark + axis.dim_param
+    renamed = plan_for(model.SerializeToString())
+    assert renamed.kernels == plan_for(LAYERS["embedding"].model()).kernels
+
+
+def test_rounding_to_tf32_leaves_no_bias(cuda):
+    """Dropping the low bits of both operands would shrink every result by 7e-4."""
+    weights = np.abs(noise(256, 64))
+    model = parse_model(
+        "f (float[n, 256] x) => (float[n, 64] y) { a = Abs(x)  y = MatMul(a, w) }", {"w": weights}
+    )
+    feeds = random_feeds(model, n=64)
+    (got,) = run(model, feeds, cuda, use_tf32=True)
+    assert abs(np.mean(got / (np.abs(feeds["x"], dtype=np.float64) @ weights)) - 1) < 3e-5
+
+
+def test_operand_that_is_also_an_output_keeps_all_its_bits(cuda):
+    model = parse_model(
+        "f (float[n, 32] x) => (float[n, 32] a, float[n, 32] y) { a = Abs(x)  y = MatMul(a, w) }",
+        CONSTANTS,
+    )
+    feeds = random_feeds(model, n=4)
+    np.testing.assert_array_equal(run(model, feeds, cuda, use_tf32=True)[0], np.abs(feeds["x"]))
+
+
+def test_rounding_to_tf32_keeps_extreme_values(cuda):
+    model = parse_model(
+        "f (float[n, 1] x) => (float[n, 2] y) { a = Neg(x)  y = MatMul(a, w) }",
+        {"w": np.float32([[0.5, 0.25]])},
+    )
+    x = np.float32([[np.finfo(np.float32).max], [np.inf], [np.nan]])
+    assert_close(run(model, {"x": x}, cuda, use_tf32=True), [-x * np.float32([0.5, 0.25])], 1e-3)

@@ -1,0 +1,135 @@
+"""Kernels through Triton's real compiler, which refuses much that its interpreter runs."""
+
+import re
+
+import pytest
+
+from preheat.compiler import ir, pipeline
+from preheat.compiler.codegen import triton
+from preheat.compiler.codegen.assemble import assemble
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler.ir import Op
+from preheat.compiler.schedule.schedule import schedule
+from preheat.dtypes import DType
+from preheat.errors import Fail
+from preheat.plan import GpuTarget, Kernel
+from tests.support.layers import LAYERS
+from tests.support.models import parse_model, plan_for
+
+pytest.importorskip("triton")
+
+HOPPER = GpuTarget.named("sm_90")
+LOGIC = {Op.AND, Op.OR, Op.XOR, Op.NOT}
+ANY_TYPE = {Op.COPY, Op.WHERE, Op.EQUAL, Op.MAX, Op.MIN}
+ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM, Op.POW, Op.NEG, Op.ABS}
+ORDER = {Op.LESS, Op.LESS_EQUAL}
+BINARY = (LOGIC | ANY_TYPE | ARITHMETIC | ORDER) - {Op.NOT, Op.COPY, Op.WHERE, Op.NEG, Op.ABS}
+
+
+def operations_on(dtype):
+    if dtype.is_float:
+        return set(Op) - LOGIC - {Op.CAST}
+    return ANY_TYPE | LOGIC | (ARITHMETIC | ORDER if dtype.is_integer else set())
+
+
+def everything_on(dtype):
+    """One value that needs each operation, on blocks and on scalars, and each cast and fold."""
+    shape = (2, 8)
+    x, scalar = (ir.Value(ir.Input(f"x{len(s)}"), (), dtype, s) for s in (shape, ()))
+    y = ir.broadcast(scalar, shape)
+    results = [x.cast(other) for other in DType]
+    for op in sorted(operations_on(dtype), key=str):
+        if op in BINARY:
+            results += [ir.apply(op, x, y), ir.apply(op, y, x), ir.apply(op, y, dtype.highest)]
+        elif op is Op.WHERE:
+            results.append(ir.where(x.cast(DType.BOOL), y, dtype.lowest))
+        else:
+            results += [ir.apply(op, x), ir.apply(op, y)]
+    for op in sorted(operations_on(dtype) & {Op.ADD, Op.MUL, Op.MAX, Op.MIN}, key=str):
+        results.append(ir.unreduce(ir.reduce(op, ir.apply(Op.MAX, x, y), [1]), x, [1]))
+    while len(results) > 1:
+        a, b, *rest = (result.cast(DType.FLOAT32) for result in results)
+        results = [*rest, a + b]
+    return results[0].cast(dtype)
+
+
+@pytest.fixture(scope="module")
+def scalar_kernels():
+    lowered = lower(read_model(parse_model("f (float x) => (float y) { y = Neg(x) }")), None)
+    kernels = {}
+    for dtype in DType:
+        graph = ir.Graph((everything_on(dtype),))
+        scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
+        plan = assemble(triton.template_for, scheduled, HOPPER, lowered.signature, ["y"])
+        kernels[dtype] = plan.kernels
+    return kernels
+
+
+def test_every_scalar_operation_cast_and_fold_builds(scalar_kernels):
+    kernels = list(dict.fromkeys(k for some in scalar_kernels.values() for k in some))
+    built = triton.build(kernels, HOPPER)
+    assert all(built[kernel].image.startswith(b"\x7fELF") for kernel in kernels)
+
+
+def attention(kind, depth):
+    return parse_model(
+        f"""attention ({kind}[b, 4, s, {depth}] q, {kind}[b, 4, {depth}, 512] k,
+                       {kind}[b, 4, 512, {depth}] v, {kind}[b, 1, s, 512] bias)
+                   => ({kind}[b, 4, s, {depth}] y) {{
+            qk = MatMul(q, k)  x = Add(qk, bias)  p = Softmax(x)
+            zero = Constant<value={kind} {{0}}>()  bad = IsNaN(p)  safe = Where(bad, zero, p)
+            y = MatMul(safe, v)
+        }}"""
+    )
+
+
+def dense(kind):
+    return parse_model(
+        f"""dense ({kind}[m, 1024] x, {kind}[2048, 1024] w) => ({kind}[m, 2048] y) {{
+            p = Gemm<transB=1>(x, w)  y = Relu(p)
+        }}"""
+    )
+
+
+def largest_kernel(model, target):
+    return plan_for(model, target).steps[-1].launches[-1].kernel
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_90"])
+def test_largest_tiles_fit_and_use_tensor_cores(name):
+    target = GpuTarget.named(name)
+    products = [dense("float"), dense("float16"), LAYERS["conv"].model("bfloat16")]
+    heads = [attention("float16", 128), attention("float", 256)]
+    kernels = [largest_kernel(model, name) for model in (*products, *heads)]
+    built = triton.build(kernels, target)
+    for kernel in kernels:
+        assert built[kernel].shared_bytes <= target.shared_bytes
+        assert re.search(r"mma\.sync|wgmma\.mma_async", built[kernel].ptx), kernel
+    for kernel in kernels[: len(products)]:
+        assert re.search(r"cp\.async\.c[ag]\.shared\.global.*0x10", built[kernel].ptx), kernel
+
+
+def test_free_sizes_keep_accesses_wide():
+    models = [
+        parse_model("f (float[n, 48] x, float[48] b) => (float[n, 48] y) { y = Add(x, b) }"),
+        parse_model("f (float16[n, 768] x) => (float16[n, 768] y) { y = Softmax(x) }"),
+        LAYERS["embedding"].model(),
+    ]
+    for binary in triton.build([largest_kernel(m, "sm_90") for m in models], HOPPER).values():
+        assert re.search(r"ld\.global\S*\.v4\.b32", binary.ptx)
+        assert re.search(r"st\.global\S*\.v4\.b32", binary.ptx)
+
+
+def test_softmax_subtracts_its_peak_from_rounded_products():
+    model = parse_model(
+        "f (float[n, 32] x, float s) => (float[n, 32] y) { t = Mul(x, s)  y = Softmax(t) }"
+    )
+    (binary,) = pipeline.build_kernels(plan_for(model)).values()
+    assert "sub.rn.f32" in binary.ptx
+    assert "fma." not in binary.ptx.partition("ex2.")[0]
+
+
+def test_refused_kernel_raises_with_the_reason():
+    source = "import triton\nimport triton.language as tl\n@triton.jit\ndef odd(): tl.arange(0, 3)"
+    with pytest.raises(Fail, match=r"(?s)odd kernel for sm_90.*power of 2"):
+        triton.build([Kernel("odd", source, ())], HOPPER)
