@@ -40,9 +40,8 @@ class DType(enum.Enum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BFLOAT16:
-            import ml_dtypes
+            import ml_dtypes  # noqa: F401 - teaches NumPy the name
 
-            return np.dtype(ml_dtypes.bfloat16)
         return np.dtype(str(self))
 
     @property

@@ -88,8 +88,8 @@ class Assumptions:
         seen = self.witness[symbol.name]
 
         def verdict(low: int, high: int | None) -> bool | None:
-            narrowed = {symbol: _bounded(symbol.name, low, high)}
-            left, right = (substitute(side, dict(narrowed)) for side in (fact.left, fact.right))
+            narrowed = _bounded(symbol.name, low, high)
+            left, right = (substitute(side, {symbol: narrowed}) for side in (fact.left, fact.right))
             return Condition(left, fact.relation, right).decide()
 
         def fails(size: int) -> bool:

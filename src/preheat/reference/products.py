@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def conv(
     by_group = weights.reshape(groups, filters // groups, depth, *window)
     total = np.zeros((batch, groups, filters // groups, pixels), x.dtype)
     for tap in np.ndindex(*window):
-        picks = [
+        picks: list[Any] = [
             slice(at * dilation, at * dilation + (size - 1) * stride + 1, stride)
             for at, dilation, size, stride in zip(tap, dilations, out_size, strides, strict=True)
         ]

@@ -90,7 +90,7 @@ class NvidiaDriver:
 
     def allocate_pinned(self, size: int) -> Array:
         address = int(_check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.asarray((ctypes.c_uint8 * size).from_address(address))
 
     def free_pinned(self, memory: Array) -> None:
         _check(cu.cuMemFreeHost(memory.ctypes.data))

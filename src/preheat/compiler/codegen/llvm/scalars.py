@@ -94,7 +94,7 @@ _ANY_TYPE: dict[Op, Callable[..., Val]] = {
     Op.LESS_EQUAL: operator.le,
     Op.IS_NAN: lambda x: ~x.equals(x),
 }
-_INTEGER = _ANY_TYPE | {
+_INTEGER: dict[Op, Callable[..., Val]] = _ANY_TYPE | {
     Op.ABS: lambda x: (x < 0).select(-x, x),
     Op.DIV: _divide,
     Op.REM: lambda a, b: b.equals(0).select(b, a - _divide(a, b) * b),
@@ -118,7 +118,7 @@ _FLOAT64: dict[Op, Callable[..., Val]] = {
     Op.CEIL: lambda x: x.intrinsic("ceil"),
     Op.ROUND: lambda x: x.intrinsic("rint"),
 }
-_FLOAT32 = _FLOAT64 | {
+_FLOAT32: dict[Op, Callable[..., Val]] = _FLOAT64 | {
     Op.EXP: functions.exp,
     Op.EXPM1: functions.expm1,
     Op.LOG: functions.log,

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -78,6 +79,7 @@ def _ask(process: subprocess.Popen[str], kernel: Kernel, target: GpuTarget) -> B
     with contextlib.suppress(BrokenPipeError):
         print(json.dumps(asdict(kernel) | {"arch": target.arch}), file=process.stdin, flush=True)
     line = process.stdout.readline()
+    reply: dict[str, Any]
     reply = json.loads(line) if line else {"error": f"it exited with status {process.wait()}"}
     if "error" in reply:
         raise Fail(f"Triton could not build a {kernel.name} kernel for {target}: {reply['error']}")
