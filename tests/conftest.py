@@ -1,5 +1,8 @@
 """One suite for every back end. CUDA cases use a real GPU where there is one."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from preheat.compiler import pipeline
@@ -25,6 +28,23 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {NO_GPU}")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _spare_the_users_cache(tmp_path_factory):
+    """For the fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREHEAT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("PREHEAT_CACHE_SIZE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_dir():
+    """Every test starts with an empty cache."""
+    with tempfile.TemporaryDirectory("-cache") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREHEAT_CACHE_DIR", folder)
+        yield Path(folder)
+
+
 @pytest.fixture
 def fake_driver(monkeypatch):
     """Makes the CUDA provider interpret its kernels on a pretended H100."""
@@ -38,7 +58,7 @@ def fake_driver(monkeypatch):
         return device
 
     monkeypatch.setattr(runtime, "open_device", open_device)
-    monkeypatch.setattr(pipeline, "build_kernels", lambda plan: dict.fromkeys(plan.kernels))
+    monkeypatch.setattr(pipeline, "build_kernels", lambda plan, *_: dict.fromkeys(plan.kernels))
     return device.driver
 
 

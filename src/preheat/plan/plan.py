@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from preheat import dims
 from preheat.dims import Dim, Shape
@@ -94,6 +94,10 @@ class Step:
     """The operator type and name of each ONNX node that this step computes some of."""
     refusals: tuple[str, ...]
     """Why this step did not join an earlier one."""
+    tuning_key: str = ""
+    """What the tuner knows this step's problem by, if there is anything to tune."""
+    tuned: str = ""
+    """The stored result of tuning that this step was built with, if any."""
 
     def launch_for(self, sizes: Mapping[str, int]) -> Launch:
         work = dims.evaluate(self.work, sizes)
@@ -146,6 +150,14 @@ class Plan:
 
     def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
         return [max(dims.evaluate(need, sizes) for need in slot) for slot in self.slots]
+
+
+class Compiled(NamedTuple):
+    """A plan with its machine code: all that a device needs to run it."""
+
+    plan: Plan
+    binaries: Mapping[Kernel, Any]
+    """A `Binary` for each kernel of a GPU's plan, and an object file for each of a CPU's."""
 
 
 class _Prepared(NamedTuple):

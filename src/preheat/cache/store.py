@@ -1,0 +1,176 @@
+"""A folder of checksummed entries, shared by any number of processes.
+
+An entry is its data followed by a checksum of its key and that data. It is written under another
+name and then renamed, so a reader finds all of it or nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple, TypeAlias, get_args
+
+import xxhash
+
+from preheat.cache.digests import Bytes
+from preheat.errors import InvalidArgument
+
+Kind: TypeAlias = Literal["files", "models", "plans", "weights", "kernels", "tuning"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+DEFAULT_CAPACITY = 20 << 30
+CHECKSUM_BYTES = 16
+_NAME = re.compile(r"[0-9a-f]{32}\.(entry|[0-9a-f]{16}\.partial)")
+"""Only files named like this are ever deleted, as the folder may hold others."""
+_ABANDONED_SECONDS = 3600
+_LOCK_SECONDS = 10
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    path: Path
+    size: int
+    used: float
+
+
+class Store:
+    """No method raises for damage, or for a disk that is full or read-only. Keys are digests."""
+
+    def __init__(self, folder: Path, capacity: int = DEFAULT_CAPACITY) -> None:
+        self.folder = folder.absolute()
+        self.capacity = capacity
+
+    @classmethod
+    def open(cls, folder: Path | None = None) -> Store:
+        """In `folder`, or else in `PREHEAT_CACHE_DIR` or the platform's place for caches."""
+        return cls(folder or _default_folder(), _capacity())
+
+    def get(self, kind: Kind, key: str) -> bytes | None:
+        with contextlib.suppress(OSError), self.reader(kind, key) as file:
+            content = file.read()
+            data = content[:-CHECKSUM_BYTES]
+            (state := checksum(key)).update(data)
+            if state.digest() == content[-CHECKSUM_BYTES:]:
+                return data
+        return None
+
+    def reader(self, kind: Kind, key: str) -> BinaryIO:
+        """An entry's file, for a caller who will check it. This alone raises `OSError`."""
+        path = self._path(kind, key)
+        file = path.open("rb")
+        # Entries hold machine code, so another user's are not to be trusted.
+        if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
+            file.close()
+            raise PermissionError(f"{path} belongs to another user")
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return file
+
+    def put(self, kind: Kind, key: str, data: Bytes) -> bool:
+        """Whether the entry could be written."""
+        return memoryview(data).nbytes <= self.capacity and self.put_pieces(kind, key, [data])
+
+    def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
+        if not self.capacity:
+            return False
+        path, state = self._path(kind, key), checksum(key)
+        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+        try:
+            self._make_folder(kind)
+            with open(partial, "xb", opener=_private) as file:
+                for piece in pieces:
+                    state.update(piece)
+                    file.write(piece)
+                file.write(state.digest())
+            partial.replace(path)
+        except OSError:
+            return False
+        finally:
+            _remove(partial)
+        return True
+
+    def keys(self, kind: Kind) -> list[str]:
+        return [entry.path.stem for entry in self.entries(kind) if entry.path.suffix == ".entry"]
+
+    @contextlib.contextmanager
+    def lock(self, kind: Kind) -> Iterator[None]:
+        """For a read, a change and a write. If it cannot be had, a change may be lost."""
+        import filelock
+
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, NotImplementedError):
+                self._make_folder(kind)
+                held.enter_context(filelock.FileLock(self.folder / kind / "lock", _LOCK_SECONDS))
+            yield
+
+    def entries(self, *kinds: Kind) -> Iterator[Entry]:
+        """With those that are half written."""
+        for kind in kinds or KINDS:
+            with contextlib.suppress(OSError), os.scandir(self.folder / kind) as files:
+                for file in files:
+                    if _NAME.fullmatch(file.name):
+                        with contextlib.suppress(OSError):
+                            status = file.stat()
+                            yield Entry(kind, Path(file), status.st_size, status.st_mtime)
+
+    def trim(self) -> None:
+        """Evict down to the capacity, longest unused first. Tuning costs most, so it goes last."""
+        entries = sorted(self.entries(), key=lambda entry: (entry.kind == "tuning", entry.used))
+        excess = sum(entry.size for entry in entries) - self.capacity
+        long_ago = time.time() - _ABANDONED_SECONDS
+        for entry in entries:
+            due = entry.used < long_ago if entry.path.suffix == ".partial" else excess > 0
+            if due and _remove(entry.path):
+                excess -= entry.size
+
+    def clear(self, *kinds: Kind) -> int:
+        """Delete all entries, or those of some kinds, and return the bytes that they held."""
+        return sum(entry.size for entry in list(self.entries(*kinds)) if _remove(entry.path))
+
+    def _path(self, kind: Kind, key: str) -> Path:
+        name = f"{key}.entry"
+        assert _NAME.fullmatch(name), "a key is a digest"
+        return self.folder / kind / name
+
+    def _make_folder(self, kind: Kind) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        (self.folder / kind).mkdir(0o700, exist_ok=True)
+
+
+def checksum(key: str) -> xxhash.xxh3_128:
+    """Feed it an entry's data to get the bytes that should follow."""
+    return xxhash.xxh3_128(key.encode())
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _remove(path: Path) -> bool:
+    try:
+        path.unlink()
+    except OSError:
+        return False
+    return True
+
+
+def _default_folder() -> Path:
+    if named := os.environ.get("PREHEAT_CACHE_DIR"):
+        return Path(os.path.expanduser(named))  # noqa: PTH111 - Path's raises if there is no home
+    import platformdirs
+
+    return platformdirs.user_cache_path("preheat", appauthor=False)
+
+
+def _capacity() -> int:
+    if not (text := os.environ.get("PREHEAT_CACHE_SIZE")):
+        return DEFAULT_CAPACITY
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]?)I?B?", text.strip().upper())):
+        raise InvalidArgument(
+            f"PREHEAT_CACHE_SIZE is {text!r}, which is not a size such as 500M or 20G."
+        )
+    return int(float(match[1]) * (1 << 10 * ["", *"KMGT"].index(match[2])))
