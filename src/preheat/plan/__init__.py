@@ -1,5 +1,6 @@
 """The contract between the compiler and the runtime."""
 
+from preheat.plan.deferred import Deferred
 from preheat.plan.interface import Declaration, Interface, Metadata
 from preheat.plan.plan import (
     Binary,
@@ -25,6 +26,7 @@ __all__ = [
     "Compiled",
     "CpuTarget",
     "Declaration",
+    "Deferred",
     "GpuTarget",
     "Interface",
     "Kernel",

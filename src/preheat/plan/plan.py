@@ -130,7 +130,7 @@ class Plan:
     inputs: tuple[Tensor, ...]
     """The inputs that some kernel reads."""
     outputs: tuple[Tensor, ...]
-    weights: tuple[Array, ...] = field(repr=False)
+    weights: Sequence[Array] = field(repr=False)
     slots: tuple[tuple[Dim, ...], ...]
     """For each scratch slot, the bytes of every value that lives in it at some time."""
     faults: tuple[str, ...]
