@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from preheat import InferenceSession, errors, get_available_providers
-from preheat.compiler import pipeline
+from preheat.engine import CudaBackend
 from preheat.runtime import cuda as cuda_runtime
 from tests.support.models import parse_model
 
@@ -26,13 +26,13 @@ def no_driver(monkeypatch):
 @pytest.fixture
 def tf32_choices(cuda, monkeypatch):
     """Whether each plan was compiled with TF32."""
-    choices, plan_for_cuda = [], pipeline.plan_for_cuda
+    choices, load = [], CudaBackend.load
 
-    def spy(lowered, target, options):
-        choices.append(options.use_tf32)
-        return plan_for_cuda(lowered, target, options)
+    def spy(backend, compiled):
+        choices.append(backend.options.use_tf32)
+        return load(backend, compiled)
 
-    monkeypatch.setattr(pipeline, "plan_for_cuda", spy)
+    monkeypatch.setattr(CudaBackend, "load", spy)
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     return choices
 
@@ -74,8 +74,7 @@ def test_cuda_with_the_cpu_warns_once_with_the_reason(no_driver):
     assert session.get_providers() == [CPU]
 
 
-def test_cuda_cannot_start_without_triton(monkeypatch):
-    monkeypatch.setattr(cuda_runtime, "open_device", lambda ordinal: object())
+def test_cuda_cannot_start_without_triton(fake_driver, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(errors.EPFail, match="Triton is not installed"):
         InferenceSession(NEGATE, providers=[CUDA])

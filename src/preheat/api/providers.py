@@ -24,7 +24,7 @@ _CALLER = 3
 def get_available_providers() -> list[str]:
     """The providers that can start on this machine, fastest first."""
     try:
-        CudaBackend(0, CompileOptions())
+        CudaBackend(0, CompileOptions()).check_compiler()
     except EPFail:
         return [CPU]
     return [CUDA, CPU]
@@ -42,7 +42,9 @@ def start_provider(
     if next((name for name in requested if name in (CUDA, CPU)), CPU) == CUDA:
         options = read_cuda_options(requested[CUDA])
         try:
-            return CUDA, CudaBackend(options.device_id, options.compile)
+            backend = CudaBackend(options.device_id, options.compile)
+            backend.check_compiler()
+            return CUDA, backend
         except EPFail as reason:
             if CPU not in requested:
                 raise EPFail(f"{CUDA} cannot start. {reason}") from None

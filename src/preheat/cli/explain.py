@@ -45,7 +45,7 @@ def explain(
     except NeedsHost as need:
         say(f"{need} These inputs reach the segments below.", "yellow")
         rehearsal = _Rehearsal(chosen)
-        Engine(parsed, rehearsal).run(feeds)
+        Engine(parsed, rehearsal).run(feeds)  # type: ignore[arg-type]
         for number, (plan, first_sizes) in enumerate(rehearsal.reached.values(), 1):
             say()
             say(f"Segment {number}", "bold underline")

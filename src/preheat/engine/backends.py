@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import importlib.util
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
+from preheat.cache import Store
+from preheat.cache.tuning import TuningTable, fingerprint
 from preheat.dtypes import Array
 from preheat.errors import EPFail
-from preheat.options import CompileOptions
-from preheat.plan import Signature
+from preheat.options import CompileOptions, Effort, TuningOptions
+from preheat.plan import Compiled, GpuTarget, Plan, Signature, Target
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Lowered
@@ -23,46 +26,118 @@ class Variant:
     signature: Signature
     run: Callable[[Mapping[str, Array], Mapping[str, int]], list[Array]]
     """From the feeds and the value of each size symbol, to all outputs in the model's order."""
+    warm_up: Callable[[Mapping[str, int]], None] | None = None
+    """Prepares for calls at these sizes. A variant without it is warmed by running it."""
     last_used: int = 0
 
 
-class Backend(Protocol):
-    def compile(self, lowered: Lowered) -> Variant: ...
+class Backend(ABC):
+    """Compiles for one device, and loads onto it. Only `build` imports the compiler."""
 
+    def __init__(
+        self,
+        target: Target,
+        device_name: str,
+        options: CompileOptions,
+        tuning: TuningOptions | None,
+        store: Store | None,
+    ) -> None:
+        self.target, self.options = target, options
+        self.tuning = tuning or TuningOptions()
+        self.store = store or Store.open()
+        self.table = TuningTable(self.store, str(target), device_name)
 
-class CpuBackend:
-    """Runs generated code on this processor. With `threads` at 0, it uses every core it may."""
+    @property
+    def identity(self) -> str:
+        """All that a plan depends on, apart from the model and the tuning results."""
+        effort = Effort.STORED if self.tuning.effort.uses_results else self.tuning.effort
+        return f"{self.target!r} {self.table.device} {self.options!r} {effort.name}"
 
-    def __init__(self, threads: int) -> None:
-        from preheat.runtime import cpu
+    @property
+    def needs_example(self) -> bool:
+        """Whether building should wait for a real call, whose sizes a search will use."""
+        return self.tuning.effort.searches
 
-        self._target = cpu.host_target()
-        self._threads = threads
+    def is_current(self, plan: Plan) -> bool:
+        """False if tuning results have changed since the plan was built, or a search is due."""
+        effort = self.tuning.effort
+        if effort in (Effort.SEARCH_HERE, Effort.SEARCH_AGAIN):
+            return False
+        for key, tuned in {(step.tuning_key, step.tuned) for step in plan.steps if step.tuning_key}:
+            results = self.table.results(key)
+            is_due = effort.searches and not any(result.complete for result in results)
+            if is_due or fingerprint(results) != tuned:
+                return False
+        return True
+
+    def check_compiler(self) -> None:
+        """Raises `EPFail` if `build` cannot work here."""
+        _check_compiler(self.target)
+
+    def build(self, lowered: Lowered, feeds: Mapping[str, Array] | None) -> Compiled:
+        from preheat.compiler import pipeline
+
+        self.check_compiler()
+        draft = pipeline.draft_for(lowered, self.target, self.options)
+        return pipeline.finish(draft, self.tuning.effort, self.table, self.store)
+
+    @abstractmethod
+    def load(self, compiled: Compiled) -> Variant: ...
 
     def compile(self, lowered: Lowered) -> Variant:
-        from preheat.compiler import pipeline
+        return self.load(self.build(lowered, None))
+
+
+class CpuBackend(Backend):
+    """Runs generated code on this processor. With `threads` at 0, it uses every core it may."""
+
+    def __init__(
+        self, threads: int, tuning: TuningOptions | None = None, store: Store | None = None
+    ) -> None:
         from preheat.runtime import cpu
 
-        plan = pipeline.plan_for_cpu(lowered, self._target)
-        program = cpu.Program(plan, pipeline.build_objects(plan), self._threads)
-        return Variant(plan.signature, program.run)
+        super().__init__(cpu.host_target(), cpu.host_name(), CompileOptions(), tuning, store)
+        self._threads = threads
+
+    def load(self, compiled: Compiled) -> Variant:
+        from preheat.runtime import cpu
+
+        program = cpu.Program(compiled.plan, compiled.binaries, self._threads)
+        return Variant(compiled.plan.signature, program.run, program.warm_up)
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     """Runs generated kernels on one GPU. Creating it raises `EPFail` if that cannot work."""
 
-    def __init__(self, ordinal: int, options: CompileOptions) -> None:
+    def __init__(
+        self,
+        ordinal: int,
+        options: CompileOptions,
+        tuning: TuningOptions | None = None,
+        store: Store | None = None,
+    ) -> None:
         from preheat.runtime import cuda
 
         self._device = cuda.open_device(ordinal)
-        self._options = options
-        if importlib.util.find_spec("triton") is None:
-            raise EPFail("Triton is not installed. Install preheat with its `cuda` extra.")
+        super().__init__(self._device.target, self._device.name, options, tuning, store)
 
-    def compile(self, lowered: Lowered) -> Variant:
-        from preheat.compiler import pipeline
+    def load(self, compiled: Compiled) -> Variant:
         from preheat.runtime import cuda
 
-        plan = pipeline.plan_for_cuda(lowered, self._device.target, self._options)
-        program = cuda.Program(self._device, plan, pipeline.build_kernels(plan))
-        return Variant(plan.signature, program.run)
+        program = cuda.Program(self._device, compiled.plan, compiled.binaries)
+        return Variant(compiled.plan.signature, program.run, program.warm_up)
+
+
+def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: Store) -> Compiled:
+    """Needs no device. It uses the stored tuning results of a device of that architecture."""
+    from preheat.compiler import pipeline
+
+    _check_compiler(target)
+    table = TuningTable.for_target(store, str(target))
+    draft = pipeline.draft_for(lowered, target, options)
+    return pipeline.finish(draft, Effort.STORED, table, store)
+
+
+def _check_compiler(target: Target) -> None:
+    if isinstance(target, GpuTarget) and importlib.util.find_spec("triton") is None:
+        raise EPFail("Triton is not installed. Install preheat with its `cuda` extra.")

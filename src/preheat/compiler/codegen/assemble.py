@@ -3,32 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import Device, Fault, Packed, Template
+from preheat.compiler.codegen.template import Emitted, Fault, Packed, SizeClasses, Template
 from preheat.compiler.ir import Value
-from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dtypes import Array
-from preheat.plan import Buffer, Launch, Plan, Signature, Space, Step, Tensor
+from preheat.plan import Buffer, Launch, Plan, Signature, Space, Step, Target, Tensor
 
 
-def assemble(
-    template_for: Callable[[Schedule, Group, Device], Template[Device, Any]],
-    schedule: Schedule,
-    target: Device,
-    signature: Signature,
-    output_names: Sequence[str],
-) -> Plan:
-    buffers = _Buffers(schedule)
-    steps = tuple(_step(template_for(schedule, g, target), buffers) for g in schedule.groups)
-    outputs = zip(output_names, schedule.graph.outputs, strict=True)
+class Selection(NamedTuple):
+    """The configurations that a step is built with, and where they came from. See `Step`."""
+
+    classes: SizeClasses[Any]
+    tuning_key: str = ""
+    tuned: str = ""
+
+
+Select: TypeAlias = Callable[[Template[Any, Any]], Selection]
+
+
+def by_rule(template: Template[Any, Any]) -> Selection:
+    return Selection(template.size_classes())
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan in all but the configuration of each kernel."""
+
+    schedule: Schedule
+    templates: Sequence[Template[Any, Any]]
+    target: Target
+    signature: Signature
+    output_names: Sequence[str]
+
+
+def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = None) -> Plan:
+    schedule = draft.schedule
+    buffers = buffers or Buffers(schedule)
+    steps = tuple(_step(template, select(template), buffers) for template in draft.templates)
+    outputs = zip(draft.output_names, schedule.graph.outputs, strict=True)
     return Plan(
-        target,
-        signature,
+        draft.target,
+        draft.signature,
         inputs=tuple(buffers.inputs),
         outputs=tuple(Tensor(name, value.dtype, value.shape) for name, value in outputs),
         weights=tuple(buffers.weights),
@@ -39,28 +60,30 @@ def assemble(
     )
 
 
-def _step(template: Template[Any, Any], buffers: _Buffers) -> Step:
-    classes = template.size_classes()
-    launches = []
+def launch_of(emitted: Emitted, buffers: Buffers, summary: str) -> Launch:
+    pointers, sizes = tuple(map(buffers.locate, emitted.pointers)), tuple(emitted.sizes)
+    return Launch(emitted.kernel, emitted.blocks, pointers, sizes, summary, emitted.cycles)
+
+
+def _step(template: Template[Any, Any], selection: Selection, buffers: Buffers) -> Step:
+    classes = selection.classes
+    launches = {}
     origins: set[ir.Origin] = set()
-    for choice in classes.choices:
+    for choice in dict.fromkeys(classes.choices):
         emitted = template.emit(choice)
-        pointers = tuple(map(buffers.locate, emitted.pointers))
-        summary = f"{template.problem}; {choice}"
-        sizes = tuple(emitted.sizes)
-        launches.append(
-            Launch(emitted.kernel, emitted.blocks, pointers, sizes, summary, emitted.cycles)
-        )
+        launches[choice] = launch_of(emitted, buffers, f"{template.problem}; {choice}")
         # Equal constants are merged, so theirs would name a node from some other layer.
         origins.update(*(x.origins for x in emitted.computed if _is_own_work(x)))
     refusal = template.group.refusal
     return Step(
         template.kind,
-        tuple(launches),
+        tuple(launches[choice] for choice in classes.choices),
         classes.work,
         classes.limits,
         nodes=tuple((origin.op_type, origin.name) for origin in sorted(origins)),
         refusals=(refusal,) if refusal else (),
+        tuning_key=selection.tuning_key,
+        tuned=selection.tuned,
     )
 
 
@@ -68,7 +91,7 @@ def _is_own_work(value: Value) -> bool:
     return bool(value.inputs) and ir.uniform(value) is None
 
 
-class _Buffers:
+class Buffers:
     """Numbers the inputs, weights and fault words as kernels come to need them."""
 
     def __init__(self, schedule: Schedule) -> None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar, runtime_checkable
+from typing import ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from preheat import dims
 from preheat.compiler.ir import Value
@@ -52,9 +52,18 @@ class SizeClasses(Generic[Choice]):
     work: Dim = 0
     limits: tuple[int, ...] = ()
 
+    def choice_for(self, work: float) -> Choice:
+        return self.choices[sum(work > limit for limit in self.limits)]
+
 
 class Template(ABC, Generic[Device, Choice]):
-    """A way to run a group. It does not time, build, allocate or launch."""
+    """A way to run a group. It does not time, build, allocate or launch.
+
+    A choice is a frozen dataclass of integers that are 0 or more.
+    """
+
+    version: ClassVar[int] = 1
+    """Raise it when a change to the kernel makes the results of earlier searches misleading."""
 
     def __init__(self, schedule: Schedule, group: Group, target: Device) -> None:
         self.schedule, self.group, self.target = schedule, group, target
@@ -71,6 +80,18 @@ class Template(ABC, Generic[Device, Choice]):
     @abstractmethod
     def size_classes(self) -> SizeClasses[Choice]:
         """At most three configurations that between them serve every size."""
+
+    def safe_choice(self) -> Choice:
+        """A plain configuration for every size. A search checks the others against its result."""
+        return self.size_classes().choices[-1]
+
+    def candidates(self) -> Sequence[Choice]:
+        """All that a search may choose, the rule's choices included. Each serves every size."""
+        return list(dict.fromkeys([*self.size_classes().choices, self.safe_choice()]))
+
+    def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Choice]:
+        """The candidates that are worth building for these sizes, most promising first."""
+        return self.candidates()
 
     @abstractmethod
     def emit(self, choice: Choice) -> Emitted: ...

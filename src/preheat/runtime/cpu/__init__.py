@@ -1,8 +1,8 @@
 """Runs a plan on this machine's processor."""
 
-from preheat.runtime.cpu.host import host_target
+from preheat.runtime.cpu.host import host_name, host_target
 from preheat.runtime.cpu.jit import compile_object
 from preheat.runtime.cpu.program import Program
 from preheat.runtime.memory import aligned_empty
 
-__all__ = ["Program", "aligned_empty", "compile_object", "host_target"]
+__all__ = ["Program", "aligned_empty", "compile_object", "host_name", "host_target"]

@@ -45,6 +45,11 @@ def runnable_targets() -> dict[str, CpuTarget]:
     return targets
 
 
+def host_name() -> str:
+    """The microarchitecture, such as `znver4`."""
+    return str(llvm.get_host_cpu_name())
+
+
 def architecture(triple: str) -> str:
     return triple.partition("-")[0].replace("arm64", "aarch64")
 

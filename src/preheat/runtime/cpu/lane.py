@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import struct
 import time
 from collections.abc import Mapping
@@ -34,6 +35,7 @@ class Loaded:
 class _Binding(NamedTuple):
     sequence: Sequence
     outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    arena_bytes: int
 
 
 class Lane:
@@ -54,6 +56,13 @@ class Lane:
         binding = self._bindings.get(key) or self._remember(key, sizes)
         return self._execute(binding, feeds, self._pool.run)
 
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
+        key = tuple(sizes.values())
+        binding = self._bindings.get(key) or self._remember(key, sizes)
+        self._arena[: binding.arena_bytes : mmap.PAGESIZE] = 0
+        if binding.sequence.needs_workers:
+            self._pool.start()
+
     def time_calls(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[float]:
         seconds = []
 
@@ -66,7 +75,7 @@ class Lane:
         return seconds
 
     def _execute(self, binding: _Binding, feeds: Mapping[str, Array], run: RunLeg) -> list[Array]:
-        sequence, layouts = binding
+        sequence, layouts, _ = binding
         inputs = []
         for name in self._input_names:
             flags = (feed := feeds[name]).flags
@@ -110,7 +119,7 @@ class Lane:
             for tensor in plan.outputs
         ]
         sequence = Sequence(plan.calls(sizes), self._loaded.functions, memory, pool, leg_cycles)
-        return _Binding(sequence, outputs)
+        return _Binding(sequence, outputs, total)
 
     def _reserve(self, size: int) -> int:
         """Growing moves the arena, and so ends every binding. Headroom makes that rare."""

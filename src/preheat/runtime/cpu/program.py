@@ -43,6 +43,17 @@ class Program:
         finally:
             self._idle.append(lane)
 
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
+        lane = self._take_lane()
+        try:
+            lane.warm_up(sizes)
+        finally:
+            self._idle.append(lane)
+
+    def shrink(self) -> None:
+        """Give back the arenas that no call is using."""
+        self._idle.clear()
+
     def time_calls(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[float]:
         """Runs the plan once, and gives the seconds that each of `plan.calls(sizes)` took."""
         lane = self._take_lane()

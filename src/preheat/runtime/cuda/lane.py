@@ -81,6 +81,12 @@ class Lane:
             raise InvalidArgument(f"An index is out of range in {site}.")
         return [staging.fresh_copy(output) for output in binding.outputs]
 
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
+        key = tuple(sizes.values())
+        binding = self._bindings.get(key) or self._bind(key, sizes)
+        if binding.graph is None:
+            binding.graph = self._driver.capture(self._stream, lambda: self._enqueue(binding))
+
     def close(self) -> None:
         self._forget_bindings()
         self._resize_arena(0)

@@ -33,16 +33,27 @@ class Program:
         self._loaded = Loaded(replace(plan, weights=()), functions, weights, overlaps)
 
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-        self._driver.activate()
-        try:
-            lane = self._idle.pop()
-        except IndexError:
-            lane = Lane(self._driver, self._loaded)
-            self._resources.callback(lane.close)
+        lane = self._take_lane()
         try:
             return lane.run(feeds, sizes)
         finally:
             self._idle.append(lane)
+
+    def warm_up(self, sizes: Mapping[str, int]) -> None:
+        lane = self._take_lane()
+        try:
+            lane.warm_up(sizes)
+        finally:
+            self._idle.append(lane)
+
+    def _take_lane(self) -> Lane:
+        self._driver.activate()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            lane = Lane(self._driver, self._loaded)
+            self._resources.callback(lane.close)
+            return lane
 
     def _load(self, kernel: Kernel, binary: Binary) -> Handle:
         function = self._driver.load(kernel, binary)

@@ -1,0 +1,61 @@
+"""What searches have found, by device model and kernel. `tuning_file` has the format."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from preheat.cache import tuning_file
+from preheat.cache.digests import digest
+from preheat.cache.store import Store
+from preheat.cache.tuning_file import Result
+from preheat.errors import InvalidArgument
+
+
+class TuningTable:
+    """The results for one model of device."""
+
+    def __init__(self, store: Store, target: str, device: str) -> None:
+        self.target, self.device = target, device
+        self._store = store
+        self._unsaved: dict[str, list[Result]] = {}
+
+    @classmethod
+    def for_target(cls, store: Store, target: str) -> TuningTable:
+        """That of the device with the most results, among those of this architecture."""
+        devices = [result.device for result in stored_results(store) if result.target == target]
+        return cls(store, target, max(sorted(set(devices)), key=devices.count, default=""))
+
+    def results(self, kernel: str) -> list[Result]:
+        """One for each amount of work that the kernel was timed at, smallest first."""
+        return self._unsaved.get(kernel) or _read(self._store, self._key(kernel))
+
+    def add(self, result: Result) -> bool:
+        """Whether it reached the disk. If not, it lasts as long as this table."""
+        with self._store.lock("tuning"):
+            by_work = {kept.work: kept for kept in (*self.results(result.kernel), result)}
+            results = [by_work[work] for work in sorted(by_work)]
+            text = tuning_file.encode(results)
+            saved = self._store.put("tuning", self._key(result.kernel), text.encode())
+        self._unsaved[result.kernel] = [] if saved else results
+        return saved
+
+    def _key(self, kernel: str) -> str:
+        return digest(self.target, self.device, kernel)
+
+
+def fingerprint(results: Iterable[Result]) -> str:
+    """Of all in these results that shapes a plan. It is empty if there are none."""
+    return "; ".join(f"{result.work}: {sorted(result.choice.items())}" for result in results)
+
+
+def stored_results(store: Store) -> Iterator[Result]:
+    for key in sorted(store.keys("tuning")):
+        yield from _read(store, key)
+
+
+def _read(store: Store, key: str) -> list[Result]:
+    if (data := store.get("tuning", key)) is not None:
+        with contextlib.suppress(InvalidArgument):  # A later release wrote it.
+            return tuning_file.decode(data, "A stored entry")
+    return []
