@@ -56,7 +56,7 @@ def _run(driver, plan, functions, feeds, size_class):
     contents = {
         Space.INPUT: [np.ascontiguousarray(feeds[tensor.name]) for tensor in plan.inputs],
         Space.OUTPUT: outputs,
-        Space.WEIGHT: plan.weights,
+        Space.WEIGHT: list(plan.weights),
         Space.SCRATCH: list(map(poison, plan.slot_bytes(sizes))),
         Space.FAULT: faults,
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from preheat.compiler.codegen.template import Emitted, Fault, Packed, SizeClasse
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dtypes import Array
-from preheat.plan import Buffer, Launch, Plan, Signature, Space, Step, Target, Tensor
+from preheat.plan import Buffer, Deferred, Launch, Plan, Signature, Space, Step, Target, Tensor
 
 
 class Selection(NamedTuple):
@@ -52,7 +53,7 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
         draft.signature,
         inputs=tuple(buffers.inputs),
         outputs=tuple(Tensor(name, value.dtype, value.shape) for name, value in outputs),
-        weights=tuple(buffers.weights),
+        weights=Deferred(buffers.weights),
         slots=schedule.scratch.slots,
         faults=tuple(buffers.faults),
         steps=steps,
@@ -96,7 +97,7 @@ class Buffers:
 
     def __init__(self, schedule: Schedule) -> None:
         self.inputs: list[Tensor] = []
-        self.weights: list[Array] = []
+        self.weights: list[Callable[[], Array]] = []
         self.faults: list[str] = []
         self._schedule = schedule
         self._located: dict[Hashable, Buffer] = {
@@ -115,17 +116,22 @@ class Buffers:
                 self.faults.append(site)
                 return Buffer(Space.FAULT, len(self.faults) - 1)
             case Packed():
-                self.weights.append(key.pack())
+                self.weights.append(key.pack)
                 return Buffer(Space.WEIGHT, len(self.weights) - 1)
             case Value(ir.Input(name), _, dtype, shape):
                 self.inputs.append(Tensor(name, dtype, shape))
                 return Buffer(Space.INPUT, len(self.inputs) - 1)
             case Value(ir.Constant(data)):
-                packed = np.ascontiguousarray(data.transpose(self._schedule.layout.order(key)))
+                order = self._schedule.layout.order(key)
                 rounded = key in self._schedule.rounded_to_tf32
-                self.weights.append(_round_to_tf32(packed) if rounded else packed)
+                self.weights.append(partial(_laid_out, data, order, rounded))
                 return Buffer(Space.WEIGHT, len(self.weights) - 1)
         raise AssertionError(f"{key} has no buffer")
+
+
+def _laid_out(data: Array, order: Sequence[int], rounded: bool) -> Array:
+    packed = np.ascontiguousarray(data.transpose(order))
+    return _round_to_tf32(packed) if rounded else packed
 
 
 def _round_to_tf32(weights: Array) -> Array:

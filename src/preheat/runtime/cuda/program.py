@@ -29,7 +29,7 @@ class Program:
 
         self._driver.activate()
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
-        weights, overlaps = self._upload(plan.weights), device.target.overlaps_launches
+        weights, overlaps = self._upload(list(plan.weights)), device.target.overlaps_launches
         self._loaded = Loaded(replace(plan, weights=()), functions, weights, overlaps)
 
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
