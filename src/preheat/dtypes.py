@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import string
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,7 +15,11 @@ Scalar: TypeAlias = bool | int | float
 
 
 class DType(enum.Enum):
-    """An element type. Its value is ONNX's code for it."""
+    """An element type. Its value is ONNX's code for it.
+
+    The narrow types are only storage, one element to a byte. Kernels move them as bits, and all
+    arithmetic comes after a conversion. So they count as neither floats nor integers.
+    """
 
     FLOAT32 = 1
     UINT8 = 2
@@ -39,31 +44,40 @@ class DType(enum.Enum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BFLOAT16:
+        if self is DType.BFLOAT16 or self.is_narrow:
             import ml_dtypes  # noqa: F401 - teaches NumPy the name
 
         return np.dtype(str(self))
 
     @property
     def itemsize(self) -> int:
-        return 2 if self.is_half else self.numpy.itemsize
+        return (self.bits + 7) // 8
+
+    @cached_property
+    def bits(self) -> int:
+        """The width of an element in a model's file."""
+        return int(self.name.partition("_")[0].lstrip(string.ascii_uppercase) or 8)
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        return self.value > DType.BFLOAT16.value
 
     @property
     def is_half(self) -> bool:
         return self in (DType.FLOAT16, DType.BFLOAT16)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
-        return "FLOAT" in self.name
+        return "FLOAT" in self.name and not self.is_narrow
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
-        return "INT" in self.name
+        return "INT" in self.name and not self.is_narrow
 
     @property
     def arithmetic(self) -> DType:
-        """The type that sums and formulas are worked in. Half types are only storage."""
-        return DType.FLOAT32 if self.is_half else self
+        """The type in registers: float32 for a half type, and the bits of a narrow one."""
+        return DType.FLOAT32 if self.is_half else DType.UINT8 if self.is_narrow else self
 
     @property
     def lowest(self) -> Scalar:
@@ -80,8 +94,7 @@ class DType(enum.Enum):
     @property
     def onnx_name(self) -> str:
         """The spelling in ONNX's schemas and in `NodeArg.type`."""
-        name = {DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(self, str(self))
-        return f"tensor({name})"
+        return f"tensor({_ONNX_NAMES.get(self, str(self).replace('_', ''))})"
 
     def holds(self, other: DType) -> bool:
         """Whether a cast from `other` to this type keeps every value."""
@@ -90,3 +103,26 @@ class DType(enum.Enum):
         if self.is_float and other.is_integer:
             return self.itemsize > other.itemsize
         return bool(np.can_cast(other.numpy, self.numpy))
+
+    def packed_bytes(self, count: int) -> int:
+        """What `count` elements take in a model's file."""
+        return (count * self.bits + 7) // 8
+
+    def unpack(self, packed: Array, count: int) -> Array:
+        """The elements in some bytes of a model's file, where the low bits come first."""
+        if self.bits >= 8:
+            return packed.view(self.numpy)
+        if packed.size != self.packed_bytes(count):
+            raise ValueError(f"{packed.size} bytes do not hold {count} of {self}")
+        if 8 % self.bits:
+            stream = np.unpackbits(packed, count=count * self.bits, bitorder="little")
+            codes = np.packbits(stream.reshape(count, self.bits), axis=1, bitorder="little")
+        else:
+            codes = packed[:, None] >> np.arange(0, 8, self.bits, dtype=np.uint8) & 2**self.bits - 1
+        return codes.reshape(-1)[:count].view(self.numpy)
+
+
+_ONNX_NAMES = {
+    DType.FLOAT32: "float",
+    DType.FLOAT64: "double",
+}

@@ -12,9 +12,9 @@ from preheat.compiler.frontend.onnx.schemas import definition
 from preheat.errors import InvalidGraph
 
 
-def standard_function(op_type: str, opset: int) -> FunctionProto | None:
+def standard_function(operator: str, opset: int) -> FunctionProto | None:
     """The operator's body, if it has one that does not depend on its operands' types."""
-    if (schema := definition(op_type, opset)) is None:
+    if (schema := definition(operator, opset)) is None:
         return None
     versions = [version for version in schema.function_opset_versions if version <= opset]  # type: ignore[attr-defined]
     if not versions:

@@ -3,6 +3,8 @@
 Inputs are passed by position and attributes by keyword. An input whose parameter is annotated
 `Dims`, `Ints`, `Floats`, `Int` or `Number` arrives as plain numbers. So one lowering serves the
 opsets before and after an attribute became an input.
+
+An operator outside the default domain is named in full, as in `com.microsoft.Gelu`.
 """
 
 from __future__ import annotations
@@ -27,25 +29,35 @@ _Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
 
 class Lowering:
     def __init__(
-        self, function: Callable[..., Value | Sequence[Value]], attributes: Sequence[str]
+        self,
+        function: Callable[..., Value | Sequence[Value]],
+        attributes: Sequence[str],
+        types: str | None,
     ) -> None:
-        self._function = function
-        self.parameters = tuple(inspect.signature(function).parameters)
-        self.attributes = {*self.parameters, *attributes}
+        self.function, self.types = function, types
+        self._attributes = attributes
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @cached_property
+    def attributes(self) -> set[str]:
+        return {*self.parameters, *self._attributes}
 
     def __call__(
         self, context: Context, inputs: Sequence[Value | None], attributes: Mapping[str, object]
     ) -> Sequence[Value]:
-        arguments: list[object] = [context] if self.parameters[0] == "context" else []
+        arguments: list[object] = [context] if "context" in self.parameters else []
         for value in inputs:
             read = self._readers.get(len(arguments))
             arguments.append(value if read is None or value is None else read(context, value))
-        result = self._function(*arguments, **attributes)
+        result = self.function(*arguments, **attributes)
         return [result] if isinstance(result, Value) else result
 
     @cached_property
     def _readers(self) -> dict[int, Callable[[Context, Value], Any]]:
-        hints = get_type_hints(self._function, include_extras=True)
+        hints = get_type_hints(self.function, include_extras=True)
         return {
             position: option.__metadata__[0]
             for position, name in enumerate(self.parameters)
@@ -59,17 +71,21 @@ LOWERINGS: dict[str, dict[int, Lowering]] = {}
 
 
 def lowers(
-    op_type: str, *, since: int = 1, attributes: Sequence[str] = ()
+    operator: str, *, since: int = 1, attributes: Sequence[str] = (), types: str | None = None
 ) -> Callable[[_Function], _Function]:
-    """`attributes` names those that the function accepts through `**`."""
+    """`attributes` names those that the function accepts through `**`.
+
+    An operator that ONNX does not define takes its schema from the function's signature, and from
+    `types`, which has a letter of `schemas.TYPE_LETTERS` for each input.
+    """
 
     def register(function: _Function) -> _Function:
-        LOWERINGS.setdefault(op_type, {})[since] = Lowering(function, attributes)
+        LOWERINGS.setdefault(operator, {})[since] = Lowering(function, attributes, types)
         return function
 
     return register
 
 
-def find_lowering(op_type: str, opset: int) -> Lowering | None:
-    versions = LOWERINGS.get(op_type, {})
+def find_lowering(operator: str, opset: int) -> Lowering | None:
+    versions = LOWERINGS.get(operator, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))

@@ -9,8 +9,29 @@ from functools import cache
 import onnx
 from onnx.defs import OpSchema
 
+from preheat.compiler.frontend.onnx.registry import Lowering, find_lowering
 from preheat.dtypes import DType
 from preheat.errors import InvalidGraph
+
+_BYTES = frozenset({DType.INT8, DType.UINT8})
+TYPE_LETTERS = {
+    "T": frozenset(dtype for dtype in DType if dtype.is_float),
+    "I": frozenset({DType.INT32, DType.INT64}),
+    "A": _BYTES,
+    "B": _BYTES,
+    "C": _BYTES,
+    "P": frozenset({DType.BOOL}),
+    "X": frozenset(DType),
+}
+"""Inputs with the same capital share a type. A small letter allows the same types, unshared."""
+_ATTRIBUTE_KINDS = {
+    "int": onnx.AttributeProto.INT,
+    "float": onnx.AttributeProto.FLOAT,
+    "str": onnx.AttributeProto.STRING,
+    "Sequence[int]": onnx.AttributeProto.INTS,
+    "Sequence[float]": onnx.AttributeProto.FLOATS,
+}
+_ANY_NUMBER = 2**31
 
 
 @dataclass(frozen=True)
@@ -67,18 +88,20 @@ class Schema:
                 raise InvalidGraph(f"its inputs must share a type, but are {first} and {dtype}")
 
 
-def definition(op_type: str, opset: int) -> OpSchema | None:
-    """ONNX's own record of an operator in the default domain."""
+def definition(operator: str, opset: int) -> OpSchema | None:
+    """ONNX's own record of an operator."""
+    domain, _, op_type = operator.rpartition(".")
     try:
-        return onnx.defs.get_schema(op_type, opset)
+        return onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
         return None
 
 
 @cache
-def find_schema(op_type: str, opset: int) -> Schema | None:
-    if (found := definition(op_type, opset)) is None:
-        return None
+def find_schema(operator: str, opset: int) -> Schema | None:
+    if (found := definition(operator, opset)) is None:
+        lowering = find_lowering(operator, opset)
+        return None if lowering is None else _from_signature(lowering)
     operands = tuple(
         Operand(
             formal.name,
@@ -94,4 +117,30 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         range(found.min_output, found.max_output + 1),
         {name: int(formal.type) for name, formal in found.attributes.items()},  # type: ignore[call-overload]
         frozenset(name for name, attribute in found.attributes.items() if attribute.required),
+    )
+
+
+def _from_signature(lowering: Lowering) -> Schema | None:
+    if lowering.types is None:
+        return None
+    parameters = [p for p in lowering.parameters.values() if p.name != "context"]
+    inputs = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)]
+    attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+    operands = tuple(
+        Operand(
+            p.name,
+            p.default is not p.empty or "None" in p.annotation,
+            letter if letter.isupper() else None,
+            TYPE_LETTERS[letter.upper()],
+        )
+        for p, letter in zip(inputs, lowering.types.replace(" ", ""), strict=True)
+    )
+    least = sum(p.default is p.empty for p in inputs)
+    most = _ANY_NUMBER if inputs[-1].kind is inputs[-1].VAR_POSITIONAL else len(inputs)
+    return Schema(
+        operands,
+        range(least, most + 1),
+        range(1, _ANY_NUMBER),
+        {p.name: _ATTRIBUTE_KINDS[p.annotation.removesuffix(" | None")] for p in attributes},
+        frozenset(p.name for p in attributes if p.default is p.empty),
     )
