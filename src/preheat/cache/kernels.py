@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
@@ -12,26 +13,38 @@ from preheat.cache.store import Store
 from preheat.plan import Binary, GpuTarget, Kernel, Target
 
 Build: TypeAlias = Callable[[list[Kernel]], Mapping[Kernel, Any]]
+BuildEach: TypeAlias = Callable[[list[Kernel]], Generator[tuple[Kernel, Any], None, None]]
 
 
 def stored_kernels(
     store: Store | None, kernels: Sequence[Kernel], target: Target, build: Build
 ) -> dict[Kernel, Any]:
-    """Each kernel's `Binary` or object file. `build` gets those not stored, and may omit some."""
+    """Each kernel's `Binary` or object file. `build` gets those that are not stored."""
+    return dict(each_stored_kernel(store, kernels, target, lambda x: (y for y in build(x).items())))
+
+
+def each_stored_kernel(
+    store: Store | None, kernels: Sequence[Kernel], target: Target, build_each: BuildEach
+) -> Generator[tuple[Kernel, Any], None, None]:
+    """The same, as they become ready. What is not machine code, such as an error, is not kept."""
     if store is None:
-        return dict(build(list(kernels)))
+        yield from build_each(list(kernels))
+        return
     context = digest(own_digest(), _toolchain(target))
-    keys = {kernel: digest(context, repr(kernel), kernel.source) for kernel in kernels}
-    found = {
-        kernel: _decode(data) if isinstance(target, GpuTarget) else data
-        for kernel, key in keys.items()
-        if (data := store.get("kernels", key)) is not None
-    }
-    if missing := [kernel for kernel in keys if kernel not in found]:
-        for kernel, code in build(missing).items():
-            found[kernel] = code
-            store.put("kernels", keys[kernel], _encode(code) if isinstance(code, Binary) else code)
-    return found
+    missing = {}
+    for kernel in dict.fromkeys(kernels):
+        key = digest(context, repr(kernel), kernel.source)
+        if (data := store.get("kernels", key)) is None:
+            missing[kernel] = key
+        else:
+            yield kernel, _decode(data) if isinstance(target, GpuTarget) else data
+    if missing:
+        with contextlib.closing(build_each(list(missing))) as built:
+            for kernel, code in built:
+                data = _encode(code) if isinstance(code, Binary) else code
+                if isinstance(data, bytes):
+                    store.put("kernels", missing[kernel], data)
+                yield kernel, code
 
 
 def _toolchain(target: Target) -> str:

@@ -1,6 +1,6 @@
 """The GPU code generator. It writes Triton source; only `worker` imports Triton."""
 
-from preheat.compiler.codegen.triton.builder import build
+from preheat.compiler.codegen.triton.builder import build, build_each
 from preheat.compiler.codegen.triton.templates import template_for
 
-__all__ = ["build", "template_for"]
+__all__ = ["build", "build_each", "template_for"]

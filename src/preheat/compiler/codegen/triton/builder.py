@@ -1,4 +1,4 @@
-"""Builds kernels in worker processes.
+"""Builds kernels in worker processes, as many as the cores and the memory allow.
 
 They are plain subprocesses: `multiprocessing` breaks in daemons, and in scripts that have no
 `__main__` guard.
@@ -10,82 +10,193 @@ import base64
 import contextlib
 import json
 import os
+import queue
 import subprocess
 import sys
 import tempfile
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import Counter, deque
+from collections.abc import Generator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import psutil
-
+from preheat.compiler.codegen.triton.worker import OUT_OF_MEMORY
 from preheat.errors import Fail
 from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.runtime import cgroups
 
-_WORKER_BYTES = 400 << 20
+_SCRIPT = Path(__file__).with_name("worker.py")
+_UNMEASURED_BYTES = 1 << 30
+"""What a job is taken to need until one has finished."""
+_HEADROOM = 1.25
 _KERNELS_WORTH_A_WORKER = 2
 """Starting a worker takes about as long as building this many kernels."""
+_KILLED = (-9, OUT_OF_MEMORY)
+_TRIES_ALONE = 2
 
 
 def build(kernels: Sequence[Kernel], target: GpuTarget) -> dict[Kernel, Binary]:
-    pending = deque(sorted(kernels, key=lambda kernel: -kernel.warps * len(kernel.source)))
-    built: dict[Kernel, Binary] = {}
-
-    def work(folder: str) -> None:
-        with _worker(folder) as process, contextlib.suppress(IndexError):
-            while kernel := pending.popleft():
-                built[kernel] = _ask(process, kernel, target)
-
-    if kernels:
-        count = _worker_count(len(kernels))
-        with (
-            tempfile.TemporaryDirectory(prefix="preheat-") as folder,
-            ThreadPoolExecutor(count) as pool,
-        ):
-            try:
-                list(pool.map(work, [folder] * count))
-            finally:
-                pending.clear()  # After an error or Ctrl-C, the workers stop at their next kernel.
+    longest_first = sorted(kernels, key=lambda kernel: -kernel.warps * len(kernel.source))
+    built = {}
+    with contextlib.closing(build_each(longest_first, target)) as results:
+        for kernel, result in results:
+            if isinstance(result, Fail):
+                raise result
+            built[kernel] = result
     return built
 
 
-def _worker_count(kernels: int) -> int:
+def build_each(
+    kernels: Sequence[Kernel], target: GpuTarget
+) -> Generator[tuple[Kernel, Binary | Fail], None, None]:
+    """Starts the kernels in order and yields each when it is ready. Closing it ends the workers."""
+    if not kernels:
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="preheat-", ignore_cleanup_errors=True) as folder,
+        contextlib.closing(_Crew(kernels, target, folder)) as crew,
+    ):
+        crew.start()
+        for _ in kernels:
+            if isinstance(result := crew.results.get(), Exception):
+                raise result
+            yield result
+
+
+class _Job(NamedTuple):
+    kernel: Kernel
+    workers: int
+    """How many were allowed when it began."""
+
+
+class _Crew:
+    """A thread for each seat. Only the first `_allowed` seats have a process and take jobs."""
+
+    def __init__(self, kernels: Sequence[Kernel], target: GpuTarget, folder: str) -> None:
+        self.results: queue.SimpleQueue[tuple[Kernel, Binary | Fail] | Exception]
+        self.results = queue.SimpleQueue()
+        self._pending, self._target = deque(kernels), target
+        self._ceiling = max(1, min(_cores(), len(kernels) // _KERNELS_WORTH_A_WORKER))
+        self._room, self._peak = cgroups.available_memory(), 0
+        self._workers = [_Worker(folder) for _ in range(self._ceiling)]
+        self._threads: list[threading.Thread] = []
+        self._killed_alone: Counter[Kernel] = Counter()
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def start(self) -> None:
+        for seat in range(len(self._workers)):
+            thread = threading.Thread(target=self._serve, args=[seat], daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            for worker in self._workers:
+                worker.kill()
+        for thread in self._threads:
+            thread.join()
+
+    @property
+    def _allowed(self) -> int:
+        fitting = self._room // (self._peak * _HEADROOM or _UNMEASURED_BYTES)
+        return max(1, min(self._ceiling, int(fitting)))
+
+    def _serve(self, seat: int) -> None:
+        worker = self._workers[seat]
+        try:
+            while job := self._take(seat):
+                self._settle(job, worker.ask(asdict(job.kernel) | {"arch": self._target.arch}))
+        except Exception as error:  # noqa: BLE001 - the caller's thread raises it
+            self.results.put(error)
+        finally:
+            worker.stop()
+
+    def _take(self, seat: int) -> _Job | None:
+        with self._changed:
+            while not self._closed:
+                if self._pending and seat < self._allowed:
+                    self._workers[seat].start()
+                    return _Job(self._pending.popleft(), self._allowed)
+                self._workers[seat].stop()
+                self._changed.wait()
+        return None
+
+    def _settle(self, job: _Job, reply: dict[str, Any]) -> None:
+        with self._changed:
+            self._changed.notify_all()
+            self._peak = max(self._peak, reply.pop("peak_bytes", 0))
+            if reply.get("status") in _KILLED:
+                self._ceiling = min(self._ceiling, max(1, job.workers // 2))
+                self._killed_alone[job.kernel] += job.workers == 1
+                if self._killed_alone[job.kernel] < _TRIES_ALONE:
+                    self._pending.appendleft(job.kernel)
+                    return
+                reply = {"error": "its worker was killed, even alone. Memory is probably short."}
+        self.results.put((job.kernel, _outcome(job.kernel, self._target, reply)))
+
+
+class _Worker:
+    """A process that can be stopped, and started again."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._process: subprocess.Popen[str] | None = None
+
+    def start(self) -> None:
+        if self._process is not None:
+            return
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TRITON_CACHE_DIR": self._folder,
+            "TRITON_INTERPRET": "0",
+            "TRITON_DISABLE_LINE_INFO": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        # -P keeps this package's folder, with its `template` and `source`, off the worker's path.
+        command, pipe = [sys.executable, "-P", str(_SCRIPT), self._folder], subprocess.PIPE
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, env=environment, text=True
+        )
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        process = self._process
+        assert process is not None
+        assert process.stdout is not None
+        with contextlib.suppress(OSError):
+            print(json.dumps(request), file=process.stdin, flush=True)
+        if (line := process.stdout.readline()).endswith("\n"):
+            return dict(json.loads(line))
+        status = process.wait()
+        self.stop()
+        return {"error": f"it exited with status {status}", "status": status}
+
+    def kill(self) -> None:
+        if process := self._process:
+            process.kill()
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+            process.wait()
+
+
+def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    fitting = psutil.virtual_memory().available // _WORKER_BYTES
-    return max(1, min(cores or 1, fitting, kernels // _KERNELS_WORTH_A_WORKER))
+    return int(min([cores or 1, *cgroups.core_quotas(Path("/"))]))
 
 
-@contextlib.contextmanager
-def _worker(folder: str) -> Iterator[subprocess.Popen[str]]:
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "TRITON_CACHE_DIR": folder,
-        "TRITON_INTERPRET": "0",
-        "TRITON_DISABLE_LINE_INFO": "1",
-    }
-    # -P keeps this package's folder, with its `template` and `source`, off the worker's path.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), folder]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True) as process:
-        yield process
-
-
-def _ask(process: subprocess.Popen[str], kernel: Kernel, target: GpuTarget) -> Binary:
-    assert process.stdin is not None
-    assert process.stdout is not None
-    with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(asdict(kernel) | {"arch": target.arch}), file=process.stdin, flush=True)
-    line = process.stdout.readline()
-    reply: dict[str, Any]
-    reply = json.loads(line) if line else {"error": f"it exited with status {process.wait()}"}
+def _outcome(kernel: Kernel, target: GpuTarget, reply: dict[str, Any]) -> Binary | Fail:
     if "error" in reply:
-        raise Fail(f"Triton could not build a {kernel.name} kernel for {target}: {reply['error']}")
+        return Fail(f"Triton could not build a {kernel.name} kernel for {target}: {reply['error']}")
     if reply["shared_bytes"] > target.shared_bytes:
-        raise Fail(
+        return Fail(
             f"A {kernel.name} kernel needs {reply['shared_bytes']} bytes of shared memory, "
             f"and {target} has {target.shared_bytes}."
         )
-    return Binary(**reply | {"image": base64.b64decode(reply["image"])})
+    return Binary(base64.b64decode(reply.pop("image")), **reply)

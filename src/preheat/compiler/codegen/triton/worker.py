@@ -6,15 +6,19 @@ It runs as a process of its own, reads one JSON request a line, and exits at the
 from __future__ import annotations
 
 import base64
+import contextlib
 import importlib.util
 import json
 import os
+import re
 import sys
 import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
 
+OUT_OF_MEMORY = 137
+"""The exit status when ptxas was killed, or an allocation failed."""
 _ALIGNMENT = 16
 """Every buffer is aligned to this. Without the promise, Triton emits only scalar loads."""
 
@@ -66,7 +70,26 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
 
 
+def peak_bytes() -> int:
+    """The most memory that this process and a ptxas of its own can have held together."""
+    if sys.platform != "linux":
+        import psutil
+
+        usage = psutil.Process().memory_info()
+        return 2 * int(getattr(usage, "peak_wset", usage.rss))
+    import resource
+
+    # Not getrusage for this process, whose peak starts at its parent's.
+    own = re.search(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * (
+        int(own[1] if own else 0) + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    )
+
+
 def main() -> None:
+    # If memory runs out, Linux should end a worker, whose job can be retried, and not the user's.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
     # Triton and ptxas may print, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -76,7 +99,9 @@ def main() -> None:
             reply = compile_kernel(json.loads(line), folder)
         except Exception as error:  # noqa: BLE001 - the parent raises it
             reply = {"error": "".join(traceback.format_exception(error, limit=0))}
-        print(json.dumps(reply), file=replies, flush=True)
+            if isinstance(error, MemoryError) or "error code -9" in reply["error"]:
+                sys.exit(OUT_OF_MEMORY)
+        print(json.dumps(reply | {"peak_bytes": peak_bytes()}), file=replies, flush=True)
 
 
 if __name__ == "__main__":
