@@ -145,23 +145,16 @@ class _Reader:
         """Add the node, or return the function that stands for it."""
         if (local := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
             return local
-        if node.domain not in ("", "ai.onnx"):
-            raise errors.NotImplemented(f"operator {node.domain}.{node.op_type}")
-        if (opset := opsets.get("")) is None:
-            raise errors.InvalidGraph("the model imports no opset for it")
-        if opset > NEWEST_OPSET or _is_outdated(node.op_type, opset):
-            raise errors.NotImplemented(
-                f"opset {opset} (only {OLDEST_OPSET} to {NEWEST_OPSET} are)"
-            )
-        schema, lowering = find_schema(node.op_type, opset), find_lowering(node.op_type, opset)
-        function = None if lowering else functions.standard_function(node.op_type, opset)
+        operator, opset = _operator(node, opsets)
+        schema, lowering = find_schema(operator, opset), find_lowering(operator, opset)
+        function = None if lowering else functions.standard_function(operator, opset)
         if schema is not None and (lowering or function):
             schema.check_arity(node.input, node.output)
             schema.check_attributes({a.name: a.type for a in node.attribute})
         if function is not None:
             return function
         if schema is None or lowering is None:
-            raise errors.NotImplemented(f"operator {node.op_type} (opset {opset})")
+            raise errors.NotImplemented(f"operator {operator} (opset {opset})")
         attributes = {
             a.name: self._block(a.g, opsets, depth)
             if a.type == a.GRAPH
@@ -189,6 +182,17 @@ def _has_type(value: onnx.ValueInfoProto) -> bool:
     """A subgraph may leave its inputs and outputs untyped."""
     kind = value.type.WhichOneof("value")
     return bool(value.type.tensor_type.elem_type if kind == "tensor_type" else kind)
+
+
+def _operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[str, int]:
+    """The name under which the node's lowering is registered, and its domain's version."""
+    if node.domain not in ("", "ai.onnx"):
+        return f"{node.domain}.{node.op_type}", opsets.get(node.domain, 1)
+    if (opset := opsets.get("")) is None:
+        raise errors.InvalidGraph("the model imports no opset for it")
+    if opset > NEWEST_OPSET or _is_outdated(node.op_type, opset):
+        raise errors.NotImplemented(f"opset {opset} (only {OLDEST_OPSET} to {NEWEST_OPSET} are)")
+    return node.op_type, opset
 
 
 def _is_outdated(op_type: str, opset: int) -> bool:

@@ -22,6 +22,8 @@ def _expected(node: Node) -> tuple[int, int, int]:
     if node.op_type == "Loop":
         states = len(node.inputs[2:])
         return 2 + states, states, 1
+    if node.op_type == "FlexAttention":
+        return 1, 0, 0
     if node.op_type == "Scan":
         operands = len(node.inputs) - node.schema.operand(0).is_optional
         scanned = node.attributes["num_scan_inputs"]

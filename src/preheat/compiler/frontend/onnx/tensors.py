@@ -26,13 +26,14 @@ def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     if any(extent < 0 for extent in shape):
         raise errors.InvalidGraph(f"its shape {shape} has a negative length")
+    count = math.prod(shape)
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
-            data = read_external(model, entries, math.prod(shape) * dtype.itemsize)
-            return data.view(dtype.numpy).reshape(shape)
+            data = read_external(model, entries, dtype.packed_bytes(count))
+            return dtype.unpack(data, count).reshape(shape)
         if tensor.HasField("raw_data"):
-            return np.frombuffer(tensor.raw_data, dtype.numpy).reshape(shape)
+            return dtype.unpack(np.frombuffer(tensor.raw_data, np.uint8), count).reshape(shape)
         return numpy_helper.to_array(tensor)
     except ValueError:
         raise errors.InvalidGraph(f"its data does not fit {dtype}{list(shape)}") from None
