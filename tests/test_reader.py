@@ -51,7 +51,8 @@ def test_unreadable_path_is_named(tmp_path, name):
         (proto("y = Relu(x)").SerializeToString()[:30], "truncated"),
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
-        (b"PK\x03\x04 an archive", "other format"),
+        (b"PK\x03\x04 an archive", "like a bundle, but is truncated"),
+        (b"\x89PNG an image", "other format"),
     ],
 )
 def test_says_what_a_file_is_when_it_is_not_a_model(tmp_path, data, diagnosis):

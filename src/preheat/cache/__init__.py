@@ -1,7 +1,25 @@
 """What is kept on disk between processes. All of it can be rebuilt."""
 
-from preheat.cache.digests import digest
+from preheat.cache.digests import Bytes, digest, own_digest
+from preheat.cache.encoding import decode, encode
 from preheat.cache.kernels import each_stored_kernel, stored_kernels
-from preheat.cache.store import KINDS, Kind, Store
+from preheat.cache.shelf import KINDS, Kind, Shelf, sealed
+from preheat.cache.spans import OpenFile, Span
+from preheat.cache.store import Store
 
-__all__ = ["KINDS", "Kind", "Store", "digest", "each_stored_kernel", "stored_kernels"]
+__all__ = [
+    "KINDS",
+    "Bytes",
+    "Kind",
+    "OpenFile",
+    "Shelf",
+    "Span",
+    "Store",
+    "decode",
+    "digest",
+    "each_stored_kernel",
+    "encode",
+    "own_digest",
+    "sealed",
+    "stored_kernels",
+]

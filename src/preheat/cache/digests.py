@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -24,6 +26,18 @@ def digest(*parts: Bytes | str | int) -> str:
 @functools.cache
 def own_digest() -> str:
     """Of preheat's source, so that neither a new release nor an edit meets an old plan."""
-    package = Path(__file__).parents[1]
-    sources = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
-    return digest(*(path.read_bytes() for path in sources))
+    state = xxhash.xxh3_128()
+    for source in _sources(str(Path(__file__).parents[1])):
+        with open(source, "rb", buffering=0) as file:  # noqa: PTH123 - Path triples the time
+            state.update(file.readall())
+    return state.hexdigest()
+
+
+def _sources(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith("."):
+            continue
+        if entry.name.endswith((".py", ".ll")):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, TypeAlias
 
 from preheat.cache.digests import digest, own_digest
+from preheat.cache.encoding import decode, encode
 from preheat.cache.store import Store
 from preheat.plan import Binary, GpuTarget, Kernel, Target
 
@@ -37,13 +36,12 @@ def each_stored_kernel(
         if (data := store.get("kernels", key)) is None:
             missing[kernel] = key
         else:
-            yield kernel, _decode(data) if isinstance(target, GpuTarget) else data
+            yield kernel, decode(data)
     if missing:
         with contextlib.closing(build_each(list(missing))) as built:
             for kernel, code in built:
-                data = _encode(code) if isinstance(code, Binary) else code
-                if isinstance(data, bytes):
-                    store.put("kernels", missing[kernel], data)
+                if isinstance(code, Binary | bytes):
+                    store.put("kernels", missing[kernel], encode(code))
                 yield kernel, code
 
 
@@ -55,13 +53,3 @@ def _toolchain(target: Target) -> str:
     from importlib import metadata
 
     return f"{target!r} {[found.version for found in metadata.distributions(name='triton')]}"
-
-
-def _encode(binary: Binary) -> bytes:
-    fields = asdict(binary)
-    return b"\n".join([json.dumps(fields | {"image": None}).encode(), binary.image])
-
-
-def _decode(data: bytes) -> Binary:
-    fields, _, image = data.partition(b"\n")
-    return Binary(**json.loads(fields) | {"image": image})

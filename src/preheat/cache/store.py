@@ -1,7 +1,6 @@
 """A folder of checksummed entries, shared by any number of processes.
 
-An entry is its data followed by a checksum of its key and that data. It is written under another
-name and then renamed, so a reader finds all of it or nothing.
+An entry is written under another name and then renamed, so a reader finds all of it or nothing.
 """
 
 from __future__ import annotations
@@ -12,18 +11,14 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, TypeAlias, get_args
-
-import xxhash
+from typing import NamedTuple
 
 from preheat.cache.digests import Bytes
+from preheat.cache.shelf import KINDS, Kind, Shelf, sealed
+from preheat.cache.spans import OpenFile, Span
 from preheat.errors import InvalidArgument
 
-Kind: TypeAlias = Literal["files", "models", "plans", "weights", "kernels", "tuning"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
-
 DEFAULT_CAPACITY = 20 << 30
-CHECKSUM_BYTES = 16
 _NAME = re.compile(r"[0-9a-f]{32}\.(entry|[0-9a-f]{16}\.partial)")
 """Only files named like this are ever deleted, as the folder may hold others."""
 _ABANDONED_SECONDS = 3600
@@ -37,8 +32,8 @@ class Entry(NamedTuple):
     used: float
 
 
-class Store:
-    """No method raises for damage, or for a disk that is full or read-only. Keys are digests."""
+class Store(Shelf):
+    """No method raises for damage, or for a disk that is full or read-only."""
 
     def __init__(self, folder: Path, capacity: int = DEFAULT_CAPACITY) -> None:
         self.folder = folder.absolute()
@@ -49,43 +44,25 @@ class Store:
         """In `folder`, or else in `PREHEAT_CACHE_DIR` or the platform's place for caches."""
         return cls(folder or _default_folder(), _capacity())
 
-    def get(self, kind: Kind, key: str) -> bytes | None:
-        with contextlib.suppress(OSError), self.reader(kind, key) as file:
-            content = file.read()
-            data = content[:-CHECKSUM_BYTES]
-            (state := checksum(key)).update(data)
-            if state.digest() == content[-CHECKSUM_BYTES:]:
-                return data
-        return None
-
-    def reader(self, kind: Kind, key: str) -> BinaryIO:
-        """An entry's file, for a caller who will check it. This alone raises `OSError`."""
+    def entry(self, kind: Kind, key: str) -> Span:
         path = self._path(kind, key)
-        file = path.open("rb")
+        status = (file := OpenFile(path)).status()
         # Entries hold machine code, so another user's are not to be trusted.
-        if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
-            file.close()
+        if hasattr(os, "geteuid") and status.st_uid not in (0, os.geteuid()):
             raise PermissionError(f"{path} belongs to another user")
         with contextlib.suppress(OSError):
             os.utime(path)
-        return file
-
-    def put(self, kind: Kind, key: str, data: Bytes) -> bool:
-        """Whether the entry could be written."""
-        return memoryview(data).nbytes <= self.capacity and self.put_pieces(kind, key, [data])
+        return Span(file, 0, status.st_size)
 
     def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
         if not self.capacity:
             return False
-        path, state = self._path(kind, key), checksum(key)
+        path = self._path(kind, key)
         partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
         try:
             self._make_folder(kind)
             with open(partial, "xb", opener=_private) as file:
-                for piece in pieces:
-                    state.update(piece)
-                    file.write(piece)
-                file.write(state.digest())
+                file.writelines(sealed(key, pieces))
             partial.replace(path)
         except OSError:
             return False
@@ -139,11 +116,6 @@ class Store:
     def _make_folder(self, kind: Kind) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         (self.folder / kind).mkdir(0o700, exist_ok=True)
-
-
-def checksum(key: str) -> xxhash.xxh3_128:
-    """Feed it an entry's data to get the bytes that should follow."""
-    return xxhash.xxh3_128(key.encode())
 
 
 def _private(path: str, flags: int) -> int:

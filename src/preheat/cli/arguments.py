@@ -11,6 +11,7 @@ import typer
 
 from preheat.api.providers import CPU, CUDA, get_available_providers
 from preheat.errors import InvalidArgument
+from preheat.plan import CPU_TARGETS, GpuTarget, Target
 
 
 class Device(enum.StrEnum):
@@ -25,7 +26,7 @@ class Device(enum.StrEnum):
 
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/PATH.")
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, a bundle, or hf://OWNER/REPO/PATH.")
 ]
 InputsOption = Annotated[
     Path | None,
@@ -46,3 +47,15 @@ def parse_shapes(specs: list[str]) -> dict[str, tuple[int, ...]]:
             raise InvalidArgument(f"Cannot read --shape {spec!r}. Write it as NAME=1x128.")
         shapes[parts[1]] = tuple(map(int, parts[2].split("x"))) if parts[2] else ()
     return shapes
+
+
+def parse_target(name: str) -> Target:
+    if name in CPU_TARGETS:
+        from preheat.runtime.cpu.host import runnable_targets
+
+        # An instruction set that this machine has is built for this operating system.
+        return runnable_targets().get(name, CPU_TARGETS[name])
+    try:
+        return GpuTarget.named(name)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error} For a CPU: {', '.join(CPU_TARGETS)}.") from None

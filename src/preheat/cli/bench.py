@@ -19,7 +19,6 @@ from preheat.cli.arguments import Device, DeviceOption, InputsOption, ModelArgum
 from preheat.cli.display import format_shape, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.compiler.frontend.onnx import read_model
 from preheat.dtypes import Array
 from preheat.errors import Fail
 
@@ -42,7 +41,7 @@ def bench(
 ) -> None:
     """Measure a model's latency, from host arrays to host arrays."""
     path = locate(model)
-    feeds = choose_inputs(read_model(path), inputs, shape)
+    feeds = choose_inputs(path, inputs, shape)
     for name, array in feeds.items():
         say(f"{name}: {array.dtype.name} {format_shape(array.shape)}")
     provider = device.provider()

@@ -9,19 +9,16 @@ from typing import Annotated
 import typer
 
 from preheat import dims
+from preheat.cache import Store
 from preheat.cli.arguments import InputsOption, ModelArgument, ShapeOption
 from preheat.cli.display import format_bytes, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.compiler import ir, pipeline
-from preheat.compiler.frontend.onnx import Lowered, NeedsHost, lower, read_model
-from preheat.compiler.ir import oracle
-from preheat.dtypes import Array
-from preheat.engine.backends import Variant
-from preheat.engine.engine import Engine
+from preheat.engine import Engine, OpenModel
+from preheat.engine.rehearsal import Rehearsal
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
-from preheat.plan import GpuTarget, Plan, Repeat, Signature, Step, Tensor
+from preheat.plan import Compiled, GpuTarget, Plan, Repeat, Signature, Step, Tensor
 from preheat.runtime import cuda
 
 _DEFAULT_TARGET = "sm_90"
@@ -37,15 +34,23 @@ def explain(
     shape: ShapeOption = None,
 ) -> None:
     """Show the kernels, guards and memory that a model compiles to. Needs no GPU."""
+    from preheat.compiler import pipeline
+    from preheat.compiler.frontend.onnx import Lowered, NeedsHost, lower
+
     chosen = GpuTarget.named(target) if target else _local_target()
-    parsed = read_model(locate(model))
-    feeds = choose_inputs(parsed, inputs, shape)
+    options, store = CompileOptions(), Store.open()
+    opened = OpenModel(locate(model), store)
+    feeds = choose_inputs(opened, inputs, shape)
+
+    def plan_only(lowered: Lowered) -> Compiled:
+        return Compiled(pipeline.plan_for_cuda(lowered, chosen, options), {})
+
     try:
-        plan = pipeline.plan_for_cuda(lower(parsed, feeds), chosen, CompileOptions())
+        plan = plan_only(lower(opened.parsed(), feeds)).plan
     except NeedsHost as need:
         say(f"{need} These inputs reach the segments below.", "yellow")
-        rehearsal = _Rehearsal(chosen)
-        Engine(parsed, rehearsal).run(feeds)  # type: ignore[arg-type]
+        rehearsal = Rehearsal(chosen, options, store, plan_only)
+        Engine(opened, rehearsal, Store(store.folder, capacity=0)).warm_up(feeds)
         for number, (plan, first_sizes) in enumerate(rehearsal.reached.values(), 1):
             say()
             say(f"Segment {number}", "bold underline")
@@ -54,23 +59,6 @@ def explain(
         sizes = plan.signature.bind(feeds)
         assert sizes is not None, "a plan serves the call that it was compiled for"
         _show_plan(plan, sizes)
-
-
-class _Rehearsal:
-    """A back end that plans each segment, and runs it in NumPy to learn which comes next."""
-
-    def __init__(self, target: GpuTarget) -> None:
-        self._target = target
-        self.reached: dict[ir.Graph, tuple[Plan, Mapping[str, int]]] = {}
-
-    def compile(self, lowered: Lowered) -> Variant:
-        plan = pipeline.plan_for_cuda(lowered, self._target, CompileOptions())
-
-        def run(feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-            self.reached.setdefault(lowered.graph, (plan, sizes))
-            return oracle.run(lowered.graph, feeds, sizes)
-
-        return Variant(plan.signature, run)
 
 
 def _show_plan(plan: Plan, sizes: Mapping[str, int]) -> None:

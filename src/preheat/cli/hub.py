@@ -6,11 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError, Message
-
-from preheat.errors import InvalidArgument, NoSuchFile
+from preheat.errors import InvalidArgument, InvalidProtobuf, NoSuchFile
+from preheat.sources import Source
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
 
@@ -41,20 +40,24 @@ def _download(repo: str, revision: str | None, path: str) -> Path:
 
 
 def _external_files(model: Path) -> list[str]:
+    from preheat.compiler.frontend.onnx.parsing import parse
+
     try:
-        proto = onnx.load_model_from_string(model.read_bytes())
-    except DecodeError:
+        if (source := Source(model)).bundle:
+            return []
+        proto, _ = parse(source)
+    except InvalidProtobuf:
         return []  # The reader reports it.
     entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+def _tensors(message: Any) -> Iterator[Any]:
     """Every tensor, including those in attributes, subgraphs and functions."""
-    if isinstance(message, onnx.TensorProto):
+    if message.DESCRIPTOR.name == "TensorProto":
         yield message
         return
     for field, value in message.ListFields():
         if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
+            for child in [value] if hasattr(value, "ListFields") else value:
                 yield from _tensors(child)

@@ -16,7 +16,6 @@ from preheat.cli.arguments import Device, DeviceOption, InputsOption, ModelArgum
 from preheat.cli.display import format_shape, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.compiler.frontend.onnx import read_model
 from preheat.dtypes import Array
 
 
@@ -31,7 +30,7 @@ def run(
 ) -> None:
     """Run a model once, making up valid inputs when given none."""
     path = locate(model)
-    feeds = choose_inputs(read_model(path), inputs, shape)
+    feeds = choose_inputs(path, inputs, shape)
     started = time.perf_counter()
     session = InferenceSession(path, providers=[device.provider()])
     ready = time.perf_counter()

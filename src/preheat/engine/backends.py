@@ -84,9 +84,6 @@ class Backend(ABC):
     @abstractmethod
     def load(self, compiled: Compiled) -> Variant: ...
 
-    def compile(self, lowered: Lowered) -> Variant:
-        return self.load(self.build(lowered, None))
-
 
 class CpuBackend(Backend):
     """Runs generated code on this processor. With `threads` at 0, it uses every core it may."""

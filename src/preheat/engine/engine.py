@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -10,10 +9,14 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from preheat.cache import Shelf
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
-from preheat.engine.feeds import conform
+from preheat.engine.feeds import conform, with_draws
+from preheat.engine.library import Library
+from preheat.engine.opening import OpenModel
 from preheat.engine.regions import Region
+from preheat.plan import DRAW, Compiled
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Model, NeedsHost
@@ -33,14 +36,14 @@ class Engine:
     """Runs one model on one back end, from any number of threads."""
 
     def __init__(
-        self, source: Path | bytes | Model, backend: Backend, *, is_segment: bool = False
+        self, source: Path | bytes | OpenModel, backend: Backend, destination: Shelf | None = None
     ) -> None:
-        from preheat.compiler.frontend import onnx
-
-        self._model = source if isinstance(source, onnx.Model) else onnx.read_model(source)
-        self._backend = backend
-        self._is_segment = is_segment
-        self.interface = self._model.interface
+        """With a `destination`, every plan is compiled afresh and put there, not in the store."""
+        model = source if isinstance(source, OpenModel) else OpenModel(source, backend.store)
+        self._model, self._backend, self._destination = model, backend, destination
+        self._library = Library(model, backend, destination)
+        self.interface = model.interface
+        self.is_bundle = model.source.bundle is not None
         self.variants: list[Variant] = []
         self._bindings: dict[Hashable, Binding] = {}
         self.pinned: frozenset[str] = frozenset()
@@ -49,9 +52,8 @@ class Engine:
         self._clock = itertools.count(1)
         # Held to change any of the above. A repeated call only reads, so it never waits.
         self._lock = threading.Lock()
-        if not is_segment:
-            with contextlib.suppress(onnx.NeedsExample):
-                self._compile(None)
+        if not model.is_part:
+            self._start()
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """All outputs, in the model's order."""
@@ -65,6 +67,30 @@ class Engine:
         variant, sizes = binding
         variant.last_used = next(self._clock)
         return variant.run(feeds, sizes)
+
+    def warm_up(self, feeds: Mapping[str, Any]) -> None:
+        """Do now all that a first call with feeds like these would have to."""
+        feeds = conform(self.interface, feeds)
+        variant, sizes = self._bind(feeds)
+        if variant.warm_up:
+            variant.warm_up(sizes)
+        else:
+            variant.run(feeds, sizes)
+
+    def _start(self) -> None:
+        """Load the newest plan that is stored, or else compile one for guessed sizes."""
+        compiled = self._library.find(None)
+        self._model.weights.end_preload()
+        if compiled:
+            self._admit(self._load(compiled))
+            self._model.forget()
+        elif not (self._backend.needs_example or self._library.waits_for_example):
+            from preheat.compiler.frontend import onnx
+
+            try:
+                self._admit(self._compile(None))
+            except onnx.NeedsExample:
+                self._library.own.note_waiting()
 
     def _key(self, feeds: Mapping[str, Array]) -> Hashable:
         """All that validation and the choice of a variant depend on."""
@@ -80,7 +106,8 @@ class Engine:
         with self._lock:
             binding = self._find(feeds)
             if binding is None:
-                self._compile(feeds)
+                stored = self._library.find(feeds)
+                self._admit(self._load(stored) if stored else self._compile(feeds))
                 binding = self._find(feeds)
                 assert binding is not None, "a variant serves the call that it was compiled for"
             if len(self._bindings) >= MAX_BINDINGS:
@@ -94,25 +121,27 @@ class Engine:
                 return Binding(variant, sizes)
         return None
 
-    def _compile(self, witness: Mapping[str, Array] | None) -> None:
+    def _compile(self, witness: Mapping[str, Array] | None) -> Variant:
         from preheat.compiler.frontend import onnx
 
         # A segment's inputs are computed, so none of them is a setting of the user's.
         switched = sum(bool(variant.signature.pinned) for variant in self.variants)
-        pin_switches = not self._is_segment and switched < MAX_SWITCHED_VARIANTS
+        pin_switches = not self._model.is_part and switched < MAX_SWITCHED_VARIANTS
         try:
-            lowered = onnx.lower(self._model, witness, pin_switches=pin_switches)
+            lowered = onnx.lower(self._model.parsed(), witness, pin_switches=pin_switches)
         except onnx.NeedsHost as need:
             if witness is None:
-                return  # A real call may settle the node's course.
-            variant = self._driven_from_host(need)
-        else:
-            variant = self._backend.compile(lowered)
-        variant.last_used = next(self._clock)
-        if len(self.variants) >= MAX_VARIANTS:
-            self._evict(min(self.variants, key=lambda kept: kept.last_used))
-        self.variants.append(variant)
-        self.pinned = self.pinned.union(variant.signature.pinned)
+                raise  # A real call may settle the node's course.
+            return self._driven_from_host(need)
+        self._library.check_compiler()
+        compiled = self._backend.build(lowered, witness)
+        # Without the graph, each weight that it made goes as soon as it has been packed.
+        del lowered
+        compiled = self._library.own.add(compiled)
+        if not self._regions:
+            self._model.forget()
+        self._backend.store.trim()
+        return self._load(compiled)
 
     def _driven_from_host(self, need: NeedsHost) -> Variant:
         from preheat.compiler.frontend import onnx
@@ -120,12 +149,29 @@ class Engine:
         signature = need.so_far.signature
         key = need.node, frozenset(signature.ranks)
         if key not in self._regions:
-            start = functools.partial(Engine, backend=self._backend, is_segment=True)
-            self._regions[key] = Region(onnx.cut(self._model, *key), start)
+            start = functools.partial(_segment, self._model, self._backend, self._destination)
+            self._regions[key] = Region(onnx.cut(self._model.parsed(), *key), start)
         return Variant(signature, self._regions[key].run)
+
+    def _load(self, compiled: Compiled) -> Variant:
+        variant = self._backend.load(compiled)
+        if any(tensor.name == DRAW for tensor in compiled.plan.inputs):
+            variant.run = with_draws(variant.run)
+        return variant
+
+    def _admit(self, variant: Variant) -> None:
+        variant.last_used = next(self._clock)
+        if len(self.variants) >= MAX_VARIANTS:
+            self._evict(min(self.variants, key=lambda kept: kept.last_used))
+        self.variants.append(variant)
+        self.pinned = self.pinned.union(variant.signature.pinned)
 
     def _evict(self, variant: Variant) -> None:
         self.variants.remove(variant)
         self._bindings = {
             key: bound for key, bound in self._bindings.items() if bound.variant is not variant
         }
+
+
+def _segment(whole: OpenModel, backend: Backend, destination: Shelf | None, part: Model) -> Engine:
+    return Engine(whole.part(part), backend, destination)

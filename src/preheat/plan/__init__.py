@@ -3,6 +3,7 @@
 from preheat.plan.deferred import Deferred
 from preheat.plan.interface import Declaration, Interface, Metadata
 from preheat.plan.plan import (
+    DRAW,
     Binary,
     Buffer,
     Call,
@@ -20,6 +21,7 @@ from preheat.plan.target import CPU_TARGETS, CpuTarget, GpuTarget, Target
 
 __all__ = [
     "CPU_TARGETS",
+    "DRAW",
     "Binary",
     "Buffer",
     "Call",

@@ -13,6 +13,9 @@ from preheat.dtypes import Array, DType
 from preheat.plan.signature import Signature
 from preheat.plan.target import Target
 
+DRAW = "\0draw"
+"""The hidden input of random operators: two int64s, some entropy and the number of the call."""
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -9,12 +9,13 @@ import os
 import timeit
 from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_ulong, c_void_p
-from importlib import resources
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from preheat.plan import CpuTarget
+from preheat.cache import Store, stored_kernels
+from preheat.plan import CpuTarget, Kernel
 from preheat.runtime.cpu.cores import usable_cores
 from preheat.runtime.cpu.host import architecture, runnable_targets
 from preheat.runtime.cpu.jit import Linker, compile_object
@@ -92,10 +93,14 @@ def _pools(threads: int, cores: int) -> Iterator[Pool]:
 
 
 def pool_object(target: CpuTarget) -> bytes:
-    source = resources.files(__package__).joinpath("pool.ll").read_text()
+    source = Path(__file__).with_name("pool.ll").read_text("utf-8")
     pause = _RELAX[architecture(target.triple)]
     relax = f"define internal void @relax() nounwind {{ call void {pause} ret void }}"
-    return compile_object(source + relax, target)
+    pool = Kernel("pool", source + relax, ())
+    built: dict[Kernel, bytes] = stored_kernels(
+        Store.open(), [pool], target, lambda _: {pool: compile_object(pool.source, target)}
+    )
+    return built[pool]
 
 
 class _Native(NamedTuple):

@@ -1,38 +1,44 @@
-"""Turns a path or bytes into protobuf, and says what the file is when it is not a model."""
+"""Turns a model's file into protobuf, and says what the file is when it is not a model."""
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from preheat.errors import InvalidProtobuf, NoSuchFile
+from preheat.compiler.frontend.onnx.lifting import lift_tensors
+from preheat.errors import InvalidProtobuf
+from preheat.sources import Source
 
 
-def parse(source: Path | bytes) -> ModelProto:
-    data = _read_file(source) if isinstance(source, Path) else source
+class TensorData(NamedTuple):
+    """Where to find the data that the parsed model does not hold."""
+
+    source: Source
+    lifted: Mapping[bytes, memoryview]
+
+
+def parse(source: Source) -> tuple[ModelProto, TensorData]:
+    whole = source.graph.view()
     try:
-        proto = ModelProto.FromString(data)
+        slim, lifted = lift_tensors(whole)
+    except ValueError:  # Protobuf is the judge of that.
+        slim, lifted = bytes(whole), {}
+    try:
+        proto = ModelProto.FromString(slim)
     except DecodeError:
         proto = ModelProto()
     # The opsets follow the graph, so a file cut between two fields lacks them.
     if not proto.HasField("graph") or not proto.opset_import:
-        subject = f"The file {source}" if isinstance(source, Path) else "The data"
-        raise InvalidProtobuf(f"{subject} is not an ONNX model: {_diagnose(data)}.")
-    return proto
-
-
-def _read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        reason = "it is a directory" if isinstance(error, IsADirectoryError) else error.strerror
-        raise NoSuchFile(f"Cannot read the model {path}: {reason}.") from None
+        fault = _diagnose(bytes(whole[:256]))
+        raise InvalidProtobuf(f"{source.subject} is not an ONNX model: {fault}.")
+    return proto, TensorData(source, lifted)
 
 
 def _diagnose(data: bytes) -> str:
-    start = data[:256].lstrip().lower()
+    start = data.lstrip().lower()
     if not data:
         return "it is empty"
     if start.startswith(b"version https://git-lfs"):

@@ -16,12 +16,13 @@ from preheat.compiler.frontend.onnx import functions
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.ordering import sort_nodes
-from preheat.compiler.frontend.onnx.parsing import parse
+from preheat.compiler.frontend.onnx.parsing import TensorData, parse
 from preheat.compiler.frontend.onnx.schemas import definition, find_schema
 from preheat.compiler.frontend.onnx.subgraphs import check_subgraphs
 from preheat.compiler.frontend.onnx.tensors import element_type, read_attribute, read_tensor
 from preheat.dtypes import Array
 from preheat.plan import Declaration, Interface, Metadata
+from preheat.sources import Source
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
@@ -29,17 +30,17 @@ _DEEPEST_CALL = 64
 _PLACES_SHOWN = 3
 
 
-def read_model(source: str | os.PathLike[str] | bytes) -> Model:
-    """The model at a path, or in bytes. All its weights are in memory when this returns."""
-    if isinstance(source, bytes):
-        return _Reader(parse(source), None).model()
-    return _Reader(parse(Path(source)), Path(source)).model()
+def read_model(source: str | os.PathLike[str] | bytes | Source) -> Model:
+    """The model or bundle at a path, or in bytes. Its files are not needed afterwards."""
+    if not isinstance(source, Source):
+        source = Source(source if isinstance(source, bytes) else Path(source))
+    return _Reader(*parse(source)).model()
 
 
 class _Reader:
-    def __init__(self, proto: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, proto: onnx.ModelProto, data: TensorData) -> None:
         self._proto = proto
-        self._path = path
+        self._data = data
         self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
         self._calls = itertools.count()
         self._nodes: list[Node] = []
@@ -73,7 +74,7 @@ class _Reader:
         initializers = {}
         for tensor in graph.initializer:
             with self._reading(f"initializer {tensor.name!r}"):
-                initializers[self._name(tensor.name)] = read_tensor(tensor, self._path)
+                initializers[self._name(tensor.name)] = read_tensor(tensor, self._data)
         for sparse in graph.sparse_initializer:
             with self._reading(f"initializer {sparse.values.name!r}"):
                 raise errors.NotImplemented("sparse tensor")
@@ -158,7 +159,7 @@ class _Reader:
         attributes = {
             a.name: self._block(a.g, opsets, depth)
             if a.type == a.GRAPH
-            else read_attribute(a, self._path)
+            else read_attribute(a, self._data)
             for a in node.attribute
         }
         if unknown := attributes.keys() - lowering.attributes:

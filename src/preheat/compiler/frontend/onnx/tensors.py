@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, numpy_helper
 
 from preheat import errors
 from preheat.compiler.frontend.onnx.external import read_external
+from preheat.compiler.frontend.onnx.parsing import TensorData
 from preheat.dtypes import Array, DType
 
 
@@ -22,24 +22,26 @@ def element_type(code: int) -> DType:
     raise errors.NotImplemented(f"element type {name.lower()}")
 
 
-def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
+def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     if any(extent < 0 for extent in shape):
         raise errors.InvalidGraph(f"its shape {shape} has a negative length")
     count = math.prod(shape)
+    raw: bytes | memoryview
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
-            data = read_external(model, entries, dtype.packed_bytes(count))
-            return dtype.unpack(data, count).reshape(shape)
-        if tensor.HasField("raw_data"):
-            return dtype.unpack(np.frombuffer(tensor.raw_data, np.uint8), count).reshape(shape)
-        return numpy_helper.to_array(tensor)
+            raw = read_external(data.source, entries, dtype.packed_bytes(count))
+        elif tensor.HasField("raw_data"):
+            raw = data.lifted.get(token := tensor.raw_data, token)
+        else:
+            return numpy_helper.to_array(tensor)
+        return dtype.unpack(np.frombuffer(raw, np.uint8), count).reshape(shape)
     except ValueError:
         raise errors.InvalidGraph(f"its data does not fit {dtype}{list(shape)}") from None
 
 
-def read_attribute(attribute: AttributeProto, model: Path | None) -> object:
+def read_attribute(attribute: AttributeProto, data: TensorData) -> object:
     match attribute.type:
         case AttributeProto.INT if attribute.name in ("to", "dtype"):
             return element_type(attribute.i)
@@ -56,5 +58,5 @@ def read_attribute(attribute: AttributeProto, model: Path | None) -> object:
         case AttributeProto.STRINGS:
             return tuple(text.decode(errors="replace") for text in attribute.strings)
         case AttributeProto.TENSOR:
-            return read_tensor(attribute.t, model)
+            return read_tensor(attribute.t, data)
     raise errors.NotImplemented(f"attribute {attribute.name!r}")

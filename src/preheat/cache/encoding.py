@@ -1,0 +1,115 @@
+"""Plans, and the data inside them, as bytes. Only the release that wrote them reads them.
+
+The bytes are a line of JSON and then raw data. The JSON is a table with a row for each distinct
+object: its type and then its parts, where `[n]` refers to an earlier row.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from preheat import dims, plan
+from preheat.dtypes import Array, DType
+
+_LONG_TEXT = 64
+
+_CLASSES: dict[str, Any] = {
+    value.__name__: value
+    for value in (*vars(plan).values(), *vars(dims).values(), DType)
+    if isinstance(value, type)
+}
+_DIM_PARTS = {
+    dims.Symbol: ("name", "low", "high"),
+    dims.Index: ("name", "extent"),
+    dims.Compound: ("operator", "left", "right"),
+    dims.Expr: ("terms",),
+}
+
+
+def encode(value: object) -> bytes:
+    encoder = _Encoder()
+    encoder.refer((value,))
+    return b"".join([b"[", ",".join(encoder.rows).encode(), b"]\n", encoder.raw])
+
+
+def decode(data: bytes) -> Any:
+    table, _, raw = data.partition(b"\n")
+    makers: dict[str, Callable[..., object]] = _CLASSES | {
+        "tuple": lambda *items: items,
+        "frozenset": lambda *items: frozenset(items),
+        "dict": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+        "bytes": lambda start, stop: raw[start:stop],
+        "str": lambda encoded: encoded.decode(errors="surrogatepass"),
+        "range": range,
+        "array": _array,
+    }
+    made: list[Any] = []
+    for kind, *parts in json.loads(table):
+        made.append(makers[kind](*[made[x[0]] if type(x) is list else x for x in parts]))
+    return made[-1][0]
+
+
+def _array(dtype: DType, shape: tuple[int, ...], data: bytes) -> Array:
+    return np.frombuffer(data, dtype.numpy).reshape(shape)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.rows: dict[str, int] = {}
+        self.raw = bytearray()
+        self._starts: dict[bytes, int] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
+        """Each object is kept, so that no other can take its id."""
+
+    def refer(self, value: object) -> object:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or type(value) in (bool, int, float):
+            return value
+        if type(value) is str and len(value) < _LONG_TEXT:
+            return value
+        if id(value) not in self._seen:
+            kind, parts = self._split(value)
+            row = json.dumps([kind, *map(self.refer, parts)], separators=(",", ":"))
+            self._seen[id(value)] = self.rows.setdefault(row, len(self.rows)), value
+        return [self._seen[id(value)][0]]
+
+    def _split(self, value: Any) -> tuple[str, Iterable[object]]:
+        kind = type(value)
+        if _CLASSES.get(kind.__name__) is kind:
+            return kind.__name__, _arguments(value)
+        match value:
+            case tuple() | list():
+                return "tuple", value
+            case frozenset():
+                return "frozenset", sorted(value, key=repr)
+            case Mapping():
+                return "dict", [part for item in value.items() for part in item]
+            case str():
+                return "str", [value.encode(errors="surrogatepass")]
+            case range():
+                return "range", (value.start, value.stop, value.step)
+            case np.ndarray():
+                return "array", (DType.of(value), value.shape, value.tobytes())
+            case bytes():
+                if value not in self._starts:
+                    self._starts[value] = len(self.raw)
+                    self.raw += value
+                return "bytes", (self._starts[value], self._starts[value] + len(value))
+        raise AssertionError(f"a plan cannot hold a {kind.__name__} that `plan` does not export")
+
+
+def _arguments(value: Any) -> Iterable[object]:
+    """What its class takes to make it again."""
+    if isinstance(value, enum.Enum):
+        return [value.value]
+    if isinstance(value, tuple):
+        return value
+    names = _DIM_PARTS.get(type(value)) or [field.name for field in dataclasses.fields(value)]
+    return [getattr(value, name) for name in names]

@@ -1,0 +1,82 @@
+"""Ranges of open files, which any thread or forked process can read."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+_PIECE_BYTES = 1 << 20
+
+
+class OpenFile:
+    """Outlives its name, and is closed when nothing refers to it. Raises `OSError`."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._position = threading.Lock()
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
+
+    def whole(self) -> Span:
+        return Span(self, 0, self.status().st_size)
+
+    def drain(self) -> bytes:
+        """All that comes out of a pipe, which has no ranges."""
+        return self._file.readall()
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
+        with self._position:
+            self._file.seek(offset)
+            return self._file.readinto(buffer)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Reading raises `OSError`, also if the file has become too short."""
+
+    source: OpenFile | bytes
+    start: int
+    size: int
+
+    def part(self, start: int, size: int) -> Span:
+        if not 0 <= start <= start + size <= self.size:
+            raise _too_short()
+        return Span(self.source, self.start + start, size)
+
+    def fill(self, buffer: memoryview) -> None:
+        """`buffer` has this span's size."""
+        if isinstance(self.source, bytes):
+            buffer[:] = self.read()
+            return
+        done = 0
+        while done < self.size:
+            if not (count := self.source.read_into(buffer[done:], self.start + done)):
+                raise _too_short()
+            done += count
+
+    def read(self) -> memoryview:
+        if isinstance(self.source, bytes):
+            return memoryview(self.source)[self.start : self.start + self.size]
+        self.fill(buffer := memoryview(bytearray(self.size)))
+        return buffer.toreadonly()
+
+    def pieces(self) -> Iterator[memoryview]:
+        """Each is valid until the next is asked for."""
+        buffer = memoryview(bytearray(min(self.size, _PIECE_BYTES)))
+        for start in range(0, self.size, _PIECE_BYTES):
+            piece = buffer[: self.size - start]
+            self.part(start, len(piece)).fill(piece)
+            yield piece
+
+
+def _too_short() -> OSError:
+    return OSError(errno.EIO, "it ends too soon")

@@ -1,0 +1,63 @@
+"""`preheat build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import preheat
+from preheat.cache import Store
+from preheat.cli.arguments import ModelArgument, ShapeOption, parse_target
+from preheat.cli.display import format_bytes, say
+from preheat.cli.hub import locate
+from preheat.cli.inputs import choose_inputs
+from preheat.engine.bundling import write_bundle
+from preheat.engine.opening import OpenModel
+from preheat.errors import EPFail, InvalidArgument
+from preheat.options import CompileOptions
+from preheat.plan import Target
+from preheat.runtime import cpu, cuda
+
+
+def build(
+    model: ModelArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="MODEL.preheat", help="By default, in this folder."),
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="sm_80", help="A GPU architecture, or avx2 and the like. Repeatable."),
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option("--inputs", metavar="FILE.npz", help="A call to compile for. Repeatable."),
+    ] = None,
+    shape: ShapeOption = None,
+    tf32: Annotated[bool, typer.Option(help="As the CUDA provider's use_tf32.")] = True,
+) -> None:
+    """Compile a model into a bundle that starts without compiling. Needs no GPU."""
+    targets = [parse_target(name) for name in dict.fromkeys(target or ())] or [_local_target()]
+    path = locate(model)
+    output = output or Path(f"{path.stem}.preheat")
+    if output.is_dir() or not output.parent.is_dir():
+        raise InvalidArgument(f"Cannot write {output}: name a file in a folder that exists.")
+    opened = OpenModel(path, Store.open())
+    if output.exists() and output.samefile(path) and not opened.source.bundle:
+        raise InvalidArgument(f"{output} is the model itself. Give the bundle another name.")
+
+    calls = [choose_inputs(opened, file, None) for file in inputs or ()]
+    if shape or not calls:
+        calls.append(choose_inputs(opened, None, shape))
+    write_bundle(opened, targets, calls, CompileOptions(use_tf32=tf32), output, preheat.__version__)
+    size = format_bytes(output.stat().st_size)
+    say(f"Wrote {output} ({size}) for {', '.join(map(str, targets))}.")
+
+
+def _local_target() -> Target:
+    try:
+        return cuda.open_device(0).target
+    except EPFail:
+        return cpu.host_target()

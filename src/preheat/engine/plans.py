@@ -1,0 +1,80 @@
+"""The plans of one model for one kind of device, on a shelf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from preheat.cache import Shelf, decode, digest, encode
+from preheat.dtypes import Array
+from preheat.engine.opening import OpenModel
+from preheat.engine.weights import Reference
+from preheat.plan import Compiled, Deferred, Plan, Signature
+
+_MOST_LISTED = 64
+
+
+class _Listed(NamedTuple):
+    key: str
+    signature: Signature
+
+
+class Plans:
+    """An index lists them, newest first. A plan that drops out of it is only compiled again."""
+
+    def __init__(self, model: OpenModel, shelf: Shelf, identity: str) -> None:
+        self._model, self._shelf = model, shelf
+        self._key = digest(model.key, identity)
+
+    @property
+    def waits_for_example(self) -> bool:
+        """Whether an earlier process found that the model cannot be compiled for a guess."""
+        return self._shelf.get("plans", digest(self._key, "waits")) is not None
+
+    def note_waiting(self) -> None:
+        self._shelf.put("plans", digest(self._key, "waits"), b"")
+
+    def find(
+        self, feeds: Mapping[str, Array] | None, accept: Callable[[Plan], bool]
+    ) -> Compiled | None:
+        """The newest that serves `feeds`, or with `None`, any call."""
+        for key, signature in self._index():
+            if feeds is not None and signature.bind(feeds) is None:
+                continue
+            if (data := self._shelf.get("plans", key)) is None:
+                continue
+            (plan, binaries), references = decode(data)
+            if accept(plan):
+                weights = self._model.weights.load(references, self._shelf)
+                if weights is not None:
+                    self._model.note_weights(references, self._shelf)
+                    return Compiled(replace(plan, weights=weights), binaries)
+        return None
+
+    def add(self, compiled: Compiled) -> Compiled:
+        """Packs the weights, and returns the plan with them, whether or not it can be kept."""
+        plan, binaries = compiled
+        references: list[Reference] = []
+        weights = []
+        for reference, weight in self._adopt(plan.weights):
+            references.append(reference)
+            weights.append(weight)
+        key = digest(self._key, encode(plan.signature))
+        bare = Compiled(replace(plan, weights=()), binaries)
+        if self._shelf.put("plans", key, encode((bare, references))):
+            others = [entry for entry in self._index() if entry.key != key]
+            index = [_Listed(key, plan.signature), *others][:_MOST_LISTED]
+            self._shelf.put("plans", self._key, encode(index))
+            self._model.note_weights(references, self._shelf)
+        return Compiled(replace(plan, weights=weights), binaries)
+
+    def _adopt(self, packed: Iterable[Array]) -> Iterator[tuple[Reference, Array]]:
+        for array in packed.drain() if isinstance(packed, Deferred) else packed:
+            self._model.source.release()
+            yield self._model.weights.adopt(array, self._shelf)
+        self._model.source.release()
+
+    def _index(self) -> list[_Listed]:
+        data = self._shelf.get("plans", self._key)
+        return [_Listed(*entry) for entry in decode(data)] if data else []

@@ -1,0 +1,109 @@
+"""Packed weights on their way to and from a shelf. A model's variants share them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from preheat.cache import Shelf, digest
+from preheat.dtypes import Array
+from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
+
+Reference: TypeAlias = bytes | tuple[str, int]
+"""A small weight itself, or the key and size of a large one."""
+
+_SMALL_BYTES = 64 << 10
+_MOST_READERS = 8
+
+
+class Weights:
+    """Each is a vector of bytes, which is all that a runtime asks of it."""
+
+    def __init__(self) -> None:
+        self._in_use: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+        self._loading = threading.Lock()
+        self._preloaded: list[object] = []
+
+    def preload(self, references: Sequence[Reference], shelf: Shelf) -> None:
+        """Load them in the background, and hold them until `end_preload`."""
+        held = self._preloaded
+
+        def load() -> None:
+            with contextlib.suppress(MemoryError):
+                held.append(self.load(references, shelf))
+
+        with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
+            threading.Thread(target=load, daemon=True).start()
+
+    def end_preload(self) -> None:
+        with self._loading:
+            self._preloaded = []
+
+    def adopt(self, packed: Array, shelf: Shelf) -> tuple[Reference, Array]:
+        """Shelve a weight, and return it in memory of its own."""
+        flat = np.ascontiguousarray(packed).reshape(-1).view(np.uint8)
+        if flat.size < _SMALL_BYTES:
+            return (data := flat.tobytes()), np.frombuffer(data, np.uint8)
+        key = digest(flat.data)
+        if not shelf.holds("weights", key):
+            shelf.put("weights", key, flat.data)
+        if (weight := self._in_use.get(key)) is None:
+            weight = flat
+            # What cannot be written is a view of the model's file, and would keep all of it.
+            if not flat.flags.writeable or flat.ctypes.data % CACHE_LINE:
+                np.copyto(weight := aligned_empty(flat.shape, np.uint8), flat)
+            self._in_use[key] = weight
+        return (key, flat.size), weight
+
+    def load(self, references: Sequence[Reference], shelf: Shelf) -> list[Array] | None:
+        """`None` if any is missing or damaged."""
+        sizes = dict(x for x in references if not isinstance(x, bytes))
+        with self._loading:
+            found = {key: x for key in sizes if (x := self._in_use.get(key)) is not None}
+            read = _allocate({key: size for key, size in sizes.items() if key not in found})
+            if not _fill(read.items(), shelf):
+                return None
+            self._in_use.update(read)
+        found |= read
+        return [
+            np.frombuffer(x, np.uint8) if isinstance(x, bytes) else found[x[0]] for x in references
+        ]
+
+
+def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
+    """In one block, so that all of it can lie on huge pages."""
+    *offsets, total = lay_out(sizes.values(), CACHE_LINE)
+    block = aligned_empty([total], np.uint8)
+    return {key: block[at : at + sizes[key]] for key, at in zip(sizes, offsets, strict=True)}
+
+
+def _fill(weights: Iterable[tuple[str, Array]], shelf: Shelf) -> bool:
+    """Reading and checking release the GIL, and page faults are most of the cost."""
+    pending = deque(sorted(weights, key=lambda item: -item[1].size))
+    wanted, filled = len(pending), []
+
+    def read() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                key, weight = pending.popleft()
+                if shelf.fill("weights", key, weight.data):
+                    filled.append(key)
+                else:
+                    pending.clear()
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
+        for _ in range(min(wanted, _MOST_READERS, os.cpu_count() or 1) - 1):
+            (helper := threading.Thread(target=read, daemon=True)).start()
+            helpers.append(helper)
+    read()
+    for helper in helpers:
+        helper.join()
+    return len(filled) == wanted

@@ -1,0 +1,189 @@
+"""Bundles: a model and its plans, in one ZIP archive. docs/bundles.md has the format.
+
+Every release must open the manifest and the model of every earlier one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import json
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+from preheat.cache import Bytes, Kind, Shelf, Span, digest, sealed
+from preheat.errors import InvalidProtobuf
+from preheat.sources.contents import Contents
+
+FORMAT, VERSION = "preheat-bundle", 1
+_MANIFEST = "manifest.json"
+_LOCAL_HEADER = struct.Struct("<26xHH")
+"""It ends with the lengths of the two fields that lie between it and a member's data."""
+_PIECE_BYTES = 1 << 22
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+
+
+class Bundle(Shelf):
+    def __init__(self, span: Span, subject: str) -> None:
+        self._span, self._subject = span, subject
+        with self._reading():
+            self._archive = zipfile.ZipFile(_Stream(span))
+        self._members = {member.filename: member for member in self._archive.infolist()}
+        manifest = self._manifest()
+        match {"external": {}, "release": "unknown", "targets": []} | manifest:
+            case {"model": str(graph), "external": dict(files), "targets": list(targets)} as found:
+                self.graph = graph
+                self.externals = {location: str(name) for location, name in files.items()}
+                self.release, self.targets = str(found["release"]), list(map(str, targets))
+            case _:
+                raise self._damaged("its manifest is malformed")
+
+    def read(self, name: str) -> bytes:
+        if name not in self._members:
+            raise self._damaged(f"it lacks {name!r}")
+        with self._reading():
+            return self._archive.read(name)
+
+    def in_place(self, name: str) -> tuple[Span, str] | None:
+        """Where a member lies, and its digest, if it is still as `BundleWriter` left it."""
+        member = self._members.get(name)
+        if member is None or member.compress_type != zipfile.ZIP_STORED:
+            return None
+        known = self.get("files", _stamp(member))
+        return None if known is None else (self._locate(member), known.decode())
+
+    def entry(self, kind: Kind, key: str) -> Span:
+        if (member := self._members.get(_entry_name(kind, key))) is None:
+            raise FileNotFoundError(errno.ENOENT, key)
+        if member.compress_type == zipfile.ZIP_STORED:
+            return self._locate(member)
+        try:
+            return Span(self._archive.read(member), 0, member.file_size)
+        except _DAMAGE as error:
+            raise OSError(errno.EIO, str(error)) from None
+
+    def _locate(self, member: zipfile.ZipInfo) -> Span:
+        header = self._span.part(member.header_offset, _LOCAL_HEADER.size).read()
+        start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
+        return self._span.part(start, member.file_size)
+
+    def _manifest(self) -> dict[str, Any]:
+        with self._reading():
+            manifest = json.loads(self.read(_MANIFEST)) if _MANIFEST in self._members else None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise InvalidProtobuf(
+                f"{self._subject} is not an ONNX model: it is a ZIP archive, but not a bundle."
+            )
+        if manifest.get("version") != VERSION:
+            raise InvalidProtobuf(
+                f"{self._subject} is a bundle of version {manifest.get('version')!r}, and this "
+                f"release reads version {VERSION}. Upgrade preheat."
+            )
+        return manifest
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            raise self._damaged(str(error)) from None
+
+    def _damaged(self, detail: str) -> InvalidProtobuf:
+        return InvalidProtobuf(
+            f"{self._subject} begins like a bundle, but is truncated or damaged: {detail}."
+        )
+
+
+class BundleWriter(Shelf):
+    """Unlike a store, it raises if the disk is full."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._archive = zipfile.ZipFile(file, "w")
+        self._written: set[str] = set()
+        self._plans: dict[str, bytes] = {}
+        """These are written last, as a later variant changes the list of them."""
+        self._lock = threading.Lock()
+
+    def entry(self, kind: Kind, key: str) -> Span:
+        if (data := self._plans.get(_entry_name(kind, key))) is None:
+            raise FileNotFoundError(errno.ENOENT, key)
+        return Span(data, 0, len(data))
+
+    def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
+        if kind == "plans":
+            self._plans[_entry_name(kind, key)] = b"".join(sealed(key, pieces))
+        else:
+            self._write(_entry_name(kind, key), sealed(key, pieces))
+        return True
+
+    def finish(
+        self,
+        graph: Contents,
+        externals: Mapping[str, Contents],
+        release: str,
+        targets: Sequence[str],
+    ) -> None:
+        names = {location: f"external/{number}" for number, location in enumerate(externals)}
+        files = {"model.onnx": graph} | {names[x]: contents for x, contents in externals.items()}
+        for name, contents in files.items():
+            self._write(name, _pieces(contents))
+            self.put("files", _stamp(self._archive.getinfo(name)), contents.digest.encode())
+        for name, data in self._plans.items():
+            self._write(name, [data])
+        manifest = {"format": FORMAT, "version": VERSION, "model": "model.onnx", "external": names}
+        text = json.dumps(manifest | {"release": release, "targets": targets}, indent=2)
+        self._write(_MANIFEST, [text.encode()])
+        self.close()
+
+    def close(self) -> None:
+        self._archive.close()
+
+    def _write(self, name: str, pieces: Iterable[Bytes]) -> None:
+        member = zipfile.ZipInfo(name)
+        member.external_attr = 0o644 << 16
+        with self._lock:
+            if name not in self._written:
+                self._written.add(name)
+                with self._archive.open(member, "w", force_zip64=True) as file:
+                    file.writelines(pieces)
+
+
+class _Stream(io.RawIOBase):
+    """A span, as `zipfile` wants it."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, self._position = span, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._span.size)[whence]
+        self._position = self._span.part(position, 0).start - self._span.start
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = min(len(buffer), self._span.size - self._position)
+        self._span.part(self._position, count).fill(memoryview(buffer)[:count])
+        self._position += count
+        return count
+
+
+def _pieces(contents: Contents) -> Iterator[memoryview]:
+    view = contents.view()
+    for start in range(0, len(view), _PIECE_BYTES):
+        yield view[start : start + _PIECE_BYTES]
+        contents.release()
+
+
+def _entry_name(kind: Kind, key: str) -> str:
+    return f"compiled/{kind}/{key}"
+
+
+def _stamp(member: zipfile.ZipInfo) -> str:
+    return digest(member.filename, member.file_size, member.CRC)
