@@ -56,7 +56,9 @@ def check_shape(declared: Declaration, shape: tuple[int, ...]) -> None:
 def with_draws(run: Run) -> Run:
     """Adds the hidden input that makes random operators differ from call to call."""
     entropy, calls = int.from_bytes(os.urandom(8)) >> 1, itertools.count()
-    return lambda feeds, sizes: run({**feeds, DRAW: np.array([entropy, next(calls)], np.int64)}, sizes)
+    return lambda feeds, sizes: run(
+        {**feeds, DRAW: np.array([entropy, next(calls)], np.int64)}, sizes
+    )
 
 
 def _as_array(declared: Declaration, value: object) -> Array:
