@@ -120,6 +120,7 @@ def _remainder_atom(top: Dim, bottom: Dim) -> Dim:
     return Compound("%", top, bottom).expr
 
 
+@lru_cache(maxsize=1 << 14)
 def recombine(dim: Dim) -> Dim:
     """Undo a split into digits: `(x // d) * d + x % d` is `x`."""
     for atom in atoms(dim):
@@ -149,8 +150,13 @@ _APPLY: dict[Operator, Callable[[Dim, Dim], Dim]] = {
 
 def substitute(dim: Dim, replacements: Mapping[Atom, Dim]) -> Dim:
     """Replace variables, all at once, and simplify again."""
-    if variables(dim).isdisjoint(replacements):
-        return dim
+    relevant = frozenset((v, replacements[v]) for v in variables(dim) if v in replacements)
+    return _substitute(dim, relevant) if relevant else dim
+
+
+@lru_cache(maxsize=1 << 14)
+def _substitute(dim: Dim, pairs: frozenset[tuple[Atom, Dim]]) -> Dim:
+    replacements = dict(pairs)
 
     def replace(atom: Atom) -> Dim:
         if isinstance(atom, Compound) and not atom.variables.isdisjoint(replacements):

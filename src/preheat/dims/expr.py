@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
 Dim: TypeAlias = "int | Expr"
@@ -32,11 +32,11 @@ class Atom(_Keyed):
 
     variables: frozenset[Symbol | Index]
 
-    @property
+    @cached_property
     def expr(self) -> Expr:
         return Expr({(self,): 1})
 
-    @property
+    @cached_property
     def is_size(self) -> bool:
         return not any(isinstance(variable, Index) for variable in self.variables)
 
@@ -87,21 +87,19 @@ class Expr(_Keyed):
     """A sum of products of atoms. Build one with arithmetic, or with `polynomial`."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0])))
-        self.key = "+".join(
-            "*".join([str(factor), *(atom.key for atom in monomial)])
-            for monomial, factor in self.terms.items()
-        )
+        ranked = sorted((_rank(monomial), monomial, factor) for monomial, factor in terms.items())
+        self.terms = {monomial: factor for _, monomial, factor in ranked}
+        self.key = "+".join(["*".join([str(factor), *keys]) for (_, keys), _, factor in ranked])
 
     @cached_property
     def variables(self) -> frozenset[Symbol | Index]:
         return frozenset().union(*(atom.variables for atom in atoms(self)))
 
     def __add__(self, other: Dim) -> Dim:
-        return polynomial([*terms(self), *terms(other)])
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return polynomial((m + n, a * b) for m, a in terms(self) for n, b in terms(other))
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -123,6 +121,16 @@ class Expr(_Keyed):
         return ("-" if parts[0] == "-" else "") + " ".join(parts[1:])
 
 
+@lru_cache(maxsize=1 << 14)
+def _sum(a: Expr, b: Dim) -> Dim:
+    return polynomial([*terms(a), *terms(b)])
+
+
+@lru_cache(maxsize=1 << 14)
+def _product(a: Expr, b: Dim) -> Dim:
+    return polynomial((m + n, x * y) for m, x in terms(a) for n, y in terms(b))
+
+
 def _rank(monomial: Monomial) -> tuple[int, list[str]]:
     """A graded monomial order, highest degree first, as polynomial division needs."""
     return -len(monomial), [atom.key for atom in monomial]
@@ -131,7 +139,7 @@ def _rank(monomial: Monomial) -> tuple[int, list[str]]:
 def polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     collected: dict[Monomial, int] = {}
     for monomial, factor in summands:
-        ordered = tuple(sorted(monomial, key=lambda atom: atom.key))
+        ordered = tuple(sorted(monomial, key=lambda atom: atom.key)) if monomial[1:] else monomial
         collected[ordered] = collected.get(ordered, 0) + factor
     kept = {monomial: factor for monomial, factor in collected.items() if factor}
     return Expr(kept) if any(kept) else kept.get((), 0)
@@ -189,6 +197,7 @@ def without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
     return tuple(remaining)
 
 
+@lru_cache(maxsize=1 << 14)
 def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
     """Write `dim` as `slope * atom + rest`."""
     divided = [(without(monomial, (atom,)), factor) for monomial, factor in terms(dim)]
