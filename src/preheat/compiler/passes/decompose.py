@@ -14,6 +14,8 @@ from preheat.dtypes import DType
 
 _THINNEST_GROUP = 4
 """With fewer channels in each group, a tile of the product would be mostly padding."""
+_THINNEST_PADDED_IMAGE = 16
+"""With fewer channels, testing each tap for padding would cost more than multiplying it."""
 
 
 def decompose_products(graph: Graph, vector_bytes: int) -> Graph:
@@ -58,10 +60,20 @@ def _channels_last_operands(
     channels, lanes, missing = x.shape[1], max(1, vector_bytes // x.dtype.itemsize), 0
     if groups == 1 and isinstance(channels, int) and dims.product(weights.shape[2:]) != 1:
         missing = -channels % (min(lanes, 4) if channels <= 4 else lanes)
-    if not missing and not isinstance(source.op, ir.Input):
+    is_ragged = _is_padded(x) and dims.proves_at_least(_THINNEST_PADDED_IMAGE - 1, channels)
+    if not (missing or is_ragged or isinstance(source.op, ir.Input)):
         return x, weights
     widths = [(0, missing), *[(0, 0)] * (x.rank - 2)]
     return ir.apply(Op.COPY, ir.pad(x, widths)), ir.pad(weights, widths)
+
+
+def _is_padded(x: Value) -> bool:
+    """With a constant, or by clamping or reflecting its positions."""
+    if not isinstance(x.op, ir.Reindex):
+        return False
+    atoms = (atom for formula in x.op.index for atom in dims.atoms(formula))
+    folds = (a for a in atoms if isinstance(a, dims.Compound) and a.operator in ("min", "max"))
+    return bool(x.op.valid) or any(not fold.is_size for fold in folds)
 
 
 def _conv_as_sum(value: Value, op: ir.Conv) -> Value:

@@ -7,6 +7,7 @@ read one scalar at a time, where they lie.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from preheat import dims
@@ -15,16 +16,21 @@ from preheat.compiler.codegen.llvm import functions
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.microkernel import Sums
+from preheat.compiler.codegen.llvm.microkernel import (
+    FLOATS_IN_A_LINE,
+    Sums,
+    most_rows,
+    most_vectors,
+)
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
 from preheat.compiler.codegen.template import SizeClasses, reachable
 from preheat.dims import Dim
 from preheat.dtypes import DType
 
-_KEYS_IN_A_BLOCK = 64
+_KEYS_IN_A_BLOCK = 48
 
 
-class Attention(LlvmTemplate):
+class Attention(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:
         return "attention"
@@ -36,9 +42,14 @@ class Attention(LlvmTemplate):
         return f"{heads} heads of {q.shape[-1]}, {q.shape[-2]} queries, {k.shape[-2]} keys"
 
     def size_classes(self) -> SizeClasses[Tile]:
-        many = Tile(self.target.registers // 4, 2)
-        ladder = [(self.target.lanes, Tile(8, 1)), (math.inf, many)]
-        return reachable(self.group.anchor.shape[-2], ladder)
+        # The widest tile is the fastest, once the spare lanes of the last one stop mattering.
+        lanes, tiles = self.target.lanes, self.candidates()
+        limits = {tiles[0]: lanes, tiles[1]: 32 * lanes, tiles[-1]: math.inf}
+        return reachable(self.group.anchor.shape[-2], [(n, tile) for tile, n in limits.items()])
+
+    def candidates(self) -> Sequence[Tile]:
+        widths = range(1, most_vectors(self.target) + 1)
+        return [Tile(most_rows(vectors, self.target), vectors) for vectors in widths]
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
         frame = fused.frame
@@ -93,7 +104,7 @@ class _Task:
             mass=table(1, 0),
             decay=table(1, 0),
             peak=table(1, -math.inf),
-            scores=frame.scratch(_KEYS_IN_A_BLOCK * width),
+            scores=frame.scratch((_KEYS_IN_A_BLOCK + tile.rows) * width),
         )
         for query in frame.vectors(q.shape[-2], block * tile.vectors, tile.vectors):
             with frame.loop(q.shape[-1]) as channel:
@@ -110,11 +121,21 @@ class _Task:
         with fused.fn.loop(first, stop, self.tile.rows) as key:
             keys = [(key + spare).at_most(stop - 1) for spare in range(self.tile.rows)]
             rows = [(*fused.group.loops[:-2], frame.index(at, k.shape[-2])) for at in keys]
+            self._prefetch(k, key + self.tile.rows)
+            self._prefetch(fused.group.anchor.inputs[2], key)
             sums = Sums(frame, self.tile)
             with frame.loop(k.shape[-1]) as channel:
                 column = [fused.element(k, (*row, channel)) for row in rows]
                 sums.add_outer_product(column, frame.address(self.queries, channel * self.width))
             sums.store(self.scores + (key - first) * self.width)
+
+    def _prefetch(self, operand: ir.Value, first: Val) -> None:
+        """A head's rows are short and far apart, which hardware does not foresee."""
+        fused, frame, (keys, channels) = self.fused, self.fused.frame, operand.shape[-2:]
+        with frame.loop(keys, first, first + self.tile.rows) as key:
+            for channel in range(0, dims.evaluate(channels, {}), FLOATS_IN_A_LINE):
+                stored, offset, _ = fused.locate(operand, (*fused.group.loops[:-2], key, channel))
+                frame.address(fused.buffer(stored), fused.bound(offset)).prefetch(cache_level=1)
 
     def weigh(self, first: Val, stop: Val) -> None:
         """Turn the scores into weights, relative to the highest score so far."""
@@ -139,7 +160,7 @@ class _Task:
             factor = functions.exp(old_peak - shift)
             total = fn.variable(mass.load(frame.lanes) * factor)
             with fn.loop(0, (stop - first) * self.width, self.width) as at:
-                weight = functions.exp((scores + at).load(frame.lanes) - shift)
+                weight = functions.twice_exp_of_negative((scores + at).load(frame.lanes) - shift)
                 (scores + at).store(weight)
                 total.set(total.get() + weight)
             peak.store(new_peak)
@@ -172,8 +193,22 @@ class _Task:
             # A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does.
             mass = fused.read(self.mass, column)
             counts = mass if anchor.op.nan_to_zero else frame.formula(anchor.inputs[1].shape[-2])
+            scale = (counts > 0).select(1 / mass, 0)
+            if anchor.op.nan_to_zero:
+                with fused.fn.when(~mass.equals(mass)):
+                    self._mix_with_zeros(column)
             for channel in frame.vectors(anchor.shape[-1]):
                 fused.bind(fused.group.loops[-1:], channel)
                 total = fused.read(self.totals, channel * self.width + column)
-                fused.provide(anchor, (counts > 0).select(total * (1 / mass), 0))
+                fused.provide(anchor, total * scale)
                 fused.finish()
+
+    def _mix_with_zeros(self, column: Dim) -> None:
+        """For a row whose NaN weights become zeros: NaN only where a value is not finite."""
+        fused, frame, v = self.fused, self.fused.frame, self.fused.group.anchor.inputs[2]
+        with frame.loop(v.shape[-1]) as channel:
+            total = fused.fn.variable(fused.number(0, DType.FLOAT32))
+            with frame.loop(v.shape[-2]) as key:
+                value = fused.element(v, (*fused.group.loops[:-2], key, channel))
+                total.set(total.get() + value * 0)
+            fused.write(self.totals, channel * self.width + column, total.get())

@@ -13,17 +13,11 @@ from preheat.dtypes import DType
 
 _EXPM1 = (0.5, 0.16666543, 0.041666282, 0.00836658389, 0.00139464543)
 """(e**x - 1 - x) / x**2, for x within ln(2) / 2 of zero."""
-_LOG_ERFC = (
-    -1.12837921,
-    -0.636616424,
-    -0.102814884,
-    0.0193230102,
-    -0.000207458401,
-    -0.0012505386,
-    0.000380589363,
-    -4.06537992e-05,
-)
-"""ln(erfc(x)) / x, for x up to 4."""
+_ERF_TOP = (1.12837913, 0.194120356, 0.0520455898, 3.75338006e-3, 2.32342533e-4)
+_ERF_BOTTOM = (1, 0.505366867, 0.114585818, 0.0147822454, 1.09075359e-3, 2.28745104e-5, -1.07451e-7)
+"""erf(x) / x as a ratio of polynomials in x**2, for x up to 4."""
+_TWICE_EXP2 = (2, 1.38629393, 0.480442393, 0.111014266, 0.0193510909, 0.00265529675)
+"""2 * 2**x, for x within 1/2 of zero."""
 _LN2_HIGH = 0.693359375
 """Has so few bits that its product with an exponent is exact."""
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -61,6 +55,15 @@ def exp(x: Val) -> Val:
     return (x < _UNDERFLOW).select(0, (fraction * 2 + 2) * power)
 
 
+def twice_exp_of_negative(x: Val) -> Val:
+    """For the weights of a softmax, where the factor cancels and small ones need fewer digits."""
+    offset = _ROUNDER + 127
+    x = x.at_least(-127 * math.log(2))  # Where the power of two becomes zero.
+    shifted = x * math.log2(math.e) + offset
+    power = (shifted.bits_as(DType.INT32) << 23).bits_as(DType.FLOAT32)
+    return _polynomial(x * math.log2(math.e) - (shifted - offset), _TWICE_EXP2) * power
+
+
 def expm1(x: Val) -> Val:
     return (x > 20).select(exp(x), _moderate_expm1(x.at_least(-20).at_most(20)))
 
@@ -71,8 +74,9 @@ def tanh(x: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    size = x.intrinsic("fabs").at_most(4)
-    return _moderate_expm1(size * _polynomial(size, _LOG_ERFC)).intrinsic("copysign", x)
+    size, square = x.intrinsic("fabs"), x * x
+    ratio = size * _polynomial(square, _ERF_TOP) / _polynomial(square, _ERF_BOTTOM)
+    return (size > 3.9).select(1, ratio.at_most(1)).intrinsic("copysign", x)
 
 
 def log(x: Val) -> Val:

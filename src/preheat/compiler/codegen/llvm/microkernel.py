@@ -12,22 +12,36 @@ from preheat.dtypes import DType
 from preheat.plan import CpuTarget
 
 FLOATS_IN_A_LINE = 16
+_PREFETCH_FLOATS = 512
 
 
 def most_rows(vectors: int, target: CpuTarget) -> int:
     """Sums share the registers with one row of the right operand and one element of the left."""
-    return min((target.registers - vectors - 2) // vectors, 10)
+    return min((target.registers - vectors - 1) // vectors, 8)
 
 
 def most_vectors(target: CpuTarget) -> int:
-    return target.registers // 8
+    return 3 if target.name == "avx2" else target.registers // 8
+
+
+class Lookahead:
+    """Fetches the weights that come next from memory, little by little, while these are used."""
+
+    def __init__(self, start: Pointer, floats_a_step: Val) -> None:
+        self._start, self._pace = start, floats_a_step.at_most(FLOATS_IN_A_LINE)
+        self._offset = floats_a_step.fn.variable(floats_a_step.like(0))
+
+    def step(self) -> None:
+        offset = self._offset.get()
+        (self._start + offset).prefetch(cache_level=2)
+        self._offset.set(offset + self._pace)
 
 
 class Sums:
     """Rows of vectors. In memory, they lie one after another."""
 
     def __init__(self, frame: Frame, tile: Tile) -> None:
-        self._lanes, self._tile = frame.lanes, tile
+        self._fn, self._lanes, self._tile = frame.fn, frame.lanes, tile
         self.width = tile.vectors * frame.lanes
         zero = frame.fn.constant(0, DType.FLOAT32).spread(frame.lanes)
         self._cells = [frame.fn.variable(zero) for _ in range(tile.rows * tile.vectors)]
@@ -41,6 +55,22 @@ class Sums:
     def store(self, destination: Pointer) -> None:
         for number, cell in enumerate(self._cells):
             (destination + number * self._lanes).store(cell.get())
+
+    def add_product(
+        self,
+        left: Sequence[Pointer],
+        stride: Val | int,
+        right: Pointer,
+        depth: Val | int,
+        lookahead: Lookahead,
+    ) -> None:
+        """Add rows whose elements are `stride` apart, times a packed panel."""
+        with self._fn.loop(0, depth) as k:
+            line = right + k * self.width
+            for at in range(0, self.width, FLOATS_IN_A_LINE):
+                (line + (at + _PREFETCH_FLOATS)).prefetch(cache_level=1)
+            lookahead.step()
+            self.add_outer_product([(row + k * stride).load() for row in left], line)
 
     def add_outer_product(self, left: Sequence[Val], right: Pointer) -> None:
         """Add a column of scalars times the row of vectors at `right`."""

@@ -17,7 +17,7 @@ _TRANSPOSED_TILE = Tile(rows=256, vectors=2)
 """Narrow, so that the cache lines which one row gathers from are still there for the next."""
 
 
-class Pointwise(LlvmTemplate):
+class Pointwise(LlvmTemplate[Tile]):
     """A task is a tile: some turns of one loop, by some vectors of the innermost."""
 
     @property

@@ -26,7 +26,7 @@ _LONGEST_FLOAT32_SUM = 512
 """More terms than this in one lane are added up in float64."""
 
 
-class Reduction(LlvmTemplate):
+class Reduction(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:
         return "reduction"

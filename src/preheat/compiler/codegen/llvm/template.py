@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.template import Emitted, Template
+from preheat.compiler.codegen.template import Choice, Emitted, Template
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
 from preheat.plan import CpuTarget
@@ -31,12 +31,12 @@ class Work(NamedTuple):
     cycles: Dim
 
 
-class LlvmTemplate(Template[CpuTarget, Tile]):
+class LlvmTemplate(Template[CpuTarget, Choice]):
     @abstractmethod
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, choice: Choice, fused: LlvmFused, /) -> Work:
         """Write the kernel's body."""
 
-    def emit(self, choice: Tile) -> Emitted:
+    def emit(self, choice: Choice) -> Emitted:
         fused = LlvmFused(self.schedule, self.group, self.target)
         tasks, cycles = self.write(choice, fused)
         frame = fused.frame

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.attention import Attention
 from preheat.compiler.codegen.llvm.matmul import Matmul
@@ -13,7 +15,7 @@ from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import CpuTarget
 
 
-def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate:
+def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate[Any]:
     if isinstance(group.anchor.op, ir.Matmul):
         return Matmul(schedule, group, target)
     if isinstance(group.anchor.op, ir.Attention):

@@ -91,7 +91,7 @@ def gru(
     def reset_before_product(d: _Direction, given: Value, state: Sequence[Value]) -> list[Value]:
         (f, g), (h,) = d.gates, state
         both = ir.matmul(h, layer.columns(d.recurrence, 0, 2)) + layer.columns(given, 0, 2)
-        update, reset = map(f, layer.split(both, 2))
+        update, reset = layer.split(f(both), 2)
         candidate = ir.matmul(reset * h, layer.columns(d.recurrence, 2)) + layer.columns(given, 2)
         return [_blend(update, h, g(candidate))]
 

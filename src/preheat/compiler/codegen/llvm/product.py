@@ -1,0 +1,156 @@
+"""What every algorithm for a matrix product needs to know about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
+from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
+from preheat.compiler.codegen.llvm.template import length
+from preheat.compiler.ir import Value
+from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.schedule import Schedule
+from preheat.dims import Dim, Shape
+
+LONGEST_RUN = 512
+
+
+class Runs(NamedTuple):
+    """The depth, as runs along which the left operand has a fixed stride and does not end."""
+
+    length: int
+    stride: Dim
+
+
+@dataclass(frozen=True)
+class Product:
+    """`[*batch, *rows, depth]` times `[*batch, depth, columns]`.
+
+    The left operand is read where it lies, so a convolution needs no copy of its patches.
+    """
+
+    schedule: Schedule
+    group: Group
+
+    @property
+    def left(self) -> Value:
+        return self.group.anchor.inputs[0]
+
+    @property
+    def right(self) -> Value:
+        return self.group.anchor.inputs[1]
+
+    @property
+    def has_constant_weights(self) -> bool:
+        return isinstance(self.right.op, ir.Constant)
+
+    @property
+    def batch_loops(self) -> Shape:
+        return self.group.loops[: self.right.rank - 2]
+
+    @property
+    def row_loops(self) -> Shape:
+        return self.group.loops[self.right.rank - 2 : -1]
+
+    @cached_property
+    def batch(self) -> Dim:
+        return length(self.batch_loops)
+
+    @cached_property
+    def rows(self) -> Dim:
+        return length(self.row_loops)
+
+    @property
+    def depth(self) -> Dim:
+        return self.left.shape[-1]
+
+    @property
+    def columns(self) -> Dim:
+        return self.right.shape[-1]
+
+    @cached_property
+    def runs(self) -> Runs:
+        depth = self.depth
+        whole = dims.Index("k", depth)
+        if (stride := self._stride_along(whole, whole.expr)) is not None:
+            pieces = math.ceil(depth / LONGEST_RUN) if isinstance(depth, int) else 0
+            return Runs(math.ceil(typical(depth) / pieces) if pieces else LONGEST_RUN, stride)
+        factor = dims.content(depth)
+        for run in (n for n in range(min(factor, ZEROS_BYTES // 4), 1, -1) if factor % n == 0):
+            inner = dims.Index("k", run)
+            position = dims.index("run", dims.floordiv(depth, run)) * run + inner.expr
+            if (stride := self._stride_along(inner, position)) is not None:
+                return Runs(run, stride)
+        return Runs(1, 0)
+
+    @property
+    def run_count(self) -> Dim:
+        return dims.maximum(dims.ceildiv(self.depth, self.runs.length), 1)
+
+    def locate_left(self, k: Dim) -> tuple[Value, Dim, Shape]:
+        """The left operand's buffer, offset and validity tests, over the group's loops."""
+        stored, position, valid = self.left, (*self.group.loops[:-1], k), tuple[Dim, ...]()
+        if stored not in {read.value for read in self.group.reads}:
+            assert isinstance(stored.op, ir.Reindex)
+            valid = ir.at(stored.op.valid, stored.shape, position)
+            stored, position = stored.inputs[0], ir.at(stored.op.index, stored.shape, position)
+        return stored, self.schedule.layout.offset(stored, position), valid
+
+    def left_rows(self, fused: LlvmFused, first: Val, count: int, start: Dim) -> list[Pointer]:
+        """Where the run from `start` lies in each of some rows. The last row fills a short tile."""
+        frame, pointers = fused.frame, []
+        stored, offset, valid = self.locate_left(start)
+        if stored is not self.left:
+            fused.computed.add(self.left)
+        for spare in range(count):
+            row = (first + spare).at_most(frame.formula(self.rows - 1))
+            fused.bind(self.row_loops, frame.index(row, self.rows))
+            pointer = frame.address(fused.buffer(stored), fused.bound(offset))
+            inside = fused.tests(valid)
+            pointers.append(pointer.or_zeros(fused.all_of(inside)) if inside else pointer)
+        return pointers
+
+    @contextmanager
+    def each_row(self, fused: LlvmFused, first: Val, count: int) -> Iterator[Val]:
+        """A rolled loop over some rows, which counts from zero."""
+        with fused.frame.loop(self.rows, first, first + count) as row:
+            fused.bind(self.row_loops, row)
+            yield fused.frame.formula(row) - first
+
+    def finish_row(self, fused: LlvmFused, sums: Pointer, panel: Dim, vectors: int) -> None:
+        """The epilogue, for the row that is bound. It is little code, and reads from L1."""
+        frame = fused.frame
+        for column in frame.vectors(self.columns, panel * vectors, vectors):
+            fused.bind(self.group.loops[-1:], column)
+            total = fused.read(sums, column - panel * vectors * frame.lanes)
+            fused.provide(self.group.anchor, total)
+            fused.finish()
+
+    def prefetch_row(self, fused: LlvmFused, panel: Dim, vectors: int) -> None:
+        """Ask for what `finish_row` will touch. Hardware cannot foresee a walk down a panel."""
+        width, loops = vectors * fused.frame.lanes, dims.indices(*self.group.loops)
+        stores = [(value, self.group.members[value]) for value in self.group.stores]
+        fused.bind(self.group.loops[-1:], panel * width)
+        for value, position in (*stores, *self.group.reads):
+            if dims.indices(*position) == loops:
+                offset = fused.bound(self.schedule.layout.offset(value, position))
+                start = fused.frame.address(fused.buffer(value), offset)
+                for at in (*range(0, width, FLOATS_IN_A_LINE), width - 1):
+                    (start + at).prefetch(cache_level=2)
+
+    def _stride_along(self, k: dims.Index, position: Dim) -> Dim | None:
+        _, offset, valid = self.locate_left(position)
+        stride, rest = dims.split_linear(offset, k)
+        # A run that is padding is read from a short row of zeros.
+        regular = k not in dims.indices(stride, rest, *valid) and (not valid or stride == 1)
+        return stride if regular else None

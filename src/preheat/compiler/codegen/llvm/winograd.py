@@ -1,0 +1,291 @@
+"""3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications.
+
+A 6x6 patch of the input and the filter are both taken to their values at six points along each
+axis. There, convolving is 36 independent matrix products, whose results give 4x4 outputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Lookahead, Sums
+from preheat.compiler.codegen.llvm.packing import Panels, panels_of
+from preheat.compiler.codegen.llvm.product import Product
+from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.ir import Value
+from preheat.compiler.schedule.group import extent
+from preheat.dims import Dim, Shape
+from preheat.dtypes import Array, DType
+
+_TAPS, _OUTPUTS, _POINTS = 3, 4, 6
+_PLANES = _POINTS**2
+_A, _B = 0.625, 1.5
+"""The points are 0, ±a, ±b and infinity. These lose less to rounding than 1 and 2 would."""
+
+
+def _transform_input(d: Sequence[Val]) -> list[Val]:
+    def ends(x: Sequence[Val]) -> Val:
+        return x[0] * (_A * _B) ** 2 + (x[4] - x[2] * (_A**2 + _B**2))
+
+    def pair(point: float, other: float) -> tuple[Val, Val]:
+        even, odd = d[4] - d[2] * other**2, d[3] - d[1] * other**2
+        return even + odd * point, even - odd * point
+
+    return [ends(d), *pair(_A, _B), *pair(_B, _A), ends(d[1:])]
+
+
+def _transform_output(m: Sequence[Val]) -> list[Val]:
+    even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + even_a + even_b,
+        odd_a * _A + odd_b * _B,
+        even_a * _A**2 + even_b * _B**2,
+        odd_a * _A**3 + (odd_b * _B**3 + m[5]),
+    ]
+
+
+@dataclass(frozen=True)
+class _TransformedFilters:
+    weights: Value
+    width: int
+
+    def pack(self) -> Array:
+        assert isinstance(self.weights.op, ir.Constant)
+        points = np.array([0, _A, -_A, _B, -_B])
+        spacings = np.prod(points[:, None] - points + np.eye(len(points)), axis=1)
+        along = np.vstack([np.vander(points, _TAPS, True) / spacings[:, None], [0, 0, 1]])
+        filters = self.weights.op.data.reshape(_TAPS**2, -1)
+        with np.errstate(all="ignore"):
+            planes = np.kron(along, along).astype(np.float32) @ filters
+        return panels_of(planes.reshape(-1, self.weights.op.data.shape[-1]), self.width)
+
+
+class Image(NamedTuple):
+    """The padded input of a convolution, as formulas over `y`, `x`, `channel` and outer loops."""
+
+    stored: Value
+    offset: Dim
+    valid: Shape
+    y: dims.Index
+    x: dims.Index
+    channel: dims.Index
+
+
+def image_of(product: Product) -> Image | None:
+    """If the left operand is the 3x3 patches of an image, at every pixel, then that image."""
+    if not product.has_constant_weights or product.batch != 1 or len(product.row_loops) < 2:
+        return None
+    channels, left_over = divmod(dims.evaluate(product.depth, {}), _TAPS**2)
+    pixel = product.row_loops[-2:]
+    if left_over or channels < 2 or 0 in pixel:
+        return None
+    dy, dx, channel = dims.Index("dy", _TAPS), dims.Index("dx", _TAPS), dims.Index("c", channels)
+    stored, offset, valid = product.locate_left(
+        (dy.expr * _TAPS + dx.expr) * channels + channel.expr
+    )
+    sides = (extent(loop) + _TAPS - 1 for loop in pixel)
+    y, x = (dims.Index(name, side) for name, side in zip("yx", sides, strict=True))
+    # Each formula must see a pixel and a tap only through their sum.
+    formulas = []
+    for formula in (offset, *valid):
+        for loop, tap, whole in zip(pixel, (dy, dx), (y, x), strict=True):
+            slope, _ = dims.split_linear(formula, tap)
+            formula += slope * (whole.expr - loop - tap.expr)  # noqa: PLW2901
+        formulas.append(formula)
+    if dims.indices(*formulas) & dims.indices(*pixel, dy.expr, dx.expr):
+        return None
+    return Image(stored, formulas[0], tuple(formulas[1:]), y, x, channel)
+
+
+def patch_grid(product: Product) -> Shape:
+    *outer, y, x = map(extent, product.row_loops)
+    return dims.product(outer), dims.ceildiv(y, _OUTPUTS), dims.ceildiv(x, _OUTPUTS)
+
+
+@dataclass(frozen=True)
+class ByWinograd(Tile):
+    """A tile's rows are patches. A task is a block of tiles, by a panel of filters."""
+
+    block: int
+
+    def __str__(self) -> str:
+        return f"Winograd, {super().__str__()}, {self.block} to a task"
+
+    def write(self, product: Product, fused: LlvmFused) -> Work:
+        frame, fn, image = fused.frame, fused.fn, image_of(product)
+        assert image is not None
+        fused.computed.add(product.left)
+        patches = dims.product(patch_grid(product))
+        tiles = dims.ceildiv(patches, self.rows)
+        blocks = dims.ceildiv(tiles, self.block)
+        span = frame.formula(dims.ceildiv(tiles, blocks) * self.rows)
+        panels = dims.ceildiv(product.columns, self.vectors * frame.lanes)
+
+        transformed = fn.variable(fn.constant(-1))
+        with frame.tasks(blocks, panels) as (block, panel):
+            first = frame.formula(block) * span
+            stop = (first + span).at_most(frame.formula(patches))
+            task = _Task(self, product, fused, image, first, stop, panel)
+            with fn.when(~transformed.get().equals(first)):
+                task.transform_inputs()
+                transformed.set(first)
+            task.multiply()
+            task.finish()
+        per_tile = _PLANES * (image.channel.extent + 16) * self.rows * self.vectors
+        return Work(blocks * panels, dims.floordiv(tiles * panels * per_tile, 2))
+
+
+class _Task:
+    def __init__(
+        self,
+        tile: ByWinograd,
+        product: Product,
+        fused: LlvmFused,
+        image: Image,
+        first: Val,
+        stop: Val,
+        panel: Dim,
+    ) -> None:
+        self._tile, self._product, self._fused, self._image = tile, product, fused, image
+        self._first, self._stop, self._panel = first, stop, panel
+        self._frame = frame = fused.frame
+        self._width = tile.vectors * frame.lanes
+        self._channels: int = dims.evaluate(image.channel.extent, {})
+        self._row = self._channels + -self._channels % frame.lanes
+        most = tile.block * tile.rows
+        # An odd number of cache lines apart, so that the planes do not evict each other.
+        self._input_plane, self._sum_plane = (
+            (-(-most * row // FLOATS_IN_A_LINE) | 1) * FLOATS_IN_A_LINE
+            for row in (self._row, self._width)
+        )
+        self._inputs = frame.scratch(_PLANES * self._input_plane)
+        self._sums = frame.scratch(_PLANES * self._sum_plane)
+
+    def transform_inputs(self) -> None:
+        fused, frame, image = self._fused, self._frame, self._image
+        with self._each_patch() as (number, top, left):
+            patch = self._inputs + number * self._row
+            with frame.loop(_POINTS) as down:
+                line = frame.address(patch, down * _POINTS * self._input_plane)
+                for channel in frame.vectors(self._channels):
+                    pixels = [
+                        self._input_at(top + down, left + across, channel)
+                        for across in range(_POINTS)
+                    ]
+                    for across, value in enumerate(_transform_input(pixels)):
+                        at = across * self._input_plane + channel - frame.lane.expr
+                        frame.address(line, at).store(value.spread(frame.lanes))
+            with (
+                fused.fn.loop(0, _POINTS * self._input_plane, self._input_plane) as across_offset,
+                fused.fn.loop(0, self._row, frame.lanes) as at_channel,
+            ):
+                column = _strided(patch + across_offset + at_channel, _POINTS * self._input_plane)
+                values = _transform_input([cell.load(frame.lanes) for cell in column])
+                for cell, value in zip(column, values, strict=True):
+                    cell.store(value)
+        # Whatever lies in the spare rows of the last tile is multiplied, and may be subnormal.
+        count, zero = self._stop - self._first, fused.number(0, DType.FLOAT32).spread(frame.lanes)
+        filled = (count + (self._tile.rows - 1)) / self._tile.rows * self._tile.rows
+        with (
+            fused.fn.loop(0, _PLANES * self._input_plane, self._input_plane) as plane,
+            fused.fn.loop(count * self._row, filled * self._row, frame.lanes) as spare,
+        ):
+            (self._inputs + plane + spare).store(zero)
+
+    def multiply(self) -> None:
+        frame, fn, rows, width = self._frame, self._fused.fn, self._tile.rows, self._width
+        filters = frame.pointer(_TransformedFilters(self._product.right, width), DType.FLOAT32)
+        count, matrix = self._stop - self._first, self._channels * width
+        with frame.loop(_PLANES) as plane:
+            right = frame.address(filters, (self._panel * _PLANES + plane) * matrix)
+            lookahead = Lookahead(right + matrix, width * rows / count + 1)
+            with fn.loop(0, count, rows) as number:
+                left = frame.address(self._inputs, plane * self._input_plane) + number * self._row
+                sums = Sums(frame, self._tile)
+                lines = [left + row * self._row for row in range(rows)]
+                sums.add_product(lines, 1, right, self._channels, lookahead)
+                sums.store(frame.address(self._sums, plane * self._sum_plane) + number * width)
+
+    def finish(self) -> None:
+        fused, frame, fn, width = self._fused, self._frame, self._fused.fn, self._width
+        outputs = frame.scratch(_POINTS * _OUTPUTS * width)
+        with self._each_patch() as (number, top, left):
+            patch = self._sums + number * width
+            with frame.loop(_POINTS) as down, fn.loop(0, width, frame.lanes) as at:
+                line = frame.address(patch, down * _POINTS * self._sum_plane) + at
+                values = [cell.load(frame.lanes) for cell in _strided(line, self._sum_plane)]
+                for across, value in enumerate(_transform_output(values)):
+                    (frame.address(outputs, (down * _OUTPUTS + across) * width) + at).store(value)
+            spoiled = fn.variable(fused.number(0, DType.FLOAT32).spread(frame.lanes))
+            with fn.loop(0, _OUTPUTS * width, frame.lanes) as at:
+                column = _strided(outputs + at, _OUTPUTS * width)
+                values = _transform_output([cell.load(frame.lanes) for cell in column])
+                for cell, value in zip(column, values, strict=False):
+                    cell.store(value)
+                spoiled.set(((values[0] + values[1]) + (values[2] + values[3])) * 0 + spoiled.get())
+            is_spoiled = (~spoiled.get().equals(0)).any()
+            with self._each_pixel(top, left) as pixel:
+                sums = outputs + pixel * width
+                with fn.when(is_spoiled):
+                    self._convolve_directly(sums)
+                self._product.finish_row(fused, sums, self._panel, self._tile.vectors)
+
+    def _convolve_directly(self, destination: Pointer) -> None:
+        """The transforms would spread a NaN or an infinity over its whole patch."""
+        fused, frame, product = self._fused, self._frame, self._product
+        filters = frame.pointer(Panels(product.right, self._width), DType.FLOAT32)
+        sums = Sums(frame, Tile(1, self._tile.vectors))
+        with frame.loop(product.depth) as k:
+            element = fused.element(product.left, (*product.group.loops[:-1], k))
+            line = frame.address(filters, (self._panel * product.depth + k) * self._width)
+            sums.add_outer_product([element], line)
+        sums.store(destination)
+
+    def _input_at(self, y: Dim, x: Dim, channel: Dim) -> Val:
+        """Zero outside the image, which the last patch of each row and column overhangs."""
+        fused, image = self._fused, self._image
+        within = (side.extent - 1 - side.expr for side in (image.y, image.x))
+        offset, *valid = (
+            dims.substitute(formula, {image.y: y, image.x: x, image.channel: channel})
+            for formula in (image.offset, *image.valid, *within)
+        )
+        return fused.read(fused.buffer(image.stored), fused.bound(offset), fused.tests(valid))
+
+    @contextmanager
+    def _each_patch(self) -> Iterator[tuple[Val, Dim, Dim]]:
+        """Gives its number within the block, and its first pixel."""
+        frame, grid = self._frame, patch_grid(self._product)
+        with frame.loop(dims.product(grid), self._first, self._stop) as patch:
+            outer, y, x = (
+                frame.index(frame.formula(digit), count)
+                for digit, count in zip(dims.unflatten(patch, grid), grid, strict=True)
+            )
+            self._fused.bind(self._product.row_loops[:-2], outer)
+            yield frame.formula(patch) - self._first, y * _OUTPUTS, x * _OUTPUTS
+
+    @contextmanager
+    def _each_pixel(self, top: Dim, left: Dim) -> Iterator[Val]:
+        """Gives its number within the patch."""
+        frame, (*_, y_loop, x_loop) = self._frame, self._product.row_loops
+        first_y, first_x = frame.formula(top), frame.formula(left)
+        with (
+            frame.loop(extent(y_loop), first_y, first_y + _OUTPUTS) as y,
+            frame.loop(extent(x_loop), first_x, first_x + _OUTPUTS) as x,
+        ):
+            self._fused.bind([y_loop], y)
+            self._fused.bind([x_loop], x)
+            yield frame.formula((y - top) * _OUTPUTS + x - left)
+
+
+def _strided(first: Pointer, stride: int) -> list[Pointer]:
+    return [first + point * stride for point in range(_POINTS)]
