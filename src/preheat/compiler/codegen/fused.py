@@ -51,15 +51,9 @@ class Fused(ABC, Generic[T]):
         self._remember(member, term)
 
     def locate(self, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
-        """An operand that is a view of memory: its buffer, its offset, and its validity tests."""
-        valid: Shape = ()
         if operand not in self._in_memory:
-            assert isinstance(operand.op, ir.Reindex)
             self.computed.add(operand)
-            valid = ir.at(operand.op.valid, operand.shape, position)
-            position = ir.at(operand.op.index, operand.shape, position)
-            operand = operand.inputs[0]
-        return operand, self.schedule.layout.offset(operand, position), valid
+        return self.schedule.locate(self.group, operand, position)
 
     def element(self, value: Value, position: Shape, conditions: tuple[T, ...] = ()) -> T:
         if value in self.group.members:

@@ -14,7 +14,7 @@ from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
 from preheat.compiler.schedule.precision import only_multiplied
 from preheat.compiler.schedule.roots import is_stored_already
-from preheat.dims import Assumptions
+from preheat.dims import Assumptions, Dim, Shape
 from preheat.plan import Repeat
 
 _LARGEST_32_BIT_TENSOR = 2**31 - 2**20
@@ -31,6 +31,17 @@ class Schedule:
     use_tf32: bool
     rounded_to_tf32: set[Value]
     wide_offsets: bool
+
+    def locate(self, group: Group, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
+        """An operand that is a view of memory: its buffer, its offset, and its validity tests."""
+        if any(read.value is operand for read in group.reads):
+            return operand, self.layout.offset(operand, position), ()
+        assert isinstance(operand.op, ir.Reindex)
+        index, valid = (
+            ir.at(formulas, operand.shape, position)
+            for formulas in (operand.op.index, operand.op.valid)
+        )
+        return operand.inputs[0], self.layout.offset(operand.inputs[0], index), valid
 
 
 def schedule(graph: Graph, assumptions: Assumptions, *, use_tf32: bool) -> Schedule:
@@ -59,7 +70,7 @@ def _with_own_outputs(graph: Graph) -> Graph:
 
 
 def _offsets_fit_32_bits(graph: Graph, loops: Loops, assumptions: Assumptions) -> bool:
-    largest: list[dims.Dim] = []
+    largest: list[Dim] = []
     shared = (share.parts * share.owner.size for share in loops.shares.values())
     counts = (x.op.count for x in graph.values if isinstance(x.op, ir.Loop))
     for size in dict.fromkeys([*(value.size for value in graph.values), *shared, *counts]):

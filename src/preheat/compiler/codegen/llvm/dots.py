@@ -24,7 +24,7 @@ def pays(product: Product, lanes: int) -> bool:
         return False
     depth, columns = (dims.evaluate(size, {}) for size in (product.depth, product.columns))
     vectors = math.ceil(product.runs.length / lanes) * dims.evaluate(product.run_count, {})
-    return 0 < columns <= lanes and columns * (0.6 * vectors + 3) < 0.7 * depth
+    return bool(0 < columns <= lanes and columns * (0.6 * vectors + 3) < 0.7 * depth)
 
 
 @dataclass(frozen=True)

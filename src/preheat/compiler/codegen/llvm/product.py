@@ -99,19 +99,12 @@ class Product:
 
     def locate_left(self, k: Dim) -> tuple[Value, Dim, Shape]:
         """The left operand's buffer, offset and validity tests, over the group's loops."""
-        stored, position, valid = self.left, (*self.group.loops[:-1], k), tuple[Dim, ...]()
-        if stored not in {read.value for read in self.group.reads}:
-            assert isinstance(stored.op, ir.Reindex)
-            valid = ir.at(stored.op.valid, stored.shape, position)
-            stored, position = stored.inputs[0], ir.at(stored.op.index, stored.shape, position)
-        return stored, self.schedule.layout.offset(stored, position), valid
+        return self.schedule.locate(self.group, self.left, (*self.group.loops[:-1], k))
 
     def left_rows(self, fused: LlvmFused, first: Val, count: int, start: Dim) -> list[Pointer]:
         """Where the run from `start` lies in each of some rows. The last row fills a short tile."""
         frame, pointers = fused.frame, []
-        stored, offset, valid = self.locate_left(start)
-        if stored is not self.left:
-            fused.computed.add(self.left)
+        stored, offset, valid = fused.locate(self.left, (*self.group.loops[:-1], start))
         for spare in range(count):
             row = (first + spare).at_most(frame.formula(self.rows - 1))
             fused.bind(self.row_loops, frame.index(row, self.rows))

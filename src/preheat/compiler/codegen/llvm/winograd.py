@@ -172,7 +172,7 @@ class _Task:
         self._sums = frame.scratch(_PLANES * self._sum_plane)
 
     def transform_inputs(self) -> None:
-        fused, frame, image = self._fused, self._frame, self._image
+        fused, frame = self._fused, self._frame
         with self._each_patch() as (number, top, left):
             patch = self._inputs + number * self._row
             with frame.loop(_POINTS) as down:
