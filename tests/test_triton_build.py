@@ -22,14 +22,17 @@ HOPPER = GpuTarget.named("sm_90")
 LOGIC = {Op.AND, Op.OR, Op.XOR, Op.NOT}
 ANY_TYPE = {Op.COPY, Op.WHERE, Op.EQUAL, Op.MAX, Op.MIN}
 ARITHMETIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM, Op.POW, Op.NEG, Op.ABS}
+SHIFTS = {Op.SHIFT_LEFT, Op.SHIFT_RIGHT}
+TYPES = [dtype for dtype in DType if not dtype.is_narrow]
 ORDER = {Op.LESS, Op.LESS_EQUAL}
 BINARY = (LOGIC | ANY_TYPE | ARITHMETIC | ORDER) - {Op.NOT, Op.COPY, Op.WHERE, Op.NEG, Op.ABS}
+BINARY |= SHIFTS
 
 
 def operations_on(dtype):
     if dtype.is_float:
-        return set(Op) - LOGIC - {Op.CAST}
-    return ANY_TYPE | LOGIC | (ARITHMETIC | ORDER if dtype.is_integer else set())
+        return set(Op) - LOGIC - SHIFTS - {Op.CAST, Op.BITCAST}
+    return ANY_TYPE | LOGIC | (ARITHMETIC | ORDER | SHIFTS if dtype.is_integer else set())
 
 
 def everything_on(dtype):
@@ -37,7 +40,8 @@ def everything_on(dtype):
     shape = (2, 8)
     x, scalar = (ir.Value(ir.Input(f"x{len(s)}"), (), dtype, s) for s in (shape, ()))
     y = ir.broadcast(scalar, shape)
-    results = [x.cast(other) for other in DType]
+    results = [x.cast(other) for other in TYPES]
+    results += [ir.reinterpret(x, other) for other in TYPES if other.bits == dtype.bits]
     for op in sorted(operations_on(dtype), key=str):
         if op in BINARY:
             results += [ir.apply(op, x, y), ir.apply(op, y, x), ir.apply(op, y, dtype.highest)]
@@ -57,7 +61,7 @@ def everything_on(dtype):
 def scalar_kernels():
     lowered = lower(read_model(parse_model("f (float x) => (float y) { y = Neg(x) }")), None)
     kernels = {}
-    for dtype in DType:
+    for dtype in TYPES:
         graph = ir.Graph((everything_on(dtype),))
         scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
         plan = assemble(triton.template_for, scheduled, HOPPER, lowered.signature, ["y"])

@@ -34,6 +34,18 @@ class DType(enum.Enum):
     UINT32 = 12
     UINT64 = 13
     BFLOAT16 = 16
+    FLOAT8_E4M3FN = 17
+    FLOAT8_E4M3FNUZ = 18
+    FLOAT8_E5M2 = 19
+    FLOAT8_E5M2FNUZ = 20
+    UINT4 = 21
+    INT4 = 22
+    FLOAT4_E2M1FN = 23
+    FLOAT8_E8M0FNU = 24
+    UINT2 = 25
+    INT2 = 26
+    FLOAT6_E2M3FN = 27
+    FLOAT6_E3M2FN = 28
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -125,4 +137,8 @@ class DType(enum.Enum):
 _ONNX_NAMES = {
     DType.FLOAT32: "float",
     DType.FLOAT64: "double",
+    DType.FLOAT4_E2M1FN: "float4e2m1",
+    DType.FLOAT6_E2M3FN: "float6e2m3",
+    DType.FLOAT6_E3M2FN: "float6e3m2",
+    DType.FLOAT8_E8M0FNU: "float8e8m0",
 }

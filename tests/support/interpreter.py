@@ -38,6 +38,7 @@ _LIBDEVICE = SimpleNamespace(
         name: _library_function(getattr(np, name))
         for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "fmod", "rint")
     },
+    atan=_library_function(np.arctan),
     pow=_library_function(np.power),
     rsqrt=_library_function(lambda x: 1 / np.sqrt(x)),
     erf=_library_function(np.vectorize(math.erf)),
@@ -87,17 +88,29 @@ def _dot(a, b, total, precision, *_):
     return Handle(left @ right + total.data, total.dtype.scalar)
 
 
+def _block(data, dtype):
+    kind = tl.block_type(dtype, list(data.shape))
+    return tl.tensor(Handle(np.ascontiguousarray(data), dtype), kind)
+
+
 def _fold(block, axis, combine):
     """A tree of whole-block steps, where the interpreter would take one element at a time."""
     data = np.moveaxis(block.handle.data, axis, 0)
-
-    def tensor(part):
-        kind = tl.block_type(block.dtype, list(part.shape))
-        return tl.tensor(Handle(np.ascontiguousarray(part), block.dtype), kind)
-
     while len(data) > 1:
-        data = combine(*map(tensor, np.split(data, 2))).handle.data
-    return tensor(data[0]) if data.ndim > 1 else tl.tensor(Handle(data, block.dtype), block.dtype)
+        data = combine(*(_block(half, block.dtype) for half in np.split(data, 2))).handle.data
+    if data.ndim > 1:
+        return _block(data[0], block.dtype)
+    return tl.tensor(Handle(data, block.dtype), block.dtype)
+
+
+def _scan(block, axis, combine):
+    """Whole-block steps again, each reaching twice as far back."""
+    data, reach = np.moveaxis(block.handle.data, axis, 0).copy(), 1
+    while reach < len(data):
+        earlier, later = (_block(part, block.dtype) for part in (np.roll(data, reach, 0), data))
+        data[reach:] = combine(earlier, later).handle.data[reach:]
+        reach *= 2
+    return _block(np.moveaxis(data, 0, axis), block.dtype)
 
 
 def _sum(block, axis):
@@ -132,6 +145,10 @@ def run(kernel, blocks, arguments, check_access):
 
         return call
 
+    def atomic(op, pointers, values, mask, *rest, original=BUILDER.create_atomic_rmw):
+        check_access(pointers.data[mask.data], values.data.itemsize, True)
+        return original(op, pointers, values, mask, *rest)
+
     function = _function(kernel.name, kernel.source)
     with _LOCK, np.errstate(all="ignore"):
         language = interpreter._patch_lang(function)
@@ -147,12 +164,18 @@ def run(kernel, blocks, arguments, check_access):
             get_bf16=lambda value: _cast(BUILDER.get_fp32(value), tl.bfloat16),
             create_masked_load=checked(BUILDER.create_masked_load, 0, is_store=False),
             create_masked_store=checked(BUILDER.create_masked_store, 1, is_store=True),
+            create_atomic_rmw=atomic,
+            get_all_ones_value=lambda kind: Handle(
+                ~np.zeros(1, interpreter._get_np_dtype(kind)), kind
+            ),
             create=True,
         )
         mended_language = mock.patch.multiple(
             tl,
             inline_asm_elementwise=_assembly,
             reduce=_fold,
+            associative_scan=_scan,
+            cumsum=lambda block, axis: _scan(block, axis, lambda a, b: a + b),
             sum=_sum,
             max=_max,
             zeros=lambda shape, dtype: tl.full(shape, 0, dtype),

@@ -124,7 +124,11 @@ class RandomGraph:
         return self.random.random() < probability
 
     def dtype(self):
-        return DType.FLOAT32 if self.chance(0.5) else self.random.choice(list(DType))
+        return (
+            DType.FLOAT32
+            if self.chance(0.5)
+            else self.random.choice([d for d in DType if not d.is_narrow])
+        )
 
     def free_axis(self):
         choose = self.random.choice
@@ -327,7 +331,7 @@ class RandomGraph:
     # Arithmetic
 
     def convert(self, x):
-        return self.cast(x, self.random.choice(list(DType)))
+        return self.cast(x, self.random.choice([d for d in DType if not d.is_narrow]))
 
     def unary(self, x):
         if x.dtype is DType.BOOL:

@@ -20,6 +20,8 @@ class Op(enum.Enum):
     COPY = enum.auto()
     """The identity, kept to give a value a buffer of its own."""
     CAST = enum.auto()
+    BITCAST = enum.auto()
+    """The same bits, as another type of the same size."""
     WHERE = enum.auto()
 
     ADD = enum.auto()
@@ -46,6 +48,7 @@ class Op(enum.Enum):
     TANH = enum.auto()
     SIN = enum.auto()
     COS = enum.auto()
+    ATAN = enum.auto()
     FLOOR = enum.auto()
     CEIL = enum.auto()
     ROUND = enum.auto()
@@ -58,6 +61,10 @@ class Op(enum.Enum):
     OR = enum.auto()
     XOR = enum.auto()
     NOT = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    """The distance is taken modulo the type's width."""
+    SHIFT_RIGHT = enum.auto()
+    """Likewise. A signed type keeps its sign."""
 
 
 PREDICATES = frozenset({Op.EQUAL, Op.LESS, Op.LESS_EQUAL, Op.IS_NAN})
@@ -108,6 +115,7 @@ DEFINITIONS: dict[Op, Callable[..., Array]] = {
     Op.TANH: np.tanh,
     Op.SIN: np.sin,
     Op.COS: np.cos,
+    Op.ATAN: np.arctan,
     Op.FLOOR: np.floor,
     Op.CEIL: np.ceil,
     Op.ROUND: np.rint,
@@ -119,6 +127,8 @@ DEFINITIONS: dict[Op, Callable[..., Array]] = {
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
     Op.NOT: np.invert,
+    Op.SHIFT_LEFT: lambda x, distance: x << (distance & 8 * x.itemsize - 1),
+    Op.SHIFT_RIGHT: lambda x, distance: x >> (distance & 8 * x.itemsize - 1),
 }
 
 
@@ -128,3 +138,10 @@ def reduce(op: Op, x: Array, axes: tuple[int, ...], identity: float) -> Array:
     assert isinstance(ufunc, np.ufunc)
     wide = np.float64 if x.dtype.kind == "f" and op is Op.ADD else x.dtype
     return np.asarray(ufunc.reduce(x, axes, dtype=wide, initial=identity), x.dtype)
+
+
+def scan(op: Op, x: Array, axis: int) -> Array:
+    """The running ADD or MUL. Floats are summed in float64."""
+    if op is Op.MUL:
+        return np.cumprod(x, axis, x.dtype)
+    return np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)

@@ -1,8 +1,8 @@
-"""Reading a tensor through an index map, or at positions that come from data."""
+"""Reading a tensor through an index map, and reading or writing at positions from data."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,11 +86,27 @@ def _is_linear(formula: Dim) -> bool:
 
 def gather(source: Array, coordinates: Sequence[Array]) -> Array:
     """`source[coordinates]`. Negative coordinates count from the end."""
-    for along, extent in zip(coordinates, source.shape, strict=True):
+    _check(coordinates, source.shape)
+    return np.asarray(source[tuple(coordinates)], source.dtype)
+
+
+def scatter(
+    base: Array, updates: Array, coordinates: Sequence[Array], combine: Callable[..., Array] | None
+) -> Array:
+    _check(coordinates, base.shape)
+    result = np.array(base)
+    if isinstance(combine, np.ufunc):
+        combine.at(result, tuple(coordinates), updates)
+    else:
+        result[tuple(coordinates)] = updates
+    return result
+
+
+def _check(coordinates: Sequence[Array], shape: Sequence[int]) -> None:
+    for along, extent in zip(coordinates, shape, strict=True):
         outside = (along < -extent) | (along >= extent)
         if outside.any():
             raise OutOfRange(f"index {along[outside][0]} on an axis of length {extent}")
-    return np.asarray(source[tuple(coordinates)], source.dtype)
 
 
 def unbroadcast(array: Array) -> Array:

@@ -99,6 +99,17 @@ class Fused(ABC, Generic[T]):
                 scores = self.operation(step.op, DType.FLOAT32, *operands)
         return scores
 
+    def destination(self, position: Shape) -> Dim:
+        """The offset at which the anchor, a scatter, puts an update.
+
+        A coordinate that is out of range fails the call, and is taken as 0 meanwhile.
+        """
+        anchor = self.group.anchor
+        assert isinstance(anchor.op, ir.Scatter)
+        self.computed.add(anchor)
+        picked, _ = self._pick(anchor, anchor.inputs[2:], anchor.op.site, position, ())
+        return self.bound(self.schedule.layout.offset(anchor, picked))
+
     def tests(self, formulas: Iterable[Dim]) -> tuple[T, ...]:
         """The conditions that each of `formulas` is non-negative, less those that always are."""
         unproven = (formula for formula in formulas if not dims.is_nonnegative(formula))
@@ -124,6 +135,8 @@ class Fused(ABC, Generic[T]):
                 operands = [self.element(operand, position, conditions) for operand in value.inputs]
                 if op is Op.CAST:
                     return self._cast(operands[0], value.inputs[0].dtype, dtype)
+                if op is Op.BITCAST:
+                    operands.append(self.number(0, dtype))  # Only its type matters.
                 return self.operation(op, value.inputs[-1].dtype, *operands)
             case ir.Reindex(index, valid, fill):
                 inside = self.tests(ir.at(valid, value.shape, position))
@@ -141,7 +154,9 @@ class Fused(ABC, Generic[T]):
                     parts.append(self.element(part, moved, (*conditions, *inside)))
                 return self._first(ends, parts, dtype)
             case ir.Gather(site):
-                return self._gather(value, Fault(site), position, conditions)
+                source, *coordinates = value.inputs
+                picked, checks = self._pick(source, coordinates, site, position, conditions)
+                return self.element(source, picked, (*conditions, *checks))
             case ir.Reduce(op, axes):
                 (operand,) = value.inputs
                 taps = itertools.product(
@@ -151,13 +166,20 @@ class Fused(ABC, Generic[T]):
                 return reduce(lambda total, term: self.operation(op, dtype, total, term), terms)
         raise AssertionError(f"{value} cannot be fused")
 
-    def _gather(self, value: Value, fault: Fault, position: Shape, conditions: tuple[T, ...]) -> T:
-        source, *coordinates = value.inputs
+    def _pick(
+        self,
+        target: Value,
+        coordinates: Sequence[Value],
+        site: str,
+        position: Shape,
+        conditions: tuple[T, ...],
+    ) -> tuple[Shape, tuple[T, ...]]:
+        """A position in `target` that comes from data, and the checks that it is inside."""
         picked: list[Dim] = []
         checks: list[T] = []
-        for along, length in zip(coordinates, source.shape, strict=True):
+        for along, length in zip(coordinates, target.shape, strict=True):
             if isinstance(along.op, ir.Iota) and dims.proves_within(along.op.formula, length):
-                picked += ir.at([along.op.formula], value.shape, position)
+                picked += ir.at([along.op.formula], along.shape, position)
                 continue
             given = self.element(along, position, conditions)
             zero, limit = self._integer(0), self._integer(length)
@@ -165,12 +187,13 @@ class Fused(ABC, Generic[T]):
             from_end = self.operation(Op.ADD, DType.INT64, given, limit)
             wrapped = self.operation(Op.WHERE, DType.INT64, negative, from_end, given)
             above = self.operation(Op.LESS_EQUAL, DType.INT64, zero, wrapped)
-            checks.append(
-                self.all_of([above, self.operation(Op.LESS, DType.INT64, wrapped, limit)])
-            )
-            self._report(fault, (*conditions, self.operation(Op.NOT, DType.BOOL, checks[-1])))
+            inside = self.all_of([above, self.operation(Op.LESS, DType.INT64, wrapped, limit)])
+            checks.append(inside)
+            self._report(Fault(site), (*conditions, self.operation(Op.NOT, DType.BOOL, inside)))
+            if target is self.group.anchor:
+                wrapped = self.operation(Op.WHERE, DType.INT64, inside, wrapped, zero)
             picked.append(self._as_index(wrapped, length))
-        return self.element(source, tuple(picked), (*conditions, *checks))
+        return tuple(picked), tuple(checks)
 
     def _first(self, formulas: Sequence[Dim], parts: Sequence[T], dtype: DType) -> T:
         """The first of `parts` whose formula is non-negative, or else the last."""

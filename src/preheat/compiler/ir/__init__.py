@@ -1,4 +1,4 @@
-"""The intermediate representation: a functional graph of a dozen primitives."""
+"""The intermediate representation: a functional graph of a few primitives."""
 
 from preheat.compiler.ir.graph import Graph, walk
 from preheat.compiler.ir.loops import (
@@ -10,6 +10,7 @@ from preheat.compiler.ir.loops import (
     parts_of,
     symbols_of,
 )
+from preheat.compiler.ir.narrow_types import convert, range_of, reinterpret
 from preheat.compiler.ir.operations import (
     attention,
     concat,
@@ -17,9 +18,13 @@ from preheat.compiler.ir.operations import (
     gather,
     identity_of,
     matmul,
+    passed_axes,
     reduce,
+    scan,
+    scatter,
     stack,
     take,
+    top_k,
     unreduce,
 )
 from preheat.compiler.ir.primitives import (
@@ -37,9 +42,13 @@ from preheat.compiler.ir.primitives import (
     Matmul,
     Reduce,
     Reindex,
+    Scan,
+    Scatter,
     ScoreStep,
     Sizes,
+    Solitary,
     Stacked,
+    TopK,
 )
 from preheat.compiler.ir.value import (
     Operand,
@@ -52,6 +61,7 @@ from preheat.compiler.ir.value import (
     constant,
     full,
     iota,
+    positions,
     sizes,
     uniform,
     view,
@@ -91,9 +101,13 @@ __all__ = [
     "Origin",
     "Reduce",
     "Reindex",
+    "Scan",
+    "Scatter",
     "ScoreStep",
     "Sizes",
+    "Solitary",
     "Stacked",
+    "TopK",
     "Turn",
     "Value",
     "apply",
@@ -105,6 +119,7 @@ __all__ = [
     "concat",
     "constant",
     "conv",
+    "convert",
     "counter",
     "enclosing_loops",
     "flip",
@@ -119,14 +134,21 @@ __all__ = [
     "narrow",
     "pad",
     "parts_of",
+    "passed_axes",
+    "positions",
+    "range_of",
     "reduce",
+    "reinterpret",
     "reshape",
+    "scan",
+    "scatter",
     "select",
     "sizes",
     "spread",
     "stack",
     "symbols_of",
     "take",
+    "top_k",
     "transpose",
     "uniform",
     "unreduce",

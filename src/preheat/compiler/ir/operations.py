@@ -9,12 +9,17 @@ from preheat.compiler.ir.primitives import (
     Concat,
     Conv,
     Gather,
+    Iota,
     Matmul,
     Reduce,
+    Scan,
+    Scatter,
     ScoreStep,
+    TopK,
 )
-from preheat.compiler.ir.value import Value, axes, broadcast, iota
+from preheat.compiler.ir.value import Value, apply, axes, broadcast, iota
 from preheat.compiler.ir.views import insert_axes, window_count
+from preheat.dims import Dim
 from preheat.dtypes import DType, Scalar
 from preheat.reference.elementwise import Op
 
@@ -63,19 +68,59 @@ def identity_of(op: Op, dtype: DType) -> Scalar:
     return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.lowest, Op.MIN: dtype.highest}[op]
 
 
+def scatter(
+    base: Value, updates: Value, coordinates: Sequence[Value], op: Op | None, site: str
+) -> Value:
+    """`base` must have elements, if `updates` does."""
+    assert (base.dtype, base.rank) == (updates.dtype, len(coordinates))
+    assert all(along.shape == updates.shape for along in coordinates)
+    if 0 in updates.shape:
+        return base
+    wide = [along.cast(DType.INT64) for along in coordinates]
+    return Value(Scatter(op, site), (base, updates, *wide), base.dtype, base.shape)
+
+
+def passed_axes(scatter: Value) -> list[int]:
+    """Axes of the updates that are also coordinates, so that along them no two can collide."""
+    _, updates, *coordinates = scatter.inputs
+    return [
+        axis
+        for axis, position in enumerate(axes(updates.shape))
+        if position != 0 and any(along.op == Iota(position) for along in coordinates)
+    ]
+
+
+def scan(op: Op, x: Value, axis: int) -> Value:
+    return x if x.shape[axis] in (0, 1) else Value(Scan(op, axis), (x,), x.dtype, x.shape)
+
+
+def top_k(keys: Value, count: Dim) -> Value:
+    """`count` must be from 1 to the length of the last axis. The keys are read many times."""
+    assert keys.dtype in (DType.UINT32, DType.UINT64)
+    return Value(TopK(), (apply(Op.COPY, keys),), DType.INT64, (*keys.shape[:-1], count))
+
+
 def matmul(a: Value, b: Value) -> Value:
     groups = b.shape[:-2]
-    assert (a.dtype, a.shape[: len(groups)], a.shape[-1]) == (b.dtype, groups, b.shape[-2])
-    return Value(Matmul(), (a, b), a.dtype, (*a.shape[:-1], b.shape[-1]))
+    assert (a.shape[: len(groups)], a.shape[-1]) == (groups, b.shape[-2])
+    return Value(Matmul(), (a, b), _product_type(a, b), (*a.shape[:-1], b.shape[-1]))
+
+
+def _product_type(a: Value, b: Value) -> DType:
+    if {a.dtype, b.dtype} <= {DType.INT8, DType.UINT8}:
+        return DType.INT32
+    assert a.dtype is b.dtype
+    return a.dtype
 
 
 def conv(
     x: Value, weights: Value, strides: Sequence[int], dilations: Sequence[int], groups: int
 ) -> Value:
-    assert (x.dtype, x.shape[1]) == (weights.dtype, weights.shape[1] * groups)
+    assert x.shape[1] == weights.shape[1] * groups
     geometry = zip(x.shape[2:], weights.shape[2:], strides, dilations, strict=True)
     shape = (x.shape[0], weights.shape[0], *(window_count(*along) for along in geometry))
-    return Value(Conv(tuple(strides), tuple(dilations), groups), (x, weights), x.dtype, shape)
+    op = Conv(tuple(strides), tuple(dilations), groups)
+    return Value(op, (x, weights), _product_type(x, weights), shape)
 
 
 def attention(

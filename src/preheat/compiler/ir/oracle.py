@@ -6,7 +6,8 @@ and on the way out.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -96,8 +97,13 @@ def evaluate(value: Value, operands: Sequence[Array], sizes: Mapping[str, int]) 
             return numbers.astype(value.dtype.numpy).reshape(shape)
         case prim.Iota(formula):
             return np.broadcast_to(indexing.grid(formula, shape, sizes), shape)
+        case prim.Reindex(index, valid, fill) if value.dtype.is_narrow:
+            bits = indexing.reindex(operands[0].view(np.uint8), shape, index, valid, fill, sizes)
+            return bits.view(value.dtype.numpy)
         case prim.Reindex(index, valid, fill):
             return indexing.reindex(operands[0], shape, index, valid, fill, sizes)
+        case prim.Elementwise(Op.BITCAST):
+            return np.asarray(operands[0]).view(value.dtype.numpy)
         case prim.Gather(site):
             return _gather(operands, shape, site)
         case prim.Concat(axis) if len({operand.dtype for operand in operands}) == 1:
@@ -106,6 +112,8 @@ def evaluate(value: Value, operands: Sequence[Array], sizes: Mapping[str, int]) 
 
 
 def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    if isinstance(value.op, prim.Matmul | prim.Conv) and value.dtype.is_integer:
+        operands = [x.astype(value.dtype.numpy) for x in operands]
     match value.op:
         case prim.Elementwise(Op.CAST):
             rounded = indexing.unbroadcast(operands[0]).astype(value.dtype.numpy)
@@ -117,6 +125,14 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
             return np.concatenate(operands, axis)
         case prim.Reduce(op, axes):
             return elementwise.reduce(op, operands[0], axes, identity_of(op, value.dtype))
+        case prim.Scatter(op, site):
+            with _blaming(site):
+                combine = op and elementwise.DEFINITIONS[op]
+                return indexing.scatter(operands[0], operands[1], operands[2:], combine)
+        case prim.Scan(op, axis):
+            return elementwise.scan(op, operands[0], axis)
+        case prim.TopK():
+            return np.argsort(operands[0], kind="stable")[..., : shape[-1]].astype(np.int64)
         case prim.Matmul():
             return products.matmul(*operands)
         case prim.Conv(strides, dilations, groups):
@@ -145,8 +161,14 @@ def _gather(operands: Sequence[Array], shape: tuple[int, ...], site: str) -> Arr
     source, *coordinates = operands
     if 0 in shape:
         return np.empty(shape, source.dtype)
-    try:
+    with _blaming(site):
         picked = indexing.gather(source, [indexing.unbroadcast(along) for along in coordinates])
+    return np.broadcast_to(picked, shape)
+
+
+@contextmanager
+def _blaming(site: str) -> Iterator[None]:
+    try:
+        yield
     except indexing.OutOfRange as error:
         raise InvalidArgument(f"An index is out of range in {site}: {error}.") from None
-    return np.broadcast_to(picked, shape)

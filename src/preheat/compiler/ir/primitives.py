@@ -81,8 +81,42 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class Scatter:
+    """A copy of the first operand, with the second written at the coordinates that follow it.
+
+    Updates to one element are folded with `op`. With none, any one of them may win.
+    """
+
+    op: Op | None
+    site: str
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The running ADD or MUL along `axis`, each element included."""
+
+    op: Op
+    axis: int
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The positions of the least keys along the last axis, least first, and the earlier of equals.
+
+    The keys are uint32 or uint64.
+    """
+
+
+Solitary: TypeAlias = Scatter | Scan | TopK
+"""These write their results in an order of their own, so nothing can be fused after them."""
+
+
+@dataclass(frozen=True)
 class Matmul:
-    """`[*groups, *rows, K]` times `[*groups, K, N]` gives `[*groups, *rows, N]`."""
+    """`[*groups, *rows, K]` times `[*groups, K, N]` gives `[*groups, *rows, N]`.
+
+    Operands of 8 bits, signed or not in any mixture, give exact sums in int32. So does `Conv`.
+    """
 
 
 @dataclass(frozen=True)
@@ -158,6 +192,7 @@ Primitive: TypeAlias = (
     | Concat
     | Gather
     | Reduce
+    | Solitary
     | Matmul
     | Conv
     | Attention

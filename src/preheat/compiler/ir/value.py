@@ -64,7 +64,30 @@ class Value:
     def cast(self, dtype: DType) -> Value:
         if dtype is self.dtype:
             return self
+        assert not any(side.is_narrow for side in (dtype, self.dtype)), "see `convert`"
         return Value(Elementwise(Op.CAST), (self,), dtype, self.shape)
+
+    def bits_as(self, dtype: DType) -> Value:
+        if dtype is self.dtype:
+            return self
+        assert dtype.itemsize == self.dtype.itemsize
+        assert not any(x.is_half or x is DType.BOOL for x in (dtype, self.dtype)), (
+            "see `reinterpret`"
+        )
+        return Value(Elementwise(Op.BITCAST), (self,), dtype, self.shape)
+
+    def widened(self) -> Value:
+        """In at least float32, if it is a float."""
+        return self.cast(self.dtype.arithmetic)
+
+    def equals(self, other: Operand) -> Value:
+        return apply(Op.EQUAL, self, other)
+
+    def at_least(self, bound: Operand) -> Value:
+        return apply(Op.MAX, self, bound)
+
+    def at_most(self, bound: Operand) -> Value:
+        return apply(Op.MIN, self, bound)
 
     def __repr__(self) -> str:
         return f"{self.op}: {self.dtype}{list(self.shape)}"
@@ -92,6 +115,24 @@ class Value:
 
     def __gt__(self, other: Operand) -> Value:
         return apply(Op.LESS, other, self)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply(Op.LESS_EQUAL, self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply(Op.LESS_EQUAL, other, self)
+
+    def __abs__(self) -> Value:
+        return apply(Op.ABS, self)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return apply(Op.SHIFT_LEFT, self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return apply(Op.SHIFT_RIGHT, self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return apply(Op.XOR, self, other)
 
     def __and__(self, other: Operand) -> Value:
         return apply(Op.AND, self, other)
@@ -153,7 +194,14 @@ def broadcast(source: Value, shape: Sequence[Dim], along: Sequence[int] | None =
     return view(source, shape, index)
 
 
+def positions(shape: Sequence[Dim], axis: int) -> Value:
+    """Each element's position along `axis`."""
+    return iota(shape, axes(shape)[axis])
+
+
 def full(shape: Sequence[Dim], fill: Scalar, dtype: DType) -> Value:
+    if dtype.is_narrow:
+        return broadcast(constant(np.array(fill, np.uint8).view(dtype.numpy)), shape)
     return broadcast(constant(fill, dtype), shape)
 
 
@@ -182,10 +230,11 @@ def _common_shape(tensors: Sequence[Value]) -> Shape:
 
 
 def uniform(value: Value) -> Scalar | None:
-    """The one number that fills `value`, if it is a repeated constant."""
+    """The one number that fills `value`, if it is a repeated constant. Narrow types give bits."""
     if isinstance(value.op, Reindex) and not value.op.valid:
         value = value.inputs[0]
     if isinstance(value.op, Constant) and value.size == 1:
-        number: Scalar = value.op.data.astype(value.dtype.arithmetic.numpy).item()
+        data = value.op.data.view(np.uint8) if value.dtype.is_narrow else value.op.data
+        number: Scalar = data.astype(value.dtype.arithmetic.numpy).item()
         return number
     return None

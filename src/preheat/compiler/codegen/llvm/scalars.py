@@ -82,6 +82,7 @@ def _library(name: str, *operands: Val) -> Val:
 
 _ANY_TYPE: dict[Op, Callable[..., Val]] = {
     Op.COPY: lambda x: x,
+    Op.BITCAST: lambda x, like: x.bits_as(like.dtype),
     Op.WHERE: Val.select,
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
@@ -103,12 +104,15 @@ _INTEGER: dict[Op, Callable[..., Val]] = _ANY_TYPE | {
     Op.OR: operator.or_,
     Op.XOR: operator.xor,
     Op.NOT: operator.invert,
+    Op.SHIFT_LEFT: lambda x, distance: x << (distance & x.dtype.bits - 1),
+    Op.SHIFT_RIGHT: lambda x, distance: x >> (distance & x.dtype.bits - 1),
 }
 _IN_LIBRARY = (Op.POW, Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH, Op.SIN, Op.COS)
 _FLOAT64: dict[Op, Callable[..., Val]] = {
     **_ANY_TYPE,
     **{op: partial(_library, op.name.lower()) for op in _IN_LIBRARY},
     Op.ABS: lambda x: x.intrinsic("fabs"),
+    Op.ATAN: partial(_library, "atan"),
     Op.DIV: operator.truediv,
     Op.REM: partial(_library, "fmod"),
     Op.RECIPROCAL: lambda x: 1 / x,
@@ -133,12 +137,14 @@ _FLOAT32: dict[Op, Callable[..., Val]] = _FLOAT64 | {
 
 
 def storage_type(dtype: DType) -> DType:
-    return DType.UINT16 if dtype.is_half else DType.UINT8 if dtype is DType.BOOL else dtype
+    if dtype is DType.BOOL:
+        return DType.UINT8
+    return DType.UINT16 if dtype.is_half else dtype.arithmetic
 
 
 def from_storage(stored: Val, dtype: DType) -> Val:
     if not dtype.is_half:
-        return stored.to(dtype)
+        return stored.to(dtype.arithmetic)
     bits = stored.to(_BITS)
     if dtype is DType.BFLOAT16:
         return (bits << 16).bits_as(DType.FLOAT32)

@@ -9,10 +9,15 @@ from preheat.compiler.codegen.llvm.attention import Attention
 from preheat.compiler.codegen.llvm.matmul import Matmul
 from preheat.compiler.codegen.llvm.pointwise import Pointwise
 from preheat.compiler.codegen.llvm.reduction import Reduction
+from preheat.compiler.codegen.llvm.scan import Scan
+from preheat.compiler.codegen.llvm.scatter import Scatter
 from preheat.compiler.codegen.llvm.template import LlvmTemplate
+from preheat.compiler.codegen.llvm.top_k import TopK
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import CpuTarget
+
+_SOLITARY: dict[type, type[LlvmTemplate]] = {ir.Scan: Scan, ir.Scatter: Scatter, ir.TopK: TopK}
 
 
 def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate[Any]:
@@ -20,4 +25,6 @@ def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTem
         return Matmul(schedule, group, target)
     if isinstance(group.anchor.op, ir.Attention):
         return Attention(schedule, group, target)
+    if isinstance(group.anchor.op, ir.Solitary):
+        return _SOLITARY[type(group.anchor.op)](schedule, group, target)
     return (Reduction if group.reduced else Pointwise)(schedule, group, target)

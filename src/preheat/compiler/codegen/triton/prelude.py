@@ -55,6 +55,64 @@ def subtract(a, b):
     registers: tl.constexpr = "=d,d,d" if a.dtype.is_fp64() else "=f,f,f"
     return tl.inline_asm_elementwise(text, registers, [a, b], a.dtype, True, 1)
 """,
+    "select_least": """
+def select_least(
+    keys, key_stride, length, chosen, stride, count, WIDTH: tl.constexpr, SORTED: tl.constexpr
+):
+    # Find the greatest key that is chosen, a bit at a time.
+    lane = tl.arange(0, WIDTH)
+    kind: tl.constexpr = keys.dtype.element_ty
+    limit, fewer = tl.full((), 0, kind), tl.full((), 0, tl.int32)
+    bit = tl.full((), 1 << kind.int_bitwidth - 1, kind)
+    for _ in range(kind.int_bitwidth):
+        tally = tl.full((WIDTH,), 0, tl.int32)
+        for start in range(0, length, WIDTH):
+            at = (start + lane).to(tl.int64)
+            key = tl.load(keys + at * key_stride, at < length, 0)
+            tally += ((key < (limit | bit)) & (at < length)).to(tl.int32)
+        below = tl.sum(tally, 0)
+        limit = tl.where(below < count, limit | bit, limit)
+        fewer = tl.where(below < count, below, fewer)
+        bit >>= 1
+
+    # Collect all that are less, and the earliest that are equal.
+    placed, ties = tl.full((), 0, tl.int32), count - fewer
+    for start in range(0, length, WIDTH):
+        at = (start + lane).to(tl.int64)
+        key = tl.load(keys + at * key_stride, at < length, 0)
+        tied = (key == limit) & (at < length)
+        tied &= tl.cumsum(tied.to(tl.int32), 0) <= ties
+        kept = tied | (key < limit) & (at < length)
+        place = placed + tl.cumsum(kept.to(tl.int32), 0) - 1
+        tl.store(chosen + place.to(tl.int64) * stride, at, kept)
+        placed += tl.sum(kept.to(tl.int32), 0)
+        ties -= tl.sum(tied.to(tl.int32), 0)
+
+    # Sort them where they lie. This bitonic network only ever moves the lesser of two forwards,
+    # so it serves any count.
+    run = tl.full((), 1, tl.int64)
+    while run < count:
+        gap = run
+        while gap > 0:
+            tl.debug_barrier()
+            for first in range(0, count, SORTED):
+                low = (first + tl.arange(0, SORTED)).to(tl.int64)
+                high = low ^ tl.where(gap == run, 2 * run - 1, gap)
+                paired = (low < high) & (high < count)
+                a = tl.load(chosen + low * stride, paired, 0)
+                b = tl.load(chosen + high * stride, paired, 0)
+                key_a, key_b = tl.load(keys + a * key_stride), tl.load(keys + b * key_stride)
+                swapped = paired & ((key_b < key_a) | (key_b == key_a) & (b < a))
+                tl.debug_barrier()
+                tl.store(chosen + low * stride, b, swapped)
+                tl.store(chosen + high * stride, a, swapped)
+            gap >>= 1
+        run *= 2
+""",
+    "fold_add": """
+def fold_add(a, b):
+    return a + b
+""",
     "fold_max": """
 def fold_max(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)

@@ -12,6 +12,7 @@ from preheat.dtypes import DType, Scalar
 
 _ANY_TYPE = {
     Op.COPY: "{0}",
+    Op.BITCAST: "{0}.to({1}.dtype, bitcast=True)",
     Op.WHERE: "tl.where({0}, {1}, {2})",
     Op.ADD: "{0} + {1}",
     Op.SUB: "{0} - {1}",
@@ -33,6 +34,8 @@ _INTEGER = _ANY_TYPE | {
     Op.POW: "integer_power({0}, {1})",
     Op.MAX: "tl.maximum({0}, {1})",
     Op.MIN: "tl.minimum({0}, {1})",
+    Op.SHIFT_LEFT: "{0} << ({1} & {1}.dtype.int_bitwidth - 1)",
+    Op.SHIFT_RIGHT: "{0} >> ({1} & {1}.dtype.int_bitwidth - 1)",
 }
 _BOOL = _ANY_TYPE | {Op.MAX: "{0} | {1}", Op.MIN: "{0} & {1}"}
 _LIBRARY = (Op.SQRT, Op.RSQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH, Op.SIN, Op.COS)
@@ -41,6 +44,7 @@ _FLOAT64 = {
     **{op: f"libdevice.{op.name.lower()}({{0}})" for op in _LIBRARY},
     Op.NEG: "{0} * -1",  # Triton's -x is 0 - x, which loses the sign of zero.
     Op.SUB: "subtract({0}, {1})",
+    Op.ATAN: "libdevice.atan({0})",
     Op.DIV: "{0} / {1}",
     Op.RECIPROCAL: "1 / {0}",
     Op.REM: "libdevice.fmod(*tl.broadcast({0}, {1}))",
@@ -103,6 +107,8 @@ def element_type(dtype: DType) -> str:
     """The name in a kernel's signature."""
     if dtype is DType.BFLOAT16:
         return "bf16"
+    if dtype.is_narrow:
+        return "u8"
     kind = "fp" if dtype.is_float else "i" if dtype.numpy.kind == "i" else "u"
     return f"{kind}{8 * dtype.itemsize}"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from preheat import dims, errors
@@ -27,15 +27,26 @@ class Irregular(Exception):
 
 class Context:
     def __init__(
-        self, inputs: Inputs, origin: Origin, output_count: int, counts: dict[dims.Symbol, Dim]
+        self,
+        inputs: Inputs,
+        origin: Origin,
+        outputs: Sequence[str],
+        counts: dict[dims.Symbol, Dim],
+        call: Callable[[bytes, Sequence[Value]], list[Value]],
     ) -> None:
+        self.call = call
+        """Lowers a serialised model in place of this node."""
         self._counts = counts
         """The trip count of each loop around the node, by its counter."""
         self._loops = itertools.count()
         self._inputs = inputs
         self._assumptions = inputs.assumptions
         self.origin = origin
-        self.output_count = output_count
+        self.output_count = len(outputs)
+        self._outputs = outputs
+
+    def wants(self, output: int) -> bool:
+        return any(self._outputs[output : output + 1])
 
     # Sizes
 

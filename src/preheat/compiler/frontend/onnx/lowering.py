@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,9 +14,12 @@ from preheat.compiler.frontend.lowered import Lowered, NeedsExample
 from preheat.compiler.frontend.onnx.context import Context, Irregular, Misfit
 from preheat.compiler.frontend.onnx.inputs import Inputs
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
+from preheat.compiler.frontend.onnx.reader import read_model
 from preheat.compiler.ir import Origin, Value
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array
+
+_read_body = functools.lru_cache(maxsize=256)(read_model)
 
 
 class NeedsHost(NeedsExample):
@@ -90,6 +94,17 @@ class _Attempt:
             self._node(node)
         return [self._values[name] for name in block.outputs]
 
+    def _call(self, serialised: bytes, arguments: Sequence[Value]) -> list[Value]:
+        model, around = _read_body(serialised), self._values
+        self._values = {x.name: y for x, y in zip(model.interface.inputs, arguments, strict=True)}
+        try:
+            self._define(_constants(model.initializers))
+            for node in model.nodes:
+                self._node(node)
+            return [self._values[name] for name in model.outputs]
+        finally:
+            self._values = around
+
     def _lowered(self, names: tuple[str, ...]) -> Lowered:
         graph, inputs = ir.Graph(tuple(self._values[name] for name in names)), self._inputs
         return Lowered(
@@ -106,7 +121,7 @@ class _Attempt:
             node.schema.check_types([None if x is None else x.dtype for x in operands])
         except errors.InvalidGraph as fault:
             raise _Placed(errors.InvalidGraph(f"Invalid {node}: {fault}.")) from None
-        context = Context(self._inputs, origin, len(node.outputs), self._counts)
+        context = Context(self._inputs, origin, node.outputs, self._counts, self._call)
         subgraphs = {name: _Subgraph(self, block, origin) for name, block in node.blocks.items()}
         try:
             results = node.lowering(context, operands, {**node.attributes, **subgraphs})

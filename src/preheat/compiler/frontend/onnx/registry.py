@@ -35,7 +35,7 @@ class Lowering:
         types: str | None,
     ) -> None:
         self.function, self.types = function, types
-        self._attributes = attributes
+        self.passed_on = attributes
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -43,7 +43,7 @@ class Lowering:
 
     @cached_property
     def attributes(self) -> set[str]:
-        return {*self.parameters, *self._attributes}
+        return {*self.parameters, *self.passed_on}
 
     def __call__(
         self, context: Context, inputs: Sequence[Value | None], attributes: Mapping[str, object]
@@ -86,6 +86,6 @@ def lowers(
     return register
 
 
-def find_lowering(operator: str, opset: int) -> Lowering | None:
+def registered(operator: str, opset: int) -> Lowering | None:
     versions = LOWERINGS.get(operator, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))

@@ -9,7 +9,7 @@ from functools import cache
 import onnx
 from onnx.defs import OpSchema
 
-from preheat.compiler.frontend.onnx.registry import Lowering, find_lowering
+from preheat.compiler.frontend.onnx.registry import Lowering, registered
 from preheat.dtypes import DType
 from preheat.errors import InvalidGraph
 
@@ -31,6 +31,12 @@ _ATTRIBUTE_KINDS = {
     "Sequence[int]": onnx.AttributeProto.INTS,
     "Sequence[float]": onnx.AttributeProto.FLOATS,
 }
+_SHARED_ATTRIBUTES = {
+    "auto_pad": "str",
+    **dict.fromkeys(["ceil_mode", "count_include_pad", "group"], "int"),
+    **dict.fromkeys(["dilations", "kernel_shape", "pads", "strides"], "Sequence[int]"),
+}
+"""Those that a lowering may pass on to a standard operator's."""
 _ANY_NUMBER = 2**31
 
 
@@ -100,7 +106,7 @@ def definition(operator: str, opset: int) -> OpSchema | None:
 @cache
 def find_schema(operator: str, opset: int) -> Schema | None:
     if (found := definition(operator, opset)) is None:
-        lowering = find_lowering(operator, opset)
+        lowering = registered(operator, opset)
         return None if lowering is None else _from_signature(lowering)
     operands = tuple(
         Operand(
@@ -135,12 +141,14 @@ def _from_signature(lowering: Lowering) -> Schema | None:
         )
         for p, letter in zip(inputs, lowering.types.replace(" ", ""), strict=True)
     )
+    kinds = {name: _SHARED_ATTRIBUTES[name] for name in lowering.passed_on}
+    kinds |= {p.name: p.annotation.removesuffix(" | None") for p in attributes}
     least = sum(p.default is p.empty for p in inputs)
     most = _ANY_NUMBER if inputs[-1].kind is inputs[-1].VAR_POSITIONAL else len(inputs)
     return Schema(
         operands,
         range(least, most + 1),
         range(1, _ANY_NUMBER),
-        {p.name: _ATTRIBUTE_KINDS[p.annotation.removesuffix(" | None")] for p in attributes},
+        {name: _ATTRIBUTE_KINDS[kind] for name, kind in kinds.items()},
         frozenset(p.name for p in attributes if p.default is p.empty),
     )

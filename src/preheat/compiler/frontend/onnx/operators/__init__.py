@@ -3,6 +3,7 @@
 from preheat.compiler.frontend.onnx.operators import (
     activations,
     arithmetic,
+    attention,
     control,
     convolution,
     creation,
@@ -13,18 +14,22 @@ from preheat.compiler.frontend.onnx.operators import (
     padding,
     pooling,
     products,
+    quantization,
     recurrent,
     reductions,
     reshaping,
     resizing,
+    rotary,
     slicing,
 )
-from preheat.compiler.frontend.onnx.registry import LOWERINGS, find_lowering
+from preheat.compiler.frontend.onnx.operators.bodies import lowering_by_body
+from preheat.compiler.frontend.onnx.registry import LOWERINGS, Lowering, registered
 
 __all__ = [
     "LOWERINGS",
     "activations",
     "arithmetic",
+    "attention",
     "control",
     "convolution",
     "creation",
@@ -36,9 +41,15 @@ __all__ = [
     "padding",
     "pooling",
     "products",
+    "quantization",
     "recurrent",
     "reductions",
     "reshaping",
     "resizing",
+    "rotary",
     "slicing",
 ]
+
+
+def find_lowering(operator: str, opset: int) -> Lowering | None:
+    return registered(operator, opset) or lowering_by_body(operator, opset)

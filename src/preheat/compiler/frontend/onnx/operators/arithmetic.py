@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators.checks import check, check_choice
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
@@ -28,6 +29,7 @@ def variadic(op: Op) -> Callable[..., Value]:
 
 
 lowers("Abs")(unary(Op.ABS))
+lowers("Atan")(unary(Op.ATAN))
 lowers("Ceil")(unary(Op.CEIL))
 lowers("Cos")(unary(Op.COS))
 lowers("Exp")(unary(Op.EXP))
@@ -144,12 +146,28 @@ def atanh(x: Value) -> Value:
     return (ir.apply(Op.LOG1P, x) - ir.apply(Op.LOG1P, -x)) * 0.5
 
 
+@lowers("Asin")
+def asin(x: Value) -> Value:
+    return ir.apply(Op.ATAN, x / ir.apply(Op.SQRT, (1 - x) * (1 + x)))
+
+
+@lowers("Acos")
+def acos(x: Value) -> Value:
+    return 2 * ir.apply(Op.ATAN, ir.apply(Op.SQRT, (1 - x) / (1 + x)))
+
+
 @lowers("Cast")
 def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern only 8-bit floats, which the reader refuses."""
-    return x.cast(to)
+    check_choice("round_mode", round_mode, "up", "down", "nearest")
+    return ir.convert(x, to, saturate=bool(saturate), rounding=round_mode)
 
 
 @lowers("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.cast(like.dtype)
+    return cast(x, to=like.dtype, saturate=saturate, round_mode=round_mode)
+
+
+@lowers("BitCast")
+def bit_cast(x: Value, *, to: DType) -> Value:
+    check(x.dtype.bits == to.bits, f"{x.dtype} and {to} differ in width")
+    return ir.reinterpret(x, to)

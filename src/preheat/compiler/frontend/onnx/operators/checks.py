@@ -25,6 +25,10 @@ def check_rank(x: Value, least: int) -> None:
     check(x.rank >= least, f"an operand has rank {x.rank}, but needs at least {least}")
 
 
+def check_exact_rank(name: str, x: Value, *ranks: int) -> None:
+    check(x.rank in ranks, f"{name} has rank {x.rank}, not {' or '.join(map(str, ranks))}")
+
+
 def normalize_axis(axis: int, rank: int) -> int:
     check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from preheat import dims
 from preheat.compiler import ir
@@ -22,13 +23,26 @@ from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 
+ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
-@lowers("Conv")
+
+@lowers("Conv", attributes=ATTRIBUTES)
 def conv(
+    context: Context, x: Value, weights: Value, bias: Value | None = None, **attributes: Any
+) -> Value:
+    x, weights, slides, groups = geometry(context, x, weights, **attributes)
+    return add_bias(context, convolve(sliding.pad_for(x, slides), weights, slides, groups), bias)
+
+
+def convolve(padded: Value, weights: Value, slides: Sequence[Slide], groups: int) -> Value:
+    strides, dilations = [s.stride for s in slides], [s.dilation for s in slides]
+    return ir.conv(padded, weights, strides, dilations, groups)
+
+
+def geometry(
     context: Context,
     x: Value,
     weights: Value,
-    bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -36,16 +50,15 @@ def conv(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Value:
+) -> tuple[Value, Value, list[Slide], int]:
+    """The operands once their shapes are checked, how the window moves, and the groups."""
     weights = _checked_weights(context, weights, kernel_shape, group)
     declared = sliding.declared_slides(x, weights.shape[2:], strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
     x = context.conform(x, (x.shape[0], weights.shape[1] * group, *x.shape[2:]), "its input")
     for axis, slide in enumerate(slides, 2):
         sliding.require_room(context, axis, slide)
-    padded = sliding.pad_for(x, slides)
-    y = ir.conv(padded, weights, [s.stride for s in slides], [s.dilation for s in slides], group)
-    return _add_bias(context, y, bias)
+    return x, weights, slides, group
 
 
 @lowers("ConvTranspose")
@@ -79,7 +92,7 @@ def conv_transpose(
         for size in (slide.extent, length):
             context.require(dims.at_least(size, 1), "an axis would have the length {}", size)
         widths.append((-start, start + length - extent))
-    return _add_bias(context, ir.pad(y, widths), bias)
+    return add_bias(context, ir.pad(y, widths), bias)
 
 
 def _crop(slide: Slide, extra: int, target: Dim | None, auto_pad: str) -> tuple[Dim, Dim]:
@@ -138,7 +151,7 @@ def _checked_weights(
     return context.conform(weights, shape, "the weights")
 
 
-def _add_bias(context: Context, y: Value, bias: Value | None) -> Value:
+def add_bias(context: Context, y: Value, bias: Value | None) -> Value:
     if bias is None:
         return y
     return y + ir.broadcast(context.conform(bias, y.shape[1:2], "the bias"), y.shape, [1])

@@ -9,6 +9,7 @@ from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
+    check_rank,
     normalize_axis,
 )
 from preheat.compiler.frontend.onnx.registry import Number, lowers
@@ -42,11 +43,11 @@ def gather_nd(context: Context, x: Value, indices: Value, *, batch_dims: int = 0
     points = indices.shape[:-1]
     shape = (*points, *x.shape[batch_dims + depth :])
     passed = [ir.iota(shape, position) for position in ir.axes(shape)]
-    picked = [_coordinate(indices, which, shape) for which in range(depth)]
+    picked = [coordinate(indices, which, shape) for which in range(depth)]
     return _gather(context, x, [*passed[:batch_dims], *picked, *passed[len(points) :]])
 
 
-def _coordinate(indices: Value, which: int, shape: Shape) -> Value:
+def coordinate(indices: Value, which: int, shape: Shape) -> Value:
     """One entry of each index tuple. Tuples that were just stacked are never materialised."""
     last = indices.rank - 1
     if indices.op == ir.Concat(last) and all(part.shape[last] == 1 for part in indices.inputs):
@@ -78,6 +79,33 @@ def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
         context.unify(last + 1, extent, reason)
     else:
         context.require(fits, reason, last + 1, extent)
+
+
+def checked(positions: Value) -> Value:
+    """For operators in which a negative position is a fault, and does not count from the end."""
+    positions = positions.cast(DType.INT64)
+    if isinstance(positions.op, ir.Iota) and dims.is_nonnegative(positions.op.formula):
+        return positions
+    return ir.where(positions < 0, DType.INT64.highest, positions)
+
+
+def below(context: Context, numbers: Value, limit: Dim) -> Value:
+    """`numbers`, but the call fails unless each is at least 0 and less than `limit`."""
+    return ir.take(ir.positions([limit], 0), checked(numbers), 0, str(context.origin))
+
+
+@lowers("ReverseSequence")
+def reverse_sequence(
+    context: Context, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    check_rank(x, 2)
+    check({batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be 0 and 1")
+    lengths = context.conform(lengths, [x.shape[batch_axis]], "sequence_lens")
+    lengths = ir.broadcast(below(context, lengths, x.shape[time_axis] + 1), x.shape, [batch_axis])
+    coordinates = [ir.positions(x.shape, axis) for axis in range(x.rank)]
+    time = coordinates[time_axis]
+    coordinates[time_axis] = ir.where(time < lengths, lengths - time - 1, time)
+    return ir.gather(x, coordinates, str(context.origin))
 
 
 @lowers("OneHot")

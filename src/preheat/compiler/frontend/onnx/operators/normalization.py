@@ -29,7 +29,7 @@ from preheat.dtypes import DType
 @lowers("Softmax", since=1)
 def softmax_trailing(x: Value, *, axis: int = 1) -> Value:
     """Before opset 13, all axes from `axis` onwards are normalised together."""
-    return softmax_over(x, _trailing(x, axis))
+    return softmax_over(x, trailing_axes(x, axis))
 
 
 @lowers("Softmax", since=13)
@@ -39,7 +39,7 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 
 @lowers("LogSoftmax", since=1)
 def log_softmax_trailing(x: Value, *, axis: int = 1) -> Value:
-    return _log_softmax_over(x, _trailing(x, axis))
+    return _log_softmax_over(x, trailing_axes(x, axis))
 
 
 @lowers("LogSoftmax", since=13)
@@ -65,11 +65,11 @@ def _log_softmax_over(x: Value, axes: Sequence[int]) -> Value:
 
 def _below_peak(x: Value, axes: Sequence[int]) -> Value:
     """The shift stops exp overflowing."""
-    wide = _widen(x)
+    wide = x.widened()
     return wide - ir.unreduce(largest(wide, axes), x, axes)
 
 
-@lowers("LayerNormalization")
+@lowers("LayerNormalization", types="T t t")  # ONNX Runtime's optimiser uses it in any opset.
 def layer_norm(
     context: Context,
     x: Value,
@@ -80,7 +80,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Sequence[Value]:
-    axes = _trailing(x, axis)
+    axes = trailing_axes(x, axis)
     normal, *statistics = _standardize(_stash(x, stash_type), axes, epsilon)
     y = normal * context.broadcast_to(scale.cast(normal.dtype), x.shape)
     if bias is not None:
@@ -98,7 +98,7 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    axes, wide = _trailing(x, axis), _stash(x, stash_type)
+    axes, wide = trailing_axes(x, axis), _stash(x, stash_type)
     normal = wide * ir.unreduce(_inverse_rms(wide, axes, epsilon), x, axes)
     return (normal * context.broadcast_to(scale.cast(wide.dtype), x.shape)).cast(scale.dtype)
 
@@ -108,7 +108,7 @@ def instance_norm(
     context: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     check_rank(x, 3)
-    normal = _standardize(_widen(x), range(2, x.rank), epsilon)[0]
+    normal = _standardize(x.widened(), range(2, x.rank), epsilon)[0]
     return _scale_channels(context, normal, scale, bias).cast(x.dtype)
 
 
@@ -153,7 +153,7 @@ def batch_norm(
 ) -> Value:
     if training_mode or not spatial:
         raise errors.NotImplemented("training_mode=1" if training_mode else "spatial=0")
-    wide = _widen(x if x.rank != 1 else ir.insert_axes(x, [1]))
+    wide = (x if x.rank != 1 else ir.insert_axes(x, [1])).widened()
     check_rank(wide, 2)
     scale, bias, centre, variance = (
         context.conform(vector.cast(wide.dtype), wide.shape[1:2], "a per-channel input")
@@ -168,7 +168,7 @@ def batch_norm(
 def mean_variance_norm(
     x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
-    axes, wide = normalize_axes(axes or None, x.rank), _widen(x)
+    axes, wide = normalize_axes(axes or None, x.rank), x.widened()
     centred = wide - ir.unreduce(mean(wide, axes), x, axes)
     deviation = ir.apply(Op.SQRT, mean(centred * centred, axes)) + epsilon
     return (centred * ir.unreduce(ir.apply(Op.RECIPROCAL, deviation), x, axes)).cast(x.dtype)
@@ -177,7 +177,7 @@ def mean_variance_norm(
 @lowers("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     check(p in (1, 2), f"p is {p}, not 1 or 2")
-    axes, wide = [normalize_axis(axis, x.rank)], _widen(x)
+    axes, wide = [normalize_axis(axis, x.rank)], x.widened()
     length = (l1_norm if p == 1 else l2_norm)(wide, axes)
     factor = ir.where(ir.apply(Op.EQUAL, length, 0), 0, ir.apply(Op.RECIPROCAL, length))
     return (wide * ir.unreduce(factor, x, axes)).cast(x.dtype)
@@ -189,7 +189,7 @@ def local_response_norm(
 ) -> Value:
     check_rank(x, 2)
     check(size > 0, f"size is {size}")
-    wide = _widen(x)
+    wide = x.widened()
     squares = ir.pad(ir.move_axis(wide * wide, 1, -1), [((size - 1) // 2, size // 2)])
     nearby = ir.reduce(Op.ADD, ir.windows(squares, [size], [1], [1]), [x.rank], over_window=True)
     damping = ir.apply(Op.POW, ir.move_axis(nearby, -1, 1) * (alpha / size) + bias, -beta)
@@ -223,16 +223,12 @@ def _group_channels(context: Context, x: Value, groups: int) -> Value:
     return ir.reshape(x, [batch, groups, exact_quotient(context, channels, groups), *size])
 
 
-def _trailing(x: Value, axis: int) -> range:
+def trailing_axes(x: Value, axis: int) -> range:
     return range(normalize_axis(axis, x.rank), x.rank)
-
-
-def _widen(x: Value) -> Value:
-    return x.cast(x.dtype.arithmetic)
 
 
 def _stash(x: Value, stash_type: int) -> Value:
     """`x` in a type at least as precise as the one that the node asks for."""
     floats = [dtype.value for dtype in DType if dtype.is_float]
     check(stash_type in floats, f"stash_type {stash_type} is not a floating-point type")
-    return x.cast(DType.FLOAT64) if DType(stash_type) is DType.FLOAT64 else _widen(x)
+    return x.cast(DType.FLOAT64) if DType(stash_type) is DType.FLOAT64 else x.widened()

@@ -37,13 +37,13 @@ def pad(
         widths[axis] = pads[position], pads[position + len(axes)]
     require_lengths(context, (n + sum(width) for n, width in zip(x.shape, widths, strict=True)))
     if mode == "constant":
-        return _pad_with_value(context, x, widths, 0 if value is None else value)
+        return pad_with_value(context, x, widths, 0 if value is None else value)
     for axis in axes:
         x = _pad_from_within(context, x, axis, *widths[axis], mode)
     return x
 
 
-def _pad_with_value(
+def pad_with_value(
     context: Context, x: Value, widths: Sequence[tuple[Dim, Dim]], value: Value | float
 ) -> Value:
     if not isinstance(value, Value):

@@ -86,5 +86,9 @@ def require_room(context: Context, axis: int, slide: Slide, overhang: int = 0) -
     context.require(room, reason, slide.padded, slide.reach)
 
 
+def widths(slides: Sequence[Slide]) -> list[tuple[Dim, Dim]]:
+    return [(slide.before, slide.after) for slide in slides]
+
+
 def pad_for(x: Value, slides: Sequence[Slide], fill: Scalar = 0) -> Value:
-    return ir.pad(x, [(slide.before, slide.after) for slide in slides], fill)
+    return ir.pad(x, widths(slides), fill)

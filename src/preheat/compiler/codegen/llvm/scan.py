@@ -1,0 +1,50 @@
+"""Running sums and products. Each lane follows a line of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm import scalars
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.ir import Op
+from preheat.dims import Dim
+from preheat.dtypes import DType
+
+
+class Scan(LlvmTemplate):
+    @property
+    def kind(self) -> str:
+        return "scan"
+
+    @property
+    def problem(self) -> str:
+        return " x ".join(map(str, self.group.anchor.shape))
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        return SizeClasses((Tile(1, 1),))
+
+    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+        frame, anchor, loops = fused.frame, self.group.anchor, self.group.loops
+        assert isinstance(anchor.op, ir.Scan)
+        op, axis, dtype = anchor.op.op, anchor.op.axis, anchor.dtype.arithmetic
+        wide = DType.FLOAT64 if op is Op.ADD and dtype.is_float else dtype
+        rows, columns = loops[:axis], tuple(loop for loop in loops[axis + 1 :] if loop != 0)
+        counts = length(rows), dims.ceildiv(length(columns), frame.lanes)
+        with frame.tasks(*counts) as (row, vector):
+            fused.bind(rows, row)
+            lanes: Iterable[Dim] = frame.vectors(length(columns), vector, 1) if columns else [0]
+            for column in lanes:
+                fused.bind(columns, column)
+                start = fused.number(ir.identity_of(op, wide), wide)
+                total = fused.fn.variable(start.spread(frame.lanes if columns else 1))
+                with frame.loop(anchor.shape[axis]) as turn:
+                    fused.bind([loops[axis]], turn)
+                    term = fused.element(anchor.inputs[0], loops).to(wide)
+                    total.set(scalars.operation(op, total.get(), term))
+                    fused.provide(anchor, total.get().to(dtype))
+                    fused.store([anchor])
+        return Work(dims.product(counts), 4 * dims.product(counts) * anchor.shape[axis])

@@ -1,0 +1,77 @@
+"""Operators that ONNX defines by a body which depends on their operands' types.
+
+The reader expands a fixed body. These must wait until the node is lowered.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import onnx
+from onnx import helper
+
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators.checks import (
+    check,
+)
+from preheat.compiler.frontend.onnx.registry import (
+    Lowering,
+)
+from preheat.compiler.frontend.onnx.schemas import definition
+from preheat.compiler.ir import Value
+from preheat.dtypes import DType
+
+
+@functools.cache
+def lowering_by_body(operator: str, opset: int) -> Lowering | None:
+    schema = definition(operator, opset)
+    if schema is None or any(a.type == a.type.GRAPH for a in schema.attributes.values()):
+        return None
+    versions = [n for n in schema.context_dependent_function_opset_versions if n <= opset]  # type: ignore[attr-defined]
+    if not versions:
+        return None
+
+    def lowering(context: Context, *inputs: Value | None, **attributes: object) -> list[Value]:
+        call = helper.make_node(
+            schema.name,
+            ["" if x is None else f"x{n}" for n, x in enumerate(inputs)],
+            [f"y{n}" if context.wants(n) else "" for n in range(context.output_count)],
+            context.origin.name,
+            **{name: x.value if isinstance(x, DType) else x for name, x in attributes.items()},  # type: ignore[arg-type]
+        )
+        model = _calling(call, schema, max(versions), list(map(_type_of, inputs)))
+        results = context.call(model, [x for x in inputs if x is not None])
+        named = dict(zip(filter(None, call.output), results, strict=True))
+        return [named.get(name, results[0]) for name in call.output]
+
+    return Lowering(lowering, list(schema.attributes), None)
+
+
+def _type_of(x: Value | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [extent if isinstance(extent, int) else None for extent in x.shape]
+    return helper.make_tensor_type_proto(x.dtype.value, shape)
+
+
+def _calling(
+    call: onnx.NodeProto, schema: onnx.defs.OpSchema, opset: int, types: Sequence[onnx.TypeProto]
+) -> bytes:
+    """A model whose one node calls the body."""
+    build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+    try:
+        body = build(opset, call.SerializeToString(), [x.SerializeToString() for x in types])
+    except (ValueError, RuntimeError, onnx.defs.SchemaError):
+        body = b""
+    check(body, "its attributes do not suit its inputs")
+    function = onnx.FunctionProto.FromString(body)
+    function.attribute_proto.extend(
+        a.default_value for a in schema.attributes.values() if a.default_value.type
+    )
+    inputs = [helper.make_value_info(*x) for x in zip(call.input, types, strict=True) if x[0]]
+    # A declaration needs some type. Only the outputs' names are read.
+    outputs = [helper.make_value_info(name, types[0]) for name in call.output if name]
+    graph = helper.make_graph([call], schema.name, inputs, outputs)
+    model = helper.make_model(graph, functions=[function], opset_imports=function.opset_import)
+    return model.SerializeToString()
