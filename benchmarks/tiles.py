@@ -36,7 +36,7 @@ def measure(folder: Path, model: Model) -> Iterator[dict[str, Any]]:
     products: list[tuple[tiling.Product, list[Tile]]] = []
 
     def every_tile(product: tiling.Product, target: GpuTarget) -> SizeClasses[Tile]:
-        products.append((product, tiling.candidates(product, target)))
+        products.append((product, tiling.usual_tiles(product, target)))
         return SizeClasses(tuple(products[-1][1]))
 
     with mock.patch.object(tiling, "choose", every_tile):

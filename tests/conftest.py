@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from preheat.compiler import pipeline
+from preheat.compiler.codegen import triton
 from preheat.errors import EPFail
 from preheat.plan import GpuTarget
 from preheat.runtime import cuda as runtime
@@ -59,6 +60,7 @@ def fake_driver(monkeypatch):
 
     monkeypatch.setattr(runtime, "open_device", open_device)
     monkeypatch.setattr(pipeline, "build_kernels", lambda plan, *_: dict.fromkeys(plan.kernels))
+    monkeypatch.setattr(triton, "build_each", lambda kernels, target: ((k, None) for k in kernels))
     return device.driver
 
 

@@ -56,6 +56,7 @@ def test_least_recently_used_graph_is_dropped(fake_driver, monkeypatch):
 def test_arena_grows_seldom_and_frees_what_it_outgrew(fake_driver):
     session = open_session(TWO_KERNELS, CUDA)
     check(session, 64)
+    check(session, 64)
     blocks, before = len(fake_driver.memory), fake_driver.allocations
     for rows in range(72, 129, 8):
         check(session, rows)

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class TuningOptions:
     effort: Effort = Effort.STORED
     seconds: float | None = None
     """How long one search may go on."""
+    folder: Path | None = None
+    """Where results are kept, if not with the rest of the cache."""
 
 
 @dataclass(frozen=True)
@@ -46,4 +49,4 @@ class MemoryOptions:
     limit: int | None = None
     """The most bytes of device memory for a session's weights and arenas."""
     exact_growth: bool = False
-    """Whether an arena grows to just what is needed, and not to the next power of two."""
+    """Whether an arena grows to just what is needed, and not to twice its size."""

@@ -5,11 +5,13 @@ allocation that it starts in, and nothing runs until its stream is synchronised.
 """
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from preheat.errors import RuntimeException
+from preheat.plan import Kernel
 from tests.support import interpreter
 
 POISON = 0xFF  # NaN in every float type
@@ -21,7 +23,20 @@ class Stream:
     queue: list = field(default_factory=list)
 
 
+@dataclass
+class Launch:
+    kernel: Kernel
+    blocks: int
+    arguments: list
+    check: Callable
+
+    def __call__(self):
+        interpreter.run(self.kernel, self.blocks, self.arguments, self.check)
+
+
 class FakeDriver:
+    cache_bytes = 1 << 10
+
     def __init__(self, capacity=1 << 32):
         self.capacity = capacity
         self.memory = {}
@@ -30,6 +45,9 @@ class FakeDriver:
         self.launches = 0
         self.captures = 0
         self.replays = 0
+        self.timings = 0
+        self.seconds_for = lambda kernel, blocks: 1e-3
+        """What a launch is said to take."""
 
     def activate(self):
         pass
@@ -59,6 +77,9 @@ class FakeDriver:
     def copy_out(self, host, address, stream):
         stream.queue.append(lambda: self._copy(host.ctypes.data, address, host, address))
 
+    def fill(self, address, byte, size, stream):
+        stream.queue.append(lambda: self.memory[address][:size].fill(byte))
+
     def create_stream(self):
         return self._open(Stream())
 
@@ -78,7 +99,7 @@ class FakeDriver:
         pointers = [x for x, kind in zip(arguments, kernel.parameters, strict=True) if "*" in kind]
         assert all(pointer % 16 == 0 for pointer in pointers)
         self.launches += 1
-        stream.queue.append(lambda: interpreter.run(kernel, blocks, arguments, self._check))
+        stream.queue.append(Launch(kernel, blocks, arguments, self._check))
 
     def capture(self, stream, enqueue):
         self.captures += 1
@@ -91,6 +112,14 @@ class FakeDriver:
         assert graph in self.handles
         self.replays += 1
         stream.queue += graph.queue
+
+    def time_replay(self, graph, stream, lead_in):
+        assert graph in self.handles
+        self.synchronize(stream)
+        self.timings += 1
+        lead_in()
+        stream.queue.clear()
+        return sum(self.seconds_for(launch.kernel, launch.blocks) for launch in graph.queue)
 
     def _open(self, handle):
         self.handles.add(handle)

@@ -46,7 +46,7 @@ class TuningTable:
 
 def fingerprint(results: Iterable[Result]) -> str:
     """Of all in these results that shapes a plan. It is empty if there are none."""
-    return "; ".join(f"{result.work}: {sorted(result.choice.items())}" for result in results)
+    return "; ".join(f"{x.work}: {x.algorithm} {sorted(x.choice.items())}" for x in results)
 
 
 def stored_results(store: Store) -> Iterator[Result]:

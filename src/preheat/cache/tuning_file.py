@@ -24,7 +24,9 @@ class Result:
     """A digest of its structure, its types and its template's version."""
     work: int
     """The size that was timed, in the template's own measure."""
+    algorithm: str
     choice: Mapping[str, int]
+    """The name of the configuration's class, and its fields."""
     problem: str
     """For people."""
     rule_microseconds: float
@@ -117,6 +119,7 @@ _FIELDS: dict[str, Callable[[Any], Any]] = {
     "device": _text,
     "kernel": _text,
     "work": _count,
+    "algorithm": _text,
     "choice": _choice,
     "problem": _text,
     "rule_microseconds": _number,

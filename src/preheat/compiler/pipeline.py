@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from preheat.cache import Store, stored_kernels
+from preheat.cache import Store, each_stored_kernel, stored_kernels
 from preheat.cache.tuning import TuningTable
 from preheat.compiler.codegen import llvm, triton
 from preheat.compiler.codegen.assemble import Draft, assemble
@@ -17,6 +19,7 @@ from preheat.compiler.passes.merge_products import merge_products
 from preheat.compiler.passes.widen import widen_products
 from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.tuning.selection import select
+from preheat.errors import Fail
 from preheat.options import CompileOptions, Effort
 from preheat.plan import Binary, Compiled, CpuTarget, GpuTarget, Kernel, Plan, Target
 from preheat.runtime.cpu import compile_object
@@ -60,7 +63,38 @@ def finish(draft: Draft, effort: Effort, table: TuningTable, store: Store | None
     """Choose each kernel's configuration, and build it."""
     plan = assemble(draft, partial(select, effort=effort, table=table))
     build = build_kernels if isinstance(plan.target, GpuTarget) else build_objects
-    return Compiled(plan, build(plan, store))
+    try:
+        return Compiled(plan, build(plan, store))
+    except Fail as error:
+        if not any(step.tuned for step in plan.steps):
+            raise
+        # The results may have come from a machine with another Triton.
+        by_rule = finish(draft, Effort.RULE, table, store)
+        warnings.warn(f"Ignoring this model's tuning results. {error}", stacklevel=1)
+        steps = (
+            replace(step, tuning_key=tried.tuning_key, tuned=tried.tuned)
+            for step, tried in zip(by_rule.plan.steps, plan.steps, strict=True)
+        )
+        return by_rule._replace(plan=replace(by_rule.plan, steps=tuple(steps)))
+
+
+def build_each(
+    kernels: Sequence[Kernel], target: Target, store: Store | None
+) -> Generator[tuple[Kernel, Any], None, None]:
+    """Each kernel with its machine code or a `Fail`, as it becomes ready."""
+    if isinstance(target, GpuTarget):
+        return each_stored_kernel(store, kernels, target, partial(triton.build_each, target=target))
+    return each_stored_kernel(store, kernels, target, partial(_each_object, target=target))
+
+
+def _each_object(
+    kernels: Sequence[Kernel], target: CpuTarget
+) -> Generator[tuple[Kernel, bytes | Fail], None, None]:
+    for kernel in kernels:
+        try:
+            yield kernel, compile_object(kernel.source, target)
+        except RuntimeError as error:
+            yield kernel, Fail(f"LLVM could not build a {kernel.name} kernel: {error}")
 
 
 def build_kernels(plan: Plan, store: Store | None = None) -> Mapping[Kernel, Binary]:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import importlib.util
+import warnings
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from preheat.cache import Store
 from preheat.cache.tuning import TuningTable, fingerprint
 from preheat.dtypes import Array
-from preheat.errors import EPFail
-from preheat.options import CompileOptions, Effort, TuningOptions
+from preheat.errors import EPFail, RuntimeException
+from preheat.options import CompileOptions, Effort, MemoryOptions, TuningOptions
 from preheat.plan import Compiled, GpuTarget, Plan, Signature, Target
 
 if TYPE_CHECKING:
+    from preheat.compiler.codegen.assemble import Draft
     from preheat.compiler.frontend.onnx import Lowered
+    from preheat.compiler.tuning.tuner import Subject
+    from preheat.runtime.rig import Rig
 
 
 @dataclass(eq=False)
@@ -45,7 +52,10 @@ class Backend(ABC):
         self.target, self.options = target, options
         self.tuning = tuning or TuningOptions()
         self.store = store or Store.open()
-        self.table = TuningTable(self.store, str(target), device_name)
+        tuning_store = Store.open(self.tuning.folder) if self.tuning.folder else self.store
+        self.table = TuningTable(tuning_store, str(target), device_name)
+        self.observe: Callable[[Subject], None] = lambda subject: None
+        """Is shown each distinct step that a search comes to."""
 
     @property
     def identity(self) -> str:
@@ -79,10 +89,31 @@ class Backend(ABC):
 
         self.check_compiler()
         draft = pipeline.draft_for(lowered, self.target, self.options)
+        if self.tuning.effort.searches and feeds is not None:
+            self._search(draft, feeds)
         return pipeline.finish(draft, self.tuning.effort, self.table, self.store)
 
     @abstractmethod
     def load(self, compiled: Compiled) -> Variant: ...
+
+    @abstractmethod
+    def shrink(self, devices: Container[str]) -> None:
+        """Free the idle arenas, if this device is among those named, such as `gpu:0`."""
+
+    @abstractmethod
+    def open_rig(self) -> AbstractContextManager[Rig]: ...
+
+    def _search(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
+        from preheat.compiler import pipeline
+        from preheat.compiler.tuning.tuner import Tuner
+
+        build_each = partial(pipeline.build_each, target=self.target, store=self.store)
+        tuner = Tuner(self.tuning, self.table, self.open_rig, build_each, self.observe)
+        try:
+            tuner.tune(draft, feeds)
+        except (RuntimeException, MemoryError) as error:
+            # A search needs more memory than the model does, so the model may still run.
+            warnings.warn(f"The search for faster kernels stopped early. {error}", stacklevel=1)
 
 
 class CpuBackend(Backend):
@@ -95,12 +126,24 @@ class CpuBackend(Backend):
 
         super().__init__(cpu.host_target(), cpu.host_name(), CompileOptions(), tuning, store)
         self._threads = threads
+        self._programs: list[weakref.ref[cpu.Program]] = []
 
     def load(self, compiled: Compiled) -> Variant:
         from preheat.runtime import cpu
 
         program = cpu.Program(compiled.plan, compiled.binaries, self._threads)
+        self._programs = [*(alive for alive in self._programs if alive()), weakref.ref(program)]
         return Variant(compiled.plan.signature, program.run, program.warm_up)
+
+    def shrink(self, devices: Container[str]) -> None:
+        if "cpu:0" in devices:
+            for program in filter(None, (alive() for alive in self._programs)):
+                program.shrink()
+
+    def open_rig(self) -> AbstractContextManager[Rig]:
+        from preheat.runtime.cpu.rig import open_rig
+
+        return open_rig(self._threads)
 
 
 class CudaBackend(Backend):
@@ -112,17 +155,28 @@ class CudaBackend(Backend):
         options: CompileOptions,
         tuning: TuningOptions | None = None,
         store: Store | None = None,
+        memory: MemoryOptions | None = None,
     ) -> None:
         from preheat.runtime import cuda
 
-        self._device = cuda.open_device(ordinal)
+        self._ordinal, self._device = ordinal, cuda.open_device(ordinal)
+        self._allocator = cuda.Allocator(self._device.driver, memory)
         super().__init__(self._device.target, self._device.name, options, tuning, store)
 
     def load(self, compiled: Compiled) -> Variant:
         from preheat.runtime import cuda
 
-        program = cuda.Program(self._device, compiled.plan, compiled.binaries)
+        program = cuda.Program(self._device, compiled.plan, compiled.binaries, self._allocator)
         return Variant(compiled.plan.signature, program.run, program.warm_up)
+
+    def shrink(self, devices: Container[str]) -> None:
+        if f"gpu:{self._ordinal}" in devices:
+            self._allocator.shrink()
+
+    def open_rig(self) -> AbstractContextManager[Rig]:
+        from preheat.runtime.cuda.rig import open_rig
+
+        return open_rig(self._device, self._allocator)
 
 
 def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: Store) -> Compiled:

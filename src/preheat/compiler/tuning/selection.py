@@ -51,7 +51,7 @@ def applicable(
         (result, choice)
         for result in results
         for choice in template.candidates()
-        if fields_of(choice) == result.choice
+        if type(choice).__name__ == result.algorithm and fields_of(choice) == result.choice
     ]
 
 

@@ -18,6 +18,7 @@ from preheat.plan import Kernel, Plan, Space
 from preheat.runtime.cpu.pool import Pool, RunLeg
 from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
+from preheat.runtime.timetable import Timetable
 
 _MOST_BINDINGS = 128
 
@@ -27,6 +28,7 @@ class Loaded:
     """The part of a program that its lanes share."""
 
     plan: Plan
+    timetable: Timetable
     functions: Mapping[Kernel, int]
     weights: list[int]
     pool: Pool
@@ -118,7 +120,8 @@ class Lane:
             (tuple(dims.evaluate(n, sizes) for n in tensor.shape), tensor.dtype.numpy)
             for tensor in plan.outputs
         ]
-        sequence = Sequence(plan.calls(sizes), self._loaded.functions, memory, pool, leg_cycles)
+        calls = self._loaded.timetable.calls(sizes)
+        sequence = Sequence(calls, self._loaded.functions, memory, pool, leg_cycles)
         return _Binding(sequence, outputs, total)
 
     def _reserve(self, size: int) -> int:

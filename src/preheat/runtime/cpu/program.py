@@ -11,6 +11,7 @@ from preheat.runtime.cpu.jit import Linker
 from preheat.runtime.cpu.lane import Lane, Loaded
 from preheat.runtime.cpu.pool import shared_pool
 from preheat.runtime.memory import as_aligned
+from preheat.runtime.timetable import Timetable
 
 
 class Program:
@@ -25,8 +26,10 @@ class Program:
     def __init__(self, plan: Plan, objects: Mapping[Kernel, bytes], threads: int) -> None:
         self._linker = Linker()
         self._weights = [as_aligned(weight) for weight in plan.weights]
+        plan = replace(plan, weights=())
         self._loaded = Loaded(
-            replace(plan, weights=()),
+            plan,
+            Timetable(plan),
             {
                 kernel: self._linker.load(objects[kernel], [kernel.name])[0]
                 for kernel in plan.kernels

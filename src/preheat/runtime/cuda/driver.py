@@ -12,6 +12,9 @@ Handle: TypeAlias = Any
 
 
 class Driver(Protocol):
+    cache_bytes: int
+    """The size of the L2 cache."""
+
     def activate(self) -> None:
         """Make the device current. Each thread calls this before anything else."""
 
@@ -27,6 +30,8 @@ class Driver(Protocol):
     def copy_in(self, address: int, host: Array, stream: Handle) -> None: ...
 
     def copy_out(self, host: Array, address: int, stream: Handle) -> None: ...
+
+    def fill(self, address: int, byte: int, size: int, stream: Handle) -> None: ...
 
     def create_stream(self) -> Handle: ...
 
@@ -47,5 +52,8 @@ class Driver(Protocol):
         """A graph of what `enqueue` puts on the stream, which is not run."""
 
     def replay(self, graph: Handle, stream: Handle) -> None: ...
+
+    def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
+        """Waits for a replay that follows what `lead_in` enqueues, and gives its seconds."""
 
     def destroy_graph(self, graph: Handle) -> None: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,16 @@ from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
 from preheat.plan import Kernel, Plan, Space
 from preheat.runtime.cuda import staging
+from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.frame import Frame, Region
+from preheat.runtime.timetable import Timetable
 
 _MOST_BINDINGS = 128
 _FAULT_BYTES = 16
 """Kernels are built on the promise that every pointer is this well aligned."""
+_UNPINNED_CALLS = 4
+"""Pinning memory costs about as much as this many calls lose by going without."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,21 @@ class Loaded:
     """The part of a program that its lanes share."""
 
     plan: Plan
+    timetable: Timetable
     functions: Mapping[Kernel, Handle]
     weights: Sequence[int]
     overlaps_launches: bool
+
+
+@dataclass
+class _Staged:
+    """A binding's tensors in pinned memory."""
+
+    inputs: list[tuple[Region, Array]]
+    outputs: list[Array]
+    streams_inputs: bool
+    """Large inputs go to the device piece by piece, ahead of the graph."""
+    graph: Handle | None = None
 
 
 @dataclass
@@ -35,137 +52,178 @@ class _Binding:
     """A plan at one set of sizes, with every address worked out."""
 
     frame: Frame
-    inputs: list[tuple[Region, Array]]
-    outputs: list[Array]
     launches: list[tuple[Handle, int, list[int]]]
-    streams_inputs: bool
-    """Large inputs go to the device piece by piece, ahead of the graph."""
-    calls: int = 0
-    graph: Handle | None = None
+    has_run: bool = False
+    staged: _Staged | None = None
 
 
 class Lane:
-    def __init__(self, driver: Driver, loaded: Loaded) -> None:
-        self._driver = driver
-        self._loaded = loaded
+    """Capturing a graph and pinning memory pay off only later, so a new shape does neither."""
+
+    def __init__(self, driver: Driver, allocator: Allocator, loaded: Loaded) -> None:
+        self._driver, self._allocator, self._loaded = driver, allocator, loaded
         self._stream = driver.create_stream()
         self._bindings: OrderedDict[tuple[int, ...], _Binding] = OrderedDict()
         self._arena, self._arena_bytes = 0, 0
         self._pinned: Array = np.empty(0, np.uint8)
+        self._unpinned_calls = 0
         # Kernels write these across the bus, and only on a fault: a good call copies nothing.
         self._faults = driver.allocate_pinned(_FAULT_BYTES * max(1, len(loaded.plan.faults)))
         self._faults.fill(0)
         self._no_faults = self._faults.tobytes()
 
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-        key = tuple(sizes.values())
-        binding = self._bindings.get(key) or self._bind(key, sizes)
-        self._bindings.move_to_end(key)
-        driver, stream = self._driver, self._stream
+        binding = self._binding(sizes)
+        staged = binding.staged or (self._stage(binding) if self._should_stage(binding) else None)
         try:
-            self._stage_inputs(binding, feeds)
-            # Capturing pays off only for a shape that comes again.
-            if binding.graph is None and binding.calls:
-                binding.graph = driver.capture(stream, lambda: self._enqueue(binding))
-            if binding.graph is None:
-                self._enqueue(binding)
+            if staged is None:
+                outputs = self._run_unpinned(binding, feeds)
             else:
-                driver.replay(binding.graph, stream)
-            binding.calls += 1
+                self._run_staged(binding, staged, feeds)
+            binding.has_run = True
         finally:
-            driver.synchronize(stream)
+            self._driver.synchronize(self._stream)
             faults = self._faults.tobytes()
             self._faults.fill(0)
         if faults != self._no_faults:
             site = self._loaded.plan.faults[faults.index(1) // _FAULT_BYTES]
             raise InvalidArgument(f"An index is out of range in {site}.")
-        return [staging.fresh_copy(output) for output in binding.outputs]
+        return outputs if staged is None else list(map(staging.fresh_copy, staged.outputs))
 
     def warm_up(self, sizes: Mapping[str, int]) -> None:
-        key = tuple(sizes.values())
-        binding = self._bindings.get(key) or self._bind(key, sizes)
-        if binding.graph is None:
-            binding.graph = self._driver.capture(self._stream, lambda: self._enqueue(binding))
+        binding = self._binding(sizes)
+        staged = binding.staged or self._stage(binding)
+        if staged.graph is None:
+            # One run, for what the driver and the copying threads leave until first use.
+            # Its inputs are zeros, which may be faulty indices.
+            blanks = {x.tensor.name: np.zeros_like(view) for x, view in staged.inputs}
+            binding.has_run = True
+            with contextlib.suppress(InvalidArgument):
+                self.run(blanks, sizes)
+
+    def shrink(self) -> None:
+        self._free_arena()
+        self._free_pinned()
 
     def close(self) -> None:
-        self._forget_bindings()
-        self._resize_arena(0)
-        self._resize_pinned(0)
+        self.shrink()
         self._driver.free_pinned(self._faults)
         self._driver.destroy_stream(self._stream)
 
-    def _stage_inputs(self, binding: _Binding, feeds: Mapping[str, Array]) -> None:
-        for region, staged in binding.inputs:
-            feed = feeds[region.tensor.name]
-            if not binding.streams_inputs:
-                np.copyto(staged, feed)
-                continue
-            for start, stop in staging.copy_in_pieces(staged, feed):
-                self._copy_in(region.start + start, region.start + stop)
+    # Running
 
-    def _enqueue(self, binding: _Binding) -> None:
-        frame, overlaps = binding.frame, self._loaded.overlaps_launches
-        if frame.inputs and not binding.streams_inputs:
+    def _run_unpinned(self, binding: _Binding, feeds: Mapping[str, Array]) -> list[Array]:
+        driver, frame = self._driver, binding.frame
+        self._unpinned_calls += 1
+        # The driver has read pageable memory by the time that a copy from it returns.
+        for region in frame.inputs:
+            if (feed := np.ascontiguousarray(feeds[region.tensor.name])).size:
+                driver.copy_in(self._arena + region.start, feed, self._stream)
+        self._launch(binding)
+        outputs = [np.empty(region.shape, region.tensor.dtype.numpy) for region in frame.outputs]
+        for region, output in zip(frame.outputs, outputs, strict=True):
+            if output.size:
+                driver.copy_out(output, self._arena + region.start, self._stream)
+        return outputs
+
+    def _run_staged(self, binding: _Binding, staged: _Staged, feeds: Mapping[str, Array]) -> None:
+        for region, view in staged.inputs:
+            feed = feeds[region.tensor.name]
+            if not staged.streams_inputs:
+                np.copyto(view, feed)
+                continue
+            for start, stop in staging.copy_in_pieces(view, feed):
+                self._copy_in(region.start + start, region.start + stop)
+        if staged.graph is None and binding.has_run:
+            staged.graph = self._driver.capture(
+                self._stream, lambda: self._enqueue(binding, staged)
+            )
+        if staged.graph is None:
+            self._enqueue(binding, staged)
+        else:
+            self._driver.replay(staged.graph, self._stream)
+
+    def _enqueue(self, binding: _Binding, staged: _Staged) -> None:
+        frame = binding.frame
+        if frame.inputs and not staged.streams_inputs:
             self._copy_in(0, frame.inputs[-1].stop)
-        for number, (function, blocks, arguments) in enumerate(binding.launches):
-            self._driver.launch(function, blocks, arguments, self._stream, overlaps and number > 0)
+        self._launch(binding)
         if frame.outputs and (start := frame.outputs[0].start) < (stop := frame.outputs[-1].stop):
             self._driver.copy_out(self._pinned[start:stop], self._arena + start, self._stream)
+
+    def _launch(self, binding: _Binding) -> None:
+        launch, overlaps = self._driver.launch, self._loaded.overlaps_launches
+        for number, (function, blocks, arguments) in enumerate(binding.launches):
+            launch(function, blocks, arguments, self._stream, overlaps and number > 0)
 
     def _copy_in(self, start: int, stop: int) -> None:
         if start < stop:
             self._driver.copy_in(self._arena + start, self._pinned[start:stop], self._stream)
 
-    def _bind(self, key: tuple[int, ...], sizes: Mapping[str, int]) -> _Binding:
-        plan = self._loaded.plan
-        frame = Frame.of(plan, sizes)
-        self._reserve(frame)
+    # Binding
+
+    def _binding(self, sizes: Mapping[str, int]) -> _Binding:
+        key = tuple(sizes.values())
+        if (binding := self._bindings.get(key)) is not None:
+            self._bindings.move_to_end(key)
+            return binding
+        binding = self._bind(sizes)
+        self._forget_bindings(keep=_MOST_BINDINGS - 1)
+        self._bindings[key] = binding
+        return binding
+
+    def _bind(self, sizes: Mapping[str, int]) -> _Binding:
+        loaded, frame = self._loaded, Frame.of(self._loaded.plan, sizes)
+        if (need := frame.device_bytes) > (outgrown := self._arena_bytes):
+            self._free_arena()
+            self._arena, self._arena_bytes = self._allocator.allocate_arena(need, outgrown)
         addresses: dict[Space, Sequence[int]] = {
             **{space: [self._arena + at for at in frame.offsets[space]] for space in frame.offsets},
-            Space.WEIGHT: self._loaded.weights,
+            Space.WEIGHT: loaded.weights,
             Space.FAULT: range(self._faults.ctypes.data, 1 << 63, _FAULT_BYTES),
         }
         launches = []
-        for call in plan.calls(sizes):
+        for call in loaded.timetable.calls(sizes):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
-            launches.append(
-                (self._loaded.functions[call.kernel], call.blocks, pointers + call.sizes)
-            )
-        self._forget_bindings(keep=_MOST_BINDINGS - 1)
-        binding = self._bindings[key] = _Binding(
-            frame,
+            launches.append((loaded.functions[call.kernel], call.blocks, pointers + call.sizes))
+        return _Binding(frame, launches)
+
+    def _should_stage(self, binding: _Binding) -> bool:
+        fits = binding.frame.host_bytes <= self._pinned.size
+        return fits or binding.has_run or self._unpinned_calls >= _UNPINNED_CALLS
+
+    def _stage(self, binding: _Binding) -> _Staged:
+        frame = binding.frame
+        if (need := frame.host_bytes) > (outgrown := self._pinned.size):
+            self._free_pinned()
+            self._pinned = self._driver.allocate_pinned(self._allocator.grown(need, outgrown))
+        binding.staged = _Staged(
             inputs=[(region, region.view(self._pinned)) for region in frame.inputs],
             outputs=[region.view(self._pinned) for region in frame.outputs],
-            launches=launches,
             streams_inputs=any(x.stop - x.start >= staging.LARGE_BYTES for x in frame.inputs),
         )
-        return binding
+        return binding.staged
 
-    def _reserve(self, frame: Frame) -> None:
-        """Growing moves the memory, and so ends every binding. Headroom makes that rare."""
-        if frame.device_bytes > self._arena_bytes:
-            self._forget_bindings()
-            self._resize_arena(max(frame.device_bytes, self._arena_bytes * 5 // 4))
-        if frame.host_bytes > self._pinned.size:
-            self._forget_bindings()
-            self._resize_pinned(max(frame.host_bytes, self._pinned.size * 5 // 4))
+    # Freeing. Whatever points into the memory goes with it.
 
-    def _resize_arena(self, size: int) -> None:
+    def _free_arena(self) -> None:
+        self._forget_bindings(keep=0)
         old, self._arena, self._arena_bytes = self._arena, 0, 0
         if old:
-            self._driver.free(old)
-        if size:
-            self._arena, self._arena_bytes = self._driver.allocate(size), size
+            self._allocator.free(old)
 
-    def _resize_pinned(self, size: int) -> None:
-        old, self._pinned = self._pinned, np.empty(0, np.uint8)
+    def _free_pinned(self) -> None:
+        for binding in self._bindings.values():
+            self._unstage(binding)
+        old, self._pinned, self._unpinned_calls = self._pinned, np.empty(0, np.uint8), 0
         if old.size:
             self._driver.free_pinned(old)
-        if size:
-            self._pinned = self._driver.allocate_pinned(size)
 
-    def _forget_bindings(self, keep: int = 0) -> None:
+    def _forget_bindings(self, keep: int) -> None:
         while len(self._bindings) > keep:
-            _, oldest = self._bindings.popitem(last=False)
-            if oldest.graph is not None:
-                self._driver.destroy_graph(oldest.graph)
+            self._unstage(self._bindings.popitem(last=False)[1])
+
+    def _unstage(self, binding: _Binding) -> None:
+        staged, binding.staged = binding.staged, None
+        if staged is not None and staged.graph is not None:
+            self._driver.destroy_graph(staged.graph)

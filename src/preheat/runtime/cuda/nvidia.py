@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ class NvidiaDriver:
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             processors=attribute("MULTIPROCESSOR_COUNT"),
         )
+        self.cache_bytes = attribute("L2_CACHE_SIZE")
         try:
             self._context = _check(cu.cuDevicePrimaryCtxRetain(device))
         except RuntimeException as error:
@@ -100,6 +102,9 @@ class NvidiaDriver:
 
     def copy_out(self, host: Array, address: int, stream: Handle) -> None:
         _check(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream))
+
+    def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
+        _check(cu.cuMemsetD8Async(address, byte, size, stream))
 
     def create_stream(self) -> Handle:
         return _check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
@@ -147,12 +152,26 @@ class NvidiaDriver:
             ended = cu.cuStreamEndCapture(stream)
         graph = _check(ended)
         try:
-            return _check(cu.cuGraphInstantiate(graph, 0))
+            ready = _check(cu.cuGraphInstantiate(graph, 0))
         finally:
             cu.cuGraphDestroy(graph)
+        cu.cuGraphUpload(ready, stream)  # If this fails, the first replay does it.
+        return ready
 
     def replay(self, graph: Handle, stream: Handle) -> None:
         _check(cu.cuGraphLaunch(graph, stream))
+
+    def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
+        with contextlib.ExitStack() as events:
+            start, stop = (_check(cu.cuEventCreate(0)) for _ in range(2))
+            events.callback(cu.cuEventDestroy, start)
+            events.callback(cu.cuEventDestroy, stop)
+            lead_in()
+            _check(cu.cuEventRecord(start, stream))
+            self.replay(graph, stream)
+            _check(cu.cuEventRecord(stop, stream))
+            self.synchronize(stream)
+            return float(_check(cu.cuEventElapsedTime(start, stop))) / 1e3
 
     def destroy_graph(self, graph: Handle) -> None:
         _check(cu.cuGraphExecDestroy(graph))

@@ -11,17 +11,26 @@ from dataclasses import replace
 from preheat.dtypes import Array
 from preheat.errors import RuntimeException
 from preheat.plan import Binary, Kernel, Plan
+from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.device import Device
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.frame import lay_out
 from preheat.runtime.cuda.lane import Lane, Loaded
+from preheat.runtime.timetable import Timetable
 
 
 class Program:
     """Calls from several threads run at once, each in a lane of its own."""
 
-    def __init__(self, device: Device, plan: Plan, binaries: Mapping[Kernel, Binary]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        plan: Plan,
+        binaries: Mapping[Kernel, Binary],
+        allocator: Allocator | None = None,
+    ) -> None:
         self._driver = device.driver
+        self._allocator = allocator or Allocator(device.driver)
         self._idle: list[Lane] = []
         self._resources = contextlib.ExitStack()
         finalizer = weakref.finalize(self, _release, self._driver, self._resources, os.getpid())
@@ -30,7 +39,9 @@ class Program:
         self._driver.activate()
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
         weights, overlaps = self._upload(list(plan.weights)), device.target.overlaps_launches
-        self._loaded = Loaded(replace(plan, weights=()), functions, weights, overlaps)
+        plan = replace(plan, weights=())
+        self._loaded = Loaded(plan, Timetable(plan), functions, weights, overlaps)
+        self._allocator.register(self)
 
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
         lane = self._take_lane()
@@ -46,12 +57,25 @@ class Program:
         finally:
             self._idle.append(lane)
 
+    def shrink(self) -> None:
+        """Free the arenas that no call is using."""
+        self._driver.activate()
+        taken = []
+        try:
+            with contextlib.suppress(IndexError):
+                while True:
+                    taken.append(self._idle.pop())
+            for lane in taken:
+                lane.shrink()
+        finally:
+            self._idle += taken
+
     def _take_lane(self) -> Lane:
         self._driver.activate()
         try:
             return self._idle.pop()
         except IndexError:
-            lane = Lane(self._driver, self._loaded)
+            lane = Lane(self._driver, self._allocator, self._loaded)
             self._resources.callback(lane.close)
             return lane
 
@@ -63,8 +87,8 @@ class Program:
     def _upload(self, weights: Sequence[Array]) -> list[int]:
         driver = self._driver
         *offsets, total = lay_out(array.nbytes for array in weights)
-        base = driver.allocate(max(total, 1))
-        self._resources.callback(driver.free, base)
+        base = self._allocator.allocate(max(total, 1))
+        self._resources.callback(self._allocator.free, base)
         stream = driver.create_stream()
         try:
             for offset, array in zip(offsets, weights, strict=True):

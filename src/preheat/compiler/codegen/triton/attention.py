@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
@@ -39,12 +42,33 @@ class Attention(TritonTemplate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         q = self.group.anchor.inputs[0]
-        if not q.dtype.is_half and not self.schedule.use_tf32:
+        if not self._has_tensor_cores:
             return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
         # Short tiles are for when tall ones would leave most of the device idle.
         few, many = self._fitted(Tile(16, 64, stages=2)), self._fitted(Tile(64, 128))
         ladder = [(32 * self.target.processors, few), (math.inf, many)]
         return reachable(dims.product(q.shape[:-1]), ladder)
+
+    def candidates(self) -> Sequence[Tile]:
+        return self._candidates
+
+    @cached_property
+    def _candidates(self) -> list[Tile]:
+        tallest = covering_width(self.group.anchor.shape[-2], 16, 128)
+        if self._has_tensor_cores:
+            heights, widths = [(16, 2), (16, 4), (32, 4), (64, 4), (128, 8)], [32, 64, 128]
+        else:
+            heights, widths = [(16, 4), (32, 4), (32, 8)], [16, 32]
+        tiles = (
+            self._fitted(Tile(rows, columns, warps=warps, stages=stages))
+            for (rows, warps), columns, stages in itertools.product(heights, widths, (1, 2))
+            if rows <= tallest
+        )
+        return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
+
+    @property
+    def _has_tensor_cores(self) -> bool:
+        return self.group.anchor.inputs[0].dtype.is_half or self.schedule.use_tf32
 
     def _fitted(self, tile: Tile) -> Tile:
         """Shrink `tile` until its operands fit in shared memory."""

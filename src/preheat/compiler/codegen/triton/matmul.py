@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from preheat import dims
@@ -10,6 +11,7 @@ from preheat.compiler.codegen.triton import tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.codegen.triton.tile_cost import Size
 from preheat.dims import Dim
 
 
@@ -40,6 +42,20 @@ class Matmul(TritonTemplate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         return tiling.choose(self.product, self.target)
+
+    def safe_choice(self) -> Tile:
+        return tiling.safe_tile(self.product)
+
+    def candidates(self) -> Sequence[Tile]:
+        return tiling.candidates(self.product, self.target)
+
+    def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
+        return tiling.shortlist(self.product, self.size_at(sizes), self.target)
+
+    def size_at(self, sizes: Mapping[str, int]) -> Size:
+        p = self.product
+        extents = p.groups * p.rows, p.columns, p.depth, p.itemsize
+        return Size(*(dims.evaluate(extent, sizes) for extent in extents))
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, p, loops = fused.source, self.product, self.group.loops

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from preheat import dims
@@ -39,17 +40,32 @@ class Pointwise(TritonTemplate):
         return (loops[:-1], loops[-1:]) if split else ((), loops)
 
     def size_classes(self) -> SizeClasses[Tile]:
-        rows, columns = (dims.product(map(extent, loops)) for loops in self._loops)
-        elements = _BYTES_PER_BLOCK // max(2, *(x.dtype.itemsize for x in self.group.stores))
+        return SizeClasses((self._tile(_BYTES_PER_BLOCK, warps=4, widest=_WIDEST_ROW),))
+
+    def candidates(self) -> Sequence[Tile]:
+        shapes = [(1024, 2), (4096, 8), (512, 4), (1024, 4), (4096, 4), (8192, 4), (8192, 8)]
+        tiles = (
+            self._tile(block_bytes, warps, widest)
+            for block_bytes, warps in [(_BYTES_PER_BLOCK, 4), *shapes]
+            for widest in (_WIDEST_ROW, 32)
+        )
+        return list(dict.fromkeys(tiles))
+
+    @cached_property
+    def _extents(self) -> list[Dim]:
+        return [dims.product(map(extent, loops)) for loops in self._loops]
+
+    def _tile(self, block_bytes: int, warps: int, widest: int) -> Tile:
+        rows, columns = self._extents
+        elements = block_bytes // max(2, *(x.dtype.itemsize for x in self.group.stores))
         if rows == 1:
-            return SizeClasses((Tile(1, covering_width(columns, 1, elements)),))
+            return Tile(1, covering_width(columns, 1, elements), warps=warps)
         factor = dims.content(columns) or 1
-        width = min(factor & -factor, _WIDEST_ROW)
-        return SizeClasses((Tile(covering_width(rows, 1, elements // width), width),))
+        width = min(factor & -factor, widest, elements)
+        return Tile(covering_width(rows, 1, elements // width), width, warps=warps)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
-        extents = [dims.product(map(extent, loops)) for loops in self._loops]
-        widths = (tile.rows, tile.columns)
+        extents, widths = self._extents, (tile.rows, tile.columns)
         counts = list(map(dims.ceildiv, extents, widths))
         block = fused.source.block(*counts)
         for axis, name in enumerate(("row", "column")):

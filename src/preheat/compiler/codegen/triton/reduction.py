@@ -5,7 +5,7 @@ A short row stays in registers. A long one is read again for each reduction, and
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -59,6 +59,21 @@ class Reduction(TritonTemplate):
             rows, each = covering_width(self._rows, 1, max(16, 2048 // columns)), 16
         warps = min(max(rows * columns // (32 * each), 1), 16)
         return SizeClasses((Tile(rows, columns, warps=warps),))
+
+    def candidates(self) -> Sequence[Tile]:
+        (rule,) = self.size_classes().choices
+        heights = {covering_width(self._rows, 1, max(1, rule.rows * n // 4)) for n in (1, 4, 8, 16)}
+        widths = [rule.columns]
+        if not dims.proves_at_least(rule.columns, self._length):
+            widths += rule.columns // 4, covering_width(self._length, 1, 4 * rule.columns)
+        tiles = (
+            Tile(rows, columns, warps=warps)
+            for rows in sorted(heights)
+            for columns in widths
+            for warps in (1, 2, 4, 8, 16)
+            if 4 <= rows * columns // (32 * warps) <= 32
+        )
+        return list(dict.fromkeys([rule, *tiles]))
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         blocks = dims.ceildiv(self._rows, tile.rows)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -27,6 +28,7 @@ _LARGEST_BATCH, _MANY_ROWS = 128, 16384
 """Sizes past both of these are rare, and the best tile has stopped changing."""
 _WORTH_A_KERNEL = 0.1
 """What one more class must save, as a share of the time at one size."""
+_WORTH_VARYING = 4
 
 # rows, columns, bytes of depth, warps, stages
 _TENSOR_CORE_TILES = (
@@ -55,21 +57,59 @@ class Product:
     tensor_cores: bool
 
 
-def candidates(product: Product, target: GpuTarget) -> list[Tile]:
-    """The tiles that fit the device, cut down where the product is smaller."""
-    tiles = []
+def usual_tiles(product: Product, target: GpuTarget) -> list[Tile]:
+    """Those that the rule chooses from. They fit the device, and are cut down to the product."""
     shapes = _TENSOR_CORE_TILES if product.tensor_cores else _SCALAR_TILES
-    for rows, columns, depth_bytes, warps, stages in shapes:
-        tile = Tile(
-            rows,
-            covering_width(product.columns, 16, columns),
-            covering_width(product.depth, 16, depth_bytes // product.itemsize),
-            warps,
-            stages,
-        )
-        if shared_bytes(tile, product.itemsize) <= target.shared_bytes:
-            tiles.append(tile)
-    return list(dict.fromkeys(tiles))
+    tiles = dict.fromkeys(_cut_down(product, *shape) for shape in shapes)
+    return [tile for tile in tiles if shared_bytes(tile, product.itemsize) <= target.shared_bytes]
+
+
+def safe_tile(product: Product) -> Tile:
+    """It takes 48 KiB of shared memory at most, which every device has."""
+    return _cut_down(product, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
+
+
+@lru_cache(maxsize=1024)
+def candidates(product: Product, target: GpuTarget) -> tuple[Tile, ...]:
+    usual = usual_tiles(product, target)
+    near = (other for tile in usual for other in _neighbours(tile, product, target))
+    return tuple(dict.fromkeys([*usual, safe_tile(product), *near]))
+
+
+def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
+    """The usual tiles, and the neighbours of those that are predicted to do best."""
+    usual = sorted(usual_tiles(product, target), key=lambda tile: predict(size, tile, target))
+    near = (x for tile in usual[:_WORTH_VARYING] for x in _neighbours(tile, product, target))
+    return list(dict.fromkeys([*usual, *near]))
+
+
+def _cut_down(
+    product: Product, rows: int, columns: int, depth_bytes: int, warps: int, stages: int
+) -> Tile:
+    depth = covering_width(product.depth, 16, depth_bytes // product.itemsize)
+    return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
+
+
+def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Tile]:
+    """The tiles one step away that neither spill registers nor leave threads idle."""
+    scaled = (
+        replace(tile, **{name: int(getattr(tile, name) * factor)})
+        for name in ("rows", "columns", "depth", "warps")
+        for factor in (0.5, 2)
+    )
+    restaged = (replace(tile, stages=tile.stages + more) for more in (-2, -1, 1, 2))
+    for other in (*scaled, *restaged):
+        sums_per_thread = other.rows * other.columns // (32 * other.warps)
+        if (
+            16 <= other.rows <= 256
+            and 16 <= other.columns <= covering_width(product.columns, 16, 256)
+            and 16 <= other.depth <= covering_width(product.depth, 16, 256)
+            and 2 <= other.warps <= 8
+            and other.stages >= 2
+            and 2 <= sums_per_thread <= (128 if product.tensor_cores else 1024 // other.depth)
+            and shared_bytes(other, product.itemsize) <= target.shared_bytes
+        ):
+            yield other
 
 
 @lru_cache(maxsize=1024)
@@ -81,7 +121,7 @@ def choose(product: Product, target: GpuTarget) -> SizeClasses[Tile]:
     samples = [round(fewest * 2 ** (half / 2)) for half in range(40)]
     samples = [rows for rows in samples if rows <= min(high, most)] or [fewest]
 
-    tiles = candidates(product, target)
+    tiles = usual_tiles(product, target)
     rest = typical(product.columns), typical(product.depth), product.itemsize
     times = np.log([[predict(Size(n, *rest), tile, target) for tile in tiles] for n in samples])
     chosen, cuts = _best_partition(times - times.min(axis=1, keepdims=True))

@@ -1,0 +1,188 @@
+"""Searches for the best configuration of each distinct step of a plan, at one call's sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from preheat import dims, errors
+from preheat.cache.tuning import TuningTable
+from preheat.cache.tuning_file import Result
+from preheat.compiler.codegen.assemble import Buffers, Draft, assemble, by_rule
+from preheat.compiler.codegen.template import Emitted, Template
+from preheat.compiler.tuning.keys import tuning_key
+from preheat.compiler.tuning.progress import progress
+from preheat.compiler.tuning.search import Outcome, Rejected, search
+from preheat.compiler.tuning.selection import applicable, fields_of, reaches, work_of
+from preheat.compiler.tuning.stage import Stage
+from preheat.compiler.tuning.trials import StepTrials
+from preheat.dtypes import Array
+from preheat.options import Effort, TuningOptions
+from preheat.plan import Call, Kernel, Plan
+from preheat.runtime.rig import Rig
+
+BuildEach: TypeAlias = Callable[[Sequence[Kernel]], Generator[tuple[Kernel, Any], None, None]]
+"""Yields each kernel with its machine code or a `Fail`, in roughly the order given."""
+
+
+@dataclass(eq=False)
+class Subject:
+    """One step that stands for all those like it, and what is known of it."""
+
+    template: Template[Any, Any]
+    sizes: Mapping[str, int]
+    key: str
+    work: int
+    launches: int = 0
+    """How often such steps run in one call."""
+    result: Result | None = None
+    """`None` if time ran out first."""
+    outcome: Outcome[Any] | None = None
+    """`None` if nothing was timed."""
+    emitted: dict[Any, Emitted | str] = field(default_factory=dict, repr=False)
+
+    @property
+    def rule(self) -> Any:
+        return self.template.size_classes().choice_for(self.work)
+
+    @property
+    def name(self) -> str:
+        problem = re.sub(r"\w+", lambda x: str(self.sizes.get(x[0], x[0])), self.template.problem)
+        return f"{self.template.kind} {problem}"
+
+
+@dataclass(frozen=True)
+class Tuner:
+    options: TuningOptions
+    table: TuningTable
+    open_rig: Callable[[], contextlib.AbstractContextManager[Rig]]
+    build_each: BuildEach
+    observe: Callable[[Subject], None] = lambda subject: None
+    """Is shown each subject before the search, which fills it in."""
+
+    def tune(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
+        """Each step's result is stored as soon as it is known, so an interruption loses little."""
+        sizes = draft.signature.bind(feeds)
+        assert sizes is not None, "a plan serves the call that it was compiled for"
+        deadline = time.monotonic() + (self.options.seconds or float("inf"))
+
+        def has_time() -> bool:
+            return time.monotonic() < deadline
+
+        buffers = Buffers(draft.schedule)
+        plan = assemble(draft, by_rule, buffers)
+        calls = list(plan.calls(sizes))
+        subjects = _subjects(draft, plan, calls, sizes)
+        for subject in subjects.values():
+            self.observe(subject)
+        due = {at: subject for at, subject in subjects.items() if self._is_due(subject)}
+        if not due:
+            return
+        calls = calls[: max(due) + 1]
+        kernels: list[Kernel] = []
+        for at, call in enumerate(calls):
+            kernels.append(call.kernel)
+            if at in due and has_time():
+                kernels += _emit_candidates(due[at])
+
+        with (
+            contextlib.closing(self.build_each(list(dict.fromkeys(kernels)))) as built,
+            self.open_rig() as rig,
+            progress(len(due)) as begin,
+        ):
+            stage = Stage(rig, plan, buffers, feeds, sizes, _waiting_on(built))
+            for at, call in enumerate(calls):
+                if not has_time():
+                    break
+                if at in due:
+                    begin(due[at].name)
+                    if self._is_due(due[at]):  # Another process may have got there first.
+                        self._search(due[at], stage, has_time)
+                stage.advance(call)
+
+    def _is_due(self, subject: Subject) -> bool:
+        if self.options.effort is Effort.SEARCH_AGAIN:
+            return True
+        near = self.options.effort is Effort.SEARCH
+        for result, _ in applicable(subject.template, self.table.results(subject.key)):
+            if reaches(result.work, subject.work) if near else result.work == subject.work:
+                subject.result = result
+                if result.complete:
+                    return False
+        return True
+
+    def _search(self, subject: Subject, stage: Stage, has_time: Callable[[], bool]) -> None:
+        template, rule = subject.template, subject.rule
+        with stage.rig.scope():
+            try:
+                trials = StepTrials(stage, template, subject.emitted)
+            except Rejected as reason:
+                raise errors.Fail(f"The safe default for {subject.name} fails: {reason}") from None
+            candidates = list(subject.emitted) if trials.are_telling else []
+            outcome = search(
+                trials, candidates, favourite=rule, safe=template.safe_choice(), has_time=has_time
+            )
+        subject.outcome, subject.emitted = outcome, {}
+        subject.result = Result(
+            self.table.target,
+            self.table.device,
+            subject.key,
+            subject.work,
+            type(outcome.winner).__name__,
+            fields_of(outcome.winner),
+            subject.name,
+            rule_microseconds=round(1e6 * outcome.seconds.get(rule, 0), 3),
+            microseconds=round(1e6 * outcome.seconds.get(outcome.winner, 0), 3),
+            complete=outcome.complete,
+        )
+        self.table.add(subject.result)
+
+
+def _subjects(
+    draft: Draft, plan: Plan, calls: Sequence[Call], sizes: Mapping[str, int]
+) -> dict[int, Subject]:
+    """By the position in `calls` where each first runs."""
+    identities = [(call.kernel, call.buffers, call.blocks) for call in calls]
+    counts = Counter(identities)
+    first = {identity: at for at, identity in reversed(list(enumerate(identities)))}
+    alike: dict[tuple[str, int], Subject] = {}
+    subjects = {}
+    for template, step in zip(draft.templates, plan.steps, strict=True):
+        launch = step.launch_for(sizes)
+        identity = launch.kernel, launch.buffers, dims.evaluate(launch.blocks, sizes)
+        if identity in counts and len(template.candidates()) > 1:
+            likeness = tuning_key(template), dims.evaluate(work_of(template), sizes)
+            if likeness not in alike:
+                alike[likeness] = subjects[first[identity]] = Subject(template, sizes, *likeness)
+            alike[likeness].launches += counts.pop(identity)
+    return subjects
+
+
+def _emit_candidates(subject: Subject) -> Iterator[Kernel]:
+    template = subject.template
+    for choice in (template.safe_choice(), subject.rule, *template.shortlist(subject.sizes)):
+        if choice not in subject.emitted:
+            try:
+                subject.emitted[choice] = emitted = template.emit(choice)
+            except Exception as error:  # noqa: BLE001 - one bad candidate must not end the search
+                subject.emitted[choice] = f"it cannot be generated: {error!r}"
+            else:
+                yield emitted.kernel
+
+
+def _waiting_on(built: Iterator[tuple[Kernel, Any]]) -> Callable[[Kernel], Any]:
+    ready: dict[Kernel, Any] = {}
+
+    def code_of(kernel: Kernel) -> Any:
+        while kernel not in ready:
+            ready.update([next(built)])
+        if isinstance(ready[kernel], errors.Fail):
+            raise errors.Fail(*ready[kernel].args)
+        return ready[kernel]
+
+    return code_of
