@@ -12,6 +12,7 @@ from preheat.runtime import cuda as cuda_runtime
 from tests.support.models import parse_model
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
 NEGATE = parse_model("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
 
 
@@ -44,6 +45,8 @@ def tf32_choices(cuda, monkeypatch):
         ([], [CPU]),
         ([CPU, CUDA], [CPU]),
         ([CUDA], [CUDA, CPU]),
+        ([TENSORRT, CUDA, CPU], [TENSORRT, CUDA, CPU]),
+        ([TENSORRT], [TENSORRT, CPU]),
         ((CUDA, CUDA, CPU), [CUDA, CPU]),
         ([(CUDA, {"device_id": 0}), (CPU, {})], [CUDA, CPU]),
     ],
@@ -55,7 +58,7 @@ def test_the_first_provider_runs_the_model(cuda, providers, expected):
 
 
 def test_cuda_is_available_where_it_starts(cuda):
-    assert get_available_providers() == [CUDA, CPU]
+    assert get_available_providers() == [CUDA, TENSORRT, CPU]
 
 
 def test_cuda_is_not_available_where_it_cannot_start(no_driver):
@@ -81,8 +84,8 @@ def test_cuda_cannot_start_without_triton(fake_driver, monkeypatch):
 
 
 def test_an_unknown_provider_warns_and_is_passed_over():
-    with pytest.warns(UserWarning, match="TensorrtExecutionProvider"):
-        session = InferenceSession(NEGATE, providers=["TensorrtExecutionProvider", CPU])
+    with pytest.warns(UserWarning, match="CoreMLExecutionProvider"):
+        session = InferenceSession(NEGATE, providers=["CoreMLExecutionProvider", CPU])
     assert session.get_providers() == [CPU]
 
 
@@ -123,7 +126,11 @@ def test_options_that_only_tune_onnxruntime_are_accepted(cuda):
         ("device_id", "first"),
         ("use_tf32", "maybe"),
         ("user_compute_stream", "140000000"),
-        ("gpu_mem_limit", 2**30),
+        ("gpu_mem_limit", "2GB"),
+        ("gpu_external_alloc", 140000000),
+        ("arena_extend_strategy", "kDouble"),
+        ("cudnn_conv_algo_search", "FAST"),
+        ("tunable_op_max_tuning_duration_ms", -5),
         ("use_tf23", 0),
     ],
 )

@@ -6,6 +6,7 @@ The names below, and the exceptions in `preheat.errors`, are public. All else is
 from preheat import errors
 from preheat.api.descriptions import ModelMetadata, NodeArg
 from preheat.api.providers import get_available_providers
+from preheat.api.run_options import RunOptions
 from preheat.api.session import InferenceSession
 from preheat.api.session_options import (
     ExecutionMode,
@@ -23,6 +24,7 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "RunOptions",
     "SessionOptions",
     "errors",
     "get_available_providers",

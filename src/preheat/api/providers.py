@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
-from preheat.api.cuda_options import read_cuda_options
-from preheat.engine import Backend, CpuBackend, CudaBackend
+from preheat.api.provider_options import (
+    GpuSettings,
+    Options,
+    read_cpu_options,
+    read_cuda_options,
+    read_tensorrt_options,
+)
+from preheat.cache import Store
+from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
 from preheat.errors import EPFail, InvalidArgument
 from preheat.options import CompileOptions
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+"""Another name for the CUDA provider, with other options."""
 
-Options: TypeAlias = Mapping[str, object]
 Provider: TypeAlias = str | tuple[str, Options]
 
 # Warnings point at the line that creates the session.
 _CALLER = 3
+
+
+class Started(NamedTuple):
+    providers: list[str]
+    backend: Backend
+    engine: Engine
+    profile: Sequence[Mapping[str, tuple[int, ...]]] = ()
+    """Shapes that the options ask to have warmed up."""
 
 
 def get_available_providers() -> list[str]:
@@ -27,30 +45,50 @@ def get_available_providers() -> list[str]:
         CudaBackend(0, CompileOptions()).check_compiler()
     except EPFail:
         return [CPU]
-    return [CUDA, CPU]
+    return [CUDA, TENSORRT, CPU]
 
 
 def start_provider(
-    providers: Sequence[Provider] | None, provider_options: Sequence[Options] | None, threads: int
-) -> tuple[str, Backend]:
-    """The first of `providers` that starts. With none listed that is the CPU."""
+    source: Path | bytes,
+    providers: Sequence[Provider] | None,
+    provider_options: Sequence[Options] | None,
+    threads: int,
+) -> Started:
+    """Open the model on the first of `providers` that starts. With none listed that is the CPU."""
     requested = _options_by_name(providers or (), provider_options)
+    known = [name for name in requested if name in (CUDA, TENSORRT, CPU)]
     for name in requested:
-        if name not in (CUDA, CPU):
-            message = f"Ignoring the provider {name!r}: preheat has {CUDA} and {CPU}."
+        if name not in known:
+            message = f"Ignoring the provider {name!r}: preheat has {CUDA}, {TENSORRT} and {CPU}."
             warnings.warn(message, stacklevel=_CALLER)
-    if next((name for name in requested if name in (CUDA, CPU)), CPU) == CUDA:
-        options = read_cuda_options(requested[CUDA])
+    cpu_tuning = read_cpu_options(requested.get(CPU, {}))
+    gpu_names = list(itertools.takewhile(lambda name: name != CPU, known))
+    gpu = _gpu_settings(requested) if gpu_names else None
+    model = OpenModel(source, Store.open(gpu.cache_folder if gpu else None))
+    model.preload(repr(known))
+    if gpu:
         try:
-            backend = CudaBackend(options.device_id, options.compile)
-            backend.check_compiler()
-            return CUDA, backend
+            return _start_on_gpu(model, gpu, gpu_names)
         except EPFail as reason:
             if CPU not in requested:
-                raise EPFail(f"{CUDA} cannot start. {reason}") from None
-            message = f"{CUDA} cannot start, so the model runs on the CPU. {reason}"
+                raise EPFail(f"{known[0]} cannot start. {reason}") from None
+            message = f"{known[0]} cannot start, so the model runs on the CPU. {reason}"
             warnings.warn(message, stacklevel=_CALLER)
-    return CPU, CpuBackend(threads)
+    backend = CpuBackend(threads, cpu_tuning, model.store)
+    return Started([CPU], backend, Engine(model, backend))
+
+
+def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
+    cuda = read_cuda_options(requested.get(CUDA, {}))
+    return read_tensorrt_options(requested[TENSORRT], cuda) if TENSORRT in requested else cuda
+
+
+def _start_on_gpu(model: OpenModel, gpu: GpuSettings, names: Sequence[str]) -> Started:
+    backend = CudaBackend(gpu.device_id, gpu.compile, gpu.tuning, model.store, gpu.memory)
+    engine = Engine(model, backend)
+    if not (engine.variants or engine.is_bundle):
+        backend.check_compiler()  # The first call would be too late to fall back.
+    return Started([*names, CPU], backend, engine, gpu.profile)
 
 
 def _options_by_name(

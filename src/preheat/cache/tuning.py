@@ -26,6 +26,10 @@ class TuningTable:
         devices = [result.device for result in stored_results(store) if result.target == target]
         return cls(store, target, max(sorted(set(devices)), key=devices.count, default=""))
 
+    @property
+    def has_unsaved(self) -> bool:
+        return any(self._unsaved.values())
+
     def results(self, kernel: str) -> list[Result]:
         """One for each amount of work that the kernel was timed at, smallest first."""
         return self._unsaved.get(kernel) or _read(self._store, self._key(kernel))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from preheat import errors
-from preheat.cli import bench, build, cache, explain, run
+from preheat.cli import bench, build, cache, explain, run, tune
 from preheat.cli.display import printable
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(explain.explain)
+app.command()(tune.tune)
 app.command()(build.build)
 app.add_typer(cache.app, name="cache")
 

@@ -96,12 +96,11 @@ class Backend(ABC):
     @abstractmethod
     def load(self, compiled: Compiled) -> Variant: ...
 
-    @abstractmethod
-    def shrink(self, devices: Container[str]) -> None:
+    def shrink(self, devices: Container[str]) -> None:  # noqa: B027 - not all have arenas
         """Free the idle arenas, if this device is among those named, such as `gpu:0`."""
 
-    @abstractmethod
-    def open_rig(self) -> AbstractContextManager[Rig]: ...
+    def open_rig(self) -> AbstractContextManager[Rig]:
+        raise EPFail(f"A search needs a device that runs {self.target}.")
 
     def _search(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
         from preheat.compiler import pipeline

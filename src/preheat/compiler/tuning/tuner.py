@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, TypeAlias
 
 from preheat import dims, errors
@@ -51,6 +51,11 @@ class Subject:
         return self.template.size_classes().choice_for(self.work)
 
     @property
+    def best(self) -> Any:
+        found = applicable(self.template, filter(None, [self.result]))
+        return found[0][1] if found else self.rule
+
+    @property
     def name(self) -> str:
         problem = re.sub(r"\w+", lambda x: str(self.sizes.get(x[0], x[0])), self.template.problem)
         return f"{self.template.kind} {problem}"
@@ -69,10 +74,10 @@ class Tuner:
         """Each step's result is stored as soon as it is known, so an interruption loses little."""
         sizes = draft.signature.bind(feeds)
         assert sizes is not None, "a plan serves the call that it was compiled for"
-        deadline = time.monotonic() + (self.options.seconds or float("inf"))
+        deadline = monotonic() + (self.options.seconds or float("inf"))
 
         def has_time() -> bool:
-            return time.monotonic() < deadline
+            return monotonic() < deadline
 
         buffers = Buffers(draft.schedule)
         plan = assemble(draft, by_rule, buffers)
