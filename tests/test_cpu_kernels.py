@@ -1,26 +1,72 @@
-"""Each CPU template, for each instruction set that this processor runs."""
+"""Each CPU template, for each instruction set that this processor runs or can emulate."""
 
+import numpy as np
 import pytest
 
+from preheat.compiler import pipeline
+from preheat.compiler.codegen.assemble import Selection, assemble
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.schedule import schedule
 from preheat.errors import EPFail, InvalidArgument
 from preheat.plan import CPU_TARGETS
 from preheat.runtime import cpu
-from tests.support.layers import BLOCKED_LAYERS, LAYERS
-from tests.support.models import CPU, assert_close, open_session
+from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
+from tests.support.layers import BLOCKED_LAYERS, LAYERS, Layer
+from tests.support.models import CPU, assert_close, noise, open_session, reference, run
 from tests.support.oracle import run_oracle
 
 ROUNDING = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2}
-ALL_LAYERS = LAYERS | BLOCKED_LAYERS
+SPECIAL_LAYERS = {
+    "winograd-from-input": Layer(
+        """conv (real[n, 17, h, w] x) => (real[n, 21, ?, ?] y) {
+            c = Conv(x, w)  y = Tanh(c)
+        }""",
+        [{"n": 3, "h": 7, "w": 23}, {"n": 1, "h": 3, "w": 3}],
+        {"w": noise(21, 17, 3, 3, scale=0.05)},
+    ),
+    "reflected-conv": Layer(
+        """conv (real[n, 16, 13, 18] x) => (real[n, 16, 13, 18] y) {
+            r = Relu(x)  p = Pad<mode="reflect">(r, pads)  y = Conv(p, w)
+        }""",
+        [{"n": 2}],
+        {"w": noise(16, 16, 3, 3, scale=0.1), "pads": [0, 0, 1, 1, 0, 0, 1, 1]},
+    ),
+    "few-columns": Layer(
+        "head (real[m, 1101] x) => (real[m, 4] y) { p = MatMul(x, w)  y = Sigmoid(p) }",
+        [{"m": 11}, {"m": 1}],
+        {"w": noise(1101, 4, scale=0.03)},
+    ),
+    "short-strides": Layer(
+        """pick (real[n, k, 3] x) => (real[3, n, k] y, real[n, 3, ?] z) {
+            y = Transpose<perm=[2, 0, 1]>(x)  t = Transpose<perm=[1, 0, 2]>(y)
+            z = MaxPool<kernel_shape=[3], strides=[2], pads=[1, 1]>(t)
+        }""",
+        [{"n": 2, "k": 64}, {"n": 1, "k": 37}, {"n": 1, "k": 2}],
+    ),
+}
+ALL_LAYERS = LAYERS | BLOCKED_LAYERS | SPECIAL_LAYERS
 
 
 @pytest.fixture(params=CPU_TARGETS)
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("PREHEAT_TARGET", request.param)
     try:
-        cpu.host_target()
+        return cpu.host_target()
     except (EPFail, InvalidArgument) as error:
         pytest.skip(str(error))
+
+
+def draft_of(name, target, dtype="float32"):
+    layer = ALL_LAYERS[name]
+    model, calls = layer.model(dtype), layer.calls(dtype)
+    draft = pipeline.draft_for_cpu(lower(read_model(model), calls[0]), target)
+    return draft, calls, [run_oracle(model, feeds) for feeds in calls]
+
+
+def assert_all_close(results, expected, dtype="float32"):
+    for got, want in zip(results, expected, strict=True):
+        assert_close(got, want, ROUNDING[dtype])
 
 
 def check(name, dtype):
@@ -31,8 +77,30 @@ def check(name, dtype):
 
 
 @pytest.mark.parametrize("name", ALL_LAYERS)
-def test_kernels_match_oracle(instruction_set, name):
-    check(name, "float32")
+def test_kernels_match_oracle_and_stay_inside_their_buffers(instruction_set, name):
+    draft, calls, expected = draft_of(name, instruction_set)
+    assert_all_close(run_guarded(assemble(draft), calls), expected)
+
+
+@pytest.mark.skipif(not can_emulate_arm(), reason=f"needs {', '.join(ARM_TOOLS)}")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "float32") for name in ALL_LAYERS), ("dense", "float16"), ("pointwise", "bfloat16")],
+)
+def test_neon_kernels_match_oracle_under_emulation(name, dtype, tmp_path):
+    draft, calls, expected = draft_of(name, CPU_TARGETS["neon"], dtype)
+    assert_all_close(run_on_arm(assemble(draft), calls, tmp_path), expected, dtype)
+
+
+@pytest.mark.parametrize("name", ["deep-dense", "square-conv", "few-columns", "attention"])
+def test_every_candidate_serves_every_size(name):
+    draft, calls, expected = draft_of(name, cpu.host_target())
+    for number in range(max(len(template.candidates()) for template in draft.templates)):
+
+        def select(template, number=number):
+            return Selection(SizeClasses(tuple(template.candidates()[: number + 1][-1:])))
+
+        assert_all_close(run_guarded(assemble(draft, select), calls), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -45,3 +113,38 @@ def test_half_precision_kernels_match_oracle(name, dtype):
 def test_64_bit_offsets_match_oracle(name, monkeypatch):
     monkeypatch.setattr(schedule, "_LARGEST_32_BIT_TENSOR", -1)
     check(name, "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm"),
+    [
+        ("square-conv", "Winograd"),
+        ("winograd-from-input", "Winograd"),
+        ("deep-conv", "tiles"),
+        ("one-filter-conv", "dot products"),
+        ("few-columns", "dot products"),
+    ],
+)
+def test_the_rule_chooses_the_algorithm(name, algorithm):
+    draft, _, _ = draft_of(name, CPU_TARGETS["avx2"])
+    assert f"; {algorithm}" in assemble(draft).steps[-1].launches[-1].summary
+
+
+@pytest.mark.parametrize("special", [np.nan, np.inf, 3e38])
+def test_winograd_keeps_an_overflow_within_its_window(special):
+    model = ALL_LAYERS["winograd-from-input"].model()
+    x = noise(1, 17, 14, 14)
+    x[0, 3, 5, 6] = special
+    (got,), (want,) = run(model, {"x": x}, CPU), reference(model, {"x": x})
+    assert np.isnan(got).sum() == (9 * 21 if np.isnan(special) else 0)
+    assert_close(got, want, ROUNDING["float32"])
+
+
+def test_every_count_of_rows_gives_the_same_rows():
+    """Tiles, parts and blocks all divide the rows, and some counts leave one of them empty."""
+    layer = LAYERS["dense"]
+    session, (feeds, *_) = open_session(layer.model(), CPU), layer.calls()
+    (whole,) = session.run(None, feeds)
+    for rows in range(len(whole)):
+        (part,) = session.run(None, {name: x[:rows] for name, x in feeds.items()})
+        np.testing.assert_array_equal(part, whole[:rows])

@@ -7,7 +7,7 @@ already as good as it will get, and LLVM has only to promote variables and selec
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -73,6 +73,12 @@ class Val:
             return self
         return self.fn.pure(Type(self.dtype), f"extractelement {self}, i32 {number}", self)
 
+    def shuffle(self, other: Val, picks: Sequence[int]) -> Val:
+        """Lanes of this vector and `other`, whose own are numbered after these."""
+        a, b = aligned(self, other)
+        order = f"{Type(DType.INT32, len(picks))} <{', '.join(f'i32 {n}' for n in picks)}>"
+        return self.fn.pure(Type(a.dtype, len(picks)), f"shufflevector {a}, {b}, {order}", a, b)
+
     def instruction(self, opcode: str, other: Operand, result: DType | None = None) -> Val:
         a, b = aligned(self, self.like(other))
         assert a.dtype is b.dtype, f"{opcode} {a}, {b}"
@@ -98,10 +104,19 @@ class Val:
         return self.instruction(self._by_type("fmul contract", "mul", "mul"), other)
 
     def __truediv__(self, other: Operand) -> Val:
-        return self.instruction(self._by_type("fdiv", "sdiv", "udiv"), other)
+        return self.instruction(self._by_type("fdiv", "sdiv", "udiv"), self._divisor(other))
 
     def __mod__(self, other: Operand) -> Val:
-        return self.instruction(self._by_type("frem", "srem", "urem"), other)
+        return self.instruction(self._by_type("frem", "srem", "urem"), self._divisor(other))
+
+    def _divisor(self, other: Operand) -> Val:
+        """Integer division can trap, so it must not rise above the test that guards it."""
+        divisor = self.like(other)
+        return divisor if divisor.is_constant or self.dtype.is_float else divisor.pinned()
+
+    def pinned(self) -> Val:
+        """The same value, but nothing that uses it is hoisted out of the current scope."""
+        return self.fn.here(self.type, f"freeze {self}")
 
     def __rsub__(self, other: Scalar) -> Val:
         return self.like(other) - self

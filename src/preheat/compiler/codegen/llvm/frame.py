@@ -91,9 +91,7 @@ class Frame:
             last, spare = self.formula(whole), self.formula(left_over)
             wanted = spare > 0 if stop is None else (spare > 0) & (start <= last) & (last < stop)
             with self.fn.when(wanted):
-                # Formed here, so that nothing which it guards can be hoisted.
-                count_here = self.fn.here(spare.type, f"freeze {spare}")
-                self.mask = self._variables[self.lane] < count_here.to(self._narrow)
+                self.mask = self._variables[self.lane] < spare.pinned().to(self._narrow)
                 yield whole * self.lanes + self.lane.expr
                 self.mask = None
 
@@ -135,9 +133,8 @@ class Frame:
         if atom.operator in ("min", "max"):
             return left.at_most(right) if atom.operator == "min" else left.at_least(right)
         if not isinstance(atom.right, int):
-            right = right.at_least(
-                1
-            )  # An empty axis has no positions, but its code may be hoisted.
+            # An empty axis has no positions, but its code may be hoisted.
+            right = right.at_least(1)
         if dims.is_nonnegative(atom.left):
             return left.instruction("udiv" if atom.operator == "//" else "urem", right)
         quotient = left / right - (left % right < 0).to(left.dtype)

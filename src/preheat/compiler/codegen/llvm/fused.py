@@ -18,6 +18,9 @@ from preheat.dims import Dim
 from preheat.dtypes import DType, Scalar
 from preheat.plan import CpuTarget
 
+_WIDEST_SHUFFLE = 4
+"""Up to this stride, loading everything and picking lanes is faster than a gather."""
+
 
 class LlvmFused(Fused[Val]):
     def __init__(self, schedule: Schedule, group: Group, target: CpuTarget) -> None:
@@ -38,14 +41,17 @@ class LlvmFused(Fused[Val]):
         if frame.mask and (by_lane or scattered != 0):
             by_lane.append(frame.mask)
         mask = self.all_of(by_lane) if by_lane else None
-        if scattered not in (0, frame.lane.expr):
+        stride, irregular = dims.split_linear(scattered, frame.lane)
+        if irregular != 0 or not isinstance(stride, int) or not 0 <= stride <= _WIDEST_SHUFFLE:
             wanted = self.all_of([*uniform, *by_lane]) if uniform or by_lane else None
             return pointer.gather(frame.formula(scattered), wanted and wanted.spread(frame.lanes))
         if mask and scattered == 0:
             uniform.append(mask.any())
         # Choosing between two pointers is much cheaper than a masked load.
         pointer = pointer.or_zeros(self.all_of(uniform)) if uniform else pointer
-        if scattered != 0:
+        if stride > 1:
+            return pointer.load_every(stride, frame.lanes, mask)
+        if stride == 1:
             return pointer.load(frame.lanes, mask)
         return mask.select(pointer.load(), 0) if mask else pointer.load()
 

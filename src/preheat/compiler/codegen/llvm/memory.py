@@ -59,6 +59,23 @@ class Pointer:
         else:
             value.fn.do(f"call void @llvm.masked.store({value}, {self._aligned}, {mask})")
 
+    def load_every(self, stride: int, lanes: int, mask: Val | None) -> Val:
+        """A gather with a short stride, as whole vectors that stop at the last element wanted."""
+        starts = [*range(0, (stride - 1) * lanes, lanes), (lanes - 1) * stride + 1 - lanes]
+        wanted = range(0, stride * lanes, stride)
+        result = None
+        for start in starts:
+            covered = range(start, start + lanes)
+            if mask is not None:
+                picks = [wanted.index(at) if at in wanted else lanes for at in covered]
+                part = (self + start).load(lanes, mask.shuffle(mask.like(False), picks))
+            else:
+                part = (self + start).load(lanes)
+            picks = [lanes + at - start if at in covered else n for n, at in enumerate(wanted)]
+            result = (result or part).shuffle(part, picks)
+        assert result is not None
+        return result
+
     def gather(self, offsets: Val, mask: Val | None) -> Val:
         kind = Type(self.dtype, offsets.type.lanes)
         addresses, operands = self._scattered(offsets, mask)
