@@ -1,6 +1,7 @@
 """Runs CPU plans without the runtime: against guard pages here, or for Arm under emulation."""
 
 import ctypes
+import itertools
 import mmap
 import shutil
 import subprocess
@@ -87,7 +88,7 @@ def _load(*arguments):
 def _shares(tasks):
     """Uneven and out of order, as threads may take them."""
     cuts = sorted({0, tasks // 3, min(tasks // 3 + 1, tasks), tasks})
-    return reversed(list(zip(cuts, cuts[1:], strict=False)))
+    return reversed(list(itertools.pairwise(cuts)))
 
 
 def _poison(size):
