@@ -86,7 +86,6 @@ def test_large_inputs_arrive_whole(cuda, layout):
 
 def test_outputs_copied_in_pieces_arrive_whole(cuda, monkeypatch):
     monkeypatch.setattr(staging, "LARGE_BYTES", 1000)
-    monkeypatch.setattr(staging, "_PIECE_BYTES", 768)
     session = open_session(TWO_KERNELS, cuda)
     for seed in range(3):
         check(session, 101, seed)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Generic, TypeVar
 
 from preheat import dims
@@ -159,11 +159,16 @@ class Fused(ABC, Generic[T]):
                 return self.element(source, picked, (*conditions, *checks))
             case ir.Reduce(op, axes):
                 (operand,) = value.inputs
-                taps = itertools.product(
-                    *(range(dims.evaluate(operand.shape[a], {})) for a in axes)
+                *rows, row = [range(dims.evaluate(operand.shape[axis], {})) for axis in axes]
+                fold = partial(reduce, partial(self.operation, op, dtype))
+                # Row by row, since one long chain would wait on each of its operations.
+                return fold(
+                    fold(
+                        self.element(operand, reduction_input(value, position, (*outer, tap)))
+                        for tap in row
+                    )
+                    for outer in itertools.product(*rows)
                 )
-                terms = (self.element(operand, reduction_input(value, position, t)) for t in taps)
-                return reduce(lambda total, term: self.operation(op, dtype, total, term), terms)
         raise AssertionError(f"{value} cannot be fused")
 
     def _pick(

@@ -1,14 +1,15 @@
 """Moves large arrays to and from pinned memory.
 
-One thread copies at a fraction of the speed of the bus, so several share the work, and the device
-takes each piece as soon as it is ready.
+One thread copies at a fifth of the speed of the bus, so a few share the work. Each takes one
+large piece: handing out many small ones costs more, in turns at the GIL, than it saves.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
 import numpy as np
@@ -16,24 +17,29 @@ import numpy as np
 from preheat.dtypes import Array
 
 LARGE_BYTES = 2 << 20
-_PIECE_BYTES = 1 << 20
-_THREADS = 6
+_THREADS = min(5, os.cpu_count() or 1)
 
 
 def copy_in_pieces(destination: Array, source: Array) -> Iterator[tuple[int, int]]:
     """Copy into a contiguous array. Yields the range of bytes of each piece, once it is there."""
-    if source.nbytes < LARGE_BYTES or not source.flags.c_contiguous:
+    if source.nbytes < LARGE_BYTES or not source.flags.c_contiguous or _THREADS == 1:
         np.copyto(destination, source)
         yield 0, source.nbytes
         return
     to, bytes_ = (array.reshape(-1).view(np.uint8) for array in (destination, source))
-    pieces = [(at, min(at + _PIECE_BYTES, to.size)) for at in range(0, to.size, _PIECE_BYTES)]
+    count = min(_THREADS, 2 * to.size // LARGE_BYTES)
+    own, *others = itertools.pairwise(to.size * piece // count for piece in range(count + 1))
 
-    def copy(piece: tuple[int, int]) -> tuple[int, int]:
-        np.copyto(to[slice(*piece)], bytes_[slice(*piece)])
-        return piece
+    def copy(start: int, stop: int) -> tuple[int, int]:
+        np.copyto(to[start:stop], bytes_[start:stop])
+        return start, stop
 
-    yield from _pool(os.getpid()).map(copy, pieces)
+    futures = [_pool(os.getpid()).submit(copy, *piece) for piece in others]
+    try:
+        yield copy(*own)
+        yield from (future.result() for future in futures)
+    finally:
+        wait(futures)  # After an interrupt, the pinned memory may be freed or used again.
 
 
 def fresh_copy(source: Array) -> Array:
@@ -48,4 +54,4 @@ def fresh_copy(source: Array) -> Array:
 @cache
 def _pool(_process: int) -> ThreadPoolExecutor:
     """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "preheat-copy")
+    return ThreadPoolExecutor(_THREADS - 1, "preheat-copy")

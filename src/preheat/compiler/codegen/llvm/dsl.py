@@ -10,6 +10,7 @@ import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,8 +26,13 @@ class Type(NamedTuple):
     lanes: int = 1
 
     def __str__(self) -> str:
-        scalar = _SCALAR_NAMES.get(self.dtype, f"i{8 * self.dtype.itemsize}")
-        return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
+        return _type_name(self)
+
+
+@cache
+def _type_name(kind: Type) -> str:
+    scalar = _SCALAR_NAMES.get(kind.dtype, f"i{8 * kind.dtype.itemsize}")
+    return scalar if kind.lanes == 1 else f"<{kind.lanes} x {scalar}>"
 
 
 def is_signed(dtype: DType) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
 
 from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
@@ -33,6 +33,8 @@ class Frame:
         self._narrow = _INDEX if wide_offsets else DType.INT32
         self._variables = {self.lane: self.fn.ramp(Type(self._narrow, lanes))}
         self._scratch_floats = 0
+        # A term is written where its innermost index is, so it lasts as long as that does.
+        self._term = cache(self._write_term)
 
     def pointer(self, key: Hashable, dtype: DType) -> Pointer:
         if key not in self.pointers:
@@ -115,12 +117,15 @@ class Frame:
         """Sums of terms, one for each scope that some depend on, outermost first."""
         by_depth: dict[int, list[Val]] = defaultdict(list)
         for monomial, factor in dims.terms(formula):
-            factors = [self._atom(atom).to(dtype) for atom in monomial]
-            if factor != 1 or not factors:
-                factors.append(self.fn.constant(factor, dtype))
-            term = reduce(Val.__mul__, sorted(factors, key=lambda value: value.depth))
+            term = self._term(monomial, factor, dtype)
             by_depth[term.depth].append(term)
         return [reduce(Val.__add__, by_depth[depth]) for depth in sorted(by_depth)]
+
+    def _write_term(self, monomial: tuple[dims.Atom, ...], factor: int, dtype: DType) -> Val:
+        factors = [self._atom(atom).to(dtype) for atom in monomial]
+        if factor != 1 or not factors:
+            factors.append(self.fn.constant(factor, dtype))
+        return reduce(Val.__mul__, sorted(factors, key=lambda value: value.depth))
 
     def _atom(self, atom: dims.Atom) -> Val:
         if atom.is_size:
