@@ -7,6 +7,7 @@ import pytest
 
 from preheat.compiler import pipeline
 from preheat.compiler.codegen import triton
+from preheat.engine import Backend
 from preheat.errors import EPFail
 from preheat.plan import GpuTarget
 from preheat.runtime import cuda as runtime
@@ -74,3 +75,23 @@ def cuda(request):
 @pytest.fixture(params=[CPU, CUDA], ids=["cpu", "cuda"])
 def provider(request):
     return request.getfixturevalue("cuda") if request.param == CUDA else CPU
+
+
+@pytest.fixture
+def models_on_disk(monkeypatch):
+    """Makes small models take the path that large ones do, through the store."""
+    monkeypatch.setattr("preheat.sources.source.LARGE_BYTES", 1024)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The variants that sessions have compiled."""
+    found, build = [], Backend.build
+
+    def counting(backend, lowered, feeds):
+        compiled = build(backend, lowered, feeds)
+        found.append(compiled.plan.signature)
+        return compiled
+
+    monkeypatch.setattr(Backend, "build", counting)
+    return found

@@ -313,3 +313,30 @@ def test_bytes_do_not_look_in_the_working_directory(folder, monkeypatch):
     monkeypatch.chdir(folder)
     with pytest.raises(errors.NoSuchFile, match="given as bytes"):
         read_model(save(folder, location="w.bin").read_bytes())
+
+
+@pytest.mark.parametrize("place", ["initializer", "constant", "branch"])
+def test_large_tensors_are_views_of_the_file(place):
+    weights = np.arange(30_000, dtype=np.float32)
+    tensor = onnx.numpy_helper.from_array(weights, "w")
+    model = proto("y = Add(x, w)" if place != "branch" else "c = Constant<value=bool {1}>()")
+    if place == "initializer":
+        model.graph.initializer.append(tensor)
+    elif place == "constant":
+        model.graph.node.append(helper.make_node("Constant", [], ["w"], value=tensor))
+    else:
+        branch = helper.make_graph([], "b", [], [onnx.ValueInfoProto(name="w")], [tensor])
+        choice = helper.make_node("If", ["c"], ["y"], then_branch=branch, else_branch=branch)
+        model.graph.node.append(choice)
+    data = model.SerializeToString()
+    read = read_model(data)
+    found = [*read.initializers.values()]
+    for node in read.nodes:
+        found += [x for x in node.attributes.values() if getattr(x, "size", 0) > 1]
+        found += [x for block in node.blocks.values() for x in block.initializers.values()]
+    assert found
+    for array in found:
+        assert np.array_equal(array, weights)
+        assert np.shares_memory(array, np.frombuffer(data, np.uint8))
+    with pytest.raises(errors.InvalidProtobuf, match="truncated"):
+        read_model(data[:-20_000])

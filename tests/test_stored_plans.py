@@ -1,0 +1,300 @@
+"""Starting from the cache. Whatever becomes of it costs time, and never a result."""
+
+import errno
+import gc
+import os
+import shutil
+import sys
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from preheat import InferenceSession, errors
+from preheat.cache import KINDS, Store
+from preheat.cache import store as store_module
+from preheat.engine import Backend, CpuBackend, Engine, OpenModel, opening
+from preheat.sources import stamps
+from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
+from tests.support.stored import (
+    WIDTH,
+    assert_runs,
+    feeds_for,
+    last_words,
+    python,
+    save_model,
+    weight,
+)
+
+pytestmark = pytest.mark.usefixtures("models_on_disk")
+
+RUN = """
+import json, sys
+import numpy as np
+import preheat, preheat.sources.source
+preheat.sources.source.LARGE_BYTES = 1024
+session = preheat.InferenceSession(sys.argv[1])
+x = np.ones((3, 160), np.float32)
+sums = [float(session.run(None, {"x": x, "axes": [axis]})[0].sum()) for axis in (0, 1)]
+heavy = {"preheat.compiler", "onnx", "triton", "google.protobuf", "ml_dtypes"}
+print(json.dumps([sums, sorted(heavy & set(sys.modules))]))
+"""
+SUMS = pytest.approx([3 * weight(0).sum()] * 2, rel=1e-4)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_model(tmp_path / "model.onnx")
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0x40
+    path.write_bytes(data)
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def replace_with_folder(path):
+    path.unlink()
+    path.mkdir()
+
+
+def damage(how, *kinds):
+    entries = list(Store.open().entries(*kinds))
+    assert entries
+    for entry in entries:
+        how(entry.path)
+
+
+def test_start_from_stored_plans_imports_no_compiler(model):
+    session = InferenceSession(model)
+    assert_runs(session, 0)
+    assert_runs(session, 1)
+    assert last_words(python(RUN, model)) == [SUMS, []]
+
+
+def test_second_session_builds_nothing_at_any_size(model, provider, builds):
+    assert_runs(open_session(model, provider))
+    assert_runs(open_session(model, provider), rows=5)
+    assert_runs(open_session(model.read_bytes(), provider), rows=2)
+    assert len(builds) == 1
+
+
+def test_stored_session_describes_its_model(model):
+    first, second = InferenceSession(model), InferenceSession(model)
+    assert second._engine.interface == first._engine.interface
+
+
+def test_options_target_and_release_each_get_their_own_plan(model, cuda, builds, monkeypatch):
+    InferenceSession(model).run(None, feeds_for(0))
+    for use_tf32 in (False, True):
+        open_session(model, CUDA, use_tf32).run(None, feeds_for(0))
+    monkeypatch.setattr(opening, "own_digest", lambda: "another release")
+    assert_runs(InferenceSession(model))
+    assert len(builds) == 4
+
+
+def test_plan_is_rebuilt_when_its_tuning_is_out_of_date(model, builds, monkeypatch):
+    assert_runs(InferenceSession(model))
+    monkeypatch.setattr(Backend, "is_current", lambda self, plan: False)
+    assert_runs(InferenceSession(model))
+    assert len(builds) == 2
+
+
+def test_segments_that_the_host_drives_are_stored(builds):
+    branching = parse_model("""f (float[n] x) => (float[?] y) {
+        total = ReduceSum<keepdims=0>(x)  zero = Constant<value=float {0}>()
+        up = Greater(total, zero)
+        y = If(up) <then_branch = a () => (float[?] p) { p = Concat<axis=0>(x, x) },
+                    else_branch = b () => (float[?] q) { q = Neg(x) }>
+    }""")
+    counts = []
+    for _ in range(2):
+        session = InferenceSession(branching)
+        for x in (np.ones(3, np.float32), -np.ones(3, np.float32)):
+            assert_close(session.run(None, {"x": x}), reference(branching, {"x": x}))
+        counts.append(len(builds))
+    assert counts[0] == counts[1] >= 3
+
+
+def test_variants_share_weights_on_disk(model):
+    session = InferenceSession(model)
+    assert_runs(session, 0)
+    assert_runs(session, 1)
+    assert len(Store.open().keys("weights")) == 1
+
+
+def test_weights_of_the_last_run_are_read_ahead(model, monkeypatch):
+    def engine():
+        (opened := OpenModel(model, Store.open())).preload("test")
+        return Engine(opened, CpuBackend(1))
+
+    engine().run(feeds_for(0))
+    reads, fill = [], Store.fill
+    monkeypatch.setattr(Store, "fill", lambda *given: reads.append(given[1]) or fill(*given))
+    want = (feeds_for(0)["x"] @ weight(0)).sum(0, keepdims=True)
+    assert_close(engine().run(feeds_for(0)), [want], 1e-4)
+    assert reads == ["weights"]
+
+
+class TestChangedFiles:
+    @pytest.mark.parametrize("external", [False, True])
+    @pytest.mark.parametrize("settled", [False, True])
+    def test_change_in_place_is_noticed(self, tmp_path, monkeypatch, external, settled):
+        """Size, inode and time of modification all stay the same."""
+        if settled:
+            monkeypatch.setattr(stamps, "_SETTLED_NS", -(10**9))
+        model = save_model(tmp_path / "model.onnx", external=external)
+        assert_runs(InferenceSession(model))
+        assert bool(Store.open().keys("files")) == (settled and os.name == "posix")
+        changed = tmp_path / "w.bin" if external else model
+        before = changed.stat()
+        data = changed.read_bytes().replace(weight(0).tobytes(), weight(1).tobytes())
+        with changed.open("r+b") as file:
+            file.write(data)
+        os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert_runs(InferenceSession(model), seed=1)
+
+    @pytest.mark.parametrize("external", [False, True])
+    @pytest.mark.parametrize("stored", [False, True])
+    def test_live_session_needs_neither_the_files_nor_the_cache(
+        self, tmp_path, cache_dir, external, stored
+    ):
+        model = save_model(tmp_path / "model.onnx", external=external)
+        if stored:
+            assert_runs(InferenceSession(model))
+        assert_runs(session := InferenceSession(model))
+        for path in tmp_path.iterdir():
+            path.write_bytes(b"")
+        shutil.rmtree(cache_dir)
+        assert_runs(session, axis=1)
+
+    def test_stored_plan_does_not_excuse_missing_or_escaping_data(self, tmp_path):
+        (folder := tmp_path / "model").mkdir()
+        model = save_model(folder / "model.onnx", external=True)
+        assert_runs(InferenceSession(model))
+        moved = (folder / "w.bin").rename(tmp_path / "w.bin")
+        with pytest.raises(errors.NoSuchFile, match=r"initializer 'w'.*w\.bin"):
+            InferenceSession(model)
+        (folder / "w.bin").symlink_to(moved)
+        with pytest.raises(errors.InvalidGraph, match="outside the model's folder"):
+            InferenceSession(model)
+
+    def test_losing_both_copies_is_an_error_and_not_another_model(self, model):
+        assert_runs(session := InferenceSession(model))
+        save_model(model, seed=1)
+        damage(flip, "models")
+        for _ in range(2):
+            with pytest.raises(errors.Fail, match="Create the session again"):
+                session.run(None, feeds_for(1))
+        assert_runs(session, axis=0)
+
+
+class TestDamagedCache:
+    @pytest.mark.parametrize("how", [flip, truncate, Path.unlink])
+    @pytest.mark.parametrize("kinds", [["plans"], ["weights"], ["models"], KINDS], ids="+".join)
+    def test_it_is_rebuilt(self, model, builds, how, kinds):
+        assert_runs(InferenceSession(model))
+        damage(how, *kinds)
+        for _ in range(2):
+            builds.clear()
+            session = InferenceSession(model)
+            assert_runs(session, 0)
+            assert_runs(session, 1)
+        assert not builds
+
+    @pytest.mark.parametrize("how", [flip, truncate, Path.unlink, replace_with_folder])
+    def test_live_session_goes_on(self, model, how):
+        assert_runs(InferenceSession(model))
+        session = InferenceSession(model)
+        damage(how)
+        assert_runs(session, 0)
+        assert_runs(session, 1)
+
+    @pytest.mark.parametrize("fault", [errno.EROFS, errno.ENOSPC])
+    @pytest.mark.parametrize("filled", [False, True])
+    def test_nothing_can_be_written(self, model, builds, monkeypatch, fault, filled):
+        def refuse(*_, **__):
+            raise OSError(fault, os.strerror(fault))
+
+        if filled:
+            assert_runs(InferenceSession(model))
+        monkeypatch.setattr(store_module, "_private", refuse)
+        monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+        monkeypatch.setattr(os, "utime", refuse)
+        session = InferenceSession(model)
+        model.write_bytes(b"")
+        assert_runs(session, 0)
+        assert_runs(session, 1)
+        assert len(builds) == 2
+
+    @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+    def test_writes_that_fail_halfway_leave_nothing(self, model, cache_dir):
+        limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+        assert (
+            last_words(python("import sys; sys.dont_write_bytecode = True\n" + limit + RUN, model))[
+                0
+            ]
+            == SUMS
+        )
+        assert not [*cache_dir.rglob("*.partial"), *Store.open().keys("weights")]
+
+    def test_folder_is_a_file(self, model, monkeypatch):
+        monkeypatch.setenv("PREHEAT_CACHE_DIR", str(model))
+        assert_runs(InferenceSession(model))
+
+    @pytest.mark.parametrize("size", [0, 30_000, 250_000])
+    def test_it_stays_within_its_capacity(self, tmp_path, monkeypatch, size):
+        monkeypatch.setenv("PREHEAT_CACHE_SIZE", str(size))
+        for seed in range(2):
+            assert_runs(InferenceSession(save_model(tmp_path / "m.onnx", seed)), seed=seed)
+            assert sum(entry.size for entry in Store.open().entries()) <= size
+
+    def test_process_killed_while_writing(self, model, cache_dir):
+        die = "import os, pathlib; pathlib.Path.replace = lambda *_: os._exit(9)"
+        with python(die + RUN, model) as process:
+            assert process.wait() == 9
+        assert list(cache_dir.rglob("*.partial"))
+        assert_runs(InferenceSession(model))
+
+    def test_eight_processes_share_it(self, model):
+        processes = [python(RUN, model) for _ in range(8)]
+        assert [last_words(process)[0] for process in processes] == [SUMS] * 8
+        assert all(Store.open().holds(x.kind, x.path.stem) for x in Store.open().entries())
+
+
+def test_memory_is_flat_over_5000_shapes():
+    session = InferenceSession(parse_model("f (float[a, b] x) => (float[a, b] y) { y = Relu(x) }"))
+    x = noise(100, 50)
+    shapes = [(rows, columns) for rows in range(100, 0, -1) for columns in range(50, 0, -1)]
+
+    def blocks_after(some):
+        for rows, columns in some:
+            session.run(None, {"x": x[:rows, :columns]})
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    assert -blocks_after(shapes[:2000]) + blocks_after(shapes[2000:]) < 300
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_original_weights_are_not_copied_into_memory(tmp_path, external):
+    layers = 40
+    nodes = "  ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(layers))
+    text = f"f (float[n, {WIDTH}] x0) => (float[n, {WIDTH}] x{layers}) {{ {nodes} }}"
+    proto = onnx.load_from_string(parse_model(text, {f"w{n}": weight(n) for n in range(layers)}))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=external)
+    tracemalloc.start()
+    try:
+        parsed = OpenModel(tmp_path / "m.onnx", Store.open()).parsed()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < layers * weight(0).nbytes * 0.7
+    np.testing.assert_array_equal(parsed.initializers["w7"], weight(7))
