@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import threading
 import weakref
@@ -16,10 +17,13 @@ _PIECE_BYTES = 1 << 20
 class OpenFile:
     """Outlives its name, and is closed when nothing refers to it. Raises `OSError`."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb", buffering=0)
+    def __init__(self, file: Path | int) -> None:
+        self._file = io.FileIO(file)
         weakref.finalize(self, self._file.close)
         self._position = threading.Lock()
+
+    def fileno(self) -> int:
+        return self._file.fileno()
 
     def status(self) -> os.stat_result:
         return os.fstat(self._file.fileno())
@@ -36,7 +40,7 @@ class OpenFile:
             return os.preadv(self._file.fileno(), [buffer[: 1 << 30]], offset)
         with self._position:
             self._file.seek(offset)
-            return self._file.readinto(buffer)
+            return self._file.readinto(buffer) or 0
 
 
 @dataclass(frozen=True)

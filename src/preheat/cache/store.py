@@ -9,9 +9,9 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from preheat.cache.digests import Bytes
 from preheat.cache.shelf import KINDS, Kind, Shelf, sealed
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 class Store(Shelf):
-    """No method raises for damage, or for a disk that is full or read-only."""
+    """Damage, or a disk that is full or read-only, only makes entries go missing."""
 
     def __init__(self, folder: Path, capacity: int = DEFAULT_CAPACITY) -> None:
         self.folder = folder.absolute()
@@ -55,20 +55,37 @@ class Store(Shelf):
         return Span(file, 0, status.st_size)
 
     def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
-        if not self.capacity:
-            return False
-        path = self._path(kind, key)
-        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
-        try:
-            self._make_folder(kind)
-            with open(partial, "xb", opener=_private) as file:
+        def write(path: Path) -> None:
+            with open(path, "xb", opener=_private) as file:
                 file.writelines(sealed(key, pieces))
-            partial.replace(path)
-        except OSError:
-            return False
-        finally:
-            _remove(partial)
-        return True
+
+        return self._create(kind, key, write)
+
+    def nameless_file(self, kind: Kind) -> BinaryIO:
+        """Room on the store's disk that nothing else can reach. This raises `OSError`."""
+        import tempfile
+
+        if not self.capacity:
+            raise PermissionError("the store is turned off")
+        self._make_folder(kind)
+        if hasattr(os, "O_TMPFILE"):
+            with contextlib.suppress(OSError):  # Unlike tempfile's, it can be given a name later.
+                flags = os.O_TMPFILE | os.O_RDWR
+                return open(_private(str(self.folder / kind), flags), "w+b")
+        return tempfile.TemporaryFile(dir=self.folder / kind)
+
+    def adopt(self, kind: Kind, key: str, file: OpenFile) -> bool:
+        """Make an entry of a nameless file that holds `sealed` data, if possible without a copy."""
+
+        def write(path: Path) -> None:
+            try:
+                # Python follows the link only if it is given a folder's descriptor, here unused.
+                os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+            except (OSError, NotImplementedError):
+                with open(path, "xb", opener=_private) as copy:
+                    copy.writelines(file.whole().pieces())
+
+        return self._create(kind, key, write)
 
     def keys(self, kind: Kind) -> list[str]:
         return [entry.path.stem for entry in self.entries(kind) if entry.path.suffix == ".entry"]
@@ -107,6 +124,21 @@ class Store(Shelf):
     def clear(self, *kinds: Kind) -> int:
         """Delete all entries, or those of some kinds, and return the bytes that they held."""
         return sum(entry.size for entry in list(self.entries(*kinds)) if _remove(entry.path))
+
+    def _create(self, kind: Kind, key: str, write: Callable[[Path], None]) -> bool:
+        if not self.capacity:
+            return False
+        path = self._path(kind, key)
+        partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+        try:
+            self._make_folder(kind)
+            write(partial)
+            partial.replace(path)
+        except OSError:
+            return False
+        finally:
+            _remove(partial)
+        return True
 
     def _path(self, kind: Kind, key: str) -> Path:
         name = f"{key}.entry"

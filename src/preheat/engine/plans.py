@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from preheat.cache import Shelf, decode, digest, encode
 from preheat.dtypes import Array
 from preheat.engine.opening import OpenModel
-from preheat.engine.weights import Reference
 from preheat.plan import Compiled, Deferred, Plan, Signature
 
 _MOST_LISTED = 64
@@ -55,11 +54,8 @@ class Plans:
     def add(self, compiled: Compiled) -> Compiled:
         """Packs the weights, and returns the plan with them, whether or not it can be kept."""
         plan, binaries = compiled
-        references: list[Reference] = []
-        weights = []
-        for reference, weight in self._adopt(plan.weights):
-            references.append(reference)
-            weights.append(weight)
+        adopted = self._model.weights.adopt(self._packed(plan), self._shelf)
+        references, weights = [x for x, _ in adopted], [x for _, x in adopted]
         key = digest(self._key, encode(plan.signature))
         bare = Compiled(replace(plan, weights=()), binaries)
         if self._shelf.put("plans", key, encode((bare, references))):
@@ -69,11 +65,13 @@ class Plans:
             self._model.note_weights(references, self._shelf)
         return Compiled(replace(plan, weights=weights), binaries)
 
-    def _adopt(self, packed: Iterable[Array]) -> Iterator[tuple[Reference, Array]]:
-        for array in packed.drain() if isinstance(packed, Deferred) else packed:
-            self._model.source.release()
-            yield self._model.weights.adopt(array, self._shelf)
-        self._model.source.release()
+    def _packed(self, plan: Plan) -> Iterator[Array]:
+        source = self._model.source
+        source.release()
+        for array in plan.weights.drain() if isinstance(plan.weights, Deferred) else plan.weights:
+            source.release()
+            yield array
+        source.release()
 
     def _index(self) -> list[_Listed]:
         data = self._shelf.get("plans", self._key)

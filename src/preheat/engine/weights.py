@@ -20,7 +20,7 @@ Reference: TypeAlias = bytes | tuple[str, int]
 """A small weight itself, or the key and size of a large one."""
 
 _SMALL_BYTES = 64 << 10
-_MOST_READERS = 8
+_MOST_THREADS = 8
 
 
 class Weights:
@@ -46,21 +46,23 @@ class Weights:
         with self._loading:
             self._preloaded = []
 
-    def adopt(self, packed: Array, shelf: Shelf) -> tuple[Reference, Array]:
-        """Shelve a weight, and return it in memory of its own."""
-        flat = np.ascontiguousarray(packed).reshape(-1).view(np.uint8)
-        if flat.size < _SMALL_BYTES:
-            return (data := flat.tobytes()), np.frombuffer(data, np.uint8)
-        key = digest(flat.data)
-        if not shelf.holds("weights", key):
-            shelf.put("weights", key, flat.data)
-        if (weight := self._in_use.get(key)) is None:
-            weight = flat
-            # What cannot be written is a view of the model's file, and would keep all of it.
-            if not flat.flags.writeable or flat.ctypes.data % CACHE_LINE:
-                np.copyto(weight := aligned_empty(flat.shape, np.uint8), flat)
-            self._in_use[key] = weight
-        return (key, flat.size), weight
+    def adopt(self, packed: Iterable[Array], shelf: Shelf) -> list[tuple[Reference, Array]]:
+        """Shelve each weight while the next is packed, and return it in memory of its own."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        adopted, writes = [], []
+        with ThreadPoolExecutor(_MOST_THREADS) as writers:
+            for array in packed:
+                reference, weight = self._own(array)
+                adopted.append((reference, weight))
+                if not isinstance(reference, bytes):
+                    try:
+                        writes.append(writers.submit(_shelve, reference[0], weight, shelf))
+                    except RuntimeError:  # The system refuses a thread, or Python is exiting.
+                        _shelve(reference[0], weight, shelf)
+        for write in writes:
+            write.result()
+        return adopted
 
     def load(self, references: Sequence[Reference], shelf: Shelf) -> list[Array] | None:
         """`None` if any is missing or damaged."""
@@ -75,6 +77,24 @@ class Weights:
         return [
             np.frombuffer(x, np.uint8) if isinstance(x, bytes) else found[x[0]] for x in references
         ]
+
+    def _own(self, packed: Array) -> tuple[Reference, Array]:
+        flat = np.ascontiguousarray(packed).reshape(-1).view(np.uint8)
+        if flat.size < _SMALL_BYTES:
+            return (data := flat.tobytes()), np.frombuffer(data, np.uint8)
+        key = digest(flat.data)
+        if (weight := self._in_use.get(key)) is None:
+            weight = flat
+            # What cannot be written is a view of the model's file, and would keep all of it.
+            if not flat.flags.writeable or flat.ctypes.data % CACHE_LINE:
+                np.copyto(weight := aligned_empty(flat.shape, np.uint8), flat)
+            self._in_use[key] = weight
+        return (key, flat.size), weight
+
+
+def _shelve(key: str, weight: Array, shelf: Shelf) -> None:
+    if not shelf.holds("weights", key):
+        shelf.put("weights", key, weight.data)
 
 
 def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
@@ -100,7 +120,7 @@ def _fill(weights: Iterable[tuple[str, Array]], shelf: Shelf) -> bool:
 
     helpers = []
     with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
-        for _ in range(min(wanted, _MOST_READERS, os.cpu_count() or 1) - 1):
+        for _ in range(min(wanted, _MOST_THREADS, os.cpu_count() or 1) - 1):
             (helper := threading.Thread(target=read, daemon=True)).start()
             helpers.append(helper)
     read()

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import mmap
-import tempfile
+import os
+import weakref
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 from typing import Protocol
 
 import xxhash
 
-from preheat.cache import Span, Store
+from preheat.cache import OpenFile, Span, Store, sealed
 from preheat.errors import Fail
 
 
@@ -50,21 +51,21 @@ class InMemory:
 
 
 class OnDisk:
-    """Holds the store's copy open, so it costs no memory and survives the copy's deletion.
+    """Holds a copy open, so it costs no memory and survives the deletion of the store.
 
-    Reading a mapped file that has been truncated kills the process. So what is mapped is a further
-    copy, which has no name, and lasts only as long as something is being compiled from it.
+    Reading a mapped file that has been truncated kills the process. So what is mapped is always a
+    copy with no name. If the store has none, it gets that one when the mapping has ended.
     """
 
     def __init__(
         self, original: Span, digest: str, reopen: Callable[[], Span], name: str, store: Store
     ) -> None:
-        self.digest = digest
+        self.digest, self._size = digest, original.size
         self._reopen, self._name, self._store = reopen, name, store
         self._mapping: mmap.mmap | None = None
         self._copy = store.unchecked("models", digest)
         if self._copy is None or self._copy.size != original.size:
-            self._keep(original)
+            self._mapping = self._keep(original)
 
     def view(self) -> memoryview:
         mapping = self._mapping = self._mapping or self._map_again()
@@ -79,21 +80,19 @@ class OnDisk:
         if self._copy is not None:
             self._mapping = None
 
-    def _keep(self, original: Span) -> None:
-        store, self._copy = self._store, None
-        fits = original.size <= store.capacity // 2
-        if fits and store.put_pieces("models", self.digest, self._checked(original)):
-            self._copy = store.unchecked("models", self.digest)
-        if self._copy is None:
-            self._mapping = self._map(original)
+    def _keep(self, original: Span) -> mmap.mmap:
+        mapping, file = self._map(original)
+        self._copy = Span(file, 0, self._size) if file else None
+        if file and self._size <= self._store.capacity // 2:
+            weakref.finalize(mapping, _hand_over, self._store, self.digest, file, os.getpid())
+        return mapping
 
     def _map_again(self) -> mmap.mmap:
         if self._copy is not None:
             with contextlib.suppress(OSError):
-                return self._map(self._copy)
+                return self._map(self._copy)[0]
         try:  # The last resort. The digest shows whether the file is still the same.
-            self._keep(original := self._reopen())
-            return self._mapping or self._map(original)
+            return self._keep(self._reopen())
         except OSError:
             raise Fail(
                 f"This call needs compiling, but {self._name} has changed since the session was "
@@ -101,14 +100,17 @@ class OnDisk:
                 "Create the session again."
             ) from None
 
-    def _map(self, span: Span) -> mmap.mmap:
-        folders: list[Path | None] = [self._store.folder, None]
-        for folder in folders:
+    def _map(self, span: Span) -> tuple[mmap.mmap, OpenFile | None]:
+        """Of a new copy, which is in memory if no disk will take it."""
+        import tempfile
+
+        for create in (partial(self._store.nameless_file, "models"), tempfile.TemporaryFile):
             try:
-                with tempfile.TemporaryFile(dir=folder) as file:
-                    file.writelines(self._checked(span))
+                with create() as file:
+                    file.writelines(sealed(self.digest, self._checked(span)))
                     file.flush()
-                    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    mapping = mmap.mmap(file.fileno(), self._size, access=mmap.ACCESS_READ)
+                    return mapping, OpenFile(os.dup(file.fileno()))
             except OSError as error:
                 if error.errno == errno.ESTALE:
                     raise
@@ -116,7 +118,7 @@ class OnDisk:
         mapping = mmap.mmap(-1, span.size or 1)
         for piece in self._checked(span):
             mapping.write(piece)
-        return mapping
+        return mapping, None
 
     def _checked(self, span: Span) -> Iterator[memoryview]:
         state = xxhash.xxh3_128()
@@ -125,3 +127,8 @@ class OnDisk:
             yield piece
         if state.hexdigest() != self.digest:
             raise OSError(errno.ESTALE, "it is damaged, or changed while it was being read")
+
+
+def _hand_over(store: Store, digest: str, file: OpenFile, owner: int) -> None:
+    if os.getpid() == owner and store.adopt("models", digest, file):
+        store.trim()
