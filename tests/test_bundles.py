@@ -12,7 +12,7 @@ import pytest
 from preheat import InferenceSession, errors
 from preheat.cache import Store
 from preheat.cli import main
-from preheat.engine import opening
+from preheat.engine import CpuBackend, opening
 from preheat.plan import GpuTarget
 from preheat.runtime import cpu, cuda
 from tests.support.models import CUDA, assert_close, open_session, parse_model, reference
@@ -131,6 +131,27 @@ def test_real_kernels_are_built_with_no_gpu(bundle_for):
 def test_lesser_instruction_set_serves_and_a_foreign_one_does_not(bundle_for, builds):
     assert_runs(InferenceSession(bundle_for("neon", "sse")))
     assert not builds
+
+
+def test_tuning_travels_in_the_bundle_and_beats_an_untuned_stored_plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = save_model(tmp_path / "m.onnx")
+    np.savez("call", **feeds_for(0, rows=40))
+    assert command("tune", model, "--device=cpu", "--inputs=call.npz", "--export=t.json") == 0
+    Store.open().clear()
+    assert command("tune", "--import=t.json") == 0
+    assert command("build", model, "--target", HERE, "--inputs=call.npz") == 0
+    Store.open().clear()
+    tuned, load = [], CpuBackend.load
+
+    def spy(backend, compiled):
+        tuned.append(any(step.tuned for step in compiled.plan.steps))
+        return load(backend, compiled)
+
+    monkeypatch.setattr(CpuBackend, "load", spy)
+    for path in (model, "m.preheat"):
+        assert_runs(InferenceSession(path), rows=40)
+    assert tuned == [False, True]
 
 
 def test_another_release_recompiles(bundle_for, builds, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from preheat.cache import Shelf
 from preheat.dtypes import Array
@@ -14,7 +14,7 @@ from preheat.plan import Compiled, CpuTarget, GpuTarget, Plan, Target
 
 
 class Library:
-    """The store, then the model's bundle. Given a `destination`, it only adds plans, to that."""
+    """The store and the model's bundle. Given a `destination`, it only adds plans, to that."""
 
     def __init__(self, model: OpenModel, backend: Backend, destination: Shelf | None) -> None:
         self._backend, self._bundle = backend, model.source.bundle
@@ -40,10 +40,14 @@ class Library:
     def find(self, feeds: Mapping[str, Array] | None) -> Compiled | None:
         if self._is_write_only:
             return None
-        found = self.own.find(feeds, self._backend.is_current)
-        for plans in self._bundled:
-            found = found or plans.find(feeds, self._fits)
-        return found
+        is_current = self._backend.is_current
+        places: list[tuple[Plans, Callable[[Plan], bool]]] = [(self.own, is_current)]
+        if self._bundled:
+            # The bundle may have been tuned, so only what was tuned here is sure to be as good.
+            tuned_here = self.own, lambda plan: _is_tuned(plan) and is_current(plan)
+            exact, *lesser = ((plans, self._fits) for plans in self._bundled)
+            places = [tuned_here, exact, *places, *lesser]
+        return next(filter(None, (plans.find(feeds, accept) for plans, accept in places)), None)
 
     def check_compiler(self) -> None:
         """Raises `EPFail`, and says why a bundle was not enough."""
@@ -74,6 +78,10 @@ class Library:
         assert isinstance(device, CpuTarget)
         # A triple names the architecture, a vendor that changes nothing, and then the system.
         return built.triple.split("-")[2:] == device.triple.split("-")[2:]
+
+
+def _is_tuned(plan: Plan) -> bool:
+    return any(step.tuned for step in plan.steps)
 
 
 def _runnable(device: Target) -> list[str]:
