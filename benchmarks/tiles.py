@@ -64,9 +64,9 @@ def measure(folder: Path, model: Model) -> Iterator[dict[str, Any]]:
 def read_times(path: Path) -> Times:
     times: Times = defaultdict(lambda: defaultdict(float))
     for record in map(json.loads, path.read_text().splitlines()):
-        times[record["case"], Size(*record["size"])][Tile(*record["tile"])] += record[
-            "microseconds"
-        ]
+        if "size" in record and "microseconds" in record:  # benchmarks.tuning writes others too.
+            by_tile = times[record["case"], Size(*record["size"])]
+            by_tile[Tile(*record["tile"])] += record["microseconds"]
     return times
 
 

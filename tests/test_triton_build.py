@@ -6,7 +6,7 @@ import pytest
 
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton
-from preheat.compiler.codegen.assemble import assemble
+from preheat.compiler.codegen.assemble import Draft, assemble
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir import Op
 from preheat.compiler.schedule.schedule import schedule
@@ -64,7 +64,8 @@ def scalar_kernels():
     for dtype in TYPES:
         graph = ir.Graph((everything_on(dtype),))
         scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
-        plan = assemble(triton.template_for, scheduled, HOPPER, lowered.signature, ["y"])
+        templates = [triton.template_for(scheduled, group, HOPPER) for group in scheduled.groups]
+        plan = assemble(Draft(scheduled, templates, HOPPER, lowered.signature, ["y"]))
         kernels[dtype] = plan.kernels
     return kernels
 

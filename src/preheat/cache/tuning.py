@@ -48,9 +48,15 @@ class TuningTable:
         return digest(self.target, self.device, kernel)
 
 
-def fingerprint(results: Iterable[Result]) -> str:
-    """Of all in these results that shapes a plan. It is empty if there are none."""
-    return "; ".join(f"{x.work}: {x.algorithm} {sorted(x.choice.items())}" for x in results)
+def fingerprint(results: Iterable[Result], *, in_vain: bool = False) -> str:
+    """Of all in these results that shapes a plan. It is empty if there are none.
+
+    Args:
+        in_vain: None of them is a configuration that this release has.
+    """
+    return "in vain: " * in_vain + "; ".join(
+        f"{x.work}: {x.algorithm} {sorted(x.choice.items())}" for x in results
+    )
 
 
 def stored_results(store: Store) -> Iterator[Result]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -27,11 +28,11 @@ class Result:
     algorithm: str
     choice: Mapping[str, int]
     """The name of the configuration's class, and its fields."""
-    problem: str
-    """For people."""
-    rule_microseconds: float
-    microseconds: float
-    complete: bool
+    problem: str = ""
+    """This and the times are only for people."""
+    rule_microseconds: float = 0.0
+    microseconds: float = 0.0
+    complete: bool = True
     """False if time ran out before every candidate was tried."""
 
 
@@ -42,6 +43,8 @@ def encode(results: Iterable[Result]) -> str:
 
 def decode(data: bytes, source: str) -> list[Result]:
     """All the results, or an error that blames `source`. Fields not known here are passed over."""
+    if not data.strip():
+        raise InvalidArgument(f"{source} is empty.")
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
@@ -63,7 +66,8 @@ def decode(data: bytes, source: str) -> list[Result]:
 def _result(entry: object, source: str) -> Result:
     if not isinstance(entry, dict):
         raise InvalidArgument(f"{source} must be an object, not {json.dumps(entry):.60}.")
-    return Result(**{name: _field(entry, name, read, source) for name, read in _FIELDS.items()})
+    wanted = _REQUIRED | {x: read for x, read in _OPTIONAL.items() if entry.get(x) is not None}
+    return Result(**{name: _field(entry, name, read, source) for name, read in wanted.items()})
 
 
 def _field(entry: Mapping[str, Any], name: str, read: Callable[[Any], Any], source: str) -> Any:
@@ -79,8 +83,9 @@ def _field(entry: Mapping[str, Any], name: str, read: Callable[[Any], Any], sour
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if name in found and found[name] != value:
             raise ValueError(f'"{name}" is given twice, with different values')
+        found[name] = value
     return found
 
 
@@ -108,19 +113,28 @@ def _count(value: Any) -> int:
 
 def _choice(value: object) -> dict[str, int]:
     try:
-        return {name: _count(number) for name, number in _of_type(dict, "")(value).items()}
+        return {name: _count(x) for name, x in sorted(_of_type(dict, "")(value).items())}
     except TypeError:
         raise TypeError("an object of whole numbers") from None
 
 
+def _word(value: object) -> str:
+    """A stray space or accent would make a result that never applies, and say nothing."""
+    if not (isinstance(value, str) and re.fullmatch(r"\w+", value, re.ASCII)):
+        raise TypeError("a word of ASCII letters and digits")
+    return value
+
+
 _text, _list = _of_type(str, "text"), _of_type(list, "a list")
-_FIELDS: dict[str, Callable[[Any], Any]] = {
-    "target": _text,
+_REQUIRED: dict[str, Callable[[Any], Any]] = {
+    "target": _word,
     "device": _text,
-    "kernel": _text,
+    "kernel": _word,
     "work": _count,
-    "algorithm": _text,
+    "algorithm": _word,
     "choice": _choice,
+}
+_OPTIONAL: dict[str, Callable[[Any], Any]] = {
     "problem": _text,
     "rule_microseconds": _number,
     "microseconds": _number,

@@ -55,10 +55,8 @@ def tune(
     """Search for each kernel's fastest configuration, which later sessions then use."""
     if not (model or imports or export):
         raise InvalidArgument("Give a MODEL to tune, or --import or --export.")
-    if export and (export.is_dir() or not export.parent.is_dir()):
-        raise InvalidArgument(
-            f"Cannot export to {export}: it must be a file in a folder that exists."
-        )
+    if export:
+        _check_destination(export)
     store = Store.open()
     _import(imports or [], store)
     if model is None:
@@ -99,6 +97,19 @@ def _import(paths: Sequence[Path], store: Store) -> None:
                 raise Fail(f"Cannot import {path}: the cache in {store.folder} cannot be written.")
         devices = ", ".join(dict.fromkeys(f"{x.device} ({x.target})" for x in results))
         say(f"Imported {_results(len(results))} from {path}{devices and f', for {devices}'}")
+
+
+def _check_destination(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise InvalidArgument(f"Cannot export to {path}: there is no folder {path.parent}.")
+    if path.exists() and not (path.is_file() and _may_replace(path)):
+        raise InvalidArgument(f"Cannot export to {path}: it exists, and is not a tuning file.")
+
+
+def _may_replace(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"")  # UTF-16 has a zero beside each letter.
+    return not start or tuning_file.FORMAT.encode() in start
 
 
 def _export(path: Path, results: Sequence[tuning_file.Result]) -> None:

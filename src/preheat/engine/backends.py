@@ -75,8 +75,10 @@ class Backend(ABC):
             return False
         for key, tuned in {(step.tuning_key, step.tuned) for step in plan.steps if step.tuning_key}:
             results = self.table.results(key)
-            is_due = effort.searches and not any(result.complete for result in results)
-            if is_due or fingerprint(results) != tuned:
+            if effort.searches:
+                if tuned != fingerprint(results) or not any(x.complete for x in results):
+                    return False
+            elif tuned not in (fingerprint(results), fingerprint(results, in_vain=True)):
                 return False
         return True
 
