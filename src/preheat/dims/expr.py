@@ -174,6 +174,7 @@ def key_of(dim: Dim) -> str:
     return dim.key if isinstance(dim, Expr) else str(dim)
 
 
+@lru_cache(maxsize=1 << 12)
 def index(name: str, extent: Dim) -> Dim:
     return 0 if extent == 1 else Index(name, extent).expr
 

@@ -1,12 +1,13 @@
 """Row kernels: reductions and the elementwise work around them, such as softmax and norms.
 
 Vectors run along whichever loop is innermost in memory, be it folded or kept. A row is read
-again for each reduction and for the stores, from the cache.
+again from the cache for each reduction, and for the stores.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from preheat import dims
@@ -24,6 +25,35 @@ from preheat.dtypes import DType
 
 _LONGEST_FLOAT32_SUM = 512
 """More terms than this in one lane are added up in float64."""
+_SLOW = (Op.EXP, Op.LOG, Op.TANH, Op.ERF, Op.POW)
+
+
+class _Parking:
+    """A result that is written last has room, until then, for one value that is slow to redo."""
+
+    def __init__(self, fused: LlvmFused, results: Sequence[Value]) -> None:
+        self._fused = fused
+        self._room = next((x for x in results if x.dtype is DType.FLOAT32), None)
+        self._parked: Value | None = None
+
+    def around(self, visits: Iterator[None], computed: Value | None = None) -> Iterator[None]:
+        """Take a pass over the row, which works out `computed` among others."""
+        fused, room, parked = self._fused, self._room, self._parked
+        if room is None:
+            yield from visits
+            return
+        members = fused.group.members
+        buffer = replace(fused.buffer(room), changes=True)
+        offset = fused.schedule.layout.offset(room, members[room])
+        if not parked and computed in members and computed.applies(*_SLOW):
+            self._parked = computed if computed.dtype is room.dtype else None
+        for _ in visits:
+            if parked:
+                fused.provide(parked, fused.read(buffer, fused.bound(offset)))
+            yield
+            if self._parked and not parked:
+                term = fused.element(self._parked, members[self._parked])
+                fused.write(buffer, fused.bound(offset), term)
 
 
 class Reduction(LlvmTemplate[Tile]):
@@ -77,13 +107,16 @@ class Reduction(LlvmTemplate[Tile]):
     def _write_row(self, fused: LlvmFused) -> None:
         along_row = dims.indices(*self._folded)
         whole = [x for x, at in self.group.members.items() if along_row & dims.indices(*at)]
+        stores = [value for value in self.group.stores if value in whole]
+        parking = _Parking(fused, stores)
         for member, position in self.group.members.items():
             if is_row_reduction(member):
-                fused.provide(member, self._reduce(member, fused))
+                visits = parking.around(self._visit_row(fused), member.inputs[0])
+                fused.provide(member, self._reduce(member, fused, visits))
             elif member not in whole:
                 fused.element(member, position)
-        if stores := [value for value in self.group.stores if value in whole]:
-            for _ in self._visit_row(fused):
+        if stores:
+            for _ in parking.around(self._visit_row(fused)):
                 fused.store(stores)
         fused.store(value for value in self.group.stores if value not in whole)
 
@@ -98,7 +131,7 @@ class Reduction(LlvmTemplate[Tile]):
                 fused.bind(self._lanes, lanes)
                 yield
 
-    def _reduce(self, member: Value, fused: LlvmFused) -> Val:
+    def _reduce(self, member: Value, fused: LlvmFused, visits: Iterator[None]) -> Val:
         assert isinstance(member.op, ir.Reduce)
         frame, op, dtype = fused.frame, member.op.op, member.dtype.arithmetic
         longest = _LONGEST_FLOAT32_SUM * (frame.lanes if self._folds_lanes else 1)
@@ -107,7 +140,7 @@ class Reduction(LlvmTemplate[Tile]):
         partial = fused.fn.variable(
             fused.number(ir.identity_of(op, wide), wide).spread(frame.lanes)
         )
-        for _ in self._visit_row(fused):
+        for _ in visits:
             term = fused.element(member.inputs[0], self.group.operand_positions[member])
             before = partial.get()
             after = scalars.operation(op, before, term.to(wide))
