@@ -103,6 +103,14 @@ def test_command_runs_a_bundle_with_no_compiler_and_no_cache(bundle_for, tmp_pat
         assert_close(saved["y"], (feeds_for(0)["x"] @ weight(0)).sum(0, keepdims=True), 1e-4)
 
 
+def test_bench_gives_onnxruntime_the_model_inside(bundle_for, tmp_path, capsys):
+    bundle = bundle_for(HERE, external=True)
+    np.savez(call := tmp_path / "in.npz", **feeds_for(0))
+    options = "--against=onnxruntime", "--device=cpu", "--seconds=0"
+    assert command("bench", bundle, "--inputs", call, *options) == 0
+    assert "The outputs agree" in capsys.readouterr().out
+
+
 def test_any_card_of_the_architecture_needs_no_triton(bundle_for, card):
     bundle = bundle_for("sm_80", "sm_86")
     card(replace(GpuTarget.named("sm_86"), processors=28))

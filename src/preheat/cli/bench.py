@@ -15,12 +15,14 @@ import typer
 
 from preheat.api.providers import CPU, CUDA
 from preheat.api.session import InferenceSession
+from preheat.cache import Store
 from preheat.cli.arguments import Device, DeviceOption, InputsOption, ModelArgument, ShapeOption
 from preheat.cli.display import format_shape, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.dtypes import Array
 from preheat.errors import Fail
+from preheat.sources import Source
 
 _PERCENTILES = (50, 90, 99)
 _LEAST_CALLS = 3
@@ -76,11 +78,24 @@ def _start_onnxruntime(path: Path, provider: str, feeds: dict[str, Array]) -> tu
         provider = CPU
     if provider == CUDA:
         onnxruntime.preload_dlls()
+    options, (model, files) = onnxruntime.SessionOptions(), _unbundled(path)
     try:
-        session = onnxruntime.InferenceSession(path, providers=[provider])
+        if files:
+            buffers = list(files.values())
+            lengths = [len(buffer) for buffer in buffers]
+            options.add_external_initializers_from_files_in_memory(list(files), buffers, lengths)
+        session = onnxruntime.InferenceSession(model, options, providers=[provider])
         return session, session.run(None, feeds)
     except Exception as error:  # Its exceptions share no base class.
         raise Fail(f"onnxruntime cannot run this model: {error}") from error
+
+
+def _unbundled(path: Path) -> tuple[Path | bytes, dict[str, bytes]]:
+    """The ONNX model, and those of its data files that are not beside it."""
+    if (bundle := Source(path, Store.open()).bundle) is None:
+        return path, {}
+    files = {location: bundle.read(name) for location, name in bundle.externals.items()}
+    return bundle.read(bundle.graph), files
 
 
 def _compare(

@@ -51,7 +51,15 @@ def build(
     calls = [choose_inputs(opened, file, None) for file in inputs or ()]
     if shape or not calls:
         calls.append(choose_inputs(opened, None, shape))
-    write_bundle(opened, targets, calls, CompileOptions(use_tf32=tf32), output, preheat.__version__)
+    options = CompileOptions(use_tf32=tf32)
+    try:
+        write_bundle(opened, targets, calls, options, output, preheat.__version__)
+    except InvalidArgument as error:
+        if inputs:
+            raise
+        raise InvalidArgument(
+            f"{error} These inputs were made up: give real ones with --inputs."
+        ) from None
     size = format_bytes(output.stat().st_size)
     say(f"Wrote {output} ({size}) for {', '.join(map(str, targets))}.")
 

@@ -24,15 +24,17 @@ class Region:
         self._cut, self._node = cut, cut.node
         self._before, self._after = Segment(cut.before, start), Segment(cut.after, start)
         self._blocks = {name: Segment(part, start) for name, part in cut.blocks.items()}
+        # Unbound, as a cycle would keep the device's memory until the collector runs.
         drivers: dict[str, Callable[..., list[Array]]]
-        drivers = {"If": self._branch, "Loop": self._loop, "Scan": self._scan}
+        drivers = {"If": Region._branch, "Loop": Region._loop, "Scan": Region._scan}
         self._drive = drivers[cut.node.op_type]
 
     def run(self, feeds: Mapping[str, Array], _sizes: Mapping[str, int]) -> list[Array]:
         values = dict(feeds)
         values.update(zip(self._cut.before.outputs, self._before.run(values), strict=True))
         operands = [values[name] if name else None for name in self._node.inputs]
-        values.update(zip(self._node.outputs, self._drive(values, *operands), strict=True))
+        results = self._drive(self, values, *operands)
+        values.update(zip(self._node.outputs, results, strict=True))
         outputs = self._after.run(values)
         for declared, output in zip(self._cut.after.whole.interface.outputs, outputs, strict=False):
             if (dtype := DType.of(output)) is not declared.dtype:
