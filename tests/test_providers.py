@@ -83,6 +83,16 @@ def test_cuda_cannot_start_without_triton(fake_driver, monkeypatch):
         InferenceSession(NEGATE, providers=[CUDA])
 
 
+@pytest.mark.parametrize("options", [{}, {"cudnn_conv_algo_search": "EXHAUSTIVE"}])
+def test_without_triton_the_cpu_takes_over_with_one_warning(fake_driver, monkeypatch, options):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(UserWarning, match="Triton is not installed") as caught:
+        session = InferenceSession(NEGATE, providers=[(CUDA, options), CPU])
+    assert [warning.filename for warning in caught] == [__file__]
+    assert session.get_providers() == [CPU]
+    assert_array_equal(session.run(None, {"x": np.float32([1, -2])}), [[-1, 2]])
+
+
 def test_an_unknown_provider_warns_and_is_passed_over():
     with pytest.warns(UserWarning, match="CoreMLExecutionProvider"):
         session = InferenceSession(NEGATE, providers=["CoreMLExecutionProvider", CPU])

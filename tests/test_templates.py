@@ -7,6 +7,7 @@ from tests.support.isolated import run_every_size_class
 from tests.support.layers import FLOATS, LAYERS
 from tests.support.models import assert_close, reference
 from tests.support.oracle import run_oracle
+from tests.support.tuning import EXHAUSTIVE, session_with
 
 # Values are rounded between kernels, and tensor cores round their operands.
 ROUNDING = {"float32": 2e-5, "tf32": 8e-3, "float16": 8e-3, "bfloat16": 6e-2}
@@ -34,6 +35,17 @@ def test_kernels_match_oracle(cuda, name, dtype):
 @pytest.mark.parametrize("name", ["dense", "batched-matmul", "conv", "stem-conv", "attention"])
 def test_tf32_kernels_match_oracle(cuda, name):
     check(name, "float32", ROUNDING["tf32"], use_tf32=True)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "embedding", "long-softmax", "column-mean", "pool"])
+def test_every_candidate_of_a_search_passes_its_check(cuda, name):
+    model = LAYERS[name].model("float16")
+    feeds = max(LAYERS[name].calls("float16"), key=lambda call: sum(x.size for x in call.values()))
+    session = session_with(EXHAUSTIVE, cuda, model)
+    session._backend.observe = (subjects := []).append
+    assert_close(session.run(None, feeds), run_oracle(model, feeds), ROUNDING["float16"])
+    assert max(len(subject.outcome.seconds) for subject in subjects) > 2
+    assert not any(subject.outcome.rejected for subject in subjects)
 
 
 @pytest.mark.parametrize("name", ["pointwise", "embedding", "long-softmax", "conv", "attention"])

@@ -59,7 +59,8 @@ def search(
             break
         try:
             trials.check(candidate)
-            seconds[candidate] = median(trials.time(candidate) for _ in range(_HEATS))
+            # A disturbance only ever adds time, and must not cost a place in the finals.
+            seconds[candidate] = min(trials.time(candidate) for _ in range(_HEATS))
         except Rejected as reason:
             rejected[candidate] = str(reason)
     if not seconds:

@@ -49,7 +49,8 @@ class Stage:
             space: list(map(rig.allocate, needs)) for space, needs in self._sizes.items()
         }
         for tensor, address in zip(plan.inputs, self._addresses[Space.INPUT], strict=True):
-            if (feed := feeds[tensor.name]).size:
+            # The seed of random operators is not among the feeds, and any will do.
+            if (feed := feeds.get(tensor.name)) is not None and feed.size:
                 rig.write(address, _noise(feed) if _is_blank(tensor, feed) else feed)
 
     def address_of(self, buffer: Buffer) -> int:
