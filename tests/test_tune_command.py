@@ -121,7 +121,7 @@ def test_ctrl_c_reports_and_exports_what_was_found(preheat, searches, monkeypatc
     monkeypatch.setattr(StepTrials, "check", check)
     assert "Unfinished: 1 of 2" in preheat(f"{TUNE} --export tuned.json", status=130)
     (result,) = tuning_file.decode(Path("tuned.json").read_bytes(), "")
-    assert result.problem == "matmul (8 x 40) by (40 x 8)"
+    assert result.problem == "matmul 8x40 by 40x8"
 
 
 def test_a_version_1_file_survives_import_and_export_whole(preheat):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from preheat.cache.tuning import TuningTable
 from preheat.cache.tuning_file import Result
 from preheat.compiler.codegen.assemble import Buffers, Draft, assemble, by_rule
 from preheat.compiler.codegen.template import Emitted, Template
+from preheat.compiler.schedule.group import extent
 from preheat.compiler.tuning.keys import tuning_key
 from preheat.compiler.tuning.progress import progress
 from preheat.compiler.tuning.search import Outcome, Rejected, search
@@ -57,8 +57,11 @@ class Subject:
 
     @property
     def name(self) -> str:
-        problem = re.sub(r"\w+", lambda x: str(self.sizes.get(x[0], x[0])), self.template.problem)
-        return f"{self.template.kind} {problem}"
+        group = self.template.group
+        operands = [x.shape for x in group.anchor.inputs[:2]]
+        shapes = operands if group.is_template else [tuple(map(extent, group.loops))]
+        texts = ("x".join(str(dims.evaluate(n, self.sizes)) for n in shape) for shape in shapes)
+        return f"{self.template.kind} {' by '.join(texts)}".strip()
 
 
 @dataclass(frozen=True)
