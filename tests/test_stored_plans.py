@@ -123,6 +123,16 @@ def test_segments_that_the_host_drives_are_stored(builds):
     assert counts[0] == counts[1] >= 3
 
 
+def test_compiling_lets_go_of_the_model_without_waiting_for_the_collector(model):
+    gc.disable()
+    try:
+        assert_runs(session := InferenceSession(model))
+        assert Store.open().keys("models"), "the store gets its copy when the mapping ends"
+    finally:
+        gc.enable()
+    assert_runs(session, axis=1)
+
+
 def test_variants_share_weights_on_disk(model):
     session = InferenceSession(model)
     assert_runs(session, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import threading
 from collections.abc import Hashable, Mapping
@@ -137,6 +138,8 @@ class Engine:
         compiled = self._backend.build(lowered, witness)
         # Without the graph, each weight that it made goes as soon as it has been packed.
         del lowered
+        if self._model.source.is_large and not self._model.is_part:
+            gc.collect()  # The code generators leave cycles that refer to weights.
         compiled = self._library.own.add(compiled)
         if not self._regions:
             self._model.forget()

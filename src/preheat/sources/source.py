@@ -54,6 +54,10 @@ class Source:
                 raise NoSuchFile(f"cannot read {path}: {error.strerror}") from None
         return self.externals[location]
 
+    @property
+    def is_large(self) -> bool:
+        return any(isinstance(x, OnDisk) for x in (self.graph, *self.externals.values()))
+
     def release(self) -> None:
         for contents in (self.graph, *self.externals.values()):
             contents.release()

@@ -27,23 +27,23 @@ def lift_tensors(model: memoryview) -> tuple[bytes, dict[bytes, memoryview]]:
     Raises `ValueError` for what it cannot follow.
     """
     lifted: dict[bytes, memoryview] = {}
+    return _rewrite(model, "model", 0, lifted), lifted
 
-    def rewrite(message: memoryview, kind: str, depth: int) -> bytes:
-        if depth > _DEEPEST:
-            raise ValueError("nested too deeply")
-        if kind == "data":
-            lifted[token := os.urandom(16)] = message
-            return token
-        pieces: list[bytes | memoryview] = []
-        done = 0
-        for number, length_at, start, stop in _delimited_fields(message):
-            if stop - start >= _LARGE_BYTES and (inner := _ROUTES[kind].get(number)):
-                body = rewrite(message[start:stop], inner, depth + 1)
-                pieces += message[done:length_at], _as_varint(len(body)), body
-                done = stop
-        return b"".join([*pieces, message[done:]])
 
-    return rewrite(model, "model", 0), lifted
+def _rewrite(message: memoryview, kind: str, depth: int, lifted: dict[bytes, memoryview]) -> bytes:
+    if depth > _DEEPEST:
+        raise ValueError("nested too deeply")
+    if kind == "data":
+        lifted[token := os.urandom(16)] = message
+        return token
+    pieces: list[bytes | memoryview] = []
+    done = 0
+    for number, length_at, start, stop in _delimited_fields(message):
+        if stop - start >= _LARGE_BYTES and (inner := _ROUTES[kind].get(number)):
+            body = _rewrite(message[start:stop], inner, depth + 1, lifted)
+            pieces += message[done:length_at], _as_varint(len(body)), body
+            done = stop
+    return b"".join([*pieces, message[done:]])
 
 
 def _delimited_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
