@@ -1,11 +1,14 @@
 """`preheat tune`, and the files that it exports and imports."""
 
+import io
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 from preheat.cache import Store, tuning_file
+from preheat.cache.tuning import TuningTable
 from preheat.cli import main
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.tuning.trials import StepTrials
@@ -63,6 +66,13 @@ def test_tune_prints_before_and_after_and_sessions_use_the_result(preheat, searc
     assert searches.uses_planted(s0=8)
 
 
+def test_tune_prints_in_an_ascii_locale(preheat, searches, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        preheat(TUNE)
+    assert b"now take 1,000,000.0" in stdout.buffer.getvalue()
+
+
 def test_tune_times_only_what_has_no_result_unless_asked(preheat, searches):
     preheat(TUNE)
     repeated = preheat(TUNE)
@@ -83,6 +93,13 @@ def test_another_machine_imports_the_results(preheat, searches, move_house, prov
     for options in ({}, EXHAUSTIVE):
         run(options, provider)
         assert (searches.uses_planted(s0=8), searches.timed) == (True, [])
+
+
+def test_spaces_in_a_devices_name_do_not_matter(preheat):
+    Path("pasted.json").write_text(VERSION_1.replace("Some GPU", " Some\u00a0GPU"), "utf-8")
+    preheat("tune --import pasted.json")
+    (result,) = TuningTable(Store.open(), "sm_90", "Some GPU").results("0123456789abcdef" * 2)
+    assert result.work == 197
 
 
 def test_a_build_with_no_device_uses_the_results_of_its_architecture(

@@ -16,7 +16,7 @@ class TuningTable:
     """The results for one model of device."""
 
     def __init__(self, store: Store, target: str, device: str) -> None:
-        self.target, self.device = target, device
+        self.target, self.device = target, " ".join(device.split())
         self._store = store
         self._unsaved: dict[str, list[Result]] = {}
 
@@ -60,7 +60,7 @@ def fingerprint(results: Iterable[Result], *, in_vain: bool = False) -> str:
 
 
 def stored_results(store: Store) -> Iterator[Result]:
-    for key in sorted(store.keys("tuning")):
+    for key in store.keys("tuning"):
         yield from _read(store, key)
 
 

@@ -37,7 +37,8 @@ class Result:
 
 
 def encode(results: Iterable[Result]) -> str:
-    document = {"format": FORMAT, "version": VERSION, "results": list(map(asdict, results))}
+    ordered = sorted(results, key=lambda x: (x.target, x.device, x.kernel, x.work))
+    document = {"format": FORMAT, "version": VERSION, "results": list(map(asdict, ordered))}
     return json.dumps(document, indent=2) + "\n"
 
 

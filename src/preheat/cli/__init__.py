@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +31,8 @@ _USER_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, OSError, MemoryError)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always exits. What the user can put right is one message, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every locale has µ, or a model's names.
     try:
         app(arguments, prog_name="preheat")
     except _USER_ERRORS as error:
