@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from corpus.cases import CASES, fetch
+from corpus.cases import CASES, NETWORKS, fetch
 from corpus.layout import MODEL
 
 _ONLY_BY_FULL_NAME = ("-float16", "-fused")
@@ -14,7 +14,10 @@ _ONLY_BY_FULL_NAME = ("-float16", "-fused")
 
 
 def find_cases(words: Sequence[str], root: Path | None) -> list[Path]:
-    """Folders of `root`, or else of the corpus. A word is a whole name or a part of several."""
+    """Folders of `root`, or else of the corpus. A word is a whole name or a part of several.
+
+    With no words, the corpus's quantised and tabular cases are left out.
+    """
     if root is None:
         return [fetch(name) for name in _select(list(CASES), words)]
     if (root / MODEL).exists():
@@ -32,4 +35,5 @@ def _select(names: Sequence[str], words: Sequence[str]) -> list[str]:
         if not (matches := [word] if word in names else [name for name in usual if word in name]):
             sys.exit(f"No model matches {word!r}. Choose from {', '.join(names)}.")
         chosen += matches
-    return list(dict.fromkeys(chosen)) or usual
+    default = [name for name in usual if name in NETWORKS or name not in CASES]
+    return list(dict.fromkeys(chosen)) or default or usual

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from corpus import exported, published
-from corpus.layout import Builder, write_case
+from corpus import exported, published, quantized
+from corpus.layout import MODEL, Builder, write_case
 
-CASES: dict[str, Builder] = {
+NETWORKS: dict[str, Builder] = {
     "resnet50": exported.resnet50,
     "bert-base": exported.bert_base,
     "distilbert-sst2": exported.distilbert_sst2,
@@ -22,11 +22,24 @@ CASES: dict[str, Builder] = {
     "silero-vad-sequence": published.silero_vad_sequence,
     "basic-pitch": published.basic_pitch,
 }
+QUANTIZED: dict[str, Builder] = {
+    "minilm-int8": published.minilm_int8,
+    "resnet50-qdq": lambda path: quantized.resnet50_qdq(path, fetch("resnet50") / MODEL),
+}
+CASES = NETWORKS | QUANTIZED
+
+_LOOSER_LIMITS = {
+    "basic-pitch": 1e-3,  # The logarithm of a spectrum magnifies rounding.
+    # A last bit can move a whole step of an activation. ONNX Runtime's own results with and without
+    # its optimiser are 9% and 0.7% apart.
+    "minilm-int8": 0.2,
+    "resnet50-qdq": 0.02,
+}
 
 
 def error_limit(name: str) -> float:
-    """In relative L2. basic-pitch takes the logarithm of a spectrum, which magnifies rounding."""
-    return 1e-3 if name == "basic-pitch" else 1e-4
+    """In relative L2."""
+    return _LOOSER_LIMITS.get(name, 1e-4)
 
 
 def fetch(name: str) -> Path:

@@ -14,13 +14,17 @@ from corpus.reference import reference_session
 from corpus.samples import SENTENCES, printed, token_feeds, voices
 
 
-def minilm(path: Path) -> list[Feeds]:
+def minilm(path: Path, file: str = "model.onnx") -> list[Feeds]:
     from huggingface_hub import hf_hub_download
 
     repo = "Xenova/all-MiniLM-L6-v2"
     inputs = token_feeds(repo, ["input_ids", "attention_mask", "token_type_ids"])
-    shutil.copyfile(hf_hub_download(repo, "onnx/model.onnx"), path)
+    shutil.copyfile(hf_hub_download(repo, f"onnx/{file}"), path)
     return inputs
+
+
+def minilm_int8(path: Path) -> list[Feeds]:
+    return minilm(path, "model_quantized.onnx")
 
 
 def ppocr_det(path: Path) -> list[Feeds]:
