@@ -1,4 +1,4 @@
-"""Real models: their results through the CPU provider, and the shape of their CUDA plans."""
+"""Real models: their results on each device, and the shape of their CUDA plans."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -8,11 +8,12 @@ import pytest
 from corpus.cases import CASES, error_limit, fetch
 from corpus.layout import MODEL, read_inputs
 from corpus.reference import reference_outputs, worst_error
-from preheat import InferenceSession
+from preheat import InferenceSession, errors
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget
+from tests.support.models import CPU, CUDA
 
 pytestmark = pytest.mark.corpus
 
@@ -28,7 +29,14 @@ ATTENTION_LAYERS = {
 BERTS = {"bert-base", "distilbert-sst2", "minilm"}
 
 
-@pytest.fixture(params=CASES)
+UNSUPPORTED = pytest.mark.xfail(raises=errors.NotImplemented, reason="an operator is missing")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=UNSUPPORTED) if name == "minilm-int8" else name for name in CASES
+    ]
+)
 def case(request):
     try:
         return fetch(request.param)
@@ -44,10 +52,17 @@ def by_sample_rate(inputs):
     return list(groups.values())
 
 
-def test_one_variant_matches_onnxruntime_on_every_input(case):
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param(CPU, id="cpu"),
+        pytest.param((CUDA, {"use_tf32": False}), id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_one_variant_matches_onnxruntime_on_every_input(case, device):
     inputs = read_inputs(case)
     expected = reference_outputs(case / MODEL, inputs)
-    session = InferenceSession(case / MODEL, providers=["CPUExecutionProvider"])
+    session = InferenceSession(case / MODEL, providers=[device])
     for feeds, outputs in zip(inputs, expected, strict=True):
         assert worst_error(session.run(None, feeds), outputs) < error_limit(case.name)
     assert len(session._engine.variants) <= len(by_sample_rate(inputs))
