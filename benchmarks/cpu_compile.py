@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
 from functools import partial
@@ -73,6 +74,7 @@ def encoder(layers: int) -> onnx.ModelProto:
 def compile_seconds(model: bytes) -> float:
     import preheat
 
+    os.environ["PREHEAT_CACHE_SIZE"] = "0"
     preheat.InferenceSession(encoder(1).SerializeToString())  # Imports would flatter the growth.
     feeds = {"x0": np.ones((1, 8, _WIDTH), np.float32), "mask": np.zeros((1, 1, 1, 8), np.float32)}
     started = time.perf_counter()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import importlib
 import multiprocessing
+import os
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,7 +28,8 @@ _TURNS = 6
 class Runner:
     """A session of either library. It lives in the side's process."""
 
-    def __init__(self, library: str, model: Path, threads: int) -> None:
+    def __init__(self, library: str, model: Path, threads: int, cache: str) -> None:
+        os.environ["PREHEAT_CACHE_DIR"] = cache
         module = importlib.import_module(library)
         options = module.SessionOptions()
         options.intra_op_num_threads = threads
@@ -68,13 +71,14 @@ class Runner:
 
 
 class Side:
-    """A `Runner` in a fresh process, which ends with `close`."""
+    """A `Runner` in a fresh process with an empty cache, which ends with `close`."""
 
     def __init__(self, library: str, model: Path, threads: int) -> None:
         self._library = library
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        create = partial(Runner, library, model, threads)
+        self._cache = tempfile.TemporaryDirectory(prefix="preheat-")
+        create = partial(Runner, library, model, threads, self._cache.name)
         self._process = context.Process(target=_serve, args=(create, far_end), daemon=True)
         self._process.start()
         far_end.close()
@@ -96,6 +100,7 @@ class Side:
         self._process.kill()
         self._process.join()
         self._pipe.close()
+        self._cache.cleanup()
 
 
 def median_seconds(sides: Sequence[Side], seconds: float) -> list[float]:
