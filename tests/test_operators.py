@@ -33,7 +33,11 @@ class Case:
 
         inputs = ", ".join(declare(name, x) for name, x in self.feeds().items())
         text = f"case ({inputs}) => ({self.outputs}) {{ {self.nodes} }}"
-        return parse_model(text, self.constants, self.opset)
+        model = onnx.load_from_string(parse_model(text, self.constants, self.opset))
+        for domain, version in {"ai.onnx.ml": 4, "com.microsoft": 1}.items():
+            if domain in self.nodes:
+                model.opset_import.add(domain=domain, version=version)
+        return model.SerializeToString()
 
 
 def f32(values):

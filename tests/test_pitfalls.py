@@ -80,6 +80,59 @@ def test_a_fully_masked_attention_row_is_zero(outputs_of):
     assert_close(outputs_of(case), [want])
 
 
+def test_attention_gives_zeros_only_where_its_mask_hides_every_key(outputs_of):
+    q, k, v = (noise(1, 1, 3, 4, seed=seed) for seed in range(3))
+    q[..., 2, 0] = np.nan
+    bias = f32([[0, -np.inf, 1], [-np.inf] * 3, [0, 0, 0]])
+    with np.errstate(invalid="ignore"):
+        want = softmax(q @ k.mT / 2 + bias) @ v
+    want[..., 1, :] = 0
+    case = Case("y = Attention(q, k, v, m)", {"q": q, "k": k, "v": v, "m": bias}, opset=23)
+    assert_close(outputs_of(case), [want])
+
+
+def test_a_scatter_leaves_its_base_alone(outputs_of):
+    x, rows, updates = noise(4, 2), i64([[3], [3], [0]]), noise(3, 2)
+    nodes = """r = Relu(x)  y = ScatterND<reduction="add">(r, i, u)
+        s = ScatterND<reduction="max">(r, i, u)  z = Sub(s, r)"""
+    case = Case(nodes, {"x": x, "i": rows, "u": updates}, outputs="float[] y, float[] z")
+    sums, peaks = x.clip(0), x.clip(0)
+    np.add.at(sums, rows[:, 0], updates)
+    np.maximum.at(peaks, rows[:, 0], updates)
+    assert_close(outputs_of(case), [sums, peaks - x.clip(0)])
+
+
+def test_a_scatter_in_a_loop_starts_afresh_on_every_turn(outputs_of):
+    x = noise(3)
+    nodes = """y = Loop<body = turn (int64 i, bool go) => (bool on, float[3] row) {
+        on = Identity(go)  at = Reshape(i, one)  row = ScatterElements(x, at, nine)
+    }>(three, "")"""
+    case = on(x, nodes, one=i64([1]), three=i64(3), nine=f32([9]))
+    assert_close(outputs_of(case), [np.where(np.eye(3), f32(9), x)])
+
+
+def test_top_k_ranks_nan_highest_and_ties_by_position(outputs_of):
+    x = f32([0, -np.nan, np.inf, -0.0, np.nan, -1, 0])
+    case = on(x, "y, z = TopK(x, k)", outputs="float[] y, int64[] z", k=i64([6]))
+    order = i64([1, 4, 2, 0, 3, 6])
+    assert_close(outputs_of(case), [x[order], order])
+
+
+def test_integer_products_do_not_saturate_or_round(outputs_of):
+    a, b = np.full((2, 1031), 255, np.uint8), np.full((1031, 3), -127, np.int8)
+    inputs = {"a": a, "b": b, "p": np.array(1, np.uint8), "q": np.int8([127, 0, -128])}
+    case = Case("y = MatMulInteger(a, b, p, q)", inputs, outputs="int32[] y")
+    want = (np.int32(a) - 1) @ (np.int32(b) - inputs["q"])
+    assert_close(outputs_of(case), [want])
+
+
+def test_a_max_pool_tells_padding_from_minus_infinity(outputs_of):
+    x = f32([[[-np.inf, -np.inf]]])
+    nodes = "y, z = MaxPool<kernel_shape=[2], dilations=[3], pads=[2, 1]>(x)"
+    want = f32([[[-np.inf, np.finfo(np.float32).min]]]), i64([[[1, -1]]])
+    assert_close(outputs_of(on(x, nodes, outputs="float[] y, int64[] z")), want)
+
+
 @pytest.mark.parametrize("opset", [17, 19])
 def test_average_pool_does_not_count_cells_beyond_the_padding(outputs_of, opset):
     x = 3 + noise(1, 2, 8)

@@ -114,6 +114,14 @@ def test_largest_tiles_fit_and_use_tensor_cores(name):
         assert re.search(r"cp\.async\.c[ag]\.shared\.global.*0x10", built[kernel].ptx), kernel
 
 
+@pytest.mark.parametrize("name", ["sm_80", "sm_90"])
+def test_scatters_scans_and_selections_build(name):
+    plans = [plan_for(LAYERS[x].model("float16"), name) for x in ("scatter", "scan", "selection")]
+    kernels = [kernel for plan in plans for kernel in plan.kernels if kernel.name != "pointwise"]
+    built = triton.build(kernels, GpuTarget.named(name))
+    assert any(re.search(r"atom\S*\.max\.u32", built[kernel].ptx) for kernel in kernels)
+
+
 def test_free_sizes_keep_accesses_wide():
     models = [
         parse_model("f (float[n, 48] x, float[48] b) => (float[n, 48] y) { y = Add(x, b) }"),

@@ -104,6 +104,11 @@ class DType(enum.Enum):
         return np.inf if self.is_float else True
 
     @property
+    def largest_finite(self) -> float:
+        """Of a float type."""
+        return 255 * 2.0**120 if self is DType.BFLOAT16 else float(np.finfo(self.numpy).max)
+
+    @property
     def onnx_name(self) -> str:
         """The spelling in ONNX's schemas and in `NodeArg.type`."""
         return f"tensor({_ONNX_NAMES.get(self, str(self).replace('_', ''))})"

@@ -24,7 +24,7 @@ class Layer:
         )
         arrays = {name: np.asarray(value) for name, value in self.constants.items()}
         constants = {n: x.astype(kind) if x.dtype.kind == "f" else x for n, x in arrays.items()}
-        return parse_model(self.text.replace("real", FLOATS[dtype]), constants, opset=22)
+        return parse_model(self.text.replace("real", FLOATS[dtype]), constants, opset=24)
 
     def calls(self, dtype="float32"):
         return [random_feeds(self.model(dtype), **sizes) for sizes in self.sizes]
@@ -98,6 +98,29 @@ LAYERS = {
             y = AveragePool<kernel_shape=[2, 2], pads=[0, 1, 1, 0]>(m)
         }""",
         [{"n": 2, "h": 9, "w": 14}, {"n": 1, "h": 3, "w": 3}],
+    ),
+    "scatter": Layer(
+        """scatter (real[5, c] x, int64[n, 1] rows, real[n, c] u, int64[n, c] cells)
+                => (real[5, c] y, real[5, c] z) {
+            e = Exp(x)  y = ScatterND<reduction="max">(e, rows, u)
+            t = Tanh(u)  z = ScatterElements<reduction="mul">(x, cells, t)
+        }""",
+        [{"n": 3, "c": 270}, {"n": 9, "c": 1}, {"n": 0, "c": 2}],
+    ),
+    "scan": Layer(
+        """scan (real[n, k, 3] x) => (real[n, k, 3] y, real[n, 3, k] z) {
+            a = Abs(x)  y = CumSum<reverse=1>(a, one)
+            t = Transpose<perm=[0, 2, 1]>(a)  z = CumSum<exclusive=1>(t, two)
+        }""",
+        [{"n": 2, "k": 1030}, {"n": 1, "k": 1}, {"n": 3, "k": 0}],
+        {"one": 1, "two": 2},
+    ),
+    "selection": Layer(
+        """select (real[n, k] x) => (real[n, 11] y, int64[n, 11] z) {
+            r = Round(x)  y, z = TopK(r, count)
+        }""",
+        [{"n": 1, "k": 4100}, {"n": 2, "k": 11}],
+        {"count": [11]},
     ),
     "dense": Layer(
         """dense (real[m, 160] x, real[m, 72] skip) => (real[m, 72] y) {

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Generic, TypeVar
 
 from preheat import dims
@@ -160,7 +160,10 @@ class Fused(ABC, Generic[T]):
             case ir.Reduce(op, axes):
                 (operand,) = value.inputs
                 *rows, row = [range(dims.evaluate(operand.shape[axis], {})) for axis in axes]
-                fold = partial(reduce, partial(self.operation, op, dtype))
+
+                def fold(terms: Iterable[T]) -> T:
+                    return reduce(lambda a, b: self.operation(op, dtype, a, b), terms)
+
                 # Row by row, since one long chain would wait on each of its operations.
                 return fold(
                     fold(

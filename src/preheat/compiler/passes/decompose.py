@@ -88,7 +88,8 @@ def _conv_as_sum(value: Value, op: ir.Conv) -> Value:
     inputs = ir.view(patches, shape, (image, group * depth + channel, *pixel, *tap))
     filters_last = ir.move_axis(weights, 0, -1)
     factors = ir.view(filters_last, shape, (channel, *tap, output))
-    return ir.reduce(Op.ADD, inputs * factors, range(value.rank, len(shape)), over_window=True)
+    terms = inputs.cast(value.dtype) * factors.cast(value.dtype)
+    return ir.reduce(Op.ADD, terms, range(value.rank, len(shape)), over_window=True)
 
 
 def _matmul_as_sum(value: Value) -> Value:
@@ -97,4 +98,4 @@ def _matmul_as_sum(value: Value) -> Value:
     *outer, column, inner = ir.axes(shape)
     left = ir.view(a, shape, (*outer, inner))
     right = ir.view(b, shape, (*outer[: b.rank - 2], inner, column))
-    return ir.reduce(Op.ADD, left * right, [value.rank])
+    return ir.reduce(Op.ADD, left.cast(value.dtype) * right.cast(value.dtype), [value.rank])

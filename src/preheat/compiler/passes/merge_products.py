@@ -48,7 +48,7 @@ def _as_layer(graph: Graph, product: Value) -> _Layer | None:
     if not isinstance(product.op, ir.Matmul):
         return None
     weights = product.inputs[1]
-    if not isinstance(weights.op, ir.Constant) or weights.rank != 2:
+    if not isinstance(weights.op, ir.Constant) or weights.rank != 2 or not weights.dtype.is_float:
         return None
     user = graph.sole_user(product)
     if user is not None and user.applies(Op.ADD):

@@ -15,6 +15,7 @@ from preheat.dtypes import DType
 
 RULES = RuleSet()
 _COMPUTED = (ir.Elementwise, ir.Concat, ir.Gather, ir.Reduce, ir.Matmul, ir.Conv)
+_SOLITARY = (ir.Scatter, ir.Scan, ir.TopK)
 _FREE_ELEMENTS = 4096
 """Folding may always produce a constant of this size, however small its operands."""
 
@@ -28,7 +29,7 @@ def replace(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
     return Rewriter(RULES, replacements).graph(graph) if replacements else graph
 
 
-@RULES.on(ir.Reindex, ir.Iota, *_COMPUTED)
+@RULES.on(ir.Reindex, ir.Iota, *_COMPUTED, *_SOLITARY)
 def forget_empty(value: Value, _: object) -> Value | None:
     """A tensor with no elements depends on nothing."""
     if 0 not in value.shape or ir.uniform(value) is not None:
@@ -117,7 +118,7 @@ def reduce_nothing(value: Value, op: ir.Reduce) -> Value | None:
 # Folding
 
 
-@RULES.on(ir.Reindex, *_COMPUTED)
+@RULES.on(ir.Reindex, *_COMPUTED, *_SOLITARY)
 def fold_constants(value: Value, op: object) -> Value | None:
     """Compute now what needs no input, unless that would expand a broadcast."""
     sources = [x.inputs[0] if isinstance(x.op, ir.Reindex) else x for x in value.inputs]

@@ -75,6 +75,8 @@ class _Fuser:
         """Add `root` to `group`, or say why not."""
         if self.order[group] < self._first_open:
             return "a loop starts or ends after the kernel that feeds it"
+        if isinstance(group.anchor.op, ir.Solitary):
+            return "the kernel that feeds it writes in an order of its own"
         if len(group.members) == _MOST_MEMBERS:
             return "the kernel that feeds it is full"
         if is_row_reduction(root) and group.is_template:

@@ -41,7 +41,7 @@ class Group:
 
     @property
     def is_template(self) -> bool:
-        return isinstance(self.anchor.op, ir.Matmul | ir.Attention)
+        return isinstance(self.anchor.op, ir.Matmul | ir.Attention | ir.Solitary)
 
 
 def extent(loop: Dim) -> Dim:
@@ -85,6 +85,11 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
             (source,) = value.inputs
             folded = [dims.index(f"tap{axis}", source.shape[axis]) for axis in axes]
             return [Read(source, reduction_input(value, position, folded))]
+        case ir.Scatter() | ir.Scan() | ir.TopK():
+            return [
+                Read(x, tuple(dims.index(f"any{axis}", n) for axis, n in enumerate(x.shape)))
+                for x in value.inputs
+            ]
         case ir.Matmul():
             a, b = value.inputs
             inner = dims.index("inner", a.shape[-1])

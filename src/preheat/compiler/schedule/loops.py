@@ -2,6 +2,7 @@
 
 A state has a buffer of two halves. Each turn reads one and writes the other, so nothing is moved
 between turns. A stack has a buffer in which each turn writes its own part.
+A scatter shares the buffer of a copy of its base.
 """
 
 from __future__ import annotations
@@ -32,6 +33,11 @@ class Loops:
         for value in graph.values:
             if isinstance(value.op, ir.Loop):
                 self._place(value, graph.users[value])
+            elif isinstance(value.op, ir.Scatter):
+                base = value.inputs[0]
+                self.shares |= dict.fromkeys((base, value), Share(base, 0, 1))
+                if value in self.enclosing:
+                    self.enclosing[base] = self.enclosing[value]
         self.bodies = ir.bodies(graph, self.enclosing)
 
     def _place(self, loop: Value, results: list[Value]) -> None:
@@ -56,18 +62,18 @@ class Loops:
 
 
 def with_own_stores(graph: Graph) -> Graph:
-    """Put a copy wherever a loop takes a value in, and drop the stacks that nothing reads.
+    """Put a copy wherever a loop or a scatter takes a value in, and drop unread stacks.
 
     A copy joins the kernel that computes its operand, so it costs no more than a store.
     """
-    if not any(isinstance(value.op, ir.Loop) for value in graph.values):
+    if not any(isinstance(value.op, ir.Loop | ir.Scatter) for value in graph.values):
         return graph
     new: dict[Value, Value] = {}
     for value in graph.values:
         op, inputs = value.op, [new[operand] for operand in value.inputs]
         match op:
-            case ir.Carried():
-                inputs = [_copy(inputs[0], value)]
+            case ir.Carried() | ir.Scatter():
+                inputs[0] = _copy(inputs[0], value)
             case ir.Loop(states=n):
                 stored = [*inputs[n : 2 * n], *(inputs[2 * n + k] for k in _stacks(graph, value))]
                 inputs[n:] = [_copy(x, value) for x in stored]

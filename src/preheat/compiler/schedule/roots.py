@@ -32,7 +32,8 @@ def tile_source(operand: Value) -> Value:
 def find_roots(graph: Graph) -> set[Value]:
     roots = set(graph.outputs)
     for value in graph.values:
-        if isinstance(value.op, ir.Reduce | ir.Matmul | ir.Attention) or value.applies(Op.COPY):
+        combines = isinstance(value.op, ir.Reduce | ir.Matmul | ir.Attention | ir.Solitary)
+        if combines or value.applies(Op.COPY):
             roots.add(value)
         sources = map(tile_source, tile_operands(value))
         roots.update(source for source in sources if not is_stored_already(source))

@@ -15,7 +15,7 @@ from preheat.dims import Dim
 from preheat.dtypes import DType
 
 
-class Scan(LlvmTemplate):
+class Scan(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:
         return "scan"

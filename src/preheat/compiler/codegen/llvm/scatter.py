@@ -14,7 +14,7 @@ from preheat.compiler.codegen.template import SizeClasses
 from preheat.dims import Dim, Shape
 
 
-class Scatter(LlvmTemplate):
+class Scatter(LlvmTemplate[Tile]):
     """The result's buffer already holds the base."""
 
     @property

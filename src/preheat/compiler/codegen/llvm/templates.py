@@ -17,7 +17,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import CpuTarget
 
-_SOLITARY: dict[type, type[LlvmTemplate]] = {ir.Scan: Scan, ir.Scatter: Scatter, ir.TopK: TopK}
+_SOLITARY: dict[type, type[LlvmTemplate[Any]]] = {ir.Scan: Scan, ir.Scatter: Scatter, ir.TopK: TopK}
 
 
 def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate[Any]:

@@ -12,7 +12,7 @@ from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
 from preheat.compiler.codegen.template import SizeClasses
 
 
-class TopK(LlvmTemplate):
+class TopK(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:
         return "selection"

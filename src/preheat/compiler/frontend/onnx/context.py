@@ -198,6 +198,11 @@ class Context:
         finally:
             del self._counts[counter]
 
+    @property
+    def turns(self) -> list[Dim]:
+        """The counter of each loop around this node."""
+        return [counter.expr for counter in self._counts]
+
     def varies(self, *sizes: Dim) -> bool:
         """Whether any of `sizes` mentions the counter of a loop around this node."""
         return any(counter in dims.variables(size) for counter in self._counts for size in sizes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
+from preheat.compiler.frontend.onnx.operators.randomness import RANDOM_OPERATORS
 from preheat.compiler.frontend.onnx.schemas import find_schema
 from preheat.dtypes import Array, DType
 from preheat.plan import Declaration
@@ -72,7 +73,8 @@ def _free_of_data(model: Model) -> set[str]:
     """Constants and sizes. Each part works these out for itself, so that they stay known."""
     found = set(model.initializers)
     for node in model.nodes:
-        if node.op_type in ("Shape", "Size") or (not node.blocks and found.issuperset(node.reads)):
+        repeatable = not node.blocks and node.op_type not in RANDOM_OPERATORS
+        if node.op_type in ("Shape", "Size") or (repeatable and found.issuperset(node.reads)):
             found.update(node.outputs)
     return found
 

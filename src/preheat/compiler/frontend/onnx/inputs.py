@@ -12,7 +12,7 @@ from preheat.compiler.frontend.lowered import NeedsExample
 from preheat.compiler.ir import Value
 from preheat.dims import Assumptions, Dim
 from preheat.dtypes import Array
-from preheat.plan import Declaration, Interface
+from preheat.plan import DRAW, Declaration, Interface
 
 _GUESSED_BATCH = 2
 _GUESSED_LENGTH = 64
@@ -93,6 +93,8 @@ class Inputs:
 
     def pin(self, names: Sequence[str]) -> NoReturn:
         """Start again with these inputs as constants."""
+        if DRAW in names:
+            raise errors.NotImplemented("a size or setting that is drawn at random")
         for name in names:
             if self._feeds is None:
                 raise NeedsExample(f"it needs the value of the input {name!r}")

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from preheat import errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_choice,
 )
-from preheat.compiler.frontend.onnx.registry import Int, lowers
+from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
 
@@ -106,22 +104,3 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     real = x if x.dtype.is_float else x.cast(DType.FLOAT64)
     shrunk = ir.where(real < -lambd, real + bias, ir.where(real > lambd, real - bias, 0))
     return shrunk.cast(x.dtype)
-
-
-@lowers("Dropout", since=7)
-def dropout_with_typed_mask(x: Value, *, ratio: float = 0.5) -> Sequence[Value]:
-    return x, ir.full(x.shape, 1, x.dtype)
-
-
-@lowers("Dropout", since=10)
-def dropout(
-    context: Context,
-    x: Value,
-    ratio: Value | float | None = None,
-    training_mode: Int = 0,
-    *,
-    seed: int = 0,
-) -> Sequence[Value]:
-    if training_mode and not (isinstance(ratio, Value) and context.number(ratio) == 0):
-        raise errors.NotImplemented("Dropout in training mode")
-    return x, ir.full(x.shape, True, DType.BOOL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from preheat import errors
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import (
@@ -81,7 +81,7 @@ def layer_norm(
     stash_type: int = 1,
 ) -> Sequence[Value]:
     axes = trailing_axes(x, axis)
-    normal, *statistics = _standardize(_stash(x, stash_type), axes, epsilon)
+    normal, *statistics = standardize(_stash(x, stash_type), axes, epsilon)
     y = normal * context.broadcast_to(scale.cast(normal.dtype), x.shape)
     if bias is not None:
         y += context.broadcast_to(bias.cast(normal.dtype), x.shape)
@@ -99,7 +99,7 @@ def rms_norm(
     stash_type: int = 1,
 ) -> Value:
     axes, wide = trailing_axes(x, axis), _stash(x, stash_type)
-    normal = wide * ir.unreduce(_inverse_rms(wide, axes, epsilon), x, axes)
+    normal = wide * ir.unreduce(inverse_rms(wide, axes, epsilon), x, axes)
     return (normal * context.broadcast_to(scale.cast(wide.dtype), x.shape)).cast(scale.dtype)
 
 
@@ -108,7 +108,7 @@ def instance_norm(
     context: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     check_rank(x, 3)
-    normal = _standardize(x.widened(), range(2, x.rank), epsilon)[0]
+    normal = standardize(x.widened(), range(2, x.rank), epsilon)[0]
     return _scale_channels(context, normal, scale, bias).cast(x.dtype)
 
 
@@ -133,7 +133,7 @@ def group_norm(
     stash_type: int = 1,
 ) -> Value:
     grouped = _group_channels(context, _stash(x, stash_type), num_groups)
-    normal = _standardize(grouped, range(2, grouped.rank), epsilon)[0]
+    normal = standardize(grouped, range(2, grouped.rank), epsilon)[0]
     return _scale_channels(context, ir.reshape(normal, x.shape), scale, bias).cast(x.dtype)
 
 
@@ -150,18 +150,33 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
-    if training_mode or not spatial:
-        raise errors.NotImplemented("training_mode=1" if training_mode else "spatial=0")
-    wide = (x if x.rank != 1 else ir.insert_axes(x, [1])).widened()
-    check_rank(wide, 2)
-    scale, bias, centre, variance = (
-        context.conform(vector.cast(wide.dtype), wide.shape[1:2], "a per-channel input")
+) -> Sequence[Value]:
+    check_rank(x, 1)
+    wide = x.widened()
+    if x.rank == 1 or not spatial:
+        wide = ir.reshape(wide, [x.shape[0], dims.product(x.shape[1:])])
+    scale, bias, *stored = (
+        context.conform(
+            (vector if spatial else ir.reshape(vector, [vector.size])).cast(wide.dtype),
+            wide.shape[1:2],
+            "a per-channel input",
+        )
         for vector in (scale, bias, centre, variance)
     )
-    gain = scale * ir.apply(Op.RSQRT, variance + epsilon)
-    y = _scale_channels(context, wide, gain, bias - centre * gain)
-    return ir.reshape(y.cast(x.dtype), x.shape)
+    if not training_mode:
+        gain = scale * ir.apply(Op.RSQRT, stored[1] + epsilon)
+        y = _scale_channels(context, wide, gain, bias - stored[0] * gain)
+        return [ir.reshape(y.cast(x.dtype), x.shape)]
+    axes = [0, *range(2, wide.rank)]
+    normal, batch_centre, _ = standardize(wide, axes, epsilon)
+    centred = wide - ir.unreduce(batch_centre, wide, axes)
+    running = (
+        (old * momentum + new * (1 - momentum)).cast(centre.dtype)
+        for old, new in zip(stored, (batch_centre, mean(centred * centred, axes)), strict=True)
+    )
+    return ir.reshape(
+        _scale_channels(context, normal, scale, bias).cast(x.dtype), x.shape
+    ), *running
 
 
 @lowers("MeanVarianceNormalization")
@@ -196,15 +211,15 @@ def local_response_norm(
     return (wide * damping).cast(x.dtype)
 
 
-def _standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+def standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
     """With the mean and inverse deviation. One pass would cancel badly under a large mean."""
     centre = mean(x, axes)
     centred = x - ir.unreduce(centre, x, axes)
-    inverse_deviation = _inverse_rms(centred, axes, epsilon)
+    inverse_deviation = inverse_rms(centred, axes, epsilon)
     return centred * ir.unreduce(inverse_deviation, x, axes), centre, inverse_deviation
 
 
-def _inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+def inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     return ir.apply(Op.RSQRT, mean(x * x, axes) + epsilon)
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators import reductions, sliding
 from preheat.compiler.frontend.onnx.operators.checks import (
+    check,
     check_rank,
 )
 from preheat.compiler.frontend.onnx.operators.sliding import Slide
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
-from preheat.dims import Dim
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType, Scalar
+
+_NOWHERE = DType.INT64.highest
 
 
 @lowers("MaxPool")
@@ -29,11 +33,69 @@ def max_pool(
     pads: Sequence[int] | None = None,
     storage_order: int = 0,
     strides: Sequence[int] | None = None,
-) -> Value:
-    """`storage_order` concerns only the second output, which is refused."""
+) -> Sequence[Value]:
     declared = sliding.declared_slides(x, kernel_shape, strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
-    return _pool(context, Op.MAX, x, slides, ceil_mode)
+    windows = _windows(context, x, slides, ceil_mode, x.dtype.lowest)
+    peaks = y = ir.reduce(Op.MAX, windows, range(x.rank, windows.rank), over_window=True)
+    if x.dtype.is_float and any(map(_may_miss, slides)):
+        # A window that is all padding gives the least finite number, as in ONNX Runtime.
+        size = y.shape[2:]
+        cells = dims.product(
+            dims.maximum(_cells_counted(slide, place, include_pad=False), 0)
+            for slide, place in zip(slides, ir.axes(size), strict=True)
+        )
+        y = ir.where(ir.iota(size, cells) > 0, y, -x.dtype.largest_finite)
+    if not context.wants(1):
+        return [y]
+    offsets = ir.iota(x.shape, dims.flatten(ir.axes(x.shape), x.shape))
+    candidates = _windows(context, offsets, slides, ceil_mode, _NOWHERE)
+    is_peak = windows.equals(ir.broadcast(peaks, windows.shape, range(x.rank)))
+    is_peak |= ~windows.equals(windows)
+    found = ir.where(is_peak, candidates, _NOWHERE)
+    first = ir.reduce(Op.MIN, found, range(x.rank, windows.rank), over_window=True)
+    return y, ir.where(
+        first < _NOWHERE, _by_columns(first, x.shape[2:]) if storage_order else first, -1
+    )
+
+
+def _may_miss(slide: Slide) -> bool:
+    """Whether a window can step over the whole axis, or lie within the padding."""
+    padding = dims.maximum(slide.before, slide.after)
+    return slide.dilation > 1 or dims.proves_at_least(padding, slide.reach)
+
+
+def _by_columns(offsets: Value, size: Shape) -> Value:
+    """Row-major offsets, with the axes within each image put in the opposite order."""
+    within = ir.full((), 0, DType.INT64)
+    for extent in (ir.sizes([n], []) for n in reversed(size)):
+        within = within * extent + ir.apply(Op.REM, offsets, extent)
+        offsets /= extent
+    return offsets * ir.sizes([dims.product(size)], []) + within
+
+
+@lowers("LpPool", since=2)
+def lp_pool(
+    context: Context,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    p: int = 2,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    declared = sliding.declared_slides(x, kernel_shape, strides, dilations, pads, auto_pad)
+    slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
+    return _lp_norm(x, p, lambda powers: _sums(context, powers, slides, ceil_mode))
+
+
+def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    check(p > 0, f"p is {p}")
+    sums = total(ir.apply(Op.POW, abs(x.widened()), p))
+    return (ir.apply(Op.SQRT, sums) if p == 2 else ir.apply(Op.POW, sums, 1 / p)).cast(x.dtype)
 
 
 @lowers("AveragePool")
@@ -51,7 +113,7 @@ def average_pool(
 ) -> Value:
     declared = sliding.declared_slides(x, kernel_shape, strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
-    sums = _pool(context, Op.ADD, x.cast(x.dtype.arithmetic), slides, ceil_mode)
+    sums = _sums(context, x.widened(), slides, ceil_mode)
     size = sums.shape[2:]
     cells = dims.product(
         _cells_counted(slide, place, bool(count_include_pad))
@@ -71,15 +133,21 @@ def _cells_counted(slide: Slide, place: Dim, include_pad: bool) -> Dim:
     return dims.minimum(stop, slide.window) - dims.maximum(first, 0)
 
 
-def _pool(context: Context, op: Op, x: Value, slides: Sequence[Slide], ceil_mode: int) -> Value:
+def _sums(context: Context, x: Value, slides: Sequence[Slide], ceil_mode: int) -> Value:
+    windows = _windows(context, x, slides, ceil_mode, 0)
+    return ir.reduce(Op.ADD, windows, range(x.rank, windows.rank), over_window=True)
+
+
+def _windows(
+    context: Context, x: Value, slides: Sequence[Slide], ceil_mode: int, fill: Scalar
+) -> Value:
     slides = [_with_overhang(context, axis, s, ceil_mode) for axis, s in enumerate(slides, 2)]
-    windows = ir.windows(
-        sliding.pad_for(x, slides, ir.identity_of(op, x.dtype)),
+    return ir.windows(
+        sliding.pad_for(x, slides, fill),
         [slide.window for slide in slides],
         [slide.stride for slide in slides],
         [slide.dilation for slide in slides],
     )
-    return ir.reduce(op, windows, range(x.rank, windows.rank), over_window=True)
 
 
 def _with_overhang(context: Context, axis: int, slide: Slide, ceil_mode: int) -> Slide:
@@ -108,3 +176,10 @@ def global_max_pool(x: Value) -> Value:
     check_rank(x, 2)
     axes = range(2, x.rank)
     return ir.insert_axes(reductions.largest(x, axes), axes)
+
+
+@lowers("GlobalLpPool", since=2)
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    check_rank(x, 2)
+    axes = range(2, x.rank)
+    return ir.insert_axes(_lp_norm(x, p, lambda powers: reductions.total(powers, axes)), axes)

@@ -29,6 +29,10 @@ def matmul(context: Context, a: Value, b: Value) -> Value:
     )
 
 
+def biased(context: Context, x: Value, bias: Value | None) -> Value:
+    return x if bias is None else x + context.broadcast_to(bias, x.shape)
+
+
 @lowers("Gemm")
 def gemm(
     context: Context,

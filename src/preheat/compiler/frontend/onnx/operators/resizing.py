@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -18,22 +17,20 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     check_length,
     normalize_axes,
 )
+from preheat.compiler.frontend.onnx.operators.filtering import (
+    Filter,
+    Stretch,
+    as_real,
+    crop_and_resize,
+    rounded_to,
+)
+from preheat.compiler.frontend.onnx.operators.interpolation import length_as
 from preheat.compiler.frontend.onnx.registry import Dims, Floats, lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim, Shape
+from preheat.dtypes import DType
 
 _LARGEST_DENOMINATOR = 1024
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """One axis going from length `old` to `new`, at a scale of `up / down`."""
-
-    axis: int
-    old: Dim
-    new: Dim
-    up: Dim
-    down: Dim
 
 
 @lowers("Upsample", since=7)
@@ -65,19 +62,25 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    """The parameters that go unused matter only to the modes that are refused."""
-    if antialias:
-        raise errors.NotImplemented("antialias=1")
-    if mode == "cubic" or coordinate_transformation_mode == "tf_crop_and_resize":
-        raise errors.NotImplemented(f"mode {mode} with {coordinate_transformation_mode}")
-    check_choice("mode", mode, "nearest", "linear")
+    check_choice("mode", mode, "nearest", "linear", "cubic")
     check(bool(scales) != bool(sizes), "it needs either scales or sizes")
     axes = normalize_axes(axes, x.rank)
     if scales:
         stretches = _by_scales(context, x, axes, scales)
     else:
         stretches = _by_sizes(context, x, axes, sizes or (), keep_aspect_ratio_policy)
-    return _resample(context, x, stretches, mode, coordinate_transformation_mode, nearest_mode)
+    rule = coordinate_transformation_mode
+    kernel = Filter(mode, nearest_mode, cubic_coeff_a, bool(antialias), bool(exclude_outside))
+    if rule == "tf_crop_and_resize":
+        return crop_and_resize(context, x, stretches, roi, kernel, extrapolation_value)
+    if mode == "nearest" or (mode == "linear" and not antialias):
+        return _resample(context, x, stretches, mode, rule, nearest_mode)
+    y = as_real(x)
+    for stretch in (stretch for stretch in stretches if stretch.up != stretch.down):
+        top, bottom = _source_position(context, stretch, ir.axes([stretch.new])[0], rule)
+        cell, rest = (ir.iota([stretch.new], f(top, bottom)) for f in (dims.floordiv, dims.mod))
+        y = kernel.apply(context, y, stretch, cell, rest.cast(y.dtype) / length_as(bottom, y.dtype))
+    return rounded_to(y, x.dtype)
 
 
 def _by_scales(
@@ -134,7 +137,9 @@ def _resample(
     context: Context, x: Value, stretches: Sequence[Stretch], mode: str, rule: str, rounding: str
 ) -> Value:
     if mode == "linear" and not x.dtype.is_float:
-        raise errors.NotImplemented("linear interpolation of integers")
+        # ONNX Runtime truncates. The nudge keeps a whole number from falling to the one below.
+        real = _resample(context, x.cast(DType.FLOAT64), stretches, mode, rule, rounding)
+        return (real * (1 + 2.0**-44)).cast(x.dtype)
     for stretch in stretches:
         if stretch.up == stretch.down:
             continue

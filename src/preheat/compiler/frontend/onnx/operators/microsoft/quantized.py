@@ -1,0 +1,254 @@
+"""Operators on quantised tensors. Most dequantise, apply the float operator, and quantise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators import (
+    activations,
+    convolution,
+    integer_products,
+    logic,
+    normalization,
+    pooling,
+    products,
+    slicing,
+)
+from preheat.compiler.frontend.onnx.operators.checks import (
+    check,
+    check_rank,
+)
+from preheat.compiler.frontend.onnx.operators.quantization import (
+    dequantize_linear,
+    dynamic_quantize_linear,
+    quantize_linear,
+)
+from preheat.compiler.frontend.onnx.registry import lowers
+from preheat.compiler.ir import Op, Value
+from preheat.dtypes import DType
+
+_WINDOW = ("auto_pad", "ceil_mode", "kernel_shape", "pads", "strides")
+
+
+@lowers("com.microsoft.DynamicQuantizeMatMul", types="T B T B T")
+def dynamic_quantize_matmul(
+    context: Context,
+    a: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    codes, scale, zero = dynamic_quantize_linear(a.cast(DType.FLOAT32))
+    y = integer_products.matmul_to_float(context, codes, b, scale, b_scale, zero, b_zero)
+    return products.biased(context, y.cast(a.dtype), bias)
+
+
+@lowers("com.microsoft.QGemm", types="A T A B T B I T C")
+def quantized_gemm(
+    context: Context,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,  # noqa: N803 - attributes keep their ONNX names
+    transB: int = 0,  # noqa: N803
+) -> Value:
+    check(a.rank == b.rank == 2, "its operands must be matrices")
+    a, b = (ir.transpose(x, [1, 0]) if turned else x for x, turned in ((a, transA), (b, transB)))
+    sums = integer_products.matmul_integer(context, a, b, a_zero, b_zero)
+    sums = products.biased(context, sums, c and c.cast(sums.dtype))
+    scale = integer_products.joint_scale(context, a_scale, b_scale) * alpha
+    if y_scale is None or y_zero is None:
+        check(y_scale is y_zero, "it has only one of y_scale and y_zero_point")
+        return integer_products.scaled(context, sums, scale)
+    return integer_products.requantize(context, sums, scale, y_scale, y_zero)
+
+
+@lowers("com.microsoft.QLinearConv", attributes=convolution.ATTRIBUTES, types="A T A B T B T C I")
+def quantized_conv(
+    context: Context,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weights: Value,
+    weights_scale: Value,
+    weights_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    *,
+    channels_last: int = 0,
+    **attributes: Any,
+) -> Value:
+    rest = x_scale, x_zero, weights, weights_scale, weights_zero, y_scale, y_zero
+    bias = bias and bias.cast(DType.INT32)
+    return _on_image(
+        x,
+        channels_last,
+        lambda x: integer_products.qlinear_conv(context, x, *rest, bias, **attributes),
+    )
+
+
+@lowers("com.microsoft.NhwcMaxPool", attributes=[*_WINDOW, "dilations"], types="x")
+def channels_last_max_pool(context: Context, x: Value, **attributes: Any) -> Value:
+    check("kernel_shape" in attributes, "its attribute 'kernel_shape' is missing")
+    return _on_image(x, True, lambda x: pooling.max_pool(context, x, **attributes)[0])
+
+
+def _binary(op: Op) -> Callable[..., Value]:
+    def lowering(
+        context: Context,
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        y_scale: Value,
+        y_zero: Value | None = None,
+    ) -> Value:
+        reals = _real(context, a, a_scale, a_zero), _real(context, b, b_scale, b_zero)
+        return _codes(context, ir.apply(op, *context.broadcast(*reals)), y_scale, y_zero, a.dtype)
+
+    return lowering
+
+
+lowers("com.microsoft.QLinearAdd", types="A T A A T A T A")(_binary(Op.ADD))
+lowers("com.microsoft.QLinearMul", types="A T A A T A T A")(_binary(Op.MUL))
+
+
+@lowers("com.microsoft.QLinearSigmoid", types="A T A T A")
+def quantized_sigmoid(
+    context: Context,
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+) -> Value:
+    y = activations.sigmoid(_real(context, x, scale, zero))
+    return _codes(context, y, y_scale, y_zero, x.dtype)
+
+
+@lowers("com.microsoft.QLinearLeakyRelu", types="A T A T A")
+def quantized_leaky_relu(
+    context: Context,
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Value:
+    y = activations.leaky_relu(_real(context, x, scale, zero), alpha=alpha)
+    return _codes(context, y, y_scale, y_zero, x.dtype)
+
+
+@lowers("com.microsoft.QLinearSoftmax", types="A T A T A")
+def quantized_softmax(
+    context: Context,
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    softmax = normalization.softmax if opset >= 13 else normalization.softmax_trailing
+    return _codes(
+        context, softmax(_real(context, x, scale, zero), axis=axis), y_scale, y_zero, x.dtype
+    )
+
+
+@lowers(
+    "com.microsoft.QLinearAveragePool",
+    attributes=[*_WINDOW, "count_include_pad"],
+    types="A T A T A",
+)
+def quantized_average_pool(
+    context: Context,
+    x: Value,
+    scale: Value,
+    zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None = None,
+    *,
+    channels_last: int = 0,
+    **attributes: Any,
+) -> Value:
+    check("kernel_shape" in attributes, "its attribute 'kernel_shape' is missing")
+    real = _real(context, x, scale, zero)
+    y = _on_image(real, channels_last, lambda x: pooling.average_pool(context, x, **attributes))
+    return _codes(context, y, y_scale, y_zero, x.dtype)
+
+
+@lowers("com.microsoft.QLinearGlobalAveragePool", types="A T A T A")
+def quantized_global_average_pool(
+    context: Context,
+    x: Value,
+    scale: Value,
+    zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    *,
+    channels_last: int = 0,
+) -> Value:
+    y = _on_image(_real(context, x, scale, zero), channels_last, pooling.global_average_pool)
+    return _codes(context, y, y_scale, y_zero, x.dtype)
+
+
+@lowers("com.microsoft.QLinearWhere", types="P A T A A T A T A")
+def quantized_where(
+    context: Context,
+    condition: Value,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    reals = _real(context, a, a_scale, a_zero), _real(context, b, b_scale, b_zero)
+    return _codes(context, logic.where(context, condition, *reals), y_scale, y_zero, a.dtype)
+
+
+@lowers("com.microsoft.QLinearConcat", types="T A x")
+def quantized_concat(
+    context: Context, y_scale: Value, y_zero: Value, *parts: Value, axis: int
+) -> Value:
+    check(len(parts) % 3 == 0, "each of its inputs needs a scale and a zero point")
+    reals = (_real(context, *parts[n : n + 3]) for n in range(0, len(parts), 3))
+    return _codes(
+        context, slicing.concat(context, *reals, axis=axis), y_scale, y_zero, y_zero.dtype
+    )
+
+
+def _real(context: Context, codes: Value, scale: Value, zero: Value | None) -> Value:
+    return dequantize_linear(
+        context, codes, context.scalar(scale), zero, output_dtype=DType.FLOAT32.value
+    )
+
+
+def _codes(context: Context, real: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+    return quantize_linear(context, real, context.scalar(scale), zero, output_dtype=dtype.value)
+
+
+def _on_image(x: Value, channels_last: int, compute: Callable[[Value], Value]) -> Value:
+    check_rank(x, 3)
+    return ir.move_axis(compute(ir.move_axis(x, -1, 1)), 1, -1) if channels_last else compute(x)
