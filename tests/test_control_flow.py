@@ -315,10 +315,10 @@ def test_a_function_may_hold_control_flow(provider):
 
 def test_unsupported_operators_in_subgraphs_are_listed_with_the_rest():
     model = model_of(
-        """d = Det(w)  y = If(yes) <then_branch = a () => (float[] t) { t = Identity(x) },
+        """d = a.Odd(w)  y = If(yes) <then_branch = a () => (float[] t) { t = Identity(x) },
                                     else_branch = b () => (float[] t) { t = other.Mystery(x) }>"""
     )
-    with pytest.raises(errors.NotImplemented, match=r"(?s)Det.*Mystery"):
+    with pytest.raises(errors.NotImplemented, match=r"(?s)Odd.*Mystery"):
         open_session(model, CPU)
 
 

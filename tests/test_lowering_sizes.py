@@ -229,8 +229,8 @@ def test_a_size_that_passes_through_floats_is_specialised():
         ('y = Gelu<approximate="fast">(x)', errors.InvalidGraph, "'fast'"),
         ("y = MaxPool<kernel_shape=[2], strides=[0]>(x)", errors.InvalidGraph, "strides"),
         ("y = Shape(x)", errors.InvalidGraph, "declared float32"),
-        ('s = Shape(x)  y = Resize<mode="cubic">(x, , , s)', errors.NotImplemented, "cubic"),
-        ("y, i = MaxPool<kernel_shape=[2]>(x)", errors.NotImplemented, "output 2"),
+        ("y, z = com.microsoft.Gelu(x)", errors.NotImplemented, "output 2"),
+        ("y = com.microsoft.BiasGelu(x, one)", errors.InvalidGraph, "'bias' cannot be int64"),
     ],
 )
 def test_a_fault_that_no_call_could_avoid_needs_no_example(nodes, error, message):

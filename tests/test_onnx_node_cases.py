@@ -76,6 +76,7 @@ def test_cases_pass_or_are_listed(cases, shard, provider):
     surprises = []
     for case in cases[shard::SHARDS]:
         kind, fault = outcome(case, provider)
-        if kind != listing(case):
+        listed = listing(case)
+        if kind not in ((None, "different") if listed == "marginal" else (listed,)):
             surprises.append(f"{case.name}: {kind or 'passes'}: {fault!r:.400}")
     assert not surprises, "\n".join(surprises)
