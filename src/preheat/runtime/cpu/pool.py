@@ -24,7 +24,7 @@ from preheat.runtime.memory import aligned_empty
 RunLeg: TypeAlias = Callable[[int, bytes, int], None]
 """Takes a sequence, its array objects and the step to start from. It releases the GIL."""
 
-_SPIN_SECONDS = 200e-6
+_SPIN_SECONDS = 500e-6
 """Long enough to bridge the small steps between two large ones, as waking takes tens of µs."""
 _CROWDED_SPIN_SECONDS = 10e-6
 """With more threads than cores, one that spins keeps out one that has work."""

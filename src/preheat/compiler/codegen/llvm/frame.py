@@ -78,6 +78,19 @@ class Frame:
         with self.fn.loop(self.first_task, self.stop_task) as task:
             yield dims.unflatten(self.index(task, dims.product(counts)), counts)
 
+    @contextmanager
+    def shares(self, *counts: Dim, parts: int) -> Iterator[tuple[tuple[Dim, ...], Val, Val]]:
+        """Like `tasks`, where each position is `parts` tasks and a call runs its own as one.
+
+        Gives the position, the first part and the part to stop at.
+        """
+        with self.fn.loop(self.first_task / parts, (self.stop_task + (parts - 1)) / parts) as unit:
+            first, stop = (
+                (task - unit * parts).at_least(0).at_most(parts)
+                for task in (self.first_task, self.stop_task)
+            )
+            yield dims.unflatten(self.index(unit, dims.product(counts)), counts), first, stop
+
     def vectors(self, extent: Dim, first: Dim = 0, count: int | None = None) -> Iterator[Dim]:
         """Cover an axis, or `count` vectors of it, by running the caller's code twice.
 

@@ -37,15 +37,11 @@ class ByPanels(Tile):
         part_rows = frame.formula(dims.ceildiv(tiles, blocks * parts) * self.rows)
         counts = product.batch, blocks, panels
 
-        with fn.loop(frame.first_task / parts, (frame.stop_task + (parts - 1)) / parts) as unit:
-            group, block, panel = dims.unflatten(frame.index(unit, dims.product(counts)), counts)
+        with frame.shares(*counts, parts=parts) as ((group, block, panel), first_part, stop_part):
             fused.bind(product.batch_loops, group)
-            first_part, stop_part = (
-                (task - unit * parts).at_least(0).at_most(parts) + frame.formula(block * parts)
-                for task in (frame.first_task, frame.stop_task)
-            )
-            first = first_part * part_rows
-            stop = (stop_part * part_rows).at_most(frame.formula(product.rows))
+            earlier = frame.formula(block * parts)
+            first = (earlier + first_part) * part_rows
+            stop = ((earlier + stop_part) * part_rows).at_most(frame.formula(product.rows))
             with fn.when(first < stop):
                 self._write_block(product, fused, first, stop, panel, group * panels + panel)
         per_tile = (product.depth + 16) * max(self.rows * self.vectors // 2, 8)

@@ -114,12 +114,12 @@ def patch_grid(product: Product) -> Shape:
 
 @dataclass(frozen=True)
 class ByWinograd(Tile):
-    """A tile's rows are patches. A task is a block of tiles, by a panel of filters."""
+    """A tile's rows are patches. A block of tiles is transformed once for all the filters."""
 
     block: int
 
     def __str__(self) -> str:
-        return f"Winograd, {super().__str__()}, {self.block} to a task"
+        return f"Winograd, {super().__str__()}, {self.block} to a block"
 
     def write(self, product: Product, fused: LlvmFused) -> Work:
         frame, fn, image = fused.frame, fused.fn, image_of(product)
@@ -131,18 +131,22 @@ class ByWinograd(Tile):
         span = frame.formula(dims.ceildiv(tiles, blocks) * self.rows)
         panels = dims.ceildiv(product.columns, self.vectors * frame.lanes)
 
-        transformed = fn.variable(fn.constant(-1))
-        with frame.tasks(blocks, panels) as (block, panel):
-            first = frame.formula(block) * span
-            stop = (first + span).at_most(frame.formula(patches))
-            task = _Task(self, product, fused, image, first, stop, panel)
-            with fn.when(~transformed.get().equals(first)):
-                task.transform_inputs()
-                transformed.set(first)
-            task.multiply()
-            task.finish()
+        # The patches that are in scratch memory, from the panel before.
+        ready_first, ready_stop = (fn.variable(fn.constant(-1)) for _ in range(2))
+        with frame.shares(blocks, panels, parts=self.block) as ((block, panel), *own_tiles):
+            start = frame.formula(block) * span
+            end = (start + span).at_most(frame.formula(patches))
+            first, stop = ((start + tile * self.rows).at_most(end) for tile in own_tiles)
+            with fn.when(first < stop):
+                task = _Task(self, product, fused, image, first, stop, panel)
+                with fn.when(~ready_first.get().equals(first) | (ready_stop.get() < stop)):
+                    task.transform_inputs()
+                    ready_first.set(first)
+                    ready_stop.set(stop)
+                task.multiply()
+                task.finish()
         per_tile = _PLANES * (image.channel.extent + 16) * self.rows * self.vectors
-        return Work(blocks * panels, dims.floordiv(tiles * panels * per_tile, 2))
+        return Work(blocks * panels * self.block, dims.floordiv(tiles * panels * per_tile, 2))
 
 
 class _Task:
