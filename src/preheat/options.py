@@ -1,8 +1,11 @@
 """The settings that a session passes down."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from preheat.dtypes import Array
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,27 @@ class MemoryOptions:
     """The most bytes of device memory for a session's weights and arenas."""
     exact_growth: bool = False
     """Whether an arena grows to just what is needed, and not to twice its size."""
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Changes to a model, which apply as it is read."""
+
+    lengths_by_name: Mapping[str, int] = field(default_factory=dict)
+    lengths_by_denotation: Mapping[str, int] = field(default_factory=dict)
+    """The denotations are in lower case."""
+    initializers: Mapping[str, Array] = field(default_factory=dict)
+    """Contiguous arrays that nothing else can change."""
+    required_initializers: frozenset[str] = frozenset()
+    """Those that the model must have. The others may be meant for another model."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """External data, by location."""
+
+    @property
+    def identity(self) -> list[str | memoryview]:
+        """The parts of a digest. The files are left out, because they count as external data."""
+        lengths = [sorted(x.items()) for x in (self.lengths_by_name, self.lengths_by_denotation)]
+        parts: list[str | memoryview] = [repr((lengths, sorted(self.required_initializers)))]
+        for name, array in sorted(self.initializers.items()):
+            parts += repr((name, array.dtype.name, array.shape)), array.ravel().view("u1").data
+        return parts

@@ -17,12 +17,14 @@ from preheat.cache.tuning import TuningTable, fingerprint
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.options import CompileOptions, Effort, MemoryOptions, TuningOptions
-from preheat.plan import Compiled, GpuTarget, Plan, Signature, Target
+from preheat.plan import DRAW, Compiled, GpuTarget, Plan, Signature, Target
+from preheat.runtime.draws import with_draws
 
 if TYPE_CHECKING:
     from preheat.compiler.codegen.assemble import Draft
     from preheat.compiler.frontend.onnx import Lowered
     from preheat.compiler.tuning.tuner import Subject
+    from preheat.runtime import cpu, cuda
     from preheat.runtime.rig import Rig
 
 
@@ -134,7 +136,7 @@ class CpuBackend(Backend):
 
         program = cpu.Program(compiled.plan, compiled.binaries, self._threads)
         self._programs = [*(alive for alive in self._programs if alive()), weakref.ref(program)]
-        return Variant(compiled.plan.signature, program.run, program.warm_up)
+        return _variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
         if "cpu:0" in devices:
@@ -168,7 +170,7 @@ class CudaBackend(Backend):
         from preheat.runtime import cuda
 
         program = cuda.Program(self._device, compiled.plan, compiled.binaries, self._allocator)
-        return Variant(compiled.plan.signature, program.run, program.warm_up)
+        return _variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
         if f"gpu:{self._ordinal}" in devices:
@@ -188,6 +190,12 @@ def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: 
     table = TuningTable.for_target(store, str(target))
     draft = pipeline.draft_for(lowered, target, options)
     return pipeline.finish(draft, Effort.STORED, table, store)
+
+
+def _variant(plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
+    draws = any(tensor.name == DRAW for tensor in plan.inputs)
+    run = with_draws(program.run) if draws else program.run
+    return Variant(plan.signature, run, program.warm_up)
 
 
 def _check_compiler(target: Target) -> None:

@@ -1,0 +1,44 @@
+"""The changes that a session's options make to a model as it is read."""
+
+from __future__ import annotations
+
+import onnx
+
+from preheat import errors
+from preheat.dtypes import Array, DType
+from preheat.options import Overrides
+
+
+def override_lengths(graph: onnx.GraphProto, overrides: Overrides) -> None:
+    """Fix the free axes that have one of the names or denotations."""
+    for value in (*graph.input, *graph.output):
+        for number, axis in enumerate(value.type.tensor_type.shape.dim):
+            lengths = {
+                axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None,
+                overrides.lengths_by_name.get(axis.dim_param),
+                overrides.lengths_by_denotation.get(axis.denotation.lower()),
+            }
+            match sorted(length for length in lengths if length is not None):
+                case [length]:
+                    axis.dim_value = length
+                case [first, second, *_]:
+                    raise errors.InvalidArgument(
+                        f"The free dimension overrides make axis {number} of {value.name!r} "
+                        f"both {first} and {second}."
+                    )
+
+
+def replacements(graph: onnx.GraphProto, overrides: Overrides) -> dict[str, Array]:
+    """The arrays that stand in for initializers, whose own data is then never read."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    if unknown := sorted(overrides.required_initializers - tensors.keys()):
+        raise errors.Fail(f"The model has no initializer named {unknown[0]!r} to replace.")
+    found = {name: array for name, array in overrides.initializers.items() if name in tensors}
+    for name, array in found.items():
+        code, shape = tensors[name].data_type, tuple(tensors[name].dims)
+        if (DType.of(array).value, array.shape) != (code, shape):
+            raise errors.InvalidArgument(
+                f"The initializer {name!r} is {onnx.helper.tensor_dtype_to_np_dtype(code)} of "
+                f"shape {shape}, but its replacement is {array.dtype} of shape {array.shape}."
+            )
+    return found
