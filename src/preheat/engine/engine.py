@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from preheat.cache import Shelf
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
-from preheat.engine.feeds import conform, with_draws
+from preheat.engine.feeds import conform
 from preheat.engine.library import Library
 from preheat.engine.opening import OpenModel
 from preheat.engine.regions import Region
-from preheat.plan import DRAW, Compiled
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Model, NeedsHost
@@ -69,10 +68,20 @@ class Engine:
         variant.last_used = next(self._clock)
         return variant.run(feeds, sizes)
 
+    def recall(self, feeds: Mapping[str, Array]) -> Binding | None:
+        """The binding that an earlier call left for feeds like these."""
+        if binding := self._bindings.get(self._key(feeds)):
+            binding.variant.last_used = next(self._clock)
+        return binding
+
+    def bind(self, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Array], Binding]:
+        """All of `run` but the running: the checked feeds, and what serves them."""
+        feeds = conform(self.interface, feeds)
+        return feeds, self.recall(feeds) or self._bind(feeds)
+
     def warm_up(self, feeds: Mapping[str, Any]) -> None:
         """Do now all that a first call with feeds like these would have to."""
-        feeds = conform(self.interface, feeds)
-        variant, sizes = self._bind(feeds)
+        feeds, (variant, sizes) = self.bind(feeds)
         if variant.warm_up:
             variant.warm_up(sizes)
         else:
@@ -83,7 +92,7 @@ class Engine:
         compiled = self._library.find(None)
         self._model.weights.end_preload()
         if compiled:
-            self._admit(self._load(compiled))
+            self._admit(self._backend.load(compiled))
             self._model.forget()
         elif not (self._backend.needs_example or self._library.waits_for_example):
             from preheat.compiler.frontend import onnx
@@ -108,7 +117,7 @@ class Engine:
             binding = self._find(feeds)
             if binding is None:
                 stored = self._library.find(feeds)
-                self._admit(self._load(stored) if stored else self._compile(feeds))
+                self._admit(self._backend.load(stored) if stored else self._compile(feeds))
                 binding = self._find(feeds)
                 assert binding is not None, "a variant serves the call that it was compiled for"
             if len(self._bindings) >= MAX_BINDINGS:
@@ -144,7 +153,7 @@ class Engine:
         if not self._regions:
             self._model.forget()
         self._backend.store.trim()
-        return self._load(compiled)
+        return self._backend.load(compiled)
 
     def _driven_from_host(self, need: NeedsHost) -> Variant:
         from preheat.compiler.frontend import onnx
@@ -155,12 +164,6 @@ class Engine:
             start = functools.partial(_segment, self._model, self._backend, self._destination)
             self._regions[key] = Region(onnx.cut(self._model.parsed(), *key), start)
         return Variant(signature, self._regions[key].run)
-
-    def _load(self, compiled: Compiled) -> Variant:
-        variant = self._backend.load(compiled)
-        if any(tensor.name == DRAW for tensor in compiled.plan.inputs):
-            variant.run = with_draws(variant.run)
-        return variant
 
     def _admit(self, variant: Variant) -> None:
         variant.last_used = next(self._clock)

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
-from preheat.plan import DRAW, Declaration, Interface
-
-Run: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, int]], list[Array]]
+from preheat.plan import Declaration, Interface
 
 
 class MissingInput(InvalidArgument, ValueError):
@@ -51,14 +46,6 @@ def check_shape(declared: Declaration, shape: tuple[int, ...]) -> None:
     for axis, (length, fixed) in enumerate(zip(shape, declared.shape, strict=True)):
         if isinstance(fixed, int) and length != fixed:
             raise InvalidArgument(f"{found}, but axis {axis} must be {fixed}: {expected}.")
-
-
-def with_draws(run: Run) -> Run:
-    """Adds the hidden input that makes random operators differ from call to call."""
-    entropy, calls = int.from_bytes(os.urandom(8)) >> 1, itertools.count()
-    return lambda feeds, sizes: run(
-        {**feeds, DRAW: np.array([entropy, next(calls)], np.int64)}, sizes
-    )
 
 
 def _as_array(declared: Declaration, value: object) -> Array:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from preheat import errors
 from preheat.cache import Shelf, Store, decode, digest, encode, own_digest
 from preheat.engine.weights import Reference, Weights
+from preheat.options import Overrides
 from preheat.plan import Interface
 from preheat.sources import Source
 
@@ -19,14 +20,18 @@ if TYPE_CHECKING:
 
 
 class OpenModel:
-    def __init__(self, origin: Path | bytes, store: Store) -> None:
+    def __init__(
+        self, origin: Path | bytes, store: Store, overrides: Overrides | None = None
+    ) -> None:
         self.store = store
-        self.source = Source(origin, store)
+        self.source = Source(origin, store, overrides)
         self.weights = Weights()
         self.is_part = False
         self._last_used_key = ""
         self._parsed: Model | None = None
-        self._outline_key = digest(own_digest(), "outline", self.source.graph.digest)
+        self._outline_key = digest(
+            own_digest(), "outline", self.source.graph.digest, *self.source.overrides.identity
+        )
         if interface := self._recall_outline():
             self.interface = interface
         else:

@@ -81,6 +81,8 @@ class Call(NamedTuple):
     buffers: tuple[Buffer, ...]
     sizes: list[int]
     cycles: int
+    step: int = 0
+    """Its place in `Plan.steps`."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Plan:
 
     def calls(self, sizes: Mapping[str, int]) -> Iterator[Call]:
         """What to run, in order, with loops unrolled. Launches with no work are left out."""
-        prepared = [_prepare(step.launch_for(sizes), sizes) for step in self.steps]
+        prepared = [_prepare(n, step.launch_for(sizes), sizes) for n, step in enumerate(self.steps)]
         return _unroll(prepared, range(len(prepared)), self.repeats, dict(sizes))
 
     def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
@@ -172,14 +174,14 @@ class _Prepared(NamedTuple):
     def complete(self, sizes: Mapping[str, int]) -> Call:
         if not self.pending:
             return self.call
-        kernel, blocks, buffers, values, cycles = self.call
+        kernel, blocks, buffers, values, cycles, step = self.call
         values = values.copy()
         for position, size in self.pending.items():
             values[position] = dims.evaluate(size, sizes)
-        return Call(kernel, blocks, buffers, values, cycles)
+        return Call(kernel, blocks, buffers, values, cycles, step)
 
 
-def _prepare(launch: Launch, sizes: Mapping[str, int]) -> _Prepared:
+def _prepare(step: int, launch: Launch, sizes: Mapping[str, int]) -> _Prepared:
     pending = {
         position: size
         for position, size in enumerate(launch.sizes)
@@ -187,7 +189,7 @@ def _prepare(launch: Launch, sizes: Mapping[str, int]) -> _Prepared:
     }
     values = [0 if n in pending else dims.evaluate(x, sizes) for n, x in enumerate(launch.sizes)]
     blocks, cycles = dims.evaluate(launch.blocks, sizes), dims.evaluate(launch.cycles, sizes)
-    return _Prepared(Call(launch.kernel, blocks, launch.buffers, values, cycles), pending)
+    return _Prepared(Call(launch.kernel, blocks, launch.buffers, values, cycles, step), pending)
 
 
 def _unroll(

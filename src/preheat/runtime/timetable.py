@@ -38,9 +38,9 @@ class Timetable:
             return self._plan.calls(sizes)
         values = [dims.evaluate(formula, sizes) for formula in self._formulas]
         calls = []
-        for work, limits, launches in self._steps:
+        for step, (work, limits, launches) in enumerate(self._steps):
             kernel, blocks, buffers, own, cycles = launches[bisect_left(limits, values[work])]
             if values[blocks]:
                 arguments = [values[at] for at in own]
-                calls.append(Call(kernel, values[blocks], buffers, arguments, values[cycles]))
+                calls.append(Call(kernel, values[blocks], buffers, arguments, values[cycles], step))
         return calls

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from preheat.cache import OpenFile, Span, Store
 from preheat.errors import NoSuchFile
+from preheat.options import Overrides
 from preheat.sources.contents import Contents, InMemory, OnDisk
 from preheat.sources.locations import resolve
 from preheat.sources.stamps import file_digest
@@ -24,7 +25,10 @@ _ZIP = b"PK\x03\x04"
 class Source:
     """Each file is read as it was when first asked for. With no store, all are held in memory."""
 
-    def __init__(self, origin: Path | bytes, store: Store | None = None) -> None:
+    def __init__(
+        self, origin: Path | bytes, store: Store | None = None, overrides: Overrides | None = None
+    ) -> None:
+        self.overrides = overrides or Overrides()
         given = origin if isinstance(origin, Path) else None
         self._path, self._store = given and given.absolute(), store
         self.subject = f"The file {given}" if given else "The data"
@@ -67,6 +71,8 @@ class Source:
             contents.forget()
 
     def _external(self, location: str) -> Contents:
+        if location in self.overrides.files:
+            return InMemory(self.overrides.files[location])
         if self.bundle:
             if location not in self.bundle.externals:
                 raise NoSuchFile(f"its data is in {location!r}, which the bundle does not hold")

@@ -16,6 +16,7 @@ from preheat.compiler.frontend.onnx import functions
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.ordering import sort_nodes
+from preheat.compiler.frontend.onnx.overriding import override_lengths, replacements
 from preheat.compiler.frontend.onnx.parsing import TensorData, parse
 from preheat.compiler.frontend.onnx.schemas import definition, find_schema
 from preheat.compiler.frontend.onnx.subgraphs import check_subgraphs
@@ -50,11 +51,12 @@ class _Reader:
         """The new names of those values in scope whose own were taken by another graph."""
 
     def model(self) -> Model:
-        graph = self._proto.graph
+        graph, overrides = self._proto.graph, self._data.source.overrides
+        override_lengths(graph, overrides)
         inputs = self._declarations("input", graph.input)
         outputs = self._declarations("output", graph.output)
         self._read_nodes(graph.node, _opsets(self._proto.opset_import), depth=0)
-        initializers = self._initializers(graph)
+        initializers = self._initializers(graph, replacements(graph, overrides))
         if self._unsupported:
             raise errors.NotImplemented(_list_unsupported(self._unsupported))
 
@@ -70,9 +72,9 @@ class _Reader:
         names = tuple(x.name for x in outputs)
         return Model(interface, initializers, sort_nodes(self._nodes, given, names), names)
 
-    def _initializers(self, graph: onnx.GraphProto) -> dict[str, Array]:
-        initializers = {}
-        for tensor in graph.initializer:
+    def _initializers(self, graph: onnx.GraphProto, given: Mapping[str, Array]) -> dict[str, Array]:
+        initializers = dict(given)
+        for tensor in (x for x in graph.initializer if x.name not in given):
             with self._reading(f"initializer {tensor.name!r}"):
                 initializers[self._name(tensor.name)] = read_tensor(tensor, self._data)
         for sparse in graph.sparse_initializer:
@@ -88,7 +90,7 @@ class _Reader:
         self._taken |= own
         try:
             self._read_nodes(graph.node, opsets, depth)
-            initializers = self._initializers(graph)
+            initializers = self._initializers(graph, {})
             inputs = tuple(
                 x for x in self._names(x.name for x in graph.input) if x not in initializers
             )
