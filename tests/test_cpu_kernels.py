@@ -48,7 +48,7 @@ SPECIAL_LAYERS = {
 ALL_LAYERS = LAYERS | BLOCKED_LAYERS | SPECIAL_LAYERS
 
 
-@pytest.fixture(params=CPU_TARGETS)
+@pytest.fixture(params=[name for name, target in CPU_TARGETS.items() if not target.has_byte_dot])
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("PREHEAT_TARGET", request.param)
     try:

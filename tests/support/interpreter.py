@@ -82,6 +82,9 @@ def _fused(combine):
 
 
 def _dot(a, b, total, precision, *_):
+    if a.dtype.scalar.is_int():
+        sums = a.data.astype(np.float64) @ b.data.astype(np.float64)
+        return Handle(sums.astype(np.int32) + total.data, total.dtype.scalar)
     left, right = (np.ascontiguousarray(_numbers(x), np.float32) for x in (a, b))
     if a.dtype.scalar == tl.float32 and "TF32" in str(precision):
         left, right = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (left, right))

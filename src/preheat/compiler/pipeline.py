@@ -13,32 +13,39 @@ from preheat.cache.tuning import TuningTable
 from preheat.compiler.codegen import llvm, triton
 from preheat.compiler.codegen.assemble import Draft, assemble
 from preheat.compiler.frontend.lowered import Lowered
+from preheat.compiler.ir import Graph
 from preheat.compiler.passes.attention import recognise_attention
 from preheat.compiler.passes.decompose import decompose_products
 from preheat.compiler.passes.merge_products import merge_products
+from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.widen import widen_products
 from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.tuning.selection import select
+from preheat.dtypes import DType
 from preheat.errors import Fail
 from preheat.options import CompileOptions, Effort
 from preheat.plan import Binary, Compiled, CpuTarget, GpuTarget, Kernel, Plan, Target
 from preheat.runtime.cpu import compile_object
 
 
-def optimize(lowered: Lowered) -> Lowered:
-    """The passes that every device gains from. The front end has already simplified."""
-    return replace(lowered, graph=merge_products(recognise_attention(lowered.graph)))
+def optimize(graph: Graph, activations: DType) -> Graph:
+    """The passes that every device gains from. The front end has already simplified.
+
+    `activations` is the 8-bit type that the device's integer products take on the left.
+    """
+    return merge_products(recognise_attention(lower_quantization(graph, activations)))
 
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
-    graph = decompose_products(optimize(lowered).graph, vector_bytes=16)
+    graph = decompose_products(optimize(lowered.graph, DType.INT8), vector_bytes=16)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=options.use_tf32)
     templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
 
 
 def draft_for_cpu(lowered: Lowered, target: CpuTarget) -> Draft:
-    graph = decompose_products(widen_products(optimize(lowered).graph), vector_bytes=4)
+    graph = optimize(lowered.graph, llvm.activation_type(target))
+    graph = decompose_products(widen_products(graph), vector_bytes=4)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
     templates = [llvm.template_for(scheduled, group, target) for group in scheduled.groups]
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)

@@ -55,18 +55,27 @@ class CpuTarget:
     lanes: int
     """How many float32 numbers a vector holds."""
     registers: int
+    has_byte_dot: bool = False
+    """Whether one instruction adds four products of bytes to each 32-bit lane."""
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 CPU_TARGETS = {
     target.name: target
     for target in (
+        CpuTarget("avx512-vnni", _X86, "x86-64-v4", "-prefer-256-bit,+avx512vnni", 16, 32, True),
         CpuTarget("avx512", _X86, "x86-64-v4", "-prefer-256-bit", lanes=16, registers=32),
+        CpuTarget("avx2-vnni", _X86, "x86-64-v3", "+avxvnni", 8, 16, True),
         CpuTarget("avx2", _X86, "x86-64-v3", "", lanes=8, registers=16),
         CpuTarget("sse", _X86, "x86-64", "", lanes=4, registers=16),
+        CpuTarget("neon-dot", _ARM, "generic", "+neon,+dotprod", 4, 32, True),
         CpuTarget("neon", _ARM, "generic", "+neon", lanes=4, registers=32),
     )
 }

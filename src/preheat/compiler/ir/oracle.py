@@ -20,7 +20,7 @@ from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
-from preheat.reference import elementwise, indexing, products
+from preheat.reference import elementwise, indexing, products, quantization
 from preheat.reference.elementwise import Op
 
 
@@ -133,6 +133,10 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
             return elementwise.scan(op, operands[0], axis)
         case prim.TopK():
             return np.argsort(operands[0], kind="stable")[..., : shape[-1]].astype(np.int64)
+        case prim.Quantize():
+            return quantization.quantize(operands[0], operands[1], operands[2], value.dtype)
+        case prim.Dequantize():
+            return quantization.dequantize(*operands)
         case prim.Matmul():
             return products.matmul(*operands)
         case prim.Conv(strides, dilations, groups):

@@ -129,6 +129,19 @@ class Conv:
 
 
 @dataclass(frozen=True)
+class Quantize:
+    """`round(x / scale) + zero`, saturated to 8 bits. NaN gives the least code.
+
+    The operands have the result's shape, and `zero` is int32.
+    """
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    """`(codes - zero) * scale`, subtracted in int32 and multiplied in the type of `scale`."""
+
+
+@dataclass(frozen=True)
 class ScoreStep:
     """One elementwise operation on attention scores."""
 
@@ -195,6 +208,8 @@ Primitive: TypeAlias = (
     | Solitary
     | Matmul
     | Conv
+    | Quantize
+    | Dequantize
     | Attention
     | Loop
     | Carried

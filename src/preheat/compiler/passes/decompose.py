@@ -1,6 +1,6 @@
 """Leaves one kind of product: convolutions become matrix products over a view.
 
-What that template would waste or cannot do (depthwise filters, integers, float64) becomes a
+What that template would waste or cannot do (depthwise filters, wide integers, float64) becomes a
 product and a sum, which the general kernels fuse.
 """
 
@@ -14,7 +14,7 @@ from preheat.dtypes import DType
 
 _THINNEST_GROUP = 4
 """With fewer channels in each group, a tile of the product would be mostly padding."""
-_THINNEST_PADDED_IMAGE = 16
+THINNEST_PADDED_IMAGE = 16
 """With fewer channels, testing each tap for padding would cost more than multiplying it."""
 
 
@@ -22,7 +22,8 @@ def decompose_products(graph: Graph, vector_bytes: int) -> Graph:
     """`vector_bytes` is how much of a patch the template loads at once."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
-        has_template = value.dtype.arithmetic is DType.FLOAT32
+        of_bytes = all(x.dtype in ir.BYTES for x in value.inputs)
+        has_template = value.dtype.arithmetic is DType.FLOAT32 or of_bytes
         if isinstance(value.op, ir.Conv):
             thin = value.op.groups > 1 and dims.proves_at_least(
                 _THINNEST_GROUP - 1, value.inputs[1].shape[1]
@@ -60,8 +61,9 @@ def _channels_last_operands(
     channels, lanes, missing = x.shape[1], max(1, vector_bytes // x.dtype.itemsize), 0
     if groups == 1 and isinstance(channels, int) and dims.product(weights.shape[2:]) != 1:
         missing = -channels % (min(lanes, 4) if channels <= 4 else lanes)
-    is_ragged = _is_padded(x) and dims.proves_at_least(_THINNEST_PADDED_IMAGE - 1, channels)
-    if not (missing or is_ragged or isinstance(source.op, ir.Input)):
+    is_ragged = _is_padded(x) and dims.proves_at_least(THINNEST_PADDED_IMAGE - 1, channels)
+    has_fill = isinstance(x.op, ir.Reindex) and x.op.fill != 0
+    if not (missing or is_ragged or has_fill or isinstance(source.op, ir.Input)):
         return x, weights
     widths = [(0, missing), *[(0, 0)] * (x.rank - 2)]
     return ir.apply(Op.COPY, ir.pad(x, widths)), ir.pad(weights, widths)

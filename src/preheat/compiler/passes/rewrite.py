@@ -12,8 +12,10 @@ Rule: TypeAlias = Callable[[Value, Any], Value | None]
 
 
 class RuleSet:
-    def __init__(self) -> None:
-        self._rules: dict[type, list[Rule]] = {}
+    def __init__(self, base: RuleSet | None = None) -> None:
+        """The rules of `base` are tried first."""
+        inherited = base._rules.items() if base else ()
+        self._rules: dict[type, list[Rule]] = {kind: [*rules] for kind, rules in inherited}
 
     def on(self, *primitives: type) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:

@@ -72,9 +72,16 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
 
 
 def _is_free(value: Value) -> bool:
-    """Views cost only addressing, and widening is cheaper to repeat than to store."""
+    """Views cost only addressing. Widening, or scaling a constant, is cheaper than a store."""
     widens = value.applies(Op.CAST) and value.dtype.itemsize > value.inputs[0].dtype.itemsize
-    return widens or isinstance(value.op, ir.Reindex)
+    return widens or isinstance(value.op, ir.Reindex) or _scales_a_constant(value)
+
+
+def _scales_a_constant(value: Value) -> bool:
+    if not value.applies(Op.MUL):
+        return False
+    one, many = sorted(map(tile_source, value.inputs), key=lambda x: x.size != 1)
+    return one.size == 1 and many.size != 1 and isinstance(many.op, ir.Constant)
 
 
 def _reads_of_each_element(user: Value, operand: Value) -> float:

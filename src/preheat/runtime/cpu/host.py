@@ -38,7 +38,7 @@ def runnable_targets() -> dict[str, CpuTarget]:
         name: replace(target, triple=triple)
         for name, target in CPU_TARGETS.items()
         if architecture(target.triple) == architecture(triple)
-        and features.issuperset(_NEEDED_FEATURES.get(target.cpu, ()))
+        and features.issuperset(_needed_features(target))
     }
     if not targets:
         raise EPFail(f"preheat compiles for x86-64 and AArch64, and this machine is {triple}.")
@@ -52,6 +52,11 @@ def host_name() -> str:
 
 def architecture(triple: str) -> str:
     return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+def _needed_features(target: CpuTarget) -> set[str]:
+    added = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
+    return _NEEDED_FEATURES.get(target.cpu, set()) | added - {"neon"}  # Every AArch64 has it.
 
 
 def _host_features() -> set[str]:

@@ -8,11 +8,14 @@ from functools import cached_property
 from typing import TypeAlias
 
 from preheat import dims
+from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import dots, winograd
+from preheat.compiler.codegen.llvm.byte_dots import ByteDot, byte_dot
+from preheat.compiler.codegen.llvm.byte_panels import BytePacking
 from preheat.compiler.codegen.llvm.dots import ByDots
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.microkernel import most_rows, most_vectors
-from preheat.compiler.codegen.llvm.panels import ByPanels
+from preheat.compiler.codegen.llvm.panels import ByPanels, Packing
 from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
 from preheat.compiler.codegen.llvm.winograd import ByWinograd
@@ -32,14 +35,25 @@ _FEWEST_WINOGRAD_PATCHES = 9
 class Matmul(LlvmTemplate[Algorithm]):
     @property
     def kind(self) -> str:
-        from_conv = any(origin.op_type.startswith("Conv") for origin in self.group.anchor.origins)
+        from_conv = any("Conv" in origin.op_type for origin in self.group.anchor.origins)
         return "convolution" if from_conv else "matmul"
 
     @property
     def problem(self) -> str:
         p = self._product
         copies = "" if p.batch == 1 else f"{p.batch} of "
-        return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns})"
+        how = f", as {self._dot.name}" if self._dot else ""
+        return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns}){how}"
+
+    @cached_property
+    def _dot(self) -> ByteDot | None:
+        """How 8-bit codes are multiplied, if that is what the operands are."""
+        weights = self._product.right
+        if weights.dtype.is_float:
+            return None
+        return byte_dot(
+            self.target, weights.op.data if isinstance(weights.op, ir.Constant) else None
+        )
 
     @cached_property
     def _product(self) -> Product:
@@ -47,7 +61,7 @@ class Matmul(LlvmTemplate[Algorithm]):
 
     def size_classes(self) -> SizeClasses[Algorithm]:
         product, vectors = self._product, self._vectors
-        if dots.pays(product, self.target.lanes):
+        if not self._dot and dots.pays(product, self.target.lanes):
             return SizeClasses((self._by_dots(),))
         if self._suits_winograd and self._winograd_pays:
             return SizeClasses((self._by_winograd(vectors, block=4),))
@@ -63,7 +77,7 @@ class Matmul(LlvmTemplate[Algorithm]):
     def candidates(self) -> Sequence[Algorithm]:
         found = [*super().candidates()]
         needed = typical(dims.ceildiv(self._product.columns, self.target.lanes))
-        most = min(needed, most_vectors(self.target))
+        most = min(needed, self._most_vectors)
         for vectors in dict.fromkeys([self._vectors, *range(most, max(most - 3, 0), -1)]):
             height = self._height(self._product.rows, vectors)
             found += [ByPanels(height, vectors, part) for part in (2, 9, 24)]
@@ -72,18 +86,29 @@ class Matmul(LlvmTemplate[Algorithm]):
         return list(dict.fromkeys(found))
 
     def write(self, choice: Algorithm, fused: LlvmFused) -> Work:
-        return choice.write(self._product, fused)
+        if not isinstance(choice, ByPanels):
+            return choice.write(self._product, fused)
+        packing = BytePacking(self._product, self._dot) if self._dot else Packing(self._product)
+        return choice.write(packing, fused)
 
     @cached_property
     def _vectors(self) -> int:
         """A narrower tile is a little slower, which pays only if it saves more in padding."""
         needed = typical(dims.ceildiv(self._product.columns, self.target.lanes))
-        widths = range(most_vectors(self.target), 0, -1)
+        widths = range(self._most_vectors, 0, -1)
         return min(widths, key=lambda v: math.ceil(needed / v) * (v + 0.25))
+
+    @property
+    def _spare_registers(self) -> int:
+        return self._dot.spare_registers if self._dot else 0
+
+    @property
+    def _most_vectors(self) -> int:
+        return self.target.registers // 8 if self._spare_registers else most_vectors(self.target)
 
     def _height(self, rows: Dim, vectors: int) -> int:
         """The tallest tile, unless a slightly shorter one wastes fewer rows."""
-        fewest, tallest = _fewest(rows), most_rows(vectors, self.target)
+        fewest, tallest = _fewest(rows), most_rows(vectors, self.target, self._spare_registers)
         heights = range(tallest, tallest * 3 // 4, -1) if fewest > 1 else [tallest]
         return min(heights, key=lambda h: math.ceil(fewest / h) * (h + 0.1))
 
@@ -98,7 +123,7 @@ class Matmul(LlvmTemplate[Algorithm]):
 
     @cached_property
     def _suits_winograd(self) -> bool:
-        image = winograd.image_of(self._product)
+        image = None if self._dot else winograd.image_of(self._product)
         return image is not None and typical(image.channel.extent) in _WINOGRAD_CHANNELS
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.frame import Frame
@@ -15,13 +15,13 @@ FLOATS_IN_A_LINE = 16
 _PREFETCH_FLOATS = 512
 
 
-def most_rows(vectors: int, target: CpuTarget) -> int:
+def most_rows(vectors: int, target: CpuTarget, spare: int = 0) -> int:
     """Sums share the registers with one row of the right operand and one element of the left."""
-    return min((target.registers - vectors - 1) // vectors, 8)
+    return min((target.registers - vectors - 1 - spare) // vectors, 8)
 
 
 def most_vectors(target: CpuTarget) -> int:
-    return 3 if target.name == "avx2" else target.registers // 8
+    return 3 if target.lanes == 8 else target.registers // 8
 
 
 class Lookahead:
@@ -37,13 +37,17 @@ class Lookahead:
         self._offset.set(offset + self._pace)
 
 
+def _add_product(total: Val, left: Val, right: Val) -> Val:
+    return left.intrinsic("fmuladd", right, total)
+
+
 class Sums:
     """Rows of vectors. In memory, they lie one after another."""
 
-    def __init__(self, frame: Frame, tile: Tile) -> None:
+    def __init__(self, frame: Frame, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
         self._fn, self._lanes, self._tile = frame.fn, frame.lanes, tile
         self.width = tile.vectors * frame.lanes
-        zero = frame.fn.constant(0, DType.FLOAT32).spread(frame.lanes)
+        zero = frame.fn.constant(0, dtype).spread(frame.lanes)
         self._cells = [frame.fn.variable(zero) for _ in range(tile.rows * tile.vectors)]
 
     def load(self, source: Pointer, adjust: Callable[[Val, int], Val] = lambda x, _: x) -> None:
@@ -67,16 +71,24 @@ class Sums:
         """Add rows whose elements are `stride` apart, times a packed panel."""
         with self._fn.loop(0, depth) as k:
             line = right + k * self.width
-            for at in range(0, self.width, FLOATS_IN_A_LINE):
-                (line + (at + _PREFETCH_FLOATS)).prefetch(cache_level=1)
-            lookahead.step()
+            self.prefetch(line, lookahead)
             self.add_outer_product([(row + k * stride).load() for row in left], line)
 
-    def add_outer_product(self, left: Sequence[Val], right: Pointer) -> None:
+    def prefetch(self, line: Pointer, lookahead: Lookahead) -> None:
+        for at in range(0, self.width, FLOATS_IN_A_LINE):
+            (line + (at + _PREFETCH_FLOATS)).prefetch(cache_level=1)
+        lookahead.step()
+
+    def add_outer_product(
+        self,
+        left: Iterable[Val],
+        right: Pointer,
+        add: Callable[[Val, Val, Val], Val] = _add_product,
+    ) -> None:
         """Add a column of scalars times the row of vectors at `right`."""
         vectors = [(right + at).load(self._lanes) for at in range(0, self.width, self._lanes)]
         cells: list[Variable] = self._cells[::-1]
         for scalar in left:
             for vector in vectors:
                 cell = cells.pop()
-                cell.set(scalar.intrinsic("fmuladd", vector, cell.get()))
+                cell.set(add(cell.get(), scalar, vector))

@@ -22,7 +22,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Shape
 
-LONGEST_RUN = 512
+_LONGEST_RUN_BYTES = 2048
 
 
 class Runs(NamedTuple):
@@ -78,13 +78,19 @@ class Product:
     def columns(self) -> Dim:
         return self.right.shape[-1]
 
+    @property
+    def longest_run(self) -> int:
+        """This much depth of a panel stays in the cache."""
+        return _LONGEST_RUN_BYTES // self.left.dtype.itemsize
+
     @cached_property
     def runs(self) -> Runs:
         depth = self.depth
         whole = dims.Index("k", depth)
         if (stride := self._stride_along(whole, whole.expr)) is not None:
-            pieces = math.ceil(depth / LONGEST_RUN) if isinstance(depth, int) else 0
-            return Runs(math.ceil(typical(depth) / pieces) if pieces else LONGEST_RUN, stride)
+            pieces = math.ceil(depth / self.longest_run) if isinstance(depth, int) else 0
+            run = math.ceil(typical(depth) / pieces) if pieces else self.longest_run
+            return Runs(run + -run % (4 // self.left.dtype.itemsize), stride)  # In whole words.
         factor = dims.content(depth)
         for run in (n for n in range(min(factor, ZEROS_BYTES // 4), 1, -1) if factor % n == 0):
             inner = dims.Index("k", run)
@@ -96,6 +102,9 @@ class Product:
     @property
     def run_count(self) -> Dim:
         return dims.maximum(dims.ceildiv(self.depth, self.runs.length), 1)
+
+    def length_of(self, run: Dim) -> Dim:
+        return dims.minimum(self.depth - run * self.runs.length, self.runs.length)
 
     def locate_left(self, k: Dim) -> tuple[Value, Dim, Shape]:
         """The left operand's buffer, offset and validity tests, over the group's loops."""
@@ -138,7 +147,10 @@ class Product:
             if dims.indices(*position) == loops:
                 offset = fused.bound(self.schedule.layout.offset(value, position))
                 start = fused.frame.address(fused.buffer(value), offset)
-                for at in (*range(0, width, FLOATS_IN_A_LINE), width - 1):
+                for at in (
+                    *range(0, width, 4 * FLOATS_IN_A_LINE // value.dtype.itemsize),
+                    width - 1,
+                ):
                     (start + at).prefetch(cache_level=2)
 
     def _stride_along(self, k: dims.Index, position: Dim) -> Dim | None:

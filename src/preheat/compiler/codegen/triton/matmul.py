@@ -7,7 +7,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses
-from preheat.compiler.codegen.triton import tiling
+from preheat.compiler.codegen.triton import scalars, tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
@@ -18,7 +18,7 @@ from preheat.dims import Dim
 class Matmul(TritonTemplate):
     @property
     def kind(self) -> str:
-        from_conv = any(origin.op_type.startswith("Conv") for origin in self.group.anchor.origins)
+        from_conv = any("Conv" in origin.op_type for origin in self.group.anchor.origins)
         return "convolution" if from_conv else "matmul"
 
     @property
@@ -37,7 +37,7 @@ class Matmul(TritonTemplate):
             columns=b.shape[-1],
             depth=a.shape[-1],
             itemsize=a.dtype.itemsize,
-            tensor_cores=a.dtype.is_half or self.schedule.use_tf32,
+            tensor_cores=a.dtype.itemsize < 4 or self.schedule.use_tf32,
         )
 
     def size_classes(self) -> SizeClasses[Tile]:
@@ -74,7 +74,9 @@ class Matmul(TritonTemplate):
         # The depth is a counter plus a lane, so a filter's tap comes out as scalar arithmetic.
         across = source.lane("across", 1, tile.depth, 0, tile.depth)
         down = source.lane("down", 0, tile.depth, 0, tile.depth)
-        source.line(f"total = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
+        sums = scalars.register_type(self.group.anchor.dtype)
+        how = f"'{self.dot_precision}'" if a.dtype.is_float else f"out_dtype={sums}"
+        source.line(f"total = tl.zeros(({tile.rows}, {tile.columns}), {sums})")
         with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
             start = step * tile.depth
             if dims.content(p.depth) % tile.depth:
@@ -83,7 +85,7 @@ class Matmul(TritonTemplate):
                     source.bound(lane, combine("{} < {}", source.formula(lane.expr), left_over))
             left = fused.tile(a, (*batch, *rows, start + across.expr), (m, across))
             right = fused.tile(b, (*batch, start + down.expr, column), (down, n))
-            source.line(f"total = tl.dot({left}, {right}, total, '{self.dot_precision}')")
+            source.line(f"total = tl.dot({left}, {right}, total, {how})")
 
         fused.provide(self.group.anchor, Term("total", frozenset([m, n])))
         fused.finish()

@@ -56,6 +56,11 @@ class Product:
     itemsize: int
     tensor_cores: bool
 
+    @property
+    def least_depth(self) -> int:
+        """What one matrix instruction takes."""
+        return 32 if self.itemsize == 1 else 16
+
 
 def usual_tiles(product: Product, target: GpuTarget) -> list[Tile]:
     """Those that the rule chooses from. They fit the device, and are cut down to the product."""
@@ -86,7 +91,7 @@ def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
 def _cut_down(
     product: Product, rows: int, columns: int, depth_bytes: int, warps: int, stages: int
 ) -> Tile:
-    depth = covering_width(product.depth, 16, depth_bytes // product.itemsize)
+    depth = covering_width(product.depth, product.least_depth, depth_bytes // product.itemsize)
     return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
 
 
@@ -103,7 +108,7 @@ def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Til
         if (
             16 <= other.rows <= 256
             and 16 <= other.columns <= covering_width(product.columns, 16, 256)
-            and 16 <= other.depth <= covering_width(product.depth, 16, 256)
+            and product.least_depth <= other.depth <= covering_width(product.depth, 16, 256)
             and 2 <= other.warps <= 8
             and other.stages >= 2
             and 2 <= sums_per_thread <= (128 if product.tensor_cores else 1024 // other.depth)

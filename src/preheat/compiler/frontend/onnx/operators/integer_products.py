@@ -1,23 +1,18 @@
-"""Products of quantised tensors, with exact sums.
-
-The codes are multiplied as they are, 8 bits by 8, which is what integer instructions do. The zero
-points come off afterwards: (a - p)(b - q) summed is ab - q * sum(a) - p * sum(b - q).
-"""
+"""Products of quantised tensors, with exact sums."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from preheat import dims, errors
+from preheat import errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import convolution, products, sliding
+from preheat.compiler.frontend.onnx.operators import convolution, products
 from preheat.compiler.frontend.onnx.operators.checks import (
     check_rank,
 )
-from preheat.compiler.frontend.onnx.operators.padding import pad_with_value
-from preheat.compiler.frontend.onnx.operators.quantization import is_zero, to_codes
-from preheat.compiler.frontend.onnx.operators.reductions import total
+from preheat.compiler.frontend.onnx.operators.quantization import zero_point
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
@@ -29,20 +24,8 @@ def matmul_integer(
 ) -> Value:
     check_rank(a, 1)
     check_rank(b, 1)
-    if a.rank == 1:
-        row = matmul_integer(context, ir.insert_axes(a, [0]), b, a_zero, b_zero)
-        return ir.select(row, row.rank - min(b.rank, 2), 0)
-    if b.rank == 1:
-        column = matmul_integer(context, a, ir.insert_axes(b, [1]), a_zero, b_zero)
-        return ir.select(column, column.rank - 1, 0)
-
-    sums, centred = products.matmul(context, a, b), _wide(b)
-    if b_zero is not None and not is_zero(b_zero):
-        sums -= _outer(context, sums, _sums_along(_wide(a), a.rank - 1), _wide(b_zero))
-        centred -= context.broadcast_to(_wide(b_zero), b.shape)
-    if a_zero is not None and not is_zero(a_zero):
-        sums -= _outer(context, sums, _by_row(_wide(a_zero)), _sums_along(centred, b.rank - 2))
-    return sums
+    left = _centred(context, a, a_zero, _by_row if a.rank > 1 else context.scalar)
+    return products.matmul(context, left, _centred(context, b, b_zero, lambda zero: zero))
 
 
 @lowers("QLinearMatMul")
@@ -88,21 +71,13 @@ def conv_integer(
     weights_zero: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    x, weights, slides, groups = convolution.geometry(context, x, weights, **attributes)
-    padded = pad_with_value(context, x, sliding.widths(slides), x_zero or 0)
-    sums, centred = convolution.convolve(padded, weights, slides, groups), _wide(weights)
-    if weights_zero is not None and not is_zero(weights_zero):
-        zeros = context.broadcast_to(_wide(weights_zero), weights.shape[:1])
-        ones = ir.full((groups, *weights.shape[1:]), 1, weights.dtype)
-        image, output, *pixel = ir.axes(sums.shape)
-        group = dims.floordiv(output, dims.floordiv(sums.shape[1], groups))
-        patches = convolution.convolve(padded, ones, slides, groups)
-        sums -= ir.view(patches, sums.shape, (image, group, *pixel)) * _by_filter(zeros, sums)
-        centred -= ir.broadcast(zeros, weights.shape, [0])
-    if x_zero is not None and not is_zero(x_zero):
-        shift = total(centred, range(1, weights.rank)) * context.scalar(_wide(x_zero))
-        sums -= _by_filter(shift, sums)
-    return sums
+    def by_filter(zero: Value) -> Value:
+        return ir.broadcast(context.broadcast_to(zero, weights.shape[:1]), weights.shape, [0])
+
+    check_rank(weights, 3)
+    image = _centred(context, x, x_zero, context.scalar)
+    filters = _centred(context, weights, weights_zero, by_filter)
+    return convolution.conv(context, image, filters, **attributes)
 
 
 @lowers("QLinearConv", attributes=convolution.ATTRIBUTES)
@@ -133,7 +108,8 @@ def joint_scale(context: Context, a_scale: Value, b_scale: Value) -> Value:
 
 def requantize(context: Context, sums: Value, scale: Value, y_scale: Value, zero: Value) -> Value:
     factor = scale / context.scalar(y_scale).cast(DType.FLOAT32)
-    return to_codes(scaled(context, sums, factor), context.scalar(zero), zero.dtype)
+    steps, one = scaled(context, sums, factor), ir.constant(1, DType.FLOAT32)
+    return ir.quantize(steps, one, context.scalar(zero), zero.dtype)
 
 
 def scaled(context: Context, sums: Value, factor: Value) -> Value:
@@ -141,12 +117,15 @@ def scaled(context: Context, sums: Value, factor: Value) -> Value:
     return sums.cast(DType.FLOAT32) * context.broadcast_to(factor, sums.shape)
 
 
-def _wide(codes: Value) -> Value:
-    return codes.cast(DType.INT32)
-
-
-def _sums_along(x: Value, axis: int) -> Value:
-    return ir.insert_axes(total(x, [axis]), [axis])
+def _centred(
+    context: Context, codes: Value, given: Value | None, align: Callable[[Value], Value]
+) -> Value:
+    """`align` gives the axes of `codes` to a zero point that has several entries."""
+    if given is not None:
+        each = context.scalar(given) if given.size == 1 else align(given)
+        each = context.broadcast_to(each, codes.shape)
+    alike = zero_point(given)
+    return ir.centred(codes, each if alike is given else alike)
 
 
 def _by_row(setting: Value) -> Value:
@@ -155,7 +134,3 @@ def _by_row(setting: Value) -> Value:
 
 def _by_filter(setting: Value, like: Value) -> Value:
     return ir.broadcast(setting, like.shape, [1])
-
-
-def _outer(context: Context, like: Value, rows: Value, columns: Value) -> Value:
-    return context.broadcast_to(rows, like.shape) * context.broadcast_to(columns, like.shape)

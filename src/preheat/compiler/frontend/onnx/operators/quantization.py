@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
 from preheat.compiler.frontend.onnx.operators.reductions import largest, smallest
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.frontend.onnx.tensors import element_type
-from preheat.compiler.ir import Op, Value
+from preheat.compiler.ir import Value
 from preheat.dtypes import DType
 
 
@@ -37,13 +37,14 @@ def quantize_linear(
     dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else DType.UINT8
     check(zero is None or zero.dtype is dtype, "output_dtype is not the zero point's type")
     check(dtype.is_narrow or dtype.is_integer, f"it cannot quantise to {dtype}")
-    ratio = _real(x) / _spread(context, _real(scale), x, axis, block_size)
-    if precision:
-        ratio = ir.convert(ir.convert(ratio, element_type(precision)), DType.FLOAT32)
-    offset = zero and _spread(context, _real(zero), x, axis, block_size)
+    step, offset = _settings(context, x, scale, zero, axis, block_size)
+    if ir.range_of(dtype) and not precision:
+        return ir.quantize(_real(x), step, offset, dtype)
+    ratio = _real(ir.convert(_real(x) / step, element_type(precision or DType.FLOAT32.value)))
     if ir.range_of(dtype):
-        return to_codes(ratio, offset, dtype)
-    shifted = ir.where(offset.equals(0), ratio, ratio + offset) if offset else ratio
+        return ir.quantize(ratio, ir.constant(1, DType.FLOAT32), offset, dtype)
+    offset = _real(offset)
+    shifted = ir.where(offset.equals(0), ratio, ratio + offset)
     return ir.convert(shifted, dtype, saturate=bool(saturate))
 
 
@@ -61,41 +62,49 @@ def dequantize_linear(
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     check(dtype.is_float, f"it cannot dequantise to {dtype}")
-    # Integers are subtracted as such, since float32 cannot hold every int32.
-    exact = DType.INT32 if ir.range_of(x.dtype) else DType.FLOAT32
-    steps = ir.convert(x, exact)
-    if zero is not None and not is_zero(zero):
-        steps -= _spread(context, ir.convert(zero, exact), x, axis, block_size)
-    return (_real(steps) * _spread(context, _real(scale), x, axis, block_size)).cast(dtype)
+    step, offset = _settings(context, x, scale, zero, axis, block_size)
+    if ir.range_of(x.dtype):
+        return ir.dequantize(x, step, offset).cast(dtype)
+    steps = _real(x) if ir.uniform(offset) == 0 else _real(x) - _real(offset)
+    return (steps * step).cast(dtype)
 
 
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> Sequence[Value]:
-    low, high = _extreme(smallest, x).at_most(0), _extreme(largest, x).at_least(0)
+    # Row by row at first, so that many threads share the work.
+    rows = _extremes(x, x, [x.rank - 1]) if x.rank > 1 else (x, x)
+    least, greatest = _extremes(*rows, range(rows[0].rank))
+    low, high = least.at_most(0), greatest.at_least(0)
     scale = ir.where(high.equals(low), 1, (high - low) / 255)
-    zero = to_codes(-low / scale, None, DType.UINT8)
-    return to_codes(x / scale, zero, DType.UINT8), scale, zero
+    zero = ir.quantize(-low, scale, zero_point(None), DType.UINT8)
+    return ir.quantize(x, scale, zero, DType.UINT8), scale, zero
 
 
-def _extreme(fold: Callable[[Value, Sequence[int]], Value], x: Value) -> Value:
-    """Row by row at first, so that many threads share the work."""
-    rows = fold(x, [x.rank - 1]) if x.rank > 1 else x
-    return fold(rows, range(rows.rank))
+def _extremes(lows: Value, highs: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Starting from the least changes nothing about the greatest, and puts both in one kernel."""
+    least = smallest(lows, axes)
+    floor = ir.unreduce(least, highs, axes)
+    return least, largest(ir.where(highs > floor, highs, floor), axes)
 
 
-def to_codes(steps: Value, zero: Value | None, dtype: DType) -> Value:
-    """Round, shift and saturate. NaN gives the least code, as in ONNX Runtime."""
-    limits = ir.range_of(dtype)
-    assert limits is not None
-    codes = ir.apply(Op.ROUND, steps)
-    if zero is not None and not is_zero(zero):
-        codes += _real(zero)
-    codes = codes.cast(DType.FLOAT64) if dtype.bits > 16 else codes
-    return ir.convert(ir.where(codes > limits[0], codes, limits[0]).at_most(limits[1]), dtype)
+def zero_point(given: Value | None) -> Value:
+    """One number, if all of them are alike, as they are in symmetric weights."""
+    if given is None:
+        return ir.constant(0, DType.INT32)
+    if isinstance(given.op, ir.Constant):
+        numbers = np.unique(given.op.data.astype(np.float64))
+        if len(numbers) == 1 and (ir.range_of(given.dtype) or numbers[0] == 0):
+            return ir.constant(int(numbers[0]), DType.INT64).cast(DType.INT32)
+    return given
 
 
-def is_zero(x: Value) -> bool:
-    return isinstance(x.op, ir.Constant) and not x.op.data.astype(np.float32).any()
+def _settings(
+    context: Context, x: Value, scale: Value, zero: Value | None, axis: int, block_size: int
+) -> tuple[Value, Value]:
+    step = _spread(context, _real(scale), x, axis, block_size)
+    each = zero and _spread(context, zero, x, axis, block_size)
+    alike = zero_point(zero)
+    return step, each if each and alike is zero else alike
 
 
 def _real(x: Value) -> Value:

@@ -1,0 +1,98 @@
+"""Exact ways to add four products of bytes to each 32-bit lane, for every instruction set.
+
+Each takes a *word*, which is four codes of the left operand, in every lane. A lane of the right
+operand holds the four weights of one column.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from preheat.compiler.codegen.llvm.dsl import Type, Val
+from preheat.dtypes import Array, DType
+from preheat.plan import CpuTarget
+
+CODES_IN_A_WORD = 4
+_SMALL_WEIGHT = 64
+"""Two products of such a weight and a uint8 always fit int16."""
+_X86_PAIRS = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+_X86_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+
+
+class ByteDot(NamedTuple):
+    name: str
+    add: Callable[[Val, Val, Val], Val]
+    """From the sums, the word and the weights to the new sums."""
+    spare_registers: int
+    turns: int = 1
+    """With 2, the even codes and then the odd ones are multiplied as int16."""
+
+
+def activation_type(target: CpuTarget) -> DType:
+    """Weights are int8. Arm multiplies them by int8, and x86 by uint8."""
+    return DType.INT8 if target.has_byte_dot and not target.is_x86 else DType.UINT8
+
+
+def byte_dot(target: CpuTarget, weights: Array | None) -> ByteDot:
+    """The quickest that is exact for these weights, or for any."""
+    if target.has_byte_dot:
+        return ByteDot("VNNI", _vnni, 0) if target.is_x86 else ByteDot("SDOT", _sdot, 0)
+    if not target.is_x86:
+        return ByteDot("16-bit products", _neon_halves, 2, turns=2)
+    if weights is not None and target.lanes in _X86_PAIRS and _are_small(weights):
+        return ByteDot("pairs of bytes", _x86_pairs, 2)
+    return ByteDot("16-bit products", _x86_halves, 2, turns=2)
+
+
+def half_of(word: Val, turn: int) -> Val:
+    """The even or the odd codes, each widened in place."""
+    halves = _as(word, DType.UINT16)
+    return _as(halves >> 8 if turn else halves & 0xFF, DType.INT32)
+
+
+def _are_small(weights: Array) -> bool:
+    return bool(-_SMALL_WEIGHT <= weights.min(initial=0) <= weights.max(initial=0) <= _SMALL_WEIGHT)
+
+
+def _vnni(sums: Val, word: Val, weights: Val) -> Val:
+    name = f"x86.avx512.vpdpbusd.{32 * sums.type.lanes}"
+    return _call(name, sums.type, sums, _as(word, DType.UINT8), _as(weights, DType.INT8))
+
+
+def _sdot(sums: Val, word: Val, weights: Val) -> Val:
+    return _call(
+        "aarch64.neon.sdot", sums.type, sums, *(_as(x, DType.INT8) for x in (weights, word))
+    )
+
+
+def _x86_pairs(sums: Val, word: Val, weights: Val) -> Val:
+    """The first instruction saturates, which small weights never make it do."""
+    lanes = sums.type.lanes
+    codes = _as(word, DType.UINT8), _as(weights, DType.INT8)
+    pairs = _call(f"x86.{_X86_PAIRS[lanes]}", Type(DType.INT16, 2 * lanes), *codes)
+    return _x86_halves(sums, pairs, pairs.like(1).spread(2 * lanes))
+
+
+def _x86_halves(sums: Val, word: Val, weights: Val) -> Val:
+    halves = (_as(x, DType.INT16) for x in (word, weights))
+    return sums + _call(f"x86.{_X86_HALVES[sums.type.lanes]}", sums.type, *halves)
+
+
+def _neon_halves(sums: Val, word: Val, weights: Val) -> Val:
+    """One product of a uint8 and an int8 fits int16."""
+    products = _as(word, DType.INT16) * _as(weights, DType.INT16)
+    return sums + _call("aarch64.neon.saddlp", sums.type, products)
+
+
+def _call(name: str, result: Type, *operands: Val) -> Val:
+    text = f"call {result} @llvm.{name}({', '.join(map(str, operands))})"
+    return operands[0].fn.pure(result, text, *operands)
+
+
+def _as(vector: Val, dtype: DType) -> Val:
+    """The same bits, in lanes of another width."""
+    kind = Type(dtype, vector.type.lanes * vector.dtype.itemsize // dtype.itemsize)
+    if kind == vector.type:
+        return vector
+    return vector.fn.pure(kind, f"bitcast {vector} to {kind}", vector)

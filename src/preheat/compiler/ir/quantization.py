@@ -1,0 +1,57 @@
+"""Quantised tensors: the two primitives, and their definitions in plain arithmetic."""
+
+from __future__ import annotations
+
+from preheat.compiler.ir.narrow_types import convert, range_of
+from preheat.compiler.ir.primitives import Dequantize, Quantize
+from preheat.compiler.ir.value import Value, apply, broadcast, constant, uniform, where
+from preheat.dtypes import DType
+from preheat.reference.elementwise import Op
+
+BYTES = (DType.INT8, DType.UINT8)
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+"""Adding this leaves the nearest integer in the low bits, and is quicker than a conversion."""
+_SINKS_NAN = 1 << 28
+"""Added to a float's bits, this wraps NaN round to below every number near `_ROUNDER`."""
+
+
+def quantize(x: Value, scale: Value, zero: Value, dtype: DType) -> Value:
+    """`x` and `scale` are float32, and `zero` is of any integer type."""
+    if dtype not in BYTES:
+        return _to_codes(x / scale, zero, dtype)
+    settings = (broadcast(setting, x.shape) for setting in (scale, convert(zero, DType.INT32)))
+    return Value(Quantize(), (x, *settings), dtype, x.shape)
+
+
+def dequantize(codes: Value, scale: Value, zero: Value) -> Value:
+    codes = convert(codes, DType.INT8) if codes.dtype.is_narrow else codes
+    settings = (broadcast(setting, codes.shape) for setting in (scale, convert(zero, DType.INT32)))
+    return Value(Dequantize(), (codes, *settings), scale.dtype, codes.shape)
+
+
+def centred(codes: Value, zero: Value) -> Value:
+    """`codes - zero`, in int32."""
+    return dequantize(codes, constant(1, DType.INT32), zero)
+
+
+def spelled_out(value: Value) -> Value:
+    """A `Quantize` or a `Dequantize` as elementwise operations."""
+    x, scale, zero = value.inputs
+    if isinstance(value.op, Quantize):
+        return _to_codes(x / scale, zero, value.dtype)
+    # Integers are subtracted as such, since float32 cannot hold every int32.
+    steps = x.cast(DType.INT32)
+    return scale * (steps if uniform(zero) == 0 else steps - zero).cast(value.dtype)
+
+
+def _to_codes(steps: Value, zero: Value, dtype: DType) -> Value:
+    """Round, shift and saturate. NaN gives the least code, as in ONNX Runtime."""
+    limits = range_of(dtype)
+    assert limits is not None
+    if dtype.bits > 16:
+        codes = apply(Op.ROUND, steps).cast(DType.FLOAT64) + zero.cast(DType.FLOAT64)
+        return where(codes > limits[0], codes, limits[0]).at_most(limits[1]).cast(dtype)
+    zero = convert(zero, DType.INT32)
+    rounded = steps.at_most(limits[1] - zero.cast(DType.FLOAT32)) + _ROUNDER
+    bits = rounded.bits_as(DType.INT32) + (zero + _SINKS_NAN)
+    return convert(bits.at_least(_ROUNDER_BITS + _SINKS_NAN + limits[0]), dtype)

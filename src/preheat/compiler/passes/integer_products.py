@@ -1,0 +1,207 @@
+"""Turns a product of dequantised tensors into an exact product of their codes.
+
+The codes are multiplied as they are, 8 bits by 8, which is what integer instructions do. The zero
+points come off afterwards: (a - p)(b - q) summed is ab - q * sum(a) - p * sum(b - q).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Op, Value
+from preheat.compiler.passes.decompose import THINNEST_PADDED_IMAGE
+from preheat.compiler.passes.signs import flipped, shift_to
+from preheat.compiler.passes.simplify import simplifier
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType
+
+_DEEPEST_SUM = 2**31 // 255**2
+"""More terms could overflow int32, where the model's floats would not."""
+_MOST_BORDER_CASES = 1024
+
+
+class _Operand(NamedTuple):
+    """All three have the operand's shape."""
+
+    codes: Value
+    """Any padding is zeros, whatever the zero point."""
+    scale: Value
+    zero: Value
+
+    @property
+    def padding(self) -> Shape:
+        return self.codes.op.valid if isinstance(self.codes.op, ir.Reindex) else ()
+
+    def filled(self) -> _Operand:
+        """Padded with the zero point, which costs a copy."""
+        op = self.codes.op
+        if not isinstance(op, ir.Reindex) or not op.valid or ir.uniform(self.zero) == 0:
+            return self
+        if (zero := ir.uniform(self.zero)) is not None:
+            return self._replace(codes=replace(self.codes, op=replace(op, fill=zero)))
+        ones = ir.full(self.codes.inputs[0].shape, True, DType.BOOL)
+        inside = Value(op, (ones,), DType.BOOL, self.codes.shape)
+        return self._replace(codes=ir.where(inside, self.codes, self.zero.cast(self.codes.dtype)))
+
+
+def as_integer_product(product: Value, activations: DType) -> Value | None:
+    left, right = map(_operand, product.inputs, (activations, DType.INT8))
+    if left is None or right is None:
+        return None
+    is_conv = isinstance(product.op, ir.Conv)
+    summed = (slice(1, None),) * 2 if is_conv else (slice(-1, None), slice(-2, -1))
+    for operand, axes in zip((left, right), summed, strict=True):
+        if _varies(operand.scale, axes) or _varies(operand.zero, axes):
+            return None
+    if product.dtype.is_float:
+        # Between two activations floats are quicker: they need no sums, and attention fuses.
+        depth = dims.product(right.codes.shape[summed[1]])
+        source = right.codes.inputs[0] if isinstance(right.codes.op, ir.Reindex) else right.codes
+        has_weights = isinstance(source.op, ir.Constant | ir.Input)
+        if not has_weights or not dims.proves_at_least(_DEEPEST_SUM, depth):
+            return None
+    result = (_conv if is_conv else _matmul)(product, left, right.filled())
+    return result.cast(product.dtype)
+
+
+def _operand(value: Value, dtype: DType) -> _Operand | None:
+    """What `value` dequantises, with its codes as `dtype`."""
+    view = value.op if isinstance(value.op, ir.Reindex) else ir.Reindex(ir.axes(value.shape))
+    real = value.inputs[0] if isinstance(value.op, ir.Reindex) else value
+    real = real.inputs[0] if real.dtype.is_half and real.applies(Op.CAST) else real
+    if not isinstance(real.op, ir.Dequantize) or real.inputs[0].dtype not in ir.BYTES:
+        return None
+    codes, scale, zero = real.inputs
+    if view.fill != 0 or (view.valid and any(_varies(x, slice(None)) for x in (scale, zero))):
+        return None
+    if isinstance(codes.op, ir.Reindex) and codes.op.valid:
+        codes = ir.apply(Op.COPY, codes)  # This padding is codes like any other.
+    if codes.dtype is not dtype:
+        codes, zero = flipped(codes), zero + shift_to(dtype)
+    padded = Value(replace(view, fill=0), (codes,), dtype, value.shape)
+    settings = (ir.view(x, value.shape, view.index) for x in (scale, zero))
+    return _Operand(*map(simplifier(), (padded, *settings)))
+
+
+def _varies(setting: Value, along: slice) -> bool:
+    position = ir.axes(setting.shape)
+    used = (
+        (*setting.op.index, *setting.op.valid) if isinstance(setting.op, ir.Reindex) else position
+    )
+    return not dims.indices(*used).isdisjoint(dims.indices(*position[along]))
+
+
+def _matmul(product: Value, left: _Operand, right: _Operand) -> Value:
+    left, shape = left.filled(), product.shape
+    *outer, column = ir.axes(shape)
+    groups = outer[: right.codes.rank - 2]
+
+    def by_row(setting: Value) -> Value:
+        return ir.view(setting, shape, (*outer, 0))
+
+    def by_column(setting: Value) -> Value:
+        return ir.view(setting, shape, (*groups, 0, column))
+
+    sums = ir.matmul(left.codes, right.codes)
+    sums = _less(sums, by_row(left.zero), _centred_sums(right, len(groups)), (*groups, column))
+    if ir.uniform(right.zero) != 0:
+        sums = _less(sums, by_column(right.zero), _sums(left.codes, len(outer)), outer)
+    return _scaled(sums, by_row(left.scale) * by_column(right.scale))
+
+
+def _conv(product: Value, left: _Operand, right: _Operand) -> Value:
+    op, shape = product.op, product.shape
+    assert isinstance(op, ir.Conv)
+    image, output, *pixel = ir.axes(shape)
+    corner = [0] * (product.rank - 1)
+
+    def by_image(setting: Value) -> Value:
+        return ir.view(setting, shape, (image, *corner))
+
+    def by_filter(setting: Value) -> Value:
+        return ir.view(setting, shape, (output, *corner))
+
+    def convolve(weights: Value) -> Value:
+        return ir.conv(left.codes, weights, op.strides, op.dilations, op.groups)
+
+    taps = simplifier()(_centred_sums(right, 1))
+    if (borders := _sums_by_border(product, left, taps)) is None:
+        left, totals = left.filled(), ir.reduce(Op.ADD, taps, range(1, taps.rank))
+        sums = _less(convolve(right.codes), by_image(left.zero), totals, (output,))
+    else:
+        table, cases = borders
+        zero = ir.view(left.zero, (), (0, *corner))
+        sums = ir.view(-zero * table, shape, (*cases, output)) + convolve(right.codes)
+    if ir.uniform(right.zero) != 0:
+        patches = convolve(ir.full((op.groups, *right.codes.shape[1:]), 1, DType.INT8))
+        group = dims.floordiv(output, dims.floordiv(shape[1], op.groups))
+        sums = _less(sums, by_filter(right.zero), patches, (image, group, *pixel))
+    return _scaled(sums, by_image(left.scale) * by_filter(right.scale))
+
+
+def _sums_by_border(product: Value, image: _Operand, taps: Value) -> tuple[Value, Shape] | None:
+    """A table of the sums of those taps that fall inside the image, and each pixel's row of it.
+
+    With this, padding can be zeros, which need no copy. The table has an axis for each edge of the
+    image, along which ever more taps hang over that edge.
+    """
+    op, pixel = product.op, ir.axes(product.shape)[2:]
+    assert isinstance(op, ir.Conv)
+    is_copied = dims.proves_at_least(THINNEST_PADDED_IMAGE - 1, image.codes.shape[1])
+    has_one_zero = ir.uniform(image.zero) != 0 and not _varies(image.zero, slice(None))
+    if is_copied or not has_one_zero or not isinstance(taps.op, ir.Constant):
+        return None
+    table, cases = np.moveaxis(taps.op.data, 0, -1), list[Dim]()
+    for test in image.padding:
+        if (edge := _as_edge(test, ir.axes(image.codes.shape)[2:])) is None:
+            return None
+        axis, inwards, margin = edge
+        window, dilation = taps.op.data.shape[1 + axis], op.dilations[axis]
+        outermost = pixel[axis] * op.strides[axis] + (inwards < 0) * (window - 1) * dilation
+        overhang = dims.ceildiv(-margin - inwards * outermost, dilation)
+        cases.insert(0, dims.minimum(dims.maximum(overhang, 0), window))
+        count = int(min(dims.interval(cases[0])[1], window)) + 1
+        is_inside = np.arange(window)[::inwards] >= np.arange(count)[:, None]
+        after = (1,) * (len(pixel) - axis)
+        table = table * is_inside.reshape(count, *[1] * (len(cases) - 1 + axis), window, *after)
+        if np.prod(table.shape[: len(cases)]) > _MOST_BORDER_CASES:
+            return None
+    return ir.constant(table.sum(tuple(range(len(cases), table.ndim - 1)), np.int32)), tuple(cases)
+
+
+def _as_edge(test: Dim, position: Sequence[Dim]) -> tuple[int, int, Dim] | None:
+    """`test` as `inwards * position[axis] + margin`, where `inwards` is 1 or -1."""
+    for axis, along in enumerate(position):
+        for inwards in (1, -1):
+            if along != 0 and not dims.indices(margin := test - inwards * along):
+                return axis, inwards, margin
+    return None
+
+
+def _less(product: Value, zero: Value, sums: Value, index: Sequence[Dim]) -> Value:
+    """Operands are scheduled in order, and only the last kernel can take in the addition."""
+    if ir.uniform(simplifier()(zero)) == 0:
+        return product
+    return -zero * ir.view(sums, product.shape, index) + product
+
+
+def _scaled(sums: Value, scale: Value) -> Value:
+    return ir.dequantize(sums, scale, ir.constant(0, DType.INT32))
+
+
+def _centred_sums(operand: _Operand, axis: int) -> Value:
+    zero = ir.select(operand.zero, axis, 0)
+    depth = ir.sizes([operand.codes.shape[axis]], (), DType.INT32)
+    return _sums(operand.codes, axis) - zero * depth
+
+
+def _sums(codes: Value, axis: int) -> Value:
+    if isinstance(codes.op, ir.Constant):  # Folding would first widen all the weights.
+        return ir.constant(codes.op.data.sum(axis, np.int32))
+    return ir.reduce(Op.ADD, codes.cast(DType.INT32), [axis])

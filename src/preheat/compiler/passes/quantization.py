@@ -1,0 +1,143 @@
+"""Keeps a quantised model in its integers, then spells out the conversions that remain."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value, oracle
+from preheat.compiler.passes import simplify
+from preheat.compiler.passes.integer_products import as_integer_product
+from preheat.compiler.passes.rewrite import Rewriter, RuleSet
+from preheat.compiler.passes.signs import flipped, flipped_number, shift_to, unflipped
+from preheat.dtypes import DType, Scalar
+
+_RULES = RuleSet(simplify.RULES)
+_CONVERSIONS = ir.Quantize | ir.Dequantize
+_DEEPEST_SUM = 4
+
+
+def lower_quantization(graph: Graph, activations: DType) -> Graph:
+    """`activations` is the 8-bit type that the device's products take as their left operand."""
+    if not any(isinstance(value.op, _CONVERSIONS) for value in graph.values):
+        return graph
+    rules = RuleSet(_RULES)
+    rules.on(ir.Quantize)(lambda value, _: _to_native_codes(value, activations))
+    rules.on(ir.Matmul, ir.Conv)(lambda value, _: as_integer_product(value, activations))
+    graph = Rewriter(rules).graph(graph)
+    conversions = (value for value in graph.values if isinstance(value.op, _CONVERSIONS))
+    return simplify.replace(graph, {value: _spelled_out(graph, value) for value in conversions})
+
+
+def _spelled_out(graph: Graph, value: Value) -> Value:
+    """Codes are marked as the thing to store: they are a quarter the size of what they are from."""
+    plain = ir.spelled_out(value)
+    is_marked = isinstance(value.op, ir.Quantize) and not _is_only_multiplied(graph, value)
+    return ir.apply(Op.COPY, plain) if is_marked else plain
+
+
+def _is_only_multiplied(graph: Graph, value: Value) -> bool:
+    """A product has its operands stored, and chooses how."""
+    return all(
+        _is_only_multiplied(graph, user)
+        if isinstance(user.op, ir.Reindex)
+        else isinstance(user.op, ir.Matmul | ir.Conv)
+        for user in graph.users[value]
+    )
+
+
+# Signs. Codes are made in the device's type, and the flip back sinks until a zero point absorbs it.
+
+
+def _to_native_codes(value: Value, native: DType) -> Value | None:
+    if value.dtype is native or value.rank == 0:
+        return None
+    x, scale, zero = value.inputs
+    return flipped(ir.quantize(x, scale, zero + shift_to(native), native))
+
+
+@_RULES.on(ir.Reindex, ir.Reduce, ir.Concat)
+def sink_flip(value: Value, op: ir.Reindex | ir.Reduce | ir.Concat) -> Value | None:
+    sources = [source for x in value.inputs if (source := unflipped(x))]
+    if len(sources) < len(value.inputs) or not _only_picks(op):
+        return None
+    if isinstance(op, ir.Reindex) and op.valid:
+        op = replace(op, fill=flipped_number(int(op.fill), value.dtype))
+    return flipped(Value(op, tuple(sources), sources[0].dtype, value.shape))
+
+
+@_RULES.on(ir.Dequantize)
+def absorb_flip(value: Value, _: ir.Dequantize) -> Value | None:
+    codes, scale, zero = value.inputs
+    source = unflipped(codes)
+    return source and ir.dequantize(source, scale, zero + shift_to(source.dtype))
+
+
+# Conversions that undo one another
+
+
+@_RULES.on(ir.Quantize)
+def pick_among_codes(value: Value, _: ir.Quantize) -> Value | None:
+    """Quantising keeps order, so views, joins and maximum pools can work on the codes."""
+    x, scale, zero = value.inputs
+    step = ir.uniform(scale)
+    if step is None or not 1e-30 < step < 1e30 or ir.uniform(zero) is None:
+        return None
+
+    def codes_of(real: Value) -> Value | None:
+        op = real.op
+        if isinstance(op, ir.Dequantize):
+            alike = list(map(ir.uniform, real.inputs[1:])) == [step, ir.uniform(zero)]
+            return real.inputs[0] if alike and real.inputs[0].dtype is value.dtype else None
+        if not _only_picks(op):
+            return None
+        parts = [codes for part in real.inputs if (codes := codes_of(part))]
+        if isinstance(op, ir.Reindex) and op.valid:
+            op = replace(op, fill=_code_of(op.fill, value))
+        is_whole = len(parts) == len(real.inputs)
+        return Value(op, tuple(parts), value.dtype, real.shape, real.origins) if is_whole else None
+
+    return codes_of(x)
+
+
+def _only_picks(op: object) -> bool:
+    if isinstance(op, ir.Reduce):
+        return op.op in (Op.MAX, Op.MIN)
+    return isinstance(op, ir.Reindex | ir.Concat)
+
+
+def _code_of(number: Scalar, quantized: Value) -> int:
+    operands = [np.float32(x) for x in (number, *map(ir.uniform, quantized.inputs[1:]))]
+    with np.errstate(over="ignore"):
+        return int(oracle.evaluate(replace(quantized, shape=()), [*map(np.asarray, operands)], {}))
+
+
+@_RULES.on(ir.Quantize)
+def fold_output_scale(value: Value, _: ir.Quantize) -> Value | None:
+    """The scales of a product or a sum take in the division, as in every integer runtime."""
+    x, scale, zero = value.inputs
+    step = ir.uniform(scale)
+    only_rescales = isinstance(x.op, ir.Dequantize) and x.inputs[0].dtype in ir.BYTES
+    if step is None or step == 1 or not 1e-30 < step < 1e30 or only_rescales:
+        return None
+    steps = _divided(x, step, _DEEPEST_SUM)
+    return steps and ir.quantize(steps, ir.constant(1, DType.FLOAT32), zero, value.dtype)
+
+
+def _divided(x: Value, step: Scalar, depth: int) -> Value | None:
+    """`x / step`, if constants can do all the dividing."""
+    if _is_constant(x):
+        return x / step
+    if isinstance(x.op, ir.Dequantize) and _is_constant(x.inputs[1]):
+        return x.with_inputs([x.inputs[0], x.inputs[1] / step, x.inputs[2]])
+    is_view = isinstance(x.op, ir.Reindex) and x.op.fill == 0
+    if depth == 0 or not (is_view or x.applies(Op.ADD, Op.SUB, Op.MAX, Op.MIN)):
+        return None
+    operands = [part for operand in x.inputs if (part := _divided(operand, step, depth - 1))]
+    return x.with_inputs(operands) if len(operands) == len(x.inputs) else None
+
+
+def _is_constant(x: Value) -> bool:
+    return isinstance((x.inputs[0] if isinstance(x.op, ir.Reindex) else x).op, ir.Constant)

@@ -1,0 +1,139 @@
+"""Integer products are exact, on every instruction set and on tensor cores."""
+
+import re
+
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from preheat.compiler import pipeline
+from preheat.compiler.codegen import triton
+from preheat.compiler.codegen.assemble import Selection, assemble
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.plan import CPU_TARGETS, GpuTarget
+from preheat.runtime.cpu import compile_object, host, host_target
+from tests.support import isolated_cpu
+from tests.support.isolated import run_every_size_class
+from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
+from tests.support.models import assert_close, plan_for
+from tests.support.oracle import run_oracle
+from tests.support.quantized import EXACT
+
+X86 = [name for name, target in CPU_TARGETS.items() if target.is_x86]
+ARM = [name for name in CPU_TARGETS if name not in X86]
+INTRINSIC = re.compile(r"(%\w+) = call <(\d+) x i(\d+)> @llvm\.x86\.[\w.]+\((.*)\)")
+
+
+def draft_of(name, target):
+    return pipeline.draft_for_cpu(lower(read_model(EXACT[name].model()), None), target)
+
+
+def check(name, results):
+    for feeds, got in zip(EXACT[name].calls(), results, strict=True):
+        assert_close(got, run_oracle(EXACT[name].model(), feeds))
+
+
+def by_definition(call):
+    """An x86 multiply-and-add as Intel's manual defines it, in IR that any processor runs."""
+    name, lanes, bits = call[1], int(call[2]), int(call[3])
+    *sums, a, b = call[4].split(", ")
+    count, wide = int(a[1:].split()[0]), f"<{lanes} x i32>"
+    every = f"<{count} x i32>"
+    lines = [
+        f"{name}.a = {'zext' if 'x i8>' in a else 'sext'} {a} to {every}",
+        f"{name}.b = sext {b} to {every}",
+        f"{name}.p = mul {every} {name}.a, {name}.b",
+        f"{name}.s0 = freeze {sums[0] if sums else f'{wide} zeroinitializer'}",
+    ]
+    for n in range(terms := count // lanes):
+        picks = ", ".join(f"i32 {at}" for at in range(n, count, terms))
+        lines.append(
+            f"{name}.t{n} = shufflevector {every} {name}.p, {every} poison, {wide} <{picks}>"
+        )
+        lines.append(f"{name}.s{n + 1} = add {wide} {name}.s{n}, {name}.t{n}")
+    if bits == 32:
+        return "\n".join([*lines, f"{name} = freeze {wide} {name}.s{terms}"])
+    lines += [
+        f"{name}.l = call {wide} @llvm.smax({wide} {name}.s{terms}, {wide} splat (i32 -32768))",
+        f"{name}.h = call {wide} @llvm.smin({wide} {name}.l, {wide} splat (i32 32767))",
+    ]
+    return "\n".join([*lines, f"{name} = trunc {wide} {name}.h to <{lanes} x i16>"])
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_oracle_matches_onnx(name):
+    """Not ONNX Runtime, whose sums saturate on processors without VNNI."""
+    evaluator = ReferenceEvaluator(onnx.load_from_string(EXACT[name].model()))
+    check(name, [evaluator.run(None, feeds) for feeds in EXACT[name].calls()])
+
+
+@pytest.mark.parametrize("target", X86)
+@pytest.mark.parametrize("name", EXACT)
+def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monkeypatch):
+    """Instructions that this processor lacks are compiled, and then run by their definitions."""
+
+    def emulated(source, built_for):
+        if "@llvm.x86" in source:
+            compile_object(source, built_for)
+        return compile_object(INTRINSIC.sub(by_definition, source), host_target())
+
+    runnable = host.runnable_targets()
+    if target not in runnable:
+        monkeypatch.setattr(isolated_cpu, "compile_object", emulated)
+    plan = assemble(draft_of(name, runnable.get(target, CPU_TARGETS[target])))
+    check(name, run_guarded(plan, EXACT[name].calls()))
+
+
+@pytest.mark.skipif(not can_emulate_arm(), reason=f"needs {', '.join(ARM_TOOLS)}")
+@pytest.mark.parametrize("target", ARM)
+@pytest.mark.parametrize("name", ["dense", "ragged-signed", "two-activations", "conv", "stem"])
+def test_arm_products_are_exact_under_emulation(name, target, tmp_path):
+    plan = assemble(draft_of(name, CPU_TARGETS[target]))
+    check(name, run_on_arm(plan, EXACT[name].calls(), tmp_path))
+
+
+@pytest.mark.parametrize("name", ["deep", "conv"])
+def test_every_candidate_is_exact(name):
+    draft = draft_of(name, host_target())
+    for number in range(max(len(template.candidates()) for template in draft.templates)):
+
+        def select(template, number=number):
+            return Selection(SizeClasses(tuple(template.candidates()[: number + 1][-1:])))
+
+        check(name, run_guarded(assemble(draft, select), EXACT[name].calls()))
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "instruction"),
+    [
+        ("dense", "avx512-vnni", "vpdpbusd.512"),
+        ("dense", "avx2-vnni", "vpdpbusd.256"),
+        ("small-weights", "avx512", "pmaddubs.w.512"),
+        ("small-weights", "avx2", "pmadd.ub.sw"),
+        ("nearly-small-weights", "avx2", "pmadd.wd"),
+        ("conv", "neon-dot", "sdot"),
+    ],
+)
+def test_products_use_the_quickest_exact_instruction(name, target, instruction):
+    source = assemble(draft_of(name, CPU_TARGETS[target])).steps[-1].launches[-1].kernel.source
+    assert instruction in re.search(r"@llvm\.(x86|aarch64)[\w.]+", source)[0]
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_gpu_products_are_exact(cuda, name):
+    model = EXACT[name].model()
+    for feeds, outputs in run_every_size_class(model, EXACT[name].calls()):
+        assert_close(outputs, run_oracle(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [("sm_80", r"mma\.sync\S*\.s32\.s8\.s8"), ("sm_90", r"wgmma\.mma_async\S*\.s32\.s8\.s8")],
+)
+def test_gpu_products_use_int8_tensor_cores_and_wide_loads(target, instruction):
+    plans = [plan_for(EXACT[name].model(), target) for name in ("dense", "conv")]
+    kernels = [plan.steps[-1].launches[-1].kernel for plan in plans]
+    for binary in triton.build(kernels, GpuTarget.named(target)).values():
+        assert re.search(instruction, binary.ptx)
+        assert re.search(r"cp\.async\.c[ag]\.shared\.global.*0x10", binary.ptx)
