@@ -5,13 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from preheat.dtypes import Array
+from preheat.dtypes import Array, DType
+
+PRECISIONS = {str(dtype): dtype for dtype in (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)}
 
 
 @dataclass(frozen=True)
 class CompileOptions:
     use_tf32: bool = True
     """Whether float32 products may round their operands to 10 bits of mantissa."""
+    precision: DType = DType.FLOAT32
+    """The type that a GPU may round the operands of float32 products to: one of `PRECISIONS`."""
 
 
 class Effort(enum.Enum):

@@ -17,6 +17,7 @@ from preheat.compiler.ir import Graph
 from preheat.compiler.passes.attention import recognise_attention
 from preheat.compiler.passes.decompose import decompose_products
 from preheat.compiler.passes.merge_products import merge_products
+from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.widen import widen_products
 from preheat.compiler.schedule.schedule import schedule
@@ -37,7 +38,8 @@ def optimize(graph: Graph, activations: DType) -> Graph:
 
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
-    graph = decompose_products(optimize(lowered.graph, DType.INT8), vector_bytes=16)
+    graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
+    graph = decompose_products(graph, vector_bytes=16)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=options.use_tf32)
     templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)

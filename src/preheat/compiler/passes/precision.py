@@ -1,0 +1,131 @@
+"""Gives a float32 model's products half-precision operands, where that is safe.
+
+Only what tensor cores read is rounded. Sums, norms, softmax and masks are computed in float32 as
+before, and inputs and outputs keep their types.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.passes import simplify
+from preheat.dtypes import Array, DType
+
+_PRODUCTS = ir.Matmul | ir.Conv | ir.Attention
+_FLOAT16_MOST, _FLOAT16_LEAST_NORMAL = 65504.0, 2.0**-14
+_SHRINKS = (Op.SQRT, Op.RSQRT, Op.LOG, Op.LOG1P, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.ATAN)
+
+
+def lower_precision(graph: Graph, half: DType) -> Graph:
+    if half is DType.FLOAT32:
+        return graph
+    unsafe = _may_overflow(graph) if half is DType.FLOAT16 else set()
+    products = [
+        value
+        for value in graph.values
+        if isinstance(value.op, _PRODUCTS)
+        and value.dtype is DType.FLOAT32
+        and unsafe.isdisjoint(_multiplied(value))
+    ]
+    replacements = {product: _in_half(product, half) for product in products}
+    return _shared(simplify.replace(graph, replacements), half)
+
+
+def _multiplied(product: Value) -> tuple[Value, ...]:
+    return product.inputs[:3]
+
+
+def _in_half(product: Value, half: DType) -> Value:
+    operands = [_rounded(x, half) for x in _multiplied(product)]
+    inputs = (*operands, *product.inputs[len(operands) :])
+    return replace(product, inputs=inputs, dtype=half).cast(DType.FLOAT32)
+
+
+def _rounded(value: Value, half: DType) -> Value:
+    """The cast goes under views and maximum pools, which then move half as much."""
+    is_pool = isinstance(value.op, ir.Reduce) and value.op.op is Op.MAX and value.op.over_window
+    if isinstance(value.op, ir.Reindex) or is_pool:
+        return replace(value, inputs=(_rounded(value.inputs[0], half),), dtype=half)
+    return value.cast(half)
+
+
+def _shared(graph: Graph, half: DType) -> Graph:
+    """A residual connection reads the copy that was rounded for a product, so there is only one."""
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        users = graph.users[value]
+        is_rounded = any(user.applies(Op.CAST) and user.dtype is half for user in users)
+        only_added = all(user.applies(Op.ADD) or user.dtype is half for user in users)
+        is_own = isinstance(value.op, ir.Elementwise) and value not in graph.outputs
+        if value.dtype is DType.FLOAT32 and is_rounded and only_added and is_own and len(users) > 1:
+            replacements[value] = replace(value).cast(half).cast(DType.FLOAT32)
+    return simplify.replace(graph, replacements)
+
+
+def _may_overflow(graph: Graph) -> set[Value]:
+    """What the graph itself shows to be at risk in float16. The range of its inputs is unknown."""
+    huge: set[Value] = set()
+    for value in graph.values:
+        if value.dtype.is_float and _is_huge(value, huge):
+            huge.add(value)
+    tiny = {x for x in graph.values if isinstance(x.op, ir.Constant) and _underflows(x.op.data)}
+    return huge | tiny
+
+
+def _is_huge(value: Value, huge: set[Value]) -> bool:
+    match value.op:
+        case ir.Constant(data):
+            return _overflows(data)
+        case ir.Reindex(fill=fill) if _overflows(np.asarray(fill)):
+            return True
+        case ir.Attention():
+            return value.inputs[2] in huge
+        case ir.Elementwise(Op.EXP | Op.EXPM1):
+            return not _is_below_its_peak(value.inputs[0])
+        case ir.Elementwise(Op.MUL) if value.inputs[0] is value.inputs[1]:
+            return True
+        case ir.Elementwise(Op.POW):
+            exponent = ir.uniform(value.inputs[1])
+            return exponent is None or exponent > 0.5
+        case ir.Reduce(Op.MUL) | ir.Scan():
+            return True
+        case ir.Elementwise(Op.CAST) if value.inputs[0].dtype.is_integer:
+            return value.inputs[0].dtype.itemsize > 1 and not _is_sum_of_codes(value.inputs[0])
+        case ir.Elementwise(Op.DIV):
+            return value.inputs[0] in huge
+        case ir.Elementwise(op) if op is Op.RECIPROCAL or op in _SHRINKS:
+            return False
+    return not huge.isdisjoint(value.inputs)
+
+
+def _is_sum_of_codes(value: Value) -> bool:
+    """Which is about to be scaled back to an ordinary size."""
+    if value.applies(Op.ADD, Op.SUB, Op.CAST):
+        return any(map(_is_sum_of_codes, value.inputs))
+    return value.dtype in ir.BYTES or isinstance(value.op, _PRODUCTS)
+
+
+def _is_below_its_peak(exponent: Value) -> bool:
+    """As in a softmax."""
+    if not exponent.applies(Op.SUB):
+        return False
+    shift = exponent.inputs[1]
+    peak = shift.inputs[0] if isinstance(shift.op, ir.Reindex) else shift
+    return isinstance(peak.op, ir.Reduce) and peak.op.op is Op.MAX
+
+
+def _overflows(data: Array) -> bool:
+    """Infinity is no trouble: float16 has it too."""
+    if data.min(initial=0) >= -_FLOAT16_MOST and data.max(initial=0) <= _FLOAT16_MOST:
+        return False
+    return bool((np.abs(data[np.isfinite(data)]) > _FLOAT16_MOST).any())
+
+
+def _underflows(data: Array) -> bool:
+    if data.dtype != np.float32:
+        return False
+    return bool(0 < max(data.max(initial=0), -data.min(initial=0)) < _FLOAT16_LEAST_NORMAL)
