@@ -28,14 +28,16 @@ _TURNS = 6
 class Runner:
     """A session of either library. It lives in the side's process."""
 
-    def __init__(self, library: str, model: Path, threads: int, cache: str) -> None:
+    def __init__(self, library: str, model: Path, threads: int, provider: str, cache: str) -> None:
         os.environ["PREHEAT_CACHE_DIR"] = cache
         module = importlib.import_module(library)
         options = module.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 3
         started = time.perf_counter()
-        self._session = module.InferenceSession(str(model), options, ["CPUExecutionProvider"])
+        self._session = module.InferenceSession(str(model), options, [provider])
+        if self._session.get_providers()[0] != provider:
+            raise RuntimeError(f"it fell back from {provider}")
         self._creation_seconds = time.perf_counter() - started
         self._first_call_seconds = 0.0
         self._feeds: Feeds = {}
@@ -73,12 +75,14 @@ class Runner:
 class Side:
     """A `Runner` in a fresh process with an empty cache, which ends with `close`."""
 
-    def __init__(self, library: str, model: Path, threads: int) -> None:
+    def __init__(
+        self, library: str, model: Path, threads: int, provider: str = "CPUExecutionProvider"
+    ) -> None:
         self._library = library
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
         self._cache = tempfile.TemporaryDirectory(prefix="preheat-")
-        create = partial(Runner, library, model, threads, self._cache.name)
+        create = partial(Runner, library, model, threads, provider, self._cache.name)
         self._process = context.Process(target=_serve, args=(create, far_end), daemon=True)
         self._process.start()
         far_end.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from corpus import exported, published, quantized
+from corpus import exported, published, quantized, tabular
 from corpus.layout import MODEL, Builder, write_case
 
 NETWORKS: dict[str, Builder] = {
@@ -26,7 +26,12 @@ QUANTIZED: dict[str, Builder] = {
     "minilm-int8": published.minilm_int8,
     "resnet50-qdq": lambda path: quantized.resnet50_qdq(path, fetch("resnet50") / MODEL),
 }
-CASES = NETWORKS | QUANTIZED
+TABULAR: dict[str, Builder] = {
+    "sklearn-pipeline": tabular.sklearn_pipeline,
+    "lightgbm": tabular.lightgbm,
+    "xgboost": tabular.xgboost,
+}
+CASES = NETWORKS | QUANTIZED | TABULAR
 
 _LOOSER_LIMITS = {
     "basic-pitch": 1e-3,  # The logarithm of a spectrum magnifies rounding.

@@ -26,9 +26,19 @@ def reference_outputs(model: Path, inputs: Iterable[Feeds], threads: int = 2) ->
     return [session.run(None, feeds) for feeds in inputs]
 
 
-def worst_error(got: Sequence[Array], want: Sequence[Array]) -> float:
+def worst_error(got: Sequence[Any], want: Sequence[Any]) -> float:
     """The largest relative L2 error of any output. A wrong shape or a NaN is infinitely wrong."""
-    return max(_relative_l2(*pair) for pair in zip(got, want, strict=True))
+    return max(_error(*pair) for pair in zip(got, want, strict=True))
+
+
+def _error(got: Any, want: Any) -> float:
+    if isinstance(want, list):  # A classifier's scores, as a dictionary for each row.
+        if list(map(list, got)) != list(map(list, want)):
+            return math.inf
+        return _relative_l2(*(np.array([[*row.values()] for row in rows]) for rows in (got, want)))
+    if want.dtype.kind == "O":
+        return 0 if np.array_equal(got, want) else math.inf
+    return _relative_l2(got, want)
 
 
 def _relative_l2(got: Array, want: Array) -> float:

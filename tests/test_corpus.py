@@ -22,6 +22,7 @@ ATTENTION_LAYERS = {
     "distilbert-sst2": 6,
     "distilgpt2": 6,
     "minilm": 6,
+    "minilm-int8": 6,
     "ppocr-rec": 2,
     "vit-base": 12,
     "whisper-tiny-encoder": 4,
@@ -34,7 +35,8 @@ UNSUPPORTED = pytest.mark.xfail(raises=errors.NotImplemented, reason="an operato
 
 @pytest.fixture(
     params=[
-        pytest.param(name, marks=UNSUPPORTED) if name == "minilm-int8" else name for name in CASES
+        pytest.param(name, marks=UNSUPPORTED) if name == "sklearn-pipeline" else name
+        for name in CASES
     ]
 )
 def case(request):
@@ -66,6 +68,14 @@ def test_one_variant_matches_onnxruntime_on_every_input(case, device):
     for feeds, outputs in zip(inputs, expected, strict=True):
         assert worst_error(session.run(None, feeds), outputs) < error_limit(case.name)
     assert len(session._engine.variants) <= len(by_sample_rate(inputs))
+
+
+@pytest.mark.parametrize("case", ["lightgbm", "xgboost"], indirect=True)
+def test_tables_match_onnxruntime_through_the_cuda_provider(case, cuda):
+    feeds = read_inputs(case)[0]
+    (expected,) = reference_outputs(case / MODEL, [feeds])
+    session = InferenceSession(case / MODEL, providers=[cuda])
+    assert worst_error(session.run(None, feeds), expected) < error_limit(case.name)
 
 
 def test_one_cuda_plan_serves_every_input_with_few_kernels(case):

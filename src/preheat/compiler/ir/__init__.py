@@ -26,6 +26,7 @@ from preheat.compiler.ir.operations import (
     take,
     top_k,
     unreduce,
+    walk_trees,
 )
 from preheat.compiler.ir.primitives import (
     Attention,
@@ -51,6 +52,7 @@ from preheat.compiler.ir.primitives import (
     Solitary,
     Stacked,
     TopK,
+    WalkTrees,
 )
 from preheat.compiler.ir.quantization import BYTES, centred, dequantize, quantize, spelled_out
 from preheat.compiler.ir.value import (
@@ -116,6 +118,7 @@ __all__ = [
     "TopK",
     "Turn",
     "Value",
+    "WalkTrees",
     "apply",
     "at",
     "attention",
@@ -164,6 +167,7 @@ __all__ = [
     "unreduce",
     "view",
     "walk",
+    "walk_trees",
     "where",
     "window_count",
     "windows",

@@ -16,12 +16,14 @@ from preheat.compiler.ir.primitives import (
     Scatter,
     ScoreStep,
     TopK,
+    WalkTrees,
 )
 from preheat.compiler.ir.value import Value, apply, axes, broadcast, iota
 from preheat.compiler.ir.views import insert_axes, window_count
 from preheat.dims import Dim
 from preheat.dtypes import DType, Scalar
 from preheat.reference.elementwise import Op
+from preheat.reference.forest import Forest
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -98,6 +100,13 @@ def top_k(keys: Value, count: Dim) -> Value:
     """`count` must be from 1 to the length of the last axis. The keys are read many times."""
     assert keys.dtype in (DType.UINT32, DType.UINT64)
     return Value(TopK(), (apply(Op.COPY, keys),), DType.INT64, (*keys.shape[:-1], count))
+
+
+def walk_trees(keys: Value, forest: Forest) -> Value:
+    """The keys are read many times."""
+    assert (keys.rank, keys.dtype.numpy) == (2, forest.nodes.low.dtype)
+    shape = (len(forest.roots), keys.shape[0], forest.weights.shape[1])
+    return Value(WalkTrees(forest), (apply(Op.COPY, keys),), DType.FLOAT64, shape)
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -20,7 +20,7 @@ from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
-from preheat.reference import elementwise, indexing, products, quantization
+from preheat.reference import elementwise, forest, indexing, products, quantization
 from preheat.reference.elementwise import Op
 
 
@@ -137,6 +137,8 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
             return quantization.quantize(operands[0], operands[1], operands[2], value.dtype)
         case prim.Dequantize():
             return quantization.dequantize(*operands)
+        case prim.WalkTrees(trees):
+            return forest.walk(trees, operands[0])
         case prim.Matmul():
             return products.matmul(*operands)
         case prim.Conv(strides, dilations, groups):

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from preheat.dims import Dim, Shape, Symbol
 from preheat.dtypes import Array, Scalar
 from preheat.reference.elementwise import Op
+from preheat.reference.forest import Forest
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,14 @@ class TopK:
     """
 
 
-Solitary: TypeAlias = Scatter | Scan | TopK
+@dataclass(frozen=True)
+class WalkTrees:
+    """Keys `[rows, features]` give each part's totals: `[parts, rows, width]` in float64."""
+
+    forest: Forest = field(repr=False)
+
+
+Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees
 """These write their results in an order of their own, so nothing can be fused after them."""
 
 

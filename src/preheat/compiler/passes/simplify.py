@@ -15,7 +15,7 @@ from preheat.dtypes import DType
 
 RULES = RuleSet()
 _COMPUTED = (ir.Elementwise, ir.Concat, ir.Gather, ir.Reduce, ir.Matmul, ir.Conv)
-_SOLITARY = (ir.Scatter, ir.Scan, ir.TopK)
+_SOLITARY = (ir.Scatter, ir.Scan, ir.TopK, ir.WalkTrees)
 _FREE_ELEMENTS = 4096
 """Folding may always produce a constant of this size, however small its operands."""
 

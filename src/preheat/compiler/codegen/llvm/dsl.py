@@ -312,6 +312,15 @@ class Function:
             self.do(f"br {position + step < stop}, label %{body}, label %{end}")
         self.do(f"{end}:")
 
+    @contextmanager
+    def until(self, finished: Variable) -> Iterator[None]:
+        """Run at least once."""
+        body, end = self._fresh("loop"), self._fresh("end")
+        with self._nested([f"br label %{body}", f"{body}:"]):
+            yield
+            self.do(f"br {finished.get()}, label %{end}, label %{body}")
+        self.do(f"{end}:")
+
     def text(self, header: str) -> str:
         body = "\n".join(self._scopes[0].lines)
         return "\n".join(

@@ -13,11 +13,17 @@ from preheat.compiler.codegen.llvm.scan import Scan
 from preheat.compiler.codegen.llvm.scatter import Scatter
 from preheat.compiler.codegen.llvm.template import LlvmTemplate
 from preheat.compiler.codegen.llvm.top_k import TopK
+from preheat.compiler.codegen.llvm.trees import Trees
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import CpuTarget
 
-_SOLITARY: dict[type, type[LlvmTemplate[Any]]] = {ir.Scan: Scan, ir.Scatter: Scatter, ir.TopK: TopK}
+_SOLITARY: dict[type, type[LlvmTemplate[Any]]] = {
+    ir.Scan: Scan,
+    ir.Scatter: Scatter,
+    ir.TopK: TopK,
+    ir.WalkTrees: Trees,
+}
 
 
 def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate[Any]:

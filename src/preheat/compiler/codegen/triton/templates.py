@@ -11,11 +11,17 @@ from preheat.compiler.codegen.triton.scan import Scan
 from preheat.compiler.codegen.triton.scatter import Scatter
 from preheat.compiler.codegen.triton.template import TritonTemplate
 from preheat.compiler.codegen.triton.top_k import TopK
+from preheat.compiler.codegen.triton.trees import Trees
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import GpuTarget
 
-_SOLITARY: dict[type, type[TritonTemplate]] = {ir.Scan: Scan, ir.Scatter: Scatter, ir.TopK: TopK}
+_SOLITARY: dict[type, type[TritonTemplate]] = {
+    ir.Scan: Scan,
+    ir.Scatter: Scatter,
+    ir.TopK: TopK,
+    ir.WalkTrees: Trees,
+}
 
 
 def template_for(schedule: Schedule, group: Group, target: GpuTarget) -> TritonTemplate:
