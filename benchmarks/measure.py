@@ -43,19 +43,19 @@ def measure(
     start_seconds = time.perf_counter() - started
 
     def measure_shape(shape: Shape) -> Measurement | Failure:
-        expected = [np.load(_expected_path(folder, model.network, shape))]
+        expected = [np.load(expected_path(folder, model.network, shape))]
         call = side.prepare(side.model.feeds(shape))
         called = time.perf_counter()
         outputs = call()
         first_call_ms = (time.perf_counter() - called) * 1e3
         if (error := worst_error(outputs, expected)) > ERROR_LIMIT:
             return Failure(f"the first result is wrong: relative L2 {error:.1e}")
-        _median_ms(call, seconds / 2)  # Lets the clocks rise and graphs be captured.
-        median_ms = _median_ms(call, seconds)
+        median_ms(call, seconds / 2)  # Lets the clocks rise and graphs be captured.
+        taken = median_ms(call, seconds)
         if (error := max(error, worst_error(call(), expected))) > ERROR_LIMIT:
             return Failure(f"a repeated result is wrong: relative L2 {error:.1e}")
         device_mib = _used_mib(device) - idle_mib
-        return Measurement(median_ms, error, start_seconds, first_call_ms, device_mib)
+        return Measurement(taken, error, start_seconds, first_call_ms, device_mib)
 
     return [attempt(partial(measure_shape, shape)) for shape in NETWORKS[model.network].timed]
 
@@ -63,7 +63,7 @@ def measure(
 def store_expected(folder: Path, network: str) -> None:
     """Compute the reference results that `folder` does not hold yet."""
     model = Model(network, "float32")
-    paths = {shape: _expected_path(folder, network, shape) for shape in NETWORKS[network].timed}
+    paths = {shape: expected_path(folder, network, shape) for shape in NETWORKS[network].timed}
     if missing := [shape for shape, path in paths.items() if not path.exists()]:
         inputs = map(model.feeds, missing)
         results = reference_outputs(folder / model.name / MODEL, inputs, max(1, CORES // 2))
@@ -90,11 +90,11 @@ def _used_mib(device: str) -> float:
     return float(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used) / 2**20
 
 
-def _expected_path(folder: Path, network: str, shape: Shape) -> Path:
+def expected_path(folder: Path, network: str, shape: Shape) -> Path:
     return folder / Model(network, "float32").name / f"expected_{'x'.join(map(str, shape))}.npy"
 
 
-def _median_ms(call: Call, seconds: float) -> float:
+def median_ms(call: Call, seconds: float) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or len(times) < _LEAST_CALLS:

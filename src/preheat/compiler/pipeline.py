@@ -16,6 +16,7 @@ from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph
 from preheat.compiler.passes.attention import recognise_attention
 from preheat.compiler.passes.decompose import decompose_products
+from preheat.compiler.passes.merge_integer_products import merge_integer_products
 from preheat.compiler.passes.merge_products import merge_products
 from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
@@ -34,7 +35,8 @@ def optimize(graph: Graph, activations: DType) -> Graph:
 
     `activations` is the 8-bit type that the device's integer products take on the left.
     """
-    return merge_products(recognise_attention(lower_quantization(graph, activations)))
+    graph = recognise_attention(lower_quantization(graph, activations))
+    return merge_integer_products(merge_products(graph))
 
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:

@@ -54,7 +54,14 @@ from preheat.compiler.ir.primitives import (
     TopK,
     WalkTrees,
 )
-from preheat.compiler.ir.quantization import BYTES, centred, dequantize, quantize, spelled_out
+from preheat.compiler.ir.quantization import (
+    BYTES,
+    centred,
+    dequantize,
+    quantize,
+    round_trip,
+    spelled_out,
+)
 from preheat.compiler.ir.value import (
     Operand,
     Origin,
@@ -152,6 +159,7 @@ __all__ = [
     "reduce",
     "reinterpret",
     "reshape",
+    "round_trip",
     "scan",
     "scatter",
     "select",

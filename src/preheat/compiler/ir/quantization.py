@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from preheat.compiler.ir.narrow_types import convert, range_of
 from preheat.compiler.ir.primitives import Dequantize, Quantize
 from preheat.compiler.ir.value import Value, apply, broadcast, constant, uniform, where
-from preheat.dtypes import DType
+from preheat.dtypes import DType, Scalar
 from preheat.reference.elementwise import Op
 
 BYTES = (DType.INT8, DType.UINT8)
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in the low bits, and is quicker than a conversion."""
 _SINKS_NAN = 1 << 28
 """Added to a float's bits, this wraps NaN round to below every number near `_ROUNDER`."""
+_RAISE = int(np.float32(_ROUNDER).view(np.int32)) + _SINKS_NAN
 
 
 def quantize(x: Value, scale: Value, zero: Value, dtype: DType) -> Value:
@@ -44,6 +47,14 @@ def spelled_out(value: Value) -> Value:
     return scale * (steps if uniform(zero) == 0 else steps - zero).cast(value.dtype)
 
 
+def round_trip(value: Value) -> Value:
+    """A `Dequantize` of a `Quantize` spelled out, without narrowing the codes in between."""
+    codes, scale, zero = value.inputs
+    x, step, offset = codes.inputs
+    raised = _raised_codes(x / step, offset, codes.dtype.lowest, codes.dtype.highest)
+    return scale * (raised - (zero + _RAISE)).cast(value.dtype)
+
+
 def _to_codes(steps: Value, zero: Value, dtype: DType) -> Value:
     """Round, shift and saturate. NaN gives the least code, as in ONNX Runtime."""
     limits = range_of(dtype)
@@ -51,7 +62,10 @@ def _to_codes(steps: Value, zero: Value, dtype: DType) -> Value:
     if dtype.bits > 16:
         codes = apply(Op.ROUND, steps).cast(DType.FLOAT64) + zero.cast(DType.FLOAT64)
         return where(codes > limits[0], codes, limits[0]).at_most(limits[1]).cast(dtype)
-    zero = convert(zero, DType.INT32)
-    rounded = steps.at_most(limits[1] - zero.cast(DType.FLOAT32)) + _ROUNDER
-    bits = rounded.bits_as(DType.INT32) + (zero + _SINKS_NAN)
-    return convert(bits.at_least(_ROUNDER_BITS + _SINKS_NAN + limits[0]), dtype)
+    return convert(_raised_codes(steps, convert(zero, DType.INT32), *limits), dtype)
+
+
+def _raised_codes(steps: Value, zero: Value, least: Scalar, most: Scalar) -> Value:
+    """The codes plus `_RAISE`, whose low bits are all zero."""
+    rounded = steps.at_most(most - zero.cast(DType.FLOAT32)) + _ROUNDER
+    return (rounded.bits_as(DType.INT32) + (zero + _SINKS_NAN)).at_least(_RAISE + least)

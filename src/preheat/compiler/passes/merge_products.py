@@ -24,7 +24,7 @@ class _Layer:
 def merge_products(graph: Graph) -> Graph:
     siblings: dict[Value, list[_Layer]] = defaultdict(list)
     for value in graph.values:
-        if (layer := _as_layer(graph, value)) and not _has_epilogue(graph, layer.result):
+        if (layer := _as_layer(graph, value)) and not has_epilogue(graph, layer.result):
             siblings[value.inputs[0]].append(layer)
 
     replacements: dict[Value, Value] = {}
@@ -65,10 +65,10 @@ def _no_bias(product: Value) -> Value:
     return ir.constant(np.full(dims.evaluate(product.shape[-1], {}), -0.0), product.dtype)
 
 
-def _has_epilogue(graph: Graph, value: Value) -> bool:
+def has_epilogue(graph: Graph, value: Value) -> bool:
     """Work on a slice of the wide product could not join its kernel, and would need another."""
     return value in graph.outputs or any(
-        _has_epilogue(graph, user)
+        has_epilogue(graph, user)
         if isinstance(user.op, ir.Reindex)
         else isinstance(user.op, ir.Elementwise)
         for user in graph.users[value]

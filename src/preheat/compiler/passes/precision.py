@@ -1,7 +1,7 @@
 """Gives a float32 model's products half-precision operands, where that is safe.
 
-Only what tensor cores read is rounded. Sums, norms, softmax and masks are computed in float32 as
-before, and inputs and outputs keep their types.
+Only what tensor cores and `erf` read is rounded. Sums, norms, softmax and masks are computed in
+float32 as before, and inputs and outputs keep their types.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ def lower_precision(graph: Graph, half: DType) -> Graph:
         and unsafe.isdisjoint(_multiplied(value))
     ]
     replacements = {product: _in_half(product, half) for product in products}
+    erfs = (x for x in graph.values if x.applies(Op.ERF) and x.dtype is DType.FLOAT32)
+    replacements |= {erf: _rough(erf, half) for erf in erfs}
     return _shared(simplify.replace(graph, replacements), half)
 
 
@@ -51,6 +53,14 @@ def _rounded(value: Value, half: DType) -> Value:
     if isinstance(value.op, ir.Reindex) or is_pool:
         return replace(value, inputs=(_rounded(value.inputs[0], half),), dtype=half)
     return value.cast(half)
+
+
+def _rough(erf: Value, half: DType) -> Value:
+    """In float32, a GELU can take as long as the product before it."""
+    (x,) = erf.inputs
+    if x.applies(Op.DIV) and (divisor := ir.uniform(x.inputs[1])):
+        x = x.inputs[0] * (1 / divisor)
+    return ir.apply(Op.ERF, x.cast(half)).cast(DType.FLOAT32)
 
 
 def _shared(graph: Graph, half: DType) -> Graph:

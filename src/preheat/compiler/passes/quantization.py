@@ -9,43 +9,24 @@ import numpy as np
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value, oracle
 from preheat.compiler.passes import simplify
+from preheat.compiler.passes.conversions import spell_out_conversions
 from preheat.compiler.passes.integer_products import as_integer_product
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
 from preheat.compiler.passes.signs import flipped, flipped_number, shift_to, unflipped
 from preheat.dtypes import DType, Scalar
 
 _RULES = RuleSet(simplify.RULES)
-_CONVERSIONS = ir.Quantize | ir.Dequantize
 _DEEPEST_SUM = 4
 
 
 def lower_quantization(graph: Graph, activations: DType) -> Graph:
     """`activations` is the 8-bit type that the device's products take as their left operand."""
-    if not any(isinstance(value.op, _CONVERSIONS) for value in graph.values):
+    if not any(isinstance(value.op, ir.Quantize | ir.Dequantize) for value in graph.values):
         return graph
     rules = RuleSet(_RULES)
     rules.on(ir.Quantize)(lambda value, _: _to_native_codes(value, activations))
     rules.on(ir.Matmul, ir.Conv)(lambda value, _: as_integer_product(value, activations))
-    graph = Rewriter(rules).graph(graph)
-    conversions = (value for value in graph.values if isinstance(value.op, _CONVERSIONS))
-    return simplify.replace(graph, {value: _spelled_out(graph, value) for value in conversions})
-
-
-def _spelled_out(graph: Graph, value: Value) -> Value:
-    """Codes are marked as the thing to store: they are a quarter the size of what they are from."""
-    plain = ir.spelled_out(value)
-    is_marked = isinstance(value.op, ir.Quantize) and not _is_only_multiplied(graph, value)
-    return ir.apply(Op.COPY, plain) if is_marked else plain
-
-
-def _is_only_multiplied(graph: Graph, value: Value) -> bool:
-    """A product has its operands stored, and chooses how."""
-    return all(
-        _is_only_multiplied(graph, user)
-        if isinstance(user.op, ir.Reindex)
-        else isinstance(user.op, ir.Matmul | ir.Conv)
-        for user in graph.users[value]
-    )
+    return spell_out_conversions(Rewriter(rules).graph(graph))
 
 
 # Signs. Codes are made in the device's type, and the flip back sinks until a zero point absorbs it.
@@ -122,7 +103,7 @@ def fold_output_scale(value: Value, _: ir.Quantize) -> Value | None:
     only_rescales = isinstance(x.op, ir.Dequantize) and x.inputs[0].dtype in ir.BYTES
     if step is None or step == 1 or not 1e-30 < step < 1e30 or only_rescales:
         return None
-    steps = _divided(x, step, _DEEPEST_SUM)
+    steps = _divided(x, step, _DEEPEST_SUM) or (x * (1 / step) if _is_rounded(x) else None)
     return steps and ir.quantize(steps, ir.constant(1, DType.FLOAT32), zero, value.dtype)
 
 
@@ -137,6 +118,12 @@ def _divided(x: Value, step: Scalar, depth: int) -> Value | None:
         return None
     operands = [part for operand in x.inputs if (part := _divided(operand, step, depth - 1))]
     return x.with_inputs(operands) if len(operands) == len(x.inputs) else None
+
+
+def _is_rounded(x: Value) -> bool:
+    """Whether its last bit is noise already, so that a reciprocal does as well as a division."""
+    x = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
+    return x.applies(Op.ADD, Op.MUL, Op.DIV) or isinstance(x.op, ir.Matmul | ir.Conv)
 
 
 def _is_constant(x: Value) -> bool:

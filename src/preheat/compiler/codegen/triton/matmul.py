@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from preheat import dims
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import Emitted, SizeClasses
 from preheat.compiler.codegen.triton import scalars, tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
@@ -56,6 +58,13 @@ class Matmul(TritonTemplate):
         p = self.product
         extents = p.groups * p.rows, p.columns, p.depth, p.itemsize
         return Size(*(dims.evaluate(extent, sizes) for extent in extents))
+
+    def emit(self, choice: Tile) -> Emitted:
+        """Bytes make for few turns. Buffers that none would fill only keep other blocks out."""
+        if self.product.itemsize == 1 and isinstance(self.product.depth, int):
+            turns = math.ceil(self.product.depth / choice.depth)
+            choice = replace(choice, stages=min(choice.stages, turns + 1))
+        return super().emit(choice)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, p, loops = fused.source, self.product, self.group.loops

@@ -73,7 +73,8 @@ def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) ->
 
     operands = steps * (tile.rows + tile.columns) * tile.depth * size.itemsize / 1e6
     products = steps * tile.rows * tile.columns * tile.depth * size.itemsize / 1e6
-    results = tile.rows * tile.columns * size.itemsize / 1e6
+    # Requantising a result takes about as long as storing a second byte would.
+    results = tile.rows * tile.columns * max(size.itemsize, 2) / 1e6
     multiply = costs.multiply if tile.rows >= _WARPGROUP_ROWS else costs.short_multiply
     waiting = costs.block + steps * (costs.step + costs.latency / (tile.stages - 1))
     limits = (
