@@ -202,7 +202,7 @@ def test_given_sizes_replace_the_guess():
 
 
 def test_an_input_that_is_needed_as_a_constant_is_pinned():
-    model = model_of("float[m, n] x, int64[1] axis", "a = Neg(axis)  y = ReduceSum(x, a)")
+    model = model_of("float[m, n] x, int64[1] axis", "y = ReduceSum(x, axis)")
     axis = np.array([1])
     lowered = lower(read_model(model), {"x": noise(2, 3), "axis": axis})
     axis[0] = 2

@@ -40,6 +40,13 @@ def as_value(data):
 
 
 def compare(got, want, case):
+    if not isinstance(want, np.ndarray):
+        assert type(got) is type(want)
+        assert len(got or ()) == len(want or ())
+        for item, expected in zip(got or (), want or (), strict=True):
+            compare(item, as_value(expected), case)
+        return
+    want = want.astype(object) if want.dtype.kind == "U" else want
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     if "float" not in want.dtype.name:
         np.testing.assert_array_equal(got, want)

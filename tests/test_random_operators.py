@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from preheat import errors
 from tests.support.models import CPU, open_session, parse_model, run
 
 COUNT = 8192
@@ -90,7 +89,6 @@ def test_a_branch_on_a_draw_sees_the_number_that_the_rest_sees():
         assert y == (z if z < 0.5 else -z)
 
 
-def test_a_random_size_is_refused_by_name():
-    nodes = "r = RandomUniform<shape=[1]>()  n = Cast<to=7>(r)  y = ConstantOfShape(n)"
-    with pytest.raises(errors.NotImplemented, match="drawn at random"):
-        draw(nodes, CPU)
+def test_a_size_may_be_random():
+    nodes = "r = RandomUniform<shape=[1], low=3.0, high=6.0>()  n = Cast<to=7>(r)"
+    assert len(draw(f"{nodes}  y = ConstantOfShape(n)", CPU)[0]) in (3, 4, 5)

@@ -104,17 +104,15 @@ def test_malformed_graph_is_refused_on_reading(body, message):
 
 def test_everything_unsupported_is_reported_together():
     body = """
-        [first] a = NonZero(x)  [second] b = NonZero(x)  [custom] c = local.Relu(x)
-        [narrow] d = Cast<to=14>(x)  [words] e = Constant<value_string="hello">()  y = Relu(x)"""
+        [first] a = local.Gelu(x)  [second] b = local.Gelu(x)  [custom] c = local.Relu(x)
+        [narrow] d = Cast<to=14>(x)  y = Relu(x)"""
     with pytest.raises(errors.NotImplemented) as caught:
-        read(body, "(float[3] x, string[1] text, seq(float[1]) list) => (float[3] y)")
+        read(body, "(float[3] x, seq(seq(float[1])) lists) => (float[3] y)")
     for expected in (
-        "NonZero (opset 20), in node 'first' (NonZero), node 'second'",
+        "local.Gelu (opset 1), in node 'first' (Gelu), node 'second'",
         "local.Relu (opset 1), in node 'custom'",
         "complex64, in node 'narrow'",
-        "'value_string' of Constant, in node 'words'",
-        "string, in input 'text'",
-        "sequence type, in input 'list'",
+        "seq of seq, in input 'lists'",
     ):
         assert expected in str(caught.value)
 

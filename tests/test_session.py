@@ -238,13 +238,13 @@ class TestVariants:
             assert_array_equal(session.run(["sum"], {"a": x, "b": x}), [2 * x])
         assert variants(session) == [first]
 
-    def test_a_value_that_was_compiled_in_is_checked_on_every_call(self, provider):
+    def test_a_value_that_is_a_size_is_read_on_every_call(self, provider):
         session = InferenceSession(RESHAPE, providers=[provider])
         feeds = {"x": np.arange(24, dtype=np.float32), "shape": np.empty(2, np.int64)}
         for shape in [(4, 6), (2, 12)] * 2:
             feeds["shape"][:] = shape
             assert_array_equal(session.run(None, feeds), [feeds["x"].reshape(shape)])
-        assert len(variants(session)) == 2
+        assert len(variants(session)) == 1
 
     def test_the_least_recently_used_variant_makes_room(self, monkeypatch):
         monkeypatch.setattr(engine, "MAX_VARIANTS", 2)

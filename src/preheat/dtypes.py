@@ -28,6 +28,8 @@ class DType(enum.Enum):
     INT16 = 5
     INT32 = 6
     INT64 = 7
+    STRING = 8
+    """Held as Python objects, and never seen by a kernel."""
     BOOL = 9
     FLOAT16 = 10
     FLOAT64 = 11
@@ -52,14 +54,14 @@ class DType(enum.Enum):
 
     @classmethod
     def of(cls, array: Array) -> DType:
-        return cls[array.dtype.name.upper()]
+        return cls.STRING if array.dtype.hasobject else cls[array.dtype.name.upper()]
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BFLOAT16 or self.is_narrow:
             import ml_dtypes  # noqa: F401 - teaches NumPy the name
 
-        return np.dtype(str(self))
+        return np.dtype(object if self is DType.STRING else str(self))
 
     @property
     def itemsize(self) -> int:

@@ -17,6 +17,7 @@ from preheat.dtypes import DType
 CALLS = 3
 """An axis is a tuple of its length in each call. Only the last call has empty axes."""
 
+TYPES = [dtype for dtype in DType if not dtype.is_narrow and dtype is not DType.STRING]
 FLOATS = [dtype for dtype in DType if dtype.is_float]
 SUMMABLE = [*FLOATS, DType.INT32, DType.INT64, DType.UINT32, DType.UINT64]
 _MOST_ELEMENTS = 6000
@@ -124,11 +125,7 @@ class RandomGraph:
         return self.random.random() < probability
 
     def dtype(self):
-        return (
-            DType.FLOAT32
-            if self.chance(0.5)
-            else self.random.choice([d for d in DType if not d.is_narrow])
-        )
+        return DType.FLOAT32 if self.chance(0.5) else self.random.choice(TYPES)
 
     def free_axis(self):
         choose = self.random.choice
@@ -331,7 +328,7 @@ class RandomGraph:
     # Arithmetic
 
     def convert(self, x):
-        return self.cast(x, self.random.choice([d for d in DType if not d.is_narrow]))
+        return self.cast(x, self.random.choice(TYPES))
 
     def unary(self, x):
         if x.dtype is DType.BOOL:

@@ -15,7 +15,7 @@ class NodeArg:
     type: str
     """For example `tensor(float)`."""
     shape: list[int | str | None]
-    """For each axis its length, its name or `None`. Empty for a scalar or an unknown rank."""
+    """For each axis its length, its name or `None`. Empty unless it is a tensor of known rank."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class ModelMetadata:
 
 
 def describe_tensor(declared: Declaration) -> NodeArg:
-    return NodeArg(declared.name, declared.dtype.onnx_name, list(declared.shape or ()))
+    shape = declared.shape if declared.containers in ((), ("optional",)) else None
+    return NodeArg(declared.name, declared.onnx_name, list(shape or ()))
 
 
 def describe_model(metadata: Metadata) -> ModelMetadata:

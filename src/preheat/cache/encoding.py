@@ -48,6 +48,7 @@ def decode(data: bytes) -> Any:
         "str": lambda encoded: encoded.decode(errors="surrogatepass"),
         "range": range,
         "array": _array,
+        "strings": lambda shape, *items: np.array(items, object).reshape(shape),
     }
     made: list[Any] = []
     for kind, *parts in json.loads(table):
@@ -95,6 +96,8 @@ class _Encoder:
                 return "str", [value.encode(errors="surrogatepass")]
             case range():
                 return "range", (value.start, value.stop, value.step)
+            case np.ndarray() if value.dtype.hasobject:
+                return "strings", (value.shape, *value.flat)
             case np.ndarray():
                 return "array", (DType.of(value), value.shape, value.tobytes())
             case bytes():

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,11 +25,24 @@ def read_arrays(path: Path) -> dict[str, Array]:
         raise InvalidArgument(f"{str(path)!r} is not an .npz file of arrays: {error}") from None
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+def write_arrays(path: Path, values: Mapping[str, object]) -> None:
     """Like `np.savez`, which cannot store an array named `file`."""
     with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            # The format has no bfloat16, and float32 holds it exactly.
-            stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+        for name, array in (x for item in values.items() for x in _flattened(*item)):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, stored)
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    """A sequence's items are `name/0` and so on. Maps give `name/key`, with a row for each map."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = {key: [entries[key] for entries in value] for key in value[0]}
+    if isinstance(value, dict):
+        yield from ((f"{name}/{key}", np.array(column)) for key, column in value.items())
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from _flattened(f"{name}/{position}", item)
+    elif value is not None:
+        # The format has neither objects nor bfloat16, which float32 holds exactly.
+        stored = {"object": str, "bfloat16": np.float32}.get(value.dtype.name, value.dtype)
+        yield name, value.astype(stored, copy=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated
@@ -15,7 +16,12 @@ from preheat.cli.display import format_bytes, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.engine import Engine, OpenModel
-from preheat.engine.rehearsal import Rehearsal
+from preheat.engine.backends import Variant
+from preheat.engine.control import Driven
+from preheat.engine.engine import Scripted
+from preheat.engine.rehearsal import Rehearsal, Rehearsed
+from preheat.engine.script import LoadedGraph
+from preheat.engine.stages import LoadedCall, LoadedSegment
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, GpuTarget, Plan, Repeat, Signature, Step, Tensor
@@ -33,9 +39,9 @@ def explain(
     inputs: InputsOption = None,
     shape: ShapeOption = None,
 ) -> None:
-    """Show the kernels, guards and memory that a model compiles to. Needs no GPU."""
+    """Show the kernels, host calls, guards and memory that a model compiles to. Needs no GPU."""
     from preheat.compiler import pipeline
-    from preheat.compiler.frontend.onnx import Lowered, NeedsHost, lower
+    from preheat.compiler.frontend.onnx import Lowered
 
     chosen = GpuTarget.named(target) if target else _local_target()
     options, store = CompileOptions(), Store.open()
@@ -45,20 +51,51 @@ def explain(
     def plan_only(lowered: Lowered) -> Compiled:
         return Compiled(pipeline.plan_for_cuda(lowered, chosen, options), {})
 
-    try:
-        plan = plan_only(lower(opened.parsed(), feeds)).plan
-    except NeedsHost as need:
-        say(f"{need} These inputs reach the segments below.", "yellow")
-        rehearsal = Rehearsal(chosen, options, store, plan_only)
-        Engine(opened, rehearsal, Store(store.folder, capacity=0)).warm_up(feeds)
-        for number, (plan, first_sizes) in enumerate(rehearsal.reached.values(), 1):
+    rehearsal = Rehearsal(chosen, options, store, plan_only)
+    engine = Engine(opened, rehearsal, Store(store.folder, capacity=0))
+    engine.warm_up(feeds)
+    _Tour().variant(engine.bind(feeds)[1].variant)
+
+
+class _Tour:
+    """Shows a script's stages in order, and what the inputs reached of its segments."""
+
+    def __init__(self) -> None:
+        self._segments, self._calls = itertools.count(1), itertools.count(1)
+
+    def variant(self, variant: Variant) -> None:
+        if isinstance(variant, Scripted):
+            self._graph(variant.script.graph)
+        elif isinstance(variant, Rehearsed) and variant.calls:
+            _show_plan(variant.plan, variant.calls[0])
+
+    def _graph(self, graph: LoadedGraph) -> None:
+        for stage in graph.stages:
+            if isinstance(stage, LoadedSegment):
+                self._segment(stage)
+            elif isinstance(stage, LoadedCall | Driven):
+                say(f"Host call {next(self._calls)}: {stage.call}", "bold yellow")
+                say(f"  because {stage.call.reason}")
+                say()
+            if isinstance(stage, Driven):
+                for name, body in stage.bodies.items():
+                    say(f"The {name} of {stage.call}", "underline")
+                    self._graph(body)
+                say(f"End of {stage.call}", "underline")
+                say()
+
+    def _segment(self, segment: LoadedSegment) -> None:
+        if segment.engine is None:
+            say(f"Segment {next(self._segments)}: these inputs do not reach it", "bold underline")
             say()
-            say(f"Segment {number}", "bold underline")
-            _show_plan(plan, first_sizes)
-    else:
-        sizes = plan.signature.bind(feeds)
-        assert sizes is not None, "a plan serves the call that it was compiled for"
-        _show_plan(plan, sizes)
+            return
+        for variant in segment.engine.variants:
+            if isinstance(variant, Rehearsed) and variant.calls:
+                say(f"Segment {next(self._segments)}", "bold underline")
+                self.variant(variant)
+                say()
+            else:
+                self.variant(variant)
 
 
 def _show_plan(plan: Plan, sizes: Mapping[str, int]) -> None:
@@ -112,12 +149,12 @@ def _show_guards(signature: Signature, sizes: Mapping[str, int]) -> None:
     say("Guards (a call that breaks one compiles another variant)", "bold")
     for guard in guards or ["none"]:
         say(f"  {guard}")
-    if signature.symbols:
-        legend = (
-            [symbol, name, str(axis), str(sizes[symbol])]
-            for symbol, (name, axis) in signature.symbols.items()
-        )
-        show_table(["Symbol", "Input", "Axis", "Here"], legend)
+    places = {symbol: (name, f"axis {axis}") for symbol, (name, axis) in signature.symbols.items()}
+    for symbol, (name, position, sign) in signature.entries.items():
+        places[symbol] = name, f"element {position}{', negated' * (sign < 0)}"
+    if places:
+        legend = ([symbol, *place, str(sizes[symbol])] for symbol, place in places.items())
+        show_table(["Symbol", "Input", "Is", "Here"], legend)
 
 
 def _show_memory(plan: Plan, sizes: Mapping[str, int]) -> None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from preheat import dims
 from preheat.compiler.frontend.onnx import Lowered, Model, NeedsExample, NeedsHost, lower
+from preheat.compiler.frontend.onnx.inputs import guess_shapes
 from preheat.compiler.ir import Value, primitives
-from preheat.dtypes import Array
+from preheat.dtypes import Array, DType
 from preheat.engine.feeds import check_names, check_shape
 from preheat.errors import InvalidArgument
 from preheat.plan import Declaration
@@ -17,16 +21,15 @@ from preheat.plan import Declaration
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Array]:
+def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
     """Seeded values. Sizes that `shapes` leaves free are the compiler's guess, which it checks."""
     declared = {entry.name: entry for entry in model.interface.inputs}
     check_names("input", shapes, declared)
     for name, shape in shapes.items():
         check_shape(declared[name], shape)
     try:
-        lowered = lower(model, None, shapes)
-    except NeedsHost as need:
-        lowered = need.so_far
+        lowered = _lower_start(model, shapes)
+        guesses = guess_shapes(model.interface.inputs, shapes)
     except NeedsExample as reason:
         raise InvalidArgument(
             "Cannot make up inputs for this model. Give --inputs, or other sizes with --shape. "
@@ -34,11 +37,48 @@ def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Array]:
         ) from None
     limits = _index_limits(lowered)
     rng = np.random.default_rng(0)
-    # The compiler may have bent a size to fit. The user's own must stand, or be refused.
-    return {
-        name: _values(entry, shapes.get(name, _shape(entry, lowered)), limits.get(name), rng)
-        for name, entry in declared.items()
+    made = {}
+    for name, entry in declared.items():
+        # The compiler may have bent a size to fit. The user's own must stand, or be refused.
+        is_free = name in lowered.ranks and name not in shapes
+        tensor = functools.partial(
+            _values,
+            entry,
+            _shape(entry, lowered) if is_free else guesses[name],
+            limits.get(name),
+            rng,
+        )
+        made[name] = _contained(entry, tensor)
+    return made
+
+
+def _lower_start(model: Model, shapes: Shapes) -> Lowered:
+    """The nodes that come before the host is needed. A call will show what suits the rest."""
+    inputs = tuple(x for x in model.interface.inputs if x.is_numeric)
+    interface = replace(model.interface, inputs=inputs, optional_inputs=(), outputs=())
+    ready = {x.name for x in inputs} | {
+        k for k, x in model.initializers.items() if x.dtype != object
     }
+    nodes = []
+    for node in model.nodes:
+        if not node.on_host and ready.issuperset(node.reads):
+            nodes.append(node)
+            ready.update(node.outputs)
+    while True:
+        outputs = tuple(name for node in nodes for name in node.outputs if name)
+        try:
+            return lower(Model(interface, model.initializers, tuple(nodes), outputs), None, shapes)
+        except NeedsHost as need:
+            nodes = nodes[: [*nodes, None].index(need.node)]
+
+
+def _contained(declared: Declaration, tensor: Callable[[], Array]) -> Any:
+    def item() -> Any:
+        if "map" not in declared.containers:
+            return tensor()
+        return {"1" if declared.key is DType.STRING else 1: tensor().item(0)}
+
+    return [item(), item()] if "seq" in declared.containers else item()
 
 
 def _shape(declared: Declaration, lowered: Lowered) -> tuple[int, ...]:
@@ -53,6 +93,8 @@ def _values(
     declared: Declaration, shape: tuple[int, ...], limit: int | None, rng: np.random.Generator
 ) -> Array:
     dtype = declared.dtype
+    if dtype is DType.STRING:
+        return np.full(shape, "1", object)  # It also reads as a number.
     if "mask" in declared.name.lower():
         return np.ones(shape, dtype.numpy)
     if dtype.is_float:

@@ -16,7 +16,7 @@ from preheat.cli.arguments import Device, DeviceOption, InputsOption, ModelArgum
 from preheat.cli.display import format_shape, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.dtypes import Array
+from preheat.dtypes import Array, DType
 
 
 def run(
@@ -50,16 +50,21 @@ def run(
         say(f"Saved the outputs in {output}")
 
 
-def _show_arrays(role: str, arrays: Mapping[str, Array]) -> None:
-    rows = (
-        [name, array.dtype.name, format_shape(array.shape), *_statistics(array)]
-        for name, array in arrays.items()
-    )
+def _show_arrays(role: str, arrays: Mapping[str, object]) -> None:
+    rows = ([name, *_summary(value)] for name, value in arrays.items())
     show_table([role, "Type", "Shape", "Min", "Mean", "Max"], rows)
 
 
+def _summary(value: object) -> list[str]:
+    if isinstance(value, np.ndarray):
+        return [str(DType.of(value)), format_shape(value.shape), *_statistics(value)]
+    if isinstance(value, list | dict):
+        return ["sequence" if isinstance(value, list) else "map", str(len(value))]
+    return ["none"]
+
+
 def _statistics(array: Array) -> list[str]:
-    if array.size == 0:
+    if array.size == 0 or array.dtype.hasobject:
         return ["", "", ""]
     wide = array.astype(np.float64)
     with np.errstate(all="ignore"):

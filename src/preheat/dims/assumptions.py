@@ -34,6 +34,9 @@ class Assumptions:
     def guards(self) -> tuple[Condition, ...]:
         return (*self._learned, *self._assumed)
 
+    def introduce(self, name: str, value: int) -> None:
+        self.witness[name], self.sizes[name] = value, Symbol(name).expr
+
     def value(self, dim: Dim) -> int:
         return int(evaluate(dim, self.witness))
 

@@ -7,19 +7,20 @@ import gc
 import itertools
 import threading
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from preheat.cache import Shelf
+from preheat.cache import Shelf, encode
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
 from preheat.engine.feeds import conform
 from preheat.engine.library import Library
 from preheat.engine.opening import OpenModel
-from preheat.engine.regions import Region
+from preheat.plan import Compiled, Script
 
 if TYPE_CHECKING:
-    from preheat.compiler.frontend.onnx import Model, NeedsHost
+    from preheat.engine.script import LoadedScript
 
 MAX_VARIANTS = 8
 MAX_BINDINGS = 1024
@@ -30,6 +31,11 @@ MAX_SWITCHED_VARIANTS = 4
 class Binding(NamedTuple):
     variant: Variant
     sizes: Mapping[str, int]
+
+
+@dataclass(eq=False)
+class Scripted(Variant):
+    script: LoadedScript = field(kw_only=True)
 
 
 class Engine:
@@ -47,34 +53,36 @@ class Engine:
         self.variants: list[Variant] = []
         self._bindings: dict[Hashable, Binding] = {}
         self.pinned: frozenset[str] = frozenset()
-        """The inputs whose values some variant has compiled in."""
-        self._regions: dict[Hashable, Region] = {}
+        """The inputs whose values some variant depends on."""
+        self._scripts: dict[bytes, LoadedScript] = {}
+        """Variants that differ only in their signatures share one, and so its segments."""
+        self._takes_numbers = all(x.is_numeric for x in self.interface.all_inputs)
+        """Other inputs must be checked at every call, so they leave no binding."""
         self._clock = itertools.count(1)
         # Held to change any of the above. A repeated call only reads, so it never waits.
         self._lock = threading.Lock()
         if not model.is_part:
-            self._start()
+            self.start()
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Array]:
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         """All outputs, in the model's order."""
         try:
             binding = self._bindings.get(self._key(feeds))
         except (AttributeError, TypeError):  # Some feed is not an array.
             binding = None
         if binding is None:
-            feeds = conform(self.interface, feeds)
-            binding = self._bindings.get(self._key(feeds)) or self._bind(feeds)
+            return self._run_anew(feeds)
         variant, sizes = binding
         variant.last_used = next(self._clock)
         return variant.run(feeds, sizes)
 
     def recall(self, feeds: Mapping[str, Array]) -> Binding | None:
         """The binding that an earlier call left for feeds like these."""
-        if binding := self._bindings.get(self._key(feeds)):
+        if binding := self._takes_numbers and self._bindings.get(self._key(feeds)):
             binding.variant.last_used = next(self._clock)
-        return binding
+        return binding or None
 
-    def bind(self, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Array], Binding]:
+    def bind(self, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Any], Binding]:
         """All of `run` but the running: the checked feeds, and what serves them."""
         feeds = conform(self.interface, feeds)
         return feeds, self.recall(feeds) or self._bind(feeds)
@@ -85,22 +93,31 @@ class Engine:
         if variant.warm_up:
             variant.warm_up(sizes)
         else:
-            variant.run(feeds, sizes)
+            self._run_anew(feeds)
 
-    def _start(self) -> None:
-        """Load the newest plan that is stored, or else compile one for guessed sizes."""
-        compiled = self._library.find(None)
-        self._model.weights.end_preload()
-        if compiled:
-            self._admit(self._backend.load(compiled))
+    def _run_anew(self, feeds: Mapping[str, Any]) -> list[Any]:
+        feeds, (variant, sizes) = self.bind(feeds)
+        outputs = variant.run(feeds, sizes)
+        if self._model.is_parsed:  # A script's segments have compiled.
             self._model.forget()
-        elif not (self._backend.needs_example or self._library.waits_for_example):
+        return outputs
+
+    def start(self) -> None:
+        """Load the newest plan that is stored, or else compile one for guessed sizes."""
+        found = self._library.find(None)
+        if not self._model.is_part:
+            self._model.weights.end_preload()
+        if not (found or self._backend.needs_example or self._library.waits_for_example):
             from preheat.compiler.frontend import onnx
 
             try:
-                self._admit(self._compile(None))
+                found = self._compile(None)
             except onnx.NeedsExample:
                 self._library.own.note_waiting()
+        if found:
+            if isinstance(variant := self._admit(found), Scripted):
+                variant.script.start_early()
+            self._model.forget()
 
     def _key(self, feeds: Mapping[str, Array]) -> Hashable:
         """All that validation and the choice of a variant depend on."""
@@ -116,13 +133,13 @@ class Engine:
         with self._lock:
             binding = self._find(feeds)
             if binding is None:
-                stored = self._library.find(feeds)
-                self._admit(self._backend.load(stored) if stored else self._compile(feeds))
+                self._admit(self._library.find(feeds) or self._compile(feeds))
                 binding = self._find(feeds)
                 assert binding is not None, "a variant serves the call that it was compiled for"
             if len(self._bindings) >= MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            self._bindings[self._key(feeds)] = binding
+            if self._takes_numbers:
+                self._bindings[self._key(feeds)] = binding
             return binding
 
     def _find(self, feeds: Mapping[str, Array]) -> Binding | None:
@@ -131,53 +148,58 @@ class Engine:
                 return Binding(variant, sizes)
         return None
 
-    def _compile(self, witness: Mapping[str, Array] | None) -> Variant:
+    def _compile(self, witness: Mapping[str, Array] | None) -> Compiled | Script:
         from preheat.compiler.frontend import onnx
 
+        model = self._model
         # A segment's inputs are computed, so none of them is a setting of the user's.
         switched = sum(bool(variant.signature.pinned) for variant in self.variants)
-        pin_switches = not self._model.is_part and switched < MAX_SWITCHED_VARIANTS
+        pin_switches = not model.is_part and switched < MAX_SWITCHED_VARIANTS
+        parsed = model.parsed()
         try:
-            lowered = onnx.lower(self._model.parsed(), witness, pin_switches=pin_switches)
+            lowered = onnx.lower(
+                parsed, witness, pin_switches=pin_switches, fixed_axes=model.fixed_axes()
+            )
         except onnx.NeedsHost as need:
-            if witness is None:
+            if witness is None and need.so_far:
                 raise  # A real call may settle the node's course.
-            return self._driven_from_host(need)
+            self._library.own.add_script(script := onnx.cut(parsed, need))
+            return script
         self._library.check_compiler()
         compiled = self._backend.build(lowered, witness)
         # Without the graph, each weight that it made goes as soon as it has been packed.
-        del lowered
-        if self._model.source.is_large and not self._model.is_part:
+        del lowered, parsed
+        if model.source.is_large and not model.is_part:
             gc.collect()  # The code generators leave cycles that refer to weights.
         compiled = self._library.own.add(compiled)
-        if not self._regions:
-            self._model.forget()
+        model.forget()
         self._backend.store.trim()
-        return self._backend.load(compiled)
+        return compiled
 
-    def _driven_from_host(self, need: NeedsHost) -> Variant:
-        from preheat.compiler.frontend import onnx
+    def _load(self, found: Compiled | Script) -> Variant:
+        if isinstance(found, Compiled):
+            for output in found.plan.outputs:
+                fixed = [axis for axis, n in enumerate(output.shape) if isinstance(n, int)]
+                self._model.note_fixed_axes(output.name, fixed)
+            return self._backend.load(found)
+        from preheat.engine.script import LoadedScript
 
-        signature = need.so_far.signature
-        key = need.node, frozenset(signature.ranks)
-        if key not in self._regions:
-            start = functools.partial(_segment, self._model, self._backend, self._destination)
-            self._regions[key] = Region(onnx.cut(self._model.parsed(), *key), start)
-        return Variant(signature, self._regions[key].run)
+        if (key := encode(found.stages)) not in self._scripts:
+            start = functools.partial(Engine, backend=self._backend, destination=self._destination)
+            self._scripts[key] = LoadedScript(found, self._model, start)
+        return Scripted(found.signature, self._scripts[key].run, script=self._scripts[key])
 
-    def _admit(self, variant: Variant) -> None:
+    def _admit(self, found: Compiled | Script) -> Variant:
+        variant = self._load(found)
         variant.last_used = next(self._clock)
         if len(self.variants) >= MAX_VARIANTS:
             self._evict(min(self.variants, key=lambda kept: kept.last_used))
         self.variants.append(variant)
-        self.pinned = self.pinned.union(variant.signature.pinned)
+        self.pinned = self.pinned.union(variant.signature.inspected)
+        return variant
 
     def _evict(self, variant: Variant) -> None:
         self.variants.remove(variant)
         self._bindings = {
             key: bound for key, bound in self._bindings.items() if bound.variant is not variant
         }
-
-
-def _segment(whole: OpenModel, backend: Backend, destination: Shelf | None, part: Model) -> Engine:
-    return Engine(whole.part(part), backend, destination)

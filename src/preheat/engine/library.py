@@ -10,7 +10,7 @@ from preheat.engine.backends import Backend
 from preheat.engine.opening import OpenModel
 from preheat.engine.plans import Plans
 from preheat.errors import EPFail
-from preheat.plan import Compiled, CpuTarget, GpuTarget, Plan, Target
+from preheat.plan import Compiled, CpuTarget, GpuTarget, Plan, Script, Target
 
 
 class Library:
@@ -37,7 +37,7 @@ class Library:
     def waits_for_example(self) -> bool:
         return any(plans.waits_for_example for plans in (self.own, *self._bundled))
 
-    def find(self, feeds: Mapping[str, Array] | None) -> Compiled | None:
+    def find(self, feeds: Mapping[str, Array] | None) -> Compiled | Script | None:
         if self._is_write_only:
             return None
         is_current = self._backend.is_current

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Sequence
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from preheat import errors
 from preheat.cache import Shelf, Store, decode, digest, encode, own_digest
+from preheat.dtypes import DType
 from preheat.engine.weights import Reference, Weights
 from preheat.options import Overrides
-from preheat.plan import Interface
+from preheat.plan import Declaration, Interface, Segment
 from preheat.sources import Source
 
 if TYPE_CHECKING:
@@ -26,7 +29,10 @@ class OpenModel:
         self.store = store
         self.source = Source(origin, store, overrides)
         self.weights = Weights()
-        self.is_part = False
+        self.starting = threading.RLock()
+        """Held while an engine is made for a part."""
+        self._cut_from: tuple[OpenModel, Segment] | None = None
+        self._parsing = threading.Lock()
         self._last_used_key = ""
         self._parsed: Model | None = None
         self._outline_key = digest(
@@ -40,18 +46,37 @@ class OpenModel:
         externals = (contents.digest for contents in self.source.externals.values())
         self.key = digest(self._outline_key, *externals)
         """Stands for the graph, its external data and this release."""
+        self.declared = {x.name: x for x in self.interface.all_inputs}
+        """The inputs of the whole model."""
+        self._fixed_axes: dict[str, Collection[int] | str] = {
+            x.name: [axis for axis, length in enumerate(x.shape or ()) if isinstance(length, int)]
+            for x in self.interface.all_inputs
+        }
+
+    @property
+    def is_part(self) -> bool:
+        return self._cut_from is not None
 
     def parsed(self) -> Model:
         from preheat.compiler.frontend import onnx
 
-        self._parsed = self._parsed or onnx.read_model(self.source)
-        return self._parsed
+        if self._cut_from:
+            whole, segment = self._cut_from
+            return whole.parsed().part(self.interface, segment.outputs)
+        with self._parsing:
+            self._parsed = self._parsed or onnx.read_model(self.source)
+            return self._parsed
 
     def forget(self) -> None:
         """Let go of the graph and its original weights, until they are needed again."""
         if not self.is_part:
-            self._parsed = None
-            self.source.forget()
+            with self._parsing:
+                self._parsed = None
+                self.source.forget()
+
+    @property
+    def is_parsed(self) -> bool:
+        return self._parsed is not None
 
     def preload(self, purpose: str) -> None:
         """Start to read the weights that were last used for `purpose`, while a driver starts."""
@@ -66,14 +91,35 @@ class OpenModel:
             if data != shelf.get("plans", self._last_used_key):
                 shelf.put("plans", self._last_used_key, data)
 
-    def part(self, model: Model) -> OpenModel:
-        """Some of this model's nodes. No two values share a name, so names identify them."""
-        part = copy.copy(self)
-        part.is_part, part._parsed, part.interface = True, model, model.interface
-        nodes = [(node.op_type, node.inputs, node.outputs) for node in model.nodes]
-        names = model.interface.inputs, sorted(model.initializers), nodes, model.outputs
-        part.key = digest(self.key, repr(names))
+    def part(self, segment: Segment, feeds: Mapping[str, Any]) -> OpenModel:
+        """Some of the model's nodes. `feeds` has an example of each input that is computed."""
+        whole = self._cut_from[0] if self._cut_from else self
+        inputs = tuple(
+            self.declared.get(name) or Declaration(name, DType.of(feeds[name]), None)
+            for name in segment.inputs
+        )
+        outputs = tuple(x for x in whole.interface.outputs if x.name in segment.outputs)
+        part = copy.copy(whole)
+        part._cut_from, part._parsed = (whole, segment), None
+        part.interface = replace(
+            whole.interface, inputs=inputs, optional_inputs=(), outputs=outputs
+        )
+        part.key = digest(whole.key, repr((inputs, segment.outputs)))
         return part
+
+    def note_fixed_axes(self, name: str, axes: Collection[int] | str) -> None:
+        """Those axes of a value whose lengths do not change, or another value that has the same."""
+        self._fixed_axes[name] = axes
+
+    def fixed_axes(self) -> dict[str, Collection[int]]:
+        """Of the inputs. Compiling their lengths in keeps the kernels after a cut fast."""
+        found = {}
+        for declared in self.interface.inputs:
+            axes: Collection[int] | str = declared.name
+            while isinstance(axes, str):
+                axes = self._fixed_axes.get(axes, ())
+            found[declared.name] = axes
+        return found
 
     def write_outline(self, shelf: Shelf) -> None:
         """All that must be known about the graph before its plans can be looked up."""

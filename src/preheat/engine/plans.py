@@ -9,7 +9,7 @@ from typing import NamedTuple
 from preheat.cache import Shelf, decode, digest, encode
 from preheat.dtypes import Array
 from preheat.engine.opening import OpenModel
-from preheat.plan import Compiled, Deferred, Plan, Signature
+from preheat.plan import Compiled, Deferred, Plan, Script, Signature
 
 _MOST_LISTED = 64
 
@@ -36,14 +36,16 @@ class Plans:
 
     def find(
         self, feeds: Mapping[str, Array] | None, accept: Callable[[Plan], bool]
-    ) -> Compiled | None:
+    ) -> Compiled | Script | None:
         """The newest that serves `feeds`, or with `None`, any call."""
         for key, signature in self._index():
             if feeds is not None and signature.bind(feeds) is None:
                 continue
             if (data := self._shelf.get("plans", key)) is None:
                 continue
-            (plan, binaries), references = decode(data)
+            if isinstance(stored := decode(data), Script):
+                return stored
+            (plan, binaries), references = stored
             if accept(plan):
                 weights = self._model.weights.load(references, self._shelf)
                 if weights is not None:
@@ -56,14 +58,21 @@ class Plans:
         plan, binaries = compiled
         adopted = self._model.weights.adopt(self._packed(plan), self._shelf)
         references, weights = [x for x, _ in adopted], [x for _, x in adopted]
-        key = digest(self._key, encode(plan.signature))
         bare = Compiled(replace(plan, weights=()), binaries)
-        if self._shelf.put("plans", key, encode((bare, references))):
-            others = [entry for entry in self._index() if entry.key != key]
-            index = [_Listed(key, plan.signature), *others][:_MOST_LISTED]
-            self._shelf.put("plans", self._key, encode(index))
+        if self._put(plan.signature, (bare, references)):
             self._model.note_weights(references, self._shelf)
         return Compiled(replace(plan, weights=weights), binaries)
+
+    def add_script(self, script: Script) -> None:
+        self._put(script.signature, script)
+
+    def _put(self, signature: Signature, contents: object) -> bool:
+        key = digest(self._key, encode(signature))
+        if is_kept := self._shelf.put("plans", key, encode(contents)):
+            others = [entry for entry in self._index() if entry.key != key]
+            index = [_Listed(key, signature), *others][:_MOST_LISTED]
+            self._shelf.put("plans", self._key, encode(index))
+        return is_kept
 
     def _packed(self, plan: Plan) -> Iterator[Array]:
         source = self._model.source

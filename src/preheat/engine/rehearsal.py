@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from preheat.cache import Store
@@ -15,8 +16,15 @@ if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Lowered
 
 
+@dataclass(eq=False)
+class Rehearsed(Variant):
+    plan: Plan = field(kw_only=True)
+    calls: list[Mapping[str, int]] = field(kw_only=True)
+    """The sizes of the first call that needed it, if one has."""
+
+
 class Rehearsal(Backend):
-    """Use it through `Engine.warm_up`, which runs only the segments that the host drives.
+    """Use it through `Engine.warm_up`, which runs only the segments of a script.
 
     Those run in NumPy, since their results decide which segment comes next.
     """
@@ -31,8 +39,6 @@ class Rehearsal(Backend):
         super().__init__(target, "", options, None, store)
         self._build = build
         self._just_built: list[Lowered] = []
-        self.reached: dict[object, tuple[Plan, Mapping[str, int]]] = {}
-        """Each plan that a call has needed, with the sizes of the first such call."""
 
     def check_compiler(self) -> None:
         """Left to `build`, which may need none."""
@@ -45,12 +51,13 @@ class Rehearsal(Backend):
         from preheat.compiler.ir import oracle
 
         graph = self._just_built.pop().graph
+        calls: list[Mapping[str, int]] = []
 
         def reach(sizes: Mapping[str, int]) -> None:
-            self.reached.setdefault(graph, (compiled.plan, sizes))
+            calls[:] = calls or [sizes]
 
         def run(feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
             reach(sizes)
             return oracle.run(graph, feeds, sizes)
 
-        return Variant(compiled.plan.signature, run, reach)
+        return Rehearsed(compiled.plan.signature, run, reach, plan=compiled.plan, calls=calls)

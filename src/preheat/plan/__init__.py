@@ -16,6 +16,7 @@ from preheat.plan.plan import (
     Step,
     Tensor,
 )
+from preheat.plan.script import Body, HostCall, Script, Segment, Stage
 from preheat.plan.signature import Signature
 from preheat.plan.target import CPU_TARGETS, CpuTarget, GpuTarget, Target
 
@@ -23,6 +24,7 @@ __all__ = [
     "CPU_TARGETS",
     "DRAW",
     "Binary",
+    "Body",
     "Buffer",
     "Call",
     "Compiled",
@@ -30,14 +32,18 @@ __all__ = [
     "Declaration",
     "Deferred",
     "GpuTarget",
+    "HostCall",
     "Interface",
     "Kernel",
     "Launch",
     "Metadata",
     "Plan",
     "Repeat",
+    "Script",
+    "Segment",
     "Signature",
     "Space",
+    "Stage",
     "Step",
     "Target",
     "Tensor",

@@ -15,6 +15,23 @@ class Declaration:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    containers: tuple[str, ...] = ()
+    """What holds the tensor, from the outside in: each is `optional`, `seq` or `map`."""
+    key: DType | None = None
+    """The type of a map's keys."""
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether it is a plain tensor of numbers."""
+        return not self.containers and self.dtype is not DType.STRING
+
+    @property
+    def onnx_name(self) -> str:
+        """The spelling in `NodeArg.type`, such as `seq(map(int64,tensor(float)))`."""
+        name = self.dtype.onnx_name
+        for container in reversed(self.containers):
+            name = f"map({self.key},{name})" if container == "map" else f"{container}({name})"
+        return name
 
 
 @dataclass(frozen=True)
@@ -35,3 +52,7 @@ class Interface:
     """Inputs with an initializer, which is their default."""
     outputs: tuple[Declaration, ...]
     metadata: Metadata
+
+    @property
+    def all_inputs(self) -> tuple[Declaration, ...]:
+        return (*self.inputs, *self.optional_inputs)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,33 @@ from preheat.dtypes import Array
 
 @dataclass(frozen=True)
 class Signature:
-    ranks: Mapping[str, int]
-    """Exactly the inputs that are fed, each with its rank."""
-    symbols: Mapping[str, tuple[str, int]]
+    ranks: Mapping[str, int | None]
+    """Exactly the inputs that are fed, each with its rank, or `None` if anything will do."""
+    symbols: Mapping[str, tuple[str, int]] = field(default_factory=dict)
     """The input and axis whose length each symbol stands for."""
-    guards: tuple[Condition, ...]
-    pinned: Mapping[str, Array]
+    guards: tuple[Condition, ...] = ()
+    pinned: Mapping[str, Array] = field(default_factory=dict)
     """Inputs whose values were compiled in, because some operator needs them as constants."""
+    entries: Mapping[str, tuple[str, int, int]] = field(default_factory=dict)
+    """The symbols that stand for an integer in an input: its name, position and sign."""
 
-    def bind(self, feeds: Mapping[str, Array]) -> dict[str, int] | None:
+    @property
+    def inspected(self) -> set[str]:
+        """The inputs whose values `bind` reads."""
+        return {*self.pinned, *(name for name, _, _ in self.entries.values())}
+
+    def bind(self, feeds: Mapping[str, Any]) -> dict[str, int] | None:
         """The value of each symbol in this call, or `None` if it needs another variant."""
-        if {name: array.ndim for name, array in feeds.items()} != self.ranks:
+        if feeds.keys() != self.ranks.keys():
             return None
+        for name, rank in self.ranks.items():
+            if rank is not None and feeds[name].ndim != rank:
+                return None
         sizes = {symbol: feeds[name].shape[axis] for symbol, (name, axis) in self.symbols.items()}
+        for symbol, (name, position, sign) in self.entries.items():
+            if position >= feeds[name].size or (size := sign * feeds[name].item(position)) < 0:
+                return None
+            sizes[symbol] = size
         fits = all(guard.holds(sizes) for guard in self.guards) and all(
             np.array_equal(feeds[name], value, equal_nan=True)
             for name, value in self.pinned.items()

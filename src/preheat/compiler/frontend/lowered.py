@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from preheat.compiler.ir import Graph
 from preheat.dims import Assumptions
@@ -25,8 +25,10 @@ class Lowered:
     ranks: Mapping[str, int]
     symbols: Mapping[str, tuple[str, int]]
     pinned: Mapping[str, Array]
+    entries: Mapping[str, tuple[str, int, int]] = field(default_factory=dict)
 
     @property
     def signature(self) -> Signature:
         """Read this last: later stages add guards."""
-        return Signature(self.ranks, self.symbols, self.assumptions.guards, self.pinned)
+        guards = self.assumptions.guards
+        return Signature(self.ranks, self.symbols, guards, self.pinned, self.entries)

@@ -155,5 +155,7 @@ class Frame:
             right = right.at_least(1)
         if dims.is_nonnegative(atom.left):
             return left.instruction("udiv" if atom.operator == "//" else "urem", right)
-        quotient = left / right - (left % right < 0).to(left.dtype)
+        # The divisor is positive. `/` would pin the result to a scope that its term may outlive.
+        borrow = (left.instruction("srem", right) < 0).to(left.dtype)
+        quotient = left.instruction("sdiv", right) - borrow
         return quotient if atom.operator == "//" else left - quotient * right

@@ -11,7 +11,8 @@ from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.inputs import Inputs
 from preheat.compiler.ir import Origin, Value, oracle, symbolic
 from preheat.dims import Condition, Dim, Shape
-from preheat.dtypes import Array
+from preheat.dtypes import Array, DType
+from preheat.plan import DRAW
 
 
 class Misfit(Exception):
@@ -33,7 +34,10 @@ class Context:
         outputs: Sequence[str],
         counts: dict[dims.Symbol, Dim],
         call: Callable[[bytes, Sequence[Value]], list[Value]],
+        await_operands: Callable[[ir.Graph], None],
     ) -> None:
+        self._await_operands = await_operands
+        """Raises if the data in a graph could be computed before the plan starts."""
         self.call = call
         """Lowers a serialised model in place of this node."""
         self._counts = counts
@@ -150,7 +154,10 @@ class Context:
         symbols = sorted({s for x in graph.values for s in ir.symbols_of(x)} - own, key=str)
         if self.varies(*(symbol.expr for symbol in symbols)):
             raise Irregular("a size or setting in its body changes from turn to turn")
-        if needed := [x.op.name for x in graph.values if isinstance(x.op, ir.Input)]:
+        needed = [x.op.name for x in graph.values if isinstance(x.op, ir.Input)]
+        if needed or any(symbol.name in self._inputs.entries for symbol in symbols):
+            self._await_operands(graph)
+        if needed:
             self._inputs.pin(needed)
         for symbol in symbols:
             self.specialize(symbol.expr)
@@ -164,8 +171,23 @@ class Context:
 
     def sizes(self, value: Value) -> list[Dim]:
         """The entries of an integer tensor, symbolic if they can be."""
-        entries = symbolic.entries(value, self.assume)
-        return self.numbers(value) if entries is None else entries
+        if (entries := symbolic.entries(value, self.assume)) is not None:
+            return entries
+        parts = ir.Graph((value,)).values
+        given = [x.op.name for x in parts if isinstance(x.op, ir.Input)]
+        if given and all(self._could_be_sizes(x, value) for x in parts):
+            self._inputs.read(given)
+        return self.numbers(value)
+
+    def _could_be_sizes(self, part: Value, whole: Value) -> bool:
+        """A vector of free length is data, unless all of it is needed."""
+        most = symbolic.MOST_ENTRIES if part.is_static else self.witness(whole.size)
+        is_few = self.witness(part.size) <= min(most, symbolic.MOST_ENTRIES)
+        is_drawn = part.op == ir.Input(DRAW)
+        is_whole = part.dtype in (DType.INT64, DType.INT32) or (
+            part.dtype is DType.BOOL and bool(part.inputs)
+        )
+        return is_few and is_whole and not is_drawn and not isinstance(part.op, ir.Reduce)
 
     def scalar(self, value: Value) -> Value:
         self.require(dims.equal(value.size, 1), "an operand has {} elements, but must have {}")
@@ -182,7 +204,9 @@ class Context:
         parts = ir.Graph((value,)).values
         if not all(self._inputs.is_switch(x) for x in parts if isinstance(x.op, ir.Input)):
             raise Irregular("its course depends on data")
-        if any(isinstance(x.op, ir.Input) for x in parts) or not any(map(ir.symbols_of, parts)):
+        if switches := [x.op.name for x in parts if isinstance(x.op, ir.Input)]:
+            self._inputs.pin(switches)
+        if not any(map(ir.symbols_of, parts)):
             return int(self.number(value))
         raise Irregular("its course follows from sizes in a way that no guard can state")
 

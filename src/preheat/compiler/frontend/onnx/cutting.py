@@ -1,99 +1,174 @@
-"""Cuts a model around a node that the host drives, into parts that compile on their own."""
+"""Cuts a model into segments that compile on their own, and the host calls between them.
+
+Each node runs as early as it can, in rounds: a round's host calls, and then its one segment.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 
-from preheat.compiler.frontend.onnx.model import Block, Model, Node
-from preheat.compiler.frontend.onnx.operators import find_lowering
+from preheat.compiler.frontend.onnx.lowering import NeedsHost
+from preheat.compiler.frontend.onnx.model import Block, Model, Node, needed_for
 from preheat.compiler.frontend.onnx.operators.randomness import RANDOM_OPERATORS
-from preheat.compiler.frontend.onnx.schemas import find_schema
-from preheat.dtypes import Array, DType
-from preheat.plan import Declaration
+from preheat.compiler.frontend.onnx.rewriting import literal_of
+from preheat.dtypes import Array
+from preheat.plan import Body, HostCall, Script, Segment, Stage
+
+_SIZE_ARITHMETIC = frozenset(
+    {"Add", "Concat", "Identity", "Max", "Min", "Mul", "Reshape", "Squeeze", "Sub", "Unsqueeze"}
+)
+"""Operators that a segment can carry out on sizes, with no kernel."""
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """Some nodes of a model. The types of their inputs are known only when those arrive."""
-
-    whole: Model
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    """Any of these may be an input or an initializer, passed straight through."""
-    initializers: Mapping[str, Array]
-    nodes: tuple[Node, ...]
-
-    def model(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> Model:
-        inputs = tuple(Declaration(name, DType.of(x), None) for name, x in feeds.items())
-        interface = replace(self.whole.interface, inputs=inputs, optional_inputs=(), outputs=())
-        return Model(interface, self.initializers, self.nodes, tuple(outputs))
-
-    def taking_lengths(self, ranks: Mapping[str, int]) -> Part:
-        """Read each of these integers off the length of a vector, which `length_of` names."""
-        nodes = []
-        for name, rank in ranks.items():
-            op_type = "Shape" if rank else "Size"
-            schema, lowering = find_schema(op_type, 13), find_lowering(op_type, 13)
-            assert schema is not None
-            assert lowering is not None
-            nodes.append(
-                Node(op_type, name, (self.length_of(name),), (name,), {}, schema, lowering)
-            )
-        return replace(self, nodes=(*nodes, *self.nodes))
-
-    @staticmethod
-    def length_of(name: str) -> str:
-        return f"{name}\0length"
+def cut(model: Model, need: NeedsHost) -> Script:
+    """Also wherever else a cut can be foreseen, so that a script rarely holds another."""
+    cutter = _Cutter(model, need)
+    stages, _ = cutter.stages(model.nodes, model.outputs)
+    return Script(need.signature, cutter.constants, stages, model.outputs)
 
 
-@dataclass(frozen=True)
-class Cut:
-    before: Part
-    node: Node
-    blocks: Mapping[str, Part]
-    after: Part
+class _Cutter:
+    def __init__(self, model: Model, need: NeedsHost) -> None:
+        self._need = need
+        fed = need.signature.ranks
+        self._literals = {name: x for name, x in model.constants.items() if name not in fed}
+        self.constants: dict[str, Array] = {}
+        self._free: dict[str, Node] = {}
+        """Constants and sizes. Each segment works these out for itself, so that they stay known."""
+        self._driven: dict[Node, str] = {}
+        self._awaited: set[str] = set()
+        """Values that decide sizes, and so must exist before the segment that reads them starts."""
 
+    def stages(
+        self, nodes: Sequence[Node], outputs: Sequence[str]
+    ) -> tuple[tuple[Stage, ...], list[str]]:
+        """Those of one graph, and the values that they read but do not define."""
+        nodes = needed_for(outputs, nodes)
+        dense = self._classify(nodes)
+        made: dict[str, int] = defaultdict(int)  # The round that computes each value.
+        calls: dict[int, list[HostCall]] = defaultdict(list)
+        wanted: dict[int, dict[str, None]] = defaultdict(dict)
+        read: dict[str, None] = {}
 
-def cut(model: Model, node: Node, fed: Collection[str]) -> Cut:
-    """Only what `node` depends on runs before it. `fed` names the inputs that calls give."""
-    constants = {name: x for name, x in model.initializers.items() if name not in fed}
-    model = replace(model, initializers=constants)
-    ahead = {name for x in _extract(model, node.reads, fed).nodes for name in x.outputs if name}
-    ahead -= _free_of_data(model)
-    ready = {*fed, *ahead, *node.outputs}
-    blocks = {name: _close(model, block, ready) for name, block in node.blocks.items()}
-    after = _extract(model, model.outputs, ready)
-    kept = (name for part in (*blocks.values(), after) for name in part.inputs if name in ahead)
-    before = _extract(model, dict.fromkeys(filter(None, (*node.inputs, *kept))), fed)
-    return Cut(before, node, blocks, after)
+        def want(name: str) -> int:
+            """Have the host hold a value, and give the first round whose calls can read it."""
+            if name in self._literals:
+                self.constants[name] = self._literals[name]
+            elif name in dense or name in self._free:
+                wanted[made[name]][name] = None
+                return made[name] + 1
+            else:
+                read[name] = None
+            return made[name]
 
+        for node in nodes:
+            if node in self._driven:
+                call = self._call(node)
+                captures = (name for body in call.bodies.values() for name in body.captures)
+                number = max(map(want, filter(None, (*call.inputs, *captures))), default=0)
+                calls[number].append(call)
+            else:
+                number = max(
+                    (made[x] + (x in self._awaited and x in dense) for x in node.reads), default=0
+                )
+            made.update(dict.fromkeys(node.outputs, number))
+        for name in outputs:
+            want(name)
 
-def _free_of_data(model: Model) -> set[str]:
-    """Constants and sizes. Each part works these out for itself, so that they stay known."""
-    found = set(model.initializers)
-    for node in model.nodes:
-        repeatable = not node.blocks and node.op_type not in RANDOM_OPERATORS
-        if node.op_type in ("Shape", "Size") or (repeatable and found.issuperset(node.reads)):
-            found.update(node.outputs)
-    return found
+        stages: list[Stage] = []
+        for number in range(max(made.values(), default=0), -1, -1):
+            if results := tuple(wanted[number]):
+                inputs = self._inputs(results, dense, made, number)
+                for name in inputs:
+                    want(name)
+                stages.append(Segment(inputs, results))
+            stages += reversed(calls[number])
+        defined = {name for node in nodes for name in node.outputs}
+        return tuple(reversed(stages)), [name for name in read if name not in defined]
 
+    def _classify(self, nodes: Sequence[Node]) -> dict[str, Node]:
+        """Finds what is free, driven or awaited. Gives the other nodes, by their outputs."""
+        dense: dict[str, Node] = {}
+        for node in nodes:
+            outputs = dict.fromkeys(filter(None, node.outputs), node)
+            if (literal := literal_of(node)) is not None:
+                self._literals[node.outputs[0]] = literal
+            elif reason := self._why_driven(node, dense):
+                self._driven[node] = reason
+            elif self._is_free(node):
+                self._free |= outputs
+            else:
+                self._awaited.update(self._sources(node.size_inputs, dense))
+                if node is self._need.node:
+                    self._awaited.update(self._need.awaited)
+                dense |= outputs
+        return dense
 
-def _close(model: Model, block: Block, ready: Collection[str]) -> Part:
-    initializers = {**model.initializers, **block.initializers}
-    joined = replace(model, initializers=initializers, nodes=(*model.nodes, *block.nodes))
-    return _extract(joined, block.outputs, {*ready, *block.inputs})
+    def _why_driven(self, node: Node, dense: Collection[str]) -> str:
+        if node.on_host:
+            return node.on_host
+        if node is self._need.node:
+            return "" if self._need.awaited else self._need.reason
+        steering = {"If": node.inputs, "Loop": node.inputs[:2]}.get(node.operator, ())
+        if not self._are_known(filter(None, steering)):
+            return "its course depends on data"
+        if node.operator == "Identity" and not (node.inputs[0] in dense or self._is_free(node)):
+            return "it only passes a value on"
+        return ""
 
+    def _is_free(self, node: Node) -> bool:
+        repeatable = not node.blocks and node.operator not in RANDOM_OPERATORS
+        return node.operator in ("Shape", "Size") or (repeatable and self._are_known(node.reads))
 
-def _extract(model: Model, outputs: Iterable[str], ready: Collection[str]) -> Part:
-    """The nodes that it takes to get from `ready` values to `outputs`."""
-    outputs = tuple(outputs)
-    needed = dict.fromkeys(outputs)
-    nodes = []
-    for node in reversed(model.nodes):
-        if any(name in needed and name not in ready for name in node.outputs):
-            nodes.append(node)
-            needed |= dict.fromkeys(node.reads)
-    inputs = tuple(name for name in needed if name in ready)
-    initializers = {name: x for name, x in model.initializers.items() if name in needed}
-    return Part(model, inputs, outputs, initializers, tuple(reversed(nodes)))
+    def _are_known(self, names: Iterable[str]) -> bool:
+        return all(name in self._free or name in self._literals for name in names)
+
+    def _sources(self, sizes: Iterable[str], dense: Mapping[str, Node]) -> set[str]:
+        """The computed values that `sizes` follow from, by arithmetic that needs no kernel."""
+        found, pending, seen = set(), list(sizes), set()
+        while pending:
+            if (name := pending.pop()) in dense and name not in seen:
+                seen.add(name)
+                if dense[name].operator in _SIZE_ARITHMETIC:
+                    pending += dense[name].inputs
+                else:
+                    found.add(name)
+        return found
+
+    def _inputs(
+        self,
+        outputs: Sequence[str],
+        dense: Mapping[str, Node],
+        made: Mapping[str, int],
+        number: int,
+    ) -> tuple[str, ...]:
+        """What the segment of one round takes from the host."""
+        inputs, pending, seen = [], list(outputs), set(outputs)
+        for name in pending:
+            node = dense[name] if name in dense and made[name] == number else self._free.get(name)
+            if node is not None:
+                pending += (x for x in node.reads if x not in seen)
+                seen.update(node.reads)
+            elif name not in self._literals:
+                inputs.append(name)
+        return tuple(inputs)
+
+    def _call(self, node: Node) -> HostCall:
+        bodies = {name: self._body(block) for name, block in node.blocks.items()}
+        attributes = {name: x for name, x in node.attributes.items() if name not in bodies}
+        return HostCall(
+            node.operator,
+            node.op_type,
+            node.name,
+            node.inputs,
+            node.outputs,
+            attributes,
+            bodies,
+            self._driven[node],
+        )
+
+    def _body(self, block: Block) -> Body:
+        stages, read = self.stages(block.nodes, block.outputs)
+        captures = tuple(name for name in read if name not in block.inputs)
+        return Body(block.inputs, block.outputs, captures, stages, block.declared)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -17,6 +17,8 @@ from preheat.plan import DRAW, Declaration, Interface
 _GUESSED_BATCH = 2
 _GUESSED_LENGTH = 64
 _MOST_PINNED_ELEMENTS = 64
+_OPEN_END = 2**31 - 1
+"""An integer this large stands for "to the end", and is no length."""
 
 
 class Inputs:
@@ -27,6 +29,7 @@ class Inputs:
         hints: Mapping[str, tuple[int, ...]],
         *,
         pin_switches: bool,
+        fixed_axes: Mapping[str, Collection[int]],
     ) -> None:
         self._feeds = feeds
         self._pin_switches = pin_switches and feeds is not None
@@ -37,15 +40,16 @@ class Inputs:
         """For each axis of each input, a length or the name of a symbol."""
         self.symbols: dict[str, tuple[str, int]] = {}
         self.pinned: dict[str, Array] = {}
+        self.entries: dict[str, tuple[str, int, int]] = {}
+        """The symbols that stand for the integers in an input, as in `Signature`."""
         self.ranks_may_vary = any(x.shape is None for x in self._declarations)
         """Whether another call could give some tensor in the model another rank."""
 
         witness: dict[str, int] = {}
         labels: dict[str, str] = {}
-        named_lengths = _named_lengths(self._declarations, examples)
+        examples = guess_shapes(self._declarations, examples)
         for declared in self._declarations:
-            example = examples.get(declared.name)
-            example = _guess(declared, named_lengths) if example is None else example
+            example = examples[declared.name]
             self._axes[declared.name] = list(example)
             for axis, label in enumerate(declared.shape or [None] * len(example)):
                 if not isinstance(label, int):
@@ -56,6 +60,16 @@ class Inputs:
                         labels[symbol] = str(label)
         self.assumptions = Assumptions(witness, guessed=feeds is None)
         self._merge_namesakes(labels)
+        for name, axes in fixed_axes.items():
+            self._fix(name, axes)
+
+    def _fix(self, name: str, axes: Collection[int]) -> None:
+        """Take these axes of an input to have the example's lengths, under a guard."""
+        lengths = self._axes[name]
+        for axis, length in enumerate(lengths):
+            if isinstance(length, str) and (axis in axes or axis - len(lengths) in axes):
+                with suppress(dims.Refined):
+                    self.assumptions.specialize(self.assumptions.sizes[length])
 
     def _merge_namesakes(self, labels: Mapping[str, str]) -> None:
         """Equal names promise nothing, but are a good reason to try one symbol for both."""
@@ -77,7 +91,20 @@ class Inputs:
             axes = self._axes[declared.name]
             shape = tuple(self.assumptions.sizes[n] if isinstance(n, str) else n for n in axes)
             values[declared.name] = Value(ir.Input(declared.name), (), declared.dtype, shape)
+            if entries := self._entries_of(declared.name):
+                shape = self.example_shape(declared.name)
+                values[declared.name] = ir.sizes(entries, shape, declared.dtype)
         return values | {name: ir.constant(data) for name, data in self.pinned.items()}
+
+    def _entries_of(self, name: str) -> list[Dim]:
+        sizes = self.assumptions.sizes
+        return [sign * sizes[s] for s, (owner, _, sign) in self.entries.items() if owner == name]
+
+    def example(self, name: str) -> str:
+        """For a message."""
+        if self._feeds is not None and (name in self.pinned or self._entries_of(name)):
+            return f"{name!r} is {self._feeds[name].tolist()}"
+        return f"{name!r} has shape {self.example_shape(name)}"
 
     def example_shape(self, name: str) -> tuple[int, ...]:
         witness = self.assumptions.witness
@@ -91,6 +118,23 @@ class Inputs:
         """Whether control flow may pin this input. A lone integer is a setting, and not data."""
         return self._pin_switches and given.size == 1 and not given.dtype.is_float
 
+    def read(self, names: Sequence[str]) -> NoReturn:
+        """Start again with a symbol for each integer in these inputs."""
+        for name in names:
+            if self._feeds is None:
+                raise NeedsExample(f"it needs the value of the input {name!r}")
+            self._fix(name, range(self._feeds[name].ndim))
+            if not self._feeds[name].size:
+                self.pinned[name] = self._feeds[name].copy()
+            for position, number in enumerate(self._feeds[name].ravel().tolist()):
+                symbol = f"v{len(self.entries)}"
+                self.entries[symbol] = name, position, -1 if number < 0 else 1
+                self.assumptions.introduce(symbol, abs(number))
+                if abs(number) >= _OPEN_END:
+                    with suppress(dims.Refined):
+                        self.assumptions.specialize(self.assumptions.sizes[symbol])
+        raise dims.Refined
+
     def pin(self, names: Sequence[str]) -> NoReturn:
         """Start again with these inputs as constants."""
         if DRAW in names:
@@ -103,6 +147,16 @@ class Inputs:
             self.pinned[name] = self._feeds[name].copy()
         self.ranks_may_vary = True
         raise dims.Refined
+
+
+def guess_shapes(
+    declarations: Sequence[Declaration], examples: Mapping[str, tuple[int, ...]]
+) -> dict[str, tuple[int, ...]]:
+    """For each input its example, or else a plausible shape."""
+    lengths = _named_lengths(declarations, examples)
+    return {
+        x.name: examples[x.name] if x.name in examples else _guess(x, lengths) for x in declarations
+    }
 
 
 def _is_name(label: int | str | None) -> bool:
@@ -123,11 +177,11 @@ def _named_lengths(
 
 
 def _guess(declared: Declaration, named_lengths: dict[object, int]) -> tuple[int, ...]:
-    """A plausible shape. Never 1, which would pass for broadcasting."""
-    if declared.shape is None:
+    """A free length is never 1, which would pass for broadcasting."""
+    if declared.shape is None and not declared.containers:
         raise NeedsExample(f"The model does not declare the rank of the input {declared.name!r}.")
     shape = []
-    for axis, label in enumerate(declared.shape):
+    for axis, label in enumerate(declared.shape or ()):
         length = label if isinstance(label, int) else _GUESSED_LENGTH if axis else _GUESSED_BATCH
         shape.append(named_lengths.setdefault(label, length) if _is_name(label) else length)
     return tuple(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,16 +18,35 @@ from preheat.compiler.frontend.onnx.reader import read_model
 from preheat.compiler.ir import Origin, Value
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array
+from preheat.plan import Signature
 
 _read_body = functools.lru_cache(maxsize=256)(read_model)
 
 
 class NeedsHost(NeedsExample):
-    """The host must drive `node`, in all calls that the signature of `so_far` accepts."""
+    """No one plan can serve the calls that `signature` accepts.
 
-    def __init__(self, node: Node, reason: str, so_far: Lowered) -> None:
-        super().__init__(f"The host drives {node}: {reason}.")
-        self.node, self.so_far = node, so_far
+    The host must drive `node`, or else compute its `awaited` operands before its plan starts.
+    `so_far` is what was lowered before it, if a call of other sizes might not need the host.
+    """
+
+    def __init__(
+        self,
+        node: Node | None,
+        reason: str,
+        signature: Signature,
+        so_far: Lowered | None = None,
+        awaited: Sequence[str] = (),
+    ) -> None:
+        super().__init__(f"The host drives {node or 'the model'}: {reason}.")
+        self.node, self.reason, self.signature = node, reason, signature
+        self.so_far, self.awaited = so_far, awaited
+
+
+class _Unsettled(Irregular):
+    def __init__(self, node: Node, awaited: Sequence[str]) -> None:
+        super().__init__(f"a size in {node} depends on data")
+        self.node, self.awaited = node, awaited
 
 
 def lower(
@@ -36,14 +55,18 @@ def lower(
     sizes: Mapping[str, tuple[int, ...]] | None = None,
     *,
     pin_switches: bool = True,
+    fixed_axes: Mapping[str, Collection[int]] | None = None,
 ) -> Lowered:
     """The variant that serves `feeds`, which must already fit the model's declarations.
 
     Without feeds, the shapes that `sizes` does not give are guessed, and whatever fault a real
     call might avoid raises `NeedsExample`. With `pin_switches`, an input of one integer that
-    steers control flow is compiled in.
+    steers control flow is compiled in. So are the lengths of `fixed_axes`.
     """
-    inputs = Inputs(model.interface, feeds, sizes or {}, pin_switches=pin_switches)
+    _refuse_host_values(model, feeds)
+    inputs = Inputs(
+        model.interface, feeds, sizes or {}, pin_switches=pin_switches, fixed_axes=fixed_axes or {}
+    )
     try:
         while True:
             with suppress(dims.Refined):
@@ -52,6 +75,15 @@ def lower(
         if feeds is None:
             raise NeedsExample(f"The guessed sizes do not suit the model. {error}") from None
         raise
+
+
+def _refuse_host_values(model: Model, feeds: Mapping[str, Array] | None) -> None:
+    interface = model.interface
+    node = next((node for node in model.nodes if node.on_host), None)
+    if node or not all(x.is_numeric for x in (*interface.all_inputs, *interface.outputs)):
+        fed = [x.name for x in interface.inputs] if feeds is None else feeds
+        reason = node.on_host if node else "not all of its inputs and outputs are numbers"
+        raise NeedsHost(node, reason, Signature(dict.fromkeys(fed)))
 
 
 class _Placed(Exception):
@@ -70,6 +102,9 @@ class _Attempt:
         self._values: dict[str, Value] = {}
         self._positions = itertools.count()
         self._counts: dict[dims.Symbol, dims.Dim] = {}
+        self._calls = 0
+        self._operands: tuple[Node, dict[str, Value]]
+        """The node being lowered, outside any body that ONNX defines, and its operands."""
 
     def model(self, model: Model) -> Lowered:
         self._define(_constants(model.initializers) | self._inputs.values())
@@ -77,7 +112,7 @@ class _Attempt:
             try:
                 self._node(node)
             except Irregular as reason:
-                raise NeedsHost(node, str(reason), self._lowered(node.reads)) from None
+                raise self._needs_host(node, reason) from None
             except _Placed as placed:
                 raise placed.error from None
         for output in model.interface.outputs:
@@ -86,6 +121,31 @@ class _Attempt:
                     f"The output {output.name!r} is declared {output.dtype}, but is {dtype}."
                 )
         return self._lowered(model.outputs)
+
+    def _needs_host(self, node: Node, why: Irregular) -> Exception:
+        if isinstance(why, _Unsettled) and why.node is node:
+            always = Signature(dict.fromkeys(self._inputs.ranks))
+            return NeedsHost(node, "its size depends on data", always, awaited=why.awaited)
+        if not node.can_be_driven:
+            return errors.NotImplemented(f"Not supported: {why}, in {node}.")
+        so_far = self._lowered(node.reads)
+        return NeedsHost(node, str(why), so_far.signature, so_far)
+
+    def _await_operands(self, needed: ir.Graph) -> None:
+        """Compiling in the inputs that `needed` comes from would cost a plan for each value."""
+        node, operands = self._operands
+        given, parts = self._inputs.ranks, set(needed.values)
+        awaited = [name for name, x in operands.items() if name not in given and x in parts]
+        awaited = [name for name in awaited if self._holds_data(operands[name])]
+        if awaited or node.operator == "Range":
+            raise _Unsettled(node, awaited)
+
+    def _holds_data(self, value: Value) -> bool:
+        return any(
+            isinstance(x.op, ir.Input)
+            or any(s.name in self._inputs.entries for s in ir.symbols_of(x))
+            for x in ir.Graph((value,)).values
+        )
 
     def block(self, block: Block, arguments: Sequence[Value], owner: Origin) -> list[Value]:
         self._define(_constants(block.initializers))
@@ -97,6 +157,7 @@ class _Attempt:
     def _call(self, serialised: bytes, arguments: Sequence[Value]) -> list[Value]:
         model, around = _read_body(serialised), self._values
         self._values = {x.name: y for x, y in zip(model.interface.inputs, arguments, strict=True)}
+        self._calls += 1
         try:
             self._define(_constants(model.initializers))
             for node in model.nodes:
@@ -104,11 +165,18 @@ class _Attempt:
             return [self._values[name] for name in model.outputs]
         finally:
             self._values = around
+            self._calls -= 1
 
     def _lowered(self, names: tuple[str, ...]) -> Lowered:
         graph, inputs = ir.Graph(tuple(self._values[name] for name in names)), self._inputs
         return Lowered(
-            graph, names, inputs.assumptions, inputs.ranks, inputs.symbols, inputs.pinned
+            graph,
+            names,
+            inputs.assumptions,
+            inputs.ranks,
+            inputs.symbols,
+            inputs.pinned,
+            inputs.entries,
         )
 
     def _define(self, values: Mapping[str, Value], *origins: Origin) -> None:
@@ -121,7 +189,13 @@ class _Attempt:
             node.schema.check_types([None if x is None else x.dtype for x in operands])
         except errors.InvalidGraph as fault:
             raise _Placed(errors.InvalidGraph(f"Invalid {node}: {fault}.")) from None
-        context = Context(self._inputs, origin, node.outputs, self._counts, self._call)
+        if node.on_host or node.lowering is None:
+            raise Irregular(f"it holds {node}")
+        if not self._calls:
+            self._operands = node, {name: self._values[name] for name in node.inputs if name}
+        context = Context(
+            self._inputs, origin, node.outputs, self._counts, self._call, self._await_operands
+        )
         subgraphs = {name: _Subgraph(self, block, origin) for name, block in node.blocks.items()}
         try:
             results = node.lowering(context, operands, {**node.attributes, **subgraphs})
@@ -148,7 +222,9 @@ class _Subgraph:
 
 
 def _constants(initializers: Mapping[str, Array]) -> dict[str, Value]:
-    return {name: ir.constant(data) for name, data in initializers.items()}
+    return {
+        name: ir.constant(data) for name, data in initializers.items() if not data.dtype.hasobject
+    }
 
 
 def _place(fault: Exception, node: Node, inputs: Inputs) -> Exception:
@@ -173,22 +249,19 @@ def _explain(misfit: Misfit, node: Node, inputs: Inputs) -> Exception:
         for symbol, (name, axis) in inputs.symbols.items()
         if symbols & set(map(str, dims.variables(inputs.assumptions.sizes[symbol])))
     ]
+    read = (name for symbol, (name, _, _) in inputs.entries.items() if symbol in symbols)
+    culprits += [f"why input {inputs.example(name)}" for name in dict.fromkeys(read)]
     if culprits:
         return errors.InvalidArgument(
             f"The inputs do not fit {node}: {reason}. Check {_some(culprits, '; ')}."
         )
-    if inputs.assumptions.guards or inputs.ranks_may_vary:
+    if inputs.assumptions.guards or inputs.ranks_may_vary or inputs.entries:
         return errors.InvalidArgument(_blame_all(inputs, node, reason))
     return errors.InvalidGraph(f"Invalid {node}: {reason}.")
 
 
 def _blame_all(inputs: Inputs, node: Node, reason: str) -> str:
-    described = [
-        f"{name!r} is {inputs.pinned[name].tolist()}"
-        if name in inputs.pinned
-        else f"{name!r} has shape {inputs.example_shape(name)}"
-        for name in inputs.ranks
-    ]
+    described = list(map(inputs.example, inputs.ranks))
     return f"The inputs do not fit {node}: {reason}. Input {_some(described, ', ')}."
 
 

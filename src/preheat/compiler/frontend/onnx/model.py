@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,13 +16,30 @@ from preheat.plan import Declaration, Interface
 class Node:
     """One operator. An empty name marks an optional input or output that is left out."""
 
+    operator: str
+    """With its domain. A rewrite may have made it differ from `op_type`, which the model gave."""
     op_type: str
     name: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, object]
     schema: Schema
-    lowering: Lowering
+    lowering: Lowering | None
+    on_host: str = ""
+    """Why no plan can ever hold it, if that is so."""
+
+    @property
+    def can_be_driven(self) -> bool:
+        """Whether the host can stand in for its lowering."""
+        is_batched = self.operator == "Scan" and self.schema.operand(0).is_optional
+        return self.operator in ("If", "Loop", "Range", "Scan", "SequenceMap") and not is_batched
+
+    @property
+    def size_inputs(self) -> Sequence[str]:
+        """The inputs whose contents its lowering is sure to need."""
+        if self.operator == "Range" or self.lowering is None:
+            return self.inputs
+        return [name for n, name in enumerate(self.inputs) if self.lowering.reads_contents(n)]
 
     @property
     def blocks(self) -> dict[str, Block]:
@@ -70,3 +87,49 @@ class Model:
     """Each after the nodes that it reads, with every function call expanded."""
     outputs: tuple[str, ...]
     """A part cut from a model has outputs that no interface declares."""
+
+    @cached_property
+    def constants(self) -> Mapping[str, Array]:
+        """The initializers of all its graphs."""
+        blocks = [block for node in self._positions for block in node.blocks.values()]
+        inner = {name: x for block in blocks for name, x in block.initializers.items()}
+        return {**self.initializers, **inner}
+
+    def part(self, interface: Interface, outputs: Sequence[str]) -> Model:
+        """The nodes, from any of its graphs, that lead from the interface's inputs to `outputs`."""
+        given = {x.name for x in interface.inputs}
+        pending, seen, nodes = list(outputs), {*outputs, *given}, set()
+        for name in pending:
+            if name not in given and (node := self._producers.get(name)):
+                nodes.add(node)
+                pending += (x for x in node.reads if x not in seen)
+                seen.update(node.reads)
+        constants = {
+            x: self.constants[x] for x in pending if x in self.constants and x not in given
+        }
+        ordered = tuple(sorted(nodes, key=self._positions.__getitem__))
+        return Model(interface, constants, ordered, tuple(outputs))
+
+    @cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(_walk(self.nodes))}
+
+    @cached_property
+    def _producers(self) -> dict[str, Node]:
+        return {name: node for node in self._positions for name in node.outputs}
+
+
+def needed_for(outputs: Iterable[str], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.reads)
+    return tuple(reversed(kept))
+
+
+def _walk(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        for block in node.blocks.values():
+            yield from _walk(block.nodes)
+        yield node

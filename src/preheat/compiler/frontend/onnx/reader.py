@@ -12,16 +12,19 @@ from pathlib import Path
 import onnx
 
 from preheat import errors
-from preheat.compiler.frontend.onnx import functions
+from preheat.compiler.frontend.onnx import functions, strings
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.ordering import sort_nodes
 from preheat.compiler.frontend.onnx.overriding import override_lengths, replacements
 from preheat.compiler.frontend.onnx.parsing import TensorData, parse
+from preheat.compiler.frontend.onnx.placing import place
+from preheat.compiler.frontend.onnx.rewriting import UNCHECKED
 from preheat.compiler.frontend.onnx.schemas import definition, find_schema
 from preheat.compiler.frontend.onnx.subgraphs import check_subgraphs
-from preheat.compiler.frontend.onnx.tensors import element_type, read_attribute, read_tensor
+from preheat.compiler.frontend.onnx.tensors import read_attribute, read_tensor, read_type
 from preheat.dtypes import Array
+from preheat.host import OPERATORS
 from preheat.plan import Declaration, Interface, Metadata
 from preheat.sources import Source
 
@@ -35,7 +38,7 @@ def read_model(source: str | os.PathLike[str] | bytes | Source) -> Model:
     """The model or bundle at a path, or in bytes. Its files are not needed afterwards."""
     if not isinstance(source, Source):
         source = Source(source if isinstance(source, bytes) else Path(source))
-    return _Reader(*parse(source)).model()
+    return place(_Reader(*parse(source)).model())
 
 
 class _Reader:
@@ -125,7 +128,7 @@ class _Reader:
         found = []
         for value in values:
             with self._reading(f"{role} {value.name!r}"):
-                found.append(_declaration(value))
+                found.append(read_type(value.name, value.type))
         return found
 
     def _read_nodes(
@@ -150,13 +153,17 @@ class _Reader:
             return local
         operator, opset = _operator(node, opsets)
         schema, lowering = find_schema(operator, opset), find_lowering(operator, opset)
-        function = None if lowering else functions.standard_function(operator, opset)
-        if schema is not None and (lowering or function):
+        on_host = None if node.domain == "preheat" else OPERATORS.get(operator)
+        can_run = lowering or on_host or operator == "SequenceMap"
+        function = None if can_run else functions.standard_function(operator, opset)
+        if schema is not None and (can_run or function):
             schema.check_arity(node.input, node.output)
             schema.check_attributes({a.name: a.type for a in node.attribute})
         if function is not None:
             return function
-        if schema is None or lowering is None:
+        if on_host and node.domain == "com.microsoft":
+            schema = UNCHECKED
+        if schema is None or not can_run:
             raise errors.NotImplemented(f"operator {operator} (opset {opset})")
         attributes = {
             a.name: self._block(a.g, opsets, depth)
@@ -164,13 +171,16 @@ class _Reader:
             else read_attribute(a, self._data)
             for a in node.attribute
         }
-        if unknown := attributes.keys() - lowering.attributes:
+        accepted = [x.attributes for x in (lowering, on_host) if x]
+        if accepted and (unknown := set(attributes).difference(*accepted, strings.ATTRIBUTES)):
             raise errors.NotImplemented(f"attribute {min(unknown)!r} of {node.op_type}")
         inputs, outputs = (
             _without_trailing_blanks(self._names(node.input)),
             self._names(node.output),
         )
-        self._nodes.append(Node(node.op_type, name, inputs, outputs, attributes, schema, lowering))
+        self._nodes.append(
+            Node(operator, node.op_type, name, inputs, outputs, attributes, schema, lowering)
+        )
         check_subgraphs(self._nodes[-1])
         return None
 
@@ -212,20 +222,6 @@ def _without_trailing_blanks(names: Sequence[str]) -> tuple[str, ...]:
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
-
-
-def _declaration(value: onnx.ValueInfoProto) -> Declaration:
-    if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise errors.NotImplemented(str(kind).replace("_", " "))
-    tensor = value.type.tensor_type
-    shape = tuple(
-        axis.dim_value
-        if axis.HasField("dim_value") and axis.dim_value >= 0
-        else axis.dim_param or None
-        for axis in tensor.shape.dim
-    )
-    dtype = element_type(tensor.elem_type)
-    return Declaration(value.name, dtype, shape if tensor.HasField("shape") else None)
 
 
 def _metadata(proto: onnx.ModelProto) -> Metadata:

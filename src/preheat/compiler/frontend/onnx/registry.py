@@ -55,6 +55,10 @@ class Lowering:
         result = self.function(*arguments, **attributes)
         return [result] if isinstance(result, Value) else result
 
+    def reads_contents(self, position: int) -> bool:
+        """Whether the input at `position` arrives as plain numbers."""
+        return position + ("context" in self.parameters) in self._readers
+
     @cached_property
     def _readers(self) -> dict[int, Callable[[Context, Value], Any]]:
         hints = get_type_hints(self.function, include_extras=True)

@@ -1,4 +1,4 @@
-"""Checks that the subgraphs of If, Loop and Scan take and give as many values as they must."""
+"""Checks that the subgraphs of a node take and give as many values as they must."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def _expected(node: Node) -> tuple[int, int, int]:
         return 2 + states, states, 1
     if node.op_type == "FlexAttention":
         return 1, 0, 0
+    if node.op_type == "SequenceMap":
+        return len(node.inputs), 0, 0
     if node.op_type == "Scan":
         operands = len(node.inputs) - node.schema.operand(0).is_optional
         scanned = node.attributes["num_scan_inputs"]

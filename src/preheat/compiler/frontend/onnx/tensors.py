@@ -1,16 +1,17 @@
-"""Decodes tensors and attributes."""
+"""Decodes tensors, types and attributes."""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, TensorProto, TypeProto, numpy_helper
 
 from preheat import errors
 from preheat.compiler.frontend.onnx.external import read_external
 from preheat.compiler.frontend.onnx.parsing import TensorData
 from preheat.dtypes import Array, DType
+from preheat.plan import Declaration
 
 
 def element_type(code: int) -> DType:
@@ -29,6 +30,9 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
     count = math.prod(shape)
     raw: bytes | memoryview
     try:
+        if dtype is DType.STRING:
+            words = [text.decode(errors="replace") for text in tensor.string_data]
+            return np.array(words, object).reshape(shape)
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             raw = read_external(data.source, entries, dtype.packed_bytes(count))
@@ -39,6 +43,32 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
         return dtype.unpack(np.frombuffer(raw, np.uint8), count).reshape(shape)
     except ValueError:
         raise errors.InvalidGraph(f"its data does not fit {dtype}{list(shape)}") from None
+
+
+def read_type(name: str, proto: TypeProto) -> Declaration:
+    containers, key = [], None
+    while (form := proto.WhichOneof("value")) not in ("tensor_type", None):
+        if form == "sequence_type":
+            container, proto = "seq", proto.sequence_type.elem_type
+        elif form == "optional_type":
+            container, proto = "optional", proto.optional_type.elem_type
+        elif form == "map_type":
+            key = element_type(proto.map_type.key_type)
+            container, proto = "map", proto.map_type.value_type
+        else:
+            raise errors.NotImplemented(str(form).replace("_", " "))
+        containers.append(container)
+    if " ".join(containers) not in ("", "seq", "map", "seq map", "optional", "optional seq"):
+        raise errors.NotImplemented(f"type {' of '.join(containers)}")
+    tensor = proto.tensor_type
+    axes = tuple(
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else axis.dim_param or None
+        for axis in tensor.shape.dim
+    )
+    shape = axes if tensor.HasField("shape") else None
+    return Declaration(name, element_type(tensor.elem_type), shape, tuple(containers), key)
 
 
 def read_attribute(attribute: AttributeProto, data: TensorData) -> object:
@@ -59,4 +89,6 @@ def read_attribute(attribute: AttributeProto, data: TensorData) -> object:
             return tuple(text.decode(errors="replace") for text in attribute.strings)
         case AttributeProto.TENSOR:
             return read_tensor(attribute.t, data)
+        case AttributeProto.TYPE_PROTO:
+            return read_type(attribute.name, attribute.tp)
     raise errors.NotImplemented(f"attribute {attribute.name!r}")

@@ -1,0 +1,73 @@
+"""The table of host operators. Inputs are passed by position, and attributes by keyword.
+
+Several outputs come as a tuple. An operator raises `ValueError`, or lets NumPy raise, if its
+operands or attributes do not suit it. Its caller knows which node to blame.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from preheat.dtypes import Array
+
+Function: TypeAlias = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Function)
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Function
+    is_factory: bool
+    """Whether `function` takes only the attributes, and returns what takes the inputs."""
+    shares: bool
+    """Whether a result may share memory with an operand."""
+    fixed_axes: Sequence[int] | None
+    """The axes of its result whose lengths never change. With `None`, those of its operand."""
+
+    @functools.cached_property
+    def attributes(self) -> set[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return {x.name for x in parameters if x.kind is x.KEYWORD_ONLY}
+
+    def bind(self, attributes: Mapping[str, Any]) -> Function:
+        if self.is_factory:
+            bound: Function = self.function(**attributes)
+            return bound
+        return functools.partial(self.function, **attributes) if attributes else self.function
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def defines(
+    name: str, *, factory: bool = False, shares: bool = False, fixed_axes: Sequence[int] | None = ()
+) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        OPERATORS[name] = Operator(function, factory, shares, fixed_axes)
+        return function
+
+    return register
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)
+
+
+def each(function: Function, x: Array, dtype: Any = object) -> Array:
+    return np.fromiter(map(function, x.ravel().tolist()), dtype, x.size).reshape(x.shape)
+
+
+def padded(rows: Iterable[list[str]], shape: Sequence[int], filler: str) -> Array:
+    """A list of strings for each element of `shape`, along a new last axis."""
+    rows = list(rows)
+    table = np.full((len(rows), max(map(len, rows), default=0)), filler, object)
+    for cells, row in zip(table, rows, strict=True):
+        cells[: len(row)] = row
+    return table.reshape(*shape, table.shape[1])
