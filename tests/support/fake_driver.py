@@ -5,6 +5,8 @@ allocation that it starts in, and nothing runs until its stream is synchronised.
 """
 
 import ctypes
+import threading
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from preheat.errors import RuntimeException
 from preheat.plan import Kernel
+from preheat.runtime.cuda.driver import DEFAULT_STREAM
 from tests.support import interpreter
 
 POISON = 0xFF  # NaN in every float type
@@ -21,6 +24,7 @@ ALIGNMENT = 256
 @dataclass(eq=False)
 class Stream:
     queue: list = field(default_factory=list)
+    lock: object = field(default_factory=threading.RLock)
 
 
 @dataclass
@@ -41,6 +45,8 @@ class FakeDriver:
         self.capacity = capacity
         self.memory = {}
         self.handles = set()
+        self.foreign_streams = defaultdict(Stream)
+        self.copies = 0
         self.allocations = 0
         self.launches = 0
         self.captures = 0
@@ -68,13 +74,27 @@ class FakeDriver:
     def free(self, address):
         del self.memory[address]
 
+    def knows(self, address):
+        return any(0 <= address - start < block.size for start, block in list(self.memory.items()))
+
     def free_pinned(self, memory):
         self.free(memory.ctypes.data)
 
+    def copy_within(self, destination, source, size, stream):
+        def copy():
+            for address in (destination, source):
+                self._check(np.array([address, address + size - 1]), 1, is_store=False)
+            ctypes.memmove(destination, source, size)
+
+        self.copies += 1
+        stream.queue.append(copy)
+
     def copy_in(self, address, host, stream):
+        self.copies += 1
         stream.queue.append(lambda: self._copy(address, host.ctypes.data, host, address))
 
     def copy_out(self, host, address, stream):
+        self.copies += 1
         stream.queue.append(lambda: self._copy(host.ctypes.data, address, host, address))
 
     def fill(self, address, byte, size, stream):
@@ -84,9 +104,27 @@ class FakeDriver:
         return self._open(Stream())
 
     def synchronize(self, stream):
-        queue, stream.queue = stream.queue, []
-        for work in queue:
-            work()
+        with stream.lock:
+            for work in [stream.queue.pop(0) for _ in range(len(stream.queue))]:
+                work()
+
+    def foreign_stream(self, address):
+        return self.foreign_streams[address]
+
+    def follow_default(self, stream):
+        stream.queue.append(lambda: self.synchronize(self.foreign_streams[DEFAULT_STREAM]))
+
+    def synchronize_all(self):
+        for stream in list(self.foreign_streams.values()):
+            self.synchronize(stream)
+
+    def time_each(self, stream, enqueuers):
+        self.synchronize(stream)
+        for enqueue in enqueuers:
+            enqueue()
+        seconds = [self.seconds_for(launch.kernel, launch.blocks) for launch in stream.queue]
+        self.synchronize(stream)
+        return seconds
 
     def load(self, kernel, binary):
         return self._open((kernel, object()))
@@ -102,6 +140,7 @@ class FakeDriver:
         stream.queue.append(Launch(kernel, blocks, arguments, self._check))
 
     def capture(self, stream, enqueue):
+        assert stream in self.handles, "a caller's stream must not be captured"
         self.captures += 1
         ahead, stream.queue = stream.queue, []
         enqueue()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from preheat.cache import Store
 from preheat.cache.tuning import TuningTable, fingerprint
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Lowered
     from preheat.compiler.tuning.tuner import Subject
     from preheat.runtime import cpu, cuda
+    from preheat.runtime.buffers import Request
     from preheat.runtime.rig import Rig
 
 
@@ -38,10 +39,17 @@ class Variant:
     warm_up: Callable[[Mapping[str, int]], None] | None = None
     """Prepares for calls at these sizes. A variant without it is warmed by running it."""
     last_used: int = 0
+    serve: Callable[[Mapping[str, Any], Mapping[str, int], Request], list[Any]] | None = None
+    """`run`, on the caller's own buffers. A variant without it needs arrays on the host."""
 
 
 class Backend(ABC):
     """Compiles for one device, and loads onto it. Only `build` imports the compiler."""
+
+    ordinal: int | None = None
+    """The GPU whose memory its kernels can use."""
+    stream = 0
+    """The caller's CUDA stream, if calls are to run on one."""
 
     def __init__(
         self,
@@ -58,6 +66,7 @@ class Backend(ABC):
         self.table = TuningTable(tuning_store, str(target), device_name)
         self.observe: Callable[[Subject], None] = lambda subject: None
         """Is shown each distinct step that a search comes to."""
+        self.report: Callable[[str], None] = lambda news: None
 
     @property
     def identity(self) -> str:
@@ -92,6 +101,7 @@ class Backend(ABC):
         from preheat.compiler import pipeline
 
         self.check_compiler()
+        self.report(f"Compiling a variant for {self.target}.")
         draft = pipeline.draft_for(lowered, self.target, self.options)
         if self.tuning.effort.searches and feeds is not None:
             self._search(draft, feeds)
@@ -159,21 +169,23 @@ class CudaBackend(Backend):
         tuning: TuningOptions | None = None,
         store: Store | None = None,
         memory: MemoryOptions | None = None,
+        stream: int = 0,
     ) -> None:
         from preheat.runtime import cuda
 
-        self._ordinal, self._device = ordinal, cuda.open_device(ordinal)
+        self.ordinal, self.stream, self._device = ordinal, stream, cuda.open_device(ordinal)
         self._allocator = cuda.Allocator(self._device.driver, memory)
+        self._allocator.register(self._device.pool)
         super().__init__(self._device.target, self._device.name, options, tuning, store)
 
     def load(self, compiled: Compiled) -> Variant:
         from preheat.runtime import cuda
 
-        program = cuda.Program(self._device, compiled.plan, compiled.binaries, self._allocator)
+        program = cuda.Program(self._device, *compiled, self._allocator, self.stream)
         return _variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
-        if f"gpu:{self._ordinal}" in devices:
+        if f"gpu:{self.ordinal}" in devices:
             self._allocator.shrink()
 
     def open_rig(self) -> AbstractContextManager[Rig]:
@@ -195,7 +207,7 @@ def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: 
 def _variant(plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
     draws = any(tensor.name == DRAW for tensor in plan.inputs)
     run = with_draws(program.run) if draws else program.run
-    return Variant(plan.signature, run, program.warm_up)
+    return Variant(plan.signature, run, program.warm_up, serve=run)
 
 
 def _check_compiler(target: Target) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -21,6 +22,14 @@ class Watch(NamedTuple):
     """Raises if the call is to stop. Whatever may run for long calls it now and then."""
     timings: list[Timing] | None
     """If there is a list, each step runs on its own and adds itself to it."""
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        token = WATCH.set(self)
+        try:
+            yield
+        finally:
+            WATCH.reset(token)
 
 
 WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)

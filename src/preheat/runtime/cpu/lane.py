@@ -15,10 +15,12 @@ from preheat import dims
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
 from preheat.plan import Kernel, Plan, Space
+from preheat.runtime.buffers import Layout, Request, overlapping
 from preheat.runtime.cpu.pool import Pool, RunLeg
 from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
 from preheat.runtime.timetable import Timetable
+from preheat.runtime.watch import WATCH, Timing, Watch
 
 _MOST_BINDINGS = 128
 
@@ -36,7 +38,7 @@ class Loaded:
 
 class _Binding(NamedTuple):
     sequence: Sequence
-    outputs: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    outputs: list[Layout]
     arena_bytes: int
 
 
@@ -53,10 +55,28 @@ class Lane:
         scratch = max((kernel.scratch_bytes for kernel in loaded.functions), default=0)
         self._thread_stride = scratch + -scratch % CACHE_LINE
 
-    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-        key = tuple(sizes.values())
-        binding = self._bindings.get(key) or self._remember(key, sizes)
-        return self._execute(binding, feeds, self._pool.run)
+    def run(
+        self, feeds: Mapping[str, Array], sizes: Mapping[str, int], request: Request | None
+    ) -> list[Any]:
+        if watch := WATCH.get():
+            binding, run = self._watched(sizes, watch)
+        else:
+            key = tuple(sizes.values())
+            binding, run = self._bindings.get(key) or self._remember(key, sizes), self._pool.run
+        inputs = []
+        for name in self._input_names:
+            flags = (feed := feeds[name]).flags
+            inputs.append(feed if flags.c_contiguous and flags.aligned else feed.copy())
+        if request is None:
+            outputs = [np.empty(shape, dtype) for shape, dtype in binding.outputs]
+            return self._execute(binding.sequence, inputs, outputs, run)
+        targets: list[Any] = [request.allocate(*each) for each in enumerate(binding.outputs)]
+        outputs = _writable(targets, binding.outputs, inputs)
+        self._execute(binding.sequence, inputs, outputs, run)
+        for target, output in zip(targets, outputs, strict=True):
+            if target is not None and target is not output:
+                np.copyto(target, output)
+        return targets
 
     def warm_up(self, sizes: Mapping[str, int]) -> None:
         key = tuple(sizes.values())
@@ -65,24 +85,24 @@ class Lane:
         if binding.sequence.needs_workers:
             self._pool.start()
 
-    def time_calls(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[float]:
-        seconds = []
-
-        def run_timed(sequence: int, objects: bytes, leg: int) -> None:
+    def _watched(self, sizes: Mapping[str, int], watch: Watch) -> tuple[_Binding, RunLeg]:
+        def run(sequence: int, objects: bytes, leg: int) -> None:
+            watch.check()
             start = time.perf_counter()
             self._pool.run(sequence, objects, leg)
-            seconds.append(time.perf_counter() - start)
+            if watch.timings is not None and (call := next(calls, None)):
+                seconds, step = time.perf_counter() - start, self._loaded.plan.steps[call.step]
+                watch.timings.append(Timing(step.kind, step.nodes, start, seconds))
 
-        self._execute(self._bind(sizes, leg_cycles=0), feeds, run_timed)
-        return seconds
+        if watch.timings is None:
+            key = tuple(sizes.values())
+            return self._bindings.get(key) or self._remember(key, sizes), run
+        calls = iter(self._loaded.timetable.calls(sizes))
+        return self._bind(sizes, leg_cycles=0), run
 
-    def _execute(self, binding: _Binding, feeds: Mapping[str, Array], run: RunLeg) -> list[Array]:
-        sequence, layouts, _ = binding
-        inputs = []
-        for name in self._input_names:
-            flags = (feed := feeds[name]).flags
-            inputs.append(feed if flags.c_contiguous and flags.aligned else feed.copy())
-        outputs = [np.empty(shape, dtype) for shape, dtype in layouts]
+    def _execute(
+        self, sequence: Sequence, inputs: list[Array], outputs: list[Array], run: RunLeg
+    ) -> list[Array]:
         objects = self._pack_pointers(*map(id, inputs + outputs))
         if sequence.needs_workers:
             self._pool.start()
@@ -130,3 +150,16 @@ class Lane:
             self._bindings.clear()
             self._arena = aligned_empty([max(size, self._arena.size * 5 // 4)], np.uint8)
         return self._arena.ctypes.data
+
+
+def _writable(targets: list[Any], layouts: list[Layout], inputs: list[Array]) -> list[Array]:
+    """Where the kernels put each output: in its target, if that is safe."""
+    shared = overlapping(map(_span, inputs), list(map(_span, targets)))
+    return [
+        x if x is not None and x.flags.aligned and position not in shared else np.empty(*layout)
+        for position, (x, layout) in enumerate(zip(targets, layouts, strict=True))
+    ]
+
+
+def _span(array: Array | None) -> range:
+    return range(0) if array is None else range(start := array.ctypes.data, start + array.nbytes)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from preheat.dtypes import Array
 from preheat.plan import Kernel, Plan
+from preheat.runtime.buffers import Request
 from preheat.runtime.cpu.jit import Linker
 from preheat.runtime.cpu.lane import Lane, Loaded
 from preheat.runtime.cpu.pool import shared_pool
 from preheat.runtime.memory import as_aligned
 from preheat.runtime.timetable import Timetable
+from preheat.runtime.watch import Timing, Watch
 
 
 class Program:
@@ -39,10 +42,13 @@ class Program:
         )
         self._idle: list[Lane] = []
 
-    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None = None
+    ) -> list[Any]:
+        """All outputs. With a request they are what it allocated, and otherwise fresh arrays."""
         lane = self._take_lane()
         try:
-            return lane.run(feeds, sizes)
+            return lane.run(feeds, sizes, request)
         finally:
             self._idle.append(lane)
 
@@ -59,11 +65,10 @@ class Program:
 
     def time_calls(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[float]:
         """Runs the plan once, and gives the seconds that each of `plan.calls(sizes)` took."""
-        lane = self._take_lane()
-        try:
-            return lane.time_calls(feeds, sizes)
-        finally:
-            self._idle.append(lane)
+        timings: list[Timing] = []
+        with Watch(lambda: None, timings).on():
+            self.run(feeds, sizes)
+        return [timing.seconds for timing in timings]
 
     def _take_lane(self) -> Lane:
         try:

@@ -10,6 +10,9 @@ from preheat.plan import Binary, Kernel
 
 Handle: TypeAlias = Any
 
+DEFAULT_STREAM = 1
+"""The address of the legacy default stream, which PyTorch and CuPy use unless told otherwise."""
+
 
 class Driver(Protocol):
     cache_bytes: int
@@ -22,6 +25,9 @@ class Driver(Protocol):
 
     def free(self, address: int) -> None: ...
 
+    def knows(self, address: int) -> bool:
+        """Whether some library in this process got that memory from the driver."""
+
     def allocate_pinned(self, size: int) -> Array:
         """Bytes of host memory that the device can reach, at the same address."""
 
@@ -31,13 +37,23 @@ class Driver(Protocol):
 
     def copy_out(self, host: Array, address: int, stream: Handle) -> None: ...
 
+    def copy_within(self, destination: int, source: int, size: int, stream: Handle) -> None: ...
+
     def fill(self, address: int, byte: int, size: int, stream: Handle) -> None: ...
 
     def create_stream(self) -> Handle: ...
 
     def destroy_stream(self, stream: Handle) -> None: ...
 
+    def foreign_stream(self, address: int) -> Handle:
+        """A stream that belongs to the caller."""
+
+    def follow_default(self, stream: Handle) -> None:
+        """Make the stream's later work wait for what the default stream holds now."""
+
     def synchronize(self, stream: Handle) -> None: ...
+
+    def synchronize_all(self) -> None: ...
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle: ...
 
@@ -55,5 +71,8 @@ class Driver(Protocol):
 
     def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
         """Waits for a replay that follows what `lead_in` enqueues, and gives its seconds."""
+
+    def time_each(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+        """Waits for what each of them enqueues, and gives the seconds of each."""
 
     def destroy_graph(self, graph: Handle) -> None: ...

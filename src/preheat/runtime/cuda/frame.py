@@ -12,6 +12,7 @@ import numpy as np
 from preheat import dims
 from preheat.dtypes import Array
 from preheat.plan import Plan, Space, Tensor
+from preheat.runtime.cuda.placing import ARENA, HOST, Places
 
 _ALIGNMENT = 256
 
@@ -26,6 +27,8 @@ class Region:
     """A tensor's place in the arena, and in the pinned memory that mirrors the arena's start."""
 
     tensor: Tensor
+    position: int
+    """Among the plan's inputs, or among its outputs."""
     shape: tuple[int, ...]
     start: int
     stop: int
@@ -36,34 +39,47 @@ class Region:
 
 @dataclass(frozen=True)
 class Frame:
-    """Inputs, then outputs, then scratch."""
+    """The host's inputs and outputs, then those that are copied within the device, then scratch."""
 
     inputs: Sequence[Region]
     outputs: Sequence[Region]
-    offsets: Mapping[Space, Sequence[int]]
+    copied_inputs: Sequence[Region]
+    copied_outputs: Sequence[Region]
+    places: Mapping[Space, Places]
+    slots: Sequence[int]
     host_bytes: int
     device_bytes: int
 
     @classmethod
-    def of(cls, plan: Plan, sizes: Mapping[str, int]) -> Frame:
-        tensors = [*plan.inputs, *plan.outputs]
-        shapes = [tuple(dims.evaluate(n, sizes) for n in tensor.shape) for tensor in tensors]
-        needs = [math.prod(s) * t.dtype.itemsize for t, s in zip(tensors, shapes, strict=True)]
-        offsets = lay_out([*needs, *plan.slot_bytes(sizes)])
-        regions = [
-            Region(tensor, shape, start, start + need)
-            for tensor, shape, start, need in zip(tensors, shapes, offsets, needs, strict=False)
-        ]
-        first_output, first_slot = len(plan.inputs), len(tensors)
-        by_space = {
-            Space.INPUT: offsets[:first_output],
-            Space.OUTPUT: offsets[first_output:first_slot],
-            Space.SCRATCH: offsets[first_slot:-1],
-        }
-        return cls(
-            regions[:first_output],
-            regions[first_output:],
-            by_space,
-            offsets[first_slot],
-            offsets[-1],
-        )
+    def of(cls, plan: Plan, sizes: Mapping[str, int], places: Places = ()) -> Frame:
+        """With no `places`, all are the host's."""
+        places = places or (HOST,) * (len(plan.inputs) + len(plan.outputs))
+        of_inputs, of_outputs = places[: len(plan.inputs)], places[len(plan.inputs) :]
+        end = 0
+
+        def regions(tensors: Sequence[Tensor], where: Places, kind: int) -> list[Region]:
+            nonlocal end
+            found = []
+            for position, tensor in enumerate(tensors):
+                if where[position] == kind:
+                    shape = tuple(dims.evaluate(n, sizes) for n in tensor.shape)
+                    need = math.prod(shape) * tensor.dtype.itemsize
+                    found.append(Region(tensor, position, shape, end, end + need))
+                    end += need + -need % _ALIGNMENT
+            return found
+
+        hosts = regions(plan.inputs, of_inputs, HOST), regions(plan.outputs, of_outputs, HOST)
+        host_bytes = end
+        copied = regions(plan.inputs, of_inputs, ARENA), regions(plan.outputs, of_outputs, ARENA)
+        *slots, total = (end + offset for offset in lay_out(plan.slot_bytes(sizes)))
+        by_space = {Space.INPUT: of_inputs, Space.OUTPUT: of_outputs}
+        return cls(*hosts, *copied, by_space, slots, host_bytes, total)
+
+    def addresses(self, arena: int) -> dict[Space, Sequence[int]]:
+        inputs, outputs = list(self.places[Space.INPUT]), list(self.places[Space.OUTPUT])
+        for region in (*self.inputs, *self.copied_inputs):
+            inputs[region.position] = arena + region.start
+        for region in (*self.outputs, *self.copied_outputs):
+            outputs[region.position] = arena + region.start
+        scratch = [arena + offset for offset in self.slots]
+        return {Space.INPUT: inputs, Space.OUTPUT: outputs, Space.SCRATCH: scratch}

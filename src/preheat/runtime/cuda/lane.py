@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
 from preheat.plan import Kernel, Plan, Space
+from preheat.runtime.buffers import DeviceArray, Request
 from preheat.runtime.cuda import staging
 from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.frame import Frame, Region
+from preheat.runtime.cuda.placing import POINTER_ALIGNMENT, Key, Placer, Places
 from preheat.runtime.timetable import Timetable
+from preheat.runtime.watch import WATCH, Timing
 
 _MOST_BINDINGS = 128
-_FAULT_BYTES = 16
-"""Kernels are built on the promise that every pointer is this well aligned."""
+_FAULT_BYTES = POINTER_ALIGNMENT
 _UNPINNED_CALLS = 4
 """Pinning memory costs about as much as this many calls lose by going without."""
 
@@ -34,6 +40,8 @@ class Loaded:
     functions: Mapping[Kernel, Handle]
     weights: Sequence[int]
     overlaps_launches: bool
+    stream: int
+    """The caller's stream, or 0 for one to each lane."""
 
 
 @dataclass
@@ -53,6 +61,7 @@ class _Binding:
 
     frame: Frame
     launches: list[tuple[Handle, int, list[int]]]
+    steps: list[int]
     has_run: bool = False
     staged: _Staged | None = None
 
@@ -62,8 +71,10 @@ class Lane:
 
     def __init__(self, driver: Driver, allocator: Allocator, loaded: Loaded) -> None:
         self._driver, self._allocator, self._loaded = driver, allocator, loaded
-        self._stream = driver.create_stream()
-        self._bindings: OrderedDict[tuple[int, ...], _Binding] = OrderedDict()
+        self._own_stream = driver.create_stream()
+        self._stream = driver.foreign_stream(loaded.stream) if loaded.stream else self._own_stream
+        self._placer = Placer(loaded.plan)
+        self._bindings: OrderedDict[Key, _Binding] = OrderedDict()
         self._arena, self._arena_bytes = 0, 0
         self._pinned: Array = np.empty(0, np.uint8)
         self._unpinned_calls = 0
@@ -72,23 +83,47 @@ class Lane:
         self._faults.fill(0)
         self._no_faults = self._faults.tobytes()
 
-    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-        binding = self._binding(sizes)
-        staged = binding.staged or (self._stage(binding) if self._should_stage(binding) else None)
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None = None
+    ) -> list[Any]:
+        targets, stream = None, self._stream
+        if request is None:
+            binding = self._binding(sizes)
+        else:
+            targets, places = self._placer.place(feeds, sizes, request, self._bindings)
+            binding = self._binding(sizes, places)
+            stream = self._driver.foreign_stream(request.stream) if request.stream else stream
+            self._driver.follow_default(stream)
+        if watch := WATCH.get():
+            watch.check()
+        staged, timings = None, watch.timings if watch else None
+        if timings is None and (binding.staged or self._should_stage(binding)):
+            staged = binding.staged or self._stage(binding)
         try:
+            for region in binding.frame.copied_inputs:
+                self._copy_within(region, feeds[region.tensor.name], stream, inwards=True)
             if staged is None:
-                outputs = self._run_unpinned(binding, feeds)
+                outputs = self._run_unpinned(binding, feeds, targets, stream, timings)
             else:
-                self._run_staged(binding, staged, feeds)
+                self._run_staged(binding, staged, feeds, stream)
             binding.has_run = True
+            for region in binding.frame.copied_outputs:
+                if targets and isinstance(target := targets[region.position], DeviceArray):
+                    self._copy_within(region, target, stream, inwards=False)
         finally:
-            self._driver.synchronize(self._stream)
+            self._driver.synchronize(stream)
             faults = self._faults.tobytes()
             self._faults.fill(0)
         if faults != self._no_faults:
             site = self._loaded.plan.faults[faults.index(1) // _FAULT_BYTES]
             raise InvalidArgument(f"An index is out of range in {site}.")
-        return outputs if staged is None else list(map(staging.fresh_copy, staged.outputs))
+        if staged is None:
+            return outputs
+        if targets is None:
+            return list(map(staging.fresh_copy, staged.outputs))
+        for region, view in zip(binding.frame.outputs, staged.outputs, strict=True):
+            staging.copy(cast("Array", targets[region.position]), view)
+        return targets
 
     def warm_up(self, sizes: Mapping[str, int]) -> None:
         binding = self._binding(sizes)
@@ -108,85 +143,117 @@ class Lane:
     def close(self) -> None:
         self.shrink()
         self._driver.free_pinned(self._faults)
-        self._driver.destroy_stream(self._stream)
+        self._driver.destroy_stream(self._own_stream)
 
     # Running
 
-    def _run_unpinned(self, binding: _Binding, feeds: Mapping[str, Array]) -> list[Array]:
+    def _run_unpinned(
+        self,
+        binding: _Binding,
+        feeds: Mapping[str, Array],
+        outputs: list[Any] | None,
+        stream: Handle,
+        timings: list[Timing] | None,
+    ) -> list[Any]:
         driver, frame = self._driver, binding.frame
         self._unpinned_calls += 1
         # The driver has read pageable memory by the time that a copy from it returns.
         for region in frame.inputs:
             if (feed := np.ascontiguousarray(feeds[region.tensor.name])).size:
-                driver.copy_in(self._arena + region.start, feed, self._stream)
-        self._launch(binding)
-        outputs = [np.empty(region.shape, region.tensor.dtype.numpy) for region in frame.outputs]
-        for region, output in zip(frame.outputs, outputs, strict=True):
-            if output.size:
-                driver.copy_out(output, self._arena + region.start, self._stream)
+                driver.copy_in(self._arena + region.start, feed, stream)
+        if timings is None:
+            self._launch(binding, stream)
+        else:
+            timings += self._launch_timed(binding, stream)
+        if outputs is None:
+            outputs = [np.empty(x.shape, x.tensor.dtype.numpy) for x in frame.outputs]
+        for region in frame.outputs:
+            if (output := outputs[region.position]).size:
+                driver.copy_out(output, self._arena + region.start, stream)
         return outputs
 
-    def _run_staged(self, binding: _Binding, staged: _Staged, feeds: Mapping[str, Array]) -> None:
+    def _run_staged(
+        self, binding: _Binding, staged: _Staged, feeds: Mapping[str, Array], stream: Handle
+    ) -> None:
         for region, view in staged.inputs:
             feed = feeds[region.tensor.name]
             if not staged.streams_inputs:
                 np.copyto(view, feed)
                 continue
             for start, stop in staging.copy_in_pieces(view, feed):
-                self._copy_in(region.start + start, region.start + stop)
+                self._copy_in(region.start + start, region.start + stop, stream)
         if staged.graph is None and binding.has_run:
-            staged.graph = self._driver.capture(
-                self._stream, lambda: self._enqueue(binding, staged)
-            )
+            # Never on the caller's stream, which other threads may be adding to.
+            own = self._own_stream
+            staged.graph = self._driver.capture(own, lambda: self._enqueue(binding, staged, own))
+            if stream is not own:
+                self._driver.synchronize(own)
         if staged.graph is None:
-            self._enqueue(binding, staged)
+            self._enqueue(binding, staged, stream)
         else:
-            self._driver.replay(staged.graph, self._stream)
+            self._driver.replay(staged.graph, stream)
 
-    def _enqueue(self, binding: _Binding, staged: _Staged) -> None:
+    def _enqueue(self, binding: _Binding, staged: _Staged, stream: Handle) -> None:
         frame = binding.frame
         if frame.inputs and not staged.streams_inputs:
-            self._copy_in(0, frame.inputs[-1].stop)
-        self._launch(binding)
+            self._copy_in(0, frame.inputs[-1].stop, stream)
+        self._launch(binding, stream)
         if frame.outputs and (start := frame.outputs[0].start) < (stop := frame.outputs[-1].stop):
-            self._driver.copy_out(self._pinned[start:stop], self._arena + start, self._stream)
+            self._driver.copy_out(self._pinned[start:stop], self._arena + start, stream)
 
-    def _launch(self, binding: _Binding) -> None:
+    def _launch(self, binding: _Binding, stream: Handle) -> None:
         launch, overlaps = self._driver.launch, self._loaded.overlaps_launches
         for number, (function, blocks, arguments) in enumerate(binding.launches):
-            launch(function, blocks, arguments, self._stream, overlaps and number > 0)
+            launch(function, blocks, arguments, stream, overlaps and number > 0)
 
-    def _copy_in(self, start: int, stop: int) -> None:
+    def _launch_timed(self, binding: _Binding, stream: Handle) -> list[Timing]:
+        launches = [partial(self._driver.launch, *x, stream, False) for x in binding.launches]
+        start = time.perf_counter()
+        seconds = self._driver.time_each(stream, launches)
+        starts = itertools.accumulate(seconds, initial=start)
+        steps = (self._loaded.plan.steps[number] for number in binding.steps)
+        return [Timing(x.kind, x.nodes, *t) for x, *t in zip(steps, starts, seconds, strict=False)]
+
+    def _copy_in(self, start: int, stop: int, stream: Handle) -> None:
         if start < stop:
-            self._driver.copy_in(self._arena + start, self._pinned[start:stop], self._stream)
+            self._driver.copy_in(self._arena + start, self._pinned[start:stop], stream)
+
+    def _copy_within(
+        self, region: Region, array: DeviceArray, stream: Handle, *, inwards: bool
+    ) -> None:
+        ours, theirs = self._arena + region.start, array.address
+        if size := region.stop - region.start:
+            destination, source = (ours, theirs) if inwards else (theirs, ours)
+            self._driver.copy_within(destination, source, size, stream)
 
     # Binding
 
-    def _binding(self, sizes: Mapping[str, int]) -> _Binding:
-        key = tuple(sizes.values())
+    def _binding(self, sizes: Mapping[str, int], places: Places = ()) -> _Binding:
+        key = tuple(sizes.values()), places
         if (binding := self._bindings.get(key)) is not None:
             self._bindings.move_to_end(key)
             return binding
-        binding = self._bind(sizes)
+        binding = self._bind(sizes, places)
         self._forget_bindings(keep=_MOST_BINDINGS - 1)
         self._bindings[key] = binding
         return binding
 
-    def _bind(self, sizes: Mapping[str, int]) -> _Binding:
-        loaded, frame = self._loaded, Frame.of(self._loaded.plan, sizes)
+    def _bind(self, sizes: Mapping[str, int], places: Places) -> _Binding:
+        loaded, frame = self._loaded, Frame.of(self._loaded.plan, sizes, places)
         if (need := frame.device_bytes) > (outgrown := self._arena_bytes):
             self._free_arena()
             self._arena, self._arena_bytes = self._allocator.allocate_arena(need, outgrown)
         addresses: dict[Space, Sequence[int]] = {
-            **{space: [self._arena + at for at in frame.offsets[space]] for space in frame.offsets},
+            **frame.addresses(self._arena),
             Space.WEIGHT: loaded.weights,
             Space.FAULT: range(self._faults.ctypes.data, 1 << 63, _FAULT_BYTES),
         }
-        launches = []
+        launches, steps = [], []
         for call in loaded.timetable.calls(sizes):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
             launches.append((loaded.functions[call.kernel], call.blocks, pointers + call.sizes))
-        return _Binding(frame, launches)
+            steps.append(call.step)
+        return _Binding(frame, launches, steps)
 
     def _should_stage(self, binding: _Binding) -> bool:
         fits = binding.frame.host_bytes <= self._pinned.size

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +15,10 @@ from cuda.bindings import driver as cu
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
-from preheat.runtime.cuda.driver import Handle
+from preheat.runtime.cuda.driver import DEFAULT_STREAM, Handle
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
+_UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _OLDEST_DRIVER = 12030
 """CUDA 12.3 is the first that can capture overlapping launches in a graph."""
 
@@ -69,6 +72,9 @@ class NvidiaDriver:
             self._context = _check(cu.cuDevicePrimaryCtxRetain(device))
         except RuntimeException as error:
             raise EPFail(f"{self.name} cannot be opened. {error}") from None
+        self._default_stream = self.foreign_stream(DEFAULT_STREAM)
+        # Waiting for the whole device would spoil a capture on another thread.
+        self._capturing = threading.Lock()
         self._early = cu.CUlaunchAttribute()
         self._early.id = (
             cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -90,6 +96,10 @@ class NvidiaDriver:
     def free(self, address: int) -> None:
         _check(cu.cuMemFree(address))
 
+    def knows(self, address: int) -> bool:
+        kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        return bool(cu.cuPointerGetAttribute(kind, address)[0] == _SUCCESS)
+
     def allocate_pinned(self, size: int) -> Array:
         address = int(_check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         return np.asarray((ctypes.c_uint8 * size).from_address(address))
@@ -103,6 +113,9 @@ class NvidiaDriver:
     def copy_out(self, host: Array, address: int, stream: Handle) -> None:
         _check(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream))
 
+    def copy_within(self, destination: int, source: int, size: int, stream: Handle) -> None:
+        _check(cu.cuMemcpyDtoDAsync(destination, source, size, stream))
+
     def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
         _check(cu.cuMemsetD8Async(address, byte, size, stream))
 
@@ -112,8 +125,23 @@ class NvidiaDriver:
     def destroy_stream(self, stream: Handle) -> None:
         _check(cu.cuStreamDestroy(stream))
 
+    def foreign_stream(self, address: int) -> Handle:
+        return cu.CUstream(address)
+
+    def follow_default(self, stream: Handle) -> None:
+        event = _check(cu.cuEventCreate(_UNTIMED))
+        try:
+            _check(cu.cuEventRecord(event, self._default_stream))
+            _check(cu.cuStreamWaitEvent(stream, event, 0))
+        finally:
+            cu.cuEventDestroy(event)
+
     def synchronize(self, stream: Handle) -> None:
         _check(cu.cuStreamSynchronize(stream))
+
+    def synchronize_all(self) -> None:
+        with self._capturing:
+            _check(cu.cuCtxSynchronize())
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle:
         module = _check(cu.cuModuleLoadData(binary.image))
@@ -143,13 +171,13 @@ class NvidiaDriver:
 
     def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
         # Relaxed, so that other threads and libraries may go on allocating meanwhile.
-        _check(
-            cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        )
-        try:
-            enqueue()
-        finally:
-            ended = cu.cuStreamEndCapture(stream)
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self._capturing:
+            _check(cu.cuStreamBeginCapture(stream, relaxed))
+            try:
+                enqueue()
+            finally:
+                ended = cu.cuStreamEndCapture(stream)
         graph = _check(ended)
         try:
             ready = _check(cu.cuGraphInstantiate(graph, 0))
@@ -162,16 +190,24 @@ class NvidiaDriver:
         _check(cu.cuGraphLaunch(graph, stream))
 
     def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
-        with contextlib.ExitStack() as events:
-            start, stop = (_check(cu.cuEventCreate(0)) for _ in range(2))
-            events.callback(cu.cuEventDestroy, start)
-            events.callback(cu.cuEventDestroy, stop)
-            lead_in()
-            _check(cu.cuEventRecord(start, stream))
-            self.replay(graph, stream)
-            _check(cu.cuEventRecord(stop, stream))
+        return self._time(stream, [lead_in, lambda: self.replay(graph, stream)])[0]
+
+    def time_each(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+        return self._time(stream, [lambda: None, *enqueuers])
+
+    def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+        """The seconds of each but the first."""
+        with contextlib.ExitStack() as stack:
+            events = []
+            for _ in enqueuers:
+                events.append(_check(cu.cuEventCreate(0)))
+                stack.callback(cu.cuEventDestroy, events[-1])
+            for enqueue, event in zip(enqueuers, events, strict=True):
+                enqueue()
+                _check(cu.cuEventRecord(event, stream))
             self.synchronize(stream)
-            return float(_check(cu.cuEventElapsedTime(start, stop))) / 1e3
+            pairs = itertools.pairwise(events)
+            return [float(_check(cu.cuEventElapsedTime(*pair))) / 1e3 for pair in pairs]
 
     def destroy_graph(self, graph: Handle) -> None:
         _check(cu.cuGraphExecDestroy(graph))

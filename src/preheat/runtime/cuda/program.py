@@ -7,10 +7,12 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from preheat.dtypes import Array
 from preheat.errors import RuntimeException
 from preheat.plan import Binary, Kernel, Plan
+from preheat.runtime.buffers import Request
 from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.device import Device
 from preheat.runtime.cuda.driver import Driver, Handle
@@ -28,6 +30,7 @@ class Program:
         plan: Plan,
         binaries: Mapping[Kernel, Binary],
         allocator: Allocator | None = None,
+        stream: int = 0,
     ) -> None:
         self._driver = device.driver
         self._allocator = allocator or Allocator(device.driver)
@@ -40,13 +43,16 @@ class Program:
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
         weights, overlaps = self._upload(list(plan.weights)), device.target.overlaps_launches
         plan = replace(plan, weights=())
-        self._loaded = Loaded(plan, Timetable(plan), functions, weights, overlaps)
+        self._loaded = Loaded(plan, Timetable(plan), functions, weights, overlaps, stream)
         self._allocator.register(self)
 
-    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None = None
+    ) -> list[Any]:
+        """All outputs. Only with a request may a feed be a `DeviceArray`."""
         lane = self._take_lane()
         try:
-            return lane.run(feeds, sizes)
+            return lane.run(feeds, sizes, request)
         finally:
             self._idle.append(lane)
 

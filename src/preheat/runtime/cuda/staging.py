@@ -45,10 +45,13 @@ def copy_in_pieces(destination: Array, source: Array) -> Iterator[tuple[int, int
 def fresh_copy(source: Array) -> Array:
     if source.nbytes < LARGE_BYTES:
         return source.copy()
-    result = np.empty_like(source)
-    for _ in copy_in_pieces(result, source):
-        pass
+    copy(result := np.empty_like(source), source)
     return result
+
+
+def copy(destination: Array, source: Array) -> None:
+    for _ in copy_in_pieces(destination, source):
+        pass
 
 
 @cache

@@ -1,0 +1,114 @@
+"""Tensors in the caller's own memory, on the host or on a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from preheat.dtypes import Array
+
+if TYPE_CHECKING:
+    from preheat.runtime.cuda import Device
+
+Layout: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DeviceArray:
+    """A row-major tensor in a GPU's memory."""
+
+    ordinal: int
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object = None
+    """Whatever keeps the memory alive."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Buffer: TypeAlias = Array | DeviceArray
+
+
+class Request(NamedTuple):
+    """What a call may ask of a runtime, beyond arrays in and fresh arrays out."""
+
+    allocate: Callable[[int, Layout], Buffer | None]
+    """Contiguous memory for the output at a position, or `None` if it is not wanted."""
+    stream: int = 0
+    """The CUDA stream to run on, if not the session's."""
+
+
+def ordinal_of(buffer: Buffer) -> int | None:
+    """Here and below, `None` stands for the host."""
+    return buffer.ordinal if isinstance(buffer, DeviceArray) else None
+
+
+def address_of(buffer: Buffer) -> int:
+    return buffer.address if isinstance(buffer, DeviceArray) else int(buffer.ctypes.data)
+
+
+def empty(layout: Layout, ordinal: int | None) -> Buffer:
+    shape, dtype = layout
+    if ordinal is None:
+        return np.empty(shape, dtype)
+    block = gpu(ordinal).pool.take(math.prod(shape) * dtype.itemsize)
+    return DeviceArray(ordinal, block.address, shape, dtype, block)
+
+
+def host_view(address: int, layout: Layout, owner: object = None) -> Array:
+    """An array over memory that NumPy does not own. Making it reads nothing."""
+    shape, dtype = layout
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return np.empty(shape, dtype)
+    interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
+    memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return np.ndarray(shape, dtype, memory)
+
+
+def to_host(buffer: Buffer, stream: int = 0) -> Array:
+    if not isinstance(buffer, DeviceArray):
+        return buffer
+    copy(array := np.empty(buffer.shape, buffer.dtype), buffer, stream)
+    return array
+
+
+def copy(destination: Buffer, source: Buffer, stream: int = 0) -> None:
+    """Between equal layouts, after the work on `stream` and on the default one. It waits."""
+    on_gpus = [x.ordinal for x in (destination, source) if isinstance(x, DeviceArray)]
+    if not on_gpus:
+        np.copyto(to_host(destination), to_host(source))
+    elif len(set(on_gpus)) > 1:
+        copy(destination, to_host(source), stream)
+    elif source.nbytes:
+        gpu(on_gpus[0]).copy(destination, source, stream)
+
+
+def overlapping(inputs: Iterable[range], outputs: Sequence[range]) -> set[int]:
+    """The outputs that cannot be written while the kernels run. Each is a range of addresses."""
+    spans = [(x.start, x.stop, -1) for x in inputs if x]
+    spans += ((x.start, x.stop, position) for position, x in enumerate(outputs) if x)
+    found, reach, reacher = set(), 0, -1
+    for start, stop, position in sorted(spans):
+        if start < reach:
+            found |= {position, reacher}
+        if stop > reach:
+            reach, reacher = stop, position
+    return found - {-1}
+
+
+def gpu(ordinal: int) -> Device:
+    from preheat.runtime import cuda
+
+    return cuda.open_device(ordinal)
