@@ -135,7 +135,7 @@ def test_options_that_only_tune_onnxruntime_are_accepted(cuda):
         ("device_id", -1),
         ("device_id", "first"),
         ("use_tf32", "maybe"),
-        ("user_compute_stream", "140000000"),
+        ("gpu_external_alloc", "140000000"),
         ("gpu_mem_limit", "2GB"),
         ("gpu_external_alloc", 140000000),
         ("arena_extend_strategy", "kDouble"),

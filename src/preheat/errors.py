@@ -1,6 +1,6 @@
 """The exceptions that preheat raises, under ONNX Runtime's names.
 
-As in ONNX Runtime, each derives from `Exception` alone, so `except Fail` catches only `Fail`.
+As in ONNX Runtime, none of those derives from another, so `except Fail` catches only `Fail`.
 """
 
 
@@ -10,6 +10,10 @@ class Fail(Exception):
 
 class InvalidArgument(Exception):
     """An input, output name or option does not fit the model."""
+
+
+class Misuse(InvalidArgument, RuntimeError):
+    """A fault with an `OrtValue` or a binding, for which ONNX Runtime raises `RuntimeError`."""
 
 
 class NoSuchFile(Exception):

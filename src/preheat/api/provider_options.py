@@ -62,11 +62,9 @@ _TENSORRT_WITHOUT_EFFECT = (
     "trt_tactic_sources",
 )
 
-# A caller relies on these for ordering, memory, secrecy or a file, so ignoring them would mislead.
-_STREAMS = "has_user_compute_stream", "user_compute_stream"
-_CUDA_UNSUPPORTED = *_STREAMS, "gpu_external_alloc", "gpu_external_empty_cache", "gpu_external_free"
+# A caller relies on these for memory, secrecy or a file, so ignoring them would mislead.
+_CUDA_UNSUPPORTED = "gpu_external_alloc", "gpu_external_empty_cache", "gpu_external_free"
 _TENSORRT_UNSUPPORTED = (
-    *_STREAMS,
     "trt_dump_ep_context_model",
     "trt_engine_decryption_enable",
     "trt_engine_decryption_lib_path",
@@ -81,6 +79,7 @@ class GpuSettings:
     compile: CompileOptions
     tuning: TuningOptions
     memory: MemoryOptions
+    stream: int = 0
     cache_folder: Path | None = None
     profile: Sequence[Mapping[str, tuple[int, ...]]] = ()
     """The shapes to warm up when the session is created. A search uses the first."""
@@ -103,6 +102,7 @@ def read_cuda_options(given: Options) -> GpuSettings:
             limit=min(filter(None, limits), default=None),
             exact_growth=bool(options.one_of("arena_extend_strategy", _GROWS_EXACTLY)),
         ),
+        _read_stream(options),
     )
     options.check_rest(_CUDA_WITHOUT_EFFECT, _CUDA_UNSUPPORTED)
     return settings
@@ -125,11 +125,37 @@ def read_tensorrt_options(given: Options, cuda: GpuSettings) -> GpuSettings:
         tuning=TuningOptions(
             effort or cuda.tuning.effort, cuda.tuning.seconds, cache_folder("timing")
         ),
+        stream=_read_stream(options) or cuda.stream,
         cache_folder=cache_folder("engine"),
         profile=[shapes for sets in bounds for shapes in sets],
     )
     options.check_rest(_TENSORRT_WITHOUT_EFFECT, _TENSORRT_UNSUPPORTED)
     return settings
+
+
+def in_effect(given: Options, gpu: GpuSettings, *, is_cuda: bool) -> dict[str, str]:
+    """What `get_provider_options` reports. A new session that is given it behaves the same."""
+    found: dict[str, object] = {}
+    if is_cuda:
+        found |= {
+            "arena_extend_strategy": "kNextPowerOfTwo",
+            "enable_cuda_graph": 0,
+            "gpu_mem_limit": 2**64 - 1,
+            "use_tf32": gpu.compile.use_tf32,
+            **dict.fromkeys(_CUDA_UNSUPPORTED, 0),
+        }
+    found |= given
+    found |= {
+        "device_id": gpu.device_id,
+        "has_user_compute_stream": bool(gpu.stream),
+        "user_compute_stream": gpu.stream,
+    }
+    return {key: str(int(x) if isinstance(x, bool) else x) for key, x in found.items()}
+
+
+def _read_stream(options: OptionText) -> int:
+    options.switch("has_user_compute_stream")  # The address alone decides, as in ONNX Runtime.
+    return options.count("user_compute_stream") or 0
 
 
 def _read_tuning(options: OptionText) -> TuningOptions:

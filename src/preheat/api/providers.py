@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from preheat.api.logs import Log
 from preheat.api.provider_options import (
     GpuSettings,
     Options,
+    in_effect,
     read_cpu_options,
     read_cuda_options,
     read_tensorrt_options,
@@ -18,7 +19,7 @@ from preheat.api.provider_options import (
 from preheat.cache import Store
 from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
 from preheat.errors import EPFail, InvalidArgument
-from preheat.options import CompileOptions
+from preheat.options import CompileOptions, Overrides
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -27,12 +28,11 @@ TENSORRT = "TensorrtExecutionProvider"
 
 Provider: TypeAlias = str | tuple[str, Options]
 
-# Warnings point at the line that creates the session.
-_CALLER = 3
-
 
 class Started(NamedTuple):
-    providers: list[str]
+    model: OpenModel
+    providers: dict[str, dict[str, str]]
+    """The options in effect for each."""
     backend: Backend
     engine: Engine
     profile: Sequence[Mapping[str, tuple[int, ...]]] = ()
@@ -53,29 +53,32 @@ def start_provider(
     providers: Sequence[Provider] | None,
     provider_options: Sequence[Options] | None,
     threads: int,
+    overrides: Overrides,
+    log: Log,
 ) -> Started:
     """Open the model on the first of `providers` that starts. With none listed that is the CPU."""
     requested = _options_by_name(providers or (), provider_options)
     known = [name for name in requested if name in (CUDA, TENSORRT, CPU)]
     for name in requested:
         if name not in known:
-            message = f"Ignoring the provider {name!r}: preheat has {CUDA}, {TENSORRT} and {CPU}."
-            warnings.warn(message, stacklevel=_CALLER)
+            log.warn(f"Ignoring the provider {name!r}: preheat has {CUDA}, {TENSORRT} and {CPU}.")
     cpu_tuning = read_cpu_options(requested.get(CPU, {}))
     gpu_names = list(itertools.takewhile(lambda name: name != CPU, known))
     gpu = _gpu_settings(requested) if gpu_names else None
-    model = OpenModel(source, Store.open(gpu.cache_folder if gpu else None))
+    model = OpenModel(source, Store.open(gpu.cache_folder if gpu else None), overrides)
     model.preload(repr(known))
+    on_cpu = {CPU: {key: str(value) for key, value in requested.get(CPU, {}).items()}}
     if gpu:
+        on_gpu = {name: in_effect(requested[name], gpu, is_cuda=name == CUDA) for name in gpu_names}
         try:
-            return _start_on_gpu(model, gpu, gpu_names)
+            return Started(model, on_gpu | on_cpu, *_start_on_gpu(model, gpu, log), gpu.profile)
         except EPFail as reason:
             if CPU not in requested:
                 raise EPFail(f"{known[0]} cannot start. {reason}") from None
-            message = f"{known[0]} cannot start, so the model runs on the CPU. {reason}"
-            warnings.warn(message, stacklevel=_CALLER)
+            log.warn(f"{known[0]} cannot start, so the model runs on the CPU. {reason}")
     backend = CpuBackend(threads, cpu_tuning, model.store)
-    return Started([CPU], backend, Engine(model, backend))
+    backend.report = log.info
+    return Started(model, on_cpu, backend, Engine(model, backend))
 
 
 def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
@@ -83,12 +86,15 @@ def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
     return read_tensorrt_options(requested[TENSORRT], cuda) if TENSORRT in requested else cuda
 
 
-def _start_on_gpu(model: OpenModel, gpu: GpuSettings, names: Sequence[str]) -> Started:
-    backend = CudaBackend(gpu.device_id, gpu.compile, gpu.tuning, model.store, gpu.memory)
+def _start_on_gpu(model: OpenModel, gpu: GpuSettings, log: Log) -> tuple[Backend, Engine]:
+    backend = CudaBackend(
+        gpu.device_id, gpu.compile, gpu.tuning, model.store, gpu.memory, gpu.stream
+    )
+    backend.report = log.info
     engine = Engine(model, backend)
     if not (engine.variants or engine.is_bundle):
         backend.check_compiler()  # The first call would be too late to fall back.
-    return Started([*names, CPU], backend, engine, gpu.profile)
+    return backend, engine
 
 
 def _options_by_name(

@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from preheat.errors import InvalidArgument
+from preheat.errors import Fail, InvalidArgument
 
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 
 @dataclass(slots=True, kw_only=True)
 class RunOptions:
-    """The settings of one call. Only the entry for arena shrinkage has an effect."""
+    """The settings of a call. Any number of calls may share them."""
 
+    terminate: bool = False
+    """Set it from another thread, and the calls that have these options raise `Fail`."""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
@@ -27,6 +29,12 @@ class RunOptions:
         if key not in self._entries:
             raise RuntimeError(f"RunOptions has no configuration entry {key!r}.")
         return self._entries[key]
+
+
+def check_not_terminated(options: RunOptions) -> None:
+    if options.terminate:
+        # Callers look for ONNX Runtime's words.
+        raise Fail("Exiting due to terminate flag being set to true.")
 
 
 def devices_to_shrink(options: RunOptions) -> list[str]:

@@ -2,122 +2,152 @@
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from preheat.api.descriptions import ModelMetadata, NodeArg, describe_model, describe_tensor
-from preheat.api.examples import Shapes, example_feeds
-from preheat.api.provider_options import Options
-from preheat.api.providers import Provider, start_provider
-from preheat.api.run_options import RunOptions, devices_to_shrink
-from preheat.api.session_options import SessionOptions, thread_count
-from preheat.dtypes import Array
+from preheat.api.io_binding import IOBinding
+from preheat.api.logs import VERBOSE
+from preheat.api.opened import Session
+from preheat.api.run_options import RunOptions, check_not_terminated, devices_to_shrink
+from preheat.api.values import OrtValue, is_wrapped, unwrapped
 from preheat.engine.feeds import check_names
+from preheat.engine.serving import serve
 from preheat.errors import InvalidArgument
+from preheat.runtime import buffers
+from preheat.runtime.buffers import Buffer, Layout, Request
+from preheat.runtime.watch import Watch
+
+if TYPE_CHECKING:
+    from preheat.api.background import Callback
+
+Result = TypeVar("Result")
 
 
-class InferenceSession:
-    """An ONNX model, compiled for one device. Any number of threads may call `run` at once.
+class InferenceSession(Session):
+    """An ONNX model, compiled for one device. Any number of threads may run it at once.
 
     Args:
         path_or_bytes: The model's file, or its contents.
-        sess_options: Its `intra_op_num_threads` limits the threads of a call on the CPU.
+        sess_options: Threads, overrides, logging and profiling.
         providers: Names, or (name, options) pairs, in order of preference. The default is the CPU.
         provider_options: The options for each of `providers`, if those are only names.
     """
-
-    def __init__(
-        self,
-        path_or_bytes: str | os.PathLike[str] | bytes,
-        sess_options: SessionOptions | None = None,
-        providers: Sequence[Provider] | None = None,
-        provider_options: Sequence[Options] | None = None,
-    ) -> None:
-        source = _as_source(path_or_bytes)
-        if not isinstance(sess_options, SessionOptions | None):
-            raise TypeError(f"`sess_options` must be preheat.SessionOptions, not {sess_options!r}.")
-        self._sess_options = sess_options or SessionOptions()
-        threads = thread_count(self._sess_options)
-        started = start_provider(source, providers, provider_options, threads)
-        self._providers, self._backend, self._engine, profile = started
-        outputs = self._engine.interface.outputs
-        self._output_positions = {output.name: i for i, output in enumerate(outputs)}
-        try:
-            self.warm_up(profile)
-        except InvalidArgument as reason:
-            # They only save time, and may name tensors inside the model, which TensorRT allows.
-            warnings.warn(f"Ignoring the trt_profile shapes. {reason}", stacklevel=2)
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
-    ) -> list[Array]:
-        """Compute the named outputs, or all of them, from a NumPy array or list for each input."""
-        if run_options is not None:
-            return self._run_with(run_options, output_names, input_feed)
-        if not output_names:
-            return self._engine.run(input_feed)
-        if isinstance(output_names, str):
-            raise TypeError(f"`output_names` must be a list, such as [{output_names!r}].")
-        check_names("output", output_names, self._output_positions)
-        outputs = self._engine.run(input_feed)
-        return [outputs[self._output_positions[name]] for name in output_names]
+    ) -> list[Any]:
+        """Compute the named outputs, or all of them, as NumPy arrays.
 
-    def warm_up(self, shapes: Shapes | Sequence[Shapes]) -> None:
-        """Do now whatever would slow the first calls at these shapes.
-
-        Args:
-            shapes: For each input its shape, or an array if its values steer the model.
-                A list gives several calls. A search, if one is due, uses the first.
+        A feed is a NumPy array, a list, an `OrtValue` or any tensor that supports DLPack.
         """
-        calls: Sequence[Any] = shapes if isinstance(shapes, list | tuple) else [shapes]
-        examples = [example_feeds(self._engine.interface, each) for each in calls]
-        # When a later shape makes the arena grow, the earlier ones must be prepared again.
-        for feeds in (*examples, *examples[:-1]):
-            self._engine.warm_up(feeds)
+        if run_options is None and not self._is_watched:
+            return self._run_arrays(output_names, input_feed)
+        return self._watch(run_options, partial(self._run_arrays, output_names, input_feed))
 
-    def get_inputs(self) -> list[NodeArg]:
-        """The inputs that every call must feed."""
-        return list(map(describe_tensor, self._engine.interface.inputs))
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """As `run`. The outputs are on the CPU, as in ONNX Runtime."""
+        # Not `self.run`, which a subclass may have wrapped.
+        outputs = InferenceSession.run(self, output_names, input_dict_ort_values, run_options)
+        return list(map(OrtValue, outputs))
 
-    def get_overridable_initializers(self) -> list[NodeArg]:
-        """The inputs that have a default, which a call may replace."""
-        return list(map(describe_tensor, self._engine.interface.optional_inputs))
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callback,
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Return at once. Another thread calls `callback(outputs, user_data, error_message)`."""
+        from preheat.api import background
 
-    def get_outputs(self) -> list[NodeArg]:
-        return list(map(describe_tensor, self._engine.interface.outputs))
+        names = output_names[:] if output_names else None
+        run = partial(InferenceSession.run, self, names, dict(input_feed), run_options)
+        background.submit(run, callback, user_data)
 
-    def get_modelmeta(self) -> ModelMetadata:
-        return describe_model(self._engine.interface.metadata)
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
 
-    def get_providers(self) -> list[str]:
-        """The provider that runs the model, then the CPU, which ONNX Runtime always lists."""
-        return list(self._providers)
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        """Return when the bound outputs are complete."""
+        if iobinding._session is not self:
+            raise ValueError("An IOBinding must be used with the session that made it.")
+        if run_options is None and not self._is_watched:
+            iobinding._run()
+        else:
+            self._watch(run_options, iobinding._run)
 
-    def get_session_options(self) -> SessionOptions:
-        return self._sess_options
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        device = device_type, device_id, vendor_id
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, *device)
 
-    def _run_with(
-        self, options: object, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
-    ) -> list[Array]:
-        if not isinstance(options, RunOptions):
-            raise TypeError(f"`run_options` must be preheat.RunOptions, not {options!r}.")
-        devices = devices_to_shrink(options)
+    def _run_arrays(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        if names:
+            if isinstance(names, str):
+                raise TypeError(f"`output_names` must be a list, such as [{names!r}].")
+            check_names("output", names, self._output_positions)
         try:
-            # Not `self.run`, which a subclass may have wrapped.
-            return InferenceSession.run(self, output_names, input_feed)
+            outputs = self._engine.run(feeds)
+        except InvalidArgument:
+            # Looking for these beforehand would slow every call on plain arrays.
+            if not any(map(is_wrapped, feeds.values())):
+                raise
+            outputs = None
+        if outputs is None:
+            outputs = self._run_wrapped(names, feeds)
+        return [outputs[self._output_positions[name]] for name in names] if names else outputs
+
+    def _run_wrapped(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        wanted = {self._output_positions[name] for name in names or ()}
+
+        def allocate(position: int, layout: Layout) -> Buffer | None:
+            return buffers.empty(layout, None) if position in wanted or not wanted else None
+
+        return self._serve({name: unwrapped(feed) for name, feed in feeds.items()}, allocate)
+
+    def _serve(
+        self, feeds: Mapping[str, Any], allocate: Callable[[int, Layout], Buffer | None]
+    ) -> list[Any]:
+        return serve(self._engine, self._backend, feeds, Request(allocate))
+
+    def _watch(self, given: object, call: Callable[[], Result]) -> Result:
+        """Make a call that has options, or is logged or profiled."""
+        options = RunOptions() if given is None else given
+        if not isinstance(options, RunOptions):
+            raise TypeError(f"`run_options` must be preheat.RunOptions, not {given!r}.")
+        devices, profile = devices_to_shrink(options), self._profile
+        log = self._log.with_settings(options.logid, options.log_severity_level)
+        watch = Watch(partial(check_not_terminated, options), [] if profile else None)
+        watch.check()
+        start = time.perf_counter()
+        try:
+            with watch.on():
+                result = call()
         finally:
-            self._backend.shrink(devices)
-
-
-def _as_source(model: object) -> Path | bytes:
-    if isinstance(model, bytes):
-        return model
-    if isinstance(model, str | os.PathLike):
-        return Path(model)
-    raise TypeError(f"A model must be given as a path or as bytes, not {type(model).__name__}.")
+            if profile:
+                profile.add_steps(watch.timings or (), self._providers[0])
+                profile.add_span("model_run", start)
+            if devices:
+                self._backend.shrink(devices)
+        if log.severity == VERBOSE:
+            log.write(VERBOSE, f"A call took {(time.perf_counter() - start) * 1e3:.3f} ms.")
+        return result

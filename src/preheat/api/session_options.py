@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import enum
 import numbers
+import operator
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from preheat.errors import InvalidArgument
+from preheat.api.values import OrtValue
+from preheat.errors import InvalidArgument, Misuse
+from preheat.options import Overrides
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -30,11 +36,7 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """The settings that tune ONNX Runtime's interpreter, with its defaults.
-
-    Only `intra_op_num_threads` matters to a compiled model; the rest are kept but change nothing.
-    Settings that promise more, such as a profile, are left out: setting one is an `AttributeError`.
-    """
+    """A session reads these when it is created. docs/compatibility.md says which have effect."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -49,9 +51,22 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
+    enable_profiling: bool = False
+    profile_file_prefix: str | os.PathLike[str] = "onnxruntime_profile_"
+    optimized_model_filepath: str | os.PathLike[str] = ""
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _lengths_by_name: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _lengths_by_denotation: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+    _required_initializers: set[str] = field(default_factory=set, init=False, repr=False)
+    _files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+    _providers: list[tuple[str, dict[str, str]]] = field(
+        default_factory=list, init=False, repr=False
+    )
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        if key == "ep.context_enable" and value == "1":
+            raise InvalidArgument("preheat writes no EP context. `preheat build` saves its plans.")
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -59,10 +74,76 @@ class SessionOptions:
             raise RuntimeError(f"SessionOptions has no configuration entry {key!r}.")
         return self._entries[key]
 
+    def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
+        """Fix the length of every input axis that has this name."""
+        self._lengths_by_name[name] = _length(name, length)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, length: int) -> None:
+        self._lengths_by_denotation[denotation.lower()] = _length(denotation, length)
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Use `value` in place of the model's initializer of that name, if it has one."""
+        if not isinstance(value, OrtValue):
+            raise TypeError(f"The initializer {name!r} must be an OrtValue, not {type(value)}.")
+        if name in self._initializers:
+            raise Misuse(f"An initializer named {name!r} has been added already.")
+        self._initializers[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """As `add_initializer`, but the model must have them. Their files need not exist."""
+        if len(names) != len(values):
+            raise Misuse(f"There are {len(names)} names for {len(values)} initializers.")
+        for name, value in zip(names, values, strict=True):
+            self.add_initializer(name, value)
+            self._required_initializers.add(name)
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Give the contents of external data files, by the locations that the model names."""
+        if not len(names) == len(buffers) == len(lengths):
+            raise Misuse("Give as many buffers and lengths as names.")
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._files[name] = bytes(buffer)[:length]
+
+    def add_provider(self, name: str, options: Mapping[str, str]) -> None:
+        """For sessions that are given no `providers`."""
+        self._providers.append((name, dict(options)))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+
+_shared_threads = 0
+
+
+def set_global_thread_pool_sizes(intra_op_num_threads: int, inter_op_num_threads: int) -> None:
+    """The first is the thread count of sessions whose `use_per_session_threads` is off."""
+    global _shared_threads  # noqa: PLW0603 - the setting is the process's
+    _shared_threads = intra_op_num_threads
+
 
 def thread_count(options: SessionOptions) -> int:
     """0 stands for automatic, which is also how ONNX Runtime reads a negative count."""
-    threads: object = options.intra_op_num_threads
+    own = options.use_per_session_threads
+    threads: object = options.intra_op_num_threads if own else _shared_threads
     if not isinstance(threads, numbers.Integral):
         raise InvalidArgument(f"`intra_op_num_threads` must be an integer, not {threads!r}.")
     return max(0, int(threads))
+
+
+def overrides_of(options: SessionOptions) -> Overrides:
+    return Overrides(
+        dict(options._lengths_by_name),
+        dict(options._lengths_by_denotation),
+        # Copies, since a later variant must have the weights that the cache's key stands for.
+        {name: value.numpy().copy() for name, value in options._initializers.items()},
+        frozenset(options._required_initializers),
+        dict(options._files),
+    )
+
+
+def _length(axis: str, length: int) -> int:
+    if operator.index(length) < 0:
+        raise InvalidArgument(f"The length for the axis {axis!r} must be 0 or more, not {length}.")
+    return int(length)

@@ -10,6 +10,7 @@ import typer
 
 from preheat import errors
 from preheat.cli import bench, build, cache, explain, run, tune
+from preheat.cli import exec as exec_
 from preheat.cli.display import printable
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(run.run)
+app.command("exec", context_settings=exec_.SETTINGS)(exec_.exec_script)
 app.command()(bench.bench)
 app.command()(explain.explain)
 app.command()(tune.tune)

@@ -1,0 +1,28 @@
+"""Makes `import onnxruntime` give preheat.
+
+This folder holds a package of that name, so whatever passes on the module search path, as
+`multiprocessing` does, passes on the replacement too.
+"""
+
+import importlib
+import os
+import sys
+import warnings
+
+FOLDER = os.path.dirname(__file__)  # noqa: PTH120 - the search path holds text
+
+
+def replace_onnxruntime() -> None:
+    """Make every later `import onnxruntime` give preheat, whether or not it is installed."""
+    sys.path[:] = FOLDER, *(entry for entry in sys.path if entry != FOLDER)
+    loaded = sys.modules.get("onnxruntime")
+    if not str(getattr(loaded, "__file__", "")).startswith(FOLDER):
+        if loaded is not None:
+            warnings.warn(
+                "onnxruntime has been imported already, and the modules that hold it will go on "
+                "using it. Call replace_onnxruntime() before importing them.",
+                stacklevel=2,
+            )
+        for name in [x for x in sys.modules if x.partition(".")[0] == "onnxruntime"]:
+            del sys.modules[name]
+    importlib.import_module("onnxruntime")
