@@ -13,6 +13,7 @@ import pytest
 
 import preheat
 from preheat.api import logs
+from preheat.api.providers import TENSORRT
 from preheat.errors import Fail, InvalidArgument
 from preheat.runtime import draws
 from preheat.runtime.cpu import lane
@@ -270,3 +271,17 @@ def test_a_stream_cannot_be_pickled(fake_driver):
     session = preheat.InferenceSession(MODEL, providers=[(CUDA, {"user_compute_stream": 77})])
     with pytest.raises(TypeError, match="user_compute_stream"):
         pickle.dumps(session)
+
+
+@pytest.mark.parametrize(
+    ("providers", "want"),
+    [
+        ([CUDA], "float32"),
+        ([(CUDA, {"precision": "bfloat16"})], "bfloat16"),
+        ([(TENSORRT, {"trt_fp16_enable": True, "trt_bf16_enable": True})], "float16"),
+        ([(TENSORRT, {"trt_bf16_enable": 1}), (CUDA, {"precision": "float16"})], "bfloat16"),
+    ],
+)
+def test_half_precision_can_be_asked_for(fake_driver, providers, want):
+    session = preheat.InferenceSession(MODEL, providers=providers)
+    assert str(session._backend.options.precision) == want

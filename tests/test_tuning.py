@@ -329,3 +329,11 @@ def test_a_profile_that_does_not_fit_only_warns(cuda):
 def test_a_bad_tensorrt_option_is_named(key, value):
     with pytest.raises(InvalidArgument, match=key):
         session_with({key: value}, TENSORRT)
+
+
+def test_a_model_that_draws_random_numbers_is_tuned(provider, searches):
+    model = parse_model("f (float[n, 40] x) => (float[n, 40] y) { y = RandomNormalLike(x) }")
+    searches.plant(unchanged)
+    (drawn,) = session_with(EXHAUSTIVE, provider, model).run(None, {"x": X})
+    assert searches.uses_planted(s0=300)
+    assert 0.95 < drawn.std() < 1.05

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from preheat.api.option_text import OptionText
-from preheat.options import CompileOptions, Effort, MemoryOptions, TuningOptions
+from preheat.dtypes import DType
+from preheat.options import PRECISIONS, CompileOptions, Effort, MemoryOptions, TuningOptions
 
 Options: TypeAlias = Mapping[str, object]
 
@@ -35,7 +36,6 @@ _CUDA_WITHOUT_EFFECT = (
 )
 _TENSORRT_WITHOUT_EFFECT = (
     "trt_auxiliary_streams",
-    "trt_bf16_enable",
     "trt_build_heuristics_enable",
     "trt_context_memory_sharing_enable",
     "trt_cuda_graph_enable",
@@ -49,7 +49,6 @@ _TENSORRT_WITHOUT_EFFECT = (
     "trt_ep_context_file_path",
     "trt_force_sequential_engine_build",
     "trt_force_timing_cache",
-    "trt_fp16_enable",
     "trt_int8_calibration_table_name",
     "trt_int8_enable",
     "trt_int8_use_native_calibration_table",
@@ -96,7 +95,10 @@ def read_cuda_options(given: Options) -> GpuSettings:
     limits = map(options.count, ("gpu_mem_limit", "gpu_device_mem_limit"))
     settings = GpuSettings(
         options.count("device_id") or 0,
-        CompileOptions(use_tf32=use_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"),
+        CompileOptions(
+            use_tf32=use_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0",
+            precision=options.one_of("precision", PRECISIONS) or DType.FLOAT32,
+        ),
         _read_tuning(options),
         MemoryOptions(
             limit=min(filter(None, limits), default=None),
@@ -118,10 +120,13 @@ def read_tensorrt_options(given: Options, cuda: GpuSettings) -> GpuSettings:
 
     device_id = options.count("device_id")
     effort = options.one_of("trt_builder_optimization_level", _OPTIMIZATION_LEVELS)
+    fp16, bf16 = map(options.switch, ("trt_fp16_enable", "trt_bf16_enable"))
+    precision = DType.FLOAT16 if fp16 else DType.BFLOAT16 if bf16 else cuda.compile.precision
     bounds = (options.shapes(f"trt_profile_{bound}_shapes") for bound in ("opt", "max", "min"))
     settings = replace(
         cuda,
         device_id=cuda.device_id if device_id is None else device_id,
+        compile=replace(cuda.compile, precision=precision),
         tuning=TuningOptions(
             effort or cuda.tuning.effort, cuda.tuning.seconds, cache_folder("timing")
         ),
