@@ -2,12 +2,13 @@
 
 import argparse
 
-from corpus.cases import CASES, fetch
+from corpus.cases import CASES, LANGUAGE, fetch
 
 parser = argparse.ArgumentParser(prog="python -m corpus", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}")
+known = f"any of {', '.join(CASES)}; and, only when named, {', '.join(LANGUAGE)}"
+parser.add_argument("names", nargs="*", metavar="NAME", help=known)
 names = parser.parse_args().names
-if unknown := [name for name in names if name not in CASES]:
+if unknown := [name for name in names if name not in CASES | LANGUAGE]:
     parser.error(f"unknown case: {', '.join(unknown)}")
 for name in names or CASES:
     print(fetch(name), flush=True)

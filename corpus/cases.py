@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from corpus import exported, published, quantized, tabular
+from corpus import exported, language, published, quantized, tabular
 from corpus.layout import MODEL, Builder, write_case
 
 NETWORKS: dict[str, Builder] = {
@@ -32,6 +32,14 @@ TABULAR: dict[str, Builder] = {
     "xgboost": tabular.xgboost,
 }
 CASES = NETWORKS | QUANTIZED | TABULAR
+# GenAI folders. They are slow to build, and so are built only when named.
+LANGUAGE: dict[str, Builder] = {
+    "smollm2-int4": lambda path: language.smollm2(path, "cpu"),
+    "smollm2-int4-cuda": lambda path: language.smollm2(path, "cuda"),
+    "phi35-tiny": lambda path: language.phi35_tiny(path, "cpu"),
+    "phi35-tiny-cuda": lambda path: language.phi35_tiny(path, "cuda"),
+    "phi35-tiny-dml": lambda path: language.phi35_tiny(path, "dml"),
+}
 
 _LOOSER_LIMITS = {
     "basic-pitch": 1e-3,  # The logarithm of a spectrum magnifies rounding.
@@ -47,10 +55,15 @@ def error_limit(name: str) -> float:
     return _LOOSER_LIMITS.get(name, 1e-4)
 
 
+def location(name: str) -> Path:
+    """The case's folder, whether or not it has been built."""
+    root = os.environ.get("PREHEAT_CORPUS_DIR") or Path.home() / ".cache" / "preheat-corpus"
+    return Path(root, name)
+
+
 def fetch(name: str) -> Path:
     """The case's folder, built if it is missing. `ImportError` means that a tool is absent."""
-    root = os.environ.get("PREHEAT_CORPUS_DIR") or Path.home() / ".cache" / "preheat-corpus"
-    folder = Path(root, name)
+    folder = location(name)
     if not folder.exists():
-        write_case(folder, CASES[name])
+        write_case(folder, (CASES | LANGUAGE)[name])
     return folder

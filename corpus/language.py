@@ -1,0 +1,114 @@
+"""ONNX Runtime GenAI folders, written by onnxruntime-genai's own model builder."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from corpus.layout import Feeds
+from corpus.reference import reference_session
+from corpus.samples import SENTENCES
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def smollm2(path: Path, provider: str) -> list[Feeds]:
+    from huggingface_hub import snapshot_download
+
+    patterns = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
+    return _write_folder(snapshot_download(SMOLLM2, allow_patterns=patterns), path, provider)
+
+
+def phi35_tiny(path: Path, provider: str) -> list[Feeds]:
+    """Phi-3.5-mini's structure with random weights; LongRoPE switches tables after 64 tokens.
+
+    Like the published folders it has heads of 96, int4 blocks of 128 with zero points, and an
+    unquantised output head. The tokenizer is SmolLM2's.
+    """
+    import torch
+    from transformers import AutoTokenizer, Phi3Config, Phi3ForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    config = Phi3Config(
+        vocab_size=len(tokenizer),
+        hidden_size=384,
+        intermediate_size=1024,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        max_position_embeddings=2048,
+        original_max_position_embeddings=64,
+        sliding_window=4096,
+        rope_parameters={
+            "type": "longrope",
+            "rope_type": "longrope",
+            "rope_theta": 10000.0,
+            "short_factor": np.linspace(1.0, 2.8, 48).tolist(),
+            "long_factor": np.geomspace(1.1, 64.0, 48).tolist(),
+        },
+        initializer_range=0.06,  # Attention is then sharp enough to show a wrong position.
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    torch.manual_seed(0)
+    model = Phi3ForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    options = ("block_size=128", "is_symmetric=false", "nodes_to_exclude=/lm_head/MatMul")
+    with tempfile.TemporaryDirectory() as checkpoint:
+        model.bfloat16().save_pretrained(checkpoint)
+        tokenizer.save_pretrained(checkpoint)
+        return _write_folder(checkpoint, path, provider, *options)
+
+
+def _write_folder(checkpoint: str, path: Path, provider: str, *options: str) -> list[Feeds]:
+    if find_spec("onnxruntime_genai") is None:
+        raise ImportError("No module named 'onnxruntime_genai'")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        command += ["-i", checkpoint, "-o", str(path.parent), "-c", scratch, "-p", "int4"]
+        command += ["-e", provider, "--extra_options", "hf_token=false", *options]
+        quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+        result = subprocess.run(command, check=False, capture_output=True, text=True, env=quiet)
+    if result.returncode:
+        raise RuntimeError(f"The model builder failed:\n{result.stderr}")
+    return _prefills_and_steps(path)
+
+
+def _prefills_and_steps(path: Path) -> list[Feeds]:
+    """Prompts of 1x128 and 2x19, each followed by the step that decodes its next token."""
+    from tokenizers import Tokenizer
+
+    decoder = json.loads(path.with_name("genai_config.json").read_text())["model"]["decoder"]
+    tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json")))
+    text = np.array(tokenizer.encode(" ".join(SENTENCES * 2)).ids)
+    session = reference_session(path)
+    types = {each.name: each.type for each in session.get_inputs()}
+    pasts = [name for name in types if name.startswith("past")]
+    wanted = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
+
+    def feeds(ids: np.ndarray, past: Feeds) -> Feeds:
+        total = past[pasts[0]].shape[2] + ids.shape[1]
+        mask = np.ones((len(ids), total), np.int64)
+        positions = mask.cumsum(axis=1)[:, -ids.shape[1] :] - 1
+        every = {"input_ids": ids, "attention_mask": mask, "position_ids": positions} | past
+        return {name: every[name] for name in types}
+
+    inputs = []
+    for rows, length in ((1, 128), (2, 19)):
+        shape = (rows, decoder["num_key_value_heads"], 0, decoder["head_size"])
+        empty = np.zeros(shape, np.float16 if "16" in types[pasts[0]] else np.float32)
+        prefill = feeds(text[: rows * length].reshape(rows, length), dict.fromkeys(pasts, empty))
+        logits, *presents = session.run(wanted, prefill)
+        step = feeds(logits[:, -1:].argmax(axis=-1), dict(zip(pasts, presents, strict=True)))
+        inputs += [prefill, step]
+    return inputs
