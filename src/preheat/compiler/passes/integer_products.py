@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.passes.decompose import THINNEST_PADDED_IMAGE
+from preheat.compiler.passes.rewrite import Rewriter
 from preheat.compiler.passes.signs import flipped, shift_to
-from preheat.compiler.passes.simplify import simplifier
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 
@@ -50,8 +51,8 @@ class _Operand(NamedTuple):
         return self._replace(codes=ir.where(inside, self.codes, self.zero.cast(self.codes.dtype)))
 
 
-def as_integer_product(product: Value, activations: DType) -> Value | None:
-    left, right = map(_operand, product.inputs, (activations, DType.INT8))
+def as_integer_product(product: Value, activations: DType, simplified: Rewriter) -> Value | None:
+    left, right = map(partial(_operand, simplified), product.inputs, (activations, DType.INT8))
     if left is None or right is None:
         return None
     is_conv = isinstance(product.op, ir.Conv)
@@ -66,11 +67,12 @@ def as_integer_product(product: Value, activations: DType) -> Value | None:
         has_weights = isinstance(source.op, ir.Constant | ir.Input)
         if not has_weights or not dims.proves_at_least(_DEEPEST_SUM, depth):
             return None
-    result = (_conv if is_conv else _matmul)(product, left, right.filled())
-    return result.cast(product.dtype)
+    right = right.filled()
+    weights = simplified(_centred_sums(right, 1 if is_conv else right.codes.rank - 2))
+    return (_conv if is_conv else _matmul)(product, left, right, weights).cast(product.dtype)
 
 
-def _operand(value: Value, dtype: DType) -> _Operand | None:
+def _operand(simplified: Rewriter, value: Value, dtype: DType) -> _Operand | None:
     """What `value` dequantises, with its codes as `dtype`."""
     view = value.op if isinstance(value.op, ir.Reindex) else ir.Reindex(ir.axes(value.shape))
     real = value.inputs[0] if isinstance(value.op, ir.Reindex) else value
@@ -86,7 +88,7 @@ def _operand(value: Value, dtype: DType) -> _Operand | None:
         codes, zero = flipped(codes), zero + shift_to(dtype)
     padded = Value(replace(view, fill=0), (codes,), dtype, value.shape)
     settings = (ir.view(x, value.shape, view.index) for x in (scale, zero))
-    return _Operand(*map(simplifier(), (padded, *settings)))
+    return _Operand(*map(simplified, (padded, *settings)))
 
 
 def _varies(setting: Value, along: slice) -> bool:
@@ -97,7 +99,8 @@ def _varies(setting: Value, along: slice) -> bool:
     return not dims.indices(*used).isdisjoint(dims.indices(*position[along]))
 
 
-def _matmul(product: Value, left: _Operand, right: _Operand) -> Value:
+def _matmul(product: Value, left: _Operand, right: _Operand, totals: Value) -> Value:
+    """`totals` are the sums of the columns of `right`, less its zero point."""
     left, shape = left.filled(), product.shape
     *outer, column = ir.axes(shape)
     groups = outer[: right.codes.rank - 2]
@@ -109,13 +112,15 @@ def _matmul(product: Value, left: _Operand, right: _Operand) -> Value:
         return ir.view(setting, shape, (*groups, 0, column))
 
     sums = ir.matmul(left.codes, right.codes)
-    sums = _less(sums, by_row(left.zero), _centred_sums(right, len(groups)), (*groups, column))
+    if ir.uniform(left.zero) != 0:
+        sums = _less(sums, by_row(left.zero), totals, (*groups, column))
     if ir.uniform(right.zero) != 0:
         sums = _less(sums, by_column(right.zero), _sums(left.codes, len(outer)), outer)
     return _scaled(sums, by_row(left.scale) * by_column(right.scale))
 
 
-def _conv(product: Value, left: _Operand, right: _Operand) -> Value:
+def _conv(product: Value, left: _Operand, right: _Operand, taps: Value) -> Value:
+    """`taps` are the weights less their zero point, summed over the channels."""
     op, shape = product.op, product.shape
     assert isinstance(op, ir.Conv)
     image, output, *pixel = ir.axes(shape)
@@ -130,10 +135,11 @@ def _conv(product: Value, left: _Operand, right: _Operand) -> Value:
     def convolve(weights: Value) -> Value:
         return ir.conv(left.codes, weights, op.strides, op.dilations, op.groups)
 
-    taps = simplifier()(_centred_sums(right, 1))
     if (borders := _sums_by_border(product, left, taps)) is None:
         left, totals = left.filled(), ir.reduce(Op.ADD, taps, range(1, taps.rank))
-        sums = _less(convolve(right.codes), by_image(left.zero), totals, (output,))
+        sums = convolve(right.codes)
+        if ir.uniform(left.zero) != 0:
+            sums = _less(sums, by_image(left.zero), totals, (output,))
     else:
         table, cases = borders
         zero = ir.view(left.zero, (), (0, *corner))
@@ -186,8 +192,6 @@ def _as_edge(test: Dim, position: Sequence[Dim]) -> tuple[int, int, Dim] | None:
 
 def _less(product: Value, zero: Value, sums: Value, index: Sequence[Dim]) -> Value:
     """Operands are scheduled in order, and only the last kernel can take in the addition."""
-    if ir.uniform(simplifier()(zero)) == 0:
-        return product
     return -zero * ir.view(sums, product.shape, index) + product
 
 

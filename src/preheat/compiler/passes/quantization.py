@@ -23,9 +23,9 @@ def lower_quantization(graph: Graph, activations: DType) -> Graph:
     """`activations` is the 8-bit type that the device's products take as their left operand."""
     if not any(isinstance(value.op, ir.Quantize | ir.Dequantize) for value in graph.values):
         return graph
-    rules = RuleSet(_RULES)
+    rules, simplified = RuleSet(_RULES), simplify.simplifier()
     rules.on(ir.Quantize)(lambda value, _: _to_native_codes(value, activations))
-    rules.on(ir.Matmul, ir.Conv)(lambda value, _: as_integer_product(value, activations))
+    rules.on(ir.Matmul, ir.Conv)(lambda x, _: as_integer_product(x, activations, simplified))
     return spell_out_conversions(Rewriter(rules).graph(graph))
 
 
