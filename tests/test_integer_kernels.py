@@ -12,17 +12,17 @@ from preheat.compiler.codegen.assemble import Selection, assemble
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS, GpuTarget
-from preheat.runtime.cpu import compile_object, host, host_target
+from preheat.runtime.cpu import host, host_target
 from tests.support import isolated_cpu
 from tests.support.isolated import run_every_size_class
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.models import assert_close, plan_for
 from tests.support.oracle import run_oracle
 from tests.support.quantized import EXACT
+from tests.support.x86_emulation import compile_emulated
 
 X86 = [name for name, target in CPU_TARGETS.items() if target.is_x86]
 ARM = [name for name in CPU_TARGETS if name not in X86]
-INTRINSIC = re.compile(r"(%\w+) = call <(\d+) x i(\d+)> @llvm\.x86\.[\w.]+\((.*)\)")
 
 
 def draft_of(name, target):
@@ -32,33 +32,6 @@ def draft_of(name, target):
 def check(name, results):
     for feeds, got in zip(EXACT[name].calls(), results, strict=True):
         assert_close(got, run_oracle(EXACT[name].model(), feeds))
-
-
-def by_definition(call):
-    """An x86 multiply-and-add as Intel's manual defines it, in IR that any processor runs."""
-    name, lanes, bits = call[1], int(call[2]), int(call[3])
-    *sums, a, b = call[4].split(", ")
-    count, wide = int(a[1:].split()[0]), f"<{lanes} x i32>"
-    every = f"<{count} x i32>"
-    lines = [
-        f"{name}.a = {'zext' if 'x i8>' in a else 'sext'} {a} to {every}",
-        f"{name}.b = sext {b} to {every}",
-        f"{name}.p = mul {every} {name}.a, {name}.b",
-        f"{name}.s0 = freeze {sums[0] if sums else f'{wide} zeroinitializer'}",
-    ]
-    for n in range(terms := count // lanes):
-        picks = ", ".join(f"i32 {at}" for at in range(n, count, terms))
-        lines.append(
-            f"{name}.t{n} = shufflevector {every} {name}.p, {every} poison, {wide} <{picks}>"
-        )
-        lines.append(f"{name}.s{n + 1} = add {wide} {name}.s{n}, {name}.t{n}")
-    if bits == 32:
-        return "\n".join([*lines, f"{name} = freeze {wide} {name}.s{terms}"])
-    lines += [
-        f"{name}.l = call {wide} @llvm.smax({wide} {name}.s{terms}, {wide} splat (i32 -32768))",
-        f"{name}.h = call {wide} @llvm.smin({wide} {name}.l, {wide} splat (i32 32767))",
-    ]
-    return "\n".join([*lines, f"{name} = trunc {wide} {name}.h to <{lanes} x i16>"])
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -72,15 +45,9 @@ def test_oracle_matches_onnx(name):
 @pytest.mark.parametrize("name", EXACT)
 def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monkeypatch):
     """Instructions that this processor lacks are compiled, and then run by their definitions."""
-
-    def emulated(source, built_for):
-        if "@llvm.x86" in source:
-            compile_object(source, built_for)
-        return compile_object(INTRINSIC.sub(by_definition, source), host_target())
-
     runnable = host.runnable_targets()
     if target not in runnable:
-        monkeypatch.setattr(isolated_cpu, "compile_object", emulated)
+        monkeypatch.setattr(isolated_cpu, "compile_object", compile_emulated)
     plan = assemble(draft_of(name, runnable.get(target, CPU_TARGETS[target])))
     check(name, run_guarded(plan, EXACT[name].calls()))
 
@@ -107,6 +74,7 @@ def test_every_candidate_is_exact(name):
 @pytest.mark.parametrize(
     ("name", "target", "instruction"),
     [
+        ("conv", "avx512-amx", "ldtilecfg"),
         ("dense", "avx512-vnni", "vpdpbusd.512"),
         ("dense", "avx2-vnni", "vpdpbusd.256"),
         ("small-weights", "avx512", "pmaddubs.w.512"),

@@ -66,6 +66,7 @@ EXACT = {
     "nearly-small-weights": _dense("uint8", np.full((8, 16), 65, np.int8), 0),
     "ragged-signed": _dense("int8", codes(67, 19), codes(19)),
     "unsigned-weights": _dense("uint8", codes(33, 5, dtype=np.uint8), 128),
+    "wide": _dense("uint8", codes(128, 150), 0, rows=(65, 3)),
     "deep": _dense("uint8", codes(4101, 20), 3, rows=(7,)),
     "two-activations": Quantized(
         """product (uint8[g, m, k] a, uint8[g, k, n] b) => (int32[g, m, n] y) {

@@ -65,12 +65,18 @@ class CpuTarget:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def has_tile_registers(self) -> bool:
+        return "+amx-int8" in self.features
+
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_VNNI = "-prefer-256-bit,+avx512vnni"
 CPU_TARGETS = {
     target.name: target
     for target in (
-        CpuTarget("avx512-vnni", _X86, "x86-64-v4", "-prefer-256-bit,+avx512vnni", 16, 32, True),
+        CpuTarget("avx512-amx", _X86, "x86-64-v4", f"{_VNNI},+amx-tile,+amx-int8", 16, 32, True),
+        CpuTarget("avx512-vnni", _X86, "x86-64-v4", _VNNI, 16, 32, True),
         CpuTarget("avx512", _X86, "x86-64-v4", "-prefer-256-bit", lanes=16, registers=32),
         CpuTarget("avx2-vnni", _X86, "x86-64-v3", "+avxvnni", 8, 16, True),
         CpuTarget("avx2", _X86, "x86-64-v3", "", lanes=8, registers=16),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import sys
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -16,6 +18,7 @@ _X86_V3 = _X86_V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movb
 _X86_V4 = _X86_V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 _NEEDED_FEATURES = {"x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4}
 """What LLVM may use for a processor name, beyond the base of its architecture."""
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 
 
 def host_target() -> CpuTarget:
@@ -39,6 +42,7 @@ def runnable_targets() -> dict[str, CpuTarget]:
         for name, target in CPU_TARGETS.items()
         if architecture(target.triple) == architecture(triple)
         and features.issuperset(_needed_features(target))
+        and (not target.has_tile_registers or _claim_tile_registers())
     }
     if not targets:
         raise EPFail(f"preheat compiles for x86-64 and AArch64, and this machine is {triple}.")
@@ -57,6 +61,14 @@ def architecture(triple: str) -> str:
 def _needed_features(target: CpuTarget) -> set[str]:
     added = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
     return _NEEDED_FEATURES.get(target.cpu, set()) | added - {"neon"}  # Every AArch64 has it.
+
+
+def _claim_tile_registers() -> bool:
+    """Linux lets a process use AMX only once it has asked. All its threads then may."""
+    if sys.platform != "linux":
+        return False
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
+    return bool(ctypes.CDLL(None).syscall(*request) == 0)
 
 
 def _host_features() -> set[str]:

@@ -21,7 +21,6 @@ _X86_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"
 
 
 class ByteDot(NamedTuple):
-    name: str
     add: Callable[[Val, Val, Val], Val]
     """From the sums, the word and the weights to the new sums."""
     spare_registers: int
@@ -37,12 +36,12 @@ def activation_type(target: CpuTarget) -> DType:
 def byte_dot(target: CpuTarget, weights: Array | None) -> ByteDot:
     """The quickest that is exact for these weights, or for any."""
     if target.has_byte_dot:
-        return ByteDot("VNNI", _vnni, 0) if target.is_x86 else ByteDot("SDOT", _sdot, 0)
+        return ByteDot(_vnni, 0) if target.is_x86 else ByteDot(_sdot, 0)
     if not target.is_x86:
-        return ByteDot("16-bit products", _neon_halves, 2, turns=2)
+        return ByteDot(_neon_halves, 2, turns=2)
     if weights is not None and target.lanes in _X86_PAIRS and _are_small(weights):
-        return ByteDot("pairs of bytes", _x86_pairs, 2)
-    return ByteDot("16-bit products", _x86_halves, 2, turns=2)
+        return ByteDot(_x86_pairs, 2)
+    return ByteDot(_x86_halves, 2, turns=2)
 
 
 def half_of(word: Val, turn: int) -> Val:

@@ -25,7 +25,7 @@ from preheat.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
-class _Words:
+class Words:
     """Constant weights, with each run of the depth filled up to whole words."""
 
     weights: Value
@@ -67,8 +67,8 @@ class BytePacking(Packing):
     def lines(self) -> Dim:
         return self.product.run_count * self.lines_in_a_run
 
-    def constant(self, width: int) -> _Words:
-        return _Words(self.product.right, width, self.product.runs.length, self.dot.turns)
+    def constant(self, width: int) -> Words:
+        return Words(self.product.right, width, self.product.runs.length, self.dot.turns)
 
     def pack(
         self, fused: LlvmFused, packed: Pointer, panel: Dim, vectors: int, first: Val, stop: Val

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.llvm import dots, winograd
+from preheat.compiler.codegen.llvm import amx, dots, winograd
+from preheat.compiler.codegen.llvm.amx import ByTileRegisters
 from preheat.compiler.codegen.llvm.byte_dots import ByteDot, byte_dot
 from preheat.compiler.codegen.llvm.byte_panels import BytePacking
 from preheat.compiler.codegen.llvm.dots import ByDots
@@ -23,7 +24,7 @@ from preheat.compiler.codegen.template import SizeClasses, reachable
 from preheat.compiler.schedule.estimate import typical
 from preheat.dims import Dim
 
-Algorithm: TypeAlias = ByPanels | ByDots | ByWinograd
+Algorithm: TypeAlias = ByPanels | ByDots | ByWinograd | ByTileRegisters
 
 _FEW_ROWS = 2
 _WINOGRAD_CHANNELS = range(16, 1025)
@@ -42,7 +43,7 @@ class Matmul(LlvmTemplate[Algorithm]):
     def problem(self) -> str:
         p = self._product
         copies = "" if p.batch == 1 else f"{p.batch} of "
-        how = f", as {self._dot.name}" if self._dot else ""
+        how = " in 8 bits" if self._dot else ""
         return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns}){how}"
 
     @cached_property
@@ -65,7 +66,8 @@ class Matmul(LlvmTemplate[Algorithm]):
             return SizeClasses((self._by_dots(),))
         if self._suits_winograd and self._winograd_pays:
             return SizeClasses((self._by_winograd(vectors, block=4),))
-        ladder: list[tuple[float, Algorithm]] = [(math.inf, self.safe_choice())]
+        usual = ByTileRegisters(panels=4) if self._suits_amx else self.safe_choice()
+        ladder: list[tuple[float, Algorithm]] = [(math.inf, usual)]
         # A feature map is next to never so small, and each class takes time to compile.
         if _fewest(product.rows) <= _FEW_ROWS and self.kind == "matmul":
             ladder.insert(0, (_FEW_ROWS, ByPanels(1, vectors, 9)))
@@ -76,6 +78,8 @@ class Matmul(LlvmTemplate[Algorithm]):
 
     def candidates(self) -> Sequence[Algorithm]:
         found = [*super().candidates()]
+        if self._suits_amx:
+            found += map(ByTileRegisters, (2, 4, 8, 16))
         needed = typical(dims.ceildiv(self._product.columns, self.target.lanes))
         most = min(needed, self._most_vectors)
         for vectors in dict.fromkeys([self._vectors, *range(most, max(most - 3, 0), -1)]):
@@ -120,6 +124,10 @@ class Matmul(LlvmTemplate[Algorithm]):
     def _by_winograd(self, vectors: int, block: int) -> ByWinograd:
         patches = dims.product(winograd.patch_grid(self._product))
         return ByWinograd(self._height(patches, vectors), vectors, block)
+
+    @property
+    def _suits_amx(self) -> bool:
+        return self.target.has_tile_registers and bool(self._dot) and amx.suits(self._product)
 
     @cached_property
     def _suits_winograd(self) -> bool:

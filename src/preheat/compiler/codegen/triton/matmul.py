@@ -27,7 +27,8 @@ class Matmul(TritonTemplate):
     def problem(self) -> str:
         p = self.product
         copies = "" if p.groups == 1 else f"{p.groups} of "
-        return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns})"
+        how = " in 8 bits" if p.itemsize == 1 else ""
+        return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns}){how}"
 
     @cached_property
     def product(self) -> tiling.Product:

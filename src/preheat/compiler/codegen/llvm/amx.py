@@ -1,0 +1,112 @@
+"""Products of 8-bit codes in Intel's tile registers, each of 16 rows by 64 bytes.
+
+Registers 0 to 3 hold a square of sums, 4 and 5 the left operand, and 6 and 7 the weights.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from preheat import dims
+from preheat.compiler.codegen.llvm.byte_panels import Words
+from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.product import Product
+from preheat.compiler.codegen.llvm.template import Work
+from preheat.dtypes import DType
+
+_ROWS, _BYTES = 16, 64
+_SIDE = 2 * _ROWS
+"""The rows and the columns of the square."""
+_HALVES = (0, 1)
+_DEEPEST = 16384
+_SHAPES = bytes([1, *[0] * 15, *[_BYTES, 0] * 8, *[0] * 16, *[_ROWS] * 8, *[0] * 8])
+"""What `ldtilecfg` reads: the palette, then the width and the height of each register."""
+
+
+def suits(product: Product) -> bool:
+    if not product.has_constant_weights or product.runs.stride != 1:
+        return False
+    depth, columns = (dims.evaluate(size, {}) for size in (product.depth, product.columns))
+    return bool(_BYTES // 2 <= depth <= _DEEPEST and columns >= _ROWS)
+
+
+@dataclass(frozen=True)
+class ByTileRegisters:
+    panels: int
+    """How many squares side by side make a task, and share one copy of their rows."""
+
+    def __str__(self) -> str:
+        return f"AMX tiles, {self.panels} panels to a task"
+
+    def write(self, product: Product, fused: LlvmFused) -> Work:
+        frame, fn = fused.frame, fused.fn
+        steps = dims.evaluate(dims.ceildiv(product.depth, _BYTES), {})
+        depth, pitch = steps * _BYTES, (steps + 1 | 1) * _BYTES  # Odd, for the cache's sake.
+        left = replace(frame.scratch(_SIDE * pitch // 4), dtype=DType.UINT8)
+        sums = replace(frame.scratch(_SIDE * _SIDE), dtype=DType.INT32)
+        weights = frame.pointer(Words(product.right, _SIDE, depth, turns=1), DType.INT8)
+        panels, squares = (dims.ceildiv(n, _SIDE) for n in (product.columns, product.rows))
+        counts = product.batch, dims.ceildiv(panels, self.panels), squares
+
+        text = "".join(f"\\{byte:02X}" for byte in _SHAPES)
+        fn.declarations[f'@shapes = internal constant [64 x i8] c"{text}", align 64'] = None
+        _call(fn, "ldtilecfg", "ptr @shapes")
+        with frame.tasks(*counts) as (group, part, square):
+            fused.bind(product.batch_loops, group)
+            first, start = frame.formula(square * _SIDE), frame.formula(part * self.panels)
+            _copy_rows(product, fused, first, left, pitch)
+            with frame.loop(panels, start, start + self.panels) as panel:
+                with product.each_row(fused, first, _SIDE):
+                    product.prefetch_row(fused, panel, len(_HALVES))
+                right = frame.address(weights, (group * panels + panel) * depth * _SIDE)
+                _multiply(fn, left, pitch, right, steps, sums)
+                with product.each_row(fused, first, _SIDE) as line:
+                    product.finish_row(fused, sums + line * _SIDE, panel, len(_HALVES))
+        _call(fn, "tilerelease")
+        return Work(dims.product(counts), product.batch * squares * panels * (100 * steps + 400))
+
+
+def _copy_rows(product: Product, fused: LlvmFused, first: Val, copy: Pointer, pitch: int) -> None:
+    """A tile's rows must be evenly spaced. What lies beyond them meets zeros, or is not stored."""
+    frame, run_length = fused.frame, product.runs.length
+    with (
+        product.each_row(fused, first, _SIDE) as line,
+        frame.loop(product.run_count) as run,
+    ):
+        (row,) = product.left_rows(fused, first + line, 1, run * run_length)
+        destination = copy + line * pitch + frame.formula(run * run_length)
+        length, mask = frame.formula(product.length_of(run)), None
+        with frame.fn.loop(0, length, _BYTES) as at:
+            if run_length % _BYTES or dims.content(product.depth) % _BYTES:
+                wanted = (length - at).at_most(_BYTES).to(DType.INT8)
+                mask = frame.fn.ramp(Type(DType.INT8, _BYTES)) < wanted
+            (destination + at).store((row + at).load(_BYTES, mask))
+
+
+def _multiply(
+    fn: Function, left: Pointer, pitch: int, right: Pointer, steps: int, sums: Pointer
+) -> None:
+    quarters = list(itertools.product(_HALVES, _HALVES))
+    for number in range(len(quarters)):
+        _call(fn, "tilezero", number)
+    with fn.loop(0, steps) as step:
+        for number, (down, across) in enumerate(quarters):
+            if across == 0:
+                rows = left + step * _BYTES + down * _ROWS * pitch
+                _call(fn, "tileloadd64", 4 + down, rows, f"i64 {pitch}")
+            if down == 0:
+                columns = right + step * (_BYTES * _SIDE) + across * _BYTES
+                _call(fn, "tileloaddt164", 6 + across, columns, f"i64 {4 * _SIDE}")
+            _call(fn, "tdpbusd", number, 4 + down, 6 + across)
+    for number, (down, across) in enumerate(quarters):
+        corner = sums + (down * _SIDE + across) * _ROWS
+        _call(fn, "tilestored64", number, corner, f"i64 {4 * _SIDE}")
+
+
+def _call(fn: Function, name: str, *operands: int | Pointer | str) -> None:
+    """An integer names a tile register."""
+    texts = (f"i8 {x}" if isinstance(x, int) else str(x) for x in operands)
+    fn.do(f"call void @llvm.x86.{name}({', '.join(texts)})")

@@ -1,0 +1,96 @@
+"""Intel's integer instructions by their definitions, for processors that lack them."""
+
+import ctypes
+import re
+
+import numpy as np
+
+from preheat.runtime.cpu import compile_object, host_target
+
+_VECTOR_CALL = re.compile(r"(%\w+) = call <(\d+) x i(\d+)> @llvm\.x86\.[\w.]+\((.*)\)")
+_TILE_CALL = re.compile(r"call void @llvm\.x86\.(\w+)\(")
+_TILE, _ADDRESS, _STRIDE = ctypes.c_int8, ctypes.c_void_p, ctypes.c_int64
+
+
+def compile_emulated(source, target):
+    """Code that does here what `source` would do on `target`, for which it must also build."""
+    if "@llvm.x86" in source:
+        compile_object(source, target)
+    source = _TILE_CALL.sub(_tile_call, _VECTOR_CALL.sub(_vector_call, source))
+    return compile_object(source, host_target())
+
+
+def _vector_call(call):
+    """Each lane sums the products of its parts. A lane of 16 bits saturates."""
+    name, lanes, bits = call[1], int(call[2]), int(call[3])
+    *sums, a, b = call[4].split(", ")
+    count, wide = int(a[1:].split()[0]), f"<{lanes} x i32>"
+    every = f"<{count} x i32>"
+    lines = [
+        f"{name}.a = {'zext' if 'x i8>' in a else 'sext'} {a} to {every}",
+        f"{name}.b = sext {b} to {every}",
+        f"{name}.p = mul {every} {name}.a, {name}.b",
+        f"{name}.s0 = freeze {sums[0] if sums else f'{wide} zeroinitializer'}",
+    ]
+    for n in range(terms := count // lanes):
+        picks = ", ".join(f"i32 {at}" for at in range(n, count, terms))
+        lines.append(
+            f"{name}.t{n} = shufflevector {every} {name}.p, {every} poison, {wide} <{picks}>"
+        )
+        lines.append(f"{name}.s{n + 1} = add {wide} {name}.s{n}, {name}.t{n}")
+    if bits == 32:
+        return "\n".join([*lines, f"{name} = freeze {wide} {name}.s{terms}"])
+    lines += [
+        f"{name}.l = call {wide} @llvm.smax({wide} {name}.s{terms}, {wide} splat (i32 -32768))",
+        f"{name}.h = call {wide} @llvm.smin({wide} {name}.l, {wide} splat (i32 32767))",
+    ]
+    return "\n".join([*lines, f"{name} = trunc {wide} {name}.h to <{lanes} x i16>"])
+
+
+def _memory(address, stride):
+    span = np.ctypeslib.as_array((ctypes.c_uint8 * (15 * stride + 64)).from_address(address))
+    return np.lib.stride_tricks.as_strided(span, (16, 64), (stride, 1))
+
+
+_tiles = {}
+"""Empty unless configured. A fault shows as a wrong result, since a callback cannot raise."""
+
+
+def _configure(address):
+    shapes = np.frombuffer(ctypes.string_at(address, 64), np.uint8)
+    assert shapes[:16].tolist() == [1] + [0] * 15
+    for tile, shape in enumerate(zip(shapes[48:], shapes[16:48].view("<u2"), strict=True)):
+        assert tile < 8 or shape == (0, 0)
+        _tiles[tile] = np.zeros(shape, np.uint8)
+
+
+def _load(tile, address, stride):
+    _tiles[tile][:] = _memory(address, stride)
+
+
+def _store(tile, address, stride):
+    _memory(address, stride)[:] = _tiles[tile]
+
+
+def _multiply(sums, left, right):
+    codes = _tiles[left].reshape(16, 16, 4).astype(np.int32)
+    weights = _tiles[right].view(np.int8).reshape(16, 16, 4).astype(np.int32)
+    _tiles[sums].view(np.int32)[:] += np.einsum("mkb,knb->mn", codes, weights)
+
+
+_CALLBACKS = {
+    name: ctypes.CFUNCTYPE(None, *parameters)(function)
+    for name, function, *parameters in [
+        ("ldtilecfg", _configure, _ADDRESS),
+        ("tilerelease", _tiles.clear),
+        ("tilezero", lambda tile: _tiles[tile].fill(0), _TILE),
+        ("tileloadd64", _load, _TILE, _ADDRESS, _STRIDE),
+        ("tileloaddt164", _load, _TILE, _ADDRESS, _STRIDE),
+        ("tilestored64", _store, _TILE, _ADDRESS, _STRIDE),
+        ("tdpbusd", _multiply, _TILE, _TILE, _TILE),
+    ]
+}
+
+
+def _tile_call(call):
+    return f"call void inttoptr (i64 {ctypes.cast(_CALLBACKS[call[1]], _ADDRESS).value} to ptr)("
