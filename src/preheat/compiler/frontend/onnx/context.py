@@ -40,6 +40,8 @@ class Context:
         """Raises if the data in a graph could be computed before the plan starts."""
         self.call = call
         """Lowers a serialised model in place of this node."""
+        self.measure: Callable[[Value], Dim]
+        """A size that data decides. It is set for the operators that `measuring` names."""
         self._counts = counts
         """The trip count of each loop around the node, by its counter."""
         self._loops = itertools.count()

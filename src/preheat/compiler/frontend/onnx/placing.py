@@ -8,6 +8,7 @@ from dataclasses import replace
 from preheat import errors
 from preheat.compiler.frontend.onnx.dissolving import Dissolver
 from preheat.compiler.frontend.onnx.kinds import Kind, kind_given
+from preheat.compiler.frontend.onnx.measuring import with_measurements
 from preheat.compiler.frontend.onnx.model import Block, Model, Node, needed_for
 from preheat.compiler.frontend.onnx.rewriting import UNCHECKED, Rewriter, literal_of
 from preheat.compiler.frontend.onnx.strings import without_strings
@@ -73,7 +74,8 @@ class _Placer:
             node = self._make.node(node, "Identity", node.inputs, node.outputs)
         for dissolved in self._dissolver.rewrite(node, of_numbers=not any(takes)):
             strings = [name for name in dissolved.inputs if self._kind(name) is Kind.STRING]
-            yield from map(self._placed, without_strings(self._make, dissolved, strings))
+            for numeric in without_strings(self._make, dissolved, strings):
+                yield from map(self._placed, with_measurements(self._make, numeric))
 
     def _placed(self, node: Node) -> Node:
         takes = list(map(self._kind, node.inputs))

@@ -123,7 +123,7 @@ def _samples(
 
 
 def _most(context: Context, counts: Value) -> Dim:
-    return context.sizes(largest(counts, range(counts.rank)).at_least(1))[0]
+    return context.measure(largest(counts, range(counts.rank)).at_least(1))
 
 
 def _pool(context: Context, x: Value, images: Value, taps: Sequence[Taps], fold: Op) -> Value:
