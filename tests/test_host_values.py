@@ -16,7 +16,8 @@ from tests.support.models import CPU, assert_close, noise, open_session, referen
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 4, "com.microsoft": 1]>'
 CONSTANTS = """<int64[1] first = {0}, int64[1] second = {1}, int64[1] back = {-1}, int64 zero = {0},
-    int64 one = {1}, int64 two = {2}, int64 last = {-1}, int64[2] pair = {1, 2}, float naught = {0}>"""
+    int64 one = {1}, int64 two = {2}, int64 last = {-1}, int64[2] pair = {1, 2},
+    float naught = {0}>"""
 WORDS = np.array([["ab cd", "Éß", ""], ["the", "a;b  c", "ab cd"]], object)
 X = noise(3, 4)
 
@@ -46,7 +47,7 @@ def assert_matches(model, feeds, provider=CPU):
 CLASSIFIER = model_of(
     "(float[n, 4] x) => (string[n] label, seq(map(string, float)) chances)",
     """label, scores = ai.onnx.ml.LinearClassifier<classlabels_strings=["no", "maybe", "yes"],
-        coefficients=[1., 0., 2., 0., 0., 1., 0., -1., -1., 1., 0., 1.], intercepts=[0., .1, .2],
+        coefficients=[1., 0., 2., 0., 0., 1., 0., -1., -1., 1., 0., 1.], intercepts=[0., 0.1, 0.2],
         post_transform="SOFTMAX">(x)
     chances = ai.onnx.ml.ZipMap<classlabels_strings=["no", "maybe", "yes"]>(scores)""",
 )
@@ -70,7 +71,8 @@ ON_STRINGS = {
         'y, n = StringSplit<delimiter=" ">(x)',
         "y, n = StringSplit<maxsplit=1>(x)",
         """flat = Reshape(x, back)
-        y = StringNormalizer<case_change_action="UPPER", stopwords=["The"], locale="C.UTF-8">(flat)""",
+        y = StringNormalizer<case_change_action="UPPER", stopwords=["The"],
+            locale="C.UTF-8">(flat)""",
         TOKENIZER + 'mark=1, mincharnum=1, separators=[" ", "(;)"]>(x)',
         TOKENIZER + 'mark=0, mincharnum=1, separators=[""]>(x)',
         TOKENIZER + 'mark=0, mincharnum=2, tokenexp="[a-zA-Z0-9_]+">(x)',
@@ -166,7 +168,8 @@ DISSOLVED = {
 }
 HELD = {
     "appended in a loop": """s = SequenceEmpty()
-        t = Loop(two, "", s) <body = b (int64 i, bool go, seq(float[]) a) => (bool on, seq(float[]) c) {
+        t = Loop(two, "", s) <
+            body = b (int64 i, bool go, seq(float[]) a) => (bool on, seq(float[]) c) {
             on = Identity(go)  stop = Add(i, second)  top = Slice(x, first, stop)
             c = SequenceInsert(a, top) }>
         y = ConcatFromSequence<axis=0>(t)""",

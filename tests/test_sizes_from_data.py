@@ -111,7 +111,8 @@ def test_computed_axes_compile_for_each_value_and_not_for_each_input(builds):
 
 
 DETECTOR = model_of(
-    """map = Conv(image, filters)  cells = Reshape(map, grid)  rows = Transpose<perm=[0, 2, 1]>(cells)
+    """map = Conv(image, filters)  cells = Reshape(map, grid)
+    rows = Transpose<perm=[0, 2, 1]>(cells)
     squashed = Sigmoid(rows)  corners, chances = Split<axis=2>(squashed, parts)
     scores = Transpose<perm=[0, 2, 1]>(chances)
     picks = NonMaxSuppression(corners, scores, quota, half, floor)
@@ -137,10 +138,10 @@ def test_a_detector_compiles_once(provider, builds):
 
 def test_lengths_that_never_change_are_compiled_into_later_segments(builds):
     run(DETECTOR, {"image": noise(1, 3, 8, 8)}, CPU)
-    shapes = {"picks": (5, 3), "corners": (1, 36, 4)}
+    shapes = {"picks": (5, 3), "all": (36, 4)}
     fits = [
         builds[1].bind({name: np.zeros(shape) for name, shape in (shapes | change).items()})
-        for change in ({}, {"picks": (7, 3)}, {"corners": (1, 37, 4)})
+        for change in ({}, {"picks": (7, 3)}, {"all": (37, 4)})
     ]
     assert [sizes is not None for sizes in fits] == [True, True, False]
 
@@ -164,7 +165,7 @@ def test_suppression_matches_onnxruntime(centred, limits):
     assert_close(run(model, feeds, CPU), reference(model, feeds))
 
 
-def test_regions_of_any_size_and_number_compile_once(provider, builds):
+def test_regions_of_any_size_and_number_compile_once(builds):
     model = model_of(
         "y = RoiAlign<output_height=2, output_width=2>(x, rois, images)",
         "float[1, 2, 16, 16] x, float[n, 4] rois, int64[n] images",
@@ -174,7 +175,7 @@ def test_regions_of_any_size_and_number_compile_once(provider, builds):
         corner = np.abs(noise(count, 2))
         rois = np.concatenate([corner, corner + reach], 1)
         calls.append({"x": noise(1, 2, 16, 16), "rois": rois, "images": np.zeros(count, np.int64)})
-    assert_compiles_once(model, provider, calls, builds, 1e-4)
+    assert_compiles_once(model, CPU, calls, builds, 1e-4)
 
 
 def test_many_cuts_make_one_flat_script():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from preheat import errors
-from preheat.cli import bench, build, cache, explain, run, tune
+from preheat.cli import bench, build, cache, explain, run, tune, verify
 from preheat.cli import exec as exec_
 from preheat.cli.display import printable
 
@@ -24,6 +24,7 @@ app.command()(run.run)
 app.command("exec", context_settings=exec_.SETTINGS)(exec_.exec_script)
 app.command()(bench.bench)
 app.command()(explain.explain)
+app.command()(verify.verify)
 app.command()(tune.tune)
 app.command()(build.build)
 app.add_typer(cache.app, name="cache")

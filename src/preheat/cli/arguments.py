@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 
 from preheat.api.providers import CPU, CUDA, get_available_providers
+from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
+from preheat.options import PRECISIONS
 from preheat.plan import CPU_TARGETS, GpuTarget, Target
 
 
@@ -25,6 +27,20 @@ class Device(enum.StrEnum):
         return CUDA if self is Device.CUDA else CPU
 
 
+class Precision(enum.StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+    @property
+    def dtype(self) -> DType:
+        return PRECISIONS[self]
+
+    def options_for(self, provider: str) -> dict[str, str]:
+        """The CPU has no such option, and computes in float32."""
+        return {} if provider == CPU or self is Precision.FLOAT32 else {"precision": self.value}
+
+
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, a bundle, or hf://OWNER/REPO/PATH.")
 ]
@@ -37,6 +53,8 @@ ShapeOption = Annotated[
     typer.Option("--shape", metavar="NAME=1x128", help="The shape of a made-up input. Repeatable."),
 ]
 DeviceOption = Annotated[Device, typer.Option(help="auto takes the GPU when one works.")]
+PrecisionOption = Annotated[Precision, typer.Option(help="What a GPU may round products to.")]
+ToleranceOption = Annotated[float, typer.Option(min=0, help="The relative L2 error allowed.")]
 
 
 def parse_shapes(specs: list[str]) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,13 @@ import typer
 
 import preheat
 from preheat.cache import Store
-from preheat.cli.arguments import ModelArgument, ShapeOption, parse_target
+from preheat.cli.arguments import (
+    ModelArgument,
+    Precision,
+    PrecisionOption,
+    ShapeOption,
+    parse_target,
+)
 from preheat.cli.display import format_bytes, say
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
@@ -37,6 +43,7 @@ def build(
     ] = None,
     shape: ShapeOption = None,
     tf32: Annotated[bool, typer.Option(help="As the CUDA provider's use_tf32.")] = True,
+    precision: PrecisionOption = Precision.FLOAT32,
 ) -> None:
     """Compile a model into a bundle that starts without compiling. Needs no GPU."""
     targets = [parse_target(name) for name in dict.fromkeys(target or ())] or [_local_target()]
@@ -51,7 +58,7 @@ def build(
     calls = [choose_inputs(opened, file, None) for file in inputs or ()]
     if shape or not calls:
         calls.append(choose_inputs(opened, None, shape))
-    options = CompileOptions(use_tf32=tf32)
+    options = CompileOptions(use_tf32=tf32, precision=precision.dtype)
     try:
         write_bundle(opened, targets, calls, options, output, preheat.__version__)
     except InvalidArgument as error:

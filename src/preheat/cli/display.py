@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from preheat.dtypes import DType
 
 
 def printable(text: str) -> str:
@@ -29,6 +32,14 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def format_shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def format_value(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{DType.of(value)} {format_shape(value.shape)}"
+    if isinstance(value, list | dict):
+        return f"{'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
+    return "none"
 
 
 def format_bytes(count: float) -> str:

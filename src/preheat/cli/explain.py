@@ -11,7 +11,13 @@ import typer
 
 from preheat import dims
 from preheat.cache import Store
-from preheat.cli.arguments import InputsOption, ModelArgument, ShapeOption
+from preheat.cli.arguments import (
+    InputsOption,
+    ModelArgument,
+    Precision,
+    PrecisionOption,
+    ShapeOption,
+)
 from preheat.cli.display import format_bytes, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
@@ -38,13 +44,14 @@ def explain(
     ] = None,
     inputs: InputsOption = None,
     shape: ShapeOption = None,
+    precision: PrecisionOption = Precision.FLOAT32,
 ) -> None:
     """Show the kernels, host calls, guards and memory that a model compiles to. Needs no GPU."""
     from preheat.compiler import pipeline
     from preheat.compiler.frontend.onnx import Lowered
 
     chosen = GpuTarget.named(target) if target else _local_target()
-    options, store = CompileOptions(), Store.open()
+    options, store = CompileOptions(precision=precision.dtype), Store.open()
     opened = OpenModel(locate(model), store)
     feeds = choose_inputs(opened, inputs, shape)
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from preheat.cache import Store
 from preheat.cli.archives import read_arrays
 from preheat.cli.arguments import parse_shapes
-from preheat.dtypes import Array
 from preheat.engine import OpenModel
 from preheat.engine.feeds import conform
 from preheat.errors import InvalidArgument
@@ -15,7 +15,7 @@ from preheat.errors import InvalidArgument
 
 def choose_inputs(
     model: Path | OpenModel, file: Path | None, specs: list[str] | None
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     if isinstance(model, Path):
         model = OpenModel(model, Store.open())
     if file is None:

@@ -12,8 +12,16 @@ import typer
 
 from preheat.api.session import InferenceSession
 from preheat.cli.archives import write_arrays
-from preheat.cli.arguments import Device, DeviceOption, InputsOption, ModelArgument, ShapeOption
-from preheat.cli.display import format_shape, say, show_table
+from preheat.cli.arguments import (
+    Device,
+    DeviceOption,
+    InputsOption,
+    ModelArgument,
+    Precision,
+    PrecisionOption,
+    ShapeOption,
+)
+from preheat.cli.display import format_shape, format_value, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.dtypes import Array, DType
@@ -27,12 +35,14 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     device: DeviceOption = Device.AUTO,
+    precision: PrecisionOption = Precision.FLOAT32,
 ) -> None:
     """Run a model once, making up valid inputs when given none."""
     path = locate(model)
     feeds = choose_inputs(path, inputs, shape)
     started = time.perf_counter()
-    session = InferenceSession(path, providers=[device.provider()])
+    provider = device.provider()
+    session = InferenceSession(path, providers=[(provider, precision.options_for(provider))])
     ready = time.perf_counter()
     results = session.run(None, feeds)
     finished = time.perf_counter()
@@ -58,9 +68,7 @@ def _show_arrays(role: str, arrays: Mapping[str, object]) -> None:
 def _summary(value: object) -> list[str]:
     if isinstance(value, np.ndarray):
         return [str(DType.of(value)), format_shape(value.shape), *_statistics(value)]
-    if isinstance(value, list | dict):
-        return ["sequence" if isinstance(value, list) else "map", str(len(value))]
-    return ["none"]
+    return [format_value(value)]
 
 
 def _statistics(array: Array) -> list[str]:
