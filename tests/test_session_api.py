@@ -285,3 +285,25 @@ def test_a_stream_cannot_be_pickled(fake_driver):
 def test_half_precision_can_be_asked_for(fake_driver, providers, want):
     session = preheat.InferenceSession(MODEL, providers=providers)
     assert str(session._backend.options.precision) == want
+
+
+def test_strings_and_sequences_are_warmed_up_and_bound(provider):
+    model = parse_model(
+        """f (string[n] words, seq(float[?]) parts) => (float[n] y, string[n] same, seq(float[?]) z)
+        { y = Cast<to = 1>(words)  same = Identity(words)  z = SequenceInsert(parts, y) }"""
+    )
+    session = preheat.InferenceSession(model, providers=EXACT[provider])
+    with pytest.raises(InvalidArgument, match="value for the input 'parts'"):
+        session.warm_up({"words": (2,)})
+    session.warm_up({"words": (2,), "parts": [X[0]]})
+    binding = session.io_binding()
+    binding.bind_cpu_input("words", np.array(["2.5"]))
+    binding.bind_cpu_input("parts", [X[0]])
+    for name in ("y", "same", "z"):
+        binding.bind_output(name)
+    session.run_with_iobinding(binding)
+    kinds = [value.data_type() for value in binding.get_outputs()]
+    assert kinds == ["tensor(float)", "tensor(string)", "seq(tensor(float))"]
+    y, same, z = binding.copy_outputs_to_cpu()
+    assert (y.tolist(), same.tolist()) == ([2.5], ["2.5"])
+    assert_close(z, [X[0], y])

@@ -189,7 +189,7 @@ class Session:
         self._backend, self._engine, self._log = started.backend, started.engine, log
         self._providers, self._provider_options = list(started.providers), started.providers
         interface = started.engine.interface
-        self._input_names = [x.name for x in (*interface.inputs, *interface.optional_inputs)]
+        self._input_names = [x.name for x in interface.all_inputs]
         self._output_positions = {output.name: i for i, output in enumerate(interface.outputs)}
         self._profile = profile
         self._profile_start_ns = profile.start_ns if profile else 0

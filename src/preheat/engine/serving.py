@@ -75,7 +75,9 @@ def _bind(
     for name, x in on_gpu.items():
         if x.size <= _MOST_STEERING_ELEMENTS and name not in pinned:
             shown[name] = fetch(x)
-    return engine.bind(shown)
+    bound = engine.bind(shown)
+    # A new variant may look at more values than it was shown.
+    return bound if engine.pinned == pinned else _bind(engine, feeds, on_gpu, fetch)
 
 
 @functools.lru_cache(1024)
