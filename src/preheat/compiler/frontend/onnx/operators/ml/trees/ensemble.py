@@ -35,7 +35,12 @@ class Ensemble:
         if targets == 1:  # ONNX Runtime then counts only a leaf's first weight.
             firsts = np.unique(votes.node, return_index=True)[1]
             votes = Votes(*(column[firsts] for column in votes))
-        self.votes, self.targets, self.trees = votes, targets, len(tables.roots)
+        # Only the span of targets that get votes is computed. Of two classes, that is often one.
+        first, last = (
+            int(end(votes.target)) if votes.target.size else 0 for end in (np.min, np.max)
+        )
+        self._margins, self._targets = (first, targets - 1 - last), last + 1 - first
+        self.votes, self.trees = votes._replace(target=votes.target - first), len(tables.roots)
         self.precision = DType.FLOAT64 if x.dtype is DType.FLOAT64 else DType.FLOAT32
 
         compared = DType.FLOAT64 if tables.threshold.dtype == np.float64 else self.precision
@@ -43,10 +48,10 @@ class Ensemble:
         self._keys = keys_of(columns.cast(compared))
         self._nodes = as_ranges(tables, feature, compared)
         self._leaves = int(self._nodes.leaf_number[-1]) + 1
-        self._check_size(self.targets * _TREES_AT_ONCE)
+        self._check_size(targets * _TREES_AT_ONCE, targets)
         teams = self._teams(tables.roots)
-        self._width = targets // len(teams)
-        self._check_size(self._leaves * self._width)
+        self._width = self._targets // len(teams)
+        self._check_size(self._leaves * self._width, targets)
         self._roots = self._in_parts(teams)
 
     def fold(self, op: Op) -> Value:
@@ -60,8 +65,9 @@ class Ensemble:
         always = self._nodes.upwards(self._weights(Op.ADD, ones) > 0, np.logical_and)
         sure = always[self._roots].any((1, 2)).reshape(-1)
         if np.array_equal(np.flatnonzero(sure), np.unique(self.votes.target)):
+            sure = np.pad(sure, self._margins)
             known = ir.constant(True if sure.all() else sure)
-            return ir.broadcast(known, (self._keys.shape[0], self.targets))
+            return ir.broadcast(known, (self._keys.shape[0], len(sure)))
         return self._fold(Op.ADD, ones) > 0
 
     def _fold(self, op: Op, weights: Array) -> Value:
@@ -69,8 +75,8 @@ class Ensemble:
         forest = Forest(self._nodes, self._roots.reshape(-1, trees), self._weights(op, weights), op)
         subtotals, rows = ir.walk_trees(self._keys, forest), self._keys.shape[0]
         by_team = ir.reshape(subtotals, (teams, parts, rows, self._width))
-        by_row = ir.reshape(ir.transpose(by_team, (2, 0, 3, 1)), (rows, self.targets, parts))
-        return ir.reduce(op, by_row, [2])
+        by_row = ir.reshape(ir.transpose(by_team, (2, 0, 3, 1)), (rows, self._targets, parts))
+        return ir.pad(ir.reduce(op, by_row, [2]), [self._margins])
 
     def _weights(self, op: Op, weights: Array) -> Array:
         table = np.full(self._leaves * self._width, _identity(op), weights.dtype)
@@ -82,13 +88,13 @@ class Ensemble:
         """Each target's own trees, if they are shared out as in boosting. Else all, as one team."""
         leaf = self._nodes.leaf_number[self.votes.node]
         bounds = []
-        for fold, neutral in ((np.minimum, self.targets - 1), (np.maximum, 0)):
+        for fold, neutral in ((np.minimum, self._targets - 1), (np.maximum, 0)):
             of_leaves = np.full(self._leaves, neutral)
             fold.at(of_leaves, leaf, self.votes.target)
             bounds.append(self._nodes.upwards(of_leaves, fold)[roots])
         least, greatest = bounds
-        sizes = np.bincount(least, minlength=self.targets)
-        is_lopsided = sizes.max() * self.targets > 2 * len(roots)
+        sizes = np.bincount(least, minlength=self._targets)
+        is_lopsided = sizes.max() * self._targets > 2 * len(roots)
         if (least < greatest).any() or is_lopsided:
             return [roots]
         return np.split(roots[np.argsort(least, kind="stable")], np.cumsum(sizes)[:-1])
@@ -96,7 +102,7 @@ class Ensemble:
     def _in_parts(self, teams: list[Array]) -> Array:
         """`[teams, parts, trees]`. Neighbours are alike in height, and idle trees fill the gaps."""
         most = max(map(len, teams))
-        parts = min(math.ceil(most / _TREES_IN_A_PART), math.ceil(_MOST_SUBTOTALS / self.targets))
+        parts = min(math.ceil(most / _TREES_IN_A_PART), math.ceil(_MOST_SUBTOTALS / self._targets))
         trees = math.ceil(most / parts)
         if trees > _TREES_AT_ONCE:
             trees += -trees % _TREES_AT_ONCE
@@ -105,9 +111,9 @@ class Ensemble:
             places[: len(team)] = team[np.argsort(self._nodes.heights[team], kind="stable")]
         return roots.reshape(len(teams), parts, trees)
 
-    def _check_size(self, weights: int) -> None:
+    def _check_size(self, weights: int, targets: int) -> None:
         if weights > _MOST_WEIGHTS:
-            raise errors.NotImplemented(f"{self._leaves - 1} leaves with {self.targets} targets")
+            raise errors.NotImplemented(f"{self._leaves - 1} leaves with {targets} targets")
 
 
 def _identity(op: Op) -> float:
