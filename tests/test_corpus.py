@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import pytest
 
-from corpus.cases import CASES, error_limit, fetch
+from corpus.cases import CASES, TABULAR, error_limit, fetch
 from corpus.layout import MODEL, read_inputs
 from corpus.reference import reference_outputs, worst_error
-from preheat import InferenceSession, errors
+from preheat import InferenceSession
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
@@ -27,18 +27,11 @@ ATTENTION_LAYERS = {
     "vit-base": 12,
     "whisper-tiny-encoder": 4,
 }
+WITH_STRINGS = {"sklearn-pipeline"}
 BERTS = {"bert-base", "distilbert-sst2", "minilm"}
 
 
-UNSUPPORTED = pytest.mark.xfail(raises=errors.NotImplemented, reason="an operator is missing")
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=UNSUPPORTED) if name == "sklearn-pipeline" else name
-        for name in CASES
-    ]
-)
+@pytest.fixture(params=CASES)
 def case(request):
     try:
         return fetch(request.param)
@@ -70,7 +63,7 @@ def test_one_variant_matches_onnxruntime_on_every_input(case, device):
     assert len(session._engine.variants) <= len(by_sample_rate(inputs))
 
 
-@pytest.mark.parametrize("case", ["lightgbm", "xgboost"], indirect=True)
+@pytest.mark.parametrize("case", TABULAR, indirect=True)
 def test_tables_match_onnxruntime_through_the_cuda_provider(case, cuda):
     feeds = read_inputs(case)[0]
     (expected,) = reference_outputs(case / MODEL, [feeds])
@@ -78,6 +71,9 @@ def test_tables_match_onnxruntime_through_the_cuda_provider(case, cuda):
     assert worst_error(session.run(None, feeds), expected) < error_limit(case.name)
 
 
+@pytest.mark.parametrize(
+    "case", [name for name in CASES if name not in WITH_STRINGS], indirect=True
+)
 def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
     model, groups = read_model(case / MODEL), by_sample_rate(read_inputs(case))
     for inputs in groups:

@@ -18,6 +18,7 @@ from tests.support.isolated import run_every_size_class
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.models import CPU, assert_close, open_session, plan_for
 from tests.support.oracle import run_oracle
+from tests.support.tuning import EXHAUSTIVE, session_with
 
 MANY = np.append(np.linspace(-9, 9, 700), np.nan)
 """More thresholds for a feature than one byte can rank."""
@@ -113,3 +114,12 @@ def test_many_rows_sweep_small_trees_and_few_descend_them():
     few, many = (launch.summary for launch in step.launches)
     assert "descent" in few
     assert "sweep" in many
+
+
+def test_every_candidate_of_a_search_passes_its_check(provider):
+    model, (feeds,), (expected,) = calls_of("by-target", [40])
+    session = session_with(EXHAUSTIVE, provider, model)
+    session._backend.observe = (subjects := []).append
+    assert_close(session.run(None, feeds), expected, 0)
+    assert max(len(subject.outcome.seconds) for subject in subjects) > 2
+    assert not any(subject.outcome.rejected for subject in subjects)

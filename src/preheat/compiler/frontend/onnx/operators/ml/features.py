@@ -23,6 +23,9 @@ from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import Array, DType, Scalar
 
+_DIRECT_KEYS = 2**14
+"""Whole numbers below this, such as categories and leaves' ids, index a table."""
+
 
 @lowers("ai.onnx.ml.Scaler")
 def scaler(
@@ -131,11 +134,18 @@ def as_rows(x: Value) -> Value:
 
 
 def _look_up(context: Context, x: Value, keys: Array, values: Array, default: Scalar) -> Value:
-    """By binary search. The last of equal keys wins, and NaN matches NaN."""
+    """Directly or by binary search. The last of equal keys wins, and NaN matches NaN."""
 
     def entry(table: Array, place: Value) -> Value:
         return ir.take(ir.constant(table), place, 0, str(context.origin))
 
+    if x.dtype.is_integer and keys.size and 0 <= keys.min() <= keys.max() < _DIRECT_KEYS:
+        # The length is rounded up, so that similar tables share a kernel.
+        table = np.full(1 << int(keys.max() + 1).bit_length(), default, values.dtype)
+        distinct, latest = np.unique(keys[::-1], return_index=True)
+        table[distinct] = values[::-1][latest]
+        wide, beyond = x.cast(DType.INT64), len(table) - 1
+        return entry(table, ir.where(wide < 0, beyond, wide.at_most(beyond)))
     result = ir.full(x.shape, default, DType.of(values))
     for value in values[np.isnan(keys)][-1:]:
         result = ir.where(_matches(x, math.nan), value.item(), result)
