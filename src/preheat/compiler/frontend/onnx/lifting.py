@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
 
@@ -17,6 +18,8 @@ _ROUTES = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {9: "data"},
 }
+_MOST_FIELDS = {"attribute": 16, "tensor": 64}
+"""More than these are the entries of a long list, as in a tree ensemble, and are left unread."""
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
@@ -38,7 +41,7 @@ def _rewrite(message: memoryview, kind: str, depth: int, lifted: dict[bytes, mem
         return token
     pieces: list[bytes | memoryview] = []
     done = 0
-    for number, length_at, start, stop in _delimited_fields(message):
+    for number, length_at, start, stop in _delimited_fields(message, _MOST_FIELDS.get(kind)):
         if stop - start >= _LARGE_BYTES and (inner := _ROUTES[kind].get(number)):
             body = _rewrite(message[start:stop], inner, depth + 1, lifted)
             pieces += message[done:length_at], _as_varint(len(body)), body
@@ -46,10 +49,12 @@ def _rewrite(message: memoryview, kind: str, depth: int, lifted: dict[bytes, mem
     return b"".join([*pieces, message[done:]])
 
 
-def _delimited_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
+def _delimited_fields(message: memoryview, most: int | None) -> Iterator[tuple[int, int, int, int]]:
     """Each one's number, where its length is, and where its body starts and stops."""
     position = 0
-    while position < len(message):
+    for _field in itertools.islice(itertools.count(), most):
+        if position >= len(message):
+            return
         tag, after_tag = _varint(message, position)
         number, wire_type = divmod(tag, 8)
         if wire_type == _DELIMITED:
