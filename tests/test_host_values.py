@@ -228,6 +228,14 @@ def test_outputs_share_nothing_with_feeds_or_each_other():
     assert sum(np.shares_memory(a, b) for a in arrays for b in arrays) == len(arrays)
 
 
+def test_a_repeated_call_still_looks_at_its_strings():
+    session = open_session(
+        model_of("(string[n] x) => (string[n] y)", "y = StringConcat(x, x)"), CPU
+    )
+    results = [session.run(None, {"x": np.array([x], object)})[0].item() for x in ("a", 3, b"b")]
+    assert results == ["aa", "33", "bb"]
+
+
 @pytest.mark.parametrize("model", [PASSING, CLASSIFIER], ids=["containers", "classifier"])
 def test_types_are_described_as_onnxruntime_does(model):
     def described(session):

@@ -87,6 +87,13 @@ def test_a_length_in_an_input_needs_no_cut(provider, builds):
     assert len(builds) == 1
 
 
+def test_a_length_from_an_input_may_pass_through_shapes_and_floats(builds):
+    body = """top = Slice(x, first, k)  s = Shape<end=1>(top)  f = Cast<to=1>(s)  h = Mul(f, half)
+        stop = Cast<to=7>(h)  y = Slice(top, first, stop)"""
+    calls = [{"x": noise(20, 4), "k": np.array([k])} for k in (9, 14, 5)]
+    assert_compiles_once(model_of(body, "float[rows, 4] x, int64[1] k"), CPU, calls, builds)
+
+
 def test_a_length_that_changes_sign_is_another_variant():
     model = model_of("y = Slice(x, first, k)", "float[rows, 4] x, int64[1] k")
     session = open_session(model, CPU)

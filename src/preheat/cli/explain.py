@@ -25,9 +25,9 @@ from preheat.engine import Engine, OpenModel
 from preheat.engine.backends import Variant
 from preheat.engine.control import Driven
 from preheat.engine.engine import Scripted
+from preheat.engine.graphs import LoadedGraph
 from preheat.engine.rehearsal import Rehearsal, Rehearsed
-from preheat.engine.script import LoadedGraph
-from preheat.engine.stages import LoadedCall, LoadedSegment
+from preheat.engine.stages import LoadedSegment
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, GpuTarget, Plan, Repeat, Signature, Step, Tensor
@@ -80,7 +80,7 @@ class _Tour:
         for stage in graph.stages:
             if isinstance(stage, LoadedSegment):
                 self._segment(stage)
-            elif isinstance(stage, LoadedCall | Driven):
+            else:
                 say(f"Host call {next(self._calls)}: {stage.call}", "bold yellow")
                 say(f"  because {stage.call.reason}")
                 say()

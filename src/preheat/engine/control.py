@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from preheat import dims, errors
 from preheat.dtypes import Array
 from preheat.engine.opening import OpenModel
-from preheat.engine.stages import Values, misfit
+from preheat.engine.stages import misfit
 from preheat.plan import HostCall, Segment
-from preheat.runtime.watch import WATCH
 
 if TYPE_CHECKING:
-    from preheat.engine.script import LoadedGraph
+    from preheat.engine.graphs import LoadedGraph
+
+Captures: TypeAlias = Mapping[str, Sequence[Any]]
 
 
 class Driven:
@@ -34,25 +35,26 @@ class Driven:
         }
         self._drive = drivers[call.operator]
 
-    def run(self, values: Values) -> None:
-        results = self._drive(self, values, *map(values.get, self.call.inputs))
-        values.update(pair for pair in zip(self.call.outputs, results, strict=False) if pair[0])
+    def run(self, captures: Sequence[Sequence[Any]], *operands: Any) -> Sequence[Any]:
+        """`captures` has, for each body, the values that it takes from around it."""
+        return self._drive(self, dict(zip(self.bodies, captures, strict=True)), *operands)
 
-    def _branch(self, values: Values, condition: Array) -> list[Any]:
-        return self.bodies["then_branch" if self._number(condition) else "else_branch"].run(values)
+    def _branch(self, captures: Captures, condition: Array) -> list[Any]:
+        taken = "then_branch" if self._number(condition) else "else_branch"
+        return self.bodies[taken].run(*captures[taken])
 
-    def _map(self, values: Values, *operands: Any) -> list[list[Array]]:
+    def _map(self, captures: Captures, *operands: Any) -> list[list[Array]]:
         """An operand that is no sequence goes to every turn."""
         count, *others = (len(x) for x in operands if isinstance(x, list))
         if any(other != count for other in others):
             raise misfit(self.call, f"its sequences have the lengths {[count, *others]}")
         columns = (x if isinstance(x, list) else [x] * count for x in operands)
-        rows = [self._turn(values, arguments) for arguments in zip(*columns, strict=True)]
+        rows = [self._turn(captures, arguments) for arguments in zip(*columns, strict=True)]
         return [[row[n] for row in rows] for n in range(len(self.call.outputs))]
 
     def _loop(
         self,
-        values: Values,
+        captures: Captures,
         trips: Array | None = None,
         condition: Array | None = None,
         *initial: Array,
@@ -65,17 +67,17 @@ class Driven:
         limit = math.inf if trips is None else self._number(trips)
         rows: list[Sequence[Array]] = []
         while len(rows) < limit and (condition is None or self._number(condition)):
-            condition, *results = self._turn(values, arguments(len(rows), state))
+            condition, *results = self._turn(captures, arguments(len(rows), state))
             state = results[: len(state)]
             rows.append(results[len(state) :])
         stacks = (
             self._stack(rows)
             if rows
-            else self._empty_stacks(values, arguments(0, state), 1 + len(state))
+            else self._empty_stacks(captures, arguments(0, state), 1 + len(state))
         )
         return [*state, *stacks]
 
-    def _scan(self, values: Values, *operands: Array) -> list[Array]:
+    def _scan(self, captures: Captures, *operands: Array) -> list[Array]:
         count: Any = self.call.attributes["num_scan_inputs"]
         state = list(operands[:-count])
         sequences = [
@@ -86,14 +88,14 @@ class Driven:
             raise misfit(self.call, f"it scans the lengths {sorted(lengths)} together")
         rows: list[Sequence[Array]] = []
         for turn in range(len(sequences[0])):
-            results = self._turn(values, [*state, *(x[turn, ...] for x in sequences)])
+            results = self._turn(captures, [*state, *(x[turn, ...] for x in sequences)])
             state = results[: len(state)]
             rows.append(results[len(state) :])
         if rows:
             stacks = self._stack(rows)
         else:
             blanks = [np.zeros(x.shape[1:], x.dtype) for x in sequences]
-            stacks = self._empty_stacks(values, [*state, *blanks], len(state))
+            stacks = self._empty_stacks(captures, [*state, *blanks], len(state))
         return [
             *state,
             *(np.moveaxis(x[::step], 0, axis) for x, axis, step in self._along("output", stacks)),
@@ -114,11 +116,8 @@ class Driven:
             raise errors.InvalidGraph(f"Invalid {self.call}: its {role} axes do not fit.")
         return found
 
-    def _turn(self, values: Values, arguments: Sequence[Any]) -> list[Any]:
-        if watch := WATCH.get():
-            watch.check()
-        values.update(zip(self.call.bodies["body"].inputs, arguments, strict=True))
-        return self.bodies["body"].run(values)
+    def _turn(self, captures: Captures, arguments: Sequence[Any]) -> list[Any]:
+        return self.bodies["body"].run(*arguments, *captures["body"])
 
     def _number(self, array: Array) -> int:
         if array.size != 1:
@@ -134,13 +133,15 @@ class Driven:
                 raise misfit(self.call, f"it cannot stack results of shapes {shapes}")
         return [np.stack(column) for column in columns]
 
-    def _empty_stacks(self, values: Values, arguments: Sequence[Any], first: int) -> list[Array]:
+    def _empty_stacks(
+        self, captures: Captures, arguments: Sequence[Any], first: int
+    ) -> list[Array]:
         """What the body's outputs from `first` onwards amount to after no turns."""
         body = self.call.bodies["body"]
         if not (names := body.outputs[first:]):
             return []
-        values.update(zip(body.inputs, arguments, strict=True))
-        feeds = {name: values[name] for name in (*body.inputs, *body.captures)}
+        given = (*arguments, *captures["body"])
+        feeds = dict(zip((*body.inputs, *body.captures), given, strict=True))
         if (stacks := self._forecast(feeds, names)) is not None:
             return stacks
         # A turn that never runs need not suit the inputs, so go by what the body declares.
@@ -153,7 +154,7 @@ class Driven:
             for x in map(body.declared.__getitem__, names)
         ]
 
-    def _forecast(self, feeds: Values, names: tuple[str, ...]) -> list[Array] | None:
+    def _forecast(self, feeds: dict[str, Any], names: tuple[str, ...]) -> list[Array] | None:
         """Empty stacks of these values, whose shapes lowering can tell without running anything."""
         from preheat.compiler.frontend import onnx
 

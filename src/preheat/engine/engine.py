@@ -56,8 +56,8 @@ class Engine:
         """The inputs whose values some variant depends on."""
         self._scripts: dict[bytes, LoadedScript] = {}
         """Variants that differ only in their signatures share one, and so its segments."""
-        self._takes_numbers = all(x.is_numeric for x in self.interface.all_inputs)
-        """Other inputs must be checked at every call, so they leave no binding."""
+        self._takes_tensors = not any(x.containers for x in self.interface.all_inputs)
+        """Containers must be checked at every call, so they leave no binding."""
         self._clock = itertools.count(1)
         # Held to change any of the above. A repeated call only reads, so it never waits.
         self._lock = threading.Lock()
@@ -78,7 +78,7 @@ class Engine:
 
     def recall(self, feeds: Mapping[str, Array]) -> Binding | None:
         """The binding that an earlier call left for feeds like these."""
-        if binding := self._takes_numbers and self._bindings.get(self._key(feeds)):
+        if binding := self._takes_tensors and self._bindings.get(self._key(feeds)):
             binding.variant.last_used = next(self._clock)
         return binding or None
 
@@ -138,7 +138,7 @@ class Engine:
                 assert binding is not None, "a variant serves the call that it was compiled for"
             if len(self._bindings) >= MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            if self._takes_numbers:
+            if self._takes_tensors:
                 self._bindings[self._key(feeds)] = binding
             return binding
 
@@ -184,7 +184,7 @@ class Engine:
             return self._backend.load(found)
         from preheat.engine.script import LoadedScript
 
-        if (key := encode(found.stages)) not in self._scripts:
+        if (key := encode((found.stages, [*found.signature.ranks]))) not in self._scripts:
             start = functools.partial(Engine, backend=self._backend, destination=self._destination)
             self._scripts[key] = LoadedScript(found, self._model, start)
         return Scripted(found.signature, self._scripts[key].run, script=self._scripts[key])

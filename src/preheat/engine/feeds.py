@@ -105,7 +105,7 @@ def _as_array(declared: Declaration, value: object) -> Array:
     if not isinstance(value, np.ndarray | np.generic):
         raise _wrong_class(declared, value, "a NumPy array or a list")
     if dtype is DType.STRING and value.dtype.kind in "OSTU":
-        return _as_strings(name, np.asarray(value).astype(object, copy=False))
+        return as_strings(name, np.asarray(value).astype(object, copy=False))
     if value.dtype != dtype.numpy and value.dtype.name != dtype.numpy.name:
         remedy = "str" if dtype is DType.STRING else repr(str(dtype))
         raise InvalidArgument(
@@ -115,10 +115,10 @@ def _as_array(declared: Declaration, value: object) -> Array:
     return np.asarray(value, dtype.numpy)
 
 
-def _as_strings(name: str, objects: Array) -> Array:
+def as_strings(name: str, objects: Array) -> Array:
     """As in ONNX Runtime, any other object stands for its `str`. Bytes are UTF-8."""
     items = objects.ravel().tolist()
-    if set(map(type, items)) <= {str}:
+    if {*map(type, items)} <= {str}:
         return objects
     if any(isinstance(item, list) for item in items):
         raise InvalidArgument(f"Input {name!r} has rows of different lengths.")

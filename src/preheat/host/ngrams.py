@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,22 +37,28 @@ def vectorizer(
         require(len(weights) == len(grams), "weights does not fit its pool")
         scales[list(ngram_indexes)] = weights
 
-    def columns(tokens: list[Any]) -> Iterator[int | None]:
+    def columns(tokens: list[Any]) -> Iterator[Iterator[int | None]]:
         for length in range(min_gram_length, max_gram_length + 1):
             for gap in range(1, 2 + min(max_skip_count, len(tokens)) * (length > 1)):
-                shifted = (tokens[n * gap :] for n in range(length))
-                yield from map(column_of, zip(*shifted, strict=False))
+                shifted = [tokens[n * gap :] for n in range(length)]
+                yield map(column_of, zip(*shifted, strict=False))
 
     def run(x: Array) -> Array:
-        require(x.ndim <= 2, f"its input has rank {x.ndim}")
+        require(x.ndim <= 2, "its input has more than two axes")
         require(x.dtype.hasobject == bool(pool_strings), "its pool and its input differ in type")
-        rows = np.atleast_2d(x).tolist()
-        cells = [n * width + c for n, row in enumerate(rows) for c in columns(row) if c is not None]
+        rows = x.tolist() if x.ndim == 2 else [x.ravel().tolist()]
+        found = [
+            number * width + column
+            for number, row in enumerate(rows)
+            for column in itertools.chain(*columns(row))
+            if column is not None
+        ]
         # Most of the result is zero, and is never touched.
-        cell, count = np.unique(np.array(cells, np.int64), return_counts=True)
-        result = np.zeros((*x.shape[:-1], width), np.float32)
-        result.put(cell, scales[cell % width] * (1 if mode == "IDF" else count))
-        return result
+        cells, result = np.array(found, np.int64), np.zeros(len(rows) * width, np.float32)
+        if mode != "IDF":
+            np.add.at(result, cells, np.float32(1))
+        result[cells] = scales[cells % width] * (1 if mode == "IDF" else result[cells])
+        return result.reshape(*x.shape[:-1], width)
 
     return run
 

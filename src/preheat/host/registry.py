@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -29,6 +29,7 @@ class Operator:
     """Whether a result may share memory with an operand."""
     fixed_axes: Sequence[int] | None
     """The axes of its result whose lengths never change. With `None`, those of its operand."""
+    gives_several: bool = False
 
     @functools.cached_property
     def attributes(self) -> set[str]:
@@ -46,10 +47,15 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def defines(
-    name: str, *, factory: bool = False, shares: bool = False, fixed_axes: Sequence[int] | None = ()
+    name: str,
+    *,
+    factory: bool = False,
+    shares: bool = False,
+    fixed_axes: Sequence[int] | None = (),
+    several: bool = False,
 ) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        OPERATORS[name] = Operator(function, factory, shares, fixed_axes)
+        OPERATORS[name] = Operator(function, factory, shares, fixed_axes, several)
         return function
 
     return register
@@ -64,10 +70,8 @@ def each(function: Function, x: Array, dtype: Any = object) -> Array:
     return np.fromiter(map(function, x.ravel().tolist()), dtype, x.size).reshape(x.shape)
 
 
-def padded(rows: Iterable[list[str]], shape: Sequence[int], filler: str) -> Array:
+def padded(rows: Sequence[list[str]], shape: Sequence[int], filler: str) -> Array:
     """A list of strings for each element of `shape`, along a new last axis."""
-    rows = list(rows)
-    table = np.full((len(rows), max(map(len, rows), default=0)), filler, object)
-    for cells, row in zip(table, rows, strict=True):
-        cells[: len(row)] = row
-    return table.reshape(*shape, table.shape[1])
+    width = max(map(len, rows), default=0)
+    cells = [row + [filler] * (width - len(row)) for row in rows]
+    return np.array(cells, object).reshape(*shape, width)

@@ -23,7 +23,7 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     return x.compress(condition.ravel()[:extent], axis)
 
 
-@defines("Unique")
+@defines("Unique", several=True)
 def unique(
     x: Array,
     *,

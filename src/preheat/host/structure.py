@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from preheat.dtypes import Array
 from preheat.host.registry import defines, each, require
 
 
-@defines("preheat.Encode")
+@defines("preheat.Encode", several=True)
 def encode(*tensors: Array) -> tuple[Array, ...]:
     """A table of strings, then each tensor as positions in it. The empty string is at 0."""
     table = {"": 0}
@@ -37,15 +38,18 @@ def size_of(x: Array) -> Array:
 
 @defines("Reshape", shares=True)
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    extents = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(shape.tolist())]
-    require(min(extents, default=0) >= -1, "it asks for a negative length")
+    extents = shape.tolist()
+    if 0 in extents and not allowzero:
+        extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
+    if extents and min(extents) < -1:
+        raise ValueError(f"it asks for the length {min(extents)}")
     return x.reshape(extents)
 
 
 @defines("Flatten", shares=True)
 def flatten(x: Array, *, axis: int = 1) -> Array:
     require(abs(axis) <= x.ndim, f"axis {axis} is out of range for rank {x.ndim}")
-    return x.reshape([np.prod(part, dtype=int) for part in (x.shape[:axis], x.shape[axis:])])
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @defines("Squeeze", shares=True)
@@ -95,8 +99,11 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 @defines("ai.onnx.ml.ArrayFeatureExtractor")
 def extract_features(x: Array, features: Array) -> Array:
-    require(features.min(initial=0) >= 0, "an index is negative")
-    return np.atleast_2d(x).take(features.ravel(), -1)
+    picks = features.ravel()
+    # This picks the labels of many classifiers. `argmin` is far quicker to call than `min`.
+    if picks.size and picks[picks.argmin()] < 0:
+        raise ValueError("an index is negative")
+    return (x[None] if x.ndim == 1 else x).take(picks, -1)
 
 
 @defines("Equal")

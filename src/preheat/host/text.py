@@ -23,7 +23,7 @@ def concatenate(a: Array, b: Array) -> Array:
     return np.asarray(a + b, object)
 
 
-@defines("StringSplit")
+@defines("StringSplit", several=True)
 def split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     def pieces(text: str) -> list[str]:
         if delimiter:
@@ -90,14 +90,15 @@ def tokenizer(
     if tokenexp == "." or list(separators) == [""]:
         tokenize = list
     elif _RUN_OF_A_CLASS.fullmatch(tokenexp):
-        tokenize = _compile(tokenexp, longest=True) and re.compile(tokenexp).findall
+        _compile(tokenexp, longest=True)  # It refuses a range that runs backwards.
+        tokenize = re.compile(tokenexp).findall
     elif tokenexp:
         tokenize = functools.partial(_matches, _compile(tokenexp, longest=True), mincharnum)
     else:
         tokenize = functools.partial(_between, [_compile(x, longest=True) for x in separators])
 
     def run(x: Array) -> Array:
-        require(x.ndim in (1, 2), f"its input has rank {x.ndim}, not 1 or 2")
+        require(x.ndim in (1, 2), "its input must have one or two axes")
         if not x.size:
             return np.empty((*x.shape[:-1], 0), object)
         found = map(tokenize, x.ravel().tolist())

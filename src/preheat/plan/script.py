@@ -1,6 +1,6 @@
 """A model that no single plan can hold, as plain data: compiled segments between host calls.
 
-No two values of a model share a name, even in subgraphs. So one table of values serves all stages.
+No two values of a model share a name, even in subgraphs. So a segment needs only names.
 """
 
 from __future__ import annotations

@@ -118,6 +118,8 @@ class _Cutter:
         return ""
 
     def _is_free(self, node: Node) -> bool:
+        if not set(node.outputs).isdisjoint(self._need.awaited):
+            return False  # It follows from a size that data decided.
         repeatable = not node.blocks and node.operator not in RANDOM_OPERATORS
         return node.operator in ("Shape", "Size") or (repeatable and self._are_known(node.reads))
 

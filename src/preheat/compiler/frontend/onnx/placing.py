@@ -70,7 +70,7 @@ class _Placer:
                 return
         takes = list(map(self._kind, node.inputs))
         _check_operands(node, takes)
-        if node.operator == "OptionalGetElement" and not takes[0] & Kind.OPTIONAL:
+        if _changes_nothing(node, takes):
             node = self._make.node(node, "Identity", node.inputs, node.outputs)
         for dissolved in self._dissolver.rewrite(node, of_numbers=not any(takes)):
             strings = [name for name in dissolved.inputs if self._kind(name) is Kind.STRING]
@@ -108,7 +108,7 @@ class _Placer:
         node = replace(node, attributes={**node.attributes, **blocks})
         gives = [Kind.NUMBERS] * len(node.outputs)
         for block in blocks.values():
-            results = map(self._kind, block.outputs[-len(gives) :])
+            results = map(self._kind, block.outputs[node.operator == "Loop" :])
             gives = [kind | result | each for kind, result in zip(gives, results, strict=False)]
         self._kinds.update(
             (name, kind) for name, kind in zip(node.outputs, gives, strict=False) if name
@@ -132,6 +132,12 @@ class _Placer:
 
 class _Unsupported(Exception):
     """A feature, for a message that names the node."""
+
+
+def _changes_nothing(node: Node, takes: Sequence[Kind]) -> bool:
+    if node.operator == "Cast":
+        return takes[0] is Kind.STRING and node.attributes["to"] is DType.STRING
+    return node.operator == "OptionalGetElement" and not takes[0] & Kind.OPTIONAL
 
 
 def _check_operands(node: Node, takes: Sequence[Kind]) -> None:
