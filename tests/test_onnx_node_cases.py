@@ -24,11 +24,12 @@ def cases():
         return collect_testcases()
 
 
-def listing(case):
+def listing(case, provider):
     """The table of misses that names the case, if one does."""
     name = case.name.removeprefix("test_")
     for kind, misses in MISSES.items():
-        if any(re.fullmatch(miss["cases"], name, re.VERBOSE) for miss in misses):
+        patterns = (miss["cases"] for miss in misses if miss.get("provider", provider) == provider)
+        if any(re.fullmatch(pattern, name, re.VERBOSE) for pattern in patterns):
             return kind
     return None
 
@@ -83,7 +84,7 @@ def test_cases_pass_or_are_listed(cases, shard, provider):
     surprises = []
     for case in cases[shard::SHARDS]:
         kind, fault = outcome(case, provider)
-        listed = listing(case)
+        listed = listing(case, provider)
         if kind not in ((None, "different") if listed == "marginal" else (listed,)):
             surprises.append(f"{case.name}: {kind or 'passes'}: {fault!r:.400}")
     assert not surprises, "\n".join(surprises)

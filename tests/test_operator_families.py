@@ -1,10 +1,11 @@
 """The less common operators against ONNX Runtime, in the modes that ONNX's own cases leave out."""
 
 import numpy as np
+import onnx
 import pytest
 
 from preheat import errors
-from tests.support.models import CPU, assert_close, noise, reference, run
+from tests.support.models import CPU, assert_close, noise, plan_for, reference, run
 from tests.test_operators import WIDE_RANGE, Case, f32, i64, on
 
 
@@ -236,6 +237,7 @@ IMAGES = [
         size=i64([6, 6]),
         block=i64([2, 3]),
     ),
+    Case("y = ConvTranspose<group=2>(x, w)", {"x": (1, 4, 3, 2), "w": (4, 3, 2, 2)}),
     on((2, 5, 8), "y = CenterCropPad<axes=[1, 2]>(x, size)", size=i64([8, 3])),
 ]
 
@@ -484,6 +486,40 @@ def test_operator_matches_onnx_runtime(provider, case):
     """Sizes are free on the CPU and fixed on the GPU, since ONNX's cases fix them on the CPU."""
     model, feeds = case.model(symbolic=provider == CPU), case.feeds()
     assert_close(run(model, feeds, provider), reference(model, feeds))
+
+
+@pytest.mark.parametrize("case", [c for c in ATTENTION if "Attention" in c.nodes])
+def test_attention_never_stores_its_scores(case):
+    plan = plan_for(case.model(symbolic=True), feeds=case.feeds())
+    assert [step.kind for step in plan.steps].count("attention") == 1
+
+
+def test_each_further_rotation_costs_one_kernel():
+    def kernels(nodes):
+        inputs = {"x": (2, 2, 3, 4), "p": i64([[0, 8, 2], [5, 5, 1]])}
+        return len(plan_for(Case(nodes, inputs, ANGLES, 23).model(symbolic=False)).steps)
+
+    once = "y = RotaryEmbedding(x, c, s, p)"
+    twice = "t = RotaryEmbedding(x, c, s, p)  y = RotaryEmbedding(t, c, s, p)"
+    assert kernels(twice) == kernels(once) + 1
+
+
+@pytest.mark.parametrize(("length", "count"), [(1500, 1100), (65, 65), (300, 2)])
+def test_top_k_is_a_stable_sort(provider, length, count):
+    x = codes(length, dtype=np.int8)
+    case = on(x, "y, z = TopK<largest=0>(x, k)", outputs=outputs("int8", "int64"), k=i64([count]))
+    order = np.argsort(x, kind="stable")[:count]
+    assert_close(run(case.model(symbolic=False), case.feeds(), provider), [x[order], order])
+
+
+@pytest.mark.skipif(not onnx.defs.has("CausalConvWithState"), reason="needs a newer onnx")
+def test_a_body_that_needs_a_length_fixes_it():
+    inputs = {"x": (2, 3, 5), "w": (3, 1, 2)}
+    case = Case("y, z = CausalConvWithState(x, w)", inputs, {}, 27, outputs("float", "float"))
+    x, w = case.feeds().values()
+    earlier = np.pad(x, [(0, 0), (0, 0), (1, 0)])[..., :-1]
+    got = run(case.model(symbolic=True), case.feeds(), CPU)
+    assert_close(got, [earlier * w[..., 0] + x * w[..., 1], x[..., -1:]])
 
 
 OUT_OF_RANGE = [

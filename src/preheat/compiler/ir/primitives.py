@@ -67,8 +67,8 @@ class Concat:
 class Gather:
     """`source[c0, c1, ...]`, with one coordinate tensor for each axis of the source."""
 
-    site: str
-    """The node to blame for a coordinate that is out of range."""
+    site: str = field(compare=False)
+    """The node to blame for a coordinate that is out of range. Of equal gathers, the first."""
 
 
 @dataclass(frozen=True)

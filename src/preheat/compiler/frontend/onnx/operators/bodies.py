@@ -11,10 +11,8 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
+from preheat import errors
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators.checks import (
-    check,
-)
 from preheat.compiler.frontend.onnx.registry import (
     Lowering,
 )
@@ -41,7 +39,13 @@ def lowering_by_body(operator: str, opset: int) -> Lowering | None:
             **{name: x.value if isinstance(x, DType) else x for name, x in attributes.items()},  # type: ignore[arg-type]
         )
         model = _calling(call, schema, max(versions), list(map(_type_of, inputs)))
-        results = context.call(model, [x for x in inputs if x is not None])
+        given = [x for x in inputs if x is not None]
+        if model is None:
+            # Some bodies need a length. Each one that is fixed starts the lowering again.
+            for extent in (extent for x in (*given[1:], given[0]) for extent in x.shape):
+                context.specialize(extent)
+            raise errors.InvalidGraph("its attributes do not suit its inputs")
+        results = context.call(model, given)
         named = dict(zip(filter(None, call.output), results, strict=True))
         return [named.get(name, results[0]) for name in call.output]
 
@@ -57,14 +61,15 @@ def _type_of(x: Value | None) -> onnx.TypeProto:
 
 def _calling(
     call: onnx.NodeProto, schema: onnx.defs.OpSchema, opset: int, types: Sequence[onnx.TypeProto]
-) -> bytes:
-    """A model whose one node calls the body."""
+) -> bytes | None:
+    """A model whose one node calls the body, if ONNX can build one."""
     build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
     try:
         body = build(opset, call.SerializeToString(), [x.SerializeToString() for x in types])
     except (ValueError, RuntimeError, onnx.defs.SchemaError):
-        body = b""
-    check(body, "its attributes do not suit its inputs")
+        return None
+    if not body:
+        return None
     function = onnx.FunctionProto.FromString(body)
     function.attribute_proto.extend(
         a.default_value for a in schema.attributes.values() if a.default_value.type

@@ -147,6 +147,8 @@ def _checked_weights(
     check_rank(weights, 3)
     check(groups > 0, f"group is {groups}")
     exact_quotient(context, weights.shape[0], groups)
+    if groups > 1:
+        context.specialize(weights.shape[0])  # Only a known length is its groups' product again.
     shape = (*weights.shape[:2], *(kernel_shape or weights.shape[2:]))
     return context.conform(weights, shape, "the weights")
 

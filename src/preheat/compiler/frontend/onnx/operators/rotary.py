@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
@@ -51,16 +53,17 @@ def rotate(
     context.require(dims.at_least(width, 0), "it turns {} channels", width)
     pairs = exact_quotient(context, width, 2)
     shape = (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs)))
-    side, pair = (4, 3) if interleaved else (3, 4)
+    side = 4 if interleaved else 3
     for table in (cos, sin):
         check_rank(table, 1)
         context.unify(table.shape[-1], pairs, "it has {} angles for {} pairs of channels")
     cos, sin = (
-        ir.broadcast(context.broadcast_to(y.widened(), (batch, tokens, pairs)), shape, [0, 2, pair])
+        ir.insert_axes(context.broadcast_to(y.widened(), (batch, tokens, pairs)), [1, side])
         for y in (cos, sin)
     )
+    # The sign goes into the table, which every head and every layer shares.
+    signs = ir.constant(np.reshape([-1, 1], (2,) if interleaved else (2, 1)), sin.dtype)
     paired = ir.reshape(ir.narrow(x.widened(), 3, 0, width), shape)
-    across = ir.flip(paired, side) * sin
-    turned = paired * cos + ir.where(ir.positions(shape, side) < 1, -across, across)
+    turned = paired * cos + ir.flip(paired, side) * (sin * signs)
     turned = ir.reshape(turned.cast(x.dtype), (batch, heads, tokens, width))
     return ir.concat([turned, ir.narrow(x, 3, width, depth - width)], 3)
