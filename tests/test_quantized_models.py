@@ -118,3 +118,33 @@ def test_padding_with_real_zeros_and_with_codes_are_not_confused(provider):
     )
     feeds = {"x": codes(1, 16, 5, 5, dtype=np.uint8)}
     assert_close(run(model, feeds, provider), reference(model, feeds))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_queries_keys_and_values_are_one_product(provider, dynamic):
+    def projection(n):
+        if dynamic:
+            return f"""s{n} = MatMulInteger(a, w{n}, zero)  r{n} = Cast<to=1>(s{n})
+                f{n} = Mul(scale, scales{n})  d{n} = Mul(r{n}, f{n})"""
+        return f"""r{n} = DequantizeLinear(w{n}, scales{n})  s{n} = MatMul(a, r{n})
+            c{n} = QuantizeLinear(s{n}, step{n}, zero{n})
+            d{n} = DequantizeLinear(c{n}, step{n}, zero{n})"""
+
+    static = "c = QuantizeLinear(x, step0, zero0)  a = DequantizeLinear(c, step0, zero0)"
+    constants = {}
+    for n in range(3):
+        constants |= {f"w{n}": codes(32, 16, seed=n), f"b{n}": noise(16, seed=n)}
+        constants |= {f"step{n}": np.float32(2.0 ** (n - 5)), f"zero{n}": np.uint8(120 + n)}
+        constants[f"scales{n}"] = np.float32(2.0 ** -(10 + (np.arange(16) + n) % 3))
+    model = parse_model(
+        f"""f (float[s, 32] x) => (float[s, 16] y) {{
+            {"a, scale, zero = DynamicQuantizeLinear(x)" if dynamic else static}
+            {" ".join(f"{projection(n)}  p{n} = Add(d{n}, b{n})" for n in range(3))}
+            k = Transpose(p1)  scores = MatMul(p0, k)  weights = Softmax(scores)
+            y = MatMul(weights, p2)
+        }}""",
+        constants,
+    )
+    assert operand_types(groups_of(model, TARGETS[0])) == [DType.INT8]
+    feeds = {"x": noise(19, 32)}
+    assert_close(run(model, feeds, provider), run_oracle(model, feeds), 1e-4)
