@@ -201,10 +201,8 @@ def render(results: dict[tuple[Case, Shape], Result | Failure]) -> str:
         if isinstance(result, Failure):
             cells = [f"failed: {' '.join(result.reason.split())}", "", "", ""]
         else:
-            ratio = (
-                baseline.median_ms / result.median_ms if isinstance(baseline, Result) else np.nan
-            )
-            cells = [f"{result.median_ms:.3f}", f"{ratio:.2f}"]
+            ratio = baseline.median_ms / result.median_ms if isinstance(baseline, Result) else None
+            cells = [f"{result.median_ms:.3f}", f"{ratio:.2f}" if ratio else ""]
             cells += [f"{result.error:.1e}", f"{result.limit:.1e}"]
         rows.append([case.name, "x".join(map(str, shape)), *cells])
     return table(["Model", "Input", "ms", "float16 / this", "Relative L2", "Limit"], rows)

@@ -18,7 +18,7 @@ from benchmarks.processes import Failure, isolated
 from benchmarks.report import render
 from corpus.layout import MODEL, read_inputs, write_case
 from corpus.reference import reference_outputs, worst_error
-from tests.support.models import parse_model
+from tests.support.models import noise, parse_model
 
 
 def write_stand_in(folder, element, operator):
@@ -59,6 +59,20 @@ def test_a_wrong_result_fails_its_rows_and_no_others(tmp_path):
             assert cases[f"resnet50-float32 {batch}"][side]["error"] == 0
             assert "wrong" in cases[f"resnet50-float16 {batch}"][side]["reason"]
     assert "| resnet50-float16 32 | failed | failed | failed |" in done.stdout
+
+
+def test_quantised_models_are_made_checked_and_timed(tmp_path):
+    def build(path):
+        text = """tiny (float[batch, 3, 224, 224] pixel_values) => (float[batch, 4, 7, 7] logits) {
+            logits = Conv<strides = [32, 32]>(pixel_values, w)
+        }"""
+        path.write_bytes(parse_model(text, {"w": noise(4, 3, 2, 2)}))
+        return [Model("resnet50", "float32").feeds((2,))]
+
+    write_case(tmp_path / "resnet50-float32", build)
+    done = benchmark("quantised", tmp_path, "--only", "qdq-from-float16", "--seconds", "0.001")
+    assert done.returncode == 0, done.stderr
+    assert "| resnet50-qdq-from-float16 | 32 |" in done.stdout
 
 
 def test_accuracy_checks_both_precisions(tmp_path):

@@ -79,6 +79,20 @@ def test_what_could_leave_the_range_of_float16_stays_float32(operand, scale):
     assert product_types(model, DType.BFLOAT16) == [DType.BFLOAT16]
 
 
+def test_integers_are_unsafe_as_numbers_but_not_as_indices_or_codes():
+    model = parse_model(
+        """f (int64[4, 32] counts, int64[4] ids, float[4, 32] x)
+            => (float[4, 32] a, float[4, 32] b, float[4, 32] c) {
+            numbers = Cast<to=1>(counts)  a = MatMul(numbers, w)
+            rows = Gather(w, ids)  b = MatMul(rows, w)
+            codes = QuantizeLinear(x, step)  real = DequantizeLinear(codes, step)
+            shifted = Add(real, step)  c = MatMul(shifted, w)
+        }""",
+        {"w": noise(32, 32), "step": np.float32(0.1)},
+    )
+    assert product_types(model) == [DType.FLOAT32, DType.FLOAT16, DType.FLOAT16]
+
+
 def test_a_residual_network_stores_each_map_once_and_in_half():
     model = parse_model(
         """f (float[n, 16, 8, 8] x) => (float[n, 16, 4, 4] y) {

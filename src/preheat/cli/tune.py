@@ -14,7 +14,14 @@ from preheat.api.provider_options import read_cuda_options
 from preheat.api.providers import CPU
 from preheat.cache import Store, tuning_file
 from preheat.cache.tuning import TuningTable, stored_results
-from preheat.cli.arguments import Device, DeviceOption, InputsOption, ShapeOption
+from preheat.cli.arguments import (
+    Device,
+    DeviceOption,
+    InputsOption,
+    Precision,
+    PrecisionOption,
+    ShapeOption,
+)
 from preheat.cli.display import say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
@@ -39,6 +46,7 @@ def tune(
     shape: ShapeOption = None,
     device: DeviceOption = Device.AUTO,
     tf32: Annotated[bool, typer.Option(help="--no-tf32 tunes for use_tf32=0.")] = True,
+    precision: PrecisionOption = Precision.FLOAT32,
     budget: Annotated[
         float | None, typer.Option(metavar="SECONDS", min=0.001, help="Stop after this long.")
     ] = None,
@@ -67,7 +75,7 @@ def tune(
     opened = OpenModel(locate(model), store)
     feeds = choose_inputs(opened, inputs, shape)
     options = TuningOptions(Effort.SEARCH_AGAIN if again else Effort.SEARCH_HERE, budget)
-    backend = _start(device, options, store, tf32)
+    backend = _start(device, options, store, {"use_tf32": tf32, "precision": precision.value})
     subjects: list[Subject] = []
     backend.observe = subjects.append
     started, interrupted = time.perf_counter(), False
@@ -83,10 +91,10 @@ def tune(
         raise typer.Exit(_INTERRUPTED)
 
 
-def _start(device: Device, tuning: TuningOptions, store: Store, tf32: bool) -> Backend:
+def _start(device: Device, tuning: TuningOptions, store: Store, cuda: dict[str, object]) -> Backend:
     if device.provider() == CPU:
         return CpuBackend(0, tuning, store)
-    return CudaBackend(0, read_cuda_options({"use_tf32": tf32}).compile, tuning, store)
+    return CudaBackend(0, read_cuda_options(cuda).compile, tuning, store)
 
 
 def _import(paths: Sequence[Path], store: Store) -> None:

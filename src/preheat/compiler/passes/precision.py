@@ -80,7 +80,7 @@ def _may_overflow(graph: Graph) -> set[Value]:
     """What the graph itself shows to be at risk in float16. The range of its inputs is unknown."""
     huge: set[Value] = set()
     for value in graph.values:
-        if value.dtype.is_float and _is_huge(value, huge):
+        if value.dtype.itemsize > 1 and _is_huge(value, huge):
             huge.add(value)
     tiny = {x for x in graph.values if isinstance(x.op, ir.Constant) and _underflows(x.op.data)}
     return huge | tiny
@@ -89,7 +89,11 @@ def _may_overflow(graph: Graph) -> set[Value]:
 def _is_huge(value: Value, huge: set[Value]) -> bool:
     match value.op:
         case ir.Constant(data):
-            return _overflows(data)
+            return value.dtype.is_float and _overflows(data)
+        case ir.Input() | ir.Iota() | ir.Sizes():
+            return value.dtype.is_integer
+        case ir.Gather():
+            return value.inputs[0] in huge
         case ir.Reindex(fill=fill) if _overflows(np.asarray(fill)):
             return True
         case ir.Attention():
@@ -103,20 +107,11 @@ def _is_huge(value: Value, huge: set[Value]) -> bool:
             return exponent is None or exponent > 0.5
         case ir.Reduce(Op.MUL) | ir.Scan():
             return True
-        case ir.Elementwise(Op.CAST) if value.inputs[0].dtype.is_integer:
-            return value.inputs[0].dtype.itemsize > 1 and not _is_sum_of_codes(value.inputs[0])
         case ir.Elementwise(Op.DIV):
             return value.inputs[0] in huge
-        case ir.Elementwise(op) if op is Op.RECIPROCAL or op in _SHRINKS:
+        case ir.Elementwise(op) if op in (Op.RECIPROCAL, Op.BITCAST, *_SHRINKS):
             return False
     return not huge.isdisjoint(value.inputs)
-
-
-def _is_sum_of_codes(value: Value) -> bool:
-    """Which is about to be scaled back to an ordinary size."""
-    if value.applies(Op.ADD, Op.SUB, Op.CAST):
-        return any(map(_is_sum_of_codes, value.inputs))
-    return value.dtype in ir.BYTES or isinstance(value.op, _PRODUCTS)
 
 
 def _is_below_its_peak(exponent: Value) -> bool:
