@@ -138,3 +138,13 @@ def test_encoding_keeps_awkward_values_apart():
     assert repr(decoded[0]) == repr(values[0])
     for array in (np.array(3), np.zeros((0, 2), np.float16), np.arange(6.0).reshape(2, 3).T):
         np.testing.assert_array_equal(decode(encode(array)), array, strict=True)
+
+
+def test_a_store_is_listed_again_only_when_it_may_be_full(tmp_path, monkeypatch):
+    store, listings, entries = Store(tmp_path, capacity=5000), [], Store.entries
+    monkeypatch.setattr(Store, "entries", lambda self: listings.append(self) or entries(self))
+    for number in range(3):
+        store.put("plans", digest(str(number)), bytes(2000))
+        store.trim_if_due()
+    assert len(listings) == 2
+    assert len(list(entries(store))) == 2

@@ -6,10 +6,13 @@ An entry is written under another name and then renamed, so a reader finds all o
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -23,6 +26,8 @@ _NAME = re.compile(r"[0-9a-f]{32}\.(entry|[0-9a-f]{16}\.partial)")
 """Only files named like this are ever deleted, as the folder may hold others."""
 _ABANDONED_SECONDS = 3600
 _LOCK_SECONDS = 10
+_RECOUNT_SECONDS = 60
+"""How long other processes' writes may go unnoticed."""
 
 
 class Entry(NamedTuple):
@@ -30,6 +35,17 @@ class Entry(NamedTuple):
     path: Path
     size: int
     used: float
+
+
+@dataclass
+class _Tally:
+    """What a folder held when it was last listed, plus what this process has written since."""
+
+    size: int = 0
+    listed: float = -math.inf
+
+
+_TALLIES: defaultdict[Path, _Tally] = defaultdict(_Tally)
 
 
 class Store(Shelf):
@@ -111,6 +127,12 @@ class Store(Shelf):
                             status = file.stat()
                             yield Entry(kind, Path(file), status.st_size, status.st_mtime)
 
+    def trim_if_due(self) -> None:
+        """Listing a large store takes longer than compiling a small model."""
+        tally = _TALLIES[self.folder]
+        if tally.size > self.capacity or time.monotonic() - tally.listed > _RECOUNT_SECONDS:
+            self.trim()
+
     def trim(self) -> None:
         """Evict down to the capacity, longest unused first. Tuning costs most, so it goes last."""
         entries = sorted(self.entries(), key=lambda entry: (entry.kind == "tuning", entry.used))
@@ -120,6 +142,7 @@ class Store(Shelf):
             due = entry.used < long_ago if entry.path.suffix == ".partial" else excess > 0
             if due and _remove(entry.path):
                 excess -= entry.size
+        _TALLIES[self.folder] = _Tally(self.capacity + excess, time.monotonic())
 
     def clear(self, *kinds: Kind) -> int:
         """Delete all entries, or those of some kinds, and return the bytes that they held."""
@@ -133,6 +156,7 @@ class Store(Shelf):
         try:
             self._make_folder(kind)
             write(partial)
+            _TALLIES[self.folder].size += partial.stat().st_size
             partial.replace(path)
         except OSError:
             return False

@@ -173,7 +173,7 @@ class Engine:
             gc.collect()  # The code generators leave cycles that refer to weights.
         compiled = self._library.own.add(compiled)
         model.forget()
-        self._backend.store.trim()
+        self._backend.store.trim_if_due()
         return compiled
 
     def _load(self, found: Compiled | Script) -> Variant:
