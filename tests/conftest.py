@@ -95,3 +95,9 @@ def builds(monkeypatch):
 
     monkeypatch.setattr(Backend, "build", counting)
     return found
+
+
+@pytest.fixture
+def tf32_at_any_size(monkeypatch):
+    """Lets tiny products reach the kernels that large ones use."""
+    monkeypatch.setattr(pipeline, "fills_tensor_cores", lambda *_: True)

@@ -186,8 +186,10 @@ def test_operand_that_is_also_an_output_keeps_all_its_bits(cuda):
 
 def test_rounding_to_tf32_keeps_extreme_values(cuda):
     model = parse_model(
-        "f (float[n, 1] x) => (float[n, 2] y) { a = Neg(x)  y = MatMul(a, w) }",
-        {"w": np.float32([[0.5, 0.25]])},
+        "f (float[n, 1] x) => (float[n, 256] y) { a = Neg(x)  y = MatMul(a, w) }",
+        {"w": np.float32([[0.5, 0.25] * 128])},
     )
     x = np.float32([[np.finfo(np.float32).max], [np.inf], [np.nan]])
-    assert_close(run(model, {"x": x}, cuda, use_tf32=True), [-x * np.float32([0.5, 0.25])], 1e-3)
+    assert_close(
+        run(model, {"x": x}, cuda, use_tf32=True), [-x * np.float32([0.5, 0.25] * 128)], 1e-3
+    )

@@ -199,3 +199,14 @@ def test_nearest_resize_breaks_exact_ties_as_told(outputs_of, old, new, preferen
     want = [math.floor(at + half) if preference == "ceil" else math.ceil(at - half) for at in exact]
     nodes = f'y = Resize<nearest_mode="round_prefer_{preference}">(x, , , sizes)'
     assert_close(outputs_of(on(f32(range(old)), nodes, sizes=i64([new]))), [f32(want)])
+
+
+def test_products_too_small_for_tensor_cores_keep_full_precision(cuda):
+    model = parse_model("g (float[m, k] a, float[k, n] b) => (float[] y) { y = MatMul(a, b) }")
+    session = open_session(model, cuda, use_tf32=True)
+    errors = []
+    for depth in (32, 6, 32):
+        a, b = noise(5, depth), noise(depth, 8)
+        errors.append(np.abs(session.run(None, {"a": a, "b": b})[0] - a @ b).max())
+    assert errors[1] < 1e-5
+    assert 1e-4 < errors[0] == errors[2]

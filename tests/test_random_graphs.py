@@ -10,6 +10,8 @@ from tests.support.models import assert_close, open_session, reference
 from tests.support.oracle import run_oracle
 from tests.support.random_graphs import RandomGraph
 
+pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
+
 SEEDS = range(*map(int, os.environ.get("PREHEAT_RANDOM_GRAPHS", "40").split(":")))
 
 

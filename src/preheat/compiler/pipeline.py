@@ -21,6 +21,7 @@ from preheat.compiler.passes.merge_products import merge_products
 from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.widen import widen_products
+from preheat.compiler.schedule.precision import fills_tensor_cores
 from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.tuning.selection import select
 from preheat.dtypes import DType
@@ -41,8 +42,9 @@ def optimize(graph: Graph, activations: DType) -> Graph:
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
     graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
+    use_tf32 = options.use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
     graph = decompose_products(graph, vector_bytes=16)
-    scheduled = schedule(graph, lowered.assumptions, use_tf32=options.use_tf32)
+    scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32)
     templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
 
