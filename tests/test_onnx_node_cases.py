@@ -80,7 +80,9 @@ def outcome(case, provider):
     "provider", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)], ids=["cpu", "cuda"]
 )
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_cases_pass_or_are_listed(cases, shard, provider):
+def test_cases_pass_or_are_listed(cases, shard, provider, monkeypatch):
+    if provider == CPU:
+        monkeypatch.setenv("PREHEAT_CACHE_SIZE", "0")  # Storing these costs more than it saves.
     surprises = []
     for case in cases[shard::SHARDS]:
         kind, fault = outcome(case, provider)
