@@ -28,7 +28,8 @@ def reduces(op_type: str) -> Callable[[Reduction], Reduction]:
             x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
         ) -> Value:
             over = normalize_axes(axes or ([] if noop_with_empty_axes else None), x.rank)
-            reduced = formula(x.cast(x.dtype.arithmetic), over).cast(x.dtype)
+            # A plain sum is kept in float32 anyway, and a cast back would round it for no reason.
+            reduced = formula(x if formula is total else x.widened(), over).cast(x.dtype)
             return ir.insert_axes(reduced, over) if keepdims else reduced
 
         return formula
