@@ -1,4 +1,4 @@
-"""Time the LightGBM and XGBoost cases beside ONNX Runtime, which runs trees only on the CPU."""
+"""Time the tabular cases beside ONNX Runtime, which runs trees only on the CPU."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.cpu import describe_machine
 from benchmarks.cpu_cases import find_cases
@@ -35,15 +37,21 @@ class Timing:
 def compare(
     folder: Path, counts: Sequence[int], threads: int, provider: str, seconds: float
 ) -> Iterator[Timing | Failure]:
-    """One result for each count of rows."""
-    ((name, example),) = read_inputs(folder)[0].items()
+    example = read_inputs(folder)[0]
     with (
         closing(Side("preheat", folder / MODEL, threads, provider)) as ours,
         closing(Side("onnxruntime", folder / MODEL, threads)) as theirs,
     ):
         for rows in counts:
-            feeds = {name: tabular.table(rows, example.shape[1])[0]}
+            feeds = _with_rows(example, rows)
             yield attempt(partial(_duel, [ours, theirs], feeds, error_limit(folder.name), seconds))
+
+
+def _with_rows(example: Feeds, rows: int) -> Feeds:
+    """One matrix of features is drawn afresh. Columns of several types repeat the example's."""
+    if len(example) == 1:
+        return {name: tabular.table(rows, x.shape[1])[0] for name, x in example.items()}
+    return {name: np.resize(x, (rows, *x.shape[1:])) for name, x in example.items()}
 
 
 def _duel(sides: list[Side], feeds: Feeds, limit: float, seconds: float) -> Timing | Failure:
@@ -64,7 +72,7 @@ def _cells(result: Timing | Failure) -> list[str]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tabular", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", default=["lightgbm", "xgboost"], metavar="NAME")
+    add("names", nargs="*", default=["lightgbm", "xgboost", "sklearn-pipeline"], metavar="NAME")
     add("--rows", nargs="+", type=int, default=[1, 100, 1_000, 100_000])
     add("--threads", nargs="+", type=int, default=[1, 0], help="0 leaves it to each library")
     add("--device", default="cpu", choices=PROVIDERS, help="preheat's")
