@@ -54,7 +54,7 @@ class DType(enum.Enum):
 
     @classmethod
     def of(cls, array: Array) -> DType:
-        return cls.STRING if array.dtype.hasobject else cls[array.dtype.name.upper()]
+        return cls.STRING if array.dtype.kind in "OSTU" else cls[array.dtype.name.upper()]
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -72,7 +72,7 @@ def _summary(value: object) -> list[str]:
 
 
 def _statistics(array: Array) -> list[str]:
-    if array.size == 0 or array.dtype.hasobject:
+    if array.size == 0 or array.dtype.kind in "OSU":
         return ["", "", ""]
     wide = array.astype(np.float64)
     with np.errstate(all="ignore"):

@@ -105,7 +105,8 @@ def _as_array(declared: Declaration, value: object) -> Array:
     if not isinstance(value, np.ndarray | np.generic):
         raise _wrong_class(declared, value, "a NumPy array or a list")
     if dtype is DType.STRING and value.dtype.kind in "OSTU":
-        return as_strings(name, np.asarray(value).astype(object, copy=False))
+        # A script converts a plain tensor at each call, so that any form of it leaves a binding.
+        return as_strings(name, np.asarray(value)) if declared.containers else np.asarray(value)
     if value.dtype != dtype.numpy and value.dtype.name != dtype.numpy.name:
         remedy = "str" if dtype is DType.STRING else repr(str(dtype))
         raise InvalidArgument(
@@ -115,9 +116,10 @@ def _as_array(declared: Declaration, value: object) -> Array:
     return np.asarray(value, dtype.numpy)
 
 
-def as_strings(name: str, objects: Array) -> Array:
+def as_strings(name: str, array: Array) -> Array:
     """As in ONNX Runtime, any other object stands for its `str`. Bytes are UTF-8."""
-    items = objects.ravel().tolist()
+    objects = array.astype(object, copy=False)
+    items = [] if array.dtype.kind == "U" else objects.ravel().tolist()
     if {*map(type, items)} <= {str}:
         return objects
     if any(isinstance(item, list) for item in items):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,13 @@ def zip_map(
     def run(x: Array) -> list[dict[Any, float]]:
         if x.ndim not in (1, 2) or x.shape[-1] != count:
             raise ValueError(f"it has {count} labels for scores of shape {x.shape}")
-        return as_dicts(x.tolist() if x.ndim == 2 else [x.tolist()])
+        # `zip` reuses one tuple, where a list for each row would wake the garbage collector.
+        return as_dicts(zip(*[iter(x.ravel().tolist())] * count))  # noqa: B905 - a keyword is slow
 
     return run
 
 
-def _dict_maker(labels: Sequence[Any]) -> Callable[[list[list[float]]], list[dict[Any, float]]]:
+def _dict_maker(labels: Sequence[Any]) -> Callable[[Iterable[Any]], list[dict[Any, float]]]:
     """Keys are sorted, as in ONNX Runtime. A display is three times as fast as `dict(zip())`."""
     order = sorted(range(len(labels)), key=labels.__getitem__)
     if len(labels) > _MOST_SPELLED_OUT:
