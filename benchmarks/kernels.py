@@ -42,7 +42,9 @@ def step_microseconds(
 
     # A kernel that starts early would be charged for its wait.
     device = cuda.open_device(0)
-    program = cuda.Program(replace(device, target=replace(device.target, arch=80)), plan, binaries)
+    program = cuda.Program(
+        replace(device, target=replace(device.target, name="sm_80")), plan, binaries
+    )
     runs = 2 + _REPLAYS
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The profiler drops kernels that the device's clock puts outside its window.

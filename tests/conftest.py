@@ -60,6 +60,7 @@ def fake_driver(monkeypatch):
         return device
 
     monkeypatch.setattr(runtime, "open_device", open_device)
+    monkeypatch.setattr(runtime, "uses_amd", lambda: False)
     monkeypatch.setattr(pipeline, "build_kernels", lambda plan, *_: dict.fromkeys(plan.kernels))
     monkeypatch.setattr(triton, "build_each", lambda kernels, target: ((k, None) for k in kernels))
     return device.driver

@@ -1,6 +1,7 @@
 """The settings that a session passes down."""
 
 import enum
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,12 @@ from pathlib import Path
 from preheat.dtypes import Array, DType
 
 PRECISIONS = {str(dtype): dtype for dtype in (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)}
+
+
+def forced_target(*, gpu: bool) -> str | None:
+    """`PREHEAT_TARGET` names a GPU's target, a CPU's, or one of each with a comma between."""
+    names = os.environ.get("PREHEAT_TARGET", "").replace(",", " ").split()
+    return next((name for name in names if name.startswith(("sm_", "gfx")) == gpu), None)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ _LIBDEVICE = SimpleNamespace(
         for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "fmod", "rint")
     },
     atan=_library_function(np.arctan),
+    nearbyint=_library_function(np.rint),
     pow=_library_function(np.power),
     rsqrt=_library_function(lambda x: 1 / np.sqrt(x)),
     erf=_library_function(np.vectorize(math.erf)),
@@ -61,6 +62,8 @@ def _splat(kind, scalar):
 
 
 def _assembly(text, _constraints, operands, *_):
+    if text == "; opaque":
+        return _tensor(operands[0].handle.data, operands[0])
     assert text.startswith("sub.rn."), f"no definition of {text}"
     return _tensor(operands[0].handle.data - operands[1].handle.data, operands[0])
 

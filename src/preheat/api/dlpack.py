@@ -17,8 +17,8 @@ from preheat.dtypes import Array, DType
 from preheat.errors import Misuse
 from preheat.runtime.buffers import Buffer, DeviceArray, address_of, host_view
 
-_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
-_DEFAULT_STREAM = 1
+_CPU, _CUDA, _PINNED, _ROCM, _MANAGED = 1, 2, 3, 10, 13
+_DEFAULT_STREAMS = {_CUDA: 1, _ROCM: 0}
 _UNSIGNED = 1
 _TYPE_CODES = {
     **dict.fromkeys([DType.INT8, DType.INT16, DType.INT32, DType.INT64], 0),
@@ -55,7 +55,13 @@ class _Tensor(ctypes.Structure):
 
 
 def device_of(buffer: Buffer) -> tuple[int, int]:
-    return (_CUDA, buffer.ordinal) if isinstance(buffer, DeviceArray) else (_CPU, 0)
+    return (_gpu_type(), buffer.ordinal) if isinstance(buffer, DeviceArray) else (_CPU, 0)
+
+
+def _gpu_type() -> int:
+    from preheat.runtime import cuda
+
+    return _ROCM if cuda.uses_amd() else _CUDA
 
 
 def export(buffer: Buffer, max_version: tuple[int, int] | None) -> Any:
@@ -84,11 +90,11 @@ def adopt(source: Any) -> Buffer:
     capsule = source
     if hasattr(source, "__dlpack__"):
         # Every call follows the default stream, and this makes that follow the tensor's own.
-        is_cuda = source.__dlpack_device__()[0] == _CUDA
-        capsule = source.__dlpack__(stream=_DEFAULT_STREAM) if is_cuda else source.__dlpack__()
+        stream = _DEFAULT_STREAMS.get(source.__dlpack_device__()[0])
+        capsule = source.__dlpack__() if stream is None else source.__dlpack__(stream=stream)
     tensor = _tensor_in(capsule)
     device, ordinal, code = tensor.device_type, tensor.device_id, tensor.code
-    if device not in (_CPU, _CUDA, _PINNED, _MANAGED):
+    if device not in (_CPU, _PINNED, _MANAGED) and device != _gpu_type():
         raise Misuse(f"The tensor is on DLPack's device type {device}, not the CPU or CUDA.")
     if tensor.lanes != 1 or (dtype := _TYPES.get((code, tensor.bits))) is None:
         raise Misuse(f"DLPack's type {code} with {tensor.bits} bits is not supported.")

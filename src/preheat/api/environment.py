@@ -6,19 +6,19 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from preheat.api.providers import CPU, CUDA, TENSORRT, get_available_providers
+from preheat.api.providers import CPU, CUDA, MIGRAPHX, ROCM, TENSORRT, get_available_providers
 from preheat.api.values import OrtValue
 from preheat.errors import Misuse
 
 
 def get_all_providers() -> list[str]:
     """Those that preheat has, whether or not they can start here."""
-    return [TENSORRT, CUDA, CPU]
+    return [TENSORRT, CUDA, MIGRAPHX, ROCM, CPU]
 
 
 def get_device() -> str:
     """`GPU` if the CUDA provider can start, and otherwise `CPU`."""
-    return "GPU" if CUDA in get_available_providers() else "CPU"
+    return "CPU" if get_available_providers() == [CPU] else "GPU"
 
 
 def get_version_string() -> str:

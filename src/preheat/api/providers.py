@@ -25,6 +25,11 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 """Another name for the CUDA provider, with other options."""
+ROCM = "ROCMExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
+"""Another name for the ROCm provider."""
+_NVIDIA, _AMD = (CUDA, TENSORRT), (ROCM, MIGRAPHX)
+PROVIDERS = (*_NVIDIA, *_AMD, CPU)
 
 Provider: TypeAlias = str | tuple[str, Options]
 
@@ -45,7 +50,7 @@ def get_available_providers() -> list[str]:
         CudaBackend(0, CompileOptions()).check_compiler()
     except EPFail:
         return [CPU]
-    return [CUDA, TENSORRT, CPU]
+    return [*_local_gpu_providers(), CPU]
 
 
 def start_provider(
@@ -58,12 +63,12 @@ def start_provider(
 ) -> Started:
     """Open the model on the first of `providers` that starts. With none listed that is the CPU."""
     requested = _options_by_name(providers or (), provider_options)
-    known = [name for name in requested if name in (CUDA, TENSORRT, CPU)]
+    known = [name for name in requested if name in PROVIDERS]
     for name in requested:
         if name not in known:
-            log.warn(f"Ignoring the provider {name!r}: preheat has {CUDA}, {TENSORRT} and {CPU}.")
+            log.warn(f"Ignoring the provider {name!r}: preheat has {', '.join(PROVIDERS)}.")
     cpu_tuning = read_cpu_options(requested.get(CPU, {}))
-    gpu_names = list(itertools.takewhile(lambda name: name != CPU, known))
+    gpu_names = _for_this_machine(known, log)
     gpu = _gpu_settings(requested) if gpu_names else None
     model = OpenModel(source, Store.open(gpu.cache_folder if gpu else None), overrides)
     model.preload(repr(known))
@@ -74,14 +79,42 @@ def start_provider(
             return Started(model, on_gpu | on_cpu, *_start_on_gpu(model, gpu, log), gpu.profile)
         except EPFail as reason:
             if CPU not in requested:
-                raise EPFail(f"{known[0]} cannot start. {reason}") from None
-            log.warn(f"{known[0]} cannot start, so the model runs on the CPU. {reason}")
+                raise EPFail(f"{gpu_names[0]} cannot start. {reason}") from None
+            log.warn(f"{gpu_names[0]} cannot start, so the model runs on the CPU. {reason}")
     backend = CpuBackend(threads, cpu_tuning, model.store)
     backend.report = log.info
     return Started(model, on_cpu, backend, Engine(model, backend))
 
 
+def _local_gpu_providers() -> tuple[str, str]:
+    from preheat.runtime import cuda
+
+    return _AMD if cuda.uses_amd() else _NVIDIA
+
+
+def _for_this_machine(names: Sequence[str], log: Log) -> list[str]:
+    """The GPU providers ahead of the CPU's, less those for the other maker's cards."""
+    wanted = list(itertools.takewhile(lambda name: name != CPU, names))
+    usable = [name for name in wanted if name in _local_gpu_providers()]
+    if wanted and not usable:
+        reason = (
+            "No AMD GPU is in use here. It needs ROCm's /dev/kfd, and beside an NVIDIA GPU also "
+            "its architecture in PREHEAT_TARGET."
+            if wanted[0] in _AMD
+            else f"The GPUs in use here are AMD's, so ask for {ROCM}."
+        )
+        if CPU not in names:
+            raise EPFail(f"{wanted[0]} cannot start. {reason}")
+        log.warn(f"{wanted[0]} cannot start, so the model runs on the CPU. {reason}")
+    return usable
+
+
 def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
+    if _local_gpu_providers() == _AMD:
+        from preheat.api.amd_options import as_cuda_options
+
+        given = {**requested.get(ROCM, {}), **requested.get(MIGRAPHX, {})}
+        return read_cuda_options(as_cuda_options(given))
     cuda = read_cuda_options(requested.get(CUDA, {}))
     return read_tensorrt_options(requested[TENSORRT], cuda) if TENSORRT in requested else cuda
 

@@ -52,4 +52,5 @@ def _toolchain(target: Target) -> str:
         return f"{target!r} {llvmlite.__version__}"
     from importlib import metadata
 
-    return f"{target!r} {[found.version for found in metadata.distributions(name='triton')]}"
+    found = (x for name in ("triton", "triton-windows") for x in metadata.distributions(name=name))
+    return f"{target!r} {[distribution.version for distribution in found]}"

@@ -42,7 +42,8 @@ def optimize(graph: Graph, activations: DType) -> Graph:
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
     graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
-    use_tf32 = options.use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
+    may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
+    use_tf32 = may_use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
     graph = decompose_products(graph, vector_bytes=16)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32)
     templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 import warnings
 import weakref
 from abc import ABC, abstractmethod
@@ -212,4 +213,7 @@ def _variant(plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
 
 def _check_compiler(target: Target) -> None:
     if isinstance(target, GpuTarget) and importlib.util.find_spec("triton") is None:
-        raise EPFail("Triton is not installed. Install preheat with its `cuda` extra.")
+        raise EPFail(
+            "Triton is not installed. Install preheat with its `cuda` extra, or run "
+            f"`pip install {'triton-windows' if sys.platform == 'win32' else 'triton'}`."
+        )

@@ -1,6 +1,7 @@
 """The contract between the compiler and the runtime."""
 
 from preheat.plan.deferred import Deferred
+from preheat.plan.gpus import GpuTarget
 from preheat.plan.interface import Declaration, Interface, Metadata
 from preheat.plan.plan import (
     DRAW,
@@ -18,7 +19,7 @@ from preheat.plan.plan import (
 )
 from preheat.plan.script import Body, HostCall, Script, Segment, Stage
 from preheat.plan.signature import Signature
-from preheat.plan.target import CPU_TARGETS, CpuTarget, GpuTarget, Target
+from preheat.plan.target import CPU_TARGETS, CpuTarget, Target
 
 __all__ = [
     "CPU_TARGETS",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
 from dataclasses import replace
 
 import llvmlite.binding as llvm
 
 from preheat.errors import EPFail, InvalidArgument
+from preheat.options import forced_target
 from preheat.plan import CPU_TARGETS, CpuTarget
 
 _X86_V2 = {"cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"}
@@ -24,7 +24,7 @@ _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 def host_target() -> CpuTarget:
     """The best target that runs here, or the one that `PREHEAT_TARGET` names."""
     targets = runnable_targets()
-    name = os.environ.get("PREHEAT_TARGET") or next(iter(targets))
+    name = forced_target(gpu=False) or next(iter(targets))
     if name not in targets:
         fault = "this processor cannot run" if name in CPU_TARGETS else "is not a CPU target"
         raise InvalidArgument(
@@ -36,7 +36,7 @@ def host_target() -> CpuTarget:
 @functools.cache
 def runnable_targets() -> dict[str, CpuTarget]:
     """By name, best first."""
-    triple, features = llvm.get_process_triple(), _host_features()
+    triple, features = loadable(llvm.get_process_triple()), _host_features()
     targets = {
         name: replace(target, triple=triple)
         for name, target in CPU_TARGETS.items()
@@ -56,6 +56,15 @@ def host_name() -> str:
 
 def architecture(triple: str) -> str:
     return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+def loadable(triple: str) -> str:
+    """The triple to compile for, so that the code can be loaded into a process of this one."""
+    if "-windows" in triple:
+        # Windows' calling convention in ELF: with COFF, calls must land within 2 GiB.
+        return f"{triple}-elf"
+    # The release of macOS changes nothing, and would make stored code look foreign.
+    return triple.rstrip("0123456789.") if "-darwin" in triple else triple
 
 
 def _needed_features(target: CpuTarget) -> set[str]:

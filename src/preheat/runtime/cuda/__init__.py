@@ -1,7 +1,7 @@
-"""Runs a plan on an NVIDIA GPU, with nothing but the driver."""
+"""Runs a plan on an NVIDIA or AMD GPU, with nothing but the driver."""
 
 from preheat.runtime.cuda.allocator import Allocator
-from preheat.runtime.cuda.device import Device, open_device
+from preheat.runtime.cuda.device import Device, open_device, uses_amd
 from preheat.runtime.cuda.program import Program
 
-__all__ = ["Allocator", "Device", "Program", "open_device"]
+__all__ = ["Allocator", "Device", "Program", "open_device", "uses_amd"]

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from preheat.errors import EPFail
-from preheat.plan.target import OLDEST_ARCH, GpuTarget
+from preheat.errors import EPFail, InvalidArgument
+from preheat.options import forced_target
+from preheat.plan.gpus import ARCHITECTURES, GpuTarget, architecture_of, capability
 from preheat.runtime.buffers import Buffer, DeviceArray
 from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver
 from preheat.runtime.cuda.pool import Pool
+
+if TYPE_CHECKING:
+    from preheat.runtime.cuda.hip import HipDriver
+    from preheat.runtime.cuda.nvidia import NvidiaDriver
+
+_FIRST_UNPORTABLE = 90
+"""From here on, Triton's PTX runs on no other architecture."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +53,62 @@ class Device:
         driver.synchronize(queue)
 
 
-@cache
 def open_device(ordinal: int) -> Device:
     """Raises `EPFail`, with the reason, if the device cannot be used."""
+    return _device(open_driver(ordinal), forced_target(gpu=True))
+
+
+def open_driver(ordinal: int) -> NvidiaDriver | HipDriver:
+    driver = _driver(ordinal, uses_amd())
+    driver.owner.check(EPFail)
+    return driver
+
+
+def uses_amd() -> bool:
+    """A process uses one maker's GPUs. Where both have a driver, `PREHEAT_TARGET` picks AMD."""
+    if forced := forced_target(gpu=True):
+        return forced.startswith("gfx")
+    return _has_only_amd()
+
+
+@cache
+def _has_only_amd() -> bool:
+    nvidia = Path("/dev/nvidiactl"), Path("/proc/driver/nvidia")
+    return Path("/dev/kfd").exists() and not any(path.exists() for path in nvidia)
+
+
+@cache
+def _driver(ordinal: int, is_amd: bool) -> NvidiaDriver | HipDriver:
+    if is_amd:
+        from preheat.runtime.cuda.hip import HipDriver
+
+        return HipDriver(ordinal)
+    if sys.platform == "darwin":
+        raise EPFail("macOS has no driver for NVIDIA's or AMD's GPUs.")
     try:
         from preheat.runtime.cuda.nvidia import NvidiaDriver
     except ImportError as error:
         raise EPFail(
-            f"cuda-bindings cannot be imported ({error}). Install preheat with its [cuda] extra."
+            f"cuda-bindings cannot be imported ({error}). Install preheat with its [cuda] extra, "
+            "or run `pip install cuda-bindings`."
         ) from None
-    driver = NvidiaDriver(ordinal)
-    if driver.target.arch < OLDEST_ARCH:
-        raise EPFail(f"{driver.name} is {driver.target}, and sm_{OLDEST_ARCH} or later is needed.")
-    return Device(driver.name, driver.target, driver)
+    return NvidiaDriver(ordinal)
+
+
+@cache
+def _device(driver: NvidiaDriver | HipDriver, forced: str | None) -> Device:
+    own = driver.target
+    if architecture_of(own.name) is None:
+        known = ", ".join(ARCHITECTURES)
+        raise EPFail(f"{driver.name} is {own}, and preheat compiles for {known} and later sm.")
+    if forced in (None, own.name):
+        return Device(driver.name, own, driver)
+    limit = min(capability(own.name), _FIRST_UNPORTABLE)
+    older = [name for name in ARCHITECTURES if 0 < capability(name) < limit]
+    if forced not in older:
+        raise InvalidArgument(
+            f"PREHEAT_TARGET is {forced!r}, which {driver.name} cannot run. "
+            f"Choose one of {', '.join([*older, own.name])}."
+        )
+    shared_bytes = min(own.shared_bytes, GpuTarget.named(forced).shared_bytes)
+    return Device(driver.name, replace(own, name=forced, shared_bytes=shared_bytes), driver)

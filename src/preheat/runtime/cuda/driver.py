@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from preheat.dtypes import Array
+from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, Kernel
 
 Handle: TypeAlias = Any
 
 DEFAULT_STREAM = 1
 """The address of the legacy default stream, which PyTorch and CuPy use unless told otherwise."""
+FORKED = (
+    "This process was forked from one that had already opened a GPU, so it cannot use one. Start "
+    "workers with `multiprocessing.get_context('spawn')`, or fork before the first session and "
+    "before `get_available_providers`."
+)
 
 
 class Driver(Protocol):
@@ -76,3 +84,54 @@ class Driver(Protocol):
         """Waits for what each of them enqueues, and gives the seconds of each."""
 
     def destroy_graph(self, graph: Handle) -> None: ...
+
+
+class Function(NamedTuple):
+    module: Handle
+    entry: Handle
+    binary: Binary
+
+
+class Owner:
+    """The process that opened a device. In its children, a driver may hang or crash."""
+
+    def __init__(self) -> None:
+        self._is_forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+
+    def check(self, error: type[Exception]) -> None:
+        if self._is_forked:
+            raise error(FORKED)
+
+
+def pack_arguments(arguments: Sequence[int], binary: Binary) -> ctypes.Array[ctypes.c_int64]:
+    """A pointer to each argument, and then the arguments themselves.
+
+    Each gets 8 bytes. A 32-bit parameter reads the low half, which comes first.
+    """
+    count = len(arguments) + binary.hidden_pointers
+    block = (ctypes.c_int64 * (2 * count))()
+    first = ctypes.addressof(block) + 8 * count
+    block[: count + len(arguments)] = [*range(first, first + 8 * count, 8), *arguments]
+    return block
+
+
+def check_ordinal(ordinal: int, count: int) -> None:
+    if not 0 <= ordinal < count:
+        raise EPFail(f"device_id is {ordinal}, and the number of visible GPUs is {count}.")
+
+
+def no_device(variable: str, lister: str) -> EPFail:
+    if (visible := os.environ.get(variable)) is not None:
+        return EPFail(f"No GPU is visible, and {variable} is {visible!r}. Try `unset {variable}`.")
+    return EPFail(
+        f"The driver finds no GPU. Check that `{lister}` lists one. A container has to be given it."
+    )
+
+
+def out_of_memory(device: str, size: int, free: int) -> RuntimeException:
+    return RuntimeException(
+        f"{device} is out of memory: {size >> 20} MiB are needed, and {free >> 20} MiB are free. "
+        "Use smaller inputs, or end other work on it."
+    )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -15,18 +16,30 @@ from cuda.bindings import driver as cu
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
-from preheat.runtime.cuda.driver import DEFAULT_STREAM, Handle
+from preheat.runtime.cuda.driver import (
+    DEFAULT_STREAM,
+    FORKED,
+    Function,
+    Handle,
+    Owner,
+    check_ordinal,
+    no_device,
+    out_of_memory,
+    pack_arguments,
+)
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-_OLDEST_DRIVER = 12030
-"""CUDA 12.3 is the first that can capture overlapping launches in a graph."""
-
-
-class _Function(NamedTuple):
-    module: Handle
-    entry: Handle
-    binary: Binary
+_OLDEST_DRIVER = 12000
+"""Machine code loads on any driver of its own major release, and Triton's is of CUDA 12."""
+_CAPTURES_OVERLAP = 12030
+"""Earlier drivers cannot hold overlapping launches in a graph."""
+_INSTALL = "On Ubuntu, run `sudo ubuntu-drivers install`."
+_TOO_NEW = (
+    cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
+    cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+)
 
 
 def _check(result: tuple[Any, ...]) -> Any:
@@ -36,35 +49,54 @@ def _check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def _start(ordinal: int) -> Handle:
+def _release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _start() -> int:
+    """Gives the driver's version."""
     try:
-        _check(cu.cuInit(0))
-    except RuntimeException as error:
-        raise EPFail(str(error)) from None
+        (status,) = cu.cuInit(0)
+        version: int = cu.cuDriverGetVersion()[1] or 0
     except Exception as error:  # noqa: BLE001 - each release of cuda-bindings has its own
-        raise EPFail(f"NVIDIA's driver could not be loaded ({str(error).strip()}).") from None
-    if (version := _check(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
         raise EPFail(
-            f"The driver supports CUDA {version // 1000}.{version % 1000 // 10}, and 12.3 or "
-            "later is needed. Update the NVIDIA driver."
+            f"NVIDIA's driver could not be loaded ({str(error).strip()}). Install release 525 or "
+            f"later. {_INSTALL} Docker needs `--gpus all`."
+        ) from None
+    if 0 < version < _OLDEST_DRIVER:
+        raise EPFail(
+            f"The driver supports {_release(version)}, and {_release(_OLDEST_DRIVER)} or later is "
+            f"needed. Update the NVIDIA driver to release 525 or later. {_INSTALL}"
         )
-    if not 0 <= ordinal < (count := _check(cu.cuDeviceGetCount())):
-        raise EPFail(f"device_id is {ordinal}, and the number of visible GPUs is {count}.")
-    return _check(cu.cuDeviceGet(ordinal))
+    match status:
+        case cu.CUresult.CUDA_SUCCESS:
+            return version
+        case cu.CUresult.CUDA_ERROR_NO_DEVICE:
+            raise no_device("CUDA_VISIBLE_DEVICES", "nvidia-smi")
+        case cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            raise EPFail(f"NVIDIA's driver cannot start, most likely for this reason. {FORKED}")
+        case cu.CUresult.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
+            raise EPFail("NVIDIA's library and module differ, as after an update: `sudo reboot`.")
+    raise EPFail(f"NVIDIA's driver cannot start: {status.name}. Check it with `nvidia-smi`.")
 
 
 class NvidiaDriver:
     def __init__(self, ordinal: int) -> None:
-        device = _start(ordinal)
+        version, self.owner = _start(), Owner()
+        self.version, self._may_overlap = _release(version), version >= _CAPTURES_OVERLAP
+        self.device_count: int = _check(cu.cuDeviceGetCount())
+        check_ordinal(ordinal, self.device_count)
+        device = _check(cu.cuDeviceGet(ordinal))
 
         def attribute(name: str) -> int:
             which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_check(cu.cuDeviceGetAttribute(which, device)))
 
         self.name: str = _check(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode()
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.target = GpuTarget(
-            arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            name=f"sm_{major}{minor}",
+            shared_bytes=max(attribute(f"MAX_SHARED_MEMORY_PER_BLOCK{x}") for x in ("", "_OPTIN")),
             processors=attribute("MULTIPROCESSOR_COUNT"),
         )
         self.cache_bytes = attribute("L2_CACHE_SIZE")
@@ -82,15 +114,17 @@ class NvidiaDriver:
         self._early.value.programmaticStreamSerializationAllowed = 1
 
     def activate(self) -> None:
+        self.owner.check(RuntimeException)
         _check(cu.cuCtxSetCurrent(self._context))
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        _check(result := cu.cuMemGetInfo())
+        return int(result[1]), int(result[2])
 
     def allocate(self, size: int) -> int:
         result = cu.cuMemAlloc(size)
         if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise RuntimeException(
-                f"{self.name} is out of memory: {size >> 20} MiB are needed, "
-                f"and {_check(cu.cuMemGetInfo()) >> 20} MiB are free."
-            )
+            raise out_of_memory(self.name, size, self.free_and_total_bytes()[0])
         return int(_check(result))
 
     def free(self, address: int) -> None:
@@ -144,11 +178,20 @@ class NvidiaDriver:
             _check(cu.cuCtxSynchronize())
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle:
-        module = _check(cu.cuModuleLoadData(binary.image))
+        # Machine code serves only its own architecture. An older one's PTX is translated.
+        is_own = re.search(rf"\.target {self.target}a?\b", binary.ptx)
+        loaded = cu.cuModuleLoadData(binary.image if is_own else binary.ptx.encode() + b"\0")
+        if loaded[0] in _TOO_NEW:
+            raise RuntimeException(
+                f"The driver, for {self.version}, cannot load what this Triton builds "
+                f"({loaded[0].name}). Update the driver, or run `pip install 'triton==3.6.*'` and "
+                "`preheat cache clear`."
+            )
+        module = _check(loaded)
         entry = _check(cu.cuModuleGetFunction(module, kernel.name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _check(cu.cuFuncSetAttribute(entry, limit, binary.shared_bytes))
-        return _Function(module, entry, binary)
+        return Function(module, entry, binary)
 
     def unload(self, function: Handle) -> None:
         _check(cu.cuModuleUnload(function.module))
@@ -156,16 +199,12 @@ class NvidiaDriver:
     def launch(
         self, function: Handle, blocks: int, arguments: Sequence[int], stream: Handle, early: bool
     ) -> None:
-        # Each value gets 8 bytes. A 32-bit parameter reads the low half, which comes first.
-        count = len(arguments) + function.binary.hidden_pointers
-        values = (ctypes.c_int64 * count)(*arguments)
-        first = ctypes.addressof(values)
-        pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        pointers = pack_arguments(arguments, function.binary)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = function.binary.threads, 1, 1
         config.sharedMemBytes, config.hStream = function.binary.shared_bytes, stream
-        if early:
+        if early and self._may_overlap:
             config.attrs, config.numAttrs = [self._early], 1
         _check(cu.cuLaunchKernelEx(config, function.entry, ctypes.addressof(pointers), 0))
 

@@ -68,7 +68,7 @@ class Attention(TritonTemplate):
 
     @property
     def _has_tensor_cores(self) -> bool:
-        return self.group.anchor.inputs[0].dtype.is_half or self.schedule.use_tf32
+        return self.uses_tensor_cores(self.group.anchor.inputs[0].dtype)
 
     def _fitted(self, tile: Tile) -> Tile:
         """Shrink `tile` until its operands fit in shared memory."""

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from preheat.compiler.codegen.triton.worker import OUT_OF_MEMORY
 from preheat.errors import Fail
 from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.plan.gpus import capability
 from preheat.runtime import cgroups
 
 _SCRIPT = Path(__file__).with_name("worker.py")
@@ -62,6 +63,12 @@ def build_each(
             if isinstance(result := crew.results.get(), Exception):
                 raise result
             yield result
+
+
+def request_for(kernel: Kernel, target: GpuTarget) -> dict[str, Any]:
+    """What a worker needs to build the kernel."""
+    where = ("hip", target.name) if target.is_amd else ("cuda", capability(target.name))
+    return asdict(kernel) | {"target": [*where, target.architecture.lanes]}
 
 
 class _Job(NamedTuple):
@@ -109,7 +116,7 @@ class _Crew:
         worker = self._workers[seat]
         try:
             while job := self._take(seat):
-                self._settle(job, worker.ask(asdict(job.kernel) | {"arch": self._target.arch}))
+                self._settle(job, worker.ask(request_for(job.kernel, self._target)))
         except Exception as error:  # noqa: BLE001 - the caller's thread raises it
             self.results.put(error)
         finally:

@@ -27,7 +27,7 @@ class Matmul(TritonTemplate):
     def problem(self) -> str:
         p = self.product
         copies = "" if p.groups == 1 else f"{p.groups} of "
-        how = " in 8 bits" if p.itemsize == 1 else ""
+        how = " in 8 bits" if self.group.anchor.inputs[0].dtype.itemsize == 1 else ""
         return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns}){how}"
 
     @cached_property
@@ -39,15 +39,15 @@ class Matmul(TritonTemplate):
             rows=dims.product(a.shape[groups:-1]),
             columns=b.shape[-1],
             depth=a.shape[-1],
-            itemsize=a.dtype.itemsize,
-            tensor_cores=a.dtype.itemsize < 4 or self.schedule.use_tf32,
+            itemsize=a.dtype.itemsize if self.target.has_tensor_cores(a.dtype) else 4,
+            tensor_cores=self.uses_tensor_cores(a.dtype),
         )
 
     def size_classes(self) -> SizeClasses[Tile]:
         return tiling.choose(self.product, self.target)
 
     def safe_choice(self) -> Tile:
-        return tiling.safe_tile(self.product)
+        return tiling.safe_tile(self.product, self.target)
 
     def candidates(self) -> Sequence[Tile]:
         return tiling.candidates(self.product, self.target)
@@ -85,7 +85,6 @@ class Matmul(TritonTemplate):
         across = source.lane("across", 1, tile.depth, 0, tile.depth)
         down = source.lane("down", 0, tile.depth, 0, tile.depth)
         sums = scalars.register_type(self.group.anchor.dtype)
-        how = f"'{self.dot_precision}'" if a.dtype.is_float else f"out_dtype={sums}"
         source.line(f"total = tl.zeros(({tile.rows}, {tile.columns}), {sums})")
         with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
             start = step * tile.depth
@@ -95,7 +94,7 @@ class Matmul(TritonTemplate):
                     source.bound(lane, combine("{} < {}", source.formula(lane.expr), left_over))
             left = fused.tile(a, (*batch, *rows, start + across.expr), (m, across))
             right = fused.tile(b, (*batch, start + down.expr, column), (down, n))
-            source.line(f"total = tl.dot({left}, {right}, total, {how})")
+            source.line(f"total = {self.multiply_add(left, right, 'total', a.dtype)}")
 
         fused.provide(self.group.anchor, Term("total", frozenset([m, n])))
         fused.finish()

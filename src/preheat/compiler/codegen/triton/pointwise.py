@@ -12,8 +12,9 @@ from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
 
-_BYTES_PER_BLOCK = 2048
-"""One 16-byte access for each thread of four warps."""
+_THREADS = 128
+_BYTES_PER_BLOCK = 16 * _THREADS
+"""One widest access for each thread."""
 _WIDEST_ROW = 256
 
 
@@ -40,7 +41,8 @@ class Pointwise(TritonTemplate):
         return (loops[:-1], loops[-1:]) if split else ((), loops)
 
     def size_classes(self) -> SizeClasses[Tile]:
-        return SizeClasses((self._tile(_BYTES_PER_BLOCK, warps=4, widest=_WIDEST_ROW),))
+        warps = _THREADS // self.target.architecture.lanes
+        return SizeClasses((self._tile(_BYTES_PER_BLOCK, warps, widest=_WIDEST_ROW),))
 
     def candidates(self) -> Sequence[Tile]:
         shapes = [(1024, 2), (4096, 8), (512, 4), (1024, 4), (4096, 4), (8192, 4), (8192, 8)]
@@ -49,7 +51,7 @@ class Pointwise(TritonTemplate):
             for block_bytes, warps in [(_BYTES_PER_BLOCK, 4), *shapes]
             for widest in (_WIDEST_ROW, 32)
         )
-        return list(dict.fromkeys(tiles))
+        return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
 
     @cached_property
     def _extents(self) -> list[Dim]:

@@ -57,7 +57,7 @@ class Reduction(TritonTemplate):
             # Neighbouring rows are neighbours in memory, so a block takes a sector's worth.
             columns = covering_width(self._length, 1, 512)
             rows, each = covering_width(self._rows, 1, max(16, 2048 // columns)), 16
-        warps = min(max(rows * columns // (32 * each), 1), 16)
+        warps = min(max(rows * columns // (self.target.architecture.lanes * each), 1), 16)
         return SizeClasses((Tile(rows, columns, warps=warps),))
 
     def candidates(self) -> Sequence[Tile]:
@@ -71,7 +71,7 @@ class Reduction(TritonTemplate):
             for rows in sorted(heights)
             for columns in widths
             for warps in (1, 2, 4, 8, 16)
-            if 4 <= rows * columns // (32 * warps) <= 32
+            if 4 <= rows * columns // (self.target.architecture.lanes * warps) <= 32
         )
         return list(dict.fromkeys([rule, *tiles]))
 

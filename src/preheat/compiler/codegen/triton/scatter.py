@@ -36,7 +36,7 @@ class Scatter(TritonTemplate):
     def _is_atomic(self) -> bool:
         dtype = self.group.anchor.dtype
         ops = (Op.ADD, Op.MAX, Op.MIN) if dtype.is_integer else (Op.ADD,)
-        return self._op in ops and dtype.itemsize >= 4
+        return self._op in ops and dtype.itemsize >= 4 and self.target.architecture.has_atomics
 
     @cached_property
     def _position(self) -> Shape:

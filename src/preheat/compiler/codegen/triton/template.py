@@ -6,8 +6,11 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from preheat.compiler.codegen.template import Emitted, Template
+from preheat.compiler.codegen.triton.amd import for_amd
 from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.source import Term
 from preheat.dims import Dim
+from preheat.dtypes import DType
 from preheat.plan import GpuTarget, Kernel
 
 
@@ -37,10 +40,25 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         fused = TritonFused(self.schedule, self.group, self.target)
         blocks = self.write(choice, fused)
         source, name = fused.source, self.kind
-        kernel = Kernel(
-            name, source.text(name), source.parameter_types, choice.warps, choice.stages
-        )
+        text = for_amd(source.text(name)) if self.target.is_amd else source.text(name)
+        kernel = Kernel(name, text, source.parameter_types, choice.warps, choice.stages)
         return Emitted(kernel, blocks, list(source.pointers), list(source.sizes), fused.computed)
+
+    def uses_tensor_cores(self, operands: DType) -> bool:
+        """If not, a product is scalar arithmetic, on operands that are widened to 32 bits."""
+        allowed = operands is not DType.FLOAT32 or self.schedule.use_tf32
+        return allowed and self.target.has_tensor_cores(operands)
+
+    def multiply_add(self, left: Term, right: Term, total: str, operands: DType) -> str:
+        """The matrix product of two blocks, added to `total`."""
+        if operands is DType.FLOAT32 or self.uses_tensor_cores(operands):
+            how = f"'{self.dot_precision}'" if operands.is_float else "out_dtype=tl.int32"
+            return f"tl.dot({left}, {right}, {total}, {how})"
+        widened = f"{left}.to(tl.float32), {right}.to(tl.float32)"
+        if operands.is_float:
+            return f"tl.dot({widened}, {total}, 'ieee')"
+        # float32 holds a sum of up to 1024 products of bytes exactly.
+        return f"{total} + tl.dot({widened}, None, 'ieee').to(tl.int32)"
 
     @property
     def dot_precision(self) -> str:

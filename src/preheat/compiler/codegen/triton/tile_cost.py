@@ -48,6 +48,8 @@ FITTED = Costs(
     store=80.4,
     overlap=1.56,
 )
+_SCALAR_SLOWDOWN = 40
+"""For cards with no tensor cores. It comes from their peak rates, and was not fitted."""
 
 
 class Size(NamedTuple):
@@ -76,6 +78,8 @@ def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) ->
     # Requantising a result takes about as long as storing a second byte would.
     results = tile.rows * tile.columns * max(size.itemsize, 2) / 1e6
     multiply = costs.multiply if tile.rows >= _WARPGROUP_ROWS else costs.short_multiply
+    if not target.architecture.matrix_types:
+        multiply *= _SCALAR_SLOWDOWN
     waiting = costs.block + steps * (costs.step + costs.latency / (tile.stages - 1))
     limits = (
         waves * (waiting + products * multiply + results * costs.store),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -45,6 +45,8 @@ _TENSOR_CORE_TILES = (
     (128, 256, 128, 8, 4),
 )
 _SCALAR_TILES = ((16, 32, 128, 4, 3), (64, 64, 64, 4, 3))
+_TILES_OF_OLDER_CARDS = ((16, 32, 128, 4, 2), (64, 64, 64, 4, 2), (128, 64, 64, 4, 2))
+"""With no tensor cores at all, large products are scalar too, and gain from more sums a thread."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Product:
     columns: Dim
     depth: Dim
     itemsize: int
+    """Of an operand, as it is multiplied."""
     tensor_cores: bool
 
     @property
@@ -64,21 +67,24 @@ class Product:
 
 def usual_tiles(product: Product, target: GpuTarget) -> list[Tile]:
     """Those that the rule chooses from. They fit the device, and are cut down to the product."""
+    shapes: Sequence[tuple[int, int, int, int, int]]
     shapes = _TENSOR_CORE_TILES if product.tensor_cores else _SCALAR_TILES
-    tiles = dict.fromkeys(_cut_down(product, *shape) for shape in shapes)
+    if not target.architecture.matrix_types:
+        shapes = _TILES_OF_OLDER_CARDS
+    tiles = dict.fromkeys(_cut_down(product, target, *shape) for shape in shapes)
     return [tile for tile in tiles if shared_bytes(tile, product.itemsize) <= target.shared_bytes]
 
 
-def safe_tile(product: Product) -> Tile:
+def safe_tile(product: Product, target: GpuTarget) -> Tile:
     """It takes 48 KiB of shared memory at most, which every device has."""
-    return _cut_down(product, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
+    return _cut_down(product, target, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
 
 
 @lru_cache(maxsize=1024)
 def candidates(product: Product, target: GpuTarget) -> tuple[Tile, ...]:
     usual = usual_tiles(product, target)
     near = (other for tile in usual for other in _neighbours(tile, product, target))
-    return tuple(dict.fromkeys([*usual, safe_tile(product), *near]))
+    return tuple(dict.fromkeys([*usual, safe_tile(product, target), *near]))
 
 
 def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
@@ -89,8 +95,16 @@ def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
 
 
 def _cut_down(
-    product: Product, rows: int, columns: int, depth_bytes: int, warps: int, stages: int
+    product: Product,
+    target: GpuTarget,
+    rows: int,
+    columns: int,
+    depth_bytes: int,
+    warps: int,
+    stages: int,
 ) -> Tile:
+    if not target.architecture.has_async_copies:
+        stages = 2  # Loads in flight wait in registers.
     depth = covering_width(product.depth, product.least_depth, depth_bytes // product.itemsize)
     return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
 
@@ -104,7 +118,7 @@ def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Til
     )
     restaged = (replace(tile, stages=tile.stages + more) for more in (-2, -1, 1, 2))
     for other in (*scaled, *restaged):
-        sums_per_thread = other.rows * other.columns // (32 * other.warps)
+        sums_per_thread = other.rows * other.columns // (target.architecture.lanes * other.warps)
         if (
             16 <= other.rows <= 256
             and 16 <= other.columns <= covering_width(product.columns, 16, 256)

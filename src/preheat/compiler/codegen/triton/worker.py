@@ -26,7 +26,7 @@ _ALIGNMENT = 16
 def load_function(name: str, source: str, folder: Path) -> Any:
     """Triton reads a function's source back from its file, so there has to be one."""
     descriptor, path = tempfile.mkstemp(".py", "kernel_", folder)
-    with os.fdopen(descriptor, "w") as file:
+    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
         file.write(source)
     spec = importlib.util.spec_from_file_location(Path(path).stem, path)
     assert spec is not None
@@ -48,23 +48,29 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         if kind.startswith("*")
     }
     signature = dict(zip(function.arg_names, types, strict=True))
+    target = GPUTarget(*request["target"])
     built = triton.compile(
         triton.compiler.ASTSource(function, signature, {}, aligned),
-        target=GPUTarget("cuda", request["arch"], 32),
+        target=target,
         options={
             "num_warps": request["warps"],
             "num_stages": request["stages"],
             "enable_fp_fusion": True,
         },
     )
-    ptx, metadata = built.asm["ptx"], built.metadata
-    if metadata.global_scratch_size:
+    metadata = built.metadata
+    if getattr(metadata, "global_scratch_size", 0):
         raise RuntimeError("the kernel asks for global scratch memory")
-    declared = ptx.partition(".entry")[2].partition(")")[0].count(".param")
+    if target.backend == "hip":
+        image, ptx = built.asm["hsaco"], ""
+        declared = len(re.findall(r"\.value_kind:\s+(?!hidden_)\w", built.asm["amdgcn"]))
+    else:
+        image, ptx = built.asm["cubin"], built.asm["ptx"]
+        declared = ptx.partition(".entry")[2].partition(")")[0].count(".param")
     return {
-        "image": base64.b64encode(built.asm["cubin"]).decode(),
+        "image": base64.b64encode(image).decode(),
         "ptx": ptx,
-        "threads": 32 * metadata.num_warps,
+        "threads": target.warp_size * metadata.num_warps,
         "shared_bytes": metadata.shared,
         "hidden_pointers": declared - len(types),
     }

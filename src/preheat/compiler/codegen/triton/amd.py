@@ -1,0 +1,20 @@
+"""The templates write for NVIDIA's cards. This respells the little that AMD's lack."""
+
+from __future__ import annotations
+
+import re
+
+# Assembly that reads the result of a matrix instruction would have to wait for it by hand. So
+# this assembly is empty, and only hides where the operands came from.
+_SUBTRACT = """\
+def subtract(a, b):
+    a, b = tl.broadcast(a, b)
+    a = tl.inline_asm_elementwise("; opaque", "=v,0", [a], a.dtype, True, 1)
+    b = tl.inline_asm_elementwise("; opaque", "=v,0", [b], b.dtype, True, 1)
+    return a - b
+"""
+
+
+def for_amd(source: str) -> str:
+    source = re.sub(r"def subtract\(.*\n(    .*\n)+", _SUBTRACT, source)
+    return source.replace("libdevice.rint(", "libdevice.nearbyint(")
