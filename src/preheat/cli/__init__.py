@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from preheat import errors
-from preheat.cli import bench, build, cache, explain, run, tune, verify
+from preheat.cli import bench, build, cache, doctor, explain, run, tune, verify
 from preheat.cli import exec as exec_
 from preheat.cli.display import printable
 
@@ -27,6 +27,7 @@ app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(tune.tune)
 app.command()(build.build)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 _USER_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, OSError, MemoryError)
