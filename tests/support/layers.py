@@ -60,6 +60,52 @@ def _attention(depth, masking, sizes):
     )
 
 
+def block_weights(name, depth, columns, bits, block, zeros=True):
+    """The constants of a MatMulNBits node, and its text after the first operand."""
+    random, count = np.random.default_rng(list(name.encode())), -(-depth // block)
+    constants = {
+        f"{name}_codes": random.integers(0, 256, (columns, count, block * bits // 8), np.uint8),
+        f"{name}_scales": random.uniform(1, 3, (columns, count)) * depth**-0.5 / 2**bits,
+    }
+    if zeros:
+        constants[f"{name}_zeros"] = random.integers(
+            0, 256, (columns, -(-count * bits // 8)), np.uint8
+        )
+    settings = f"K={depth}, N={columns}, bits={bits}, block_size={block}"
+    return constants, f"com.microsoft.MatMulNBits<{settings}>({{}}, {', '.join(constants)})"
+
+
+def _gated(rows, depth, bits, block, zeros, sizes):
+    (gate, gating), (up, raising) = (block_weights(x, depth, 21, bits, block, zeros) for x in "gu")
+    return Layer(
+        f"""gated (real[{rows}, {depth}] x) => (real[{rows}, 21] y) {{
+            n = RMSNormalization(x, gain)  g = {gating.format("n")}  u = {raising.format("n")}
+            s = Sigmoid(g)  y = Mul(s, u)
+        }}""",
+        sizes,
+        gate | up | {"gain": 1 + noise(depth, scale=0.1)},
+    )
+
+
+def _cached(batch, tokens, attributes, sizes):
+    """Two heads of 48 share a cache, of which `past` says how much is filled."""
+    angles = np.arange(200)[:, None] * 100 ** -(np.arange(16) / 16)
+    return Layer(
+        f"""cached (real[{batch}, {tokens}, 192] qkv, real[{batch}, 1, c, 48] keys,
+                real[{batch}, 1, c, 48] values, int32[{batch}] past)
+                => (real[{batch}, {tokens}, 96] y) {{
+            new = Shape<start=1, end=2>(qkv)  added = Cast<to=6>(new)  filled = Mul(past, step)
+            lengths = Add(filled, added)  last = Sub(lengths, one)
+            total = ReduceMax<keepdims=0>(lengths)
+            y, k, v = com.microsoft.GroupQueryAttention<
+                num_heads=2, kv_num_heads=1, do_rotary=1{attributes}
+            >(qkv, "", "", keys, values, last, total, cos, sin)
+        }}""",
+        sizes,
+        {"step": np.int32(19), "one": np.int32(1), "cos": np.cos(angles), "sin": np.sin(angles)},
+    )
+
+
 LAYERS = {
     "pointwise": Layer(
         """broadcast (real[a, b, 12] x, real[b, 1] column) => (real[a, b, 12] y, real[12, a, b] z) {
@@ -160,6 +206,12 @@ LAYERS = {
         bad = IsNaN(p)  weights = Where(bad, zero, p)""",
         [(1, 33, 65), (2, 9, 2)],
     ),
+    "block-rows": _gated("m", 150, 4, 32, False, [{"m": 3}, {"m": 1}]),
+    "block-row": _gated(1, 1152, 4, 128, True, [{}]),
+    "cached-prompt": _cached(
+        1, "s", ", local_window_size=70, softcap=2.0", [{"s": 35, "c": 111}, {"s": 2, "c": 80}]
+    ),
+    "cached-token": _cached(2, 1, ", smooth_softmax=1", [{"c": 77}]),
 }
 
 # Too large to interpret, and large enough to need several of a CPU kernel's blocks and threads.

@@ -19,6 +19,7 @@ def parse_model(text, constants=None, opset=20):
     for name, array in (constants or {}).items():
         graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
     opsets = [onnx.helper.make_opsetid("", opset)]
+    opsets += [onnx.helper.make_opsetid("com.microsoft", 1)] * ("com.microsoft." in text)
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 

@@ -15,6 +15,7 @@ from preheat.compiler.codegen.assemble import Draft, assemble
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph
 from preheat.compiler.passes.attention import recognise_attention
+from preheat.compiler.passes.decoding import suit_decoding
 from preheat.compiler.passes.decompose import decompose_products
 from preheat.compiler.passes.merge_integer_products import merge_integer_products
 from preheat.compiler.passes.merge_products import merge_products
@@ -44,7 +45,7 @@ def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions)
     graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
     may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
     use_tf32 = may_use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
-    graph = decompose_products(graph, vector_bytes=16)
+    graph = decompose_products(suit_decoding(graph, target.processors), vector_bytes=16)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32)
     templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)

@@ -143,6 +143,8 @@ class Plan:
     steps: tuple[Step, ...]
     repeats: tuple[Repeat, ...] = ()
     """The outermost loops, in order."""
+    in_place: tuple[tuple[int, int], ...] = ()
+    """Pairs of an input and an output that may be the very same memory, such as a cache's."""
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -95,9 +95,12 @@ def copy(destination: Buffer, source: Buffer, stream: int = 0) -> None:
         gpu(on_gpus[0]).copy(destination, source, stream)
 
 
-def overlapping(inputs: Iterable[range], outputs: Sequence[range]) -> set[int]:
+def overlapping(
+    inputs: Sequence[range], outputs: Sequence[range], in_place: Iterable[tuple[int, int]]
+) -> set[int]:
     """The outputs that cannot be written while the kernels run. Each is a range of addresses."""
-    spans = [(x.start, x.stop, -1) for x in inputs if x]
+    updated = {source for source, result in in_place if inputs[source] == outputs[result]}
+    spans = [(x.start, x.stop, -1) for n, x in enumerate(inputs) if x and n not in updated]
     spans += ((x.start, x.stop, position) for position, x in enumerate(outputs) if x)
     found, reach, reacher = set(), 0, -1
     for start, stop, position in sorted(spans):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -58,7 +58,17 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
         faults=tuple(buffers.faults),
         steps=steps,
         repeats=schedule.repeats,
+        in_place=tuple(_updates_in_place(schedule.graph, buffers)),
     )
+
+
+def _updates_in_place(graph: ir.Graph, buffers: Buffers) -> Iterator[tuple[int, int]]:
+    for number, output in enumerate(graph.outputs):
+        if isinstance(output.op, ir.Append):
+            past, *others = output.inputs
+            is_spent = graph.sole_user(past) is output and past not in others
+            if is_spent and isinstance(past.op, ir.Input):
+                yield buffers.locate(past).number, number
 
 
 def launch_of(emitted: Emitted, buffers: Buffers, summary: str) -> Launch:

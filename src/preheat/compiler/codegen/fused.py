@@ -76,7 +76,7 @@ class Fused(ABC, Generic[T]):
         # All loads come first, since a compiler may not move one above a store.
         for value, term in [(x, self.element(x, self.group.members[x])) for x in members]:
             offset = self.schedule.layout.offset(value, self.group.members[value])
-            self._store(value, self.bound(offset), term)
+            self._store(value, self.bound(offset), term, ())
 
     def finish(self) -> None:
         """Compute the members in order, which keeps the recursion shallow, and store them."""
@@ -110,10 +110,45 @@ class Fused(ABC, Generic[T]):
         picked, _ = self._pick(anchor, anchor.inputs[2:], anchor.op.site, position, ())
         return self.bound(self.schedule.layout.offset(anchor, picked))
 
+    def put(self, member: Value, position: Shape, term: T, conditions: tuple[T, ...] = ()) -> None:
+        """Store an element of a member that the template writes in an order of its own."""
+        self.computed.add(member)
+        offset = self.schedule.layout.offset(member, position)
+        self._store(member, self.bound(offset), term, conditions)
+
+    def checked_index(self, term: T, extent: Dim, site: str) -> tuple[Dim, T]:
+        """An int32 from data as a position, and whether it is one. If not, the call fails."""
+        given = self._cast(term, DType.INT32, DType.INT64)
+        above = self.operation(Op.LESS_EQUAL, DType.INT64, self._integer(0), given)
+        inside = self.all_of(
+            [above, self.operation(Op.LESS, DType.INT64, given, self._integer(extent))]
+        )
+        self._report(Fault(site), (self.operation(Op.NOT, DType.BOOL, inside),))
+        return self._as_index(given, extent), inside
+
+    def cached_scores(self, products: T, position: Shape) -> T:
+        """Scale, cap and bias the products of the cached attention that anchors this group."""
+        op, bias, real = self.group.anchor.op, self.group.anchor.inputs[4], DType.FLOAT32
+        assert isinstance(op, ir.CachedAttention)
+        scores = self.operation(Op.MUL, real, products, self.number(op.scale / (op.cap or 1), real))
+        if op.cap:
+            squashed = self.operation(Op.TANH, real, scores)
+            scores = self.operation(Op.MUL, real, squashed, self.number(op.cap, real))
+        if ir.uniform(bias) != 0:
+            scores = self.operation(Op.ADD, real, scores, self.element(bias, position))
+        return scores
+
+    def test(self, formula: Dim) -> T:
+        """The condition that `formula` is non-negative."""
+        bound = self.bound(formula)
+        if isinstance(bound, int):
+            return self.number(bound >= 0, DType.BOOL)
+        return self._is_nonnegative(bound)
+
     def tests(self, formulas: Iterable[Dim]) -> tuple[T, ...]:
         """The conditions that each of `formulas` is non-negative, less those that always are."""
         unproven = (formula for formula in formulas if not dims.is_nonnegative(formula))
-        return tuple(map(self._test, unproven))
+        return tuple(map(self.test, unproven))
 
     def all_of(self, conditions: Iterable[T]) -> T:
         return reduce(lambda a, b: self.operation(Op.AND, DType.BOOL, a, b), conditions)
@@ -207,14 +242,8 @@ class Fused(ABC, Generic[T]):
         """The first of `parts` whose formula is non-negative, or else the last."""
         chosen = parts[-1]
         for formula, part in zip(formulas[-2::-1], parts[-2::-1], strict=True):
-            chosen = self.operation(Op.WHERE, dtype, self._test(formula), part, chosen)
+            chosen = self.operation(Op.WHERE, dtype, self.test(formula), part, chosen)
         return chosen
-
-    def _test(self, formula: Dim) -> T:
-        bound = self.bound(formula)
-        if isinstance(bound, int):
-            return self.number(bound >= 0, DType.BOOL)
-        return self._is_nonnegative(bound)
 
     # What a back end provides. Its formulas are already bound.
 
@@ -244,7 +273,7 @@ class Fused(ABC, Generic[T]):
         """Gives zero, and touches nothing, where a condition is false."""
 
     @abstractmethod
-    def _store(self, value: Value, offset: Dim, term: T) -> None: ...
+    def _store(self, value: Value, offset: Dim, term: T, conditions: tuple[T, ...]) -> None: ...
 
     @abstractmethod
     def _report(self, fault: Fault, conditions: tuple[T, ...]) -> None:

@@ -1,6 +1,7 @@
 """The intermediate representation: a functional graph of a few primitives."""
 
 from preheat.compiler.ir.graph import Graph, walk
+from preheat.compiler.ir.language import append, block_matmul, cached_attention
 from preheat.compiler.ir.loops import (
     Turn,
     bodies,
@@ -29,7 +30,10 @@ from preheat.compiler.ir.operations import (
     walk_trees,
 )
 from preheat.compiler.ir.primitives import (
+    Append,
     Attention,
+    BlockMatmul,
+    CachedAttention,
     Carried,
     Concat,
     Constant,
@@ -51,6 +55,7 @@ from preheat.compiler.ir.primitives import (
     Sizes,
     Solitary,
     Stacked,
+    Tiled,
     TopK,
     WalkTrees,
 )
@@ -96,7 +101,10 @@ from preheat.reference.elementwise import Op
 
 __all__ = [
     "BYTES",
+    "Append",
     "Attention",
+    "BlockMatmul",
+    "CachedAttention",
     "Carried",
     "Concat",
     "Constant",
@@ -122,16 +130,20 @@ __all__ = [
     "Sizes",
     "Solitary",
     "Stacked",
+    "Tiled",
     "TopK",
     "Turn",
     "Value",
     "WalkTrees",
+    "append",
     "apply",
     "at",
     "attention",
     "axes",
+    "block_matmul",
     "bodies",
     "broadcast",
+    "cached_attention",
     "centred",
     "concat",
     "constant",

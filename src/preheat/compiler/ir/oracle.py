@@ -20,7 +20,7 @@ from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
-from preheat.reference import elementwise, forest, indexing, products, quantization
+from preheat.reference import decoding, elementwise, forest, indexing, products, quantization
 from preheat.reference.elementwise import Op
 
 
@@ -146,7 +146,29 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
         case prim.Attention(steps, nan_to_zero):
             q, k, v, *extras = operands
             return products.attention(q, k, v, lambda s: _adjust(s, steps, extras), nan_to_zero)
+        case prim.BlockMatmul(weights, _, epsilon):
+            a = operands[0]
+            if epsilon is not None:
+                a = a * operands[1] / np.sqrt(np.square(a).mean(-1, keepdims=True) + epsilon)
+            return np.asarray(a @ weights.dense())
+        case prim.Append(site):
+            with _blaming(site):
+                return decoding.append(operands[0], operands[1], operands[2], shape[2])
+        case prim.CachedAttention() as op:
+            return _cached_attention(op, *operands)
     raise AssertionError(f"{value} has no definition")
+
+
+def _cached_attention(op: prim.CachedAttention, *operands: Array) -> Array:
+    q, k, v, last, bias, sinks = operands
+    scores = q @ k.swapaxes(-1, -2) * op.scale
+    scores = (op.cap * np.tanh(scores / op.cap) if op.cap else scores) + bias
+    results = []
+    for part in range(op.parts):
+        seen = decoding.visible(last, k.shape[-2], op.window, op.parts, part)
+        mixed, mass = decoding.attend(scores, v, seen, sinks - np.inf if part else sinks)
+        results.append(np.concatenate([mixed, *[mass] * op.SPARE_CHANNELS], -1))
+    return mixed if op.parts == 1 else np.stack(results, -2)
 
 
 def _widen(value: Value, array: Array) -> Array:

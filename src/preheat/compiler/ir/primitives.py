@@ -6,10 +6,11 @@ A *formula* is a `Dim` over the position in the result; see `value.axes`.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from preheat.dims import Dim, Shape, Symbol
 from preheat.dtypes import Array, Scalar
+from preheat.reference.blocks import BlockWeights
 from preheat.reference.elementwise import Op
 from preheat.reference.forest import Forest
 
@@ -115,7 +116,18 @@ class WalkTrees:
     forest: Forest = field(repr=False)
 
 
-Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees
+@dataclass(frozen=True)
+class Append:
+    """A cache `[batch, heads, length, depth]`: the past, then zeros, with new rows written over it.
+
+    Operands: the past, the new rows, and where they start in each row of the batch. If the result
+    has the past's own memory, only the new rows are written.
+    """
+
+    site: str
+
+
+Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees | Append
 """These write their results in an order of their own, so nothing can be fused after them."""
 
 
@@ -125,6 +137,18 @@ class Matmul:
 
     Operands of 8 bits, signed or not in any mixture, give exact sums in int32. So does `Conv`.
     """
+
+
+@dataclass(frozen=True)
+class BlockMatmul:
+    """`[*rows, K]` times quantised weights gives `[*rows, N]`."""
+
+    weights: BlockWeights
+    may_round: bool
+    """Whether the operand may be rounded to int8, with a scale for each short run of it."""
+    epsilon: float | None = None
+    """With one, each row is first divided by its root mean square and multiplied by a gain, which
+    is a second operand of the same shape."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +190,30 @@ class Attention:
     steps: tuple[ScoreStep, ...]
     nan_to_zero: bool
     """A row whose softmax is NaN, because all of it is masked, gives zeros."""
+
+
+@dataclass(frozen=True)
+class CachedAttention:
+    """Attention in which data says how far each query sees. No key beyond that is read.
+
+    Operands: q, k, v, the last key of each query, a bias on the scores, and for each query the
+    score of one more key, whose value is zero. A query that sees nothing gives zeros.
+    """
+
+    SPARE_CHANNELS: ClassVar[int] = 4
+
+    scale: float
+    cap: float
+    """Unless it is 0, a scaled score becomes `cap * tanh(score / cap)`."""
+    window: int
+    """Unless it is 0, how many keys a query sees at most."""
+    parts: int = 1
+    """With more, a head's queries all end at one key, and those that they see are split. Each
+    part has a result of its own, whose spare channels hold the logarithm of its softmax's sum."""
+
+
+Tiled: TypeAlias = Matmul | BlockMatmul | Attention | CachedAttention
+"""These work in tiles, and what follows element by element can be fused after them."""
 
 
 @dataclass(frozen=True)
@@ -214,11 +262,10 @@ Primitive: TypeAlias = (
     | Gather
     | Reduce
     | Solitary
-    | Matmul
+    | Tiled
     | Conv
     | Quantize
     | Dequantize
-    | Attention
     | Loop
     | Carried
     | Final

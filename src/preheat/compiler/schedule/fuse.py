@@ -6,7 +6,7 @@ laid over that kernel's loops so that whatever it reads from there is already in
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from preheat import dims
 from preheat.compiler import ir
@@ -20,6 +20,7 @@ from preheat.plan import Repeat
 LONGEST_RESIDENT_ROW = 8192
 """A row of up to this many elements is kept in registers."""
 _MOST_MEMBERS = 32
+_MOST_TWINS = 2
 
 
 def fuse(graph: Graph, loops: Loops) -> tuple[list[Group], tuple[Repeat, ...]]:
@@ -42,6 +43,7 @@ class _Fuser:
         self.roots = roots
         self.order: dict[Group, int] = {}
         self._home: dict[Value, Group] = {}
+        self._latest: dict[Hashable, Group] = {}
         self._first_open = 0
         """Earlier kernels lie across the start or end of a loop, and take no more members."""
 
@@ -62,22 +64,37 @@ class _Fuser:
     def _place(self, root: Value) -> None:
         shape = subject(root).shape
         own = Group(root, tuple(dims.index(f"x{axis}", n) for axis, n in enumerate(shape)))
-        if not own.is_template:
+        likeness = _likeness(root)
+        if likeness or not own.is_template:
             sources = (read.value for read in trace(root, own.loops, self.roots))
-            if feeders := [self._home[source] for source in sources if source in self._home]:
-                own.refusal = self._join(max(feeders, key=self.order.__getitem__), root)
+            feeders = [self._home[source] for source in sources if source in self._home]
+            feeder = max(feeders, key=self.order.__getitem__, default=None)
+            if likeness and self._join_twin(likeness, feeder, root):
+                return
+            if feeder and not likeness:
+                own.refusal = self._join(feeder, root)
                 if own.refusal is None:
                     return
         self.order[own] = len(self.order)
+        self._latest[likeness] = own
         self._add(own, root, own.loops)
+
+    def _join_twin(self, likeness: Hashable, feeder: Group | None, root: Value) -> bool:
+        """A gate and what it gates, or a cache's keys and values, are worked on side by side."""
+        twin = self._latest.get(likeness)
+        earliest = max(self._first_open, self.order[feeder] + 1 if feeder else 0)
+        if twin is None or self.order[twin] < earliest or len(twin.twins) == _MOST_TWINS:
+            return False
+        self._add(twin, root, twin.loops)
+        return True
 
     def _join(self, group: Group, root: Value) -> str | None:
         """Add `root` to `group`, or say why not."""
         if self.order[group] < self._first_open:
             return "a loop starts or ends after the kernel that feeds it"
-        if isinstance(group.anchor.op, ir.Solitary):
+        if not group.takes_epilogue:
             return "the kernel that feeds it writes in an order of its own"
-        if len(group.members) == _MOST_MEMBERS:
+        if len(group.members) >= _MOST_MEMBERS:
             return "the kernel that feeds it is full"
         if is_row_reduction(root) and group.is_template:
             return "it reduces whole rows, and the product that feeds it works in tiles"
@@ -125,6 +142,17 @@ class _Fuser:
             if (position := self._carry(group, operand, root, seen)) is not None:
                 return position if inverse is None else ir.at(inverse, operand.shape, position)
         return None
+
+
+def _likeness(root: Value) -> Hashable:
+    """What two templates' roots must have in common for one kernel to compute both."""
+    match root.op:
+        case ir.BlockMatmul(weights, may_round, epsilon):
+            return root.inputs, root.shape, repr(weights), may_round, epsilon
+        case ir.Append():
+            past, new, starts = root.inputs
+            return starts, root.dtype, root.shape, past.shape, new.shape
+    return None
 
 
 def _inverse(value: Value) -> Shape | None:

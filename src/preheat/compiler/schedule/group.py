@@ -41,7 +41,18 @@ class Group:
 
     @property
     def is_template(self) -> bool:
-        return isinstance(self.anchor.op, ir.Matmul | ir.Attention | ir.Solitary)
+        return isinstance(self.anchor.op, ir.Tiled | ir.Solitary)
+
+    @property
+    def twins(self) -> list[Value]:
+        """The anchor, and the members that its template computes in the same way."""
+        return [x for x in self.members if type(x.op) is type(self.anchor.op)]
+
+    @property
+    def takes_epilogue(self) -> bool:
+        op = self.anchor.op
+        is_split = isinstance(op, ir.CachedAttention) and op.parts > 1
+        return not (is_split or isinstance(op, ir.Solitary))
 
 
 def extent(loop: Dim) -> Dim:
@@ -90,6 +101,19 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
                 Read(x, tuple(dims.index(f"any{axis}", n) for axis, n in enumerate(x.shape)))
                 for x in value.inputs
             ]
+        case ir.Append() | ir.CachedAttention():
+            return [
+                Read(
+                    x,
+                    (*position[:2], *(dims.index(f"any{a}", n) for a, n in enumerate(x.shape[2:])))[
+                        : x.rank
+                    ],
+                )
+                for x in value.inputs
+            ]
+        case ir.BlockMatmul(weights):
+            inner = dims.index("inner", weights.depth)
+            return [Read(x, (*position[:-1], inner)) for x in value.inputs]
         case ir.Matmul():
             a, b = value.inputs
             inner = dims.index("inner", a.shape[-1])

@@ -20,7 +20,9 @@ def is_stored_already(value: Value) -> bool:
 
 def tile_operands(value: Value) -> tuple[Value, ...]:
     """The operands that a template feeds to tensor cores."""
-    return value.inputs[: {ir.Matmul: 2, ir.Attention: 3}.get(type(value.op), 0)]
+    if isinstance(value.op, ir.CachedAttention):
+        return value.inputs[1:3]  # Queries are read once, and so may be computed on the way.
+    return value.inputs[: {ir.BlockMatmul: 1, ir.Matmul: 2, ir.Attention: 3}.get(type(value.op), 0)]
 
 
 def tile_source(operand: Value) -> Value:
@@ -32,7 +34,7 @@ def tile_source(operand: Value) -> Value:
 def find_roots(graph: Graph) -> set[Value]:
     roots = set(graph.outputs)
     for value in graph.values:
-        combines = isinstance(value.op, ir.Reduce | ir.Matmul | ir.Attention | ir.Solitary)
+        combines = isinstance(value.op, ir.Reduce | ir.Tiled | ir.Solitary)
         if combines or value.applies(Op.COPY):
             roots.add(value)
         sources = map(tile_source, tile_operands(value))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
@@ -31,6 +32,12 @@ class Schedule:
     use_tf32: bool
     rounded_to_tf32: set[Value]
     wide_offsets: bool
+
+    @cached_property
+    def streams_weights(self) -> bool:
+        """Whether its products have one row, and so do little but wait for their weights."""
+        products = [x for x in self.graph.values if isinstance(x.op, ir.BlockMatmul)]
+        return bool(products) and all(dims.product(x.shape[:-1]) == 1 for x in products)
 
     def locate(self, group: Group, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
         """An operand that is a view of memory: its buffer, its offset, and its validity tests."""

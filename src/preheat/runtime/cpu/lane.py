@@ -71,7 +71,7 @@ class Lane:
             outputs = [np.empty(shape, dtype) for shape, dtype in binding.outputs]
             return self._execute(binding.sequence, inputs, outputs, run)
         targets: list[Any] = [request.allocate(*each) for each in enumerate(binding.outputs)]
-        outputs = _writable(targets, binding.outputs, inputs)
+        outputs = _writable(self._loaded.plan, targets, binding.outputs, inputs)
         self._execute(binding.sequence, inputs, outputs, run)
         for target, output in zip(targets, outputs, strict=True):
             if target is not None and target is not output:
@@ -152,9 +152,11 @@ class Lane:
         return self._arena.ctypes.data
 
 
-def _writable(targets: list[Any], layouts: list[Layout], inputs: list[Array]) -> list[Array]:
+def _writable(
+    plan: Plan, targets: list[Any], layouts: list[Layout], inputs: list[Array]
+) -> list[Array]:
     """Where the kernels put each output: in its target, if that is safe."""
-    shared = overlapping(map(_span, inputs), list(map(_span, targets)))
+    shared = overlapping(list(map(_span, inputs)), list(map(_span, targets)), plan.in_place)
     return [
         x if x is not None and x.flags.aligned and position not in shared else np.empty(*layout)
         for position, (x, layout) in enumerate(zip(targets, layouts, strict=True))

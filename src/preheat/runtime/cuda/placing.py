@@ -50,7 +50,7 @@ class Placer:
         outputs = [request.allocate(position, layout) for position, layout in enumerate(layouts)]
         reads, writes = list(map(_span, inputs)), list(map(_span, outputs))
         chosen = [*map(_place, inputs, reads), *map(_place, outputs, writes)]
-        for position in overlapping(reads, writes):
+        for position in overlapping(reads, writes, self._plan.in_place):
             chosen[len(inputs) + position] = ARENA
         key = shape, (places := tuple(chosen))
         if known is not None and key not in bound and key not in self._recent:

@@ -24,7 +24,7 @@ from preheat.compiler.codegen.llvm.microkernel import (
 )
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
 from preheat.compiler.codegen.template import SizeClasses, reachable
-from preheat.dims import Dim
+from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 
 _KEYS_IN_A_BLOCK = 48
@@ -52,15 +52,18 @@ class Attention(LlvmTemplate[Tile]):
         return [Tile(most_rows(vectors, self.target), vectors) for vectors in widths]
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
+        return self.write_blocks(QueryBlock, tile, fused)
+
+    def write_blocks(self, kind: type[QueryBlock], tile: Tile, fused: LlvmFused) -> Work:
         frame = fused.frame
         q, k, v, *_ = self.group.anchor.inputs
         counts = dims.product(q.shape[:-2]), dims.ceildiv(q.shape[-2], tile.vectors * frame.lanes)
         with frame.tasks(*counts) as (head, queries):
             fused.bind(self.group.loops[:-2], head)
-            task = _Task.start(tile, fused, queries)
-            keys = frame.formula(k.shape[-2])
-            with fused.fn.loop(0, keys, _KEYS_IN_A_BLOCK) as first:
-                stop = (first + _KEYS_IN_A_BLOCK).at_most(keys)
+            task = kind.start(tile, fused, queries)
+            start, end = task.keys()
+            with fused.fn.loop(start, end, _KEYS_IN_A_BLOCK) as first:
+                stop = (first + _KEYS_IN_A_BLOCK).at_most(end)
                 task.score(first, stop)
                 task.weigh(first, stop)
                 task.mix(first, stop)
@@ -70,7 +73,7 @@ class Attention(LlvmTemplate[Tile]):
 
 
 @dataclass(frozen=True)
-class _Task:
+class QueryBlock:
     """One head, and one block of queries. Every table has a column for each of those."""
 
     tile: Tile
@@ -84,7 +87,7 @@ class _Task:
     scores: Pointer
 
     @classmethod
-    def start(cls, tile: Tile, fused: LlvmFused, block: Dim) -> _Task:
+    def start(cls, tile: Tile, fused: LlvmFused, block: Dim) -> QueryBlock:
         frame, (q, _, v, *_) = fused.frame, fused.group.anchor.inputs
         width = tile.vectors * frame.lanes
 
@@ -115,6 +118,14 @@ class _Task:
     @property
     def width(self) -> int:
         return self.tile.vectors * self.fused.frame.lanes
+
+    def keys(self) -> tuple[Val, Val]:
+        """The first to visit, and the one to stop at."""
+        count = self.fused.group.anchor.inputs[1].shape[-2]
+        return self.fused.fn.constant(0), self.fused.frame.formula(count)
+
+    def adjusted(self, products: Val, position: Shape) -> Val:
+        return self.fused.adjust_scores(products, position)
 
     def score(self, first: Val, stop: Val) -> None:
         fused, frame, k = self.fused, self.fused.frame, self.fused.group.anchor.inputs[1]
@@ -152,7 +163,7 @@ class _Task:
             with frame.loop(k.shape[-2], first, stop) as key:
                 cell = scores + (frame.formula(key) - first) * self.width
                 position = (*fused.group.loops[:-2], query, key)
-                score = fused.adjust_scores(cell.load(frame.lanes), position)
+                score = self.adjusted(cell.load(frame.lanes), position)
                 cell.store(score)
                 highest.set(highest.get().at_least(score))
             new_peak = highest.get()
@@ -185,23 +196,27 @@ class _Task:
 
     def finish(self) -> None:
         fused, frame, anchor = self.fused, self.fused.frame, self.fused.group.anchor
-        assert isinstance(anchor.op, ir.Attention)
         first = frame.formula(self.block * self.width)
         with frame.loop(anchor.shape[-2], first, first + self.width) as query:
             fused.bind(fused.group.loops[-2:-1], query)
             column = query - self.block * self.width
-            # A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does.
-            mass = fused.read(self.mass, column)
-            counts = mass if anchor.op.nan_to_zero else frame.formula(anchor.inputs[1].shape[-2])
-            scale = (counts > 0).select(1 / mass, 0)
-            if anchor.op.nan_to_zero:
-                with fused.fn.when(~mass.equals(mass)):
-                    self._mix_with_zeros(column)
+            scale = self.normaliser(fused.read(self.mass, column), column)
             for channel in frame.vectors(anchor.shape[-1]):
                 fused.bind(fused.group.loops[-1:], channel)
                 total = fused.read(self.totals, channel * self.width + column)
                 fused.provide(anchor, total * scale)
                 fused.finish()
+
+    def normaliser(self, mass: Val, column: Dim) -> Val:
+        """A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does."""
+        fused, anchor = self.fused, self.fused.group.anchor
+        assert isinstance(anchor.op, ir.Attention)
+        counts = mass if anchor.op.nan_to_zero else fused.frame.formula(anchor.inputs[1].shape[-2])
+        scale = (counts > 0).select(1 / mass, 0)
+        if anchor.op.nan_to_zero:
+            with fused.fn.when(~mass.equals(mass)):
+                self._mix_with_zeros(column)
+        return scale
 
     def _mix_with_zeros(self, column: Dim) -> None:
         """For a row whose NaN weights become zeros: NaN only where a value is not finite."""

@@ -44,6 +44,39 @@ def byte_dot(target: CpuTarget, weights: Array | None) -> ByteDot:
     return ByteDot(_x86_halves, 2, turns=2)
 
 
+def has_nibble_dot(target: CpuTarget) -> bool:
+    return target.has_byte_dot or (target.is_x86 and target.lanes in _X86_PAIRS)
+
+
+class NibbleDot:
+    """A sum of up to 32 products of a code below 16 and an int8, in each lane.
+
+    Half of them fit int16, so without an instruction for bytes it widens only once.
+    """
+
+    def __init__(self, target: CpuTarget) -> None:
+        self._target = target
+        self._sums: Val | None = None
+
+    def add(self, codes: Val, word: Val) -> None:
+        lanes = self._target.lanes
+        if self._target.has_byte_dot:
+            sums = self._sums or codes.like(0).spread(lanes)
+            self._sums = (_vnni if self._target.is_x86 else _sdot)(sums, codes, word)
+        else:
+            operands = _as(codes, DType.UINT8), _as(word, DType.INT8)
+            pairs = _call(f"x86.{_X86_PAIRS[lanes]}", Type(DType.INT16, 2 * lanes), *operands)
+            self._sums = self._sums + pairs if self._sums else pairs
+
+    def total(self) -> Val:
+        sums, lanes = self._sums, self._target.lanes
+        assert sums is not None
+        if self._target.has_byte_dot:
+            return sums
+        ones = sums.like(1).spread(2 * lanes)
+        return _call(f"x86.{_X86_HALVES[lanes]}", Type(DType.INT32, lanes), sums, ones)
+
+
 def half_of(word: Val, turn: int) -> Val:
     """The even or the odd codes, each widened in place."""
     halves = _as(word, DType.UINT16)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 
 from preheat import dims
 from preheat.compiler.codegen.fused import Fused
@@ -93,8 +94,9 @@ class LlvmFused(Fused[Val]):
     def _load(self, value: Value, offset: Dim, conditions: tuple[Val, ...]) -> Val:
         return scalars.from_storage(self.read(self.buffer(value), offset, conditions), value.dtype)
 
-    def _store(self, value: Value, offset: Dim, term: Val) -> None:
-        self.write(self.buffer(value), offset, scalars.to_storage(term, value.dtype))
+    def _store(self, value: Value, offset: Dim, term: Val, conditions: tuple[Val, ...]) -> None:
+        with self.fn.when(self.all_of(conditions)) if conditions else nullcontext():
+            self.write(self.buffer(value), offset, scalars.to_storage(term, value.dtype))
 
     def _report(self, fault: Fault, conditions: tuple[Val, ...]) -> None:
         mask = self.frame.mask

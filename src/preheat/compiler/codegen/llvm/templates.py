@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from preheat.compiler import ir
+from preheat.compiler.codegen.llvm.append import Append
 from preheat.compiler.codegen.llvm.attention import Attention
+from preheat.compiler.codegen.llvm.block_matmul import BlockMatmul
+from preheat.compiler.codegen.llvm.cached_attention import CachedAttention
 from preheat.compiler.codegen.llvm.matmul import Matmul
 from preheat.compiler.codegen.llvm.pointwise import Pointwise
 from preheat.compiler.codegen.llvm.reduction import Reduction
@@ -18,7 +21,12 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import CpuTarget
 
-_SOLITARY: dict[type, type[LlvmTemplate[Any]]] = {
+_BY_ANCHOR: dict[type, type[LlvmTemplate[Any]]] = {
+    ir.Append: Append,
+    ir.Attention: Attention,
+    ir.BlockMatmul: BlockMatmul,
+    ir.CachedAttention: CachedAttention,
+    ir.Matmul: Matmul,
     ir.Scan: Scan,
     ir.Scatter: Scatter,
     ir.TopK: TopK,
@@ -27,10 +35,6 @@ _SOLITARY: dict[type, type[LlvmTemplate[Any]]] = {
 
 
 def template_for(schedule: Schedule, group: Group, target: CpuTarget) -> LlvmTemplate[Any]:
-    if isinstance(group.anchor.op, ir.Matmul):
-        return Matmul(schedule, group, target)
-    if isinstance(group.anchor.op, ir.Attention):
-        return Attention(schedule, group, target)
-    if isinstance(group.anchor.op, ir.Solitary):
-        return _SOLITARY[type(group.anchor.op)](schedule, group, target)
+    if group.is_template:
+        return _BY_ANCHOR[type(group.anchor.op)](schedule, group, target)
     return (Reduction if group.reduced else Pointwise)(schedule, group, target)

@@ -22,7 +22,9 @@ class TritonFused(Fused[Term]):
         super().__init__(schedule, group)
         self.source = Source(wide_offsets=schedule.wide_offsets)
         if target.overlaps_launches:
-            # Releasing the next kernel any earlier than at the end was measured, and is slower.
+            # Releasing the next kernel before the end is slower, unless it has weights to fetch.
+            if schedule.streams_weights:
+                self.source.line("tl.extra.cuda.gdc_launch_dependents()")
             self.source.line("tl.extra.cuda.gdc_wait()")
 
     def tile(self, operand: Value, position: Shape, lanes: Iterable[Index]) -> Term:
@@ -60,11 +62,12 @@ class TritonFused(Fused[Term]):
         block = self._load_block(value, offset, conditions, ())
         return self._apply(scalars.after_load(value.dtype), block)
 
-    def _store(self, value: Value, offset: Dim, term: Term) -> None:
+    def _store(self, value: Value, offset: Dim, term: Term, conditions: tuple[Term, ...]) -> None:
         if value in self.schedule.rounded_to_tf32:
             term = self._apply("round_to_tf32({})", term)
         pointer = self.source.pointer(value, scalars.element_type(value.dtype))
-        self._store_block(pointer, offset, self._apply(scalars.before_store(value.dtype), term), ())
+        stored = self._apply(scalars.before_store(value.dtype), term)
+        self._store_block(pointer, offset, stored, conditions)
 
     def _report(self, fault: Fault, conditions: tuple[Term, ...]) -> None:
         self._store_block(self.source.pointer(fault, "i32"), 0, Term("1"), conditions)

@@ -88,6 +88,14 @@ class Source:
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [header, *(f"    {line}" for line in body)]
 
+    @contextmanager
+    def ahead(self) -> Iterator[None]:
+        """Put the lines added inside first, and so before any wait for other kernels."""
+        (outermost,) = self._scopes
+        later, outermost.lines = outermost.lines, []
+        yield
+        outermost.lines += later
+
     def _scope_for(self, lanes: Iterable[Index]) -> _Scope:
         return self._scopes[self._depth(lanes)]
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from preheat.compiler import ir
+from preheat.compiler.codegen.triton.append import Append
 from preheat.compiler.codegen.triton.attention import Attention
+from preheat.compiler.codegen.triton.block_matmul import BlockMatmul
+from preheat.compiler.codegen.triton.cached_attention import CachedAttention
 from preheat.compiler.codegen.triton.matmul import Matmul
 from preheat.compiler.codegen.triton.pointwise import Pointwise
 from preheat.compiler.codegen.triton.reduction import Reduction
@@ -16,7 +19,12 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import GpuTarget
 
-_SOLITARY: dict[type, type[TritonTemplate]] = {
+_BY_ANCHOR: dict[type, type[TritonTemplate]] = {
+    ir.Append: Append,
+    ir.Attention: Attention,
+    ir.BlockMatmul: BlockMatmul,
+    ir.CachedAttention: CachedAttention,
+    ir.Matmul: Matmul,
     ir.Scan: Scan,
     ir.Scatter: Scatter,
     ir.TopK: TopK,
@@ -25,10 +33,6 @@ _SOLITARY: dict[type, type[TritonTemplate]] = {
 
 
 def template_for(schedule: Schedule, group: Group, target: GpuTarget) -> TritonTemplate:
-    if isinstance(group.anchor.op, ir.Matmul):
-        return Matmul(schedule, group, target)
-    if isinstance(group.anchor.op, ir.Attention):
-        return Attention(schedule, group, target)
-    if isinstance(group.anchor.op, ir.Solitary):
-        return _SOLITARY[type(group.anchor.op)](schedule, group, target)
+    if group.is_template:
+        return _BY_ANCHOR[type(group.anchor.op)](schedule, group, target)
     return (Reduction if group.reduced else Pointwise)(schedule, group, target)

@@ -2,10 +2,12 @@
 
 from preheat.compiler.frontend.onnx.operators.microsoft import (
     attention,
+    blocks,
     distances,
     fused,
+    grouped_attention,
     norms,
     quantized,
 )
 
-__all__ = ["attention", "distances", "fused", "norms", "quantized"]
+__all__ = ["attention", "blocks", "distances", "fused", "grouped_attention", "norms", "quantized"]

@@ -1,0 +1,176 @@
+"""Flash attention over a cache. A block visits only the keys that its queries see."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.source import Source, Term, combine
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.dims import Dim, Index
+from preheat.reference.decoding import KEYS_IN_A_RUN
+
+_UPDATE = f"""\
+new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
+shift = tl.where(new_peak == float('-inf'), 0.0, new_peak)
+weights = tl.exp2((scores - shift) * {math.log2(math.e)})
+decay = tl.exp2((peak - shift) * {math.log2(math.e)})
+mass = mass * decay + tl.sum(weights, 1)[:, None]
+peak = new_peak"""
+
+
+class CachedAttention(TritonTemplate):
+    """A tile's rows are queries, of all the heads that share keys. Its columns are keys."""
+
+    @property
+    def kind(self) -> str:
+        return "attention"
+
+    @property
+    def problem(self) -> str:
+        batch, heads, queries, depth = self.group.anchor.inputs[0].shape
+        parts = f" in {self._op.parts} parts" if self._op.parts > 1 else ""
+        return f"{batch * heads} caches of depth {depth}{parts}, {queries} queries each"
+
+    @property
+    def _op(self) -> ir.CachedAttention:
+        assert isinstance(self.group.anchor.op, ir.CachedAttention)
+        return self.group.anchor.op
+
+    @property
+    def _width(self) -> int:
+        return covering_width(self.group.anchor.inputs[0].shape[-1], 16, 512)
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        q = self.group.anchor.inputs[0]
+        if not self.uses_tensor_cores(q.dtype):
+            return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
+        few, many = Tile(16, 64, stages=3), Tile(64, 64, stages=3)
+        return reachable(q.shape[2], [(32, self._fitted(few)), (math.inf, self._fitted(many))])
+
+    def candidates(self) -> Sequence[Tile]:
+        return self._candidates
+
+    @cached_property
+    def _candidates(self) -> list[Tile]:
+        q = self.group.anchor.inputs[0]
+        heights, widths = [(16, 2), (16, 4), (64, 4), (128, 8)], [32, 64, 128]
+        if not self.uses_tensor_cores(q.dtype):
+            heights, widths = [(16, 4), (32, 8)], [16, 32]
+        tiles = (
+            self._fitted(Tile(rows, columns, warps=warps, stages=stages))
+            for (rows, warps), columns, stages in itertools.product(heights, widths, (1, 2, 3))
+            if rows <= covering_width(q.shape[2], 16, 128)
+        )
+        return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
+
+    def _fitted(self, tile: Tile) -> Tile:
+        """Shrink `tile` until its operands fit in shared memory."""
+        q, *_, bias, _ = self.group.anchor.inputs
+        itemsize = q.dtype.itemsize if self.uses_tensor_cores(q.dtype) else 4
+        while True:
+            streamed = 2 * self._width + (tile.rows if ir.uniform(bias) is None else 0)
+            held = tile.rows * (self._width + tile.columns)
+            if (
+                tile.stages * tile.columns * streamed + held
+            ) * itemsize <= self.target.shared_bytes:
+                return tile
+            if tile.stages > 2:
+                tile = replace(tile, stages=2)
+            elif tile.columns > 16:
+                tile = replace(tile, columns=tile.columns // 2)
+            elif tile.rows > 16:
+                tile = replace(tile, rows=tile.rows // 2)
+            else:
+                return replace(tile, stages=1)
+
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        source, anchor, op = fused.source, self.group.anchor, self._op
+        q, k, v, last, _, sinks = anchor.inputs
+        (batch, heads, queries, depth), keys = q.shape, k.shape[2]
+        counts = dims.ceildiv(queries, tile.rows), batch, heads, op.parts
+        from_the_end, *head, part = source.block(*counts)
+        # Later queries see more keys, so their blocks start first.
+        row = source.lane("row", 0, tile.rows, counts[0] - 1 - from_the_end, queries)
+        channel = source.lane("channel", 1, self._width, 0, depth)
+        down = source.lane("down", 0, tile.columns, 0, tile.columns)
+        across = source.lane("across", 1, tile.columns, 0, tile.columns)
+        query = (*head, row.expr)
+
+        def for_each_row(term: Term, columns: int = 1) -> Term:
+            shape = (tile.rows, columns)
+            return source.let(Term(f"tl.broadcast_to({term}, {shape})", term.lanes | {row}))
+
+        end = combine("tl.minimum({} + 1, {})", fused.element(last, query), source.formula(keys))
+        ends = for_each_row(source.let(end))
+        first, count = self._visited(source, ends, row, part, keys)
+        elements = fused.element(q, (*query, channel.expr))
+        if inside := source.mask([channel]):
+            elements = source.let(combine("tl.where({}, {}, 0.0)", inside, elements))
+        q_tile = source.let(combine(f"{{}}.to(tl.{q.dtype})", for_each_row(elements, self._width)))
+
+        sink = for_each_row(fused.element(sinks, query))
+        source.line(f"peak = tl.where({source.formula(part)} == 0, {sink}, float('-inf'))")
+        source.line("mass = tl.where(peak == float('-inf'), 0.0, 1.0)")
+        source.line(f"total = tl.zeros(({tile.rows}, {self._width}), tl.float32)")
+        with source.loop("step", dims.ceildiv(count, tile.columns)) as step:
+            start, left_over = first + step * tile.columns, count - step * tile.columns
+            for lane in (down, across):
+                source.bound(lane, combine("{} < {}", *map(source.formula, (lane.expr, left_over))))
+            position = (*head, start + down.expr, channel.expr)
+            k_tile, v_tile = (fused.tile(x, position, (down, channel)) for x in (k, v))
+            products = self.multiply_add(q_tile, combine("tl.trans({})", k_tile), "None", q.dtype)
+            scores = source.let(Term(products, k_tile.lanes - {down, channel} | {row, across}))
+            scores = fused.cached_scores(scores, (*query, start + across.expr))
+            key = source.formula(start + across.expr)
+            seen = f"{source.mask([across])}" if op.parts > 1 else f"({key} < {ends})"
+            seen += f" & ({key} >= {ends} - {op.window})" if op.window else ""
+            source.line(f"scores = tl.where({seen}, {scores}, float('-inf'))")
+            for line in _UPDATE.splitlines():
+                source.line(line)
+            weights = Term(f"weights.to(tl.{v.dtype})")
+            source.line(f"total = {self.multiply_add(weights, v_tile, 'total * decay', v.dtype)}")
+
+        result = source.let(
+            Term("total * tl.where(mass == 0, 0.0, 1 / mass)", frozenset([row, channel]))
+        )
+        if op.parts > 1:
+            spare = source.lane("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
+            fused.put(anchor, (*query, part, channel.expr), result)
+            logarithm = Term("peak + tl.log(mass)", frozenset([row]))
+            fused.put(anchor, (*query, part, depth + spare.expr), source.let(logarithm))
+        else:
+            for loop, place in zip(self.group.loops, (*query, channel.expr), strict=True):
+                fused.bind([loop], place)
+            fused.provide(anchor, result)
+            fused.finish()
+        return dims.product(counts)
+
+    def _visited(
+        self, source: Source, ends: Term, row: Index, part: Dim, keys: Dim
+    ) -> tuple[Dim, Dim]:
+        """The first key that this block visits, and how many."""
+        op, inside = self._op, source.mask([row]) or "True"
+        source.line(f"stop = tl.max(tl.max(tl.where({inside}, {ends}, 0), 1), 0)")
+        source.line("first = 0 * stop")
+        if op.window:
+            soonest = f"-tl.max(tl.max(-tl.where({inside}, {ends}, stop), 1), 0)"
+            source.line(f"first = tl.maximum({soonest} - {op.window}, 0)")
+        if op.parts > 1:
+            run = op.parts * KEYS_IN_A_RUN
+            source.line(f"span = (stop - first + {run - 1}) // {run} * {KEYS_IN_A_RUN}")
+            source.line(f"first += {source.formula(part)}.to(first.dtype) * span")
+            source.line("stop = tl.minimum(stop, first + span)")
+        source.line("count = tl.maximum(stop - first, 0)")
+        first, count = (
+            source.define(Index(name, keys + 1), Term(f"{name}.to(tl.{source.index_type})"))
+            for name in ("first", "count")
+        )
+        return first, count

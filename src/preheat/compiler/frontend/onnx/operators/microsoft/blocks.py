@@ -1,0 +1,199 @@
+"""Products and look-ups on weights of a few bits, in blocks that share a scale."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from preheat import dims, errors
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators import products
+from preheat.compiler.frontend.onnx.operators.checks import check, check_rank, normalize_axis
+from preheat.compiler.frontend.onnx.operators.gathering import checked
+from preheat.compiler.frontend.onnx.registry import lowers
+from preheat.compiler.ir import Value
+from preheat.dims import Dim
+from preheat.dtypes import Array, DType
+from preheat.reference import blocks
+
+_ROUNDS_TO_INT8 = 4
+
+
+@lowers("com.microsoft.MatMulNBits", types="T A T x i T")
+def matmul_n_bits(
+    context: Context,
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,  # noqa: N803
+    N: int,  # noqa: N803
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Value:
+    if weight_prepacked:
+        raise errors.NotImplemented("weights that are prepacked for ONNX Runtime's CUDA kernels")
+    _check_blocks(bits, block_size)
+    check(K >= 0 and N >= 0, f"K is {K} and N is {N}")
+    check(packed.dtype is DType.UINT8, f"its weights are {packed.dtype}, not uint8")
+    check_rank(a, 1)
+    a = context.conform(a, (*a.shape[:-1], K), "its input")
+    if packed.size == 0:
+        return products.biased(context, ir.full((*a.shape[:-1], N), 0, a.dtype), bias)
+
+    count = -(-K // block_size)
+    packed = _shaped(context, packed, "weights", N, count, block_size * bits // 8)
+    scales = _shaped(context, scales, "scales", N, count)
+    if zeros is not None:
+        check(zeros.dtype in (DType.UINT8, a.dtype), f"its zero points are {zeros.dtype}")
+        width = -(-count * bits // 8) if zeros.dtype is DType.UINT8 else count
+        zeros = _shaped(context, zeros, "zero points", N, width)
+    groups = groups and _shaped(context, groups, "group indices", K)
+
+    weights = _as_constant(packed, scales, zeros, bits)
+    if weights and groups:
+        a, weights = _sorted_by_group(context, a, weights, groups)
+    if weights and a.dtype.arithmetic is DType.FLOAT32:
+        a = ir.pad(a, [(0, weights.depth - K)])
+        y = ir.block_matmul(a, weights, may_round=accuracy_level == _ROUNDS_TO_INT8)
+    else:
+        column, row = (ir.positions((N, K), axis) for axis in (0, 1))
+        block = ir.iota((N, K), dims.floordiv(ir.axes((N, K))[1], block_size))
+        block = ir.broadcast(checked(groups), (N, K)) if groups else block
+        codes = _codes(
+            context, ir.reshape(packed, (N, dims.product(packed.shape[1:]))), [column, row], bits
+        )
+        dense = _dequantized(context, codes, scales, zeros, [column, block], bits)
+        y = products.matmul(context, a, ir.transpose(dense, (1, 0)))
+    return products.biased(context, y, bias)
+
+
+@lowers("com.microsoft.GatherBlockQuantized", types="X I T X")
+def gather_block_quantized(
+    context: Context,
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """Only what is picked is dequantised."""
+    if data.dtype not in (DType.UINT8, DType.INT4, DType.UINT4):
+        raise errors.NotImplemented(f"data of type {data.dtype}")
+    _check_blocks(bits, block_size)
+    axis, blocked = (normalize_axis(x, data.rank) for x in (gather_axis, quantize_axis))
+    in_a_byte = 8 // bits if data.dtype is DType.UINT8 else 1
+    check(in_a_byte == 1 or blocked == data.rank - 1, "it packs one axis and quantises another")
+    whole = [*data.shape[:-1], data.shape[-1] * in_a_byte]
+    counts = [dims.ceildiv(n, block_size) if a == blocked else n for a, n in enumerate(whole)]
+    scales = context.conform(scales, counts, "the scales")
+    if zeros is not None:
+        packed_counts = [*counts[:-1], dims.ceildiv(counts[-1], in_a_byte)]
+        zeros = context.conform(zeros, packed_counts, "the zero points")
+
+    shape = (*whole[:axis], *indices.shape, *whole[axis + 1 :])
+    stop, length = axis + indices.rank, ir.sizes([whole[axis]], [])
+    picks = indices.cast(DType.INT64)
+    picks = checked(ir.where(picks < 0, picks + length, picks))
+    passed = [ir.iota(shape, position) for position in ir.axes(shape)]
+    place = [*passed[:axis], ir.broadcast(picks, shape, range(axis, stop)), *passed[stop:]]
+    block = [_divided(x, block_size)[0] if a == blocked else x for a, x in enumerate(place)]
+    return _dequantized(
+        context,
+        _codes(context, data, place, bits),
+        scales,
+        zeros,
+        block,
+        bits if data.dtype is DType.UINT8 else 0,
+    )
+
+
+def _check_blocks(bits: int, block_size: int) -> None:
+    if bits not in (2, 4, 8):
+        raise errors.NotImplemented(f"weights of {bits} bits")
+    is_power = block_size >= 16 and block_size.bit_count() == 1
+    check(is_power, f"block_size is {block_size}, not a power of two from 16 up")
+
+
+def _shaped(context: Context, x: Value, name: str, *shape: Dim) -> Value:
+    context.unify(x.size, dims.product(shape), f"its {name} have {{}} elements, but need {{}}")
+    return x if x.shape == shape else ir.reshape(x, shape)
+
+
+def _contents(x: Value) -> Array | None:
+    """Of a constant, or of one that `_shaped` has reshaped."""
+    source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
+    if isinstance(source.op, ir.Constant) and x.is_static:
+        shape = [dims.evaluate(n, {}) for n in x.shape]
+        if source is x or (source.size == x.size and x.op == ir.reshape(source, shape).op):
+            return source.op.data.reshape(shape)
+    return None
+
+
+def _as_constant(
+    packed: Value, scales: Value, zeros: Value | None, bits: int
+) -> blocks.BlockWeights | None:
+    codes, steps, offsets = (_contents(x) if x else None for x in (packed, scales, zeros))
+    if codes is None or steps is None or (zeros and offsets is None):
+        return None
+    if offsets is not None and offsets.dtype == np.uint8:
+        offsets = blocks.unpack(offsets, bits)[:, : steps.shape[1]]
+    return blocks.BlockWeights(codes, steps, offsets, bits)
+
+
+def _sorted_by_group(
+    context: Context, a: Value, weights: blocks.BlockWeights, groups: Value
+) -> tuple[Value, blocks.BlockWeights | None]:
+    """Reorder the depth so that each group is a block, if all are of the right size."""
+    if (numbers := _contents(groups)) is None:
+        return a, None
+    order, bits = np.argsort(numbers, kind="stable"), weights.bits
+    if (numbers[order] != np.arange(len(order)) // weights.block_size).any():
+        return a, None
+    codes = blocks.unpack(weights.packed.reshape(weights.columns, -1), bits)
+    codes[:, : len(order)] = codes[:, order]
+    packed = blocks.pack(codes, bits).reshape(weights.packed.shape)
+    a = ir.take(a, ir.constant(order), a.rank - 1, str(context.origin))
+    return a, blocks.BlockWeights(packed, weights.scales, weights.zeros, bits)
+
+
+def _divided(position: Value, divisor: int) -> tuple[Value, Value]:
+    """The quotient and the remainder, by a power of two."""
+    if isinstance(position.op, ir.Iota):
+        parts = (part(position.op.formula, divisor) for part in (dims.floordiv, dims.mod))
+        quotient, remainder = (ir.iota(position.shape, formula) for formula in parts)
+        return quotient, remainder
+    return position >> divisor.bit_length() - 1, position & divisor - 1
+
+
+def _codes(context: Context, table: Value, place: list[Value], bits: int) -> Value:
+    """The numbers at `place`. In uint8, several share each byte of the last axis."""
+    site = str(context.origin)
+    if table.dtype is not DType.UINT8:
+        return ir.convert(ir.gather(table, place, site), DType.FLOAT32)
+    byte, within = _divided(place[-1], 8 // bits)
+    held = ir.gather(table, [*place[:-1], byte], site).cast(DType.INT32)
+    return (held >> (within * bits).cast(DType.INT32) & (1 << bits) - 1).cast(DType.FLOAT32)
+
+
+def _dequantized(
+    context: Context,
+    codes: Value,
+    scales: Value,
+    zeros: Value | None,
+    block: list[Value],
+    bits: int,
+) -> Value:
+    """Without zero points, the middle one of `bits` is zero."""
+    steps = codes - (_codes(context, zeros, block, bits) if zeros else (1 << bits) // 2)
+    wide = ir.gather(scales, block, str(context.origin)).widened()
+    return (steps.cast(wide.dtype) * wide).cast(scales.dtype)

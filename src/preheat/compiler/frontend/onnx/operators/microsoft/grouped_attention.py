@@ -1,0 +1,199 @@
+"""A decoder's attention: groups of heads share keys and values, which a cache keeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from preheat import dims, errors
+from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.operators import normalization, rotary
+from preheat.compiler.frontend.onnx.operators.attention import join_heads, split_heads
+from preheat.compiler.frontend.onnx.operators.checks import check, check_exact_rank
+from preheat.compiler.frontend.onnx.operators.gathering import checked
+from preheat.compiler.frontend.onnx.registry import lowers
+from preheat.compiler.ir import Value
+from preheat.dims import Dim
+from preheat.dtypes import DType
+
+_DEEPEST_HEAD = 512
+_TABLE = "the rotary tables of GroupQueryAttention, which have too few positions"
+"""It names no node, so that all layers share one look-up."""
+
+
+@lowers("com.microsoft.GroupQueryAttention", types="T T T x x i i t t i t t t t t t i")
+def group_query_attention(
+    context: Context,
+    q: Value,
+    k: Value | None,
+    v: Value | None,
+    past_k: Value | None,
+    past_v: Value | None,
+    last_keys: Value,
+    total_length: Value,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    bias: Value | None = None,
+    sinks: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_gain: Value | None = None,
+    k_gain: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> Sequence[Value]:
+    refused = {
+        "a quantised cache": k_scale or v_scale or {k_quant_type, v_quant_type} != {"NONE"},
+        "kv_cache_bit_width": kv_cache_bit_width,
+        "query_seqlens": query_seqlens,
+        "qk_output": qk_output,
+        "sliding_window_cache": sliding_window_cache,
+        "a window without causal": local_window_size > 0 and not causal,
+        f"attention in {q.dtype}": q.dtype.arithmetic is not DType.FLOAT32,
+    }
+    for feature in filter(refused.__getitem__, refused):
+        raise errors.NotImplemented(feature)
+    q, k, v = _heads(context, q, k, v, num_heads, kv_num_heads)
+    batch, _, tokens, depth = q.shape
+    # Decoding gets variants of its own, in which other kernels and fewer are the fastest.
+    if _is_one(context, tokens):
+        _is_one(context, batch)
+
+    context.unify(last_keys.size, batch, "seqlens_k has {} entries for a batch of {}")
+    last_keys = ir.reshape(last_keys, [batch]).cast(DType.INT32)
+    # A row of a first prompt may be short: it is padded on the right, and has no past.
+    starts = (last_keys - ir.sizes([tokens - 1], [], DType.INT32)).at_least(last_keys.at_most(0))
+    places = ir.broadcast(starts, (batch, tokens), [0]) + ir.positions([tokens], 0).cast(
+        DType.INT32
+    )
+
+    q = _normalised(context, q, q_gain, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalised(context, k, k_gain, k_norm_epsilon or qk_norm_epsilon)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise errors.InvalidGraph("it has do_rotary, but lacks cos_cache or sin_cache")
+        at = context.conform(position_ids, places.shape, "position_ids") if position_ids else places
+        cos, sin = (_angles(table, at) for table in (cos, sin))
+        q, k = (
+            rotary.rotate(context, x, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
+            for x in (q, k)
+        )
+
+    check((past_k is None) == (past_v is None), "it has only one of past_key and past_value")
+    past_k, past_v = _pasts(context, k, past_k, past_v)
+    length = dims.maximum(past_k.shape[2], _total(context, total_length, past_k.shape[2], tokens))
+    site = f"{context.origin}: seqlens_k is negative, or beyond the cache"
+    k, v = (ir.append(old, new, starts, length, site) for old, new in ((past_k, k), (past_v, v)))
+
+    def by_rows(x: Value) -> Value:
+        """From heads and tokens, to heads of keys and the rows that read them."""
+        ratio, rest = num_heads // kv_num_heads, x.shape[3:]
+        x = ir.move_axis(ir.reshape(x, (batch, kv_num_heads, ratio, tokens, *rest)), 2, 3)
+        return ir.reshape(x, (batch, kv_num_heads, tokens * ratio, *rest))
+
+    queries = batch, num_heads, tokens
+    last = (
+        ir.broadcast(places, queries, [0, 2]) if causal else ir.broadcast(last_keys, queries, [0])
+    )
+    if sinks is None:
+        sinks = ir.full([num_heads], 0 if smooth_softmax == 1 else -math.inf, q.dtype)
+    sinks = ir.broadcast(context.conform(sinks, [num_heads], "head_sink"), queries, [1])
+    bias = (
+        _bias(context, bias, (*queries, length))
+        if bias
+        else ir.full((*queries, length), 0, q.dtype)
+    )
+    scale = scale or dims.evaluate(depth, {}) ** -0.5
+    op = ir.CachedAttention(scale, max(softcap, 0), max(local_window_size, 0))
+    y = ir.cached_attention(op, by_rows(q), k, v, *map(by_rows, (last, bias, sinks)))
+    y = ir.reshape(y, (batch, kv_num_heads, tokens, num_heads // kv_num_heads, depth))
+    return join_heads(ir.reshape(ir.move_axis(y, 3, 2), q.shape)), k, v
+
+
+def _heads(
+    context: Context, q: Value, k: Value | None, v: Value | None, heads: int, shared: int
+) -> tuple[Value, Value, Value]:
+    check(0 < shared <= heads and heads % shared == 0, f"{heads} heads cannot share {shared}")
+    check((k is None) == (v is None), "it has only one of key and value")
+    if k is None or v is None:
+        packed = split_heads(context, q, heads + 2 * shared)
+        spans = (0, heads), (heads, shared), (heads + shared, shared)
+        q, k, v = (ir.narrow(packed, 1, start, count) for start, count in spans)
+    else:
+        q = split_heads(context, q, heads)
+        shape = (q.shape[0], shared, *q.shape[2:])
+        k, v = (
+            context.conform(split_heads(context, x, shared), shape, "a key or value")
+            for x in (k, v)
+        )
+    if not 0 < (depth := context.specialize(q.shape[3])) <= _DEEPEST_HEAD:
+        raise errors.NotImplemented(f"heads of {depth} channels")
+    q, k, v = (context.conform(x, (*x.shape[:3], depth), "a head") for x in (q, k, v))
+    return q, k, v
+
+
+def _is_one(context: Context, size: Dim) -> bool:
+    """If not, this variant learns that it is more."""
+    return not context.assume(dims.at_least(size, 2)) and context.assume(dims.equal(size, 1))
+
+
+def _normalised(context: Context, x: Value, gain: Value | None, epsilon: float) -> Value:
+    if gain is None:
+        return x
+    return normalization.rms_norm(context, x, gain, epsilon=epsilon).cast(x.dtype)
+
+
+def _angles(table: Value, positions: Value) -> Value:
+    check_exact_rank("a table of angles", table, 2)
+    return ir.take(table, checked(positions), 0, _TABLE)
+
+
+def _pasts(
+    context: Context, new: Value, past_k: Value | None, past_v: Value | None
+) -> tuple[Value, Value]:
+    batch, heads, _, depth = new.shape
+    if past_k is None or past_v is None:
+        return (empty := ir.full((batch, heads, 0, depth), 0, new.dtype)), empty
+    check(past_k.dtype is past_v.dtype is new.dtype, f"its cache is not of type {new.dtype}")
+    check_exact_rank("past_key", past_k, 4)
+    shape = batch, heads, past_k.shape[2], depth
+    return context.conform(past_k, shape, "past_key"), context.conform(past_v, shape, "past_value")
+
+
+def _total(context: Context, total_length: Value, capacity: Dim, tokens: Dim) -> Dim:
+    """A model that computes it from data is made for a cache that already has room."""
+    is_data = total_length.inputs and any(
+        isinstance(x.op, ir.Input) for x in ir.walk([total_length])
+    )
+    if is_data and capacity != 0:
+        return tokens
+    (total,) = context.sizes(context.scalar(total_length))
+    reason = "total_sequence_length is {}, and there are {} new tokens"
+    context.require(dims.at_least(total, tokens), reason, total, tokens)
+    return total
+
+
+def _bias(context: Context, bias: Value, shape: Sequence[Dim]) -> Value:
+    """It need reach only as far as the keys that are valid."""
+    check_exact_rank("attention_bias", bias, 4)
+    bias = context.broadcast_to(bias, (*shape[:3], bias.shape[3]))
+    return ir.pad(bias, [(0, shape[3] - bias.shape[3])])

@@ -1,0 +1,64 @@
+"""Weights of a few bits each, in blocks that share a scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from preheat.dtypes import Array
+
+
+def unpack(packed: Array, bits: int) -> Array:
+    """The codes in the bytes of the last axis, low bits first."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return (packed[..., None] >> shifts & (1 << bits) - 1).reshape(*packed.shape[:-1], -1)
+
+
+def pack(codes: Array, bits: int) -> Array:
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    in_bytes = codes.reshape(*codes.shape[:-1], -1, len(shifts)) << shifts
+    return np.asarray(np.bitwise_or.reduce(in_bytes, -1))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockWeights:
+    """A weight is `(code - zero) * scale`. Each array is by column and then by block."""
+
+    packed: Array
+    """The bytes of each block."""
+    scales: Array
+    zeros: Array | None
+    """Whole numbers in uint8, or any in the type of the scales. With none, all are `middle`."""
+    bits: int
+
+    @property
+    def columns(self) -> int:
+        return len(self.packed)
+
+    @property
+    def blocks(self) -> int:
+        return int(self.packed.shape[1])
+
+    @property
+    def block_size(self) -> int:
+        return int(self.packed.shape[2]) * 8 // self.bits
+
+    @property
+    def depth(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    def dense(self) -> Array:
+        """`[depth, columns]` in float32."""
+        zeros = self.middle if self.zeros is None else self.zeros[..., None].astype(np.float32)
+        steps = unpack(self.packed, self.bits).astype(np.float32) - zeros
+        weights: Array = steps * self.scales[..., None].astype(np.float32)
+        return weights.reshape(self.columns, self.depth).T
+
+    def __repr__(self) -> str:
+        zeros = "" if self.zeros is None else f" with {self.zeros.dtype} zero points"
+        return f"{self.bits} bits in blocks of {self.block_size}{zeros}"
