@@ -72,16 +72,18 @@ class Result:
 
 def quantise(root: Path, network: str, form: str, path: Path) -> list[Feeds]:
     """Weights have 7 bits, without which ONNX Runtime's sums saturate on some processors."""
+    import onnx
     from onnxruntime import quantization
 
     logging.disable(logging.WARNING)
     source = root / Model(network, "float32").name
-    inputs = read_inputs(source)
+    # Given a path, the quantiser writes a file beside it, which another form would write too.
+    model, inputs = onnx.load(source / MODEL), read_inputs(source)
     options: dict[str, object] = {"per_channel": True, "reduce_range": True}
     if network == "bert":
         options |= {"op_types_to_quantize": ["MatMul", "Gemm"]}
     if form == "dynamic":
-        quantization.quantize_dynamic(source / MODEL, path, **options)
+        quantization.quantize_dynamic(model, path, **options)
         return inputs
 
     class Reader:
@@ -90,7 +92,7 @@ def quantise(root: Path, network: str, form: str, path: Path) -> list[Feeds]:
     activations = quantization.QuantType.QUInt8
     kept = list(_products_without_weights(source / MODEL))
     quantization.quantize_static(
-        source / MODEL,
+        model,
         path,
         Reader(),
         activation_type=activations,

@@ -171,3 +171,19 @@ def test_no_keys_give_zeros(provider):
     model = attention(SPELLINGS["scaled scores"])
     outputs = run(model, random_feeds(model, b=1, s=3, t=0), provider)
     assert_close(outputs, [np.zeros((1, 2, 3, 8), np.float32)])
+
+
+def test_rows_dropped_after_the_softmax_do_not_split_the_kernel(provider):
+    """The body of the standard Attention operator does this to rows that are wholly masked."""
+    model = attention(
+        PRODUCT
+        + """x = Add(qk, bias)  p = Softmax(x)  top = ReduceMax(q, last)  drop = Less(top, cap)
+        w = Where(drop, zero, p)  y = MatMul(w, v)"""
+    )
+    assert "attention" in kinds(model)
+    assert "matmul" not in kinds(model)
+    feeds = random_feeds(model, **SIZES)
+    feeds["v"][0, 0, 3, 1] = np.inf
+    want = check(model, provider, feeds)
+    assert (want == 0).any()
+    assert np.isnan(want).any()

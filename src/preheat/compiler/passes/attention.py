@@ -64,6 +64,7 @@ def _match(graph: Graph, product: Value) -> Value | None:
     if weights.rank != v.rank or v.dtype.arithmetic is not DType.FLOAT32:
         return None
     start = _Trail(weights.shape, weights, ir.axes(weights.shape)).to(weights)
+    start, dropped_rows = _past_dropped_rows(start)
     unguarded = _past_nan_guard(start)
     logits = _past_softmax(unguarded or start)
     trail = logits and _back_to_product(logits)
@@ -88,7 +89,24 @@ def _match(graph: Graph, product: Value) -> Value | None:
         extras = (ir.full(trail.shape, factor, DType.FLOAT32), *extras)
     fused = ir.attention(q, k, v, steps, extras, nan_to_zero=unguarded is not None)
     fused.origins = product.origins.union(*(value.origins for value in trail.passed))
-    return fused
+    if dropped_rows is None:
+        return fused
+    # Weights of zero still give NaN for a value that is not finite.
+    nothing = ir.reduce(Op.ADD, v * 0, [v.rank - 2])
+    return ir.where(dropped_rows, ir.unreduce(nothing, fused, [v.rank - 2]), fused)
+
+
+def _past_dropped_rows(trail: _Trail) -> tuple[_Trail, Value | None]:
+    """where(test, 0, p), with one test for a whole row. That can wait until after the product."""
+    if not trail.value.applies(Op.WHERE):
+        return trail, None
+    test, zero, probabilities = trail.value.inputs
+    if ir.uniform(zero) != 0 or not isinstance(test.op, ir.Reindex) or test.op.valid:
+        return trail, None
+    index = ir.at(test.op.index, test.shape, trail.index)
+    if dims.indices(*index) & dims.indices(ir.axes(trail.shape)[-1]):
+        return trail, None
+    return trail.to(probabilities), ir.view(test.inputs[0], (*trail.shape[:-1], 1), index)
 
 
 def _past_nan_guard(trail: _Trail) -> _Trail | None:

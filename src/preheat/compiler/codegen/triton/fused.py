@@ -39,7 +39,7 @@ class TritonFused(Fused[Term]):
         return self._apply(scalars.operation(op, dtype), *operands)
 
     def _cast(self, term: Term, source: DType, to: DType) -> Term:
-        return term if source is to else self._apply(scalars.conversion(to), term)
+        return term if source is to else self._apply(scalars.conversion(source, to), term)
 
     def _integer(self, formula: Dim) -> Term:
         if isinstance(formula, int):

@@ -80,17 +80,20 @@ def fold_columns(op: Op, dtype: DType) -> str:
     return f"tl.reduce({{0}}, 1, fold_{op.name.lower()})[:, None]"
 
 
-def conversion(to: DType) -> str:
+def conversion(source: DType, to: DType) -> str:
     """A format string that casts a value in registers."""
     if to is DType.BOOL:
         return "{0} != 0"
     if to.is_half:
         return f"{{0}}.to(tl.float32).to(tl.{to}).to(tl.float32)"
+    # A GPU would saturate a float that is out of range. Through a wider type it wraps, as on a CPU.
+    if source.is_float and not to.is_float and (to.itemsize < 4 or to is DType.UINT32):
+        return f"{{0}}.to(tl.int{64 if to.itemsize == 4 else 32}).to(tl.{to})"
     return f"{{0}}.to(tl.{to})"
 
 
 def after_load(dtype: DType) -> str:
-    return conversion(dtype.arithmetic) if dtype.is_half or dtype is DType.BOOL else "{0}"
+    return conversion(dtype, dtype.arithmetic) if dtype.is_half or dtype is DType.BOOL else "{0}"
 
 
 def before_store(dtype: DType) -> str:
