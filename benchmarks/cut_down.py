@@ -116,11 +116,11 @@ _IN_ANY_TYPE: dict[str, Callable[[str, Path], list[Feeds]]] = {
     "bert": bert,
     "scatter-add": scatter_add,
 }
-MODELS: dict[str, Builder] = {
+MODELS: Mapping[str, Builder] = {
     f"{name}-{dtype}": partial(write, dtype)
     for name, write in _IN_ANY_TYPE.items()
     for dtype in ("float32", "float16")
-}
+} | {"phi-prompt": partial(phi, 40, 0), "phi-token": partial(phi, 1, 70)}
 
 
 def write_all(folder: Path) -> list[Path]:

@@ -1,0 +1,97 @@
+"""As much of Windows and macOS as can be checked on Linux."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import platform
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil  # noqa: F401 - it picks its own calls for each system, as it is imported
+import pytest
+
+import preheat
+from preheat.cli import main
+from preheat.compiler import pipeline
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.plan import CPU_TARGETS
+from preheat.runtime.cpu import compile_object, host, jit, pool
+from tests.support.layers import LAYERS
+from tests.support.models import assert_close, reference
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the real thing is at hand")
+
+WINDOWS = replace(CPU_TARGETS["sse"], triple=host.loadable("x86_64-pc-windows-msvc"))
+MACOS = replace(CPU_TARGETS["neon-dot"], triple=host.loadable("arm64-apple-darwin24.1.0"))
+POSIX_ONLY = {
+    os: "O_TMPFILE fork geteuid getuid pread preadv register_at_fork sched_getaffinity sysconf",
+    mmap: "MADV_DONTNEED MADV_HUGEPAGE MAP_PRIVATE MAP_SHARED PROT_READ",
+}
+
+
+def objects_for(target):
+    layers = (LAYERS[name] for name in ("dense", "attention"))
+    plans = (pipeline.plan_for_cpu(lower(read_model(x.model()), None), target) for x in layers)
+    kernels = (step.launches[-1].kernel for plan in plans for step in plan.steps)
+    return [pool.pool_object(target), *(compile_object(x.source, target) for x in kernels)]
+
+
+def test_macos_gets_mach_o_whatever_its_release():
+    assert MACOS.triple == "arm64-apple-darwin"
+    assert {image[:4] for image in objects_for(MACOS)} == {b"\xcf\xfa\xed\xfe"}
+
+
+def test_windows_gets_elf_that_asks_nothing_of_a_c_runtime():
+    for image in objects_for(WINDOWS):
+        assert image.startswith(b"\x7fELF")
+        assert not re.search(rb"_fltused|\.eh_frame|\.pdata|__security", image)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_code_for_windows_takes_its_calling_convention():
+    callee = "define i64 @f(i64 %a, i64 %b) { %c = sub i64 %a, %b  ret i64 %c }"
+    caller = "define i64 @g(ptr %f) { %c = call win64cc i64 %f(i64 9, i64 2)  ret i64 %c }"
+    linker = jit.Linker()
+    (f,) = linker.load(compile_object(callee, WINDOWS), ["f"])
+    (g,) = linker.load(compile_object(caller, host.host_target()), ["g"])
+    assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(g)(f) == 7
+
+
+def refusing_open_files(function):
+    """Windows neither deletes, renames nor replaces a file that is open."""
+
+    def call(*paths, **options):
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if str(descriptor.readlink()) in map(str, paths):
+                    raise PermissionError(13, "The file is being used by another process")
+        return function(*paths, **options)
+
+    return call
+
+
+def test_sessions_and_bundles_need_no_posix(monkeypatch, tmp_path, models_on_disk):
+    model, (feeds, *_) = LAYERS["dense"].model(), LAYERS["dense"].calls()
+    expected = reference(model, feeds)
+    (path := tmp_path / "model.onnx").write_bytes(model)
+    np.savez(call := tmp_path / "call.npz", **feeds)
+    monkeypatch.setattr("tempfile._os", SimpleNamespace(**vars(os)))  # It has a way on Windows.
+    for module, names in POSIX_ONLY.items():
+        for name in names.split():
+            monkeypatch.delattr(module, name, raising=False)
+    monkeypatch.setattr("preheat.runtime.memory.sys", SimpleNamespace(platform="win32"))
+    for name in ("replace", "rename", "unlink"):
+        monkeypatch.setattr(os, name, refusing_open_files(getattr(os, name)))
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        main(["build", str(path), "--inputs", str(call), "--target", host.host_target().name])
+    sessions = [preheat.InferenceSession(x) for x in (path, path, path.with_suffix(".preheat"))]
+    path.unlink()  # No session holds the user's model open.
+    for session in sessions:
+        assert_close(session.run(None, feeds), expected)
