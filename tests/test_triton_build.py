@@ -122,6 +122,22 @@ def test_scatters_scans_and_selections_build(name):
     assert any(re.search(r"atom\S*\.max\.u32", built[kernel].ptx) for kernel in kernels)
 
 
+@pytest.mark.parametrize("name", ["sm_60", "gfx90a"])
+def test_what_a_card_lacks_is_done_another_way(name):
+    """bfloat16, products of bytes and atomics on the one; PTX and `rint` on the other."""
+    texts = [
+        "f (bfloat16[n] x) => (bfloat16[n] y) { r = Round(x)  d = Sub(x, r)  y = Max(d, x) }",
+        "f (double[n] x) => (double[n] y) { r = Round(x)  y = Sub(x, r) }",
+        "f (int8[8, 64] a, int8[64, 16] b) => (int32[8, 16] y) { y = MatMulInteger(a, b) }",
+    ]
+    models = [*(parse_model(text, opset=24) for text in texts), LAYERS["scatter"].model("float32")]
+    kernels = [largest_kernel(model, name) for model in models]
+    for binary in triton.build(kernels, target := GpuTarget.named(name)).values():
+        assert binary.image.startswith(b"\x7fELF")
+        assert binary.threads % target.architecture.lanes == 0
+        assert binary.hidden_pointers == 2
+
+
 def test_free_sizes_keep_accesses_wide():
     models = [
         parse_model("f (float[n, 48] x, float[48] b) => (float[n, 48] y) { y = Add(x, b) }"),
