@@ -37,7 +37,7 @@ def measure(
     folder: Path, model: Model, side_name: str, device: str, seconds: float
 ) -> list[Measurement | Failure]:
     """One result for each of the model's timed shapes."""
-    idle_mib = _used_mib(device)
+    idle_mib = used_mib(device)
     started = time.perf_counter()
     side = SIDES[side_name](folder, model, device)
     start_seconds = time.perf_counter() - started
@@ -54,7 +54,7 @@ def measure(
         taken = median_ms(call, seconds)
         if (error := max(error, worst_error(call(), expected))) > ERROR_LIMIT:
             return Failure(f"a repeated result is wrong: relative L2 {error:.1e}")
-        device_mib = _used_mib(device) - idle_mib
+        device_mib = used_mib(device) - idle_mib
         return Measurement(taken, error, start_seconds, first_call_ms, device_mib)
 
     return [attempt(partial(measure_shape, shape)) for shape in NETWORKS[model.network].timed]
@@ -81,7 +81,7 @@ def describe_device(device: str) -> str:
     return f"{name}, driver {pynvml.nvmlSystemGetDriverVersion()}"
 
 
-def _used_mib(device: str) -> float:
+def used_mib(device: str) -> float:
     if device == "cpu":
         return 0
     import pynvml

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from preheat import errors
-from preheat.cli import bench, build, cache, doctor, explain, run, tune, verify
+from preheat.cli import bench, build, cache, chat, doctor, explain, run, tune, verify
 from preheat.cli import exec as exec_
 from preheat.cli.display import printable
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command("exec", context_settings=exec_.SETTINGS)(exec_.exec_script)
+app.command()(chat.chat)
 app.command()(bench.bench)
 app.command()(explain.explain)
 app.command()(verify.verify)

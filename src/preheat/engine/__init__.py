@@ -5,6 +5,6 @@ The compiler is imported only inside the functions that compile, so `import preh
 
 from preheat.engine.backends import Backend, CpuBackend, CudaBackend
 from preheat.engine.engine import Engine
-from preheat.engine.opening import OpenModel
+from preheat.engine.opening import OpenModel, Reading
 
-__all__ = ["Backend", "CpuBackend", "CudaBackend", "Engine", "OpenModel"]
+__all__ = ["Backend", "CpuBackend", "CudaBackend", "Engine", "OpenModel", "Reading"]

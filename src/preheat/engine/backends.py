@@ -42,6 +42,8 @@ class Variant:
     last_used: int = 0
     serve: Callable[[Mapping[str, Any], Mapping[str, int], Request], list[Any]] | None = None
     """`run`, on the caller's own buffers. A variant without it needs arrays on the host."""
+    program: cpu.Program | cuda.Program | None = None
+    """For routines. A variant that the host drives has none."""
 
 
 class Backend(ABC):
@@ -208,7 +210,7 @@ def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: 
 def _variant(plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
     draws = any(tensor.name == DRAW for tensor in plan.inputs)
     run = with_draws(program.run) if draws else program.run
-    return Variant(plan.signature, run, program.warm_up, serve=run)
+    return Variant(plan.signature, run, program.warm_up, serve=run, program=program)
 
 
 def _check_compiler(target: Target) -> None:

@@ -155,10 +155,10 @@ class Engine:
         # A segment's inputs are computed, so none of them is a setting of the user's.
         switched = sum(bool(variant.signature.pinned) for variant in self.variants)
         pin_switches = not model.is_part and switched < MAX_SWITCHED_VARIANTS
-        parsed = model.parsed()
+        parsed, shapes = model.parsed(), model.reading.shapes if model.reading else None
         try:
             lowered = onnx.lower(
-                parsed, witness, pin_switches=pin_switches, fixed_axes=model.fixed_axes()
+                parsed, witness, shapes, pin_switches=pin_switches, fixed_axes=model.fixed_axes()
             )
         except onnx.NeedsHost as need:
             if witness is None and need.so_far:

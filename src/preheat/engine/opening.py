@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import errors
 from preheat.cache import Shelf, Store, decode, digest, encode, own_digest
@@ -22,11 +22,25 @@ if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Model
 
 
+class Reading(NamedTuple):
+    """Another way to make a model of a source, such as to read it and then edit it."""
+
+    identity: str
+    """All that the result depends on, apart from the source."""
+    read: Callable[[Source], Model]
+    shapes: Mapping[str, tuple[int, ...]]
+    """Typical shapes of some inputs, which spare the compiler a guess."""
+
+
 class OpenModel:
     def __init__(
-        self, origin: Path | bytes, store: Store, overrides: Overrides | None = None
+        self,
+        origin: Path | bytes,
+        store: Store,
+        overrides: Overrides | None = None,
+        reading: Reading | None = None,
     ) -> None:
-        self.store = store
+        self.store, self.reading = store, reading
         self.source = Source(origin, store, overrides)
         self.weights = Weights()
         self.starting = threading.RLock()
@@ -35,9 +49,8 @@ class OpenModel:
         self._parsing = threading.Lock()
         self._last_used_key = ""
         self._parsed: Model | None = None
-        self._outline_key = digest(
-            own_digest(), "outline", self.source.graph.digest, *self.source.overrides.identity
-        )
+        changes = [*self.source.overrides.identity, *([reading.identity] if reading else [])]
+        self._outline_key = digest(own_digest(), "outline", self.source.graph.digest, *changes)
         if interface := self._recall_outline():
             self.interface = interface
         else:
@@ -63,8 +76,9 @@ class OpenModel:
         if self._cut_from:
             whole, segment = self._cut_from
             return whole.parsed().part(self.interface, segment.outputs)
+        read = self.reading.read if self.reading else onnx.read_model
         with self._parsing:
-            self._parsed = self._parsed or onnx.read_model(self.source)
+            self._parsed = self._parsed or read(self.source)
             return self._parsed
 
     def forget(self) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import mmap
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +85,11 @@ class Lane:
         self._arena[: binding.arena_bytes : mmap.PAGESIZE] = 0
         if binding.sequence.needs_workers:
             self._pool.start()
+
+    def fix(self, sizes: Mapping[str, int], arrays: list[Array]) -> Callable[[], object]:
+        """A call on these inputs and outputs. The lane must then be used for nothing else."""
+        sequence = self._bind(sizes, LEG_CYCLES).sequence
+        return partial(self._execute, sequence, arrays, [], self._pool.run)
 
     def _watched(self, sizes: Mapping[str, int], watch: Watch) -> tuple[_Binding, RunLeg]:
         def run(sequence: int, objects: bytes, leg: int) -> None:

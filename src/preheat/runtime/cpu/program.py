@@ -42,6 +42,10 @@ class Program:
         )
         self._idle: list[Lane] = []
 
+    @property
+    def loaded(self) -> Loaded:
+        return self._loaded
+
     def run(
         self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None = None
     ) -> list[Any]:

@@ -46,6 +46,10 @@ class Program:
         self._loaded = Loaded(plan, Timetable(plan), functions, weights, overlaps, stream)
         self._allocator.register(self)
 
+    @property
+    def loaded(self) -> Loaded:
+        return self._loaded
+
     def run(
         self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None = None
     ) -> list[Any]:

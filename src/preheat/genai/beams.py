@@ -1,0 +1,105 @@
+"""Beam search. The device ranks the continuations, and the host keeps the accounts."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from preheat.dtypes import Array
+from preheat.genai.contract import Selection
+from preheat.genai.marks import needs_marks
+from preheat.genai.search import Search
+
+_UNSTARTED = -1e9
+"""The score of all of a prompt's beams but one, which would otherwise all choose alike."""
+
+
+class _Hypothesis(NamedTuple):
+    score: float
+    tokens: Array
+
+
+class _Continuation(NamedTuple):
+    parent: int
+    token: int
+    score: float
+
+
+class BeamSearch(Search):
+    """A beam stays in its parent's row, so the cache is copied only where a beam forks."""
+
+    def restart(self) -> None:
+        super().restart()
+        batch, beams = self._options.batch_size, self._options.num_beams
+        self._scores = self._selector.numbers
+        self._scores[:] = ([0] + [_UNSTARTED] * (beams - 1)) * batch
+        self._rows = [list(range(n * beams, (n + 1) * beams)) for n in range(batch)]
+        """For each prompt, the rows of its beams, best first."""
+        self._ended: list[list[_Hypothesis]] = [[] for _ in range(batch)]
+        self._is_settled = [False] * batch
+
+    def advance(self) -> None:
+        self._select()
+        tokens, moves = self.next_tokens.copy(), []
+        for prompt, rows in enumerate(self._rows):
+            if self._is_settled[prompt]:
+                tokens[rows] = self._pad
+                continue
+            going_on = self._continuations(prompt)
+            heirless = sorted(set(rows) - {x.parent for x in going_on})
+            rows.clear()
+            for parent, token, score in going_on:
+                if (row := heirless.pop() if parent in rows else parent) != parent:
+                    moves.append((row, parent))
+                rows.append(row)
+                tokens[row], self._scores[row] = token, score
+        self._history.copy_rows(moves)
+        self._history.push(tokens)
+        if moves and self._marks:
+            self._marks.reset()
+        self.next_tokens[:] = tokens[[row for rows in self._rows for row in rows]]
+        self.has_ended = all(self._is_settled)
+
+    def sequence(self, index: int) -> Array:
+        prompt, rank = divmod(index, self._options.num_return_sequences)
+        found = self._ended[prompt]
+        if not self._is_settled[prompt]:
+            found = self._best(
+                found, *(self._hypothesis(x, self._scores[x]) for x in self._rows[prompt])
+            )
+        return found[rank].tokens.copy()
+
+    def _selection(self) -> Selection:
+        beams, vocabulary = self._options.num_beams, self._vocabulary
+        # Enough to leave a continuation for each beam, however many of the best are ends.
+        candidates = beams * min(1 + len(self._eos), vocabulary)
+        return Selection(vocabulary, needs_marks(self._options), beams, candidates)
+
+    def _continuations(self, prompt: int) -> list[_Continuation]:
+        """The best that go on. Those that end are put aside."""
+        beams, going_on = self._options.num_beams, list[_Continuation]()
+        places, scores = (
+            x[prompt].tolist() for x in (self._selector.chosen, self._selector.scores)
+        )
+        for rank, (place, score) in enumerate(zip(places, scores, strict=True)):
+            parent, token = divmod(prompt * beams * self._vocabulary + place, self._vocabulary)
+            if token not in self._eos:
+                going_on.append(_Continuation(parent, token, score))
+            elif rank < beams:
+                self._ended[prompt] = self._best(
+                    self._ended[prompt], self._hypothesis(parent, score)
+                )
+            if len(going_on) == beams:
+                break
+        if len(ended := self._ended[prompt]) == beams:
+            can_improve = ended[-1].score < self._per_length(scores[0])
+            self._is_settled[prompt] = self._options.early_stopping or not can_improve
+        return going_on
+
+    def _hypothesis(self, row: int, score: float) -> _Hypothesis:
+        return _Hypothesis(self._per_length(score), super().sequence(row))
+
+    def _per_length(self, score: float) -> float:
+        return float(score / self._history.length**self._options.length_penalty)
+
+    def _best(self, known: list[_Hypothesis], *new: _Hypothesis) -> list[_Hypothesis]:
+        return sorted([*known, *new], key=lambda x: -x.score)[: self._options.num_beams]

@@ -1,0 +1,118 @@
+"""The keys and values of the tokens so far, in buffers that the decoder updates in place."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from preheat.errors import Misuse, RuntimeException
+from preheat.genai.config import Wiring
+from preheat.runtime import buffers
+from preheat.runtime.buffers import Buffer, DeviceArray
+from preheat.runtime.memory import aligned_empty
+
+_GRAIN = 64
+_LEAST_ROOM = 256
+
+
+class Cache:
+    """A tensor `[rows, heads, capacity, head size]` for each of the decoder's past inputs."""
+
+    def __init__(
+        self, wiring: Wiring, rows: int, dtype: np.dtype[Any], ordinal: int | None
+    ) -> None:
+        self._wiring, self._rows, self._dtype, self._ordinal = wiring, rows, dtype, ordinal
+        self.capacity = 0
+        self.tensors: list[Buffer] = []
+
+    def bytes_for(self, tokens: int) -> int:
+        return len(self._wiring.pasts) * math.prod(self._shape(tokens)) * self._dtype.itemsize
+
+    def grow(self, needed: int, most: int, kept: int) -> bool:
+        """Make room for `needed` tokens and half as many more. True if `kept` of them survive."""
+        roomy = _rounded(min(most, needed + max(_LEAST_ROOM, needed // 2)))
+        for capacity, keeps in ((roomy, kept), (_rounded(needed), 0)):
+            try:
+                self._move(capacity, keeps)
+            except (MemoryError, RuntimeException) as error:
+                reason = str(error)
+            else:
+                return keeps == kept
+        raise Misuse(
+            f"There is too little memory for a cache of {self._rows} x {needed} tokens, which "
+            f"takes {self.bytes_for(needed) / 2**20:,.0f} MiB. {reason} "
+            "Use a shorter text, a smaller batch or fewer beams."
+        )
+
+    def copy_rows(self, moves: Sequence[tuple[int, int]], tokens: int) -> None:
+        """For each pair, overwrite the first row with the second."""
+        tensors: list[Any] = self.tensors
+        if self._ordinal is None:
+            for tensor, (to, of) in itertools.product(tensors, moves):
+                tensor[to, :, :tokens] = tensor[of, :, :tokens]
+        else:
+            row = tensors[0].nbytes // self._rows
+            pairs = [
+                (x.address + to * row, x.address + of * row) for x in tensors for to, of in moves
+            ]
+            _copy_within(self._ordinal, pairs, row)
+
+    def _move(self, capacity: int, kept: int) -> None:
+        """A tensor at a time, so that the old cache and the new never exist together."""
+        extra = self.bytes_for(capacity - self.capacity)
+        old, self.tensors, self.capacity = self.tensors if kept else [], [], 0
+        if self._ordinal is None:
+            _check_host_memory(extra)
+        new = []
+        for _ in self._wiring.pasts:
+            new.append(self._allocate(capacity))
+            if old:
+                self._copy_start(new[-1], old.pop(0), kept)
+        self.tensors, self.capacity = new, capacity
+        if self._ordinal is not None:
+            buffers.gpu(self._ordinal).pool.shrink()
+
+    def _allocate(self, capacity: int) -> Buffer:
+        if self._ordinal is None:
+            return aligned_empty(self._shape(capacity), self._dtype)
+        return buffers.empty((self._shape(capacity), self._dtype), self._ordinal)
+
+    def _copy_start(self, new: Any, old: Any, tokens: int) -> None:
+        if not isinstance(new, DeviceArray):
+            new[:, :, :tokens] = old[:, :, :tokens]
+            return
+        lines = self._rows * self._wiring.kv_heads
+        starts = (range(x.address, x.address + x.nbytes, x.nbytes // lines) for x in (new, old))
+        size = tokens * self._wiring.head_size * self._dtype.itemsize
+        _copy_within(new.ordinal, zip(*starts, strict=True), size)
+
+    def _shape(self, tokens: int) -> tuple[int, ...]:
+        return self._rows, self._wiring.kv_heads, tokens, self._wiring.head_size
+
+
+def _copy_within(ordinal: int, pairs: Iterable[tuple[int, ...]], size: int) -> None:
+    """To the first address of each pair from the second."""
+    from preheat.runtime.cuda.driver import DEFAULT_STREAM
+
+    driver = buffers.gpu(ordinal).driver
+    driver.activate()
+    stream = driver.foreign_stream(DEFAULT_STREAM)
+    for destination, source in pairs:
+        driver.copy_within(destination, source, size, stream)
+    driver.synchronize(stream)
+
+
+def _rounded(tokens: int) -> int:
+    return tokens + -tokens % _GRAIN
+
+
+def _check_host_memory(needed: int) -> None:
+    """The system would promise the memory, and end the process when it came to be used."""
+    import psutil
+
+    if needed > (free := psutil.virtual_memory().available):
+        raise MemoryError(f"{free / 2**20:,.0f} MiB are free.")

@@ -1,0 +1,97 @@
+"""A chat of many turns, in which the model reads each token once."""
+
+from __future__ import annotations
+
+import time
+from collections import abc
+from dataclasses import dataclass
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.genai.generator import Generator
+from preheat.genai.model import Model
+from preheat.genai.params import GeneratorParams
+from preheat.genai.tokenizer import Tokenizer
+
+_USUAL_TOP_K = 50
+
+
+@dataclass
+class Pace:
+    """Of one reply."""
+
+    prompt_tokens: int = 0
+    """Those that the model had not read before."""
+    tokens: int = 0
+    first_seconds: float = 0
+    last_seconds: float = 0
+
+    def __str__(self) -> str:
+        if not self.tokens:
+            return "no tokens"
+        text = f"{self.prompt_tokens} tokens read; first token in {self.first_seconds * 1e3:.0f} ms"
+        if self.tokens > 1:
+            rate = (self.tokens - 1) / (self.last_seconds - self.first_seconds)
+            text += f"; {self.tokens} tokens at {rate:.1f} a second"
+        return text
+
+
+class Conversation:
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, system: str | None, temperature: float | None
+    ) -> None:
+        self._tokenizer, self._context = tokenizer, model._description.context_length
+        self._messages = [{"role": "system", "content": system}] if system else []
+        params = GeneratorParams(model)
+        params.set_search_options(
+            max_length=self._context, batch_size=1, num_beams=1, num_return_sequences=1
+        )
+        if temperature is not None:
+            # Older folders have a top_k of 1, with which no temperature matters.
+            top_k = params.get_search_options()["top_k"]
+            top_k = _USUAL_TOP_K if top_k == 1 else top_k
+            params.set_search_options(do_sample=True, temperature=temperature, top_k=top_k)
+        self._generator = Generator(model, params)
+        self.pace = Pace()
+        # So that the first answer's pace is the model's, and not the compiler's.
+        self._generator.append_tokens([0])
+        self._generator.generate_next_token()
+        self._generator.rewind_to(0)
+
+    @property
+    def is_full(self) -> bool:
+        return self._generator.token_count() >= self._context
+
+    def reply(self, question: str, max_tokens: int | None) -> abc.Generator[str, None, None]:
+        """The answer, piece by piece. However it ends, what has been said is remembered."""
+        generator, start = self._generator, time.perf_counter()
+        self.pace = pace = Pace()
+        messages = [*self._messages, {"role": "user", "content": question}]
+        pace.prompt_tokens = self._read(self._tokenizer.apply_chat_template(messages))
+        stream, pieces = self._tokenizer.create_stream(), []
+        try:
+            while not generator.is_done() and pace.tokens != max_tokens:
+                before = generator.token_count()
+                generator.generate_next_token()
+                pace.last_seconds = time.perf_counter() - start
+                pace.first_seconds = pace.first_seconds or pace.last_seconds
+                pace.tokens += 1
+                if generator.token_count() > before:
+                    pieces.append(stream.decode(generator.get_next_tokens()[0]))
+                    yield pieces[-1]
+        finally:
+            self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _read(self, text: str) -> int:
+        """A template may rewrite earlier turns, so the cache is kept as far as it agrees."""
+        generator, ids = self._generator, self._tokenizer.encode(text)
+        kept = _common_length(generator.get_sequence(0), ids[:-1])
+        generator.rewind_to(kept)
+        generator.append_tokens(ids[kept:])
+        return len(ids) - kept
+
+
+def _common_length(a: Array, b: Array) -> int:
+    shorter = min(len(a), len(b))
+    return int(np.append(a[:shorter] != b[:shorter], True).argmax())

@@ -1,0 +1,108 @@
+"""A cache, and the routines that fill it and choose tokens. They outlive any one generator."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.genai.cache import Cache
+from preheat.genai.contract import LAST_POSITIONS, Selection
+from preheat.genai.network import Network, invoke
+from preheat.runtime import buffers, routine
+from preheat.runtime.buffers import Buffer, DeviceArray
+from preheat.runtime.routine import Invocation, Routine
+
+_MOST_PREFILLS = 3
+
+
+class Selector:
+    """The host's side of a selection: what it is told at each step, and what it answers."""
+
+    def __init__(self, network: Network, selection: Selection, logits: Buffer) -> None:
+        rows, beams = logits.shape[0], selection.beams
+        batch, width = rows // beams, selection.candidates if beams > 1 else 1
+        self.marks = np.zeros(logits.shape, np.uint8)
+        self.settings = np.ones(3, np.float32)
+        """The repetition penalty, the temperature and top_p."""
+        self.numbers = np.zeros(rows, np.float32)
+        """Each beam's score, or each row's uniform draw."""
+        self.chosen = np.zeros((batch, width), np.int64)
+        self.scores = np.zeros((batch, width), np.float32)
+        shape = (batch, beams, selection.vocabulary)
+        inputs = {
+            "logits": _reshaped(logits, shape),
+            "marks": self.marks.reshape(shape),
+            "settings": self.settings,
+            "numbers": self.numbers.reshape(batch, beams),
+        }
+        outputs = [self.chosen, self.scores][: 1 + (beams > 1)]
+        self.invocation = invoke(network.selector(selection), inputs, outputs)
+        self.run = routine.prepare([self.invocation], network.ordinal)
+
+
+class Decoder:
+    """After any pass, `logits` holds each row's for its last token."""
+
+    def __init__(self, network: Network, rows: int) -> None:
+        description, types = network.description, network.input_types
+        self.rows, self._wiring, self._ordinal = rows, description.wiring, network.ordinal
+        self._engine, self._types = network.decoder, types
+        self.cache = Cache(self._wiring, rows, types[self._wiring.pasts[0]], network.ordinal)
+        layout = ((rows, description.vocabulary), np.dtype(np.float32))
+        self.logits = buffers.empty(layout, network.ordinal)
+        self.selectors: dict[Selection, Selector] = {}
+        self._steps: dict[Selector | None, Routine] = {}
+        self._prefills: dict[int, tuple[Routine, dict[str, Array]]] = {}
+        self._step_feeds = feeds = self._feeds(1)
+        self._ids, self._last = feeds[self._wiring.ids][:, 0], feeds[LAST_POSITIONS]
+        positions = feeds.get(self._wiring.positions)
+        self._positions = None if positions is None else positions[:, 0]
+
+    def grow(self, needed: int, most: int, kept: int) -> bool:
+        """As `Cache.grow`."""
+        self._steps.clear()
+        self._prefills.clear()
+        return self.cache.grow(needed, most, kept)
+
+    def step(self, ids: Array, at: Array | int, first_row: int, then: Selector | None) -> None:
+        """One token for each row, at its own position. `first_row` is of the rotary table."""
+        self._ids[:] = ids
+        self._last[:] = at
+        if self._positions is not None:
+            self._positions[:] = at + first_row
+        if (run := self._steps.get(then)) is None:
+            invocations = [self._invocation(self._step_feeds), *([then.invocation] if then else [])]
+            run = self._steps[then] = routine.prepare(invocations, self._ordinal)
+        run()
+
+    def prefill(self, ids: Array, start: int, first_row: int) -> None:
+        """Several tokens for each row, all from the position `start`."""
+        count = ids.shape[1]
+        if (found := self._prefills.pop(count, None)) is None:
+            if len(self._prefills) == _MOST_PREFILLS:
+                del self._prefills[next(iter(self._prefills))]
+            feeds = self._feeds(count)
+            found = routine.prepare([self._invocation(feeds)], self._ordinal), feeds
+        run, feeds = self._prefills[count] = found
+        feeds[self._wiring.ids][:] = ids
+        feeds[LAST_POSITIONS][:] = start + count - 1
+        if self._wiring.positions in feeds:
+            feeds[self._wiring.positions][:] = np.arange(count) + (start + first_row)
+        run()
+
+    def _feeds(self, count: int) -> dict[str, Array]:
+        wiring, tokens = self._wiring, (self.rows, count)
+        shapes = {wiring.ids: tokens, wiring.positions: tokens, LAST_POSITIONS: (self.rows,)}
+        return {x: np.zeros(shapes[x], dtype) for x, dtype in self._types.items() if x in shapes}
+
+    def _invocation(self, feeds: dict[str, Array]) -> Invocation:
+        pasts = dict(zip(self._wiring.pasts, self.cache.tensors, strict=True))
+        return invoke(self._engine, {**feeds, **pasts}, [self.logits, *self.cache.tensors])
+
+
+def _reshaped(buffer: Buffer, shape: tuple[int, ...]) -> Buffer:
+    return (
+        replace(buffer, shape=shape) if isinstance(buffer, DeviceArray) else buffer.reshape(shape)
+    )

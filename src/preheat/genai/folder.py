@@ -1,0 +1,69 @@
+"""Reading a model's folder, and saying what is wrong with one. Nothing in it is ever run."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from preheat.errors import Misuse
+
+CONFIG = "genai_config.json"
+_LFS_POINTER = b"version https://git-lfs"
+_DEEPEST_VARIANT = 4
+
+
+def variants_in(root: Path) -> list[Path]:
+    """The GenAI folders below this one."""
+    patterns = ("*/" * depth + CONFIG for depth in range(1, _DEEPEST_VARIANT + 1))
+    return sorted(found.parent for pattern in patterns for found in root.glob(pattern))
+
+
+def check_folder(folder: Path) -> None:
+    if (folder / CONFIG).is_file():
+        return
+    if folder.is_file():
+        raise Misuse(f"{folder} is a file. Give the folder that holds {CONFIG}.")
+    if not folder.is_dir():
+        raise Misuse(f"There is no folder {folder}. Give the one that holds {CONFIG}.")
+    if variants := variants_in(folder):
+        listed = "".join(f"\n  {variant}" for variant in variants)
+        raise Misuse(f"{folder} has no {CONFIG}, but folders in it do. Give one of them:{listed}")
+    raise Misuse(
+        f"{folder} has no {CONFIG}, so it is not a GenAI folder. Download the whole of one, "
+        "or write one with onnxruntime-genai's model builder."
+    )
+
+
+def member(folder: Path, name: str) -> Path:
+    """A file that must be there, and must be more than a pointer to itself."""
+    path = folder / name
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise Misuse(f"{folder / CONFIG} names the file {name!r}, which is outside its folder.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        mend = "Download the whole folder again."
+        raise Misuse(f"Cannot read {path}: {error.strerror}. {mend}") from None
+    if start == _LFS_POINTER:
+        raise Misuse(
+            f"{path} is a Git LFS pointer, and not the file itself. "
+            "Run `git lfs install` and then `git lfs pull` in the repository."
+        )
+    return path
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    path = member(folder, name)
+    return parse_object(path.read_bytes(), str(path))
+
+
+def parse_object(text: str | bytes, subject: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except ValueError as error:
+        raise Misuse(f"{subject} is not valid JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise Misuse(f"{subject} must hold a JSON object.")
+    return found

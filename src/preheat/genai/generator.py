@@ -1,0 +1,185 @@
+"""The loop that users drive, a token at a time."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.errors import Misuse
+from preheat.genai.beams import BeamSearch
+from preheat.genai.history import History
+from preheat.genai.search import Sampling, Search
+from preheat.genai.tokenizer import as_ids
+from preheat.runtime import buffers
+
+if TYPE_CHECKING:
+    from preheat.genai.model import Model
+    from preheat.genai.params import GeneratorParams
+
+
+class Generator:
+    """For one thread at a time. Any number of generators may share a model."""
+
+    def __init__(self, model: Model, params: GeneratorParams) -> None:
+        self._description, options = model._description, params._options
+        prompt = None if params.input_ids is None else as_ids(params.input_ids)
+        if prompt is not None and prompt.ndim == 2:
+            options = options.changed({"batch_size": len(prompt)})
+        options.check(self._description.context_length)
+        self._options, self._history = options, History(model._network, options)
+        self._search: Search | None = None
+        self._taken_back: Array | None = None
+        """The token after a rewind's last, which comes back unless others are appended."""
+        self._is_terminated = False
+        if prompt is not None:
+            self.append_tokens(prompt)
+
+    def append_tokens(self, tokens: Any) -> None:
+        """Add a prompt, or more of one, and run the model over it."""
+        options, history = self._options, self._history
+        ids = self._as_rows(as_ids(tokens))
+        if history.rows > 1 and history.length:
+            raise Misuse(
+                "A batch or a beam search takes one prompt. Call rewind_to(0) to start again."
+            )
+        if (total := history.length + ids.shape[1]) > options.max_length:
+            context = self._description.context_length
+            limit = f"the model's context is {context}. Shorten the text"
+            if total <= context:
+                limit = f"max_length is {options.max_length}. Raise that, or shorten the text"
+            raise Misuse(f"The prompt would make {total} tokens, but {limit}.")
+        before = history.length
+        history.extend(ids.repeat(options.num_beams, axis=0))
+        try:
+            history.compute()
+        except BaseException:
+            history.rewind(before)
+            raise
+        self._taken_back = None
+        if self._search:
+            self._search.restart()
+        else:
+            kind = BeamSearch if options.num_beams > 1 else Sampling
+            self._search = kind(history, options, self._description)
+        self._search.next_tokens[:] = history.tokens[:, total - 1]
+
+    def generate_next_token(self) -> None:
+        search = self._started()
+        if self._history.length >= self._options.max_length:
+            raise Misuse(f"The text has reached max_length, which is {self._options.max_length}.")
+        search.advance()
+
+    def is_done(self) -> bool:
+        has_ended = self._search is not None and self._search.has_ended
+        return has_ended or self._history.length >= self._options.max_length or self._is_terminated
+
+    def get_next_tokens(self) -> Array:
+        """The latest token of each row. The one that ends the last row is in no sequence."""
+        if self._search is None:
+            raise _no_prompt()
+        return self._search.next_tokens.copy()
+
+    def get_sequence(self, index: int) -> Array:
+        """With its prompt. A beam search has `num_return_sequences` for each prompt, best first."""
+        count = self._options.batch_size * self._options.num_return_sequences
+        if not 0 <= index < count:
+            raise Misuse(f"There is no sequence {index}: they are numbered from 0 to {count - 1}.")
+        return self._search.sequence(index) if self._search else np.empty(0, np.int32)
+
+    def token_count(self) -> int:
+        return self._history.length
+
+    def get_logits(self) -> Array:
+        """For the next token, before any penalty: float32 of shape (rows, 1, vocabulary)."""
+        self._started()
+        self._history.compute()
+        return buffers.to_host(self._history.decoder.logits)[:, None].copy()
+
+    def set_logits(self, logits: Any) -> None:
+        """The next token is chosen from these."""
+        self._started()
+        target, given = self._history.decoder.logits, np.asarray(logits, np.float32)
+        if given.size != target.size:
+            raise Misuse(f"The logits have shape {given.shape}, but {target.shape} are needed.")
+        self._history.compute()
+        buffers.copy(target, given.reshape(target.shape))
+
+    def rewind_to(self, new_length: int) -> None:
+        """Keep that many tokens. Unless others are appended, generating restores the next one."""
+        history, length = self._history, operator.index(new_length)
+        if not 0 <= length <= history.length:
+            raise Misuse(f"Cannot rewind to {length} tokens: there are {history.length}.")
+        if history.rows > 1 and 0 < length < history.length:
+            raise Misuse("A batch or a beam search can only be rewound to 0.")
+        if self._search and length < history.length:
+            self._taken_back = history.tokens[:, length].copy() if length else None
+            history.rewind(length)
+            self._search.restart()
+
+    def get_input(self, name: str) -> Array:
+        """The tokens so far, or one of the cache's tensors."""
+        wiring = self._description.wiring
+        if name == wiring.ids:
+            return self._history.tokens[:, : self._history.length].astype(np.int64)
+        return self._cached(name, wiring.pasts, wiring.ids)
+
+    def get_output(self, name: str) -> Array:
+        """The last position's logits, or one of the cache's tensors."""
+        wiring = self._description.wiring
+        if name == wiring.logits:
+            return self.get_logits()
+        return self._cached(name, wiring.presents, wiring.logits)
+
+    def set_runtime_option(self, key: str, value: str) -> None:
+        if key != "terminate_session" or value not in ("0", "1"):
+            raise Misuse("The only runtime option is terminate_session, which is '0' or '1'.")
+        self._is_terminated = value == "1"
+
+    def compute_logits(self) -> None:
+        """Older programs call this before each token. The logits are computed when needed."""
+        self._started()
+
+    def set_model_input(self, *arguments: object) -> NoReturn:
+        raise Misuse("preheat.genai takes only tokens: no other inputs, and no adapters.")
+
+    set_inputs = set_active_adapter = set_model_input
+
+    def _started(self) -> Search:
+        if self._search is None or not self._history.length:
+            raise _no_prompt()
+        if self._is_terminated:
+            raise Misuse("The generator is terminated. Set terminate_session to '0' to go on.")
+        if self._taken_back is not None:
+            self._history.push(self._taken_back)
+            self._taken_back = None
+        return self._search
+
+    def _as_rows(self, ids: Array) -> Array:
+        batch, vocabulary = self._options.batch_size, self._description.vocabulary
+        if not ids.size:
+            raise Misuse("The prompt is empty.")
+        if ids.size % batch or ids.ndim > 2 or (ids.ndim == 2 and len(ids) != batch):
+            raise Misuse(
+                f"The prompt has shape {ids.shape}, but batch_size is {batch}. "
+                "Set that to its number of rows, with set_search_options."
+            )
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise Misuse(
+                f"The token {outside[0]} is not in the vocabulary, which has {vocabulary}."
+            )
+        return ids.reshape(batch, -1)
+
+    def _cached(self, name: str, names: tuple[str, ...], other: str) -> Array:
+        if name not in names:
+            raise Misuse(f"Cannot give {name!r}, only {other!r} and the likes of {names[0]!r}.")
+        self._started()
+        self._history.compute()
+        tensor = self._history.decoder.cache.tensors[names.index(name)]
+        return buffers.to_host(tensor)[:, :, : self._history.length].copy()
+
+
+def _no_prompt() -> Misuse:
+    return Misuse("The generator has no prompt. Call append_tokens first.")

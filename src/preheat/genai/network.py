@@ -1,0 +1,103 @@
+"""A folder's compiled graphs, which all of its generators share."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from preheat import errors
+from preheat.engine import Backend, Engine, OpenModel, Reading
+from preheat.engine.engine import Binding
+from preheat.genai.config import Description
+from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection
+from preheat.genai.folder import member
+from preheat.runtime.buffers import Buffer, Layout
+from preheat.runtime.routine import Invocation
+from preheat.sources import Source
+
+if TYPE_CHECKING:
+    from preheat.compiler.frontend.onnx import Model
+    from preheat.genai.decoder import Decoder
+
+_TYPICAL_PROMPT, _TYPICAL_CAPACITY = 128, 512
+
+
+class Network:
+    def __init__(self, description: Description, backend: Backend) -> None:
+        self.description, self.ordinal, self._backend = description, backend.ordinal, backend
+        self._selectors: dict[Selection, Engine] = {}
+        self._lock = threading.Lock()
+        self.idle: list[Decoder] = []
+        """What the last generator has left, whose cache and graphs the next one may take over."""
+
+        path, wiring = member(description.folder, description.filename), description.wiring
+        for beside in path.parent.glob("*data*"):
+            if beside.name.startswith(path.name):
+                member(path.parent, beside.name)
+
+        def read(source: Source) -> Model:
+            from preheat.genai.graphs.decoder import read_decoder
+
+            return read_decoder(source, wiring)
+
+        reading = Reading(repr(wiring), read, self._shapes(_TYPICAL_PROMPT))
+        model = OpenModel(path, backend.store, reading=reading)
+        model.preload(f"generation on {backend.target}")
+        self.decoder = Engine(model, backend)
+        self.input_types = {x.name: x.dtype.numpy for x in model.interface.inputs}
+        facts = model.interface.metadata.custom_metadata_map
+        self.rotary_switch = int(facts.get(ROTARY_SWITCH, sys.maxsize))
+        self.long_rows = int(facts.get(LONG_ROWS, 0))
+        # So that neither the first token nor the second waits for a compiler.
+        for tokens in (_TYPICAL_PROMPT, 1):
+            shapes = self._shapes(tokens)
+            layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
+            self._check_width(_bind(self.decoder, layouts))
+
+    def selector(self, selection: Selection) -> Engine:
+        def read(_: Source) -> Model:
+            from preheat.genai.graphs.selection import selection_model
+
+            return selection_model(selection)
+
+        with self._lock:
+            if selection not in self._selectors:
+                reading = Reading(repr(selection), read, {})
+                model = OpenModel(b"", self._backend.store, reading=reading)
+                self._selectors[selection] = Engine(model, self._backend)
+            return self._selectors[selection]
+
+    def _shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        wiring = self.description.wiring
+        cache = (1, wiring.kv_heads, _TYPICAL_CAPACITY, wiring.head_size)
+        fed = {wiring.ids: (1, tokens), wiring.positions: (1, tokens), LAST_POSITIONS: (1,)}
+        return fed | dict.fromkeys(wiring.pasts, cache)
+
+    def _check_width(self, binding: Binding) -> None:
+        assert binding.variant.program is not None
+        width = binding.variant.program.loaded.plan.outputs[0].shape[-1]
+        if width != self.description.vocabulary:
+            raise errors.InvalidGraph(
+                f"The model gives logits for {width} tokens, but genai_config.json has a "
+                f"vocab_size of {self.description.vocabulary}. Correct that."
+            )
+
+
+def invoke(engine: Engine, inputs: Mapping[str, Buffer], outputs: Sequence[Buffer]) -> Invocation:
+    variant, sizes = _bind(engine, {name: (x.shape, x.dtype) for name, x in inputs.items()})
+    return Invocation(variant.program, sizes, inputs, outputs)
+
+
+def _bind(engine: Engine, layouts: Mapping[str, Layout]) -> Binding:
+    """The variant for inputs of these shapes, whatever they hold."""
+    blanks = {x: np.broadcast_to(np.zeros((), x[1]), x[0]) for x in set(layouts.values())}
+    _, binding = engine.bind({name: blanks[layout] for name, layout in layouts.items()})
+    if binding.variant.program is None or engine.pinned:
+        raise errors.NotImplemented(
+            "The model's course depends on its data, so it cannot generate."
+        )
+    return binding

@@ -1,0 +1,92 @@
+"""The search options: their defaults, their types and their limits."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+
+import numpy as np
+
+from preheat.errors import Misuse
+
+_MOST_ROWS = 32
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    max_length: int = 0
+    """Of the prompt and the output together. 0 stands for the model's whole context."""
+    min_length: int = 0
+    do_sample: bool = False
+    top_k: int = 50
+    top_p: float = 0
+    temperature: float = 1
+    repetition_penalty: float = 1
+    no_repeat_ngram_size: int = 0
+    batch_size: int = 1
+    num_beams: int = 1
+    num_return_sequences: int = 1
+    length_penalty: float = 1
+    early_stopping: bool = True
+    diversity_penalty: float = 0
+    """No effect, as in onnxruntime-genai."""
+    random_seed: int = -1
+    past_present_share_buffer: bool = False
+    """No effect: the cache is always updated in place."""
+    chunk_size: int = 0
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample and self.top_k != 1 and self.temperature != 0
+
+    def changed(self, changes: Mapping[str, object]) -> SearchOptions:
+        if unknown := sorted(changes.keys() - TYPES.keys()):
+            raise Misuse(
+                f"There is no search option {unknown[0]!r}. There are: {', '.join(TYPES)}."
+            )
+        return replace(self, **{name: _converted(name, x) for name, x in changes.items()})  # type: ignore[arg-type]
+
+    def reported(self) -> dict[str, bool | float]:
+        return {name: x if TYPES[name] == "bool" else float(x) for name, x in asdict(self).items()}
+
+    def check(self, context_length: int) -> None:
+        limits = {
+            "max_length": (1, context_length),
+            "batch_size": (1, _MOST_ROWS),
+            "num_beams": (1, _MOST_ROWS),
+            "num_return_sequences": (1, self.num_beams),
+            "top_p": (0, 1),
+        }
+        unsigned = ("min_length", "top_k", "temperature", "no_repeat_ngram_size", "chunk_size")
+        for name, (least, most) in (limits | dict.fromkeys(unsigned, (0, math.inf))).items():
+            if not least <= (value := getattr(self, name)) <= most:
+                why = {
+                    "max_length": ", the model's context_length",
+                    "num_return_sequences": ", num_beams",
+                }
+                rule = (
+                    f"at least {least}" if value < least else f"at most {most}{why.get(name, '')}"
+                )
+                raise Misuse(f"The search option {name} is {value}, but must be {rule}.")
+        if self.repetition_penalty <= 0:
+            raise Misuse("The search option repetition_penalty must be above 0. 1 is no penalty.")
+        if self.samples and self.num_beams > 1:
+            raise Misuse("Beam search cannot sample. Set do_sample=False, or num_beams=1.")
+
+
+TYPES = {field.name: str(field.type) for field in fields(SearchOptions)}
+
+
+def _converted(name: str, value: object) -> bool | float:
+    kind, is_bool = TYPES[name], isinstance(value, bool | np.bool_)
+    if kind == "bool" and is_bool:
+        return bool(value)
+    if kind != "bool" and not is_bool and isinstance(value, numbers.Real) and math.isfinite(value):
+        if kind == "float":
+            return float(value)
+        if float(value).is_integer():
+            return int(float(value))
+    needed = {"bool": "True or False", "int": "a whole number", "float": "a finite number"}[kind]
+    raise Misuse(f"The search option {name} must be {needed}, not {value!r}.")

@@ -1,0 +1,42 @@
+"""The settings that a generator is made with."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from preheat.errors import Misuse
+from preheat.genai.options import TYPES, SearchOptions
+
+if TYPE_CHECKING:
+    from preheat.genai.model import Model
+
+
+class GeneratorParams:
+    def __init__(self, model: Model) -> None:
+        description = model._description
+        # A newer folder may have settings for features that are never asked for.
+        stated = {k: x for k, x in description.search.items() if k in TYPES and x is not None}
+        self._options = SearchOptions().changed(stated)
+        self._context_length = description.context_length
+        self.set_search_options()
+        self.input_ids: Any = None
+        """The older way to give the prompt. It is read when a generator is made."""
+
+    def set_search_options(self, **options: Any) -> None:
+        changed = self._options.changed(options)
+        self._options = changed.changed({"max_length": changed.max_length or self._context_length})
+
+    def get_search_options(self) -> dict[str, bool | float]:
+        return self._options.reported()
+
+    def set_guidance(self, type: str, data: str, enable_ff_tokens: bool = False) -> None:  # noqa: A002
+        if type or data:
+            raise Misuse("preheat.genai has no guidance. Constrain the output with set_logits.")
+
+    def set_speculative_options(self, **options: Any) -> None:
+        """No effect: they tune a draft model, and preheat.genai runs none."""
+
+    def try_graph_capture_with_max_batch_size(self, max_batch_size: int) -> None:
+        """No effect: on a GPU, every step is a captured graph."""
+
+    try_use_cuda_graph_with_max_batch_size = try_graph_capture_with_max_batch_size

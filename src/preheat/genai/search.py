@@ -1,0 +1,87 @@
+"""Choosing each row's next token, greedily or at random."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.genai.config import Description
+from preheat.genai.contract import Selection
+from preheat.genai.history import History
+from preheat.genai.marks import Marks, needs_marks
+from preheat.genai.options import SearchOptions
+
+
+class Search(ABC):
+    def __init__(self, history: History, options: SearchOptions, description: Description) -> None:
+        self._history, self._options = history, options
+        self._eos, self._vocabulary = frozenset(description.eos), description.vocabulary
+        # Finished rows go on being fed, so it has to be a token.
+        self._pad = description.pad if 0 <= description.pad < self._vocabulary else 0
+        self._selector = selector = history.selector(self._selection())
+        selector.settings[:] = options.repetition_penalty, options.temperature, options.top_p
+        self._marks = (
+            Marks(selector.marks, options, description.eos) if needs_marks(options) else None
+        )
+        self.next_tokens = np.zeros(history.rows, np.int32)
+        self.has_ended = False
+        """Whether every row has come to an end of its own."""
+        self.restart()
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Choose the next tokens, and add them to the history."""
+
+    def restart(self) -> None:
+        """Go on from whatever the history now holds."""
+        self.has_ended = False
+        if self._marks:
+            self._marks.reset()
+
+    def sequence(self, index: int) -> Array:
+        return self._history.tokens[index, : self._history.length].copy()
+
+    @abstractmethod
+    def _selection(self) -> Selection: ...
+
+    def _select(self) -> None:
+        history = self._history
+        if self._marks:
+            self._marks.update(history.tokens[:, : history.length])
+        history.compute(self._selector)
+
+
+class Sampling(Search):
+    """A greedy search is a draw among one candidate."""
+
+    def __init__(self, history: History, options: SearchOptions, description: Description) -> None:
+        super().__init__(history, options, description)
+        seed = None if options.random_seed == -1 else options.random_seed % 2**64
+        self._random = np.random.default_rng(seed) if options.samples else None
+        self._chosen = self._selector.chosen[:, 0]
+
+    def restart(self) -> None:
+        super().restart()
+        self._finished: list[int] = []
+
+    def advance(self) -> None:
+        if self._random:
+            self._random.random(dtype=np.float32, out=self._selector.numbers)
+        self._select()
+        tokens = self.next_tokens
+        tokens[:] = self._chosen
+        if self._finished or not self._eos.isdisjoint(tokens.tolist()):
+            ending = [row for row, token in enumerate(tokens.tolist()) if token in self._eos]
+            tokens[self._finished] = self._pad
+            self._finished = sorted({*self._finished, *ending})
+            self.has_ended = len(self._finished) == len(tokens)
+        if not self.has_ended:
+            self._history.push(tokens)
+
+    def _selection(self) -> Selection:
+        options, vocabulary = self._options, self._vocabulary
+        candidates = min(options.top_k or vocabulary, vocabulary) if options.samples else 1
+        has_nucleus = options.samples and 0 < options.top_p < 1
+        return Selection(vocabulary, needs_marks(options), 1, candidates, has_nucleus)

@@ -1,0 +1,76 @@
+"""Chat templates. They come with the model, so they run in Jinja's sandbox."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from preheat.errors import Misuse
+from preheat.genai.folder import member, read_json
+
+_TEMPLATE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+
+
+class ChatTemplates:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        settings = read_json(folder, _SETTINGS) if (folder / _SETTINGS).exists() else {}
+        self._special_tokens = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        stated = settings.get("chat_template") or []
+        if (folder / _TEMPLATE).exists():
+            stated = member(folder, _TEMPLATE).read_text("utf-8", "replace")
+        listed = [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
+        self._sources = {entry["name"]: entry["template"] for entry in listed}
+        self._compiled: dict[str, jinja2.Template] = {}
+        # As Hugging Face's templates expect.
+        self._environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        self._environment.filters["tojson"] = _to_json
+        self._environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
+
+    def render(self, messages: Any, source: str | None, tools: Any, prompts: bool) -> str:
+        source = source or (tools and self._sources.get("tool_use")) or self._sources.get("default")
+        if not source:
+            raise Misuse(
+                f"{self._folder} has no chat template, in {_TEMPLATE} or in {_SETTINGS}. "
+                "Add one, or pass it as template_str."
+            )
+        values = {
+            "messages": _parsed("messages", messages),
+            "tools": _parsed("tools", tools or None),
+        }
+        try:
+            if source not in self._compiled:
+                self._compiled[source] = self._environment.from_string(source)
+            template = self._compiled[source]
+            return template.render(self._special_tokens | values, add_generation_prompt=prompts)
+        except jinja2.exceptions.SecurityError as error:
+            raise Misuse(f"The chat template tries what no template may do: {error}") from None
+        except Exception as error:  # noqa: BLE001 - a template can raise anything
+            raise Misuse(f"The chat template failed: {error}") from None
+
+
+def _parsed(role: str, value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise Misuse(f"The {role} are not valid JSON: {error}. Use json.dumps.") from None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **settings: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

@@ -1,0 +1,147 @@
+"""A routine on a GPU: one copy in, every plan's kernels and one copy out, as a single graph."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.errors import InvalidArgument, RuntimeException
+from preheat.plan import Space
+from preheat.runtime import buffers
+from preheat.runtime.buffers import DeviceArray
+from preheat.runtime.cuda.driver import Driver, Handle
+from preheat.runtime.cuda.frame import lay_out
+from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
+from preheat.runtime.routine import Invocation
+
+_FAULT_BYTES = POINTER_ALIGNMENT
+
+
+class GpuRoutine:
+    """Its arena holds the host's inputs, the fault words, the host's outputs, and then scratch.
+
+    Pinned memory mirrors all but the last. The first run launches the kernels one by one, since
+    many routines have no second.
+    """
+
+    def __init__(self, invocations: Sequence[Invocation], ordinal: int) -> None:
+        device = buffers.gpu(ordinal)
+        self._driver = driver = device.driver
+        self._invocations = invocations  # They keep the code and the buffers alive.
+        self._resources = contextlib.ExitStack()
+        weakref.finalize(self, _release, driver, self._resources, os.getpid()).atexit = False
+
+        written: dict[int, Any] = {
+            id(x): x for each in invocations for x in each.outputs if _on_host(x)
+        }
+        used = {id(x): x for each in invocations for x in each.buffers if _on_host(x)}
+        reads, writes = [x for key, x in used.items() if key not in written], [*written.values()]
+        plans = [each.program.loaded.plan for each in invocations]
+        self._sites = [site for plan in plans for site in plan.faults]
+        *starts, scratch = lay_out(
+            [
+                *(x.nbytes for x in reads),
+                _FAULT_BYTES * max(1, len(self._sites)),
+                *(x.nbytes for x in writes),
+            ]
+        )
+        faults = starts.pop(len(reads))
+        faults_end = faults + _FAULT_BYTES * max(1, len(self._sites))
+        pairs = zip(plans, invocations, strict=True)
+        slots = [lay_out(plan.slot_bytes(each.sizes)) for plan, each in pairs]
+        # Each plan has scratch of its own, because its first kernel may start early.
+        *bases, total = (scratch + at for at in lay_out(offsets[-1] for offsets in slots))
+
+        driver.activate()
+        self._arena = device.pool.take(total)
+        self._stream = driver.create_stream()
+        self._resources.callback(driver.destroy_stream, self._stream)
+        pinned = driver.allocate_pinned(scratch)
+        self._resources.callback(driver.free_pinned, pinned)
+        pinned.fill(0)
+        places = dict(zip(map(id, reads + writes), starts, strict=True))
+        self._reads, self._writes = (
+            [(x, np.ndarray(x.shape, x.dtype, pinned, places[id(x)])) for x in arrays]
+            for arrays in (reads, writes)
+        )
+        self._inbound, self._outbound, self._faults_at = (
+            pinned[:faults_end],
+            pinned[faults:],
+            faults,
+        )
+        self._faults = pinned[faults:faults_end]
+        self._no_faults = self._faults.tobytes()
+
+        arena = self._arena.address
+        self._launches: list[tuple[Handle, int, list[int], Handle, bool]] = []
+        for each, base, offsets in zip(invocations, bases, slots, strict=True):
+            own = [arena + places[id(x)] if _on_host(x) else x.address for x in each.buffers]
+            self._add_launches(each, own, [arena + base + at for at in offsets], arena + faults)
+            faults += _FAULT_BYTES * len(each.program.loaded.plan.faults)
+        self._graph: Handle | None = None
+        self._has_run = False
+
+    def run(self) -> None:
+        driver, stream = self._driver, self._stream
+        for array, mirror in self._reads:
+            mirror[...] = array
+        driver.activate()
+        if self._graph is None and self._has_run:
+            self._graph = driver.capture(stream, self._enqueue)
+            self._resources.callback(driver.destroy_graph, self._graph)
+        try:
+            if self._graph is None:
+                self._has_run = True
+                self._enqueue()
+            else:
+                driver.replay(self._graph, stream)
+        finally:
+            driver.synchronize(stream)
+        if (faults := self._faults.tobytes()) != self._no_faults:
+            self._faults.fill(0)
+            site = self._sites[faults.index(1) // _FAULT_BYTES]
+            raise InvalidArgument(f"An index is out of range in {site}.")
+        for array, mirror in self._writes:
+            array[...] = mirror
+
+    def _add_launches(
+        self, invocation: Invocation, own: list[int], slots: list[int], first_fault: int
+    ) -> None:
+        loaded = invocation.program.loaded
+        addresses: dict[Space, Sequence[int]] = {
+            Space.INPUT: own,
+            Space.OUTPUT: own[len(loaded.plan.inputs) :],
+            Space.WEIGHT: loaded.weights,
+            Space.SCRATCH: slots,
+            Space.FAULT: range(first_fault, 1 << 63, _FAULT_BYTES),
+        }
+        for call in loaded.timetable.calls(invocation.sizes):
+            arguments = [addresses[x.space][x.number] for x in call.buffers] + call.sizes
+            early = loaded.overlaps_launches and bool(self._launches)
+            function = loaded.functions[call.kernel]
+            self._launches.append((function, call.blocks, arguments, self._stream, early))
+
+    def _enqueue(self) -> None:
+        driver, arena = self._driver, self._arena.address
+        driver.copy_in(arena, self._inbound, self._stream)
+        for launch in self._launches:
+            driver.launch(*launch)
+        driver.copy_out(self._outbound, arena + self._faults_at, self._stream)
+
+
+def _on_host(buffer: Array | DeviceArray) -> bool:
+    return not isinstance(buffer, DeviceArray)
+
+
+def _release(driver: Driver, resources: contextlib.ExitStack, owner: int) -> None:
+    # A forked child has no right to the parent's context, and a failed device has nothing to free.
+    if os.getpid() == owner:
+        with contextlib.suppress(RuntimeException):
+            driver.activate()
+            resources.close()

@@ -1,0 +1,12 @@
+"""preheat.genai, under onnxruntime-genai's name."""
+
+from preheat.genai import *  # noqa: F403
+
+__version__ = "0.18.0"
+"""The release whose API this is."""
+
+
+def __getattr__(name: str) -> object:
+    raise AttributeError(
+        f"preheat is standing in for onnxruntime_genai, and has no {name!r}. See its docs/genai.md."
+    )

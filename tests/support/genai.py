@@ -1,0 +1,109 @@
+"""Tiny GenAI folders, and what ONNX Runtime makes of them."""
+
+import json
+import os
+
+import numpy as np
+import onnx
+import tokenizers
+
+import preheat.genai
+from corpus.random_phi import Phi
+from corpus.reference import reference_session
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For onnxruntime-genai, which some tests import.
+
+SPECIAL = ["<|end|>", "<|user|>", "<|assistant|>", "<|system|>"]
+END = 256
+TINY = Phi(
+    layers=1,
+    heads=2,
+    kv_heads=1,
+    head_size=32,
+    inner=64,
+    vocabulary=260,
+    block=32,
+    context=400,
+    eos=(END,),
+    dtype=np.float32,
+)
+TEMPLATE = (
+    "{% for x in messages %}<|{{ x.role }}|>{{ x.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+def write_folder(folder, phi=TINY):
+    """With a token for each byte."""
+    phi.write(folder)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: n for n, x in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"chat_template": TEMPLATE, "eos_token": {"content": "<|end|>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def open_model(folder, provider="cpu", og=preheat.genai, **overlay):
+    config = og.Config(str(folder))
+    config.overlay(json.dumps({"model": overlay}))
+    config.clear_providers()
+    if provider != "cpu":
+        config.set_provider_option(provider, "use_tf32", "0")
+    return og.Model(config)
+
+
+def start(model, prompt, og=preheat.genai, **options):
+    params = og.GeneratorParams(model)
+    params.set_search_options(**options)
+    generator = og.Generator(model, params)
+    generator.append_tokens(np.asarray(prompt, np.int32))
+    return generator
+
+
+def finish(generator, sequences=1):
+    while not generator.is_done():
+        generator.generate_next_token()
+    return [generator.get_sequence(index).tolist() for index in range(sequences)]
+
+
+def some_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count)
+
+
+class Reference:
+    """ONNX Runtime's logits for the last of some tokens, from a fresh prefill."""
+
+    def __init__(self, folder):
+        self._session = reference_session(folder / "model.onnx", threads=1)
+        self._decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+
+    def __call__(self, tokens):
+        ids = np.array([tokens], np.int64)
+        given = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        given["position_ids"] = np.arange(ids.size)[None]
+        shape = (1, self._decoder["num_key_value_heads"], 0, self._decoder["head_size"])
+        feeds = {
+            x.name: given.get(x.name, np.zeros(shape, "f2" if "float16" in x.type else "f4"))
+            for x in self._session.get_inputs()
+        }
+        return self._session.run(["logits"], feeds)[0][0, -1].astype(np.float32)
+
+
+def with_float_activations(folder, target):
+    """A copy at `accuracy_level=1`."""
+    target.mkdir()
+    for path in folder.iterdir():
+        if path.name != "model.onnx":
+            (target / path.name).write_bytes(path.read_bytes())
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    for attribute in (x for node in model.graph.node for x in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 1
+    onnx.save(model, target / "model.onnx")
+    return target

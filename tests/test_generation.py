@@ -1,0 +1,308 @@
+"""Generating text from tiny folders, against ONNX Runtime and onnxruntime-genai."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import preheat.genai as og
+from benchmarks import language
+from corpus.cases import LANGUAGE, location
+from corpus.reference import worst_error
+from preheat.genai import cache
+from preheat.runtime import cuda as runtime
+from tests.support.genai import (
+    END,
+    TINY,
+    Reference,
+    finish,
+    open_model,
+    some_tokens,
+    start,
+    with_float_activations,
+    write_folder,
+)
+
+SWITCH = 12
+PROMPT = some_tokens(6).tolist()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("tiny"), replace(TINY, layers=2))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return open_model(folder)
+
+
+@pytest.fixture(scope="module")
+def long_rope(tmp_path_factory):
+    folder = write_folder(tmp_path_factory.mktemp("rope"), replace(TINY, rotary_switch=SWITCH))
+    return folder, open_model(folder), Reference(folder)
+
+
+@pytest.fixture(scope="module")
+def peer():
+    return pytest.importorskip("onnxruntime_genai")
+
+
+@pytest.fixture
+def small_gpu(fake_driver, monkeypatch):
+    """The interpreter would be slow over work that is split to fill a real card."""
+    device = runtime.open_device(0)
+    device = replace(device, target=replace(device.target, processors=1))
+    monkeypatch.setattr(runtime, "open_device", lambda ordinal: device)
+    return fake_driver
+
+
+def assert_as_fresh(generator, reference, limit=1e-5):
+    logits = generator.get_logits()
+    assert (logits.dtype, logits.shape[:2]) == (np.float32, (1, 1))
+    assert worst_error([logits[0, 0]], [reference(generator.get_sequence(0))]) < limit
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"repetition_penalty": 1.7},
+        {"no_repeat_ngram_size": 2},
+        {"min_length": 30},
+        {"do_sample": True, "top_k": 1},
+        {"chunk_size": 4},
+        {"num_beams": 3, "num_return_sequences": 3},
+        {"num_beams": 3, "num_return_sequences": 2, "early_stopping": False, "length_penalty": 2.0},
+        {"num_beams": 3, "repetition_penalty": 1.5, "min_length": 20},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("eos", [END, 169], ids=["endless", "ending"])
+def test_sequences_equal_onnxruntime_genais(folder, peer, options, eos):
+    count, options = options.get("num_return_sequences", 1), {"max_length": 40, **options}
+    for prompt in (PROMPT, some_tokens(9, seed=1)):
+        ours, theirs = (
+            finish(start(open_model(folder, og=x, eos_token_id=eos), prompt, x, **options), count)
+            for x in (og, peer)
+        )
+        assert ours == theirs
+
+
+def test_a_ragged_batch_equals_onnxruntime_genais(folder, peer):
+    prompts = [PROMPT, [*PROMPT[:3], END, END, END], [7, *[END] * 5]]
+    ours, theirs = (
+        finish(
+            start(
+                open_model(folder, og=x, eos_token_id=169), prompts, x, batch_size=3, max_length=60
+            ),
+            3,
+        )
+        for x in (og, peer)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_each_row_of_a_batch_is_as_if_alone(long_rope, beams):
+    _, model, _ = long_rope
+    prompts = [PROMPT, [*PROMPT[:4], END, END], [END, END, END, *PROMPT[3:]]]
+    rows = finish(
+        start(model, prompts, batch_size=3, num_beams=beams, max_length=11, chunk_size=2), 3
+    )
+    for row, prompt in zip(rows, prompts, strict=True):
+        bare = [x for x in prompt if x != END]
+        (alone,) = finish(start(model, bare, num_beams=beams, max_length=len(bare) + 5))
+        assert row == prompt + alone[len(bare) :]
+
+
+@pytest.mark.parametrize("pieces", [[SWITCH + 3], [SWITCH, 1], [5, SWITCH], [SWITCH - 2]], ids=str)
+def test_logits_are_a_fresh_prefills_however_the_rotary_switch_is_crossed(long_rope, pieces):
+    _, model, reference = long_rope
+    generator = start(model, some_tokens(pieces[0]), chunk_size=5)
+    for count in pieces[1:]:
+        generator.append_tokens(some_tokens(count, seed=1))
+    for _ in range(5):
+        assert_as_fresh(generator, reference)
+        generator.generate_next_token()
+    generator.rewind_to(SWITCH - 3)
+    generator.append_tokens([1])
+    assert_as_fresh(generator, reference)
+
+
+def test_a_ragged_batch_crosses_the_rotary_switch_together(long_rope):
+    _, model, reference = long_rope
+    generator = start(model, [PROMPT, [*PROMPT[:4], END, END]], batch_size=2)
+    for _ in range(SWITCH):
+        generator.generate_next_token()
+    for row, logits in enumerate(generator.get_logits()):
+        tokens = [x for x in generator.get_sequence(row) if x != END]
+        assert worst_error([logits[0]], [reference(tokens)]) < 1e-5
+
+
+def test_the_cache_grows_and_keeps_its_contents(folder):
+    generator = start(open_model(folder), PROMPT)
+    small = generator._history.decoder.cache.capacity
+    assert small < TINY.context
+    generator.append_tokens(some_tokens(small - len(PROMPT) - 1))
+    for _ in range(3):
+        generator.generate_next_token()
+    assert_as_fresh(generator, Reference(folder))
+    assert generator._history.decoder.cache.capacity > small
+
+
+def test_appending_after_generating_and_rewinding(folder, model):
+    reference, generator = Reference(folder), start(model, PROMPT)
+    generator.generate_next_token()
+    generator.append_tokens([3, 4])
+    assert_as_fresh(generator, reference)
+    generator.rewind_to(3)
+    generator.generate_next_token()
+    assert generator.get_sequence(0).tolist() == [*PROMPT[:4], reference(PROMPT[:4]).argmax()]
+    generator.rewind_to(0)
+    generator.append_tokens([9])
+    assert_as_fresh(generator, reference)
+    assert generator.get_output("present.0.key").shape == (1, 1, 1, 32)
+
+
+def test_generators_of_one_model_do_not_disturb_each_other(model):
+    alone = [finish(start(model, x, max_length=15)) for x in (PROMPT, PROMPT[::-1])]
+    both = [start(model, x, max_length=15) for x in (PROMPT, PROMPT[::-1])]
+    for generator in both * 4:
+        generator.generate_next_token()
+    assert list(map(finish, both)) == alone
+
+
+def test_the_final_end_is_reported_but_not_kept(model):
+    generator = start(model, [END, *PROMPT])
+    assert not generator.is_done()
+    generator.set_logits(np.arange(TINY.vocabulary) == END)
+    generator.generate_next_token()
+    assert (generator.is_done(), generator.token_count()) == (True, 7)
+    assert generator.get_next_tokens().tolist() == [END]
+    generator.append_tokens([1])
+    assert not generator.is_done()
+
+
+def test_the_older_forms_give_the_same_tokens(model):
+    (expected,) = finish(start(model, PROMPT, max_length=12))
+    params = og.GeneratorParams(model)
+    params.input_ids = PROMPT
+    params.set_search_options(max_length=12)
+    params.try_graph_capture_with_max_batch_size(1)
+    generator, new = og.Generator(model, params), []
+    while not generator.is_done():
+        generator.compute_logits()
+        generator.generate_next_token()
+        new.append(generator.get_next_tokens()[0])
+    assert PROMPT + new == expected
+    params.input_ids = [PROMPT, PROMPT]
+    assert model.generate(params) == [expected, expected]
+
+
+def probabilities(logits, top_k, top_p, temperature):
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    shares = np.exp((logits[order] - logits.max()) / temperature)
+    shares /= shares.sum()
+    if 0 < top_p < 1:
+        shares[np.cumsum(shares) - shares >= top_p] = 0
+    return np.bincount(order, shares / shares.sum(), len(logits))
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "temperature"),
+    [(4, 0, 1), (4, 0.7, 2), (50, 0.9, 0.7), (0, 0, 1.5), (0, 0.8, 1)],
+)
+def test_draws_follow_the_distribution(model, top_k, top_p, temperature):
+    rows, steps = 32, 200
+    logits = 2.5 * np.random.default_rng(0).standard_normal(TINY.vocabulary)
+    logits[END] = -np.inf
+    settings = {"top_k": top_k, "top_p": top_p, "temperature": temperature}
+    generator = start(
+        model, [[1]] * rows, batch_size=rows, do_sample=True, random_seed=1, **settings
+    )
+    counts = np.zeros(TINY.vocabulary)
+    for _ in range(steps):
+        generator.set_logits(np.tile(logits, (rows, 1)))
+        generator.generate_next_token()
+        np.add.at(counts, generator.get_next_tokens(), 1)
+    expected = probabilities(logits, **settings) * rows * steps
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
+
+
+def test_a_seed_repeats_a_sample(model):
+    first, again, other = (
+        finish(start(model, PROMPT, do_sample=True, max_length=30, random_seed=x))
+        for x in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_a_gpu_generates_as_the_cpu_does_from_one_graph(long_rope, small_gpu, monkeypatch):
+    folder, on_cpu, reference = long_rope
+    monkeypatch.setattr(cache, "_GRAIN", 8)
+    monkeypatch.setattr(cache, "_LEAST_ROOM", 0)
+    model = open_model(folder, "cuda")
+    assert (model.device_type, on_cpu.device_type) == ("CUDA", "CPU")
+    generator = start(model, PROMPT)
+    for _ in range(7):
+        generator.generate_next_token()
+    assert (small_gpu.captures, small_gpu.replays) == (1, 5)
+    generator.append_tokens([1, 2])
+    assert_as_fresh(generator, reference)
+    generator.append_tokens([3, 4, 5])
+    assert_as_fresh(generator, reference)
+    for options in (
+        {"num_beams": 2},
+        {"do_sample": True, "top_k": 3, "top_p": 0.9, "random_seed": 0, "repetition_penalty": 2},
+    ):
+        ours, theirs = (finish(start(x, PROMPT, max_length=9, **options)) for x in (model, on_cpu))
+        assert ours == theirs
+
+
+def test_too_little_memory_for_the_cache_loses_nothing(folder, monkeypatch):
+    generator = start(open_model(folder), PROMPT)
+    with monkeypatch.context() as patch:
+        patch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 0}))
+        with pytest.raises(RuntimeError, match="too little memory for a cache of 1 x 386 tokens"):
+            generator.append_tokens(some_tokens(380))
+    assert generator.get_sequence(0).tolist() == PROMPT
+    assert_as_fresh(generator, Reference(folder))
+
+
+def built(name):
+    if not location(name).exists():
+        pytest.skip(f"it is built only on request: python -m corpus {name}")
+    return location(name)
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", LANGUAGE)
+def test_real_folders_give_onnxruntimes_logits(name, device, tmp_path):
+    folder = with_float_activations(built(name), tmp_path / name)
+    limit = 1e-2 if name.endswith(("-cuda", "-dml")) else 1e-4
+    with np.load(folder / "inputs_0.npz") as feeds:
+        tokens = feeds["input_ids"][0]
+    reference, generator = Reference(folder), start(open_model(folder, device), tokens[:62])
+    for piece in np.split(tokens[62:], [1, 2, 3, 4]):  # The Phi folders switch tables after 64.
+        generator.append_tokens(piece)
+        assert_as_fresh(generator, reference, limit)
+
+
+@pytest.mark.corpus
+def test_smollm2_answers_sensibly():
+    model = open_model(built("smollm2-int4"))
+    tokenizer = og.Tokenizer(model)
+    question = '[{"role": "user", "content": "What is the capital of France?"}]'
+    prompt = tokenizer.encode(tokenizer.apply_chat_template(question))
+    (tokens,) = finish(start(model, prompt, max_length=len(prompt) + 20))
+    assert "Paris" in tokenizer.decode(tokens[len(prompt) :])
+
+
+def test_the_gpu_benchmark_runs_and_checks_its_outputs(small_gpu, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(language, "_BATCH", 2)
+    work = language.Workload(long=6, short=3, steps=2, repeats=1)
+    assert language.on_gpu(tmp_path, replace(TINY, dtype=np.float16), work, "cpu", peak=1)
+    assert "times the tokens a second" in capsys.readouterr().out
