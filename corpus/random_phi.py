@@ -27,6 +27,7 @@ class Phi:
     inner: int = 8192
     vocabulary: int = 32064
     block: int = 128
+    """Of the 4-bit weights. With 0 they are not quantised."""
     context: int = 4096
     eos: tuple[int, ...] = (32007, 32001, 32000)
     dtype: type[np.floating[Any]] = np.float16
@@ -97,7 +98,7 @@ class _Writer:
             for declared, names, length in ((inputs, past, "past"), (outputs, present, "total")):
                 shape: list[str | int] = ["batch", phi.kv_heads, length, phi.head_size]
                 declared.extend(declare(name, self._type, shape) for name in names)
-            packed = self._int4(x, phi.hidden, (phi.heads + 2 * phi.kv_heads) * phi.head_size)
+            packed = self._project(x, phi.hidden, (phi.heads + 2 * phi.kv_heads) * phi.head_size)
             attended = self._op(
                 f"{_MICROSOFT}.GroupQueryAttention",
                 *(packed, "", "", *past, *lengths, *tables),
@@ -106,10 +107,10 @@ class _Writer:
                 kv_num_heads=phi.kv_heads,
                 do_rotary=1,
             )
-            x, skip = self._add_and_norm(self._int4(attended, phi.hidden, phi.hidden), skip)
-            gate, up = (self._int4(x, phi.hidden, phi.inner) for _ in range(2))
+            x, skip = self._add_and_norm(self._project(attended, phi.hidden, phi.hidden), skip)
+            gate, up = (self._project(x, phi.hidden, phi.inner) for _ in range(2))
             gated = self._op("Mul", self._op("Mul", gate, self._op("Sigmoid", gate)), up)
-            x, skip = self._add_and_norm(self._int4(gated, phi.inner, phi.hidden), skip)
+            x, skip = self._add_and_norm(self._project(gated, phi.inner, phi.hidden), skip)
         head = self._floats(phi.hidden, phi.vocabulary, spread=3 * phi.hidden**-0.5)
         self._op("MatMul", x, head, outputs=["logits"])
         graph = helper.make_graph(self._nodes, "phi", inputs, outputs, self._weights)
@@ -145,9 +146,11 @@ class _Writer:
         operator = f"{_MICROSOFT}.SkipSimplifiedLayerNormalization"
         return self._op(operator, x, skip, self._gains(), outputs=names), names[3]
 
-    def _int4(self, x: str, depth: int, width: int) -> str:
+    def _project(self, x: str, depth: int, width: int) -> str:
         """With packed zero points, as published. The scales keep the result near 1."""
         phi, random = self._phi, self._random
+        if not phi.block:
+            return self._op("MatMul", x, self._floats(depth, width, spread=depth**-0.5))
         blocks = depth // phi.block
         words = random.bit_generator.random_raw((width, blocks, phi.block // 16))
         scales = random.choice([-0.2, 0.2], (width, blocks)) * depth**-0.5

@@ -20,6 +20,7 @@ from tests.support.genai import (
     some_tokens,
     start,
     with_float_activations,
+    write_concatenating_folder,
     write_folder,
 )
 
@@ -39,7 +40,9 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def long_rope(tmp_path_factory):
-    folder = write_folder(tmp_path_factory.mktemp("rope"), replace(TINY, rotary_switch=SWITCH))
+    folder = write_folder(
+        tmp_path_factory.mktemp("rope"), replace(TINY, rotary_switch=SWITCH, block=0)
+    )
     return folder, open_model(folder), Reference(folder)
 
 
@@ -138,6 +141,17 @@ def test_a_ragged_batch_crosses_the_rotary_switch_together(long_rope):
     for row, logits in enumerate(generator.get_logits()):
         tokens = [x for x in generator.get_sequence(row) if x != END]
         assert worst_error([logits[0]], [reference(tokens)]) < 1e-5
+
+
+def test_a_decoder_that_concatenates_its_cache_generates_too(tmp_path):
+    folder = write_concatenating_folder(tmp_path)
+    model, reference = open_model(folder), Reference(folder)
+    generator = start(model, PROMPT, chunk_size=4)
+    for _ in range(3):
+        generator.generate_next_token()
+        assert_as_fresh(generator, reference)
+    batch = start(model, [PROMPT, [*PROMPT[:4], END, END]], batch_size=2)
+    assert worst_error([batch.get_logits()[1, 0]], [reference(PROMPT[:4])]) < 1e-5
 
 
 def test_the_cache_grows_and_keeps_its_contents(folder):
@@ -304,5 +318,5 @@ def test_smollm2_answers_sensibly():
 def test_the_gpu_benchmark_runs_and_checks_its_outputs(small_gpu, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(language, "_BATCH", 2)
     work = language.Workload(long=6, short=3, steps=2, repeats=1)
-    assert language.on_gpu(tmp_path, replace(TINY, dtype=np.float16), work, "cpu", peak=1)
+    assert language.on_gpu(tmp_path, replace(TINY, dtype=np.float16, block=0), work, "cpu", peak=1)
     assert "times the tokens a second" in capsys.readouterr().out

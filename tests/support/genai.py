@@ -10,6 +10,7 @@ import tokenizers
 import preheat.genai
 from corpus.random_phi import Phi
 from corpus.reference import reference_session
+from tests.support.models import noise
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For onnxruntime-genai, which some tests import.
 
@@ -46,6 +47,36 @@ def write_folder(folder, phi=TINY):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"chat_template": TEMPLATE, "eos_token": {"content": "<|end|>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_concatenating_folder(folder):
+    """With the standard Attention operator, whose cache grows at every step."""
+    write_folder(folder)
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 23]>
+        decoder (int64[b, s] input_ids, int64[b, t] attention_mask, int64[b, s] position_ids,
+                 float[b, 1, p, 32] "past_key_values.0.key",
+                 float[b, 1, p, 32] "past_key_values.0.value")
+            => (float[b, s, 260] logits, float[b, 1, t, 32] "present.0.key",
+                float[b, 1, t, 32] "present.0.value")
+            <int64[2] axes = {1, 2}, int64[1] one = {1}> {
+            word = Gather(words, input_ids)
+            place = Gather(places, position_ids)
+            x = Add(word, place)
+            is_real = Cast<to = 9>(attention_mask)
+            row = Unsqueeze(is_real, axes)
+            count = Shape<start = 1>(input_ids)
+            shape = Concat<axis = 0>(count, one)
+            mask = Expand(row, shape)
+            y, "present.0.key", "present.0.value" =
+                Attention<is_causal = 1, q_num_heads = 1, kv_num_heads = 1>
+                (x, x, word, mask, "past_key_values.0.key", "past_key_values.0.value")
+            logits = MatMul(y, head)
+        }""")
+    for name, shape in {"words": (260, 32), "places": (400, 32), "head": (32, 260)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(noise(*shape, scale=0.5), name))
+    onnx.save(model, folder / "model.onnx")
     return folder
 
 

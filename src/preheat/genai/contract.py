@@ -11,6 +11,11 @@ ROTARY_SWITCH, LONG_ROWS = "preheat.rotary_switch", "preheat.long_rows"
 """In its metadata: the most tokens that the short rotary tables serve, and where the long start."""
 
 
+def held(name: str) -> str:
+    """The edited decoder's name for a past or present tensor, which has a fixed capacity."""
+    return f"{name}\0held"
+
+
 class Mark(enum.IntFlag):
     """What a row's history says about a token."""
 

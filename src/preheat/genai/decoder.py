@@ -8,7 +8,7 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.genai.cache import Cache
-from preheat.genai.contract import LAST_POSITIONS, Selection
+from preheat.genai.contract import LAST_POSITIONS, Selection, held
 from preheat.genai.network import Network, invoke
 from preheat.runtime import buffers, routine
 from preheat.runtime.buffers import Buffer, DeviceArray
@@ -49,7 +49,7 @@ class Decoder:
         description, types = network.description, network.input_types
         self.rows, self._wiring, self._ordinal = rows, description.wiring, network.ordinal
         self._engine, self._types = network.decoder, types
-        self.cache = Cache(self._wiring, rows, types[self._wiring.pasts[0]], network.ordinal)
+        self.cache = Cache(self._wiring, rows, types[held(self._wiring.pasts[0])], network.ordinal)
         layout = ((rows, description.vocabulary), np.dtype(np.float32))
         self.logits = buffers.empty(layout, network.ordinal)
         self.selectors: dict[Selection, Selector] = {}
@@ -98,7 +98,7 @@ class Decoder:
         return {x: np.zeros(shapes[x], dtype) for x, dtype in self._types.items() if x in shapes}
 
     def _invocation(self, feeds: dict[str, Array]) -> Invocation:
-        pasts = dict(zip(self._wiring.pasts, self.cache.tensors, strict=True))
+        pasts = dict(zip(map(held, self._wiring.pasts), self.cache.tensors, strict=True))
         return invoke(self._engine, {**feeds, **pasts}, [self.logits, *self.cache.tensors])
 
 

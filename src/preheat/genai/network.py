@@ -13,7 +13,7 @@ from preheat import errors
 from preheat.engine import Backend, Engine, OpenModel, Reading
 from preheat.engine.engine import Binding
 from preheat.genai.config import Description
-from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection
+from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection, held
 from preheat.genai.folder import member
 from preheat.runtime.buffers import Buffer, Layout
 from preheat.runtime.routine import Invocation
@@ -75,7 +75,7 @@ class Network:
         wiring = self.description.wiring
         cache = (1, wiring.kv_heads, _TYPICAL_CAPACITY, wiring.head_size)
         fed = {wiring.ids: (1, tokens), wiring.positions: (1, tokens), LAST_POSITIONS: (1,)}
-        return fed | dict.fromkeys(wiring.pasts, cache)
+        return fed | dict.fromkeys(map(held, wiring.pasts), cache)
 
     def _check_width(self, binding: Binding) -> None:
         assert binding.variant.program is not None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,11 +17,12 @@ from preheat.compiler import ir
 from preheat.compiler.frontend.onnx import Model, read_model
 from preheat.compiler.frontend.onnx.model import Block, Node, needed_for
 from preheat.compiler.frontend.onnx.registry import Lowering
-from preheat.compiler.frontend.onnx.rewriting import Rewriter, literal_of
+from preheat.compiler.frontend.onnx.rewriting import UNCHECKED, literal_of
 from preheat.compiler.ir import Value
 from preheat.dtypes import Array, DType
 from preheat.genai.config import Wiring
-from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH
+from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, held
+from preheat.genai.graphs.padding import padded_mask, padded_past, updated_cache
 from preheat.plan import Declaration, Interface
 from preheat.sources import Source
 
@@ -30,6 +32,9 @@ _HEADS = ("MatMul", "com.microsoft.MatMulNBits")
 _POINTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
 _LOGITS = "\0logits"
 
+_Ends: TypeAlias = tuple[list[Node], list[Node]]
+"""The nodes that go before the model's own, and those that go after."""
+
 
 def read_decoder(source: Source, wiring: Wiring) -> Model:
     return _Editor(read_model(source), wiring).model()
@@ -37,30 +42,28 @@ def read_decoder(source: Source, wiring: Wiring) -> Model:
 
 class _Editor:
     def __init__(self, model: Model, wiring: Wiring) -> None:
-        self._model, self._wiring, self._make = model, wiring, Rewriter()
+        self._model, self._wiring = model, wiring
+        self._constants = dict(model.initializers)
         self._producers = {name: node for node in model.nodes for name in node.outputs}
         self._declared = {x.name: x for x in model.interface.inputs}
         self._replaced: dict[Node, list[Node]] = {}
         self._facts: dict[str, str] = {}
+        self._check_names()
 
     def model(self) -> Model:
         model, wiring = self._model, self._wiring
-        self._check_names()
         joined = self._join_rotary_tables()
-        for node in model.nodes:
-            if node.operator == _ATTENTION:
-                self._replaced[node] = self._attention(node, joined)
         self._narrow_head()
-        nodes = [new for node in model.nodes for new in self._replaced.get(node, [node])]
-        last = self._producers[wiring.logits]
-        nodes.append(self._node(last, _last_logits, [wiring.logits], _LOGITS))
+        attention = [node for node in model.nodes if node.operator == _ATTENTION]
+        before, after = self._in_place(attention, joined) if attention else self._padded()
+        edited = (new for node in model.nodes for new in self._replaced.get(node, [node]))
+        nodes = [*before, *edited, *after, self._node(_last_logits, [wiring.logits], _LOGITS)]
 
-        outputs = (_LOGITS, *wiring.presents)
+        outputs = (_LOGITS, *map(held, wiring.presents))
         needed = needed_for(outputs, nodes)
         read = {name for node in needed for name in node.reads}
-        constants = {**model.initializers, **self._make.added}
-        initializers = {name: x for name, x in constants.items() if name in read}
-        return Model(self._interface(read), initializers, needed, outputs)
+        initializers = {name: x for name, x in self._constants.items() if name in read}
+        return Model(self._interface(needed, read), initializers, needed, outputs)
 
     def _check_names(self) -> None:
         wiring = self._wiring
@@ -79,9 +82,9 @@ class _Editor:
         }:
             raise errors.NotImplemented(f"Generation has nothing to feed the input {min(extra)!r}.")
 
-    def _interface(self, read: set[str]) -> Interface:
+    def _interface(self, nodes: Sequence[Node], read: set[str]) -> Interface:
         wiring, declared = self._wiring, self._declared
-        if wiring.mask in read:
+        if wiring.mask in read - {x for node in nodes for x in node.outputs}:
             raise errors.NotImplemented(
                 f"The model uses {wiring.mask!r} for more than GroupQueryAttention's lengths."
             )
@@ -93,18 +96,43 @@ class _Editor:
             replace(declared[wiring.ids], shape=tokens),
             Declaration(LAST_POSITIONS, DType.INT32, ("rows",)),
             *([replace(positions, shape=tokens)] if wiring.positions in read else []),
-            *(Declaration(name, dtype, cache) for name in wiring.pasts),
+            *(Declaration(held(name), dtype, cache) for name in wiring.pasts),
         ]
         outputs = [
             Declaration(_LOGITS, DType.FLOAT32, ("rows", None)),
-            *(Declaration(name, dtype, cache) for name in wiring.presents),
+            *(Declaration(held(name), dtype, cache) for name in wiring.presents),
         ]
         metadata = replace(self._model.interface.metadata, custom_metadata_map=self._facts)
         return Interface(tuple(inputs), (), tuple(outputs), metadata)
 
+    def _in_place(self, attention: Sequence[Node], joined: Sequence[str]) -> _Ends:
+        """GroupQueryAttention is made for a cache of fixed capacity."""
+        wiring = self._wiring
+        self._replaced |= {node: self._attention(node, joined) for node in attention}
+        return (
+            [self._node(_same, [held(name)], name) for name in wiring.pasts],
+            [self._node(_same, [name], held(name)) for name in wiring.presents],
+        )
+
+    def _padded(self) -> _Ends:
+        wiring = self._wiring
+        if not {wiring.mask, wiring.positions} <= self._declared.keys():
+            raise errors.NotImplemented(
+                f"A model without GroupQueryAttention needs the inputs {wiring.mask!r} and "
+                f"{wiring.positions!r}, to generate."
+            )
+        reads = [(held(name), wiring.ids, LAST_POSITIONS) for name in wiring.pasts]
+        mask = self._node(padded_mask, reads[0], wiring.mask)
+        mask = replace(mask, attributes={"dtype": self._declared[wiring.mask].dtype})
+        before, after = [mask], []
+        for own, past, present in zip(reads, wiring.pasts, wiring.presents, strict=True):
+            before.append(self._node(padded_past, own, past))
+            after.append(self._node(updated_cache, [*own, present], held(present)))
+        return before, after
+
     def _attention(self, node: Node, joined: Sequence[str]) -> list[Node]:
         inputs = [*node.inputs, *[""] * (_POSITIONS + 1 - len(node.inputs))]
-        capacity = self._node(node, _capacity, [inputs[_PAST_KEY]])
+        capacity = self._node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
         inputs[_SEQLENS], inputs[_TOTAL] = LAST_POSITIONS, capacity.outputs[0]
         if inputs[_COSINES] in joined and not inputs[_POSITIONS]:
             inputs[_POSITIONS] = self._wiring.positions
@@ -120,7 +148,7 @@ class _Editor:
             short, long = (self._tables(node.blocks[f"{x}_branch"]) for x in ("else", "then"))
             if short and long and len(short[0]) >= switch:
                 for name, *tables in zip(node.outputs, short, long, strict=True):
-                    self._make.constant(node, np.concatenate(tables), name)
+                    self._constants[name] = np.concatenate(tables)
                 self._replaced[node] = []
                 self._facts = {ROTARY_SWITCH: str(switch), LONG_ROWS: str(len(short[0]))}
                 return node.outputs
@@ -158,7 +186,7 @@ class _Editor:
             ):
                 return
             if node.operator in _HEADS:
-                last = self._node(node, _last_position, node.inputs[:1])
+                last = self._node(_last_position, node.inputs[:1], f"{node.inputs[0]}\0last")
                 head = replace(node, inputs=(*last.outputs, *node.inputs[1:]))
                 self._replaced[node] = [last, head]
                 return
@@ -167,15 +195,13 @@ class _Editor:
                 return
             (name,) = varying
 
-    def _node(
-        self,
-        origin: Node,
-        lowering: Callable[[Value], Value],
-        inputs: Sequence[str],
-        output: str = "",
-    ) -> Node:
-        output = output or f"{origin.outputs[0]}\0{lowering.__name__}"
-        return self._make.node(origin, Lowering(lowering, (), None), inputs, [output])
+    def _node(self, lowering: Callable[..., Value], inputs: Sequence[str], output: str) -> Node:
+        name, how = output.replace("\0", " ").strip(), Lowering(lowering, (), None)
+        return Node("", "Generation", name, tuple(inputs), (output,), {}, UNCHECKED, how)
+
+
+def _same(x: Value) -> Value:
+    return x
 
 
 def _capacity(cache: Value) -> Value:
