@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from preheat.cache import Shelf, decode, digest, encode
 from preheat.dtypes import Array
 from preheat.engine.opening import OpenModel
+from preheat.engine.weights import Reference
 from preheat.plan import Compiled, Deferred, Plan, Script, Signature
 
 _MOST_LISTED = 64
@@ -50,7 +51,7 @@ class Plans:
                 weights = self._model.weights.load(references, self._shelf)
                 if weights is not None:
                     self._model.note_weights(references, self._shelf)
-                    return Compiled(replace(plan, weights=weights), binaries)
+                    return Compiled(_with_weights(plan, weights, references), binaries)
         return None
 
     def add(self, compiled: Compiled) -> Compiled:
@@ -61,7 +62,7 @@ class Plans:
         bare = Compiled(replace(plan, weights=()), binaries)
         if self._put(plan.signature, (bare, references)):
             self._model.note_weights(references, self._shelf)
-        return Compiled(replace(plan, weights=weights), binaries)
+        return Compiled(_with_weights(plan, weights, references), binaries)
 
     def add_script(self, script: Script) -> None:
         self._put(script.signature, script)
@@ -85,3 +86,8 @@ class Plans:
     def _index(self) -> list[_Listed]:
         data = self._shelf.get("plans", self._key)
         return [_Listed(*entry) for entry in decode(data)] if data else []
+
+
+def _with_weights(plan: Plan, weights: list[Array], references: Sequence[Reference]) -> Plan:
+    keys = tuple("" if isinstance(x, bytes) else x[0] for x in references)
+    return replace(plan, weights=weights, weight_keys=keys)

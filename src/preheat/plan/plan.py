@@ -145,6 +145,8 @@ class Plan:
     """The outermost loops, in order."""
     in_place: tuple[tuple[int, int], ...] = ()
     """Pairs of an input and an output that may be the very same memory, such as a cache's."""
+    weight_keys: tuple[str, ...] = ()
+    """Once the weights are packed, a digest of each that is large, by which variants share it."""
 
     @property
     def kernels(self) -> list[Kernel]:

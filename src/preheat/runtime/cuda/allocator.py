@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from preheat.errors import RuntimeException
 from preheat.options import MemoryOptions
 from preheat.runtime.cuda.driver import Driver
+
+if TYPE_CHECKING:
+    from preheat.runtime.cuda.weights import Block
 
 
 class Holder(Protocol):
@@ -22,6 +25,7 @@ class Allocator:
         self._driver, self._options = driver, options or MemoryOptions()
         self._sizes: dict[int, int] = {}
         self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.weights: weakref.WeakSet[Block] = weakref.WeakSet()
         # `free` never takes this, since the garbage collector may call it at any moment.
         self._lock = threading.Lock()
 

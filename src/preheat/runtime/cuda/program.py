@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from preheat.dtypes import Array
 from preheat.errors import RuntimeException
 from preheat.plan import Binary, Kernel, Plan
 from preheat.runtime.buffers import Request
 from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.device import Device
 from preheat.runtime.cuda.driver import Driver, Handle
-from preheat.runtime.cuda.frame import lay_out
 from preheat.runtime.cuda.lane import Lane, Loaded
+from preheat.runtime.cuda.weights import upload
 from preheat.runtime.timetable import Timetable
 
 
@@ -41,8 +40,10 @@ class Program:
 
         self._driver.activate()
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
-        weights, overlaps = self._upload(list(plan.weights)), device.target.overlaps_launches
-        plan = replace(plan, weights=())
+        weights, self._blocks = upload(
+            self._driver, self._allocator, plan.weights, plan.weight_keys
+        )
+        plan, overlaps = replace(plan, weights=()), device.target.overlaps_launches
         self._loaded = Loaded(plan, Timetable(plan), functions, weights, overlaps, stream)
         self._allocator.register(self)
 
@@ -93,21 +94,6 @@ class Program:
         function = self._driver.load(kernel, binary)
         self._resources.callback(self._driver.unload, function)
         return function
-
-    def _upload(self, weights: Sequence[Array]) -> list[int]:
-        driver = self._driver
-        *offsets, total = lay_out(array.nbytes for array in weights)
-        base = self._allocator.allocate(max(total, 1))
-        self._resources.callback(self._allocator.free, base)
-        stream = driver.create_stream()
-        try:
-            for offset, array in zip(offsets, weights, strict=True):
-                if array.nbytes:
-                    driver.copy_in(base + offset, array, stream)
-            driver.synchronize(stream)
-        finally:
-            driver.destroy_stream(stream)
-        return [base + offset for offset in offsets]
 
 
 def _release(driver: Driver, resources: contextlib.ExitStack, owner: int) -> None:
