@@ -7,6 +7,7 @@ one. It also rounds every product, where a GPU fuses it with a sum. This module 
 
 import math
 import os
+import re
 import threading
 from functools import cache
 from types import SimpleNamespace
@@ -62,6 +63,10 @@ def _splat(kind, scalar):
 
 
 def _assembly(text, _constraints, operands, *_):
+    if found := re.fullmatch(r"shr.b32 \$0,\$1,(\d+); lop3.b32 \$0,\$0,(\d+),(\d+),0xEA;", text):
+        shift, mask, origin = map(int, found.groups())
+        pairs = np.ascontiguousarray(operands[0].handle.data).view(np.uint32)
+        return _block((pairs >> shift & mask | origin).view(np.float16), tl.float16)
     if text == "; opaque":
         return _tensor(operands[0].handle.data, operands[0])
     assert text.startswith("sub.rn."), f"no definition of {text}"

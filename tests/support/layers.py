@@ -211,7 +211,7 @@ LAYERS = {
     "cached-prompt": _cached(
         1, "s", ", local_window_size=70, softcap=2.0", [{"s": 35, "c": 111}, {"s": 2, "c": 80}]
     ),
-    "cached-token": _cached(2, 1, ", smooth_softmax=1", [{"c": 77}]),
+    "cached-token": _cached(1, 1, ", smooth_softmax=1", [{"c": 77}]),
 }
 
 # Too large to interpret, and large enough to need several of a CPU kernel's blocks and threads.

@@ -31,7 +31,7 @@ from preheat.reference.blocks import BlockWeights
 from preheat.runtime.memory import aligned_empty
 
 _LONGEST_RUN = 32
-_MOST_VECTORS = 4
+_STREAMS = 4
 """One core needs about this many streams to fill its memory pipeline."""
 _PREFETCH_WORDS = 256
 _PREPARED_WORDS = 32768
@@ -42,7 +42,10 @@ _LEAST_PEAK = 0x08000000
 
 @dataclass(frozen=True)
 class _Panels:
-    """By panel and block: each word of codes, the scales and any zero points, a vector of each."""
+    """By panel and block: each word of codes, the scales and any zero points, a vector of each.
+
+    Panels are dealt out to `_STREAMS` long streams, which a tile reads side by side.
+    """
 
     weights: BlockWeights
     lanes: int
@@ -52,9 +55,9 @@ class _Panels:
         settings = (x for x in (weights.scales, weights.zeros) if x is not None)
         parts = [weights.packed, *(x.astype(np.float32, order="C")[..., None] for x in settings)]
         words = np.concatenate([np.ascontiguousarray(x).view(np.int32) for x in parts], -1)
-        if spare := -columns % (self.lanes * _MOST_VECTORS):
+        if spare := -columns % (self.lanes * _STREAMS):
             words = np.pad(words, [(0, spare), (0, 0), (0, 0)])
-        by_panel = words.reshape(-1, self.lanes, words[0].size).swapaxes(1, 2)
+        by_panel = words.reshape(-1, _STREAMS, self.lanes, words[0].size).transpose(1, 0, 3, 2)
         np.copyto(packed := aligned_empty(by_panel.shape, np.int32), by_panel)
         return packed
 
@@ -102,7 +105,7 @@ class BlockMatmul(LlvmTemplate[Tile]):
 
     def size_classes(self) -> SizeClasses[Tile]:
         many = Tile(4, 2) if self.target.registers == 16 else Tile(6, 2)
-        return reachable(self._rows, [(2, Tile(1, _MOST_VECTORS)), (math.inf, many)])
+        return reachable(self._rows, [(2, Tile(1, _STREAMS)), (math.inf, many)])
 
     def candidates(self) -> Sequence[Tile]:
         shapes = (1, 2), (2, 2), (2, 4), (3, 2), (4, 2), (4, 1), (8, 1)
@@ -165,25 +168,29 @@ class BlockMatmul(LlvmTemplate[Tile]):
         runs, words = weights.block_size // self._run, self._run * weights.bits // 32
         block_size = (runs * words + 1 + (weights.zeros is not None)) * lanes
         panel_size = weights.blocks * block_size
+        stream_size = math.ceil(weights.columns / (_STREAMS * lanes)) * panel_size
+        turn, stream = (
+            (panel * tile.vectors).instruction(part, _STREAMS) for part in ("udiv", "urem")
+        )
         base = fused.frame.pointer(_Panels(weights, lanes), DType.INT32)
-        base += panel * (tile.vectors * panel_size)
+        base += stream * stream_size + turn * panel_size
         zeros = fused.number(0, DType.FLOAT32).spread(lanes)
         totals = [fn.variable(zeros) for _ in range(tile.rows * tile.vectors)]
         with fn.loop(0, weights.blocks * runs) as run:
             block = base + run.instruction("udiv", runs) * block_size
             first = block + run.instruction("urem", runs) * (words * lanes)
-            right = [first + vector * panel_size for vector in range(tile.vectors)]
-            for stream, at in itertools.product(
+            right = [first + vector * stream_size for vector in range(tile.vectors)]
+            for pointer, at in itertools.product(
                 right, range(0, (words + 1) * lanes, FLOATS_IN_A_LINE)
             ):
                 if tile.rows == 1:
-                    (stream + (_PREFETCH_WORDS + at)).prefetch(cache_level=1)
+                    (pointer + (_PREFETCH_WORDS + at)).prefetch(cache_level=1)
             records = [row + run * self._run_words for row in left]
             codes = [[(x + word * lanes).load(lanes) for x in right] for word in range(words)]
             sums = (self._integer_sums if self._rounds else self._float_sums)(records, codes)
             cells = itertools.product(records, range(tile.vectors))
             for total, part, (record, vector) in zip(totals, sums, cells, strict=True):
-                settings = block + (vector * panel_size + runs * words * lanes)
+                settings = block + (vector * stream_size + runs * words * lanes)
                 shift = (record + (self._run_words - 2)).load()
                 if weights.zeros is not None:
                     shift *= (settings + lanes).load(lanes).bits_as(DType.FLOAT32)

@@ -118,6 +118,12 @@ class _Query:
             vector = self._fused.element(operand, (*self._row[:2], key, channel), inside)
             yield inside[0].select(vector, 0) if inside else vector
 
+    def _prefetch(self, operand: ir.Value, key: Dim) -> None:
+        """Since the last token, the weights have pushed the cache out to memory."""
+        for channel in range(0, self._depth, 64 // operand.dtype.itemsize):
+            stored, offset, _ = self._fused.locate(operand, (*self._row[:2], key, channel))
+            self._frame.address(self._fused.buffer(stored), offset).prefetch(cache_level=1)
+
     def _score(self, start: Val, stop: Val) -> Val:
         """Fill the table of scores, and return the highest."""
         frame, lanes, keys = self._frame, self._lanes, self._k.shape[2]
@@ -127,6 +133,8 @@ class _Query:
             products = []
             for spare in range(lanes):
                 key = frame.index((first + spare).at_most(stop - 1), keys)
+                self._prefetch(self._k, key + 2 * lanes)
+                self._prefetch(self._v, key)
                 total, *rest = map(Val.__mul__, query, self._vectors(self._k, key))
                 products.append(sum(rest, total))
             each = self._fn.ramp(Type(DType.INT32, lanes)) + first.to(DType.INT32)

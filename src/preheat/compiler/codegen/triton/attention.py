@@ -86,7 +86,9 @@ class Attention(TritonTemplate):
                 tile = replace(tile, columns=tile.columns // 2)
             else:
                 tile = replace(tile, rows=tile.rows // 2)
-        return tile
+        # The widest float32 heads on the smallest cards, whose scalar products take any height.
+        least = 16 * (2 * key_width + value_width + 16) * q.dtype.itemsize
+        return replace(tile, rows=8) if least > self.target.shared_bytes else tile
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, anchor = fused.source, self.group.anchor

@@ -19,6 +19,7 @@ from preheat.compiler.codegen.triton.block_weights import TILE_MULTIPLE, Arrange
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
 
@@ -54,18 +55,18 @@ class BlockMatmul(TritonTemplate):
         return len(self.group.anchor.inputs) > 1
 
     def size_classes(self) -> SizeClasses[Tile]:
-        twins, layout, processors = len(self.group.twins), self._layout, self.target.processors
-        warps = covering_width(math.ceil(layout.depth / (4 * 32 * layout.run)), 1, 8)
-        is_wide = twins * layout.columns * warps >= 8 * 4 * processors
-        one = self._one_row((8 if is_wide else 4) // twins, warps)
+        twins, layout = len(self.group.twins), self._layout
+        # A thread has registers for three runs of four columns, or for two runs of eight.
+        steps = math.ceil(layout.depth / (32 * layout.run))
+        warps = 1 if steps <= 3 else covering_width(math.ceil(steps / 2), 1, 16)
+        one = self._one_row(4 if steps <= 3 else 8 // twins, warps)
         if self._normalises or dims.proves_at_least(1, self._rows):
             return SizeClasses((one,))
         if not self.uses_tensor_cores(self.group.anchor.dtype):
             return reachable(
                 self._rows, [(8, one), (math.inf, self._fitted(Tile(32, 32, 32, 4, 2)))]
             )
-        narrow = 32 if layout.columns < 64 * processors else 64
-        few, some = Tile(16, narrow, 256, narrow // 16, 4), Tile(64, 64, 128, 4, 3)
+        few, some = Tile(16, 64, 256, 4, 4), Tile(64, 64, 128, 4, 3)
         # Unpacking a weight costs the same however many rows it then meets.
         many = (
             Tile(256 // twins, 128, 64, 8, 4)
@@ -157,7 +158,7 @@ class BlockMatmul(TritonTemplate):
                 source.bound(down, combine("{} < {}", source.formula(down.expr), left_over))
             right = fused.tile(a, (*loops[:-1], start + down.expr), (down, m))
             for number, product in enumerate(products):
-                left = _unpacked(source, Arranged.of(product), tile, start, a.dtype)
+                left = _unpacked(source, product, tile, start, has_ptx=not self.target.is_amd)
                 total = f"total{number}"
                 source.line(f"{total} = {self.multiply_add(left, right, total, a.dtype)}")
 
@@ -167,34 +168,45 @@ class BlockMatmul(TritonTemplate):
         return dims.product(counts)
 
 
-def _unpacked(source: Source, layout: Arranged, tile: Tile, start: Dim, dtype: DType) -> Term:
+def _unpacked(source: Source, product: Value, tile: Tile, start: Dim, *, has_ptx: bool) -> Term:
     """The weights of the columns `n`, from `start` on."""
+    layout = Arranged.of(product)
     (words, scales, zeros), weights = layout.pointers(source), layout.weights
-    count, blocks = tile.depth // layout.planes, max(tile.depth // weights.block_size, 1)
     first = source.formula(dims.floordiv(start, layout.planes))
-    offset = f"n * {layout.depth // layout.planes} + {first} + tl.arange(0, {count})[None, :]"
+    along = f"{first} + tl.arange(0, {tile.depth // layout.planes})[None, :]"
+    address = f"{words} + n * {layout.depth // layout.planes} + {along}"
     by_run = tile.columns, tile.depth // layout.run, layout.run_words
-    source.line(f"codes = tl.reshape(tl.load({words} + {offset}), {by_run})")
+    source.line(f"codes = tl.reshape(tl.load({address}), {by_run})")
 
-    is_exact = layout.has_whole_zeros and dtype is DType.FLOAT16
-    real = f"tl.{dtype}" if is_exact else "tl.float32"
-    codes = (f"codes >> {at} & {(1 << weights.bits) - 1}" for at in range(0, 16, weights.bits))
-    planes = [
-        f"({x} | {_ORIGIN_BITS}).to({real}, bitcast=True)" if is_exact else f"({x}).to({real})"
-        for x in codes
-    ]
+    is_exact = layout.has_whole_zeros and product.dtype is DType.FLOAT16
+    spell = _plane_in_float32 if not is_exact else _plane_by_pairs if has_ptx else _plane_in_float16
+    planes = [spell(shift, (1 << weights.bits) - 1) for shift in range(0, 16, weights.bits)]
     while (half := len(planes) // 2) > 0:
         planes = [f"tl.join({planes[at]}, {planes[at + half]})" for at in range(half)]
     source.line(f"planes = tl.reshape({planes[0]}, {(*by_run, layout.planes)})")
-    by_block = tile.columns, blocks, tile.depth // blocks
-    source.line(f"steps = tl.reshape(tl.permute(planes, (0, 1, 3, 2)), {by_block})")
 
-    first_block = source.formula(dims.floordiv(start, weights.block_size))
-    block = f"{first_block} + tl.arange(0, {blocks})[None, :]"
-    scale, zero = (
-        f"tl.load({x} + ({block}) * {layout.columns} + n).to({real})[:, :, None]"
-        for x in (scales, zeros)
-    )
+    # Triton pipelines a load only if each thread has four bytes of it, so scales may repeat.
+    spans = max(tile.depth // weights.block_size, 64 * tile.warps // tile.columns, 1)
+    by_span = tile.columns, spans, tile.depth // spans
+    source.line(f"steps = tl.reshape(tl.permute(planes, (0, 1, 3, 2)), {by_span})")
+    starts = f"{source.formula(start)} + tl.arange(0, {spans})[None, :] * {by_span[2]}"
+    source.line(f"setting = ({starts}) // {weights.block_size} * {layout.columns} + n")
+    scale, zero = (f"tl.load({x} + setting).to(steps.dtype)[:, :, None]" for x in (scales, zeros))
     source.line(f"steps -= {zero if zeros else weights.middle} + {_ORIGIN * is_exact}")
     source.line(f"weights = tl.reshape(steps * {scale}, {tile.columns, tile.depth})")
-    return Term(f"weights.to(tl.{dtype})")
+    return Term(f"weights.to(tl.{product.dtype})")
+
+
+def _plane_in_float32(shift: int, mask: int) -> str:
+    return f"(codes >> {shift} & {mask}).to(tl.float32)"
+
+
+def _plane_in_float16(shift: int, mask: int) -> str:
+    return f"(codes >> {shift} & {mask} | {_ORIGIN_BITS}).to(tl.float16, bitcast=True)"
+
+
+def _plane_by_pairs(shift: int, mask: int) -> str:
+    """The same, on both halves of a register. LLVM takes them apart, at four times the cost."""
+    mask, origin = (half * 0x10001 for half in (mask, _ORIGIN_BITS))
+    text = f"shr.b32 $0,$1,{shift}; lop3.b32 $0,$0,{mask},{origin},0xEA;"
+    return f"tl.inline_asm_elementwise('{text}', '=r,r', [codes], tl.float16, True, 2)"

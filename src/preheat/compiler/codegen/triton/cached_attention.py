@@ -89,7 +89,7 @@ class CachedAttention(TritonTemplate):
             elif tile.rows > 16:
                 tile = replace(tile, rows=tile.rows // 2)
             else:
-                return replace(tile, stages=1)
+                return replace(tile, stages=1, rows=16 if self.uses_tensor_cores(q.dtype) else 8)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, anchor, op = fused.source, self.group.anchor, self._op
