@@ -30,9 +30,13 @@ def sample(plans: Sequence[Plan], turn: int) -> list[Kernel]:
     products = sorted(
         (x for x in largest if "tl.dot(" in x.source), key=lambda x: (x.warps, x.stages)
     )
-    kinds = {(x.name.replace("convolution", "matmul"), x.parameters[0]): x for x in products}
+    kinds = {(x.name == "attention", _buffer_types(x)): x for x in products}
     others = [x for x in largest if x not in products]
     return [*kinds.values(), *others[turn :: len(ARCHITECTURES)]]
+
+
+def _buffer_types(kernel: Kernel) -> frozenset[str]:
+    return frozenset(kind for kind in kernel.parameters if kind.startswith("*"))
 
 
 def check(kernels: Sequence[Kernel], target: GpuTarget, folder: Path) -> bool:
