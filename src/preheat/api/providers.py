@@ -50,7 +50,7 @@ def get_available_providers() -> list[str]:
         CudaBackend(0, CompileOptions()).check_compiler()
     except EPFail:
         return [CPU]
-    return [*_local_gpu_providers(), CPU]
+    return [*local_gpu_providers(), CPU]
 
 
 def start_provider(
@@ -86,7 +86,7 @@ def start_provider(
     return Started(model, on_cpu, backend, Engine(model, backend))
 
 
-def _local_gpu_providers() -> tuple[str, str]:
+def local_gpu_providers() -> tuple[str, str]:
     from preheat.runtime import cuda
 
     return _AMD if cuda.uses_amd() else _NVIDIA
@@ -95,7 +95,7 @@ def _local_gpu_providers() -> tuple[str, str]:
 def _for_this_machine(names: Sequence[str], log: Log) -> list[str]:
     """The GPU providers ahead of the CPU's, less those for the other maker's cards."""
     wanted = list(itertools.takewhile(lambda name: name != CPU, names))
-    usable = [name for name in wanted if name in _local_gpu_providers()]
+    usable = [name for name in wanted if name in local_gpu_providers()]
     if wanted and not usable:
         reason = (
             "No AMD GPU is in use here. It needs ROCm's /dev/kfd, and beside an NVIDIA GPU also "
@@ -110,7 +110,7 @@ def _for_this_machine(names: Sequence[str], log: Log) -> list[str]:
 
 
 def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
-    if _local_gpu_providers() == _AMD:
+    if local_gpu_providers() == _AMD:
         from preheat.api.amd_options import as_cuda_options
 
         given = {**requested.get(ROCM, {}), **requested.get(MIGRAPHX, {})}

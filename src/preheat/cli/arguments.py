@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from preheat.api.providers import CPU, CUDA, get_available_providers
+from preheat.api.providers import CPU, get_available_providers, local_gpu_providers
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.options import PRECISIONS
@@ -24,7 +24,7 @@ class Device(enum.StrEnum):
     def provider(self) -> str:
         if self is Device.AUTO:
             return get_available_providers()[0]
-        return CUDA if self is Device.CUDA else CPU
+        return local_gpu_providers()[0] if self is Device.CUDA else CPU
 
 
 class Precision(enum.StrEnum):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import preheat
 from preheat import errors
-from preheat.api.providers import CPU, CUDA, ROCM
+from preheat.api.providers import CPU, local_gpu_providers
 from preheat.cache import Store
 from preheat.cli.checkup import fault_of
 from preheat.cli.display import format_bytes
@@ -133,7 +133,7 @@ def _cpu(report: Report) -> Iterator[Problem]:
 
 
 def _gpus(report: Report, is_needed: bool) -> Iterator[Problem]:
-    provider, count, ordinal = ROCM if cuda.uses_amd() else CUDA, 1, 0
+    provider, count, ordinal = local_gpu_providers()[0], 1, 0
     while ordinal < count:
         try:
             driver = open_driver(ordinal)

@@ -19,6 +19,7 @@ from typing import Any
 
 OUT_OF_MEMORY = 137
 """The exit status when ptxas was killed, or an allocation failed."""
+_HOPPER = 90
 _ALIGNMENT = 16
 """Every buffer is aligned to this. Without the promise, Triton emits only scalar loads."""
 
@@ -49,15 +50,19 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
     signature = dict(zip(function.arg_names, types, strict=True))
     target = GPUTarget(*request["target"])
-    built = triton.compile(
-        triton.compiler.ASTSource(function, signature, {}, aligned),
-        target=target,
-        options={
-            "num_warps": request["warps"],
-            "num_stages": request["stages"],
-            "enable_fp_fusion": True,
-        },
-    )
+    with triton.knobs.nvidia.scope():
+        if target.arch == _HOPPER:
+            # Later Tritons would take CUDA 13's assembler, whose code no earlier driver loads.
+            triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
+        built = triton.compile(
+            triton.compiler.ASTSource(function, signature, {}, aligned),
+            target=target,
+            options={
+                "num_warps": request["warps"],
+                "num_stages": request["stages"],
+                "enable_fp_fusion": True,
+            },
+        )
     metadata = built.metadata
     if getattr(metadata, "global_scratch_size", 0):
         raise RuntimeError("the kernel asks for global scratch memory")
