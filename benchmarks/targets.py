@@ -21,10 +21,11 @@ from preheat.plan import GpuTarget, Kernel, Plan
 from preheat.plan.gpus import ARCHITECTURES
 
 
-def sample(plans: Sequence[Plan], turn: int) -> list[Kernel]:
+def sample(plans: Sequence[Plan], turn: int, half: int) -> list[Kernel]:
     """The largest kernel of each kind and type that multiplies, since only those come near a limit.
 
-    The others are dealt out among the targets, and `turn` says whose share to add.
+    The others are dealt out among the targets, and `turn` says whose share to add. Each
+    `half` takes every second kernel of the lot.
     """
     largest = dict.fromkeys(step.launches[-1].kernel for plan in plans for step in plan.steps)
     products = sorted(
@@ -32,7 +33,7 @@ def sample(plans: Sequence[Plan], turn: int) -> list[Kernel]:
     )
     kinds = {(x.name == "attention", _buffer_types(x)): x for x in products}
     others = [x for x in largest if x not in products]
-    return [*kinds.values(), *others[turn :: len(ARCHITECTURES)]]
+    return [*kinds.values(), *others[turn :: len(ARCHITECTURES)]][(turn + half) % 2 :: 2]
 
 
 def _buffer_types(kernel: Kernel) -> frozenset[str]:
@@ -60,12 +61,15 @@ def main() -> int:
     add = parser.add_argument
     add("cases", nargs="*", type=Path, metavar="FOLDER", help="by default, the cut-down models")
     add("--target", action="append", choices=ARCHITECTURES, help="by default, all")
-    add("--quick", action="store_true", help="a sample of the kernels, with ptxas not optimising")
+    add(
+        "--quick", type=int, choices=(0, 1), help="that half of a sample, with ptxas not optimising"
+    )
     args = parser.parse_args()
+    is_quick = args.quick is not None
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1")
-        os.environ["DISABLE_PTXAS_OPT"] = str(int(args.quick))
+        os.environ["DISABLE_PTXAS_OPT"] = str(int(is_quick))
         import triton
 
         print(f"Triton {triton.__version__}")
@@ -75,7 +79,8 @@ def main() -> int:
         for turn, target in enumerate(map(GpuTarget.named, args.target or ARCHITECTURES)):
             plans = [pipeline.plan_for_cuda(model, target, CompileOptions()) for model in models]
             every = list(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels))
-            passed &= check(sample(plans, turn) if args.quick else every, target, Path(scratch))
+            kernels = sample(plans, turn, args.quick) if is_quick else every
+            passed &= check(kernels, target, Path(scratch))
     return int(not passed)
 
 

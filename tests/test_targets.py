@@ -96,7 +96,7 @@ def test_kernels_build_for_every_target_and_fit(release):
     elif importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.targets", "--quick"],
+        [sys.executable, "-m", "benchmarks.targets", f"--quick={int(release == 'newest')}"],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
         capture_output=True,
