@@ -4,9 +4,11 @@ import io
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import tokenizers
 
 import preheat.genai as og
 from preheat.cli import main
@@ -77,10 +79,12 @@ def test_a_repositorys_root_lists_its_variants(folder, tmp_path):
         og.Model(tmp_path)
 
 
-def test_too_little_memory_for_the_weights_is_explained(folder, fake_driver):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_too_little_memory_for_the_weights_is_explained(folder, fake_driver, monkeypatch, device):
     fake_driver.capacity = 1000
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     with pytest.raises(RuntimeError, match=r"too little memory for the model's weights.*smaller"):
-        og.Model(folder)
+        open_model(folder, device)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +124,16 @@ def test_text_survives_the_tokenizer_and_its_stream(folder):
     batch = tokenizer.encode_batch(["ab", "c"])
     assert batch.as_numpy()[1].tolist() == [tokenizer.to_token_id("c"), END]
     assert tokenizer.decode_batch(batch) == ["ab", "c"]
+
+
+def test_a_stream_outlives_bytes_that_are_not_text(folder, tmp_path):
+    vocabulary = {"<0x0A>": 0, "<0xF0>": 1, "a": 2}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    inner.decoder = tokenizers.decoders.ByteFallback()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    shutil.copy(folder / "genai_config.json", tmp_path)
+    stream = og.Tokenizer(tmp_path).create_stream()
+    assert "".join(map(stream.decode, [0, 1, 2, 2])) == "\n\ufffdaa"
 
 
 def test_chat_templates_are_rendered_in_a_sandbox(folder):

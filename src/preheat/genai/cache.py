@@ -43,8 +43,7 @@ class Cache:
             else:
                 return keeps == kept
         raise Misuse(
-            f"There is too little memory for a cache of {self._rows} x {needed} tokens, which "
-            f"takes {self.bytes_for(needed) / 2**20:,.0f} MiB. {reason} "
+            f"There is too little memory for a cache of {self._rows} x {needed} tokens. {reason} "
             "Use a shorter text, a smaller batch or fewer beams."
         )
 
@@ -66,7 +65,7 @@ class Cache:
         extra = self.bytes_for(capacity - self.capacity)
         old, self.tensors, self.capacity = self.tensors if kept else [], [], 0
         if self._ordinal is None:
-            _check_host_memory(extra)
+            check_host_memory(extra)
         new = []
         for _ in self._wiring.pasts:
             new.append(self._allocate(capacity))
@@ -110,9 +109,9 @@ def _rounded(tokens: int) -> int:
     return tokens + -tokens % _GRAIN
 
 
-def _check_host_memory(needed: int) -> None:
+def check_host_memory(needed: int) -> None:
     """The system would promise the memory, and end the process when it came to be used."""
     import psutil
 
     if needed > (free := psutil.virtual_memory().available):
-        raise MemoryError(f"{free / 2**20:,.0f} MiB are free.")
+        raise MemoryError(f"{needed >> 20:,} MiB more are needed, and {free >> 20:,} MiB are free.")

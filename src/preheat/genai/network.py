@@ -12,6 +12,7 @@ import numpy as np
 from preheat import errors
 from preheat.engine import Backend, Engine, OpenModel, Reading
 from preheat.engine.engine import Binding
+from preheat.genai.cache import check_host_memory
 from preheat.genai.config import Description
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection, held
 from preheat.genai.folder import member
@@ -35,9 +36,10 @@ class Network:
         """What the last generator has left, whose cache and graphs the next one may take over."""
 
         path, wiring = member(description.folder, description.filename), description.wiring
-        for beside in path.parent.glob("*data*"):
-            if beside.name.startswith(path.name):
-                member(path.parent, beside.name)
+        beside = (x.name for x in path.parent.glob("*data*") if x.name.startswith(path.name))
+        files = [path, *(member(path.parent, name) for name in beside)]
+        if self.ordinal is None:
+            check_host_memory(sum(file.stat().st_size for file in files))
 
         def read(source: Source) -> Model:
             from preheat.genai.graphs.decoder import read_decoder

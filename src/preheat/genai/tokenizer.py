@@ -124,16 +124,23 @@ class Tokenizer:
 
 class TokenizerStream:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        self._inner = tokenizer._inner
-        self._step = DecodeStream(
-            skip_special_tokens=tokenizer._options["skip_special_tokens"]
-        ).step
+        self._inner, self._skips = tokenizer._inner, tokenizer._options["skip_special_tokens"]
+        self._restart()
 
     def decode(self, token: int) -> str:
         """The text that this token adds, which is none in the middle of a character."""
-        return self._step(self._inner, int(token)) or ""
+        if (token := int(token)) < 0:
+            raise Misuse(f"The token {token} is not in the vocabulary.")
+        try:
+            return self._step(self._inner, token) or ""
+        except Exception:  # noqa: BLE001 - bytes that are not UTF-8 have spoiled what went before
+            self._restart()
+            return "\N{REPLACEMENT CHARACTER}" + (self._step(self._inner, token) or "")
+
+    def _restart(self) -> None:
+        from tokenizers.decoders import DecodeStream
+
+        self._step = DecodeStream(skip_special_tokens=self._skips).step
 
 
 def as_ids(tokens: Any) -> Array:
