@@ -69,7 +69,7 @@ class Trial:
         self._addresses: dict[Space, Any] = {
             Space.INPUT: inputs,
             Space.OUTPUT: outputs,
-            Space.WEIGHT: list(map(rig.upload, plan.weights)),
+            Space.WEIGHT: [],
             Space.SCRATCH: list(map(rig.allocate, plan.slot_bytes(self.sizes))),
             Space.FAULT: [rig.allocate(16) for _ in plan.faults],
         }
@@ -98,7 +98,7 @@ class Trial:
 
     def microseconds(self, launches: Sequence[Launch]) -> float:
         jobs = list(map(self._job, launches))
-        timer = self._rig.timer(self._job(self.launches[0]), jobs)
+        timer = self._rig.timer(jobs[0], jobs)
         return statistics.median(timer() for _ in range(_REPLAYS)) * 1e6
 
     def logits(self, launches: Sequence[Launch]) -> Array:
@@ -106,6 +106,8 @@ class Trial:
         return self._read().view(self._type).astype(np.float32)
 
     def _job(self, launch: Launch) -> Job:
+        weights = self._addresses[Space.WEIGHT]  # A candidate may want some packed its own way.
+        weights += [self._rig.upload(pack()) for pack in self._buffers.weights[len(weights) :]]
         pointers = [self._addresses[x.space][x.number] for x in launch.buffers]
         formulas = launch.blocks, launch.cycles, *launch.sizes
         blocks, cycles, *sizes = (dims.evaluate(x, self.sizes) for x in formulas)
@@ -120,6 +122,7 @@ def profile(trial: Trial, layers: int) -> None:
     rows = []
     for steps in trial.alike():
         launches = [trial.launches[n] for n in steps]
+        trial.logits(trial.launches[: steps[0]])  # Lengths lie in memory that later steps reuse.
         each = trial.microseconds(launches) / len(steps)
         rows.append([launches[0].kernel.name, launches[0].summary, str(len(steps)), f"{each:.1f}"])
     print(table(["Kind", "Problem", "Steps", "µs each, back to back"], rows))
@@ -158,15 +161,16 @@ def main() -> None:
     add("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     add("--layers", type=int, default=8, help="enough that the weights do not fit in a cache")
     add("--block", type=int, default=128, help="how many weights share a scale")
+    add("--heads", type=int, default=32, help="fewer make every width smaller, for a rehearsal")
     add("--sweep", action="store_true", help="also try every candidate")
     add("--late", action="store_true", help="release no kernel before the one ahead has ended")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     backend = CudaBackend(0, CompileOptions()) if on_gpu else CpuBackend(0)
-    phi = Phi(
-        args.layers, vocabulary=256, block=args.block, dtype=np.float16 if on_gpu else np.float32
-    )
+    dtype = np.float16 if on_gpu else np.float32
+    widths = {"heads": args.heads, "kv_heads": args.heads, "inner": 256 * args.heads}
+    phi = Phi(args.layers, vocabulary=256, block=args.block, dtype=dtype, **widths)
     late = mock.patch.object(Schedule, "streams_weights", False)
     with tempfile.TemporaryDirectory() as folder, late if args.late else contextlib.nullcontext():
         path = phi.write(Path(folder)) / MODEL

@@ -124,11 +124,9 @@ def test_quantised_look_ups_match_onnx_runtime(kind, bits, zeros):
         {"table": table, "scales": noise(100, 2), "zeros": offsets},
         opset=21,
     )
-    feeds = {"ids": np.array([[0, 99, -1], [-100, 7, 7]])}
+    feeds = {"ids": np.array([[0, 99, -1], [-100, 100, -101]])}
     assert_close(run(model, feeds, CPU), reference(model, feeds))
     assert max(x.nbytes for x in plan_for(model).weights) == table.nbytes
-    with pytest.raises(errors.InvalidArgument, match="out of range"):
-        run(model, {"ids": np.array([[-101]])}, CPU)
 
 
 def grouped(attributes="", inputs="", packed=False, **constants):
@@ -197,6 +195,31 @@ def test_a_bias_and_given_positions(provider):
         step([11], 3, 8),
     )
     assert_valid_rows_close(run(model, feeds, provider), reference(model, feeds), [11])
+
+
+def test_a_first_prompt_counts_up_from_its_first_position():
+    model = grouped(", do_rotary=1", ", cos, sin, places", places=np.array([[7, 3, 9]]))
+    feeds = step([3], 3, 0)
+    assert_valid_rows_close(run(model, feeds, CPU), reference(model, feeds), [3])
+
+
+def test_heads_are_normalised_before_they_turn():
+    """ONNX Runtime has this only on GPUs, so here it is given heads that are normalised already."""
+    gains, feeds = {"q": noise(16), "k": noise(16, seed=1)}, step([11], 3, 8)
+    inputs = ', cos, sin, "", "", "", "", "", q_gain, k_gain'
+    got = run(grouped(", do_rotary=1", inputs, q_gain=gains["q"], k_gain=gains["k"]), feeds, CPU)
+    for name, gain in gains.items():
+        heads = feeds[name].reshape(1, 3, -1, 16)
+        heads *= gain / np.sqrt(np.square(heads).mean(-1, keepdims=True) + 1e-6)
+    assert_valid_rows_close(got, reference(grouped(", do_rotary=1", ", cos, sin"), feeds), [11])
+
+
+def test_weights_may_be_an_input():
+    constants, node = block_weights("w", 64, 5, 4, 32)
+    feeds = {"x": noise(3, 64), "w_codes": constants.pop("w_codes")}
+    text = f"f (float[m, 64] x, uint8[5, 2, 16] w_codes) => (float[m, 5] y) {{ y = {node} }}"
+    model = parse_model(text.replace("{}", "x"), typed(constants))
+    assert_close(run(model, feeds, CPU), reference(model, feeds), ROUNDING)
 
 
 def test_a_cache_in_place_changes_only_its_new_rows(provider):

@@ -29,7 +29,7 @@ def fills_tensor_cores(graph: Graph, assumptions: Assumptions) -> bool:
     for x in graph.values:
         if isinstance(x.op, ir.Conv):
             sizes.append(x.inputs[1].size)
-        elif isinstance(x.op, ir.Matmul | ir.Attention):
+        elif isinstance(x.op, ir.Tiled):
             sizes.append(x.inputs[0].shape[-1] * x.shape[-1])
     if not sizes or any(dims.proves_at_least(size, _SMALLEST_TILE) for size in sizes):
         return True

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from preheat.reference.blocks import BlockWeights, unpack
 
 TILE_MULTIPLE = 128
 """Columns and depth are padded to a multiple of this, with scales of zero."""
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,33 @@ class Arranged:
 
     def pack(self) -> Array:
         weights = self.weights
-        words = np.zeros((self.columns, self.depth // self.run, self.run_words), np.uint16)
+        words = np.zeros((self.columns, self.depth // self.planes), np.uint16)
+        # A table spreads each piece of a plane over as many words as it has codes.
+        piece_bits = min(self.run_words * weights.bits, 4 * weights.bits, 16)
+        table, pieces = (
+            _spread(piece_bits, weights.bits),
+            self.run_words * weights.bits // piece_bits,
+        )
 
         def deal(start: int) -> None:
-            codes = unpack(weights.packed[start : start + _COLUMNS_AT_ONCE], weights.bits)
-            planes = codes.reshape(len(codes), -1, self.planes, self.run_words)
-            dealt = words[start : start + len(codes), : planes.shape[1]]
-            for plane in range(self.planes):
-                dealt |= planes[:, :, plane].astype(np.uint16) << plane * weights.bits
+            some = np.ascontiguousarray(weights.packed[start : start + _COLUMNS_AT_ONCE])
+            cut = unpack(some, piece_bits) if piece_bits < 8 else some.view(f"u{piece_bits // 8}")
+            spread = table.take(cut.reshape(-1, self.planes, pieces).T)
+            for plane in range(1, self.planes):
+                spread[:, 0] |= spread[:, plane] << plane * weights.bits
+            dealt = np.stack(list(spread[:, 0]), -1).view(np.uint16).reshape(len(some), -1)
+            words[start : start + len(some), : dealt.shape[1]] = dealt
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
             list(pool.map(deal, range(0, weights.columns, _COLUMNS_AT_ONCE)))
         return words
+
+
+@cache
+def _spread(piece_bits: int, bits: int) -> Array:
+    """For every piece, its codes in 16 bits each, as one integer."""
+    codes = np.arange(1 << piece_bits)[:, None] >> np.arange(0, piece_bits, bits) & (1 << bits) - 1
+    return np.asarray(codes.astype(np.uint16).view(f"u{2 * codes.shape[1]}").ravel())
 
 
 @dataclass(frozen=True)

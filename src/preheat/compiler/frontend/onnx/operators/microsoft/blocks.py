@@ -86,7 +86,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Only what is picked is dequantised."""
+    """Only what is picked is dequantised. An index that is out of range gives zeros."""
     if data.dtype not in (DType.UINT8, DType.INT4, DType.UINT4):
         raise errors.NotImplemented(f"data of type {data.dtype}")
     _check_blocks(bits, block_size)
@@ -103,18 +103,16 @@ def gather_block_quantized(
     shape = (*whole[:axis], *indices.shape, *whole[axis + 1 :])
     stop, length = axis + indices.rank, ir.sizes([whole[axis]], [])
     picks = indices.cast(DType.INT64)
-    picks = checked(ir.where(picks < 0, picks + length, picks))
-    passed = [ir.iota(shape, position) for position in ir.axes(shape)]
-    place = [*passed[:axis], ir.broadcast(picks, shape, range(axis, stop)), *passed[stop:]]
-    block = [_divided(x, block_size)[0] if a == blocked else x for a, x in enumerate(place)]
-    return _dequantized(
-        context,
-        _codes(context, data, place, bits),
-        scales,
-        zeros,
-        block,
-        bits if data.dtype is DType.UINT8 else 0,
+    picks = ir.where(picks < 0, picks + length, picks)
+    inside = (picks >= 0) & (picks < length)
+    picks, inside = (
+        ir.broadcast(x, shape, range(axis, stop)) for x in (ir.where(inside, picks, 0), inside)
     )
+    passed = [ir.iota(shape, position) for position in ir.axes(shape)]
+    place = [*passed[:axis], picks, *passed[stop:]]
+    block = [_divided(x, block_size)[0] if a == blocked else x for a, x in enumerate(place)]
+    codes, bits = _codes(context, data, place, bits), bits if data.dtype is DType.UINT8 else 0
+    return ir.where(inside, _dequantized(context, codes, scales, zeros, block, bits), 0)
 
 
 def _check_blocks(bits: int, block_size: int) -> None:
@@ -193,7 +191,7 @@ def _dequantized(
     block: list[Value],
     bits: int,
 ) -> Value:
-    """Without zero points, the middle one of `bits` is zero."""
+    """Without zero points, the middle code of `bits` is zero. With no bits, that is 0."""
     steps = codes - (_codes(context, zeros, block, bits) if zeros else (1 << bits) // 2)
     wide = ir.gather(scales, block, str(context.origin)).widened()
     return (steps.cast(wide.dtype) * wide).cast(scales.dtype)

@@ -91,7 +91,11 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise errors.InvalidGraph("it has do_rotary, but lacks cos_cache or sin_cache")
-        at = context.conform(position_ids, places.shape, "position_ids") if position_ids else places
+        at = (
+            _given_positions(context, position_ids, total_length, places)
+            if position_ids
+            else places
+        )
         cos, sin = (_angles(table, at) for table in (cos, sin))
         q, k = (
             rotary.rotate(context, x, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
@@ -160,6 +164,17 @@ def _normalised(context: Context, x: Value, gain: Value | None, epsilon: float) 
     if gain is None:
         return x
     return normalization.rms_norm(context, x, gain, epsilon=epsilon).cast(x.dtype)
+
+
+def _given_positions(context: Context, given: Value, total_length: Value, places: Value) -> Value:
+    """In a first prompt, every row counts up from the first that is given."""
+    given, tokens = (
+        context.conform(given.cast(DType.INT64), places.shape, "position_ids"),
+        places.shape[1],
+    )
+    is_first = context.scalar(total_length).cast(DType.INT64).equals(ir.sizes([tokens], []))
+    counted = ir.view(given, given.shape, (0, 0)) + ir.positions(given.shape, 1)
+    return ir.where(is_first, counted, given)
 
 
 def _angles(table: Value, positions: Value) -> Value:
