@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import statistics
 import sys
@@ -121,12 +122,14 @@ def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, peak: float
     owed = (weights + capacity * token_bytes) / 2**20
     say(f"device memory: {used:.0f} MiB, or {used - owed:.0f} more than the weights and the cache")
 
-    peer = BoundDecoder(folder / MODEL, phi, capacity, peer_device)
-    prefill = peer.call(prompt, work.long)
-    wanted = [prefill.logits()]
-    for count, token in enumerate(np.hsplit(then, then.size), work.long + 1):
-        wanted.append((step := peer.call(token, count)).logits())
-    error = worst_error(got, wanted)
+    try:
+        wanted, their_token, their_prompt = _peer(
+            BoundDecoder(folder / MODEL, phi, capacity, peer_device), prompt, then, work
+        )
+        error = worst_error(got, wanted)
+    except Exception as reason:  # noqa: BLE001 - the run then fails, but still shows one side
+        say(f"ONNX Runtime failed, so nothing is checked: {reason}")
+        error = their_token = their_prompt = math.nan
     is_right = error < _FLOAT16_LIMIT
     say(f"logits against ONNX Runtime's: relative L2 {error:.1e}{'' if is_right else ', WRONG'}")
 
@@ -134,13 +137,13 @@ def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, peak: float
         say(f"{label}: {taken:.3f} ms; ONNX Runtime {theirs:.3f} ms; {theirs / taken:.2f} times")
 
     taken = ours.token_ms(prompt, work.steps)
-    compare(f"a token after {work.long}", taken, _median(step.time_ms, work.steps))
+    compare(f"a token after {work.long}", taken, their_token)
     embedding = phi.vocabulary * phi.hidden * np.dtype(phi.dtype).itemsize
     read = weights - embedding + (work.long + work.steps // 2) * token_bytes
     rate = read / taken / 1e9
     say(f"it reads {rate:.2f} TB/s, which is {rate / peak:.0%} of {peak}")
     taken = _median(lambda: ours.prefill_ms(prompt, work.steps + 1), work.repeats)
-    compare(f"a prompt of {work.long}", taken, _median(prefill.time_ms, work.repeats))
+    compare(f"a prompt of {work.long}", taken, their_prompt)
 
     prompts = tokens[:, : work.short]
     one = ours.token_ms(prompts[:1], work.steps)
@@ -175,6 +178,16 @@ def on_cpu(folder: Path, work: Workload, threads: int) -> bool:
         compare("a token after", Loop.token_ms, text[:, :length])
         compare("a prompt of", Loop.prefill_ms, text[:, :length])
     return error < _INT8_LIMIT
+
+
+def _peer(
+    peer: BoundDecoder, prompt: Array, then: Array, work: Workload
+) -> tuple[list[Array], float, float]:
+    """Its logits, as `Loop.logits` gives them, and the times of a token and of the prompt."""
+    calls = [peer.call(prompt, work.long)]
+    calls += (peer.call(x, n) for n, x in enumerate(np.hsplit(then, then.size), work.long + 1))
+    logits = [call.logits() for call in calls]
+    return logits, _median(calls[-1].time_ms, work.steps), _median(calls[0].time_ms, work.repeats)
 
 
 def _median(timer: Callable[[], float], repeats: int) -> float:
