@@ -147,7 +147,7 @@ def test_a_decoder_that_concatenates_its_cache_generates_too(tmp_path):
     folder = write_concatenating_folder(tmp_path)
     model, reference = open_model(folder), Reference(folder)
     generator = start(model, PROMPT, chunk_size=4)
-    for _ in range(3):
+    for _ in range(4):
         generator.generate_next_token()
         assert_as_fresh(generator, reference)
     batch = start(model, [PROMPT, [*PROMPT[:4], END, END]], batch_size=2)

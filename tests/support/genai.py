@@ -51,7 +51,7 @@ def write_folder(folder, phi=TINY):
 
 
 def write_concatenating_folder(folder):
-    """With the standard Attention operator, whose cache grows at every step."""
+    """The standard Attention lengthens its cache, and positions switch tables after 8 tokens."""
     write_folder(folder)
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 23]>
@@ -60,9 +60,14 @@ def write_concatenating_folder(folder):
                  float[b, 1, p, 32] "past_key_values.0.value")
             => (float[b, s, 260] logits, float[b, 1, t, 32] "present.0.key",
                 float[b, 1, t, 32] "present.0.value")
-            <int64[2] axes = {1, 2}, int64[1] one = {1}> {
+            <int64[2] axes = {1, 2}, int64[1] one = {1}, int64 switch = {8}> {
+            highest = ReduceMax<keepdims = 0>(position_ids)
+            is_long = GreaterOrEqual(highest, switch)
+            flag = Cast<to = 7>(is_long)
+            offset = Mul(flag, switch)
+            rows = Add(offset, position_ids)
             word = Gather(words, input_ids)
-            place = Gather(places, position_ids)
+            place = Gather(places, rows)
             x = Add(word, place)
             is_real = Cast<to = 9>(attention_mask)
             row = Unsqueeze(is_real, axes)
@@ -74,7 +79,7 @@ def write_concatenating_folder(folder):
                 (x, x, word, mask, "past_key_values.0.key", "past_key_values.0.value")
             logits = MatMul(y, head)
         }""")
-    for name, shape in {"words": (260, 32), "places": (400, 32), "head": (32, 260)}.items():
+    for name, shape in {"words": (260, 32), "places": (408, 32), "head": (32, 260)}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(noise(*shape, scale=0.5), name))
     onnx.save(model, folder / "model.onnx")
     return folder

@@ -6,22 +6,21 @@ their capacity, and can be updated in place. Only the last position reaches the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TypeAlias
-
-import numpy as np
 
 from preheat import errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx import Model, read_model
-from preheat.compiler.frontend.onnx.model import Block, Node, needed_for
+from preheat.compiler.frontend.onnx.model import Node, needed_for
 from preheat.compiler.frontend.onnx.registry import Lowering
-from preheat.compiler.frontend.onnx.rewriting import UNCHECKED, literal_of
+from preheat.compiler.frontend.onnx.rewriting import UNCHECKED
 from preheat.compiler.ir import Value
-from preheat.dtypes import Array, DType
+from preheat.dtypes import DType
 from preheat.genai.config import Wiring
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, held
+from preheat.genai.graphs.long_rope import Definitions, find_long_rope
 from preheat.genai.graphs.padding import padded_mask, padded_past, updated_cache
 from preheat.plan import Declaration, Interface
 from preheat.sources import Source
@@ -44,7 +43,8 @@ class _Editor:
     def __init__(self, model: Model, wiring: Wiring) -> None:
         self._model, self._wiring = model, wiring
         self._constants = dict(model.initializers)
-        self._producers = {name: node for node in model.nodes for name in node.outputs}
+        self._graph = Definitions(model)
+        self._producers = self._graph.producers
         self._declared = {x.name: x for x in model.interface.inputs}
         self._replaced: dict[Node, list[Node]] = {}
         self._facts: dict[str, str] = {}
@@ -52,15 +52,16 @@ class _Editor:
 
     def model(self) -> Model:
         model, wiring = self._model, self._wiring
-        joined = self._join_rotary_tables()
+        joined = self._take_over_long_rope()
         self._narrow_head()
         attention = [node for node in model.nodes if node.operator == _ATTENTION]
         before, after = self._in_place(attention, joined) if attention else self._padded()
         edited = (new for node in model.nodes for new in self._replaced.get(node, [node]))
-        nodes = [*before, *edited, *after, self._node(_last_logits, [wiring.logits], _LOGITS)]
+        nodes = [*before, *edited, *after, _node(_last_logits, [wiring.logits], _LOGITS)]
 
         outputs = (_LOGITS, *map(held, wiring.presents))
         needed = needed_for(outputs, nodes)
+        self._check_independence(needed)
         read = {name for node in needed for name in node.reads}
         initializers = {name: x for name, x in self._constants.items() if name in read}
         return Model(self._interface(needed, read), initializers, needed, outputs)
@@ -105,13 +106,13 @@ class _Editor:
         metadata = replace(self._model.interface.metadata, custom_metadata_map=self._facts)
         return Interface(tuple(inputs), (), tuple(outputs), metadata)
 
-    def _in_place(self, attention: Sequence[Node], joined: Sequence[str]) -> _Ends:
+    def _in_place(self, attention: Sequence[Node], joined: Collection[str]) -> _Ends:
         """GroupQueryAttention is made for a cache of fixed capacity."""
         wiring = self._wiring
         self._replaced |= {node: self._attention(node, joined) for node in attention}
         return (
-            [self._node(_same, [held(name)], name) for name in wiring.pasts],
-            [self._node(_same, [name], held(name)) for name in wiring.presents],
+            [_node(_same, [held(name)], name) for name in wiring.pasts],
+            [_node(_same, [name], held(name)) for name in wiring.presents],
         )
 
     def _padded(self) -> _Ends:
@@ -122,17 +123,17 @@ class _Editor:
                 f"{wiring.positions!r}, to generate."
             )
         reads = [(held(name), wiring.ids, LAST_POSITIONS) for name in wiring.pasts]
-        mask = self._node(padded_mask, reads[0], wiring.mask)
+        mask = _node(padded_mask, reads[0], wiring.mask)
         mask = replace(mask, attributes={"dtype": self._declared[wiring.mask].dtype})
         before, after = [mask], []
         for own, past, present in zip(reads, wiring.pasts, wiring.presents, strict=True):
-            before.append(self._node(padded_past, own, past))
-            after.append(self._node(updated_cache, [*own, present], held(present)))
+            before.append(_node(padded_past, own, past))
+            after.append(_node(updated_cache, [*own, present], held(present)))
         return before, after
 
-    def _attention(self, node: Node, joined: Sequence[str]) -> list[Node]:
+    def _attention(self, node: Node, joined: Collection[str]) -> list[Node]:
         inputs = [*node.inputs, *[""] * (_POSITIONS + 1 - len(node.inputs))]
-        capacity = self._node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
+        capacity = _node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
         inputs[_SEQLENS], inputs[_TOTAL] = LAST_POSITIONS, capacity.outputs[0]
         if inputs[_COSINES] in joined and not inputs[_POSITIONS]:
             inputs[_POSITIONS] = self._wiring.positions
@@ -140,42 +141,23 @@ class _Editor:
             inputs.pop()
         return [capacity, replace(node, inputs=tuple(inputs))]
 
-    def _join_rotary_tables(self) -> Sequence[str]:
-        """LongRoPE's `If` picks tables by the text's length. Joined, a position picks for it."""
-        for node in self._model.nodes:
-            if node.operator != "If" or (switch := self._length_limit(node.inputs[0])) is None:
-                continue
-            short, long = (self._tables(node.blocks[f"{x}_branch"]) for x in ("else", "then"))
-            if short and long and len(short[0]) >= switch:
-                for name, *tables in zip(node.outputs, short, long, strict=True):
-                    self._constants[name] = np.concatenate(tables)
-                self._replaced[node] = []
-                self._facts = {ROTARY_SWITCH: str(switch), LONG_ROWS: str(len(short[0]))}
-                return node.outputs
-        return ()
+    def _take_over_long_rope(self) -> Collection[str]:
+        """Gives the names of the tables that it has joined."""
+        if (rope := find_long_rope(self._graph, self._wiring)) is None:
+            return ()
+        self._facts = {ROTARY_SWITCH: str(rope.switch), LONG_ROWS: str(rope.long_rows)}
+        self._constants |= rope.tables
+        self._replaced |= {self._producers[name]: [] for name in rope.tables}
+        if name := rope.offset_positions:
+            self._replaced[self._producers[name]] = [_node(_same, [self._wiring.positions], name)]
+        return rope.tables.keys()
 
-    def _length_limit(self, condition: str) -> int | None:
-        """The n of `mask.shape[1] > n`."""
-        test = self._producers.get(condition)
-        if test is None or test.operator not in ("Greater", "GreaterOrEqual"):
-            return None
-        length, limit = test.inputs[0], self._constant(test.inputs[1])
-        for operator in ("Cast", "Gather", "Shape"):
-            if (node := self._producers.get(length)) and node.operator == operator:
-                length = node.inputs[0]
-        if length != self._wiring.mask or limit is None:
-            return None
-        return int(limit.item()) - (test.operator == "GreaterOrEqual")
-
-    def _tables(self, branch: Block) -> list[Array]:
-        literals = {node.outputs[0]: literal_of(node) for node in branch.nodes}
-        found = [literals.get(name, self._constant(name)) for name in branch.outputs]
-        tables = [x for x in found if x is not None and x.ndim == 2]
-        return tables if len(tables) == len(found) else []
-
-    def _constant(self, name: str) -> Array | None:
-        node = self._producers.get(name)
-        return literal_of(node) if node else self._model.constants.get(name)
+    def _check_independence(self, nodes: Sequence[Node]) -> None:
+        """A choice that is made from the text's length would now be made from something else."""
+        for node in nodes:
+            is_highest = node.operator == "ReduceMax" and self._wiring.positions in node.inputs
+            if node.operator == "If" or is_highest:
+                raise errors.NotImplemented(f"Generation cannot follow the choice made in {node}.")
 
     def _narrow_head(self) -> None:
         """Follows the logits back to the product that makes them, if nothing else reads them."""
@@ -186,18 +168,19 @@ class _Editor:
             ):
                 return
             if node.operator in _HEADS:
-                last = self._node(_last_position, node.inputs[:1], f"{node.inputs[0]}\0last")
+                last = _node(_last_position, node.inputs[:1], f"{node.inputs[0]}\0last")
                 head = replace(node, inputs=(*last.outputs, *node.inputs[1:]))
                 self._replaced[node] = [last, head]
                 return
-            varying = [x for x in node.inputs if self._constant(x) is None]
+            varying = [x for x in node.inputs if self._graph.constant(x) is None]
             if node.operator not in _POINTWISE or len(varying) != 1:
                 return
             (name,) = varying
 
-    def _node(self, lowering: Callable[..., Value], inputs: Sequence[str], output: str) -> Node:
-        name, how = output.replace("\0", " ").strip(), Lowering(lowering, (), None)
-        return Node("", "Generation", name, tuple(inputs), (output,), {}, UNCHECKED, how)
+
+def _node(lowering: Callable[..., Value], inputs: Sequence[str], output: str) -> Node:
+    name, how = output.replace("\0", " ").strip(), Lowering(lowering, (), None)
+    return Node("", "Generation", name, tuple(inputs), (output,), {}, UNCHECKED, how)
 
 
 def _same(x: Value) -> Value:

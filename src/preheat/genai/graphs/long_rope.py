@@ -1,0 +1,102 @@
+"""Finds where a LongRoPE model changes its rotary tables, in either of the ways that it is written.
+
+The graph would decide from the call in hand, which may be one chunk of a longer text. So the choice
+is taken out of it: the long tables follow the short, and the host offsets the positions.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from preheat.compiler.frontend.onnx import Model
+from preheat.compiler.frontend.onnx.model import Block, Node
+from preheat.compiler.frontend.onnx.rewriting import literal_of
+from preheat.dtypes import Array
+from preheat.genai.config import Wiring
+
+
+class Definitions:
+    """Where each of a model's values comes from."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.producers = {name: node for node in model.nodes for name in node.outputs}
+
+    def constant(self, name: str) -> Array | None:
+        node = self.producers.get(name)
+        return literal_of(node) if node else self.model.constants.get(name)
+
+    def behind(self, name: str, *operators: str) -> str:
+        """The first operand of each of these in turn, where they are what made the value."""
+        for operator in operators:
+            if (node := self.producers.get(name)) and node.operator == operator:
+                name = node.inputs[0]
+        return name
+
+
+@dataclass
+class LongRope:
+    switch: int
+    """The most tokens that the short tables serve."""
+    long_rows: int
+    tables: dict[str, Array] = field(default_factory=dict)
+    """Joined, in place of the outputs of `If` nodes."""
+    offset_positions: str = ""
+    """The value in which the graph offsets the positions itself."""
+
+
+def find_long_rope(graph: Definitions, wiring: Wiring) -> LongRope | None:
+    return _by_branches(graph, wiring) or _by_offset(graph, wiring)
+
+
+def _by_branches(graph: Definitions, wiring: Wiring) -> LongRope | None:
+    """`If(mask.shape[1] > switch)`, whose branches hold the tables."""
+    found = None
+    for node in (x for x in graph.model.nodes if x.operator == "If"):
+        length, switch = _comparison(graph, node.inputs[0])
+        short, long = (_tables(graph, node.blocks[f"{x}_branch"]) for x in ("else", "then"))
+        if graph.behind(length, "Cast", "Gather", "Shape") == wiring.mask and short and long:
+            found = found or LongRope(switch, len(short[0]))
+            if {len(x) for x in short} == {
+                found.long_rows
+            } and switch == found.switch <= found.long_rows:
+                joined = map(np.concatenate, zip(short, long, strict=True))
+                found.tables.update(zip(node.outputs, joined, strict=True))
+    return found
+
+
+def _by_offset(graph: Definitions, wiring: Wiring) -> LongRope | None:
+    """`positions + (max(positions) >= switch) * long_rows`, into tables that are joined already."""
+    for node in graph.model.nodes:
+        if node.operator != "Add" or wiring.positions not in node.inputs:
+            continue
+        product = graph.producers.get(_other_operand(node, wiring.positions))
+        if product and product.operator == "Mul":
+            highest, limit = _comparison(graph, graph.behind(product.inputs[0], "Cast"))
+            rows = graph.constant(product.inputs[1])
+            if graph.behind(highest, "ReduceMax") == wiring.positions and rows is not None:
+                return LongRope(limit + 1, int(rows.item()), offset_positions=node.outputs[0])
+    return None
+
+
+def _other_operand(node: Node, name: str) -> str:
+    return node.inputs[1 - node.inputs.index(name)]
+
+
+def _comparison(graph: Definitions, condition: str) -> tuple[str, int]:
+    """The x and n of `x > n`. For any other condition, x is no value's name."""
+    test = graph.producers.get(condition)
+    if test and test.operator in ("Greater", "GreaterOrEqual"):
+        limit = graph.constant(test.inputs[1])
+        if limit is not None and limit.size == 1:
+            return test.inputs[0], int(limit.item()) - (test.operator == "GreaterOrEqual")
+    return "", 0
+
+
+def _tables(graph: Definitions, branch: Block) -> list[Array]:
+    literals = {node.outputs[0]: literal_of(node) for node in branch.nodes}
+    found = [literals.get(name, graph.constant(name)) for name in branch.outputs]
+    tables = [x for x in found if x is not None and x.ndim == 2]
+    return tables if len(tables) == len(found) else []
