@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks import cut_down
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton
 from preheat.compiler.codegen.assemble import Draft, assemble
@@ -136,6 +137,14 @@ def test_what_a_card_lacks_is_done_another_way(name):
         assert binary.image.startswith(b"\x7fELF")
         assert binary.threads % target.architecture.lanes == 0
         assert binary.hidden_pointers == 2
+
+
+def test_a_decoding_step_builds_for_the_oldest_card(tmp_path):
+    (feeds,) = cut_down.MODELS["phi-token"](path := tmp_path / "model.onnx")
+    steps = plan_for(path, "sm_60", feeds).steps
+    one_row = next(x.launches[0].kernel for x in steps if x.launches[0].kernel.name == "matmul")
+    (binary,) = triton.build([one_row], GpuTarget.named("sm_60")).values()
+    assert ".target sm_60" in binary.ptx
 
 
 def test_free_sizes_keep_accesses_wide():

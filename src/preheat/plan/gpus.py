@@ -25,6 +25,7 @@ class Architecture:
     """Threads in a warp."""
     has_atomics: bool = True
     """On 32 and 64 bits. Triton's name an ordering, which Pascal cannot. None is used on 16."""
+    has_eviction_hints: bool = True
     has_async_copies: bool = False
     """Whether loads go straight to shared memory, so that a deep pipeline costs no registers."""
     overlaps_launches: bool = False
@@ -32,7 +33,7 @@ class Architecture:
 
 
 _NARROW = DType.INT8, DType.FLOAT16, DType.BFLOAT16
-_PASCAL = Architecture(48, 56, has_atomics=False)
+_PASCAL = Architecture(48, 56, has_atomics=False, has_eviction_hints=False)
 _AMPERE = Architecture(163, 108, (*_NARROW, DType.FLOAT32), has_async_copies=True)
 _HOPPER = replace(_AMPERE, shared_kib=227, processors=132, float8="OCP", overlaps_launches=True)
 

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from preheat.compiler.codegen.template import Emitted, Template
-from preheat.compiler.codegen.triton.amd import for_amd
+from preheat.compiler.codegen.triton.dialects import respelled
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term
 from preheat.dims import Dim
@@ -40,7 +40,7 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         fused = TritonFused(self.schedule, self.group, self.target)
         blocks = self.write(choice, fused)
         source, name = fused.source, self.kind
-        text = for_amd(source.text(name)) if self.target.is_amd else source.text(name)
+        text = respelled(source.text(name), self.target)
         kernel = Kernel(name, text, source.parameter_types, choice.warps, choice.stages)
         return Emitted(kernel, blocks, list(source.pointers), list(source.sizes), fused.computed)
 

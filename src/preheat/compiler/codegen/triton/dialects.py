@@ -1,8 +1,10 @@
-"""The templates write for NVIDIA's cards. This respells the little that AMD's lack."""
+"""The templates write for NVIDIA's recent cards. This respells the little that others lack."""
 
 from __future__ import annotations
 
 import re
+
+from preheat.plan import GpuTarget
 
 # Assembly that reads the result of a matrix instruction would have to wait for it by hand. So
 # this assembly is empty, and only hides where the operands came from.
@@ -15,6 +17,12 @@ def subtract(a, b):
 """
 
 
-def for_amd(source: str) -> str:
+def respelled(source: str, target: GpuTarget) -> str:
+    if not target.architecture.has_eviction_hints:
+        source = re.sub(r", eviction_policy='\w+'", "", source)
+    return _for_amd(source) if target.is_amd else source
+
+
+def _for_amd(source: str) -> str:
     source = re.sub(r"def subtract\(.*\n(    .*\n)+", _SUBTRACT, source)
     return source.replace("libdevice.rint(", "libdevice.nearbyint(")
