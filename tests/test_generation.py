@@ -29,6 +29,16 @@ PROMPT = some_tokens(6).tolist()
 
 
 @pytest.fixture(scope="module")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("plans")
+
+
+@pytest.fixture(autouse=True)
+def _compile_once(cache_dir, shared_cache, monkeypatch):
+    monkeypatch.setenv("PREHEAT_CACHE_DIR", str(shared_cache))
+
+
+@pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("tiny"), replace(TINY, layers=2))
 
@@ -49,6 +59,13 @@ def long_rope(tmp_path_factory):
 @pytest.fixture(scope="module")
 def peer():
     return pytest.importorskip("onnxruntime_genai")
+
+
+@pytest.fixture(scope="module")
+def likely(model):
+    """Tokens that the model is sure to come to, and which can so stand for an end."""
+    (tokens,) = finish(start(model, PROMPT, max_length=16))
+    return [END, *tokens[-4::2]]  # An overlay in onnxruntime-genai keeps the folder's own.
 
 
 @pytest.fixture
@@ -81,8 +98,9 @@ def assert_as_fresh(generator, reference, limit=1e-5):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("eos", [END, 169], ids=["endless", "ending"])
-def test_sequences_equal_onnxruntime_genais(folder, peer, options, eos):
+@pytest.mark.parametrize("ends", [False, True], ids=["endless", "ending"])
+def test_sequences_equal_onnxruntime_genais(folder, peer, likely, options, ends):
+    eos = likely if ends else END
     count, options = options.get("num_return_sequences", 1), {"max_length": 40, **options}
     for prompt in (PROMPT, some_tokens(9, seed=1)):
         ours, theirs = (
@@ -92,12 +110,16 @@ def test_sequences_equal_onnxruntime_genais(folder, peer, options, eos):
         assert ours == theirs
 
 
-def test_a_ragged_batch_equals_onnxruntime_genais(folder, peer):
+def test_a_ragged_batch_equals_onnxruntime_genais(folder, peer, likely):
     prompts = [PROMPT, [*PROMPT[:3], END, END, END], [7, *[END] * 5]]
     ours, theirs = (
         finish(
             start(
-                open_model(folder, og=x, eos_token_id=169), prompts, x, batch_size=3, max_length=60
+                open_model(folder, og=x, eos_token_id=likely),
+                prompts,
+                x,
+                batch_size=3,
+                max_length=60,
             ),
             3,
         )
@@ -260,19 +282,39 @@ def test_a_gpu_generates_as_the_cpu_does_from_one_graph(long_rope, small_gpu, mo
     model = open_model(folder, "cuda")
     assert (model.device_type, on_cpu.device_type) == ("CUDA", "CPU")
     generator = start(model, PROMPT)
-    for _ in range(7):
+    for _ in range(4):
         generator.generate_next_token()
-    assert (small_gpu.captures, small_gpu.replays) == (1, 5)
-    generator.append_tokens([1, 2])
+    assert (small_gpu.captures, small_gpu.replays) == (1, 2)
     assert_as_fresh(generator, reference)
-    generator.append_tokens([3, 4, 5])
+    generator.append_tokens([1, 2, 3])
+    generator.append_tokens([4, 5, 6, 7])  # The cache grows.
     assert_as_fresh(generator, reference)
     for options in (
         {"num_beams": 2},
         {"do_sample": True, "top_k": 3, "top_p": 0.9, "random_seed": 0, "repetition_penalty": 2},
     ):
-        ours, theirs = (finish(start(x, PROMPT, max_length=9, **options)) for x in (model, on_cpu))
+        ours, theirs = (finish(start(x, PROMPT, max_length=8, **options)) for x in (model, on_cpu))
         assert ours == theirs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_beams": 3},
+        {"do_sample": True, "top_k": 4, "top_p": 0.9, "repetition_penalty": 1.3},
+        {"do_sample": True, "top_k": 0, "top_p": 0.8},
+    ],
+    ids=str,
+)
+def test_a_real_gpu_generates_as_the_cpu_does(folder, model, options):
+    prompts = [PROMPT, [*PROMPT[:4], END, END]]
+    options = {"batch_size": 2, "max_length": 30, "random_seed": 0, **options}
+    ours, theirs = (
+        finish(start(x, prompts, **options), 2) for x in (open_model(folder, "cuda"), model)
+    )
+    assert ours == theirs
 
 
 def test_too_little_memory_for_the_cache_loses_nothing(folder, monkeypatch):

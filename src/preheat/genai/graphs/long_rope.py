@@ -59,9 +59,8 @@ def _by_branches(graph: Definitions, wiring: Wiring) -> LongRope | None:
         short, long = (_tables(graph, node.blocks[f"{x}_branch"]) for x in ("else", "then"))
         if graph.behind(length, "Cast", "Gather", "Shape") == wiring.mask and short and long:
             found = found or LongRope(switch, len(short[0]))
-            if {len(x) for x in short} == {
-                found.long_rows
-            } and switch == found.switch <= found.long_rows:
+            lengths = {len(x) for x in short}
+            if lengths == {found.long_rows} and switch == found.switch <= found.long_rows:
                 joined = map(np.concatenate, zip(short, long, strict=True))
                 found.tables.update(zip(node.outputs, joined, strict=True))
     return found
