@@ -56,10 +56,11 @@ class BlockMatmul(TritonTemplate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         twins, layout = len(self.group.twins), self._layout
-        # A thread has registers for three runs of four columns, or for two runs of eight.
         steps = math.ceil(layout.depth / (32 * layout.run))
-        warps = 1 if steps <= 3 else covering_width(math.ceil(steps / 2), 1, 16)
-        one = self._one_row(4 if steps <= 3 else 8 // twins, warps)
+        # A thread has registers for four runs of four columns. Each block works out the norm
+        # for itself, so blocks that normalise are wider.
+        runs, columns = (1, 8) if self._normalises else (4 // twins, 4)
+        one = self._one_row(columns, covering_width(math.ceil(steps / runs), 1, 8))
         if self._normalises or dims.proves_at_least(1, self._rows):
             return SizeClasses((one,))
         if not self.uses_tensor_cores(self.group.anchor.dtype):

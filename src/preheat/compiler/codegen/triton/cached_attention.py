@@ -52,7 +52,7 @@ class CachedAttention(TritonTemplate):
         q = self.group.anchor.inputs[0]
         if not self.uses_tensor_cores(q.dtype):
             return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
-        few, many = Tile(16, 64, stages=3), Tile(64, 64, stages=3)
+        few, many = Tile(16, 64, warps=2, stages=2), Tile(64, 64, stages=3)
         return reachable(q.shape[2], [(32, self._fitted(few)), (math.inf, self._fitted(many))])
 
     def candidates(self) -> Sequence[Tile]:
