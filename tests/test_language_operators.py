@@ -310,7 +310,7 @@ def test_products_load_wide_and_unpack_in_registers(tokens):
     ptx = pipeline.triton.build([kernel], plan.target)[kernel].ptx
     if tokens == 1:
         early, late = ptx.split("griddepcontrol.wait")
-        assert len(re.findall(r"ld\.global\S*evict_first\S*\.v4\.b32", early)) == 4
+        assert len(re.findall(r"ld\.global\S*evict_first\S*\.v4\.b32", early)) == 8
         assert set(re.findall(r"ld\.global\S*", late)) == {"ld.global.v4.b32"}
     else:
         loop = ptx[ptx.index("cp.async") : ptx.rindex("wgmma.mma_async")]
