@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ from preheat import dims
 from preheat.dtypes import Array
 from preheat.plan import Plan, Space, Tensor
 from preheat.runtime.cuda.placing import ARENA, HOST, Places
+from preheat.runtime.memory import lay_out as lay_out_aligned
 
 _ALIGNMENT = 256
 
 
 def lay_out(sizes: Iterable[int]) -> list[int]:
-    """Aligned offsets for blocks of these sizes, one after another, and last the total."""
-    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    return lay_out_aligned(sizes, _ALIGNMENT)
 
 
 @dataclass(frozen=True)

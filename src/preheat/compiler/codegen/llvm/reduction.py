@@ -16,12 +16,14 @@ from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.reduction import RowTemplate
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.estimate import typical
 from preheat.compiler.schedule.roots import is_row_reduction
 from preheat.dims import Shape
 from preheat.dtypes import DType
+from preheat.plan import CpuTarget
 
 _LONGEST_FLOAT32_SUM = 512
 """More terms than this in one lane are added up in float64."""
@@ -56,23 +58,7 @@ class _Parking:
                 fused.write(buffer, fused.bound(offset), term)
 
 
-class Reduction(LlvmTemplate[Tile]):
-    @property
-    def kind(self) -> str:
-        return "reduction"
-
-    @property
-    def problem(self) -> str:
-        return f"{length(self._kept)} rows of {length(self._folded)}"
-
-    @cached_property
-    def _kept(self) -> Shape:
-        return tuple(x for x in self.schedule.layout.loops(self.group) if x not in self._folded)
-
-    @cached_property
-    def _folded(self) -> Shape:
-        return tuple(x for x in self.schedule.layout.loops(self.group) if x in self.group.reduced)
-
+class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
     @cached_property
     def _lanes(self) -> Shape:
         """The loops that vectors run along."""

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.reduction import RowTemplate
 from preheat.compiler.codegen.template import SizeClasses, covering_width
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
@@ -20,26 +21,11 @@ from preheat.compiler.ir import Value
 from preheat.compiler.schedule.fuse import LONGEST_RESIDENT_ROW
 from preheat.compiler.schedule.group import extent
 from preheat.compiler.schedule.roots import is_row_reduction
-from preheat.dims import Dim, Index, Shape
+from preheat.dims import Dim, Index
+from preheat.plan import GpuTarget
 
 
-class Reduction(TritonTemplate):
-    @property
-    def kind(self) -> str:
-        return "reduction"
-
-    @property
-    def problem(self) -> str:
-        return f"{self._rows} rows of {self._length}"
-
-    @cached_property
-    def _kept(self) -> Shape:
-        return tuple(x for x in self.schedule.layout.loops(self.group) if x not in self._folded)
-
-    @cached_property
-    def _folded(self) -> Shape:
-        return tuple(x for x in self.schedule.layout.loops(self.group) if x in self.group.reduced)
-
+class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
     @cached_property
     def _rows(self) -> Dim:
         return dims.product(map(extent, self._kept))
