@@ -1,0 +1,114 @@
+"""`Communicator`."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+
+from preheat.api import dlpack
+from preheat.api.values import OrtValue, described
+from preheat.distributed.group import DEFAULT_TIMEOUT, Group
+from preheat.dtypes import DType
+from preheat.errors import InvalidArgument
+from preheat.runtime import buffers
+from preheat.runtime.buffers import Buffer, DeviceArray, address_of, ordinal_of
+from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
+
+
+class Communicator:
+    """Collectives among the processes that `mpiexec` started, on any DLPack tensor.
+
+    Every rank makes the same calls in the same order, from one thread at a time. Each call gives
+    `out` if there is one, and otherwise a new NumPy array, or on a GPU a new `OrtValue`.
+    """
+
+    def __init__(self, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        """`comm` is an mpi4py communicator, to use only its ranks. `timeout` is in seconds."""
+        self._group = Group(comm, timeout)
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def size(self) -> int:
+        return self._group.size
+
+    @property
+    def local_rank(self) -> int:
+        """Its place among the ranks on its machine, which is the usual choice of GPU."""
+        return self._group.world.local_rank
+
+    def all_reduce(self, tensor: Any, out: Any = None) -> Any:
+        """The sum of the ranks' tensors. `out` may be `tensor`."""
+        return self._run(Kind.ALL_REDUCE, tensor, out)
+
+    def all_gather(self, tensor: Any, out: Any = None) -> Any:
+        """The ranks' tensors, joined along the first axis."""
+        return self._run(Kind.ALL_GATHER, tensor, out)
+
+    def reduce_scatter(self, tensor: Any, out: Any = None) -> Any:
+        """This rank's part of the sum, which is cut evenly along the first axis."""
+        return self._run(Kind.REDUCE_SCATTER, tensor, out)
+
+    def barrier(self) -> None:
+        self._group.agree("barrier")
+
+    def close(self) -> None:
+        self._group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._group.close(error)
+
+    def _run(self, kind: Kind, tensor: Any, out: Any) -> Any:
+        with self._group.world.together():
+            source = _source(tensor)
+            ordinal, layout = ordinal_of(source), (self._shape(kind, source), source.dtype)
+            result = buffers.empty(layout, ordinal) if out is None else dlpack.adopt(out)
+            _check_result(result, layout, ordinal)
+        place = "the CPU" if ordinal is None else "a GPU"
+        self._group.agree(f"{kind.name.lower()} of {described(source)} on {place}")
+        dtype = DType[source.dtype.name.upper()]
+        message = Message(kind, dtype, source.size, address_of(source), address_of(result))
+        self._group.transport(ordinal).enqueue(message, None)
+        if out is not None:
+            return out
+        return OrtValue(result) if isinstance(result, DeviceArray) else result
+
+    def _shape(self, kind: Kind, source: Buffer) -> tuple[int, ...]:
+        if kind is Kind.ALL_REDUCE:
+            return source.shape
+        rows, *rest = source.shape or (1,)
+        if kind is Kind.REDUCE_SCATTER and rows % self.size:
+            raise InvalidArgument(
+                f"reduce_scatter cuts the first axis into {self.size} equal parts, one for each "
+                f"rank, but the shape is {source.shape}. Pad that axis."
+            )
+        return kind.result_count(rows, self.size), *rest
+
+
+def _source(tensor: Any) -> Buffer:
+    source = dlpack.adopt(tensor)
+    if source.dtype.name not in map(str, ELEMENT_TYPES):
+        raise InvalidArgument(
+            f"The tensor is {source.dtype}, and must be float32, float16 or bfloat16."
+        )
+    if isinstance(source, DeviceArray):
+        return source
+    return np.asarray(source, source.dtype.newbyteorder("="), order="C")
+
+
+def _check_result(result: Buffer, layout: buffers.Layout, ordinal: int | None) -> None:
+    shape, dtype = layout
+    if (result.shape, result.dtype) != layout:
+        raise InvalidArgument(f"out is {described(result)}, and must be {dtype} of shape {shape}.")
+    if ordinal_of(result) != ordinal:
+        raise InvalidArgument("out must be on the same device as the tensor.")
+    if isinstance(result, np.ndarray) and not (
+        result.flags.c_contiguous and result.flags.writeable
+    ):
+        raise InvalidArgument("out must be contiguous and writable.")

@@ -1,0 +1,176 @@
+"""The ranks as MPI joins them, with a time limit on every wait.
+
+Before each step a rank tells all the others what it is about to do. Leaving is such a step, so a
+rank that has gone, or that calls something else, is named at once and nothing is left half sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from preheat.distributed.waiting import poll
+from preheat.errors import EPFail, InvalidArgument, RuntimeException
+
+_T = TypeVar("_T")
+
+_NOTE_BYTES = 512
+_LEAVING, _FAILING = "\x01", "\x02"
+_LAUNCHERS_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
+
+
+class World:
+    def __init__(self, comm: Any, timeout: float) -> None:
+        """`comm` is one of mpi4py's, or `None` for all the ranks that were started."""
+        self._mpi, self.timeout = _import_mpi(), timeout
+        self.ended: str | None = None
+        """Why nothing more can be sent."""
+        parent = self._mpi.COMM_WORLD if comm is None else comm
+        if not isinstance(parent, self._mpi.Intracomm) or not parent:
+            raise TypeError(f"Expected an intracommunicator of mpi4py's, not {comm!r}.")
+        self.rank: int = parent.Get_rank()
+        self.size: int = parent.Get_size()
+        self.comm, request = parent.Idup()  # The caller's own messages cannot meet ours.
+        if not poll(request.Test, timeout):
+            raise self.give_up(f"Not every rank made its Communicator within {timeout:g} s.")
+        self.hosts = self.share(str(self._mpi.Get_processor_name()))
+
+    @property
+    def local_rank(self) -> int:
+        return self.hosts[: self.rank].count(self.hosts[self.rank])
+
+    def agree(self, call: str) -> None:
+        notes = self._exchange(call, self.timeout)
+        if len(set(notes)) > 1:
+            raise _disagreement(notes)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body raises on this rank, the others raise at their next step, which must come."""
+        try:
+            yield
+        except Exception as error:
+            with contextlib.suppress(RuntimeException):
+                self._exchange(f"{_FAILING}{described(error)}", self.timeout)
+            raise
+
+    def share(self, value: _T) -> list[_T]:
+        """Each rank's value, as JSON carries it."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        notes = self._exchange(f"sharing bytes: {text.size}", self.timeout)
+        if not all(note.startswith("sharing bytes: ") for note in notes):
+            raise _disagreement(notes)
+        sizes = [int(note.rpartition(" ")[2]) for note in notes]
+        texts = np.empty(sum(sizes), np.uint8)
+        self.finish(self.comm.Iallgatherv(text, (texts, sizes)))
+        return [json.loads(x.tobytes()) for x in np.split(texts, np.cumsum(sizes)[:-1])]
+
+    def finish(self, request: Any) -> None:
+        # MPI moves data only while it is being asked.
+        if not poll(request.Test, self.timeout, naps=False):
+            raise self.give_up(f"A rank stopped in mid-collective for {self.timeout:g} s.", request)
+
+    def leave(self, how: str, seconds: float) -> None:
+        """Returns once each of the others has come to a step, and so has heard."""
+        if self.ended is None:
+            with contextlib.suppress(RuntimeException):
+                self._exchange(_LEAVING + how, seconds)
+
+    def give_up(self, cause: str, *unfinished: object) -> RuntimeException:
+        """The error for a rank that does not answer. MPI's orderly end would wait for it."""
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)
+        _UNFINISHED.extend(unfinished)
+        self.ended = cause
+        return RuntimeException(cause)
+
+    def check_open(self) -> None:
+        if self.ended is not None:
+            raise RuntimeException(f"The Communicator can no longer be used. {self.ended}")
+
+    def _exchange(self, note: str, seconds: float) -> list[str]:
+        self.check_open()
+        slots = [bytearray(_NOTE_BYTES) for _ in range(self.size)]
+        slots[self.rank][:] = _fitted(note).ljust(_NOTE_BYTES, b"\0")
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        receives = [self.comm.Irecv(slots[peer], peer) for peer in peers]
+        requests = [*receives, *(self.comm.Isend(slots[self.rank], peer) for peer in peers)]
+        try:
+            if not poll(lambda: self._mpi.Request.Testall(requests), seconds):
+                late = [peer for peer, x in zip(peers, receives, strict=True) if not x.Test()]
+                raise self.give_up(
+                    f"Rank {self.rank} waited {seconds:g} s for {named(late or peers)} to join it "
+                    f"in this call: {note.lstrip(_LEAVING + _FAILING)}. If that is only slow, give "
+                    "a longer timeout.",
+                    requests,
+                )
+        except KeyboardInterrupt:
+            self.give_up("A call was interrupted.", requests)
+            raise
+        notes = [slot.rstrip(b"\0").decode(errors="ignore") for slot in slots]
+        if gone := _marked(notes, _LEAVING):
+            self.ended = gone
+            self.comm.Free()
+        if cause := gone or _marked(notes, _FAILING):
+            raise RuntimeException(cause)
+        return notes
+
+
+_UNFINISHED: list[object] = []
+"""Requests that MPI may yet write through, which keep their buffers alive."""
+
+
+def described(error: BaseException) -> str:
+    return f"failed with {type(error).__name__}: {str(error).rstrip('.')}"
+
+
+def named(ranks: Iterable[int]) -> str:
+    *most, last = map(str, ranks)
+    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
+
+
+def _disagreement(notes: Sequence[str]) -> InvalidArgument:
+    calls = (f"  {named(ranks)}: {note}" for note, ranks in _by_note(notes).items())
+    return InvalidArgument(
+        "\n".join(["Every rank must make the same call, but they made:", *calls])
+    )
+
+
+def _marked(notes: Sequence[str], mark: str) -> str:
+    found = {note[1:]: ranks for note, ranks in _by_note(notes).items() if note.startswith(mark)}
+    return " ".join(f"{named(ranks).capitalize()} {what}." for what, ranks in found.items())
+
+
+def _by_note(notes: Sequence[str]) -> dict[str, list[int]]:
+    return {note: [n for n, x in enumerate(notes) if x == note] for note in notes}
+
+
+def _fitted(note: str) -> bytes:
+    """Notes that are cut short still differ if they did."""
+    if len(text := note.encode(errors="replace")) <= _NOTE_BYTES:
+        return text
+    ending = f"... ({xxhash.xxh3_64_hexdigest(text)})".encode()
+    return text[: _NOTE_BYTES - len(ending)] + ending
+
+
+def _import_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise EPFail(
+            f"MPI cannot be loaded ({error}). Install preheat with its [distributed] extra."
+        ) from None
+    started = max(int(os.environ.get(name, "1")) for name in _LAUNCHERS_SIZES)
+    if started > 1 and MPI.COMM_WORLD.Get_size() == 1:
+        raise EPFail(
+            f"mpiexec started {started} ranks, but this one is alone: that mpiexec is not part of "
+            f"{MPI.get_vendor()[0]}, which mpi4py loaded. Use the one that came with it."
+        )
+    return MPI

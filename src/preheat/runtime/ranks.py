@@ -1,0 +1,67 @@
+"""All that the runtime asks of the other processes that run a plan with it."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple, Protocol
+
+from preheat.dtypes import DType
+
+ELEMENT_TYPES = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
+
+
+class Kind(enum.StrEnum):
+    ALL_REDUCE = "allreduce"
+    ALL_GATHER = "allgather"
+    """The destination holds each rank's source, in the order of the ranks."""
+    REDUCE_SCATTER = "reducescatter"
+    """The source is cut into equal parts, and each rank gets the sum of one."""
+
+    def result_count(self, count: int, ranks: int) -> int:
+        if self is Kind.REDUCE_SCATTER:
+            return count // ranks
+        return count * ranks if self is Kind.ALL_GATHER else count
+
+
+class Message(NamedTuple):
+    """One rank's part in a collective. The buffers are apart, or for an all-reduce the same."""
+
+    kind: Kind
+    dtype: DType
+    count: int
+    """The elements in the source."""
+    source: int
+    destination: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
+
+class Transport(Protocol):
+    """Collectives on one device. They run one at a time, in the same order on every rank."""
+
+    def enqueue(self, message: Message, stream: Any) -> None:
+        """On a GPU it does not wait, and a graph can capture it. On the host it finishes."""
+
+    def wait(self, stream: Any) -> None:
+        """For a stream that holds collectives. Raises, with the cause, rather than hang."""
+
+
+class Ranks(Protocol):
+    """Every rank calls the same methods in the same order, from one thread at a time."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def transport(self, ordinal: int | None) -> Transport:
+        """For a GPU, or with `None` for the host. It is opened once, and not during a capture."""
+
+    def agree(self, call: str) -> None:
+        """Raises on every rank unless all describe their call in the same words.
+
+        A transport trusts that the ranks' messages match, so this comes before each run of them.
+        """
