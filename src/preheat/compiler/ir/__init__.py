@@ -1,5 +1,6 @@
 """The intermediate representation: a functional graph of a few primitives."""
 
+from preheat.compiler.ir.dropout import kept
 from preheat.compiler.ir.graph import Graph, walk
 from preheat.compiler.ir.language import append, block_matmul, cached_attention
 from preheat.compiler.ir.loops import (
@@ -67,6 +68,7 @@ from preheat.compiler.ir.quantization import (
     round_trip,
     spelled_out,
 )
+from preheat.compiler.ir.training import attend, attend_backward
 from preheat.compiler.ir.value import (
     Operand,
     Origin,
@@ -138,6 +140,8 @@ __all__ = [
     "append",
     "apply",
     "at",
+    "attend",
+    "attend_backward",
     "attention",
     "axes",
     "block_matmul",
@@ -158,6 +162,7 @@ __all__ = [
     "identity_of",
     "insert_axes",
     "iota",
+    "kept",
     "loop",
     "matmul",
     "move_axis",
