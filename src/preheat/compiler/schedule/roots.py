@@ -74,9 +74,10 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
 
 
 def _is_free(value: Value) -> bool:
-    """Views cost only addressing. Widening, or scaling a constant, is cheaper than a store."""
+    """Cheaper than a store: views, widening, scaling a constant, and mixing a random seed."""
     widens = value.applies(Op.CAST) and value.dtype.itemsize > value.inputs[0].dtype.itemsize
-    return widens or isinstance(value.op, ir.Reindex) or _scales_a_constant(value)
+    is_key = value.rank == 0 and value.dtype.is_integer and isinstance(value.op, ir.Elementwise)
+    return widens or is_key or isinstance(value.op, ir.Reindex) or _scales_a_constant(value)
 
 
 def _scales_a_constant(value: Value) -> bool:
