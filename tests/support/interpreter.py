@@ -16,6 +16,8 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
+from tests.support.interpreter_haste import hasten
+
 # Triton's own library functions choose between compiling and interpreting when they are imported.
 with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     import triton.language as tl
@@ -24,6 +26,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
 BUILDER = interpreter.interpreter_builder
 Handle = interpreter.TensorHandle
 _LOCK = threading.Lock()  # The interpreter's state is global.
+hasten(tl.core, interpreter)
 
 
 def _tensor(data, like):
