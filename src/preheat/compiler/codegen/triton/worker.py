@@ -37,9 +37,10 @@ def load_function(name: str, source: str, folder: Path) -> Any:
     return getattr(module, name)
 
 
-def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
-    import triton
+def arguments_for(request: dict[str, Any], folder: Path) -> tuple[Any, Any, dict[str, Any]]:
+    """The source, target and options that `triton.compile` takes."""
     from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
 
     function = load_function(request["name"], request["source"], folder)
     types = request["parameters"]
@@ -49,20 +50,28 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         if kind.startswith("*")
     }
     signature = dict(zip(function.arg_names, types, strict=True))
-    target = GPUTarget(*request["target"])
+    options = {
+        "num_warps": request["warps"],
+        "num_stages": request["stages"],
+        "enable_fp_fusion": True,
+        # Or every integer operation is written again in 64 bits, for a check that is then dropped.
+        "sanitize_overflow": False,
+    }
+    return ASTSource(function, signature, {}, aligned), GPUTarget(*request["target"]), options
+
+
+def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Triton's cache must be in a folder that no other release of it will read."""
+    import triton
+
+    # For that cache's keys it would hash its own library, which takes as long as a kernel.
+    triton.runtime.cache.triton_key = lambda: triton.__version__
+    source, target, options = arguments_for(request, folder)
     with triton.knobs.nvidia.scope():
         if target.arch == _HOPPER:
             # Later Tritons would take CUDA 13's assembler, whose code no earlier driver loads.
             triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
-        built = triton.compile(
-            triton.compiler.ASTSource(function, signature, {}, aligned),
-            target=target,
-            options={
-                "num_warps": request["warps"],
-                "num_stages": request["stages"],
-                "enable_fp_fusion": True,
-            },
-        )
+        built = triton.compile(source, target, options)
     metadata = built.metadata
     if getattr(metadata, "global_scratch_size", 0):
         raise RuntimeError("the kernel asks for global scratch memory")
@@ -77,7 +86,7 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         "ptx": ptx,
         "threads": target.warp_size * metadata.num_warps,
         "shared_bytes": metadata.shared,
-        "hidden_pointers": declared - len(types),
+        "hidden_pointers": declared - len(request["parameters"]),
     }
 
 
