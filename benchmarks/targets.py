@@ -6,54 +6,86 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from benchmarks import cut_down
 from benchmarks.processes import Failure, attempt
+from benchmarks.triton_stages import Layout, Stages
 from corpus.layout import MODEL, read_inputs
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.triton import builder, worker
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
-from preheat.plan import GpuTarget, Kernel, Plan
-from preheat.plan.gpus import ARCHITECTURES
+from preheat.plan import GpuTarget, Kernel
+from preheat.plan.gpus import ARCHITECTURES, capability
 
 
-def sample(plans: Sequence[Plan], turn: int, half: int) -> list[Kernel]:
-    """The largest kernel of each kind and type that multiplies, since only those come near a limit.
+@dataclass
+class Generation:
+    """Cards that Triton compiles for alike, and what is known from the earlier ones."""
 
-    The others are dealt out among the targets, and `turn` says whose share to add. Each
-    `half` takes every second kernel of the lot.
-    """
-    largest = dict.fromkeys(step.launches[-1].kernel for plan in plans for step in plan.steps)
-    products = sorted(
-        (x for x in largest if "tl.dot(" in x.source), key=lambda x: (x.warps, x.stages)
-    )
-    kinds = {(x.name == "attention", _buffer_types(x)): x for x in products}
-    others = [x for x in largest if x not in products]
-    return [*kinds.values(), *others[turn :: len(ARCHITECTURES)]][(turn + half) % 2 :: 2]
+    layouts: dict[Kernel, Layout] = field(default_factory=dict)
+    assembled: set[str] = field(default_factory=set)
 
 
-def _buffer_types(kernel: Kernel) -> frozenset[str]:
-    return frozenset(kind for kind in kernel.parameters if kind.startswith("*"))
+def cover(layouts: Mapping[Kernel, Layout], known: Set[str]) -> Iterator[Kernel]:
+    """A few small kernels, and at least one, that hold every operation which is not `known`."""
+    missing = {name for layout in layouts.values() for name in layout.operations} - known
+
+    def worth(kernel: Kernel) -> tuple[int, int]:
+        return len(layouts[kernel].operations & missing), -layouts[kernel].shared_bytes
+
+    while True:
+        yield (best := max(layouts, key=worth))
+        if not (missing := missing - layouts[best].operations):
+            return
 
 
-def check(kernels: Sequence[Kernel], target: GpuTarget, folder: Path) -> bool:
+class Checker:
     """Builds in this process, so that all targets share one start of Triton."""
-    most, faults = 0, []
-    for kernel in kernels:
-        built = attempt(partial(worker.compile_kernel, builder.request_for(kernel, target), folder))
-        if isinstance(built, Failure):
-            faults.append(f"{kernel.name} does not build: {built.reason}")
-            continue
-        most = max(most, built["shared_bytes"])
-        if built["shared_bytes"] > target.shared_bytes:
-            faults.append(f"{kernel.name} needs {built['shared_bytes']} bytes")
-    summary = f"{len(kernels)} kernels, at most {most} of {target.shared_bytes} bytes shared"
-    print(f"{target}: {summary}", *faults, sep="\n  ", flush=True)
-    return not faults
+
+    def __init__(self, folder: Path, is_quick: bool) -> None:
+        self._folder, self._is_quick = folder, is_quick
+        self._stages = Stages(folder)
+        self._generations: defaultdict[object, Generation] = defaultdict(Generation)
+
+    def check(self, kernels: Sequence[Kernel], target: GpuTarget) -> bool:
+        needs: dict[Kernel, int] = {}
+        whole, faults = list(kernels), []
+        if self._is_quick:
+            needs, whole = self._lay_out(kernels, target)
+        for kernel in whole:
+            request = builder.request_for(kernel, target)
+            built = attempt(partial(worker.compile_kernel, request, self._folder))
+            if isinstance(built, Failure):
+                faults.append(f"{kernel.name} does not build: {built.reason}")
+            elif needs.setdefault(kernel, size := built["shared_bytes"]) != size:
+                faults.append(f"{kernel.name} has {size} bytes built, and {needs[kernel]} laid out")
+        limit = target.shared_bytes
+        faults += [f"{x.name} needs {size} bytes" for x, size in needs.items() if size > limit]
+        summary = (
+            f"{len(needs)} kernels, at most {max(needs.values(), default=0)} of {limit} bytes "
+            f"shared; {len(whole)} assembled"
+        )
+        print(f"{target}: {summary}", *faults, sep="\n  ", flush=True)
+        return not faults
+
+    def _lay_out(
+        self, kernels: Sequence[Kernel], target: GpuTarget
+    ) -> tuple[dict[Kernel, int], list[Kernel]]:
+        """Each kernel's shared memory, and the kernels that must still be built to the end."""
+        generation = self._generations[capability(target.name) // 10 or target.name]
+        for kernel in kernels:
+            if kernel not in generation.layouts:
+                generation.layouts[kernel] = self._stages.lay_out(kernel, target)
+        layouts = {kernel: generation.layouts[kernel] for kernel in kernels}
+        whole = list(cover(layouts, generation.assembled))
+        generation.assembled.update(*(layouts[kernel].operations for kernel in whole))
+        return {kernel: layout.shared_bytes for kernel, layout in layouts.items()}, whole
 
 
 def main() -> int:
@@ -61,26 +93,23 @@ def main() -> int:
     add = parser.add_argument
     add("cases", nargs="*", type=Path, metavar="FOLDER", help="by default, the cut-down models")
     add("--target", action="append", choices=ARCHITECTURES, help="by default, all")
-    add(
-        "--quick", type=int, choices=(0, 1), help="that half of a sample, with ptxas not optimising"
-    )
+    add("--quick", action="store_true", help="lay out every kernel, and assemble only a few")
     args = parser.parse_args()
-    is_quick = args.quick is not None
+    names = [name for name in ARCHITECTURES if name in (args.target or ARCHITECTURES)]
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1")
-        os.environ["DISABLE_PTXAS_OPT"] = str(int(is_quick))
+        os.environ["DISABLE_PTXAS_OPT"] = str(int(args.quick))
         import triton
 
         print(f"Triton {triton.__version__}")
         cases = args.cases or cut_down.write_all(Path(scratch))
         models = [lower(read_model(case / MODEL), read_inputs(case)[-1]) for case in cases]
-        passed = True
-        for turn, target in enumerate(map(GpuTarget.named, args.target or ARCHITECTURES)):
+        checker, passed = Checker(Path(scratch), args.quick), True
+        for target in map(GpuTarget.named, names):
             plans = [pipeline.plan_for_cuda(model, target, CompileOptions()) for model in models]
-            every = list(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels))
-            kernels = sample(plans, turn, args.quick) if is_quick else every
-            passed &= check(kernels, target, Path(scratch))
+            kernels = dict.fromkeys(kernel for plan in plans for kernel in plan.kernels)
+            passed &= checker.check(list(kernels), target)
     return int(not passed)
 
 

@@ -25,6 +25,10 @@ def _why_no_gpu():
 NO_GPU = _why_no_gpu()
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_runtest_setup(item):
     if NO_GPU and item.get_closest_marker("gpu"):
         pytest.skip(f"needs a GPU: {NO_GPU}")

@@ -11,6 +11,7 @@ import pytest
 
 import preheat
 from benchmarks import cut_down
+from corpus.layout import write_case
 from preheat.options import Effort
 from preheat.plan import GpuTarget
 from preheat.plan.gpus import ARCHITECTURES
@@ -84,24 +85,41 @@ def test_amd_options_mean_what_cudas_do():
     assert str(read.compile.precision) == "float16"
 
 
-@pytest.mark.parametrize("release", ["installed", "newest"])
-def test_kernels_build_for_every_target_and_fit(release):
-    """PREHEAT_TEST_NEWEST_TRITON is a folder that `pip install --target` has put Triton in."""
-    paths = sys.path
-    if release == "newest":
-        paths = [
-            os.environ.get("PREHEAT_TEST_NEWEST_TRITON") or pytest.skip("no other Triton"),
-            *paths,
-        ]
-    elif importlib.util.find_spec("triton") is None:
+def check_targets(*arguments, before="", first_path=()):
+    """In a process of its own, since Triton cannot both interpret and compile in one."""
+    if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.targets", f"--quick={int(release == 'newest')}"],
+    program = f"from benchmarks import targets\n{before}\nraise SystemExit(targets.main())"
+    return subprocess.run(
+        [sys.executable, "-c", program, "--quick", *arguments],
         cwd=Path(__file__).parents[1],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([*first_path, *sys.path])},
         capture_output=True,
         text=True,
         check=False,
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", ["installed", "newest"])
+def test_every_kernel_fits_every_target(release):
+    """PREHEAT_TEST_NEWEST_TRITON is a folder that `pip install --target` has put Triton in."""
+    paths = []
+    if release == "newest":
+        paths = [os.environ.get("PREHEAT_TEST_NEWEST_TRITON") or pytest.skip("no other Triton")]
+    done = check_targets(first_path=paths)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"{name}: " in done.stdout for name in ARCHITECTURES)
+
+
+def test_the_quick_check_finds_a_refused_instruction_and_an_overflow(tmp_path):
+    """Only the one-row int4 product has an eviction hint, which Pascal's assembler refuses."""
+    write_case(tmp_path / "phi", cut_down.MODELS["phi-token"])
+    mistakes = """
+from preheat.plan import gpus
+gpus.ARCHITECTURES["sm_60"] = gpus.Architecture(1, 56, has_atomics=False, has_eviction_hints=True)
+"""
+    done = check_targets(tmp_path / "phi", "--target=sm_60", before=mistakes)
+    assert done.returncode == 1
+    assert "matmul does not build" in done.stdout
+    assert "attention needs" in done.stdout
