@@ -32,6 +32,16 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Exchange(Kernel):
+    """A collective, which only a routine can run. It has no source, and its name is its kind.
+
+    A launch has a block for each element that is sent, and two buffers: from, and to.
+    """
+
+    dtype: DType = DType.FLOAT32
+
+
+@dataclass(frozen=True)
 class Binary:
     """A kernel's machine code, and all that launching it needs."""
 
@@ -90,7 +100,7 @@ class Step:
     """One kernel launch, with a version for each class of sizes."""
 
     kind: str
-    """pointwise, reduction, matmul, convolution or attention."""
+    """pointwise, reduction, matmul, convolution, attention or collective."""
     launches: tuple[Launch, ...]
     work: Dim
     limits: tuple[int, ...]
@@ -150,7 +160,9 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return list(dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches))
+        """Those that must be built."""
+        distinct = dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches)
+        return [kernel for kernel in distinct if not isinstance(kernel, Exchange)]
 
     def calls(self, sizes: Mapping[str, int]) -> Iterator[Call]:
         """What to run, in order, with loops unrolled. Launches with no work are left out."""

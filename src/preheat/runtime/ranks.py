@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from preheat.dtypes import DType
+from preheat.plan import Call, Exchange
 
 ELEMENT_TYPES = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 
@@ -32,6 +34,12 @@ class Message(NamedTuple):
     """The elements in the source."""
     source: int
     destination: int
+
+    @classmethod
+    def of(cls, call: Call, addresses: Sequence[int]) -> Message:
+        """A plan's collective, given the addresses of its buffers."""
+        assert isinstance(call.kernel, Exchange)
+        return cls(Kind(call.kernel.name), call.kernel.dtype, call.blocks, *addresses)
 
     @property
     def nbytes(self) -> int:

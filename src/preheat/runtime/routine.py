@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from preheat.runtime.buffers import Buffer
+from preheat.runtime.ranks import Transport
 
 Routine: TypeAlias = Callable[[], None]
 """Reads what the inputs hold now, and returns once the outputs are written. For one thread."""
@@ -24,6 +25,8 @@ class Invocation(NamedTuple):
     sizes: Mapping[str, int]
     inputs: Mapping[str, Buffer]
     outputs: Sequence[Buffer]
+    transport: Transport | None = None
+    """For a plan with collectives. Before each run, the caller has the ranks agree on it."""
 
     @property
     def buffers(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """The intermediate representation: a functional graph of a few primitives."""
 
+from preheat.compiler.ir.collectives import all_gather, all_reduce
 from preheat.compiler.ir.dropout import kept
 from preheat.compiler.ir.graph import Graph, walk
 from preheat.compiler.ir.language import append, block_matmul, cached_attention
@@ -36,6 +37,7 @@ from preheat.compiler.ir.primitives import (
     BlockMatmul,
     CachedAttention,
     Carried,
+    Collective,
     Concat,
     Constant,
     Conv,
@@ -108,6 +110,7 @@ __all__ = [
     "BlockMatmul",
     "CachedAttention",
     "Carried",
+    "Collective",
     "Concat",
     "Constant",
     "Conv",
@@ -137,6 +140,8 @@ __all__ = [
     "Turn",
     "Value",
     "WalkTrees",
+    "all_gather",
+    "all_reduce",
     "append",
     "apply",
     "at",

@@ -13,6 +13,7 @@ from preheat.dtypes import Array, Scalar
 from preheat.reference.blocks import BlockWeights
 from preheat.reference.elementwise import Op
 from preheat.reference.forest import Forest
+from preheat.runtime.ranks import Kind
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,17 @@ class Append:
     site: str
 
 
-Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees | Append
+@dataclass(frozen=True)
+class Collective:
+    """The sum of every rank's operand, or all of them along a new first axis.
+
+    Each rank has a graph of its own, and their collectives pair off in order.
+    """
+
+    kind: Kind
+
+
+Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees | Append | Collective
 """These write their results in an order of their own, so nothing can be fused after them."""
 
 

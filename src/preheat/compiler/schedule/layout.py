@@ -31,7 +31,8 @@ class Layout:
         wishes = _product_wishes(groups)
         self._orders = {x: order for x, order in wishes.items() if isinstance(x.op, ir.Constant)}
         self._loops: dict[Group, Shape] = {}
-        required = {x: tuple(range(x.rank)) for x in (*graph.outputs, *shares)}
+        sent = (x.inputs[0] for x in graph.values if isinstance(x.op, ir.Collective))
+        required = {x: tuple(range(x.rank)) for x in (*graph.outputs, *shares, *sent)}
         for group in groups:
             loops = self._loops[group] = self._choose_loops(group, wishes | required)
             for value in group.stores:

@@ -71,7 +71,8 @@ def _with_own_outputs(graph: Graph) -> Graph:
     """Every output needs a kernel to write it, and a buffer that is not another's."""
     outputs: list[Value] = []
     for value in graph.outputs:
-        borrowed = isinstance(value.op, ir.Constant | ir.Scatter) or is_stored_already(value)
+        is_apart = isinstance(value.op, ir.Constant | ir.Scatter | ir.Collective)
+        borrowed = is_apart or is_stored_already(value)
         outputs.append(ir.apply(Op.COPY, value) if borrowed or value in outputs else value)
     return Graph(tuple(outputs))
 

@@ -20,6 +20,7 @@ from preheat.runtime.buffers import Layout, Request, overlapping
 from preheat.runtime.cpu.pool import Pool, RunLeg
 from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
+from preheat.runtime.ranks import Transport
 from preheat.runtime.timetable import Timetable
 from preheat.runtime.watch import WATCH, Timing, Watch
 
@@ -86,10 +87,21 @@ class Lane:
         if binding.sequence.needs_workers:
             self._pool.start()
 
-    def fix(self, sizes: Mapping[str, int], arrays: list[Array]) -> Callable[[], object]:
+    def fix(
+        self, sizes: Mapping[str, int], arrays: list[Array], transport: Transport | None
+    ) -> Callable[[], object]:
         """A call on these inputs and outputs. The lane must then be used for nothing else."""
         sequence = self._bind(sizes, LEG_CYCLES).sequence
-        return partial(self._execute, sequence, arrays, [], self._pool.run)
+        run = self._exchanging(sequence, transport) if transport else self._pool.run
+        return partial(self._execute, sequence, arrays, [], run)
+
+    def _exchanging(self, sequence: Sequence, transport: Transport) -> RunLeg:
+        def run(address: int, objects: bytes, leg: int) -> None:
+            if message := sequence.messages.get(leg):
+                transport.enqueue(message, None)
+            self._pool.run(address, objects, leg)
+
+        return run
 
     def _watched(self, sizes: Mapping[str, int], watch: Watch) -> tuple[_Binding, RunLeg]:
         def run(sequence: int, objects: bytes, leg: int) -> None:

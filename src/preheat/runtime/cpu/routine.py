@@ -11,7 +11,9 @@ from preheat.runtime.routine import Invocation
 class CpuRoutine:
     def __init__(self, invocations: Sequence[Invocation]) -> None:
         self._invocations = invocations  # They keep the code and the arrays alive.
-        self._calls = [Lane(x.program.loaded).fix(x.sizes, x.buffers) for x in invocations]
+        self._calls = [
+            Lane(x.program.loaded).fix(x.sizes, x.buffers, x.transport) for x in invocations
+        ]
 
     def run(self) -> None:
         for call in self._calls:

@@ -6,8 +6,9 @@ import array
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from preheat.plan import Call, Kernel, Space
+from preheat.plan import Call, Exchange, Kernel, Space
 from preheat.runtime.cpu.pool import Pool
+from preheat.runtime.ranks import Message
 
 _CYCLES_PER_THREAD = 12_000
 """A smaller share takes longer to hand over, with the cache lines it needs, than to compute."""
@@ -45,20 +46,26 @@ class Sequence:
         words: list[int] = []
         patches: list[tuple[int, int]] = []
         legs, elapsed = [0], 0
+        messages: dict[int, Message] = {}
         self.needs_workers = False
         for call in calls:
-            if words and elapsed >= leg_cycles:
+            is_exchange = isinstance(call.kernel, Exchange)
+            if is_exchange or (words and elapsed >= leg_cycles):
                 words.append(0)
                 legs.append(len(words))
                 elapsed = 0
+            if is_exchange:
+                addresses = [memory.fixed[x.space][x.number] for x in call.buffers]
+                messages[legs[-1]] = Message.of(call, addresses)
+                continue
             threads = _threads_for(call, pool.threads)
             self.needs_workers |= threads > 1
             elapsed += call.cycles // threads
             count = len(call.buffers) + len(call.sizes)
             words += functions[call.kernel], call.blocks, threads, count
             for buffer in call.buffers:
-                if addresses := memory.fixed.get(buffer.space):
-                    words.append(addresses[buffer.number])
+                if fixed := memory.fixed.get(buffer.space):
+                    words.append(fixed[buffer.number])
                 else:
                     patches.append((len(words), memory.first_array[buffer.space] + buffer.number))
                     words.append(0)
@@ -67,6 +74,8 @@ class Sequence:
         self._steps = array.array("q", [*words, 0])
         start, _ = self._steps.buffer_info()
         self.legs = [start + _WORD * word for word in legs]
+        self.messages = {start + _WORD * word: message for word, message in messages.items()}
+        """The collectives, each by the leg that must wait for it."""
         self._header = array.array("q", [pool.address, memory.thread_scratch, memory.thread_stride])
         self._header.extend((_ARRAY_DATA_OFFSET, len(patches)))
         for word, which in patches:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument, RuntimeException
-from preheat.plan import Space
+from preheat.plan import Exchange, Space
 from preheat.runtime import buffers
 from preheat.runtime.buffers import DeviceArray
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.frame import lay_out
 from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
+from preheat.runtime.ranks import Message
 from preheat.runtime.routine import Invocation
 
 _FAULT_BYTES = POINTER_ALIGNMENT
@@ -79,11 +81,14 @@ class GpuRoutine:
         self._no_faults = self._faults.tobytes()
 
         arena = self._arena.address
-        self._launches: list[tuple[Handle, int, list[int], Handle, bool]] = []
+        self._launches: list[Callable[[], None]] = []
+        self._follows_kernel = False
         for each, base, offsets in zip(invocations, bases, slots, strict=True):
             own = [arena + places[id(x)] if _on_host(x) else x.address for x in each.buffers]
             self._add_launches(each, own, [arena + base + at for at in offsets], arena + faults)
             faults += _FAULT_BYTES * len(each.program.loaded.plan.faults)
+        transports = [each.transport for each in invocations if each.transport]
+        self._wait = transports[0].wait if transports else driver.synchronize
         self._graph: Handle | None = None
         self._has_run = False
 
@@ -102,7 +107,7 @@ class GpuRoutine:
             else:
                 driver.replay(self._graph, stream)
         finally:
-            driver.synchronize(stream)
+            self._wait(stream)
         if (faults := self._faults.tobytes()) != self._no_faults:
             self._faults.fill(0)
             site = self._sites[faults.index(1) // _FAULT_BYTES]
@@ -123,15 +128,21 @@ class GpuRoutine:
         }
         for call in loaded.timetable.calls(invocation.sizes):
             arguments = [addresses[x.space][x.number] for x in call.buffers] + call.sizes
-            early = loaded.overlaps_launches and bool(self._launches)
-            function = loaded.functions[call.kernel]
-            self._launches.append((function, call.blocks, arguments, self._stream, early))
+            early = loaded.overlaps_launches and self._follows_kernel
+            self._follows_kernel = not isinstance(call.kernel, Exchange)
+            if self._follows_kernel:
+                launch = loaded.functions[call.kernel], call.blocks, arguments, self._stream, early
+                self._launches.append(partial(self._driver.launch, *launch))
+            else:
+                assert invocation.transport
+                message = Message.of(call, arguments)
+                self._launches.append(partial(invocation.transport.enqueue, message, self._stream))
 
     def _enqueue(self) -> None:
         driver, arena = self._driver, self._arena.address
         driver.copy_in(arena, self._inbound, self._stream)
         for launch in self._launches:
-            driver.launch(*launch)
+            launch()
         driver.copy_out(self._outbound, arena + self._faults_at, self._stream)
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from preheat.compiler import ir
+from preheat.compiler.codegen.collective import Collective
+from preheat.compiler.codegen.template import Template
 from preheat.compiler.codegen.triton.append import Append
 from preheat.compiler.codegen.triton.attention import Attention
 from preheat.compiler.codegen.triton.block_matmul import BlockMatmul
@@ -32,7 +36,9 @@ _BY_ANCHOR: dict[type, type[TritonTemplate]] = {
 }
 
 
-def template_for(schedule: Schedule, group: Group, target: GpuTarget) -> TritonTemplate:
+def template_for(schedule: Schedule, group: Group, target: GpuTarget) -> Template[Any, Any]:
+    if isinstance(group.anchor.op, ir.Collective):
+        return Collective(schedule, group, target)
     if group.is_template:
         return _BY_ANCHOR[type(group.anchor.op)](schedule, group, target)
     return (Reduction if group.reduced else Pointwise)(schedule, group, target)

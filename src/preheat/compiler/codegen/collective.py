@@ -1,0 +1,40 @@
+"""A collective, on any device. It has no code: the runtime hands its buffers to the ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import Emitted, SizeClasses, Template
+from preheat.plan import Exchange, Target
+
+
+@dataclass(frozen=True)
+class Delegated:
+    def __str__(self) -> str:
+        return "the transport chooses how"
+
+
+class Collective(Template[Target, Delegated]):
+    @property
+    def kind(self) -> str:
+        return "collective"
+
+    @property
+    def problem(self) -> str:
+        (sent,) = self.group.anchor.inputs
+        return f"{self._exchange.name} of {sent.size} {sent.dtype}"
+
+    def size_classes(self) -> SizeClasses[Delegated]:
+        return SizeClasses((Delegated(),))
+
+    def emit(self, choice: Delegated) -> Emitted:
+        result = self.group.anchor
+        (sent,) = result.inputs
+        return Emitted(self._exchange, sent.size, [sent, result], [], {result})
+
+    @property
+    def _exchange(self) -> Exchange:
+        result = self.group.anchor
+        assert isinstance(result.op, ir.Collective)
+        return Exchange(result.op.kind.value, "", (), dtype=result.dtype)

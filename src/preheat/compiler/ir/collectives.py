@@ -1,0 +1,26 @@
+"""Type rules for the primitive that joins the graphs of several ranks."""
+
+from __future__ import annotations
+
+from preheat.compiler.ir.primitives import Collective
+from preheat.compiler.ir.value import Value, apply
+from preheat.compiler.ir.views import move_axis, reshape
+from preheat.reference.elementwise import Op
+from preheat.runtime.ranks import ELEMENT_TYPES, Kind
+
+
+def all_reduce(x: Value) -> Value:
+    """The sum of every rank's `x`."""
+    return Value(Collective(Kind.ALL_REDUCE), (_stored(x),), x.dtype, x.shape)
+
+
+def all_gather(x: Value, axis: int, ranks: int) -> Value:
+    """Every rank's `x`, joined along `axis`."""
+    stacked = Value(Collective(Kind.ALL_GATHER), (_stored(x),), x.dtype, (ranks, *x.shape))
+    joined = (*x.shape[:axis], ranks * x.shape[axis], *x.shape[axis + 1 :])
+    return reshape(move_axis(stacked, 0, axis), joined)
+
+
+def _stored(x: Value) -> Value:
+    assert x.dtype in ELEMENT_TYPES
+    return apply(Op.COPY, x)
