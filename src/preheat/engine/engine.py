@@ -7,7 +7,7 @@ import gc
 import itertools
 import threading
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -166,6 +166,8 @@ class Engine:
             self._library.own.add_script(script := onnx.cut(parsed, need))
             return script
         self._library.check_compiler()
+        if model.reading and model.reading.rewrite:
+            lowered = replace(lowered, graph=model.reading.rewrite(lowered.graph))
         compiled = self._backend.build(lowered, witness)
         # Without the graph, each weight that it made goes as soon as it has been packed.
         del lowered, parsed

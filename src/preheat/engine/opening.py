@@ -20,6 +20,7 @@ from preheat.sources import Source
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Model
+    from preheat.compiler.ir import Graph
 
 
 class Reading(NamedTuple):
@@ -30,6 +31,8 @@ class Reading(NamedTuple):
     read: Callable[[Source], Model]
     shapes: Mapping[str, tuple[int, ...]]
     """Typical shapes of some inputs, which spare the compiler a guess."""
+    rewrite: Callable[[Graph], Graph] | None = None
+    """A pass for each variant, ahead of the usual ones."""
 
 
 class OpenModel:

@@ -49,6 +49,7 @@ class Decoder:
         description, types = network.description, network.input_types
         self.rows, self._wiring, self._ordinal = rows, description.wiring, network.ordinal
         self._engine, self._types = network.decoder, types
+        self._transport = network.team.group.transport(network.ordinal) if network.team else None
         self.cache = Cache(self._wiring, rows, types[held(self._wiring.pasts[0])], network.ordinal)
         layout = ((rows, description.vocabulary), np.dtype(np.float32))
         self.logits = buffers.empty(layout, network.ordinal)
@@ -99,7 +100,8 @@ class Decoder:
 
     def _invocation(self, feeds: dict[str, Array]) -> Invocation:
         pasts = dict(zip(map(held, self._wiring.pasts), self.cache.tensors, strict=True))
-        return invoke(self._engine, {**feeds, **pasts}, [self.logits, *self.cache.tensors])
+        outputs = [self.logits, *self.cache.tensors]
+        return invoke(self._engine, {**feeds, **pasts}, outputs, self._transport)
 
 
 def _reshaped(buffer: Buffer, shape: tuple[int, ...]) -> Buffer:

@@ -29,6 +29,8 @@ class Generator:
         if prompt is not None and prompt.ndim == 2:
             options = options.changed({"batch_size": len(prompt)})
         options.check(self._description.context_length)
+        if team := model._network.team:
+            options = team.with_one_seed(options)
         self._options, self._history = options, History(model._network, options)
         self._search: Search | None = None
         self._taken_back: Array | None = None

@@ -86,6 +86,8 @@ class History:
         if length > decoder.cache.capacity:
             kept, self._computed = self._computed, 0
             self._computed = kept if decoder.grow(length, self._most, kept) else 0
+        if network.team and (start := self._computed) < length:
+            network.team.check_same_run(self.tokens[:, start:length], start, self._chunk)
         if self._computed == length - 1:
             decoder.step(self.tokens[:, length - 1], length - 1 - self._padding, first_row, then)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 
@@ -9,11 +10,13 @@ from preheat import errors
 from preheat.api.logs import Log
 from preheat.api.provider_options import read_cuda_options
 from preheat.cache import Store
+from preheat.distributed import Communicator
 from preheat.engine import Backend, CpuBackend, CudaBackend
 from preheat.genai.config import Config, Description
 from preheat.genai.environment import get_current_gpu_device_id
 from preheat.genai.generator import Generator
 from preheat.genai.network import Network
+from preheat.genai.parallel import Team
 from preheat.genai.params import GeneratorParams
 
 _GPU_PROVIDERS = {"cuda", "nvtensorrtrtx", "rocm"}
@@ -21,11 +24,22 @@ _FAULTS: tuple[type[Exception], ...] = (*errors.ALL, MemoryError)
 
 
 class Model:
-    def __init__(self, path_or_config: str | os.PathLike[str] | Config) -> None:
-        config = path_or_config if isinstance(path_or_config, Config) else Config(path_or_config)
-        self._description = Description.of(config)
+    def __init__(
+        self,
+        path_or_config: str | os.PathLike[str] | Config,
+        *,
+        communicator: Communicator | None = None,
+    ) -> None:
+        """With a communicator, the model is sharded among its ranks, which all make every call."""
         try:
-            self._network = Network(self._description, _backend_for(config))
+            team = Team.of(communicator)
+            with team.loading() if team else contextlib.nullcontext():
+                given = path_or_config
+                config = given if isinstance(given, Config) else Config(given)
+                self._description = Description.of(config)
+                self._network = Network(self._description, _backend_for(config, team), team)
+            if team:
+                team.start(self._network.source, self._network.ordinal)
         except _FAULTS as error:
             # Programs that were written for onnxruntime-genai catch RuntimeError.
             raise errors.Misuse(_with_mend(error)) from None
@@ -47,7 +61,7 @@ class Model:
         return [generator.get_sequence(index).tolist() for index in range(count)]
 
 
-def _backend_for(config: Config) -> Backend:
+def _backend_for(config: Config, team: Team | None) -> Backend:
     """The provider that the user has named, or else a GPU if one works."""
     log, named = Log.default(), config._providers
     if foreign := [name for name in named if name not in {*_GPU_PROVIDERS, "cpu"}]:
@@ -55,18 +69,20 @@ def _backend_for(config: Config) -> Backend:
     backend: Backend | None = None
     if "cpu" not in named or _GPU_PROVIDERS.intersection(named):
         try:
-            backend = _gpu_backend(config._provider_options.get("cuda", {}))
+            backend = _gpu_backend(config._provider_options.get("cuda", {}), team)
         except errors.EPFail as reason:
             if _GPU_PROVIDERS.intersection(named):
                 raise errors.EPFail(f"The provider 'cuda' cannot start. {reason}") from None
             log.info(f"The model runs on the CPU. {reason}")
-    backend = backend or CpuBackend(config._session_options.get("intra_op_num_threads", 0))
+    threads = config._session_options.get("intra_op_num_threads") or (team.threads if team else 0)
+    backend = backend or CpuBackend(threads)
     backend.report = log.info
     return backend
 
 
-def _gpu_backend(options: Mapping[str, str]) -> Backend:
-    gpu = read_cuda_options({"device_id": get_current_gpu_device_id(), **options})
+def _gpu_backend(options: Mapping[str, str], team: Team | None) -> Backend:
+    ordinal = team.usual_gpu() if team else get_current_gpu_device_id()
+    gpu = read_cuda_options({"device_id": ordinal, **options})
     store = Store.open(gpu.cache_folder)
     backend = CudaBackend(gpu.device_id, gpu.compile, gpu.tuning, store, gpu.memory)
     backend.check_compiler()

@@ -17,19 +17,24 @@ from preheat.genai.config import Description
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection, held
 from preheat.genai.folder import member
 from preheat.runtime.buffers import Buffer, Layout
+from preheat.runtime.ranks import Transport
 from preheat.runtime.routine import Invocation
 from preheat.sources import Source
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Model
     from preheat.genai.decoder import Decoder
+    from preheat.genai.parallel import Team
 
 _TYPICAL_PROMPT, _TYPICAL_CAPACITY = 128, 512
 
 
 class Network:
-    def __init__(self, description: Description, backend: Backend) -> None:
-        self.description, self.ordinal, self._backend = description, backend.ordinal, backend
+    def __init__(
+        self, description: Description, backend: Backend, team: Team | None = None
+    ) -> None:
+        self.description = team.own_part(description, backend) if team else description
+        self.ordinal, self._backend, self.team = backend.ordinal, backend, team
         self._selectors: dict[Selection, Engine] = {}
         self._lock = threading.Lock()
         self.idle: list[Decoder] = []
@@ -39,7 +44,9 @@ class Network:
         beside = (x.name for x in path.parent.glob("*data*") if x.name.startswith(path.name))
         files = [path, *(member(path.parent, name) for name in beside)]
         if self.ordinal is None:
-            check_host_memory(sum(file.stat().st_size for file in files))
+            check_host_memory(
+                sum(x.stat().st_size for x in files) // (team.group.size if team else 1)
+            )
 
         def read(source: Source) -> Model:
             from preheat.genai.graphs.decoder import read_decoder
@@ -47,7 +54,9 @@ class Network:
             return read_decoder(source, wiring)
 
         reading = Reading(repr(wiring), read, self._shapes(_TYPICAL_PROMPT))
+        reading = team.sharded(reading, wiring) if team else reading
         model = OpenModel(path, backend.store, reading=reading)
+        self.source = model.source
         model.preload(f"generation on {backend.target}")
         self.decoder = Engine(model, backend)
         self.input_types = {x.name: x.dtype.numpy for x in model.interface.inputs}
@@ -89,9 +98,14 @@ class Network:
             )
 
 
-def invoke(engine: Engine, inputs: Mapping[str, Buffer], outputs: Sequence[Buffer]) -> Invocation:
+def invoke(
+    engine: Engine,
+    inputs: Mapping[str, Buffer],
+    outputs: Sequence[Buffer],
+    transport: Transport | None = None,
+) -> Invocation:
     variant, sizes = _bind(engine, {name: (x.shape, x.dtype) for name, x in inputs.items()})
-    return Invocation(variant.program, sizes, inputs, outputs)
+    return Invocation(variant.program, sizes, inputs, outputs, transport)
 
 
 def _bind(engine: Engine, layouts: Mapping[str, Layout]) -> Binding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +52,11 @@ class BlockWeights:
     @property
     def middle(self) -> int:
         return 1 << self.bits - 1
+
+    def mapped(self, cut: Callable[[Array], Array]) -> BlockWeights:
+        """With some of the columns or blocks, which `cut` takes from each array."""
+        zeros = None if self.zeros is None else cut(self.zeros)
+        return BlockWeights(cut(self.packed), cut(self.scales), zeros, self.bits)
 
     def dense(self) -> Array:
         """`[depth, columns]` in float32."""

@@ -57,7 +57,7 @@ class _Editor:
         attention = [node for node in model.nodes if node.operator == _ATTENTION]
         before, after = self._in_place(attention, joined) if attention else self._padded()
         edited = (new for node in model.nodes for new in self._replaced.get(node, [node]))
-        nodes = [*before, *edited, *after, _node(_last_logits, [wiring.logits], _LOGITS)]
+        nodes = [*before, *edited, *after, own_node(_last_logits, [wiring.logits], _LOGITS)]
 
         outputs = (_LOGITS, *map(held, wiring.presents))
         needed = needed_for(outputs, nodes)
@@ -111,8 +111,8 @@ class _Editor:
         wiring = self._wiring
         self._replaced |= {node: self._attention(node, joined) for node in attention}
         return (
-            [_node(_same, [held(name)], name) for name in wiring.pasts],
-            [_node(_same, [name], held(name)) for name in wiring.presents],
+            [own_node(_same, [held(name)], name) for name in wiring.pasts],
+            [own_node(_same, [name], held(name)) for name in wiring.presents],
         )
 
     def _padded(self) -> _Ends:
@@ -123,17 +123,17 @@ class _Editor:
                 f"{wiring.positions!r}, to generate."
             )
         reads = [(held(name), wiring.ids, LAST_POSITIONS) for name in wiring.pasts]
-        mask = _node(padded_mask, reads[0], wiring.mask)
+        mask = own_node(padded_mask, reads[0], wiring.mask)
         mask = replace(mask, attributes={"dtype": self._declared[wiring.mask].dtype})
         before, after = [mask], []
         for own, past, present in zip(reads, wiring.pasts, wiring.presents, strict=True):
-            before.append(_node(padded_past, own, past))
-            after.append(_node(updated_cache, [*own, present], held(present)))
+            before.append(own_node(padded_past, own, past))
+            after.append(own_node(updated_cache, [*own, present], held(present)))
         return before, after
 
     def _attention(self, node: Node, joined: Collection[str]) -> list[Node]:
         inputs = [*node.inputs, *[""] * (_POSITIONS + 1 - len(node.inputs))]
-        capacity = _node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
+        capacity = own_node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
         inputs[_SEQLENS], inputs[_TOTAL] = LAST_POSITIONS, capacity.outputs[0]
         if inputs[_COSINES] in joined and not inputs[_POSITIONS]:
             inputs[_POSITIONS] = self._wiring.positions
@@ -149,7 +149,9 @@ class _Editor:
         self._constants |= rope.tables
         self._replaced |= {self._producers[name]: [] for name in rope.tables}
         if name := rope.offset_positions:
-            self._replaced[self._producers[name]] = [_node(_same, [self._wiring.positions], name)]
+            self._replaced[self._producers[name]] = [
+                own_node(_same, [self._wiring.positions], name)
+            ]
         return rope.tables.keys()
 
     def _check_independence(self, nodes: Sequence[Node]) -> None:
@@ -168,7 +170,7 @@ class _Editor:
             ):
                 return
             if node.operator in _HEADS:
-                last = _node(_last_position, node.inputs[:1], f"{node.inputs[0]}\0last")
+                last = own_node(_last_position, node.inputs[:1], f"{node.inputs[0]}\0last")
                 head = replace(node, inputs=(*last.outputs, *node.inputs[1:]))
                 self._replaced[node] = [last, head]
                 return
@@ -178,7 +180,7 @@ class _Editor:
             (name,) = varying
 
 
-def _node(lowering: Callable[..., Value], inputs: Sequence[str], output: str) -> Node:
+def own_node(lowering: Callable[..., Value], inputs: Sequence[str], output: str) -> Node:
     name, how = output.replace("\0", " ").strip(), Lowering(lowering, (), None)
     return Node("", "Generation", name, tuple(inputs), (output,), {}, UNCHECKED, how)
 

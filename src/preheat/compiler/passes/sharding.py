@@ -1,0 +1,144 @@
+"""Tensor parallelism: one rank's share of a graph.
+
+The pass only decides where the ranks meet. A product that ends a block, such as attention's output
+projection, sums over this rank's share of its depth, and the ranks add their sums. Trimming then
+carries that share back through the heads or the gate, to the columns of the products that began
+the block. Any other product, and any embedding, is split by column and gathered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Value
+from preheat.compiler.passes.regions import Region
+from preheat.compiler.passes.rewrite import Rewriter, RuleSet
+from preheat.compiler.passes.trimming import trim
+from preheat.runtime.ranks import ELEMENT_TYPES, Kind
+
+
+class Shard(NamedTuple):
+    rank: int
+    ranks: int
+
+
+def take_shard(graph: Graph, shard: Shard) -> Graph:
+    """With the other ranks' shards, it gives every rank the graph's outputs.
+
+    The graph may gather inputs that are held in parts. If it then reads only its own part, as
+    with a cache that is held by head, that collective goes.
+    """
+    varying = _varying(graph)
+    products = {x: None for x in graph.values if _has_weights(x, varying, shard)}
+    feeds = _nearest_users(graph, products)
+    ends, beginnings = _blocks(list(products), feeds)
+    tables = (x for x in _look_ups(graph, varying) if not feeds[x] <= ends)
+    whole = [*(x for x in products if x not in ends | beginnings), *_embeddings(graph, tables)]
+    meetings = {x: _summed(x, shard) for x in ends} | {x: _gathered(x, shard) for x in whole}
+    graph = Rewriter(RuleSet(), meetings).graph(graph)
+    return trim(graph, dict(_own_parts(graph, shard)))
+
+
+# Where the ranks meet. Nothing here may depend on the rank.
+
+
+def _varying(graph: Graph) -> set[Value]:
+    found: set[Value] = set()
+    for value in graph.values:
+        if isinstance(value.op, ir.Input) or not found.isdisjoint(value.inputs):
+            found.add(value)
+    return found
+
+
+def _has_weights(value: Value, varying: Container[Value], shard: Shard) -> bool:
+    if isinstance(value.op, ir.Matmul):
+        weights = value.inputs[1]
+        if weights in varying or weights.rank != 2 or not weights.is_static:
+            return False
+    elif not isinstance(value.op, ir.BlockMatmul):
+        return False
+    return value in varying and value.dtype in ELEMENT_TYPES and _depth(value) >= shard.ranks
+
+
+def _nearest_users(graph: Graph, products: Container[Value]) -> dict[Value, set[Value]]:
+    """The products that each value reaches without passing through another."""
+    found: dict[Value, set[Value]] = {}
+    for value in reversed(graph.values):
+        reached = ({user} if user in products else found[user] for user in graph.users[value])
+        found[value] = set().union(*reached)
+    return found
+
+
+def _blocks(products: list[Value], feeds: dict[Value, set[Value]]) -> tuple[set[Value], set[Value]]:
+    """The products that end a block, and those that begin one, and so feed only its end."""
+    ends: set[Value] = set()
+    beginnings: set[Value] = set()
+    for end in reversed(products):
+        feeders = [x for x in products if end in feeds[x]]
+        if end not in beginnings and feeders and all(feeds[x] == {end} for x in feeders):
+            ends.add(end)
+            beginnings.update(feeders)
+    return ends, beginnings
+
+
+def _look_ups(graph: Graph, varying: Container[Value]) -> Iterator[Value]:
+    for value in graph.values:
+        if isinstance(value.op, ir.Gather) and value in varying and value.inputs[0] not in varying:
+            yield value
+
+
+def _embeddings(graph: Graph, look_ups: Iterator[Value]) -> Iterator[Value]:
+    """What the look-ups come to, once they have been dequantised, scaled and added."""
+    for value in look_ups:
+        while (user := graph.sole_user(value)) and isinstance(user.op, ir.Elementwise):
+            value = user  # noqa: PLW2901
+        if value.dtype in ELEMENT_TYPES and value.rank and isinstance(value.shape[-1], int):
+            yield value
+
+
+# This rank's part in each meeting
+
+
+def _summed(product: Value, shard: Shard) -> Value:
+    depth, op = _depth(product), product.op
+    start, stop = (depth * n // shard.ranks for n in (shard.rank, shard.rank + 1))
+    x = ir.narrow(product.inputs[0], product.rank - 1, start, stop - start)
+    if not isinstance(op, ir.BlockMatmul):
+        return ir.all_reduce(ir.matmul(x, ir.narrow(product.inputs[1], 0, start, stop - start)))
+    # Two ranks keep a block that is cut, and each multiplies the other's half by zeros.
+    size = op.weights.block_size
+    weights = op.weights.mapped(lambda array: array[:, start // size : -(-stop // size)])
+    x = ir.pad(x, [(start % size, -stop % size)])
+    return ir.all_reduce(replace(product, op=replace(op, weights=weights), inputs=(x,)))
+
+
+def _depth(product: Value) -> int:
+    """Without the zeros that fill the last block of quantised weights."""
+    x = product.inputs[0]
+    tests = x.op.valid if isinstance(x.op, ir.Reindex) and x.op.fill == 0 else ()
+    stops = [test + ir.axes(x.shape)[-1] + 1 for test in tests]
+    is_padded = isinstance(product.op, ir.BlockMatmul)
+    own = [stop for stop in stops if is_padded and isinstance(stop, int)]
+    return min([dims.evaluate(x.shape[-1], {}), *own])
+
+
+def _gathered(value: Value, shard: Shard) -> Value:
+    """The parts must be equal, so the last may be padded."""
+    axis, columns = value.rank - 1, value.shape[-1]
+    width = dims.ceildiv(columns, shard.ranks)
+    start = shard.rank * width
+    own = ir.pad(replace(value), [(-start, start + width - columns)])
+    return ir.narrow(ir.all_gather(own, axis, shard.ranks), axis, 0, columns)
+
+
+def _own_parts(graph: Graph, shard: Shard) -> Iterator[tuple[Value, tuple[Region, Value]]]:
+    own = {0: (range(shard.rank, shard.rank + 1),)}
+    for value in graph.values:
+        if value.op == ir.Collective(Kind.ALL_GATHER):
+            (sent,) = value.inputs[0].inputs
+            if isinstance(sent.op, ir.Input):
+                yield value, (own, ir.insert_axes(sent, [0]))
