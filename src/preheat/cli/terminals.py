@@ -1,0 +1,87 @@
+"""The user's side of a chat: one process's terminal, or one that several ranks share."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from preheat.cli.display import printable
+
+if TYPE_CHECKING:
+    from preheat.distributed.world import World
+
+
+class Terminal:
+    is_seen = True
+
+    def ask(self) -> str | None:
+        """`None` ends the chat."""
+        if is_typed := sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 - it gives `input` editing and history
+        try:
+            return input("> " if is_typed else "")
+        except (EOFError, KeyboardInterrupt):
+            return None
+
+    def show(self, pieces: Iterable[str]) -> bool:
+        """False if Ctrl-C stopped it."""
+        is_whole = True
+        try:
+            for piece in pieces:
+                # The model's text must not steer the terminal.
+                self._write("".join(x if x in "\n\t" else printable(x) for x in piece))
+        except KeyboardInterrupt:
+            is_whole = False
+        self._write("\n")
+        return is_whole
+
+    def note(self, text: str) -> None:
+        if self.is_seen:
+            typer.secho(printable(text), dim=True, err=True)
+
+    def _write(self, text: str) -> None:
+        if self.is_seen:
+            print(text, end="", flush=True)
+
+
+class SharedTerminal(Terminal):
+    """The first rank talks to the user. The others hear each question, and answer unseen."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self.is_seen = world, world.rank == 0
+
+    def ask(self) -> str | None:
+        question = None
+        if self.is_seen:
+            if not sys.stdin.isatty():  # mpiexec hides whether someone is typing.
+                typer.echo("> ", nl=False, err=True)
+            question = super().ask()
+        with _held_interrupts(), self._world.patiently():
+            return self._world.share(question)[0]
+
+    def show(self, pieces: Iterable[str]) -> bool:
+        return super().show(self._until_interrupted(pieces))
+
+    def _until_interrupted(self, pieces: Iterable[str]) -> Iterator[str]:
+        """All ranks must stop after the same token, and none in the middle of a collective."""
+        with _held_interrupts() as interrupts:
+            for piece in pieces:
+                yield piece
+                if any(self._world.share(bool(interrupts))):
+                    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _held_interrupts() -> Iterator[list[int]]:
+    heard: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
+    try:
+        yield heard
+    finally:
+        signal.signal(signal.SIGINT, usual)
