@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from preheat.api.provider_options import read_cuda_options
 from preheat.api.providers import CPU
 from preheat.cache import Store, tuning_file
 from preheat.cache.tuning import TuningTable, stored_results
+from preheat.cli import exports
 from preheat.cli.arguments import (
     Device,
     DeviceOption,
@@ -64,7 +64,7 @@ def tune(
     if not (model or imports or export):
         raise InvalidArgument("Give a MODEL to tune, or --import or --export.")
     if export:
-        _check_destination(export)
+        exports.check_destination(export, tuning_file.FORMAT)
     store = Store.open()
     _import(imports or [], store)
     if model is None:
@@ -107,27 +107,8 @@ def _import(paths: Sequence[Path], store: Store) -> None:
         say(f"Imported {_results(len(results))} from {path}{devices and f', for {devices}'}")
 
 
-def _check_destination(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise InvalidArgument(f"Cannot export to {path}: there is no folder {path.parent}.")
-    if path.exists() and not (path.is_file() and _may_replace(path)):
-        raise InvalidArgument(f"Cannot export to {path}: it exists, and is not a tuning file.")
-
-
-def _may_replace(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(4096).replace(b"\0", b"")  # UTF-16 has a zero beside each letter.
-    return not start or tuning_file.FORMAT.encode() in start
-
-
 def _export(path: Path, results: Sequence[tuning_file.Result]) -> None:
-    """A file that is there already stays whole if this fails."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(tuning_file.encode(results))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    exports.replace_text(path, tuning_file.encode(results))
     say(f"Exported {_results(len(results))} to {path}")
 
 
