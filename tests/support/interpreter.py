@@ -9,6 +9,7 @@ import math
 import os
 import re
 import threading
+import time
 from functools import cache
 from types import SimpleNamespace
 from unittest import mock
@@ -70,6 +71,11 @@ def _assembly(text, _constraints, operands, *_):
         shift, mask, origin = map(int, found.groups())
         pairs = np.ascontiguousarray(operands[0].handle.data).view(np.uint32)
         return _block((pairs >> shift & mask | origin).view(np.float16), tl.float16)
+    if "%globaltimer" in text:
+        time.sleep(0.001)  # The kernel is waiting for another process.
+        return _argument("i64", time.monotonic_ns())
+    if text.startswith("fence."):
+        return None
     if text == "; opaque":
         return _tensor(operands[0].handle.data, operands[0])
     assert text.startswith("sub.rn."), f"no definition of {text}"

@@ -83,15 +83,20 @@ def export(buffer: Buffer, max_version: tuple[int, int] | None) -> Any:
     return capsule
 
 
-def adopt(source: Any) -> Buffer:
-    """The memory of a tensor or a capsule. Only an array on the host may have gaps."""
+def adopt(source: Any, reader: int = 0) -> Buffer:
+    """The memory of a tensor or a capsule. Only an array on the host may have gaps.
+
+    Args:
+        reader: The CUDA stream that will use it, if not the default one.
+    """
     if isinstance(source, np.ndarray):
         return source
     capsule = source
     if hasattr(source, "__dlpack__"):
         # Every call follows the default stream, and this makes that follow the tensor's own.
         stream = _DEFAULT_STREAMS.get(source.__dlpack_device__()[0])
-        capsule = source.__dlpack__() if stream is None else source.__dlpack__(stream=stream)
+        options = {} if stream is None else {"stream": reader or stream}
+        capsule = source.__dlpack__(**options)
     tensor = _tensor_in(capsule)
     device, ordinal, code = tensor.device_type, tensor.device_id, tensor.code
     if device not in (_CPU, _PINNED, _MANAGED) and device != _gpu_type():

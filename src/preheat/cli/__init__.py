@@ -9,7 +9,18 @@ from collections.abc import Sequence
 import typer
 
 from preheat import errors
-from preheat.cli import bench, build, cache, chat, doctor, explain, run, tune, verify
+from preheat.cli import (
+    bench,
+    build,
+    cache,
+    chat,
+    doctor,
+    explain,
+    run,
+    tune,
+    tune_collectives,
+    verify,
+)
 from preheat.cli import exec as exec_
 from preheat.cli.display import printable
 
@@ -27,6 +38,7 @@ app.command()(bench.bench)
 app.command()(explain.explain)
 app.command()(verify.verify)
 app.command()(tune.tune)
+app.command()(tune_collectives.tune_collectives)
 app.command()(build.build)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")

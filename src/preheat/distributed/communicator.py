@@ -13,6 +13,7 @@ from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, DeviceArray, address_of, ordinal_of
+from preheat.runtime.cuda.driver import DEFAULT_STREAM
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
 
 
@@ -21,6 +22,9 @@ class Communicator:
 
     Every rank makes the same calls in the same order, from one thread at a time. Each call gives
     `out` if there is one, and otherwise a new NumPy array, or on a GPU a new `OrtValue`.
+
+    A call waits for its result, unless it is given the address of a CUDA `stream` to put its work
+    on. It then needs `out`, and can be captured in a graph.
     """
 
     def __init__(self, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
@@ -40,17 +44,21 @@ class Communicator:
         """Its place among the ranks on its machine, which is the usual choice of GPU."""
         return self._group.world.local_rank
 
-    def all_reduce(self, tensor: Any, out: Any = None) -> Any:
+    def all_reduce(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:
         """The sum of the ranks' tensors. `out` may be `tensor`."""
-        return self._run(Kind.ALL_REDUCE, tensor, out)
+        return self._run(Kind.ALL_REDUCE, tensor, out, stream)
 
-    def all_gather(self, tensor: Any, out: Any = None) -> Any:
+    def all_gather(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:
         """The ranks' tensors, joined along the first axis."""
-        return self._run(Kind.ALL_GATHER, tensor, out)
+        return self._run(Kind.ALL_GATHER, tensor, out, stream)
 
-    def reduce_scatter(self, tensor: Any, out: Any = None) -> Any:
+    def reduce_scatter(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:
         """This rank's part of the sum, which is cut evenly along the first axis."""
-        return self._run(Kind.REDUCE_SCATTER, tensor, out)
+        return self._run(Kind.REDUCE_SCATTER, tensor, out, stream)
+
+    def synchronize(self, stream: int = 0) -> None:
+        """Waits for a stream with collectives on it, and raises if one failed or is overdue."""
+        self._group.wait(stream)
 
     def barrier(self) -> None:
         self._group.agree("barrier")
@@ -64,20 +72,32 @@ class Communicator:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._group.close(error)
 
-    def _run(self, kind: Kind, tensor: Any, out: Any) -> Any:
-        with self._group.world.together():
-            source = _source(tensor)
+    def _run(self, kind: Kind, tensor: Any, out: Any, stream: int | None) -> Any:
+        group = self._group
+        with group.world.together():
+            source = _source(tensor, stream or 0)
             ordinal, layout = ordinal_of(source), (self._shape(kind, source), source.dtype)
-            result = buffers.empty(layout, ordinal) if out is None else dlpack.adopt(out)
-            _check_result(result, layout, ordinal)
+            if stream is not None and (ordinal is None or out is None):
+                raise InvalidArgument("A call with a stream needs a tensor on a GPU, and out.")
+            if ordinal is not None:
+                group.check_gpu(ordinal)
+            result = (
+                buffers.empty(layout, ordinal) if out is None else dlpack.adopt(out, stream or 0)
+            )
+            _check_result(result, layout, source, may_be_source=kind is Kind.ALL_REDUCE)
         place = "the CPU" if ordinal is None else "a GPU"
-        self._group.agree(f"{kind.name.lower()} of {described(source)} on {place}")
+        group.agree(f"{kind.name.lower()} of {described(source)} on {place}")
         dtype = DType[source.dtype.name.upper()]
         message = Message(kind, dtype, source.size, address_of(source), address_of(result))
-        self._group.transport(ordinal).enqueue(message, None)
-        if out is not None:
-            return out
-        return OrtValue(result) if isinstance(result, DeviceArray) else result
+        if ordinal is None:
+            group.transport(None).enqueue(message, None)
+            return result if out is None else out
+        gpu = group.gpu(ordinal)
+        gpu.driver.activate()
+        gpu.enqueue(message, queue := gpu.driver.foreign_stream(stream or DEFAULT_STREAM))
+        if stream is None:
+            gpu.wait(queue)
+        return OrtValue(result) if out is None else out
 
     def _shape(self, kind: Kind, source: Buffer) -> tuple[int, ...]:
         if kind is Kind.ALL_REDUCE:
@@ -91,8 +111,8 @@ class Communicator:
         return kind.result_count(rows, self.size), *rest
 
 
-def _source(tensor: Any) -> Buffer:
-    source = dlpack.adopt(tensor)
+def _source(tensor: Any, stream: int) -> Buffer:
+    source = dlpack.adopt(tensor, stream)
     if source.dtype.name not in map(str, ELEMENT_TYPES):
         raise InvalidArgument(
             f"The tensor is {source.dtype}, and must be float32, float16 or bfloat16."
@@ -102,13 +122,20 @@ def _source(tensor: Any) -> Buffer:
     return np.asarray(source, source.dtype.newbyteorder("="), order="C")
 
 
-def _check_result(result: Buffer, layout: buffers.Layout, ordinal: int | None) -> None:
+def _check_result(
+    result: Buffer, layout: buffers.Layout, source: Buffer, may_be_source: bool
+) -> None:
     shape, dtype = layout
     if (result.shape, result.dtype) != layout:
         raise InvalidArgument(f"out is {described(result)}, and must be {dtype} of shape {shape}.")
-    if ordinal_of(result) != ordinal:
+    if ordinal_of(result) != ordinal_of(source):
         raise InvalidArgument("out must be on the same device as the tensor.")
     if isinstance(result, np.ndarray) and not (
         result.flags.c_contiguous and result.flags.writeable
     ):
         raise InvalidArgument("out must be contiguous and writable.")
+    read, written = (range(address_of(x), address_of(x) + x.nbytes) for x in (source, result))
+    if buffers.overlapping([read], [written], [(0, 0)] if may_be_source else []):
+        raise InvalidArgument(
+            "out must not overlap the tensor, unless it is that of an all_reduce."
+        )

@@ -5,12 +5,17 @@ from __future__ import annotations
 import atexit
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from preheat.distributed.host import HostTransport
 from preheat.distributed.world import World, described
-from preheat.errors import InvalidArgument
+from preheat.errors import EPFail, InvalidArgument
+from preheat.runtime import buffers
+from preheat.runtime.cuda.driver import DEFAULT_STREAM
 from preheat.runtime.ranks import Transport
+
+if TYPE_CHECKING:
+    from preheat.distributed.gpu import GpuTransport
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -24,25 +29,67 @@ class Group:
         self.world = World(comm, timeout)
         self.rank, self.size = self.world.rank, self.world.size
         self._host = HostTransport(self.world)
+        self._gpu: GpuTransport | None = None
         atexit.register(self._at_exit)
 
     def transport(self, ordinal: int | None) -> Transport:
-        if ordinal is not None:
-            raise InvalidArgument("Only tensors on the host can be sent.")
-        return self._host
+        return self._host if ordinal is None else self.gpu(ordinal)
+
+    def gpu(self, ordinal: int) -> GpuTransport:
+        self.check_gpu(ordinal)
+        if self._gpu is None:
+            from preheat.distributed.gpu import GpuTransport
+
+            self._gpu = GpuTransport(self.world, ordinal)
+        return self._gpu
+
+    def check_gpu(self, ordinal: int) -> None:
+        if self._gpu and ordinal != self._gpu.ordinal:
+            raise InvalidArgument(
+                f"This rank has used GPU {self._gpu.ordinal}, so it cannot use GPU {ordinal} too."
+            )
+
+    def own_gpu(self) -> int:
+        """That of its place on the machine, unless the launcher has left it only one to see."""
+        try:
+            buffers.gpu(self.world.local_rank)
+        except EPFail:
+            return 0
+        return self.world.local_rank
 
     def agree(self, call: str) -> None:
         self.world.agree(call)
 
+    def wait(self, stream: int) -> None:
+        """For a CUDA stream that belongs to the caller."""
+        if self._gpu:
+            self._gpu.driver.activate()
+            self._gpu.wait(self._gpu.driver.foreign_stream(stream or DEFAULT_STREAM))
+
     def close(self, error: BaseException | None = None) -> None:
-        self._leave(described(error) if error else "closed the Communicator", self.world.timeout)
+        """After a failure the GPU's memory is kept, since freeing it might wait for a kernel."""
+        atexit.unregister(self._at_exit)
+        gpu, self._gpu = self._gpu, None
+        in_order = gpu if error is None and not self.world.ended else None
+        try:
+            if in_order:
+                in_order.finish()
+            all_left = self.world.leave(described(error) if error else "closed the Communicator")
+        finally:
+            if gpu:
+                gpu.stop_watching()
+        if in_order and all_left:
+            in_order.free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
 
     def _at_exit(self) -> None:
         if error := getattr(sys, "last_value", None):
-            self.close(error)
-        else:  # The others may have work of their own to finish, for which MPI would wait too.
-            self._leave("exited", math.inf)
-
-    def _leave(self, how: str, seconds: float) -> None:
-        atexit.unregister(self._at_exit)
-        self.world.leave(how, seconds)
+            self.world.leave(described(error))
+        else:
+            with self.world.patiently():  # The others may have more to do, and MPI would wait too.
+                self.world.leave("exited")

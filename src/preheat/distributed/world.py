@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ class World:
         self._mpi, self.timeout = _import_mpi(), timeout
         self.ended: str | None = None
         """Why nothing more can be sent."""
+        self.has_given_up = False
         parent = self._mpi.COMM_WORLD if comm is None else comm
         if not isinstance(parent, self._mpi.Intracomm) or not parent:
             raise TypeError(f"Expected an intracommunicator of mpi4py's, not {comm!r}.")
@@ -46,7 +48,7 @@ class World:
         return self.hosts[: self.rank].count(self.hosts[self.rank])
 
     def agree(self, call: str) -> None:
-        notes = self._exchange(call, self.timeout)
+        notes = self._exchange(call)
         if len(set(notes)) > 1:
             raise _disagreement(notes)
 
@@ -57,13 +59,22 @@ class World:
             yield
         except Exception as error:
             with contextlib.suppress(RuntimeException):
-                self._exchange(f"{_FAILING}{described(error)}", self.timeout)
+                self._exchange(f"{_FAILING}{described(error)}")
             raise
+
+    @contextlib.contextmanager
+    def patiently(self, seconds: float = math.inf) -> Iterator[None]:
+        """Allows at least that long for each step, where a rank is known to be slow."""
+        usual, self.timeout = self.timeout, max(self.timeout, seconds)
+        try:
+            yield
+        finally:
+            self.timeout = usual
 
     def share(self, value: _T) -> list[_T]:
         """Each rank's value, as JSON carries it."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        notes = self._exchange(f"sharing bytes: {text.size}", self.timeout)
+        notes = self._exchange(f"sharing bytes: {text.size}")
         if not all(note.startswith("sharing bytes: ") for note in notes):
             raise _disagreement(notes)
         sizes = [int(note.rpartition(" ")[2]) for note in notes]
@@ -71,16 +82,23 @@ class World:
         self.finish(self.comm.Iallgatherv(text, (texts, sizes)))
         return [json.loads(x.tobytes()) for x in np.split(texts, np.cumsum(sizes)[:-1])]
 
+    def first(self, problem: str | None) -> str | None:
+        """That of the first rank that has one."""
+        problems = (f"On rank {rank}, {x}" for rank, x in enumerate(self.share(problem)) if x)
+        return next(problems, None)
+
     def finish(self, request: Any) -> None:
         # MPI moves data only while it is being asked.
         if not poll(request.Test, self.timeout, naps=False):
             raise self.give_up(f"A rank stopped in mid-collective for {self.timeout:g} s.", request)
 
-    def leave(self, how: str, seconds: float) -> None:
-        """Returns once each of the others has come to a step, and so has heard."""
-        if self.ended is None:
-            with contextlib.suppress(RuntimeException):
-                self._exchange(_LEAVING + how, seconds)
+    def leave(self, how: str) -> bool:
+        """Returns once the others have come to a step, and so heard. Whether all are leaving."""
+        with contextlib.suppress(RuntimeException):
+            notes = self._swap(_LEAVING + how)
+            self._end(_marked(notes, _LEAVING))
+            return all(note.startswith(_LEAVING) for note in notes)
+        return False
 
     def give_up(self, cause: str, *unfinished: object) -> RuntimeException:
         """The error for a rank that does not answer. MPI's orderly end would wait for it."""
@@ -88,15 +106,37 @@ class World:
 
         set_abort_status(1)
         _UNFINISHED.extend(unfinished)
-        self.ended = cause
+        self.ended, self.has_given_up = cause, True
         return RuntimeException(cause)
+
+    def last_words(self) -> str:
+        """After giving up: how the ranks that are known to have left or failed did so."""
+        slots = [bytearray(_NOTE_BYTES) for _ in range(self.size)]
+        for peer, slot in enumerate(slots):
+            # A probe may miss what has arrived, until an earlier one has made MPI look.
+            if any(self.comm.Iprobe(peer) for _ in range(self.size + 1)):
+                self.comm.Recv(slot, peer)
+        return _marked(_read(slots), _LEAVING) or _marked(_read(slots), _FAILING)
 
     def check_open(self) -> None:
         if self.ended is not None:
             raise RuntimeException(f"The Communicator can no longer be used. {self.ended}")
 
-    def _exchange(self, note: str, seconds: float) -> list[str]:
+    def _exchange(self, note: str) -> list[str]:
+        notes = self._swap(note)
+        if gone := _marked(notes, _LEAVING):
+            self._end(gone)
+        if cause := gone or _marked(notes, _FAILING):
+            raise RuntimeException(cause)
+        return notes
+
+    def _end(self, cause: str) -> None:
+        self.ended = cause
+        self.comm.Free()
+
+    def _swap(self, note: str) -> list[str]:
         self.check_open()
+        seconds = self.timeout
         slots = [bytearray(_NOTE_BYTES) for _ in range(self.size)]
         slots[self.rank][:] = _fitted(note).ljust(_NOTE_BYTES, b"\0")
         peers = [peer for peer in range(self.size) if peer != self.rank]
@@ -114,13 +154,7 @@ class World:
         except KeyboardInterrupt:
             self.give_up("A call was interrupted.", requests)
             raise
-        notes = [slot.rstrip(b"\0").decode(errors="ignore") for slot in slots]
-        if gone := _marked(notes, _LEAVING):
-            self.ended = gone
-            self.comm.Free()
-        if cause := gone or _marked(notes, _FAILING):
-            raise RuntimeException(cause)
-        return notes
+        return _read(slots)
 
 
 _UNFINISHED: list[object] = []
@@ -150,6 +184,10 @@ def _marked(notes: Sequence[str], mark: str) -> str:
 
 def _by_note(notes: Sequence[str]) -> dict[str, list[int]]:
     return {note: [n for n, x in enumerate(notes) if x == note] for note in notes}
+
+
+def _read(slots: Sequence[bytearray]) -> list[str]:
+    return [slot.rstrip(b"\0").decode(errors="ignore") for slot in slots]
 
 
 def _fitted(note: str) -> bytes:

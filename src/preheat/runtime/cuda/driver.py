@@ -86,6 +86,22 @@ class Driver(Protocol):
     def destroy_graph(self, graph: Handle) -> None: ...
 
 
+class PeerDriver(Driver, Protocol):
+    """One whose memory other processes can map. Only NVIDIA's is."""
+
+    def bus_id(self) -> str: ...
+
+    def link_to(self, bus_id: str) -> str:
+        """`same`, `nvlink`, `pcie`, `none`, or `hidden` if this process cannot see that GPU."""
+
+    def export_memory(self, address: int) -> bytes:
+        """A name for a whole allocation, which other processes on this machine can import."""
+
+    def import_memory(self, name: bytes) -> int: ...
+
+    def release_import(self, address: int) -> None: ...
+
+
 class Function(NamedTuple):
     module: Handle
     entry: Handle

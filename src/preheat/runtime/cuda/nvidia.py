@@ -30,6 +30,7 @@ from preheat.runtime.cuda.driver import (
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+_IPC_HANDLE_BYTES = 64
 _OLDEST_DRIVER = 12000
 """Machine code loads on any driver of its own major release, and Triton's is of CUDA 12."""
 _CAPTURES_OVERLAP = 12030
@@ -86,7 +87,7 @@ class NvidiaDriver:
         self.version, self._may_overlap = _release(version), version >= _CAPTURES_OVERLAP
         self.device_count: int = _check(cu.cuDeviceGetCount())
         check_ordinal(ordinal, self.device_count)
-        device = _check(cu.cuDeviceGet(ordinal))
+        self._device = device = _check(cu.cuDeviceGet(ordinal))
 
         def attribute(name: str) -> int:
             which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -133,6 +134,36 @@ class NvidiaDriver:
     def knows(self, address: int) -> bool:
         kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
         return bool(cu.cuPointerGetAttribute(kind, address)[0] == _SUCCESS)
+
+    def bus_id(self) -> str:
+        return str(_check(cu.cuDeviceGetPCIBusId(32, self._device)).partition(b"\0")[0].decode())
+
+    def link_to(self, bus_id: str) -> str:
+        if bus_id == self.bus_id():
+            return "same"
+        status, other = cu.cuDeviceGetByPCIBusId(bus_id.encode())
+        if status != _SUCCESS:
+            return "hidden"
+        if not _check(cu.cuDeviceCanAccessPeer(self._device, other)):
+            return "none"
+        # The driver does not name the link, but only NVLink carries atomics.
+        atomics = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        return (
+            "nvlink" if _check(cu.cuDeviceGetP2PAttribute(atomics, self._device, other)) else "pcie"
+        )
+
+    def export_memory(self, address: int) -> bytes:
+        handle = _check(cu.cuIpcGetMemHandle(address))
+        return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+    def import_memory(self, name: bytes) -> int:
+        handle = cu.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), name, _IPC_HANDLE_BYTES)
+        enabling_access = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(_check(cu.cuIpcOpenMemHandle(handle, enabling_access)))
+
+    def release_import(self, address: int) -> None:
+        _check(cu.cuIpcCloseMemHandle(address))
 
     def allocate_pinned(self, size: int) -> Array:
         address = int(_check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))

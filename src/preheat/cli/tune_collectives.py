@@ -1,0 +1,118 @@
+"""`preheat tune-collectives`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from preheat import errors
+from preheat.cli import exports
+from preheat.cli.arguments import Precision
+from preheat.cli.display import format_bytes, say, show_table
+from preheat.dtypes import DType
+from preheat.errors import InvalidArgument
+from preheat.runtime.ranks import Kind
+
+if TYPE_CHECKING:
+    from preheat.distributed.choices import Entry
+    from preheat.distributed.group import Group
+    from preheat.distributed.tuner import Report
+
+_SIZES = [1 << power for power in range(10, 25)]
+
+
+def tune_collectives(
+    collective: Annotated[
+        list[Kind] | None, typer.Option(help="Repeatable. By default, all three.")
+    ] = None,
+    dtype: Annotated[
+        list[Precision] | None, typer.Option(help="Repeatable. By default, all three.")
+    ] = None,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BYTES", help="Such as 6K. Repeatable. By default 1K, 2K, ... 16M."),
+    ] = None,
+    imported: Annotated[
+        Path | None,
+        typer.Option("--import", metavar="FILE", help="Check and keep these, and time nothing."),
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the choices, in MSCCL++'s layout.")
+    ] = None,
+) -> None:
+    """Find the fastest collectives for these GPUs. Run it under mpiexec, a rank for each."""
+    from preheat.distributed.group import Group
+
+    kinds = list(dict.fromkeys(collective or Kind))
+    dtypes = [x.dtype for x in dict.fromkeys(dtype or Precision)]
+    group = Group()
+    try:
+        with group:
+            _tune(group, kinds, dtypes, size, imported, export)
+    except (*errors.ALL, OSError):
+        if group.rank and not group.world.has_given_up:
+            raise typer.Exit(1) from None  # Rank 0 has heard, and one message is enough.
+        raise
+
+
+def _tune(
+    group: Group,
+    kinds: Sequence[Kind],
+    dtypes: Sequence[DType],
+    size: Sequence[str] | None,
+    imported: Path | None,
+    export: Path | None,
+) -> None:
+    from preheat.distributed import mscclpp
+    from preheat.distributed.tuner import Tuner
+
+    speaks = group.rank == 0
+    if size and imported:
+        raise InvalidArgument("--import takes its sizes from the file, so leave out --size.")
+    sizes = sorted(set(map(parse_size, size))) if size else _SIZES
+    if export and speaks:
+        exports.check_destination(export, '"profiles"')
+    if imported:
+        data = group.world.share(imported.read_bytes().hex() if speaks else "")[0]
+        profiles = mscclpp.decode(bytes.fromhex(data), str(imported))
+    if group.size == 1:
+        raise InvalidArgument("Start a rank for each GPU: `mpiexec -n 2 preheat tune-collectives`.")
+
+    tuner = Tuner(group.gpu(group.own_gpu()))
+    if speaks:
+        say(str(tuner.hardware), "bold")
+    if imported:
+        reports = tuner.adopt(profiles, kinds, dtypes, str(imported))
+    else:
+        reports = (tuner.search(kind, dtype, sizes) for dtype in dtypes for kind in kinds)
+    for report in reports:
+        if speaks:
+            _show(report)
+    if export and speaks:
+        exports.replace_text(export, mscclpp.encode(tuner.hardware, tuner.stored(kinds, dtypes)))
+        say(f"Exported to {export}")
+
+
+def parse_size(text: str) -> int:
+    parts = re.fullmatch(r"([0-9]+) *([KMG]?)(?:I?B)?", text.strip().upper())
+    if parts is None or not int(parts[1]):
+        raise InvalidArgument(f"Cannot read --size {text!r}. Give bytes, such as 6144, 6K or 2M.")
+    return int(parts[1]) << 10 * ["", *"KMG"].index(parts[2])
+
+
+def _show(report: Report) -> None:
+    say()
+    say(f"{report.kind} of {report.dtype}", "bold")
+    header = ["Size", "NCCL, µs", "Chosen, µs", "Algorithm, blocks x threads"]
+    show_table(header, map(_row, report.entries))
+    for note in report.notes:
+        say(note.splitlines()[0], "yellow")
+
+
+def _row(entry: Entry) -> list[str]:
+    times = (f"{x:.1f}" if x else "" for x in (entry.nccl_microseconds, entry.microseconds))
+    return [format_bytes(entry.size), *times, str(entry.choice)]

@@ -1,0 +1,1 @@
+"""Checks that run inside MPI's ranks. `tests.support.ranks` starts them."""
