@@ -21,6 +21,7 @@ from preheat.plan.plan import (
 from preheat.plan.script import Body, HostCall, Script, Segment, Stage
 from preheat.plan.signature import Signature
 from preheat.plan.target import CPU_TARGETS, CpuTarget, Target
+from preheat.plan.trace import Named, Operation, Ref, TensorType, Trace
 
 __all__ = [
     "CPU_TARGETS",
@@ -40,7 +41,10 @@ __all__ = [
     "Kernel",
     "Launch",
     "Metadata",
+    "Named",
+    "Operation",
     "Plan",
+    "Ref",
     "Repeat",
     "Script",
     "Segment",
@@ -50,4 +54,6 @@ __all__ = [
     "Step",
     "Target",
     "Tensor",
+    "TensorType",
+    "Trace",
 ]

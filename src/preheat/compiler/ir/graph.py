@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
+from typing import TypeVar
 
 from preheat.compiler.ir.value import Value
+
+_Node = TypeVar("_Node", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,11 @@ class Graph:
 
 
 def walk(
-    roots: Iterable[Value],
-    operands: Callable[[Value], Iterable[Value]] = lambda value: value.inputs,
-) -> Iterator[Value]:
+    roots: Iterable[_Node], operands: Callable[[_Node], Iterable[_Node]] = attrgetter("inputs")
+) -> Iterator[_Node]:
     """Post-order, without recursion: models are deeper than Python's stack."""
-    seen: set[Value] = set()
-    stack: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(roots))]
+    seen: set[_Node] = set()
+    stack: list[tuple[_Node | None, Iterator[_Node]]] = [(None, iter(roots))]
     while stack:
         value, pending = stack[-1]
         if (operand := next(pending, None)) is None:

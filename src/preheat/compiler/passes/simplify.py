@@ -115,6 +115,27 @@ def reduce_nothing(value: Value, op: ir.Reduce) -> Value | None:
     return ir.reshape(source, value.shape) if count == 1 else None
 
 
+@RULES.on(ir.Reduce)
+def sum_of_one_hot(value: Value, op: ir.Reduce) -> Value | None:
+    """A sum of `where(position == pick, x, 0)` is x, if the pick is a position."""
+    (summand,) = value.inputs
+    if op.op is not Op.ADD or len(op.axes) != 1 or not summand.applies(Op.WHERE):
+        return None
+    (axis,), (hits, x, otherwise) = op.axes, summand.inputs
+    position = ir.axes(summand.shape)[axis]
+    if ir.uniform(otherwise) != 0 or not hits.applies(Op.EQUAL):
+        return None
+    counter, pick = hits.inputs
+    is_steady = all(
+        isinstance(y.op, ir.Reindex) and dims.as_atom(position) not in _variables(y)
+        for y in (pick, x)
+    )
+    if counter.op != ir.Iota(position) or not is_steady:
+        return None
+    pick, length = ir.select(pick, axis, 0), ir.sizes([summand.shape[axis]], [])
+    return ir.where((pick >= 0) & (pick < length), ir.select(x, axis, 0), 0)
+
+
 # Folding
 
 

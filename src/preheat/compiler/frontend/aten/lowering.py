@@ -1,0 +1,104 @@
+"""Turns the operations of a trace into primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.frontend.aten.registry import LOWERINGS, Declined, require
+from preheat.compiler.frontend.lowered import Lowered
+from preheat.compiler.ir import Graph, Origin, Value, oracle
+from preheat.compiler.passes.simplify import simplifier
+from preheat.dtypes import Array
+from preheat.plan import Operation, Ref, TensorType, Trace
+from preheat.plan.trace import CONSTANT, mapped
+
+SIZES = "sizes"
+"""For the tuner: an input that no kernel reads, with the value of each symbol."""
+
+
+def lower(trace: Trace, sizes: Mapping[str, int]) -> Lowered:
+    """Inputs and outputs are named by position, and are the memory of PyTorch's tensors."""
+    simplify = simplifier()
+    values = {n: simplify(_tensor(str(n), _type_of(trace, n))) for n in range(trace.inputs)}
+    for position, operation in enumerate(trace.operations):
+        origins = [Origin(position, operation.operator, str(position))]
+        results = _apply(trace, operation, values)
+        values |= {number: simplify(value, origins) for number, value in results.items()}
+    outputs = [_memory(values[x.number], _type_of(trace, x.number)) for x in trace.outputs]
+    return Lowered(
+        Graph(tuple(map(simplify, outputs))),
+        output_names=tuple(map(str, range(len(outputs)))),
+        assumptions=dims.Assumptions(sizes),
+        ranks=dict.fromkeys([SIZES], 1) | {str(n): 1 for n in range(trace.inputs)},
+        symbols={},
+        pinned={},
+        entries={symbol: (SIZES, position, 1) for position, symbol in enumerate(sizes)},
+    )
+
+
+def can_lower(trace: Trace, operation: Operation) -> bool:
+    try:
+        _apply(trace, operation, _stand_ins(trace, operation))
+    except Declined:
+        return False
+    return True
+
+
+def evaluate(
+    trace: Trace, operation: Operation, operands: Sequence[Array], sizes: Mapping[str, int]
+) -> dict[int, Array]:
+    """Slowly, in NumPy. `operands` are what the operation reads."""
+    results = _apply(trace, operation, _stand_ins(trace, operation))
+    feeds = dict(zip(map(str, operation.reads), operands, strict=True))
+    return dict(zip(results, oracle.run(Graph((*results.values(),)), feeds, sizes), strict=True))
+
+
+def _apply(trace: Trace, operation: Operation, values: Mapping[int, Value]) -> dict[int, Value]:
+    if operation.operator == CONSTANT:
+        return {operation.results[0]: ir.constant(operation.arguments[0])}
+    if (lowering := LOWERINGS.get(operation.operator)) is None:
+        raise Declined
+
+    def read(argument: Any) -> Any:
+        return values[argument.number] if isinstance(argument, Ref) else argument
+
+    types = [trace.types[number] for number in operation.results]
+    require(any(types))
+    keywords = {name: mapped(read, x) for name, x in operation.keywords.items()}
+    given = lowering(types[0], mapped(read, operation.arguments), keywords)
+    results = {}
+    listed = [given] if isinstance(given, Value) else given
+    for number, kind, value in zip(operation.results, types, listed, strict=True):
+        if kind is not None:
+            if value is None or value.shape != kind.shape:
+                raise Declined  # The two may be equal for a reason that only PyTorch knows.
+            results[number] = value.cast(kind.dtype)
+    return results
+
+
+def _stand_ins(trace: Trace, operation: Operation) -> dict[int, Value]:
+    types = {number: _type_of(trace, number) for number in operation.reads}
+    return {n: Value(ir.Input(str(n)), (), kind.dtype, kind.shape) for n, kind in types.items()}
+
+
+def _type_of(trace: Trace, number: int) -> TensorType:
+    if (kind := trace.types[number]) is None:
+        raise Declined
+    return kind
+
+
+def _tensor(name: str, kind: TensorType) -> Value:
+    """An input, as a view of its memory."""
+    if (order := kind.order) is not None:
+        memory = Value(ir.Input(name), (), kind.dtype, tuple(kind.shape[axis] for axis in order))
+        return ir.transpose(memory, [order.index(axis) for axis in range(len(order))])
+    offset = sum(i * step for i, step in zip(ir.axes(kind.shape), kind.strides, strict=True))
+    return ir.view(Value(ir.Input(name), (), kind.dtype, (kind.span,)), kind.shape, [offset])
+
+
+def _memory(value: Value, kind: TensorType) -> Value:
+    assert kind.order is not None
+    return ir.transpose(value, kind.order)

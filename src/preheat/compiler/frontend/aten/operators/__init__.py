@@ -1,0 +1,25 @@
+"""A lowering for each operator, by family. Importing this registers them."""
+
+from preheat.compiler.frontend.aten.operators import (
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    losses,
+    normalization,
+    products,
+    reductions,
+    views,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "creation",
+    "indexing",
+    "losses",
+    "normalization",
+    "products",
+    "reductions",
+    "views",
+]

@@ -1,0 +1,89 @@
+"""Activations and dropout, and their gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from preheat.compiler import ir
+from preheat.compiler.frontend.aten.operators.arithmetic import computes
+from preheat.compiler.frontend.aten.operators.operands import spread
+from preheat.compiler.frontend.aten.registry import lowers
+from preheat.compiler.ir import Op, Value
+from preheat.dims import Dim
+from preheat.dtypes import DType
+from preheat.plan import TensorType
+
+_CUBIC = 0.044715
+_STEEPNESS = math.sqrt(2 / math.pi)
+
+
+@computes("relu")
+def relu(x: Value) -> Value:
+    return x.at_least(0)
+
+
+@computes("threshold_backward")
+def relu_backward(grad: Value, x: Value, threshold: Value) -> Value:
+    return ir.where(x <= threshold, 0, grad)
+
+
+@computes("sigmoid")
+def sigmoid(x: Value) -> Value:
+    return ir.apply(Op.RECIPROCAL, 1 + ir.apply(Op.EXP, -x))
+
+
+@computes("sigmoid_backward")
+def sigmoid_backward(grad: Value, result: Value) -> Value:
+    return grad * (result * (1 - result))
+
+
+@computes("tanh_backward")
+def tanh_backward(grad: Value, result: Value) -> Value:
+    return grad * (1 - result * result)
+
+
+@computes("silu")
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+@computes("silu_backward")
+def silu_backward(grad: Value, x: Value) -> Value:
+    gate = sigmoid(x)
+    return grad * gate * (1 + x * (1 - gate))
+
+
+@lowers("gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    return x.widened() * _gate(x, approximate)
+
+
+@lowers("gelu_backward")
+def gelu_backward(grad: Value, x: Value, *, approximate: str = "none") -> Value:
+    gate, wide = _gate(x, approximate), x.widened()
+    if approximate == "tanh":
+        slope = gate * (1 - gate) * (2 * _STEEPNESS) * (1 + wide * wide * (3 * _CUBIC))
+    else:
+        slope = ir.apply(Op.EXP, wide * wide * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return grad.cast(wide.dtype) * (gate + wide * slope)
+
+
+def _gate(x: Value, approximate: str) -> Value:
+    wide = x.widened()
+    if approximate == "tanh":
+        return sigmoid((wide + wide * wide * wide * _CUBIC) * (2 * _STEEPNESS))
+    # In the operand's own type, for which a kernel may have a shorter series.
+    return ir.apply(Op.ERF, x * math.sqrt(0.5)).widened() * 0.5 + 0.5
+
+
+@lowers("preheat.kept.default")
+def kept(shape: Sequence[Dim], seed: Value, rate: float) -> Value:
+    return ir.kept(shape, seed, rate)
+
+
+@lowers("native_dropout_backward")
+def drop(out: TensorType, x: Value, mask: Value, scale: float) -> Value:
+    dtype = out.dtype.arithmetic
+    factor = ir.where(spread(mask, out.shape, DType.BOOL), spread(scale, out.shape, dtype), 0)
+    return spread(x, out.shape, dtype) * factor

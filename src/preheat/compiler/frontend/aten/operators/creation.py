@@ -1,0 +1,41 @@
+"""Tensors that come from sizes and numbers alone. The result's type says where and what."""
+
+from __future__ import annotations
+
+from preheat.compiler import ir
+from preheat.compiler.frontend.aten.operators.operands import Number, Operand, spread
+from preheat.compiler.frontend.aten.registry import lowers
+from preheat.compiler.ir import Value
+from preheat.dtypes import DType
+from preheat.plan import TensorType
+
+
+@lowers("zeros", "zeros_like", "new_zeros", "zero")
+@lowers("empty.memory_format", "empty_like", "new_empty", "empty_strided", "new_empty_strided")
+def zeros(out: TensorType, *_like: object, **_placement: object) -> Value:
+    return ir.full(out.shape, 0, out.dtype)
+
+
+@lowers("ones", "ones_like", "new_ones")
+def ones(out: TensorType, *_like: object, **_placement: object) -> Value:
+    return ir.full(out.shape, 1, out.dtype)
+
+
+@lowers("scalar_tensor", "full", "full_like", "new_full", "fill.Scalar", "fill.Tensor")
+def full(out: TensorType, *like_then_fill: Operand, **_placement: object) -> Value:
+    return spread(like_then_fill[-1], out.shape, out.dtype)
+
+
+@lowers("arange")
+def count(out: TensorType, _end: Number, **_placement: object) -> Value:
+    return ir.positions(out.shape, 0)
+
+
+@lowers("arange.start", "arange.start_step")
+def count_from(
+    out: TensorType, start: Number, _end: Number, step: Number = 1, **_placement: object
+) -> Value:
+    is_real = isinstance(start, float) or isinstance(step, float)
+    dtype = DType.FLOAT64 if is_real else DType.INT64
+    first, stride = (spread(x, out.shape, dtype) for x in (start, step))
+    return first + ir.positions(out.shape, 0).cast(dtype) * stride

@@ -1,0 +1,71 @@
+"""The table of lowerings.
+
+A lowering takes its operator's own arguments, with a `Value` for each tensor. If its first parameter
+is `out`, that is the type of the result, which PyTorch has already worked out. What it returns is
+cast to that type.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from preheat.compiler.ir import Value
+from preheat.plan import TensorType
+
+Results: TypeAlias = Value | Sequence[Value | None]
+_Function = TypeVar("_Function", bound=Callable[..., Results])
+
+
+class Declined(Exception):
+    """This use of an operator has no lowering, and stays with PyTorch."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Results]
+    is_view: bool
+    """In PyTorch, its result shares the memory of its first argument."""
+    races: bool
+    """On a GPU, the last bits of its result depend on the order in which threads arrive."""
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def __call__(
+        self, out: TensorType | None, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Results:
+        if next(iter(self._signature.parameters)) == "out":
+            arguments = (out, *arguments)
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError:  # An argument that the lowering has not heard of.
+            raise Declined from None
+        return self.function(*arguments, **keywords)
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(
+    *operators: str, is_view: bool = False, races: bool = False
+) -> Callable[[_Function], _Function]:
+    """`add.Tensor` and `mm` are short for `aten.add.Tensor` and `aten.mm.default`."""
+
+    def register(function: _Function) -> _Function:
+        for operator in operators:
+            parts = operator.split(".")
+            name = {1: f"aten.{operator}.default", 2: f"aten.{operator}"}.get(len(parts), operator)
+            LOWERINGS[name] = Lowering(function, is_view, races)
+        return function
+
+    return register

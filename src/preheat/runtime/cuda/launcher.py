@@ -1,0 +1,121 @@
+"""Puts a plan on the caller's stream, over the caller's memory, and does not wait for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from preheat.errors import RuntimeException
+from preheat.plan import Space
+from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver, Handle
+from preheat.runtime.cuda.frame import lay_out
+from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
+from preheat.runtime.cuda.program import Program
+
+_MOST_GRAPHS = 8
+_RECENT_CALLS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Sized:
+    """A plan at one set of sizes. Its launches name buffers by their place in one table."""
+
+    launches: Sequence[tuple[Handle, int, Sequence[int], list[int]]]
+    slots: Sequence[int]
+    scratch_bytes: int
+
+
+class Launcher:
+    """Addresses that come a second time get a graph.
+
+    A caching allocator repeats itself from step to step, so no tensor has to be copied to a fixed
+    place, and a replay can never overwrite one that is still in use.
+    """
+
+    def __init__(self, driver: Driver, program: Program) -> None:
+        self._driver, self._program = driver, program
+        self._graphs: OrderedDict[Hashable, Handle] = OrderedDict()
+        self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
+        self._lock = threading.Lock()
+        weakref.finalize(self, _release, driver, self._graphs, os.getpid()).atexit = False
+        self.fault_bytes = POINTER_ALIGNMENT * len(program.loaded.plan.faults)
+        """Zeroed memory, which an index that is out of range makes otherwise."""
+
+    def at(self, sizes: Mapping[str, int]) -> Sized:
+        loaded = self._program.loaded
+        plan = loaded.plan
+        counts = {
+            Space.INPUT: len(plan.inputs),
+            Space.OUTPUT: len(plan.outputs),
+            Space.WEIGHT: len(loaded.weights),
+            Space.SCRATCH: len(plan.slots),
+            Space.FAULT: len(plan.faults),
+        }
+        first = {space: sum([*counts.values()][:n]) for n, space in enumerate(counts)}
+        launches = [
+            (
+                loaded.functions[call.kernel],
+                call.blocks,
+                [first[buffer.space] + buffer.number for buffer in call.buffers],
+                call.sizes,
+            )
+            for call in loaded.timetable.calls(sizes)
+        ]
+        *slots, total = lay_out(plan.slot_bytes(sizes))
+        return Sized(launches, slots, total)
+
+    def enqueue(
+        self,
+        sized: Sized,
+        tensors: tuple[int, ...],
+        scratch: int,
+        faults: int,
+        stream: int,
+        *,
+        may_replay: bool,
+    ) -> None:
+        """`tensors` are the addresses of the plan's inputs, and then of its outputs."""
+        driver, key = self._driver, (sized, tensors, scratch, faults)
+
+        def launch(queue: Handle) -> None:
+            loaded = self._program.loaded
+            table = [*tensors, *loaded.weights, *(scratch + offset for offset in sized.slots)]
+            table += range(faults, faults + self.fault_bytes, POINTER_ALIGNMENT)
+            early = False
+            for function, blocks, places, sizes in sized.launches:
+                driver.launch(function, blocks, [table[n] for n in places] + sizes, queue, early)
+                early = loaded.overlaps_launches
+
+        driver.activate()
+        queue = driver.foreign_stream(stream or DEFAULT_STREAM)
+        with self._lock:
+            if not may_replay or len(sized.launches) < 2:
+                return launch(queue)
+            if key not in self._graphs:
+                if key not in self._recent:
+                    self._recent.append(key)
+                    return launch(queue)
+                if len(self._graphs) == _MOST_GRAPHS:
+                    driver.destroy_graph(self._graphs.popitem(last=False)[1])
+                own = driver.create_stream()  # Other threads may be adding to the caller's.
+                try:
+                    self._graphs[key] = driver.capture(own, lambda: launch(own))
+                    driver.synchronize(own)
+                finally:
+                    driver.destroy_stream(own)
+            self._graphs.move_to_end(key)
+            return driver.replay(self._graphs[key], queue)
+
+
+def _release(driver: Driver, graphs: Mapping[Hashable, Handle], owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(RuntimeException):
+            driver.activate()
+            driver.synchronize_all()  # The program's kernels go next, and may still be queued.
+            for graph in graphs.values():
+                driver.destroy_graph(graph)

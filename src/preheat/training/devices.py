@@ -1,0 +1,108 @@
+"""Runs plans on PyTorch's tensors, in place, and on a GPU in the order of PyTorch's stream."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from preheat import dims
+from preheat.engine import Backend, CpuBackend, CudaBackend
+from preheat.errors import InvalidArgument
+from preheat.options import CompileOptions, TuningOptions
+from preheat.plan import Compiled
+from preheat.runtime import buffers
+
+Run: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
+"""Takes the addresses of a plan's inputs, and those of its outputs."""
+Loaded: TypeAlias = Callable[[Mapping[str, int]], Run]
+"""Takes the sizes."""
+
+
+class Device(ABC):
+    backend: Backend
+
+    @abstractmethod
+    def load(self, compiled: Compiled) -> Loaded: ...
+
+
+def open_device(name: str, tuning: TuningOptions) -> Device:
+    device = torch.device(name)
+    return Cpu(tuning) if device.type == "cpu" else Gpu(device, tuning)
+
+
+class Cpu(Device):
+    def __init__(self, tuning: TuningOptions) -> None:
+        self.backend = CpuBackend(torch.get_num_threads(), tuning)
+
+    def load(self, compiled: Compiled) -> Loaded:
+        program: Any = self.backend.load(compiled).program
+        tensors = compiled.plan.inputs
+
+        def at(sizes: Mapping[str, int]) -> Run:
+            spans = [
+                dims.evaluate(dims.product(x.shape), sizes) * x.dtype.itemsize for x in tensors
+            ]
+
+            def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
+                feeds = {
+                    tensor.name: buffers.host_view(address, ((span,), np.dtype(np.uint8)))
+                    for tensor, address, span in zip(tensors, inputs, spans, strict=True)
+                }
+                request = buffers.Request(lambda n, layout: buffers.host_view(outputs[n], layout))
+                try:
+                    program.run(feeds, sizes, request)
+                except InvalidArgument as fault:
+                    raise IndexError(str(fault)) from None
+
+            return run
+
+        return at
+
+
+class Gpu(Device):
+    """Scratch comes from PyTorch's allocator, which can lend it to others between calls."""
+
+    def __init__(self, device: torch.device, tuning: TuningOptions) -> None:
+        self._device = device
+        options = CompileOptions(use_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
+        with self._current():
+            self.backend = CudaBackend(device.index or 0, options, tuning)
+
+    def load(self, compiled: Compiled) -> Loaded:
+        from preheat.runtime.cuda.launcher import Launcher
+
+        with self._current():
+            program: Any = self.backend.load(compiled).program
+        launcher = Launcher(buffers.gpu(self._device.index or 0).driver, program)
+        faults = self._bytes(launcher.fault_bytes).zero_()
+        complaint = f"An index is out of range in {' or '.join(compiled.plan.faults)}."
+
+        def at(sizes: Mapping[str, int]) -> Run:
+            sized = launcher.at(sizes)
+
+            def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
+                with self._current():
+                    scratch = self._bytes(sized.scratch_bytes)
+                    stream, is_capturing = self._stream()
+                    addresses = (*inputs, *outputs), scratch.data_ptr(), faults.data_ptr()
+                    launcher.enqueue(sized, *addresses, stream, may_replay=not is_capturing)
+                    if launcher.fault_bytes:
+                        # On the device, like PyTorch's own check: waiting would stall every step.
+                        torch._assert_async(~faults.any().bool(), complaint)
+
+            return run
+
+        return at
+
+    def _bytes(self, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=torch.uint8, device=self._device)
+
+    def _current(self) -> Any:
+        return torch.cuda.device(self._device)
+
+    def _stream(self) -> tuple[int, bool]:
+        return torch.cuda.current_stream().cuda_stream, torch.cuda.is_current_stream_capturing()

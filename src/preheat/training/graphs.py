@@ -1,0 +1,143 @@
+"""One graph of Dynamo's, as a function that autograd can differentiate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from preheat.cache import Store
+from preheat.compiler.frontend import aten
+from preheat.plan import Ref, Trace
+from preheat.training import tracing
+from preheat.training.executable import Executable
+from preheat.training.names import Names
+from preheat.training.settings import CompileFailure, Settings, compiling
+from preheat.training.stored_traces import StoredTraces
+from preheat.training.tracing import Traces
+
+
+class CompiledGraph:
+    """After any failure to compile, Dynamo's own graph runs in its place."""
+
+    def __init__(self, captured: fx.GraphModule, settings: Settings) -> None:
+        self._captured, self._settings = captured, settings
+        self._names = Names()
+        self._run: Callable[..., Any] = captured
+        self.forward: Executable | None = None
+        self.backward: Executable | None = None
+        """The one that ran last."""
+
+    def trace(self, examples: Sequence[Any]) -> None:
+        with compiling():
+            stored = StoredTraces(self._captured, examples, Store.open())
+            if (traced := stored.find()) is None:
+                traced = tracing.trace(self._captured, examples, self._names, self._runner_for)
+                if isinstance(traced, Traces) and not self._names.numbered:
+                    stored.add(traced)
+        self._run = self._function_of(traced) if isinstance(traced, Traces) else traced
+
+    def __call__(self, *inputs: Any) -> Any:
+        try:
+            return self._run(*inputs)
+        except CompileFailure as failure:
+            self._give_up(failure)
+        return self._captured(*inputs)
+
+    def _give_up(self, failure: CompileFailure) -> None:
+        self._settings.fall_back(failure)
+        self._run, self.forward, self.backward = self._captured, None, None
+
+    def _runner_for(self, trace: Trace) -> Callable[[list[Any]], list[Any]]:
+        """The forward trace comes first."""
+        executable = Executable(trace, self._names, self._settings)
+        if self.forward is None:
+            self.forward = executable
+            return executable
+        return functools.partial(self._run_backward, executable)
+
+    def _run_backward(self, executable: Executable, inputs: list[Any]) -> list[Any]:
+        try:
+            self.backward = executable
+            return executable(inputs)
+        except CompileFailure as failure:
+            self._give_up(failure)
+        # The forward pass has run, so this one step has to end with the same dropout masks.
+        return Executable(executable.trace, self._names, self._settings, in_pytorch=True)(inputs)
+
+    def _function_of(self, traces: Traces) -> Callable[..., Any]:
+        forward = self.forward = Executable(traces.forward, self._names, self._settings)
+        count, whole = len(traces.differentiable), traces.backward
+        free_axes = [_free_axes(traces.forward, x) for x in traces.forward.outputs[:count]]
+
+        @functools.cache
+        def backward_for(present: tuple[bool, ...]) -> Executable:
+            assert whole is not None
+            numbers = range(whole.inputs - len(present), whole.inputs)
+            given = {n for n, is_given in zip(numbers, present, strict=True) if is_given}
+            trace = aten.without_gradients(whole, set(numbers) - given, given)
+            return Executable(trace, self._names, self._settings)
+
+        def backward(inputs: list[Any], present: tuple[bool, ...]) -> list[Any]:
+            return self._run_backward(backward_for(present), inputs)
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            if whole is None:
+                results = [*map(_own, forward([*inputs]))]
+            else:
+                results = _Step.apply(forward, backward, traces.differentiable, *inputs)
+            # So that a graph which comes after a break has free sizes too.
+            for result, axes in zip(results, free_axes, strict=True):
+                if axes:
+                    torch._dynamo.maybe_mark_dynamic(result, axes)
+            return results
+
+        return run
+
+
+class _Step(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any,
+        forward: Executable,
+        backward: Callable[[list[Any], tuple[bool, ...]], list[Any]],
+        differentiable: tuple[bool, ...],
+        *inputs: Any,
+    ) -> tuple[Any, ...]:
+        outputs = forward([*inputs])
+        results, saved = (
+            [*map(_own, outputs[: len(differentiable)])],
+            outputs[len(differentiable) :],
+        )
+        ctx.save_for_backward(*(x for x in saved if isinstance(x, torch.Tensor)))
+        ctx.numbers = [x for x in saved if not isinstance(x, torch.Tensor)]
+        ctx.run_backward, ctx.differentiable = backward, differentiable
+        ctx.set_materialize_grads(False)
+        constant = (x for x, has_grad in zip(results, differentiable, strict=True) if not has_grad)
+        ctx.mark_non_differentiable(*(x for x in constant if isinstance(x, torch.Tensor)))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "preheat cannot differentiate a gradient (create_graph=True). Call the original "
+                "model, `model.module`, for this loss."
+            )
+        given = [x for x, has_grad in zip(grads, ctx.differentiable, strict=True) if has_grad]
+        inputs = [*ctx.numbers, *ctx.saved_tensors, *given]
+        ctx.maybe_clear_saved_tensors()
+        return None, None, None, *ctx.run_backward(inputs, tuple(x is not None for x in given))
+
+
+def _own(result: Any) -> Any:
+    """Autograd would forbid changing a view that was made inside a function."""
+    return result.detach() if isinstance(result, torch.Tensor) and result._is_view() else result
+
+
+def _free_axes(trace: Trace, output: object) -> list[int]:
+    kind = trace.types[output.number] if isinstance(output, Ref) else None
+    return [axis for axis, n in enumerate(kind.shape) if not isinstance(n, int)] if kind else []

@@ -1,0 +1,146 @@
+"""`ORTModule`: the same model, with a compiled `forward`."""
+
+from __future__ import annotations
+
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from preheat.training.backend import Backend
+from preheat.training.explaining import explain
+from preheat.training.settings import CompileFailure, DebugOptions, Settings
+
+
+class ORTModule(nn.Module):  # type: ignore[misc]
+    """Wraps a model, so that its forward and backward passes run as preheat's kernels.
+
+    The wrapper shares all the model's state, and is an instance of its class too. So parameters,
+    `state_dict` keys, attributes, methods and `isinstance` are as they were.
+
+    Args:
+        debug_options: As in ONNX Runtime.
+        strict: Raise an error if compiling fails, and do not go on in PyTorch.
+        tune: Search for the fastest kernels at the first step's shapes, once for each machine.
+    """
+
+    __slots__ = ("_arguments", "_compiler", "_forward", "module")
+    module: nn.Module
+    """The original, which still runs in PyTorch."""
+    _compiler: _Compiler
+
+    def __new__(cls, module: nn.Module, *_: object, **__: object) -> Any:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}.")
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                f"ORTModule cannot wrap {type(module).__name__}. Wrap the model itself, and then "
+                "give it to DistributedDataParallel."
+            )
+        return object.__new__(_class_for(type(_original(module))))
+
+    def __init__(
+        self,
+        module: nn.Module,
+        debug_options: DebugOptions | None = None,
+        *,
+        strict: bool = False,
+        tune: bool = False,
+    ) -> None:
+        module, options = _original(module), debug_options or DebugOptions()
+        if options.save_onnx:
+            warnings.warn("save_onnx has no effect: preheat makes no ONNX graph.", stacklevel=2)
+        compiler = _Compiler(module.forward, Settings(strict, tune, options.log_level))
+        own = {
+            "__dict__": vars(module),
+            "_arguments": (module, debug_options, strict, tune),
+            "_compiler": compiler,
+            "_forward": None,
+            "module": module,
+        }
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
+
+    def explain(self) -> str:
+        """What runs in preheat and what in PyTorch, each with its share of an early step."""
+        return explain(self._compiler.backend)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _wrap, self._arguments
+
+    def _replicate_for_data_parallel(self) -> None:
+        raise TypeError("ORTModule does not support DataParallel. Use DistributedDataParallel.")
+
+
+def _wrap(module: nn.Module, options: DebugOptions | None, strict: bool, tune: bool) -> ORTModule:
+    return ORTModule(module, options, strict=strict, tune=tune)
+
+
+def _original(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, ORTModule) else module
+
+
+@functools.cache
+def _class_for(model: type[nn.Module]) -> type:
+    """Libraries read a model's class for its name, and for the signature of its `forward`."""
+    members = {"forward": _Forward(model.forward), "__module__": model.__module__, "__slots__": ()}
+    bases = (ORTModule,) if model is nn.Module else (ORTModule, model)
+    return types.new_class(model.__name__, bases, exec_body=lambda body: body.update(members))
+
+
+class _Forward:
+    """Accelerate assigns a `forward` of its own, which must not reach the state that is shared."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def forward(wrapper: ORTModule, /, *args: Any, **kwargs: Any) -> Any:
+            return wrapper._compiler(args, kwargs)
+
+        self._function = forward
+
+    def __get__(self, wrapper: ORTModule | None, owner: type) -> Any:
+        if wrapper is None:
+            return self._function
+        return wrapper._forward or types.MethodType(self._function, wrapper)
+
+    def __set__(self, wrapper: ORTModule, forward: Callable[..., Any]) -> None:
+        object.__setattr__(wrapper, "_forward", forward)
+
+
+class _Compiler:
+    def __init__(self, forward: Callable[..., Any], settings: Settings) -> None:
+        self.backend, self._eager = Backend(settings), forward
+        self._run = torch.compile(forward, backend=self.backend)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for argument in (*args, *kwargs.values()):
+            _free_lengths(argument)
+        try:
+            return self._run(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = getattr(error, "inner_exception", error)
+        if not isinstance(cause, CompileFailure):
+            result = self._eager(*args, **kwargs)  # If the call is at fault, this says how.
+            failure = CompileFailure(f"Dynamo raised {type(cause).__name__}: {cause}")
+            failure.__cause__ = cause
+            self.backend.settings.fall_back(failure)
+            self._run = self._eager
+            return result
+        raise cause
+
+
+def _free_lengths(argument: object) -> None:
+    """Dynamo would otherwise compile for one batch and length, and again when they change."""
+    if isinstance(argument, dict):
+        argument = [*argument.values()]
+    if isinstance(argument, list | tuple):
+        for part in argument:
+            _free_lengths(part)
+    elif type(argument) is torch.Tensor:
+        # The later axes of activations and images are features and pixels.
+        count = min(argument.dim(), 2) if argument.is_floating_point() else argument.dim()
+        torch._dynamo.maybe_mark_dynamic(argument, [*range(count)])

@@ -1,0 +1,167 @@
+"""Operators of our own, which take the place of PyTorch's attention and dropout in a trace.
+
+PyTorch's store their masks, or draw them in ways that no other kernel can repeat. Here a mask is a
+function of one seed, so the backward pass makes it again. These operators have types and no
+kernels: the front end lowers them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+NAMESPACE = "preheat"
+_ATTENTION_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DEEPEST_HEAD = 256
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? seed"
+_OPTIONS = "float scale, bool causal, float rate"
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+_library.define("seed(Tensor like) -> Tensor", tags=torch.Tag.nondeterministic_seeded)
+_library.define("kept(SymInt[] shape, Tensor seed, float rate) -> Tensor")
+_library.define(f"attend({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
+_library.define(
+    f"attend_backward(Tensor grad, {_OPERANDS}, Tensor result, Tensor log_sum_exp, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+ours = getattr(torch.ops, NAMESPACE)
+
+
+def _heads_within_rows(like: Tensor, depth: int) -> Tensor:
+    """Laid out as the projections on either side of an attention read it."""
+    batch, heads, length, _ = like.shape
+    return like.new_empty(batch, length, heads, depth).transpose(1, 2)
+
+
+def _seed_type(like: Tensor) -> Tensor:
+    return like.new_empty((), dtype=torch.int64)
+
+
+def _kept_type(shape: Sequence[int], seed: Tensor, rate: float) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.bool)
+
+
+def _attend_types(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return _heads_within_rows(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _attend_backward_types(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object
+) -> tuple[Tensor, ...]:
+    scores = q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.float32)
+    return *(_heads_within_rows(x, x.shape[3]) for x in (q, k, v)), scores
+
+
+for _name, _types in {
+    "seed": _seed_type,
+    "kept": _kept_type,
+    "attend": _attend_types,
+    "attend_backward": _attend_backward_types,
+}.items():
+    torch.library.register_fake(f"{NAMESPACE}::{_name}", _types, lib=_library)
+
+
+def dropout(x: Tensor, rate: float, train: bool | None) -> Any:
+    """A decomposition of `aten.native_dropout`."""
+    if train is False or not isinstance(rate, float) or not 0 < rate < 1:
+        return NotImplemented
+    mask = ours.kept(x.shape, ours.seed(x), rate)
+    return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask
+
+
+class _Attend(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        result, log_sum_exp = ours.attend(*arguments)
+        ctx.save_for_backward(*arguments[:5], result, log_sum_exp)
+        ctx.options = arguments[5:]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *grads, scores = ours.attend_backward(grad, *ctx.saved_tensors, *ctx.options)
+        # Autograd sums the scores' gradient to the bias's shape.
+        return *grads, scores if ctx.needs_input_grad[3] else None, None, None, None, None
+
+
+def _attention(
+    is_contiguous: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    q, k, v, bias = map(_autocast, (query, key, value, attn_mask))
+    is_served = (
+        q.dim() == k.dim() == v.dim() == 4
+        and q.dtype in _ATTENTION_TYPES
+        and all(isinstance(x, int | float) for x in (dropout_p, is_causal, scale or 1))
+        and dropout_p < 1
+        and q.shape[0] == k.shape[0]
+        and k.shape[:3] == v.shape[:3]
+        and (enable_gqa or q.shape[1] == k.shape[1])
+        and all(0 < int(x.shape[3]) <= _DEEPEST_HEAD and x.numel() > 0 for x in (q, v))
+    )
+    if not is_served:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    scale = 1 / math.sqrt(int(q.shape[3])) if scale is None else scale
+    seed = ours.seed(q.detach()) if dropout_p else None
+    result = _Attend.apply(q, k, v, bias, seed, float(scale), bool(is_causal), float(dropout_p))
+    # The model may take a view that only the strides of PyTorch's result allow.
+    return result.contiguous() if is_contiguous else result
+
+
+def _autocast(x: Tensor | None) -> Any:
+    if x is None or x.dtype not in _ATTENTION_TYPES or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+@contextlib.contextmanager
+def own_attention(captured: fx.GraphModule) -> Iterator[None]:
+    """Only meanwhile, because Dynamo's graph is also what runs if compiling fails."""
+    theirs = torch.nn.functional.scaled_dot_product_attention
+    graphs = [x.graph for x in captured.modules() if isinstance(x, fx.GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes if node.target is theirs]
+    for node in nodes:
+        node.target = functools.partial(_attention, node.meta["example_value"].is_contiguous())
+        node.target.__name__ = theirs.__name__
+    try:
+        yield
+    finally:
+        for node in nodes:
+            node.target = theirs
+
+
+def draw_seeds_at_once(graph: fx.Graph) -> None:
+    """One call of PyTorch's generator for each device, so `torch.manual_seed` decides the masks."""
+    sites: dict[torch.device, list[fx.Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=ours.seed.default):
+        sites.setdefault(node.meta["val"].device, []).append(node)
+    for device, nodes in sites.items():
+        first = next(node for node in graph.nodes if node.op != "placeholder")
+        with graph.inserting_before(first):
+            draw = torch.ops.aten.randint.low
+            seeds = graph.call_function(draw, (0, 2**62, [len(nodes)]), {"device": device})
+        seeds.meta["val"] = nodes[0].meta["val"].new_empty(len(nodes))
+        for position, node in enumerate(nodes):
+            graph.erase_node(_replaced(node, torch.ops.aten.select.int, (seeds, 0, position)))
+
+
+def _replaced(node: fx.Node, target: Any, arguments: tuple[Any, ...]) -> fx.Node:
+    with node.graph.inserting_after(node):
+        node.replace_all_uses_with(node.graph.call_function(target, arguments), propagate_meta=True)
+    return node

@@ -1,0 +1,99 @@
+"""Chooses what the forward pass saves, and what the backward pass computes again."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import default_partition
+from torch.utils.checkpoint import CheckpointPolicy
+
+from preheat.training.operators import draw_seeds_at_once, ours
+
+_aten = torch.ops.aten
+_NEGLIGIBLE_SHARE = 8
+"""A tensor with this many times fewer elements, such as a row's mean, costs nothing to save."""
+_UNKNOWN_LENGTH = 1024
+_CHEAP = {
+    ours.kept.default,
+    _aten._to_copy.default,
+    _aten.native_dropout_backward.default,
+    _aten.constant_pad_nd.default,
+}
+
+
+def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """The forward and the backward graph."""
+    draw_seeds_at_once(joint.graph)
+    forward = _forward_nodes(joint.graph)
+    # PyTorch refuses to recompute anything in a graph that has side effects.
+    if not any(x.op == "call_function" and x.is_impure(impure_random=False) for x in forward):
+        for node in _worth_recomputing(forward):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+    return default_partition(joint, inputs, **options)
+
+
+def _forward_nodes(graph: fx.Graph) -> list[fx.Node]:
+    nodes = [x for x in graph.nodes if not x.name.startswith("tangents")]
+    tagged = [n for n, x in enumerate(nodes) if x.meta.get("partitioner_tag") == "is_forward"]
+    return nodes[: max(tagged, default=-1) + 1]
+
+
+def _worth_recomputing(forward: list[fx.Node]) -> list[fx.Node]:
+    """Views, and elementwise work that the backward kernels can do on what they load anyway.
+
+    So of an activation only its input is saved, of a log-softmax only the logits, and of a dropout
+    only a seed.
+    """
+    wanted, inside = set(), set(forward)
+    for node in reversed(forward):
+        if any(x not in inside or (_is_view(x) and x in wanted) for x in node.users):
+            wanted.add(node)
+    saved = {node for node in wanted if not _is_cheap(node) and not _is_view(node)}
+    sources: dict[fx.Node, set[fx.Node]] = {}
+    for node in forward:
+        if not (_is_view(node) or _is_cheap(node)):
+            continue
+        own = {y for x in node.all_input_nodes for y in sources.get(x, {x})}
+        if node in wanted and not _is_view(node):
+            large = {x for x in own if _count(x) * _NEGLIGIBLE_SHARE > _count(node)}
+            is_no_dearer = all(_bytes(x) <= _bytes(node) for x in large)
+            if not (is_no_dearer and (len(large) == 1 or large <= saved)):
+                saved.add(node)
+                continue
+            saved |= own
+        sources[node] = own
+    return list(sources)
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is _aten._unsafe_view.default
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload) or not _count(node):
+        return False
+    if torch.Tag.nondeterministic_seeded in node.target.tags:
+        return False
+    tensors = [x.meta["val"] for x in node.all_input_nodes if _count(x)]
+    if any(x.device != node.meta["val"].device for x in tensors):
+        return False
+    is_made_up = node.target.namespace == "aten" and not tensors
+    return is_made_up or node.target in _CHEAP or torch.Tag.pointwise in node.target.tags
+
+
+def _count(node: fx.Node) -> int:
+    """Of elements, in the example. What is no tensor has none."""
+    if not isinstance(example := node.meta.get("val"), torch.Tensor):
+        return 0
+    lengths = (n if isinstance(n, int) else n.node.hint or _UNKNOWN_LENGTH for n in example.shape)
+    return max(1, int(math.prod(lengths)))
+
+
+def _bytes(node: fx.Node) -> int:
+    return int(_count(node) * node.meta["val"].element_size())

@@ -1,0 +1,101 @@
+"""Keeps traces in the cache, since AOTAutograd takes longer than all the rest of a start."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from preheat.cache import Store, decode, digest, encode, own_digest
+from preheat.training.tracing import Traces, is_plain_value
+
+_OWN_MODULES = re.compile(r"(torch|_operator|operator|math|builtins)(\.|$)")
+_OWN_NAMESPACES = ("aten", "prims")
+_MOST_LISTED = 8
+
+
+class _Unrepeatable(Exception):
+    """What the graph means may change while its text stays the same."""
+
+
+class StoredTraces:
+    """Tracing adds guards on sizes. They are stored too, and added again when traces are found."""
+
+    def __init__(self, captured: fx.GraphModule, examples: Sequence[Any], store: Store) -> None:
+        inputs = captured.graph.find_nodes(op="placeholder")
+        symbolic = [x.meta.get("example_value", y) for x, y in zip(inputs, examples, strict=True)]
+        self._store = store
+        self._symbols = [x for x in symbolic if isinstance(x, torch.SymInt)]
+        self._shapes = torch._guards.TracingContext.get().fake_mode.shape_env
+        try:
+            facts = (*_modes(), *_code(captured), *map(self._describe, symbolic))
+            self._key: str | None = digest(own_digest(), *map(str, facts))
+        except _Unrepeatable:
+            self._key = None
+
+    def find(self) -> Traces | None:
+        hints = [symbol.node.hint for symbol in self._symbols]
+        for guards, traces in self._listed():
+            if self._shapes.evaluate_guards_expression(guards, hints):
+                self._shapes.evaluate_guards_expression(guards, self._symbols)
+                return Traces(*traces)
+        return None
+
+    def add(self, traces: Traces) -> None:
+        if self._key:
+            known = self._shapes.get_pruned_guards(self._symbols)
+            guards = self._shapes.produce_guards_expression(self._symbols, guards=known)
+            listed = [(guards or "True", tuple(traces)), *self._listed()]
+            self._store.put("plans", self._key, encode(listed[:_MOST_LISTED]))
+
+    def _listed(self) -> Sequence[tuple[str, Any]]:
+        data = self._key and self._store.get("plans", self._key)
+        return decode(data) if data else ()
+
+    def _describe(self, example: Any) -> object:
+        if not is_plain_value(example):
+            raise _Unrepeatable
+        if not isinstance(example, torch.Tensor):
+            numbers, facts = [example], None
+        elif example.layout is torch.strided and not (example.is_neg() or example.is_conj()):
+            numbers = [*example.shape, *example.stride(), example.storage_offset()]
+            facts = example.dtype, example.device, example.requires_grad
+        else:
+            raise _Unrepeatable
+        # Guards can be replayed only on symbols that are inputs, and have a value.
+        given = {x.node.expr for x in self._symbols if x.node.hint is not None}
+        if any(isinstance(n, torch.SymInt) and n.node.expr.free_symbols - given for n in numbers):
+            raise _Unrepeatable
+        return numbers, facts
+
+
+def _modes() -> Iterator[object]:
+    yield torch.__version__, torch.version.git_version, torch.get_default_dtype()
+    yield torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    yield torch.are_deterministic_algorithms_enabled(), torch.get_default_device()
+    for device in ("cpu", "cuda"):
+        yield torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+
+
+def _code(captured: fx.GraphModule) -> Iterator[str]:
+    for name, module in captured.named_modules():
+        if not isinstance(module, fx.GraphModule):
+            raise _Unrepeatable
+        yield from (name, module.code)
+        for node in module.graph.nodes:
+            is_graph = node.op == "get_attr" and node.target in dict(module.named_children())
+            if node.op == "get_attr" and not is_graph:
+                raise _Unrepeatable
+            if node.op == "call_function" and not _is_pytorchs(node.target):
+                raise _Unrepeatable
+
+
+def _is_pytorchs(function: Any) -> bool:
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(function).partition(".")[0] in _OWN_NAMESPACES
+    if "triton" in getattr(function, "__name__", ""):  # The kernel's source is not in the graph.
+        return False
+    return bool(_OWN_MODULES.match(getattr(function, "__module__", None) or ""))
