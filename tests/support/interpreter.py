@@ -159,8 +159,12 @@ def run(kernel, blocks, arguments, check_access):
 
     def checked(access, mask_at, is_store):
         def call(pointers, *rest, **options):
-            wanted = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
-            check_access(wanted, pointers.get_element_ty().primitive_bitwidth // 8, is_store)
+            addresses = pointers.data
+            mask = np.broadcast_to(rest[mask_at].data, addresses.shape)
+            itemsize = pointers.get_element_ty().primitive_bitwidth // 8
+            # Along a third axis, a load may interleave several buffers.
+            for part in np.ndindex(addresses.shape[2:]):
+                check_access(addresses[(..., *part)][mask[(..., *part)]], itemsize, is_store)
             return access(pointers, *rest, **options)
 
         return call
@@ -198,6 +202,7 @@ def run(kernel, blocks, arguments, check_access):
             cumsum=lambda block, axis: _scan(block, axis, lambda a, b: a + b),
             sum=_sum,
             max=_max,
+            min=lambda block, axis: _fold(block, axis, _library_function(np.fmin)),
             zeros=lambda shape, dtype: tl.full(shape, 0, dtype),
         )
         no_overlap = mock.patch.multiple(

@@ -19,8 +19,11 @@ from preheat.runtime import cuda
 
 def run_every_size_class(model, calls, use_tf32=False, **options):
     """Yields each of `calls` with its outputs, once for every size class that the plan has."""
+    return run_lowered(lower(read_model(model), calls[0]), calls, use_tf32, **options)
+
+
+def run_lowered(lowered, calls, use_tf32=False, **options):
     device = cuda.open_device(0)
-    lowered = lower(read_model(model), calls[0])
     plan = pipeline.plan_for_cuda(lowered, device.target, CompileOptions(use_tf32, **options))
     driver, binaries = device.driver, pipeline.build_kernels(plan)
     driver.activate()

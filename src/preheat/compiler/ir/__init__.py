@@ -33,8 +33,11 @@ from preheat.compiler.ir.operations import (
 )
 from preheat.compiler.ir.primitives import (
     Append,
+    Attend,
+    AttendBackward,
     Attention,
     BlockMatmul,
+    Byproduct,
     CachedAttention,
     Carried,
     Collective,
@@ -70,7 +73,7 @@ from preheat.compiler.ir.quantization import (
     round_trip,
     spelled_out,
 )
-from preheat.compiler.ir.training import attend, attend_backward
+from preheat.compiler.ir.training import Backward, Scoring, Sight, attend, attend_backward
 from preheat.compiler.ir.value import (
     Operand,
     Origin,
@@ -106,8 +109,12 @@ from preheat.reference.elementwise import Op
 __all__ = [
     "BYTES",
     "Append",
+    "Attend",
+    "AttendBackward",
     "Attention",
+    "Backward",
     "BlockMatmul",
+    "Byproduct",
     "CachedAttention",
     "Carried",
     "Collective",
@@ -132,6 +139,8 @@ __all__ = [
     "Scan",
     "Scatter",
     "ScoreStep",
+    "Scoring",
+    "Sight",
     "Sizes",
     "Solitary",
     "Stacked",

@@ -20,7 +20,15 @@ from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
-from preheat.reference import decoding, elementwise, forest, indexing, products, quantization
+from preheat.reference import (
+    decoding,
+    elementwise,
+    forest,
+    indexing,
+    products,
+    quantization,
+    training,
+)
 from preheat.reference.elementwise import Op
 
 
@@ -49,6 +57,13 @@ class _Run:
                     self._repeat(value, sizes)
                 case prim.Carried() | prim.Final() | prim.Stacked():
                     pass  # Their loop sets them.
+                case prim.Attend() | prim.AttendBackward():
+                    operands = [_widen(x, arrays[x]) for x in value.inputs]
+                    arrays[value], second = _attend(value.op, operands)
+                    users = self._graph.users[value]
+                    arrays.update((x, second) for x in users if isinstance(x.op, prim.Byproduct))
+                case prim.Byproduct():
+                    pass
                 case _:
                     arrays[value] = evaluate(value, [arrays[x] for x in value.inputs], sizes)
                     if loop is None:
@@ -157,6 +172,17 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
         case prim.CachedAttention() as op:
             return _cached_attention(op, *operands)
     raise AssertionError(f"{value} has no definition")
+
+
+def _attend(op: prim.Attend | prim.AttendBackward, operands: list[Array]) -> tuple[Array, Array]:
+    """With its byproduct."""
+    if isinstance(op, prim.Attend):
+        return training.Attention(operands, op.scale, op.rate).forward()
+    grad, *scoring, log_sum_exp, mean_pull = operands
+    attention = training.Attention(scoring, op.scale, op.rate)
+    dq, dk, dv, dscores = attention.backward(grad, log_sum_exp, mean_pull)
+    wanted = [dq] * op.of_queries + [dk, dv] * op.of_keys
+    return training.side_by_side(wanted, max(dq.shape[3], dv.shape[3])), dscores
 
 
 def _cached_attention(op: prim.CachedAttention, *operands: Array) -> Array:

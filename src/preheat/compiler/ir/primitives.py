@@ -138,7 +138,37 @@ class Collective:
     kind: Kind
 
 
-Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees | Append | Collective
+@dataclass(frozen=True)
+class Attend:
+    """Attention for training, with dropout at `rate`. `training.Scoring` names the operands."""
+
+    scale: float
+    rate: float
+
+
+@dataclass(frozen=True)
+class AttendBackward:
+    """Gradients of an `Attend`, side by side in `[batch, length, heads, depth]`.
+
+    The heads are q's, then k's, then v's, as far as they are wanted. Channels that one of them
+    lacks are never read. `training.Backward` names the operands.
+    """
+
+    scale: float
+    rate: float
+    of_queries: bool
+    of_keys: bool
+
+
+@dataclass(frozen=True)
+class Byproduct:
+    """A second result of its operand's kernel, which costs nothing unless it is used.
+
+    Of `Attend`, the logarithm of each softmax's sum. Of `AttendBackward`, the scores' gradient.
+    """
+
+
+Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees | Append | Collective | AttendBackward
 """These write their results in an order of their own, so nothing can be fused after them."""
 
 
@@ -223,7 +253,7 @@ class CachedAttention:
     part has a result of its own, whose spare channels hold the logarithm of its softmax's sum."""
 
 
-Tiled: TypeAlias = Matmul | BlockMatmul | Attention | CachedAttention
+Tiled: TypeAlias = Matmul | BlockMatmul | Attention | CachedAttention | Attend
 """These work in tiles, and what follows element by element can be fused after them."""
 
 
@@ -274,6 +304,7 @@ Primitive: TypeAlias = (
     | Reduce
     | Solitary
     | Tiled
+    | Byproduct
     | Conv
     | Quantize
     | Dequantize

@@ -2,16 +2,88 @@
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler.ir import dropout
-from preheat.compiler.ir.operations import matmul, reduce
-from preheat.compiler.ir.value import Value, apply, axes, broadcast, positions, view, where
-from preheat.compiler.ir.views import insert_axes, move_axis, reshape
-from preheat.dims import Dim
+from preheat.compiler.ir.operations import reduce
+from preheat.compiler.ir.primitives import Attend, AttendBackward, Byproduct, Reindex
+from preheat.compiler.ir.value import (
+    Value,
+    apply,
+    at,
+    axes,
+    broadcast,
+    constant,
+    iota,
+    positions,
+    view,
+    where,
+)
+from preheat.compiler.ir.views import insert_axes, move_axis, narrow, pad, reshape
+from preheat.dims import Shape
 from preheat.dtypes import DType
 from preheat.reference.elementwise import Op
+
+QUERIES, KEYS = 2, 3
+"""Axes of the scores."""
+
+
+class Sight(NamedTuple):
+    """What the mask lets each query see of the keys, or each key of the queries.
+
+    Either both ends are formulas, which never fall from one row to the next, or both are data.
+    """
+
+    first: Value
+    stop: Value
+    is_solid: Value
+    """Whether it sees all that lies between."""
+    bits: Value
+    """With ends from data, the mask in words of 32 bits, and zeros up to a multiple of 128."""
+
+
+class Scoring(NamedTuple):
+    """The operands of `Attend`. Those after `v` are scalars, or broadcast to the scores."""
+
+    q: Value
+    k: Value
+    v: Value
+    bias: Value
+    mask: Value
+    head_lots: Value
+    query_lots: Value
+    key_lots: Value
+    """See `dropout.lots`."""
+    first: Value
+    stop: Value
+    is_solid: Value
+    bits: Value
+
+    @property
+    def sight(self) -> Sight:
+        return Sight(self.first, self.stop, self.is_solid, self.bits)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.q.shape[:3], self.k.shape[2])
+
+
+class Backward(NamedTuple):
+    """The operands of `AttendBackward`."""
+
+    grad: Value
+    scoring: Scoring
+    key_sight: Sight
+    log_sum_exp: Value
+    mean_pull: Value
+    """For each query, the weighted mean of its weights' gradients, without dropout's boost."""
+
+    @classmethod
+    def of(cls, value: Value) -> Backward:
+        grad, *rest, log_sum_exp, mean_pull = value.inputs
+        count = len(Scoring._fields)
+        return cls(grad, Scoring(*rest[:count]), Sight(*rest[count:]), log_sum_exp, mean_pull)
 
 
 def attend(
@@ -25,14 +97,15 @@ def attend(
     causal: bool,
     rate: float,
 ) -> tuple[Value, Value]:
-    """The result, and the logarithm of each softmax's sum."""
-    scores = _scores(q, k, bias, scale, causal)
-    peak = _finite(reduce(Op.MAX, scores, [3]))
-    powers = apply(Op.EXP, scores - insert_axes(peak, [3]))
-    mass = reduce(Op.ADD, powers, [3])
-    weights = powers / insert_axes(where(mass.equals(0), 1, mass), [3])
-    out = matmul(_dropped(weights, seed, rate), _for_each_head(v.widened(), q.shape[1]))
-    return out.cast(q.dtype), peak + apply(Op.LOG, mass)
+    """The result, and the logarithm of each softmax's sum.
+
+    q, k and v are `[batch, heads, length, depth]`, and heads may share keys and values in groups.
+    `bias` is added to the scores or, if boolean, says which count. A query that sees nothing gives
+    zeros. `seed` is an int64 scalar, which only dropout needs.
+    """
+    scoring, _ = _scoring(q, k, v, bias, seed if rate else None, causal)
+    out = Value(Attend(scale, rate), tuple(scoring), q.dtype, (*q.shape[:3], v.shape[3]))
+    return out, Value(Byproduct(), (out,), q.dtype.arithmetic, q.shape[:3])
 
 
 def attend_backward(
@@ -49,54 +122,84 @@ def attend_backward(
     causal: bool,
     rate: float,
 ) -> tuple[Value, Value, Value, Value]:
-    """The gradients of q, k, v and, in float32, the scores."""
-    grad, heads = grad.widened(), q.shape[1]
-    scores = _scores(q, k, bias, scale, causal)
-    weights = apply(Op.EXP, scores - insert_axes(_finite(log_sum_exp), [3]))
-    pull = matmul(grad, move_axis(_for_each_head(v.widened(), heads), 2, 3))
-    mean_pull = reduce(Op.ADD, grad * out.widened(), [3])
-    dscores = weights * (_dropped(pull, seed, rate) - insert_axes(mean_pull, [3]))
-    dq = matmul(dscores, _for_each_head(k.widened(), heads)) * scale
-    dk = _over_queries(dscores, q.widened(), k.shape[1]) * scale
-    dv = _over_queries(_dropped(weights, seed, rate), grad, k.shape[1])
-    return dq.cast(q.dtype), dk.cast(k.dtype), dv.cast(v.dtype), dscores
+    """The gradients of q, k, v and, in at least float32, the scores.
+
+    Those of equal length are views of one buffer, laid out as a joint projection's result is.
+    """
+    scoring, key_sight = _scoring(q, k, v, bias, seed if rate else None, causal)
+    mean_pull = apply(Op.COPY, reduce(Op.ADD, grad.widened() * out.widened(), [3]) * (1 - rate))
+    by_query = (insert_axes(x, [3]) for x in (log_sum_exp, mean_pull))
+    operands = grad.cast(q.dtype), *scoring, *key_sight, *by_query
+    depth = dims.maximum(q.shape[3], v.shape[3])
+
+    def gradients(*wanted: Value, of_queries: bool, of_keys: bool) -> tuple[Value, list[Value]]:
+        shape = (q.shape[0], wanted[0].shape[2], sum(x.shape[1] for x in wanted), depth)
+        joint = Value(AttendBackward(scale, rate, of_queries, of_keys), operands, q.dtype, shape)
+        parts, start = [], q.shape[1] * 0
+        for x in wanted:
+            heads = narrow(move_axis(joint, 2, 1), 1, start, x.shape[1])
+            parts.append(narrow(heads, 3, 0, x.shape[3]))
+            start += x.shape[1]
+        return joint, parts
+
+    if q.shape[2] == k.shape[2]:
+        joint, (dq, dk, dv) = gradients(q, k, v, of_queries=True, of_keys=True)
+    else:
+        joint, (dq,) = gradients(q, of_queries=True, of_keys=False)
+        _, (dk, dv) = gradients(k, v, of_queries=False, of_keys=True)
+    return dq, dk, dv, Value(Byproduct(), (joint,), q.dtype.arithmetic, scoring.shape)
 
 
-def _scores(q: Value, k: Value, bias: Value | None, scale: float, causal: bool) -> Value:
-    keys = _for_each_head(k.widened(), q.shape[1])
-    scores = matmul(q.widened(), move_axis(keys, 2, 3)) * scale
+def _scoring(
+    q: Value, k: Value, v: Value, bias: Value | None, seed: Value | None, causal: bool
+) -> tuple[Scoring, Sight]:
+    """With the keys' sight."""
+    assert (q.dtype, q.shape[0], q.shape[3]) == (k.dtype, k.shape[0], k.shape[3])
+    assert (k.dtype, k.shape[:3]) == (v.dtype, v.shape[:3])
+    _, _, queries, keys = shape = (*q.shape[:3], k.shape[2])
+    square, by_query, by_key = (1, 1, queries, keys), (1, 1, queries, 1), (1, 1, 1, keys)
+    always = constant(True)
+    mask = positions(square, KEYS) <= positions(square, QUERIES) if causal else always
     if bias is not None and bias.dtype is DType.BOOL:
-        scores = where(broadcast(bias, scores.shape), scores, -math.inf)
-    elif bias is not None:
-        scores += broadcast(bias.cast(scores.dtype), scores.shape)
-    if causal:
-        square = scores.shape[2:]
-        scores = where(positions(square, 1) <= positions(square, 0), scores, -math.inf)
-    return scores
+        mask, bias = mask & _compact(bias, shape), None
+        sights = [_sight(mask, shape, along) for along in (KEYS, QUERIES)]
+    else:
+        stop = dims.minimum(axes(by_query)[QUERIES] + 1, keys) if causal else keys
+        first = axes(by_key)[KEYS] if causal else 0
+        sights = [
+            Sight(iota(by_query, 0), iota(by_query, stop), always, always),
+            Sight(iota(by_key, first), iota(by_key, queries), always, always),
+        ]
+    lots = [constant(1, DType.UINT32)] * 3 if seed is None else dropout.lots(shape, seed)
+    added = constant(0, q.dtype) if bias is None else _compact(bias, shape)
+    return Scoring(q, k, v, added, mask, *lots, *sights[0]), sights[1]
 
 
-def _finite(shift: Value) -> Value:
-    return where(shift.equals(-math.inf), 0, shift)
+def _compact(x: Value, shape: Shape) -> Value:
+    """`x` broadcast to `shape`, but with a length of 1 on the axes along which it only repeats."""
+    x = broadcast(x, shape)
+    source, index = x, axes(shape)
+    while isinstance(source.op, Reindex) and not source.op.valid:
+        source, index = source.inputs[0], at(source.op.index, source.shape, index)
+    varies = (dims.indices(along) & dims.indices(*index) for along in axes(shape))
+    compact = [n if needed else 1 for n, needed in zip(shape, varies, strict=True)]
+    return view(x, compact, axes(compact))
 
 
-def _dropped(x: Value, seed: Value | None, rate: float) -> Value:
-    if rate == 0:
-        return x
-    assert seed is not None
-    rows = insert_axes(dropout.lots(x.shape[:3], seed, 0), [3])
-    kept = rows * dropout.lots(x.shape[3:], seed, 1) >= dropout.threshold(rate)
-    return where(kept, x * dropout.boost(rate), 0)
+def _sight(mask: Value, shape: Shape, along: int) -> Sight:
+    """Layers that share a mask share this too."""
+    mask = broadcast(mask, [shape[a] if a == along else n for a, n in enumerate(mask.shape)])
+    place = positions(mask.shape, along).cast(DType.INT32)
+    first = reduce(Op.MIN, where(mask, place, DType.INT32.highest), [along])
+    stop = reduce(Op.MAX, where(mask, place + 1, 0), [along])
+    is_solid = reduce(Op.ADD, mask.cast(DType.INT32), [along]) >= stop - first
+    return Sight(*(insert_axes(x, [along]) for x in (first, stop, is_solid)), _packed(mask, along))
 
 
-def _for_each_head(x: Value, heads: Dim) -> Value:
-    shape = (x.shape[0], heads, *x.shape[2:])
-    batch, head, *rest = axes(shape)
-    return view(x, shape, (batch, dims.floordiv(head, dims.floordiv(heads, x.shape[1])), *rest))
-
-
-def _over_queries(weights: Value, x: Value, groups: Dim) -> Value:
-    """`weights.T @ x`, summed over the heads of each group."""
-    batch, heads, queries, _ = x.shape
-    rows = (batch, groups, dims.floordiv(heads, groups) * queries)
-    weights, x = (reshape(y, (*rows, y.shape[3])) for y in (weights, x))
-    return matmul(move_axis(weights, 2, 3), x)
+def _packed(mask: Value, along: int) -> Value:
+    length = mask.shape[along]
+    words = 4 * dims.ceildiv(length, 128)
+    widths = [(0, 32 * words - length if axis == along else 0) for axis in range(mask.rank)]
+    split = reshape(pad(mask, widths), (*mask.shape[:along], words, 32, *mask.shape[along + 1 :]))
+    bits = split.cast(DType.INT32) << positions(split.shape, along + 1).cast(DType.INT32)
+    return reduce(Op.ADD, bits, [along + 1])

@@ -93,6 +93,24 @@ def drop_empty_parts(value: Value, op: ir.Concat) -> Value | None:
     return ir.concat(parts, op.axis) if 0 < len(parts) < len(value.inputs) else None
 
 
+@RULES.on(ir.Concat)
+def rejoin_slices(value: Value, op: ir.Concat) -> Value | None:
+    """Views that each carry on where the one before stops are one view."""
+    first = value.inputs[0]
+    if not isinstance(first.op, ir.Reindex):
+        return None
+    index, start = ir.at(first.op.index, first.shape, ir.axes(value.shape)), value.shape[0] * 0
+    for part in value.inputs:
+        position = [along + start * (a == op.axis) for a, along in enumerate(ir.axes(part.shape))]
+        if (part.op, part.inputs) != (
+            ir.Reindex(ir.at(index, value.shape, position)),
+            first.inputs,
+        ):
+            return None
+        start += part.shape[op.axis]
+    return ir.view(first.inputs[0], value.shape, index)
+
+
 @RULES.on(ir.Gather)
 def gather_by_formula(value: Value, _: ir.Gather) -> Value | None:
     """A gather whose coordinates are formulas, and in range, is a view."""

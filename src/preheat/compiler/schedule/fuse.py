@@ -57,6 +57,8 @@ class _Fuser:
                 repeats.append(
                     Repeat(value.op.counter.name, value.op.count, range(start, stop), inner)
                 )
+            elif isinstance(value.op, ir.Byproduct):
+                self._place_byproduct(value)
             elif value in self.roots:
                 self._place(value)
         return tuple(repeats)
@@ -78,6 +80,11 @@ class _Fuser:
         self.order[own] = len(self.order)
         self._latest[likeness] = own
         self._add(own, root, own.loops)
+
+    def _place_byproduct(self, value: Value) -> None:
+        group = self._home[value.inputs[0]]
+        position = group.loops[: value.rank] if group.takes_epilogue else ir.axes(value.shape)
+        self._add(group, value, position)
 
     def _join_twin(self, likeness: Hashable, feeder: Group | None, root: Value) -> bool:
         """A gate and what it gates, or a cache's keys and values, are worked on side by side."""

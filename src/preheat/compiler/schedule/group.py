@@ -96,7 +96,17 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
             (source,) = value.inputs
             folded = [dims.index(f"tap{axis}", source.shape[axis]) for axis in axes]
             return [Read(source, reduction_input(value, position, folded))]
-        case ir.Scatter() | ir.Scan() | ir.TopK() | ir.WalkTrees() | ir.Collective():
+        case ir.Byproduct():
+            return []
+        case (
+            ir.Scatter()
+            | ir.Scan()
+            | ir.TopK()
+            | ir.WalkTrees()
+            | ir.Collective()
+            | ir.Attend()
+            | ir.AttendBackward()
+        ):
             return [
                 Read(x, tuple(dims.index(f"any{axis}", n) for axis, n in enumerate(x.shape)))
                 for x in value.inputs

@@ -22,7 +22,8 @@ def tile_operands(value: Value) -> tuple[Value, ...]:
     """The operands that a template feeds to tensor cores."""
     if isinstance(value.op, ir.CachedAttention):
         return value.inputs[1:3]  # Queries are read once, and so may be computed on the way.
-    return value.inputs[: {ir.BlockMatmul: 1, ir.Matmul: 2, ir.Attention: 3}.get(type(value.op), 0)]
+    counts = {ir.BlockMatmul: 1, ir.Matmul: 2, ir.Attention: 3, ir.Attend: 3, ir.AttendBackward: 4}
+    return value.inputs[: counts.get(type(value.op), 0)]
 
 
 def tile_source(operand: Value) -> Value:
@@ -34,7 +35,7 @@ def tile_source(operand: Value) -> Value:
 def find_roots(graph: Graph) -> set[Value]:
     roots = set(graph.outputs)
     for value in graph.values:
-        combines = isinstance(value.op, ir.Reduce | ir.Tiled | ir.Solitary)
+        combines = isinstance(value.op, ir.Reduce | ir.Tiled | ir.Solitary | ir.Byproduct)
         if combines or value.applies(Op.COPY):
             roots.add(value)
         sources = map(tile_source, tile_operands(value))

@@ -51,6 +51,6 @@ def _operation(value: Value) -> str:
         return f"{type(value.op).__name__} {value.op.op.name}"
     if isinstance(value.op, ir.Attention):
         return " ".join(["Attention", *(step.op.name for step in value.op.steps)])
-    if isinstance(value.op, ir.BlockMatmul | ir.CachedAttention):
+    if isinstance(value.op, ir.BlockMatmul | ir.CachedAttention | ir.Attend | ir.AttendBackward):
         return repr(value.op)
     return type(value.op).__name__

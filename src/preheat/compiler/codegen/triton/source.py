@@ -83,8 +83,14 @@ class Source:
             return
         turns = self.formula(count).code
         header = f"for {name} in range({f'tl.where({needed}, {turns}, 0)' if needed else turns}):"
+        with self.nested(header, Index(name, count)) as counter:
+            yield counter
+
+    @contextmanager
+    def nested(self, header: str, counter: Index) -> Iterator[Dim]:
+        """Put under `header` the statements that vary with `counter`, which the caller sets."""
         self._scopes.append(_Scope())
-        yield self._declare(Index(name, count)).expr
+        yield self._declare(counter).expr
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [header, *(f"    {line}" for line in body)]
 

@@ -9,6 +9,7 @@ from preheat.compiler.codegen.collective import Collective
 from preheat.compiler.codegen.template import Template
 from preheat.compiler.codegen.triton.append import Append
 from preheat.compiler.codegen.triton.attention import Attention
+from preheat.compiler.codegen.triton.attention_training import Attend, AttendBackward
 from preheat.compiler.codegen.triton.block_matmul import BlockMatmul
 from preheat.compiler.codegen.triton.cached_attention import CachedAttention
 from preheat.compiler.codegen.triton.matmul import Matmul
@@ -25,6 +26,8 @@ from preheat.plan import GpuTarget
 
 _BY_ANCHOR: dict[type, type[TritonTemplate]] = {
     ir.Append: Append,
+    ir.Attend: Attend,
+    ir.AttendBackward: AttendBackward,
     ir.Attention: Attention,
     ir.BlockMatmul: BlockMatmul,
     ir.CachedAttention: CachedAttention,

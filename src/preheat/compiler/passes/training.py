@@ -1,0 +1,95 @@
+"""Spells out training's attention in products and reductions, where no template serves."""
+
+from __future__ import annotations
+
+import math
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.passes import simplify
+from preheat.dims import Dim
+from preheat.dtypes import DType
+from preheat.reference.training import boost, threshold
+
+
+def spell_out_attention(graph: Graph, head_bytes: int) -> Graph:
+    """`head_bytes` is the widest row of q, k or v that the device's templates take."""
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        op = value.op
+        if isinstance(op, ir.Attend | ir.AttendBackward) and not _has_template(value, head_bytes):
+            result, byproduct = (
+                _forward(value, op) if isinstance(op, ir.Attend) else _backward(value, op)
+            )
+            replacements[value] = result.cast(value.dtype)
+            users = (user for user in graph.users[value] if isinstance(user.op, ir.Byproduct))
+            replacements |= dict.fromkeys(users, byproduct)
+    return simplify.replace(graph, replacements)
+
+
+def _has_template(value: Value, head_bytes: int) -> bool:
+    operands = value.inputs[: 3 if isinstance(value.op, ir.Attend) else 4]
+    widest = min(256, head_bytes // value.dtype.itemsize)
+    return value.dtype.arithmetic is DType.FLOAT32 and all(
+        0 not in x.shape and isinstance(x.shape[3], int) and x.shape[3] <= widest for x in operands
+    )
+
+
+def _forward(value: Value, op: ir.Attend) -> tuple[Value, Value]:
+    scoring = ir.Scoring(*value.inputs)
+    scores = _scores(scoring, op.scale)
+    peak = _finite(ir.reduce(Op.MAX, scores, [3]))
+    powers = ir.apply(Op.EXP, scores - ir.insert_axes(peak, [3]))
+    mass = ir.reduce(Op.ADD, powers, [3])
+    weights = powers * ir.insert_axes(ir.apply(Op.RECIPROCAL, mass.at_least(0.5)), [3])
+    out = ir.matmul(_dropped(weights, scoring, op.rate), _for_each_head(scoring.v, scoring))
+    return out, peak + ir.apply(Op.LOG, mass)
+
+
+def _backward(value: Value, op: ir.AttendBackward) -> tuple[Value, Value]:
+    grad, scoring, _, log_sum_exp, mean_pull = ir.Backward.of(value)
+    q, k, v, *_ = scoring
+    weights = ir.apply(Op.EXP, _scores(scoring, op.scale) - _finite(log_sum_exp))
+    pull = ir.matmul(grad.widened(), ir.move_axis(_for_each_head(v, scoring), 2, 3))
+    dscores = weights * (_dropped(pull, scoring, op.rate) - mean_pull * boost(op.rate))
+    dq = ir.matmul(dscores, _for_each_head(k, scoring)) * op.scale
+    dk = _over_queries(dscores, q, k.shape[1]) * op.scale
+    dv = _over_queries(_dropped(weights, scoring, op.rate), grad, k.shape[1])
+    wanted = [dq] * op.of_queries + [dk, dv] * op.of_keys
+    padded = (ir.pad(x, [(0, value.shape[3] - x.shape[3])]) for x in wanted)
+    return ir.concat([ir.move_axis(x, 1, 2) for x in padded], 2), dscores
+
+
+def _scores(scoring: ir.Scoring, scale: float) -> Value:
+    keys = ir.move_axis(_for_each_head(scoring.k, scoring), 2, 3)
+    scores = ir.matmul(scoring.q.widened(), keys) * scale
+    if ir.uniform(scoring.bias) != 0:
+        scores += scoring.bias.cast(scores.dtype)
+    return ir.where(scoring.mask, scores, -math.inf)
+
+
+def _finite(shift: Value) -> Value:
+    return ir.where(shift.equals(-math.inf), 0, shift)
+
+
+def _dropped(x: Value, scoring: ir.Scoring, rate: float) -> Value:
+    if rate == 0:
+        return x
+    noise = scoring.head_lots * scoring.query_lots * scoring.key_lots
+    return ir.where(noise >= threshold(rate), x * boost(rate), 0)
+
+
+def _for_each_head(x: Value, scoring: ir.Scoring) -> Value:
+    shape = (*scoring.shape[:2], *x.shape[2:])
+    batch, head, *rest = ir.axes(shape)
+    group = dims.floordiv(head, dims.floordiv(shape[1], x.shape[1]))
+    return ir.view(x.widened(), shape, (batch, group, *rest))
+
+
+def _over_queries(weights: Value, x: Value, groups: Dim) -> Value:
+    """`weights.T @ x`, summed over the heads of each group."""
+    batch, heads, queries, _ = x.shape
+    rows = (batch, groups, dims.floordiv(heads, groups) * queries)
+    weights, x = (ir.reshape(y.widened(), (*rows, y.shape[3])) for y in (weights, x))
+    return ir.matmul(ir.move_axis(weights, 2, 3), x)
