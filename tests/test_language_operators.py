@@ -8,8 +8,10 @@ import pytest
 
 import preheat
 from preheat import errors
+from preheat.cache import Store
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import assemble
+from preheat.compiler.codegen.triton.block_weights import Arranged
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS
 from preheat.reference.blocks import unpack
@@ -298,6 +300,19 @@ def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
     largest = max(packed, key=lambda weight: weight.nbytes).tobytes()
     assert len(session._engine.variants) == 2
     assert sum(largest in block.tobytes() for block in fake_driver.memory.values()) == 1
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_variants_pack_their_weights_once(fake_driver, monkeypatch, is_stored):
+    monkeypatch.setattr("tests.support.interpreter.run", lambda *_: None)
+    packed, pack = [], Arranged._words
+    monkeypatch.setattr(Arranged, "_words", lambda self: packed.append(self) or pack(self))
+    if not is_stored:
+        monkeypatch.setattr(Store, "fill", lambda *_: False)
+    session = open_session(layer(512), CUDA)
+    session.run(None, layer_feeds(512, 1))
+    assert len(session._engine.variants) == 2
+    assert len(packed) == (2 if is_stored else 4)
 
 
 @pytest.mark.parametrize("tokens", [1, 300])

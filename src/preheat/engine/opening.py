@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -52,6 +52,7 @@ class OpenModel:
         self._parsing = threading.Lock()
         self._last_used_key = ""
         self._parsed: Model | None = None
+        self._is_held = False
         changes = [*self.source.overrides.identity, *([reading.identity] if reading else [])]
         self._outline_key = digest(own_digest(), "outline", self.source.graph.digest, *changes)
         if interface := self._recall_outline():
@@ -86,10 +87,21 @@ class OpenModel:
 
     def forget(self) -> None:
         """Let go of the graph and its original weights, until they are needed again."""
-        if not self.is_part:
+        if not (self.is_part or self._is_held):
             with self._parsing:
                 self._parsed = None
                 self.source.forget()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Forget nothing meanwhile, so that several variants come of one reading."""
+        self._is_held = True
+        try:
+            with self.weights.held():
+                yield
+        finally:
+            self._is_held = False
+            self.forget()
 
     @property
     def is_parsed(self) -> bool:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from preheat.cache import Shelf, decode, digest, encode
 from preheat.dtypes import Array
@@ -57,7 +60,7 @@ class Plans:
     def add(self, compiled: Compiled) -> Compiled:
         """Packs the weights, and returns the plan with them, whether or not it can be kept."""
         plan, binaries = compiled
-        adopted = self._model.weights.adopt(self._packed(plan), self._shelf)
+        adopted = self._model.weights.adopt(self._makers(plan), self._shelf)
         references, weights = [x for x, _ in adopted], [x for _, x in adopted]
         bare = Compiled(replace(plan, weights=()), binaries)
         if self._put(plan.signature, (bare, references)):
@@ -75,13 +78,14 @@ class Plans:
             self._shelf.put("plans", self._key, encode(index))
         return is_kept
 
-    def _packed(self, plan: Plan) -> Iterator[Array]:
-        source = self._model.source
+    def _makers(self, plan: Plan) -> Iterator[Callable[[], Array]]:
+        weights, source = plan.weights, self._model.source
+        if not isinstance(weights, Deferred):
+            weights = Deferred(partial(np.asarray, array) for array in weights)
         source.release()
-        for array in plan.weights.drain() if isinstance(plan.weights, Deferred) else plan.weights:
+        for make in weights.drain():
+            yield make
             source.release()
-            yield array
-        source.release()
 
     def _index(self) -> list[_Listed]:
         data = self._shelf.get("plans", self._key)

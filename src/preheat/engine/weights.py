@@ -7,13 +7,14 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from preheat.cache import Shelf, digest
 from preheat.dtypes import Array
+from preheat.plan import Recipe
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
 
 Reference: TypeAlias = bytes | tuple[str, int]
@@ -28,6 +29,9 @@ class Weights:
 
     def __init__(self) -> None:
         self._in_use: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+        self._made: dict[str, Reference] = {}
+        """By the digest of each recipe that has been followed."""
+        self._held: list[Array] | None = None
         self._loading = threading.Lock()
         self._preloaded: list[object] = []
 
@@ -46,14 +50,26 @@ class Weights:
         with self._loading:
             self._preloaded = []
 
-    def adopt(self, packed: Iterable[Array], shelf: Shelf) -> list[tuple[Reference, Array]]:
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep them in memory meanwhile, even once they are on a device."""
+        with self._loading:
+            self._held = list(self._in_use.values())
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def adopt(
+        self, makers: Iterable[Callable[[], Array]], shelf: Shelf
+    ) -> list[tuple[Reference, Array]]:
         """Shelve each weight while the next is packed, and return it in memory of its own."""
         from concurrent.futures import ThreadPoolExecutor
 
         adopted, writes = [], []
         with ThreadPoolExecutor(_MOST_THREADS) as writers:
-            for array in packed:
-                reference, weight = self._own(array)
+            for make in makers:
+                reference, weight = self._obtain(make, shelf)
                 adopted.append((reference, weight))
                 if not isinstance(reference, bytes):
                     try:
@@ -72,11 +88,24 @@ class Weights:
             read = _allocate({key: size for key, size in sizes.items() if key not in found})
             if not _fill(read.items(), shelf):
                 return None
-            self._in_use.update(read)
+            self._note(read)
         found |= read
         return [
             np.frombuffer(x, np.uint8) if isinstance(x, bytes) else found[x[0]] for x in references
         ]
+
+    def _obtain(self, make: Callable[[], Array], shelf: Shelf) -> tuple[Reference, Array]:
+        """An earlier variant may have made it."""
+        if not isinstance(make, Recipe):
+            return self._own(make())
+        if (given := make.ingredient).nbytes < _SMALL_BYTES or not given.flags.c_contiguous:
+            return self._own(make())
+        contents = given.reshape(-1).view(np.uint8).data
+        recipe = digest(make.method, f"{given.dtype}{given.shape}", contents)
+        if (known := self._made.get(recipe)) and (found := self.load([known], shelf)):
+            return known, found[0]
+        self._made[recipe], weight = self._own(make())
+        return self._made[recipe], weight
 
     def _own(self, packed: Array) -> tuple[Reference, Array]:
         flat = np.ascontiguousarray(packed).reshape(-1).view(np.uint8)
@@ -88,8 +117,13 @@ class Weights:
             # What cannot be written is a view of the model's file, and would keep all of it.
             if not flat.flags.writeable or flat.ctypes.data % CACHE_LINE:
                 np.copyto(weight := aligned_empty(flat.shape, np.uint8), flat)
-            self._in_use[key] = weight
+            self._note({key: weight})
         return (key, flat.size), weight
+
+    def _note(self, weights: Mapping[str, Array]) -> None:
+        self._in_use.update(weights)
+        if (held := self._held) is not None:
+            held += weights.values()
 
 
 def _shelve(key: str, weight: Array, shelf: Shelf) -> None:

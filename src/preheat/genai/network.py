@@ -58,16 +58,17 @@ class Network:
         model = OpenModel(path, backend.store, reading=reading)
         self.source = model.source
         model.preload(f"generation on {backend.target}")
-        self.decoder = Engine(model, backend)
         self.input_types = {x.name: x.dtype.numpy for x in model.interface.inputs}
         facts = model.interface.metadata.custom_metadata_map
         self.rotary_switch = int(facts.get(ROTARY_SWITCH, sys.maxsize))
         self.long_rows = int(facts.get(LONG_ROWS, 0))
         # So that neither the first token nor the second waits for a compiler.
-        for tokens in (_TYPICAL_PROMPT, 1):
-            shapes = self._shapes(tokens)
-            layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
-            self._check_width(_bind(self.decoder, layouts))
+        with model.held():
+            self.decoder = Engine(model, backend)
+            for tokens in (_TYPICAL_PROMPT, 1):
+                shapes = self._shapes(tokens)
+                layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
+                self._check_width(_bind(self.decoder, layouts))
 
     def selector(self, selection: Selection) -> Engine:
         def read(_: Source) -> Model:

@@ -1,6 +1,6 @@
 """The contract between the compiler and the runtime."""
 
-from preheat.plan.deferred import Deferred
+from preheat.plan.deferred import Deferred, Recipe
 from preheat.plan.gpus import GpuTarget
 from preheat.plan.interface import Declaration, Interface, Metadata
 from preheat.plan.plan import (
@@ -44,6 +44,7 @@ __all__ = [
     "Named",
     "Operation",
     "Plan",
+    "Recipe",
     "Ref",
     "Repeat",
     "Script",

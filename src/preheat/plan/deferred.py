@@ -4,9 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from preheat.dtypes import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A costly way to make a weight. With its method and ingredient, it need be followed once."""
+
+    make: Callable[[], Array]
+    method: str
+    """All that the result depends on, apart from the ingredient."""
+    ingredient: Array
+
+    def __call__(self) -> Array:
+        return self.make()
 
 
 class Deferred(Sequence[Array]):
@@ -24,7 +38,7 @@ class Deferred(Sequence[Array]):
     def __iter__(self) -> Iterator[Array]:
         return (make() for make in self._makers)
 
-    def drain(self) -> Iterator[Array]:
-        """Each weight for the last time, letting go of what it was made from."""
+    def drain(self) -> Iterator[Callable[[], Array]]:
+        """Each maker for the last time, so that what it makes a weight from can be let go."""
         while self._makers:
-            yield self._makers.popleft()()
+            yield self._makers.popleft()

@@ -14,7 +14,22 @@ from preheat.compiler.codegen.template import Emitted, Fault, Packed, SizeClasse
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dtypes import Array
-from preheat.plan import Buffer, Deferred, Launch, Plan, Signature, Space, Step, Target, Tensor
+from preheat.plan import (
+    Buffer,
+    Deferred,
+    Launch,
+    Plan,
+    Recipe,
+    Signature,
+    Space,
+    Step,
+    Target,
+    Tensor,
+)
+from preheat.runtime.memory import aligned_empty
+
+_STRIP = 128
+"""A transposition reads this many rows side by side, which then stay in the cache."""
 
 
 class Selection(NamedTuple):
@@ -134,13 +149,20 @@ class Buffers:
             case Value(ir.Constant(data)):
                 order = self._schedule.layout.order(key)
                 rounded = key in self._schedule.rounded_to_tf32
-                self.weights.append(partial(_laid_out, data, order, rounded))
+                make: Callable[[], Array] = partial(_laid_out, data, order, rounded)
+                if not data.transpose(order).flags.c_contiguous:
+                    make = Recipe(make, f"in order {order}, rounded: {rounded}", data)
+                self.weights.append(make)
                 return Buffer(Space.WEIGHT, len(self.weights) - 1)
         raise AssertionError(f"{key} has no buffer")
 
 
 def _laid_out(data: Array, order: Sequence[int], rounded: bool) -> Array:
-    packed = np.ascontiguousarray(data.transpose(order))
+    packed = moved = data.transpose(order)
+    if not moved.flags.c_contiguous:
+        packed = aligned_empty(moved.shape, moved.dtype)
+        for at in range(0, moved.shape[-1], _STRIP):
+            packed[..., at : at + _STRIP] = moved[..., at : at + _STRIP]
     return _round_to_tf32(packed) if rounded else packed
 
 

@@ -15,7 +15,7 @@ from functools import cached_property
 from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
 from preheat.compiler.codegen.triton import block_rows
-from preheat.compiler.codegen.triton.block_weights import TILE_MULTIPLE, Arranged
+from preheat.compiler.codegen.triton.block_weights import TILE_MULTIPLE, Arranged, plane_by_pairs
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
@@ -207,7 +207,4 @@ def _plane_in_float16(shift: int, mask: int) -> str:
 
 
 def _plane_by_pairs(shift: int, mask: int) -> str:
-    """The same, on both halves of a register. LLVM takes them apart, at four times the cost."""
-    mask, origin = (half * 0x10001 for half in (mask, _ORIGIN_BITS))
-    text = f"shr.b32 $0,$1,{shift}; lop3.b32 $0,$0,{mask},{origin},0xEA;"
-    return f"tl.inline_asm_elementwise('{text}', '=r,r', [codes], tl.float16, True, 2)"
+    return plane_by_pairs(shift, mask, _ORIGIN_BITS)

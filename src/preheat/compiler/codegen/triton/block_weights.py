@@ -8,9 +8,9 @@ and its codes are dealt out to them in turn. So one shift and one mask of all it
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -19,11 +19,14 @@ from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source
 from preheat.compiler.ir import Value
 from preheat.dtypes import Array, DType
-from preheat.reference.blocks import BlockWeights, unpack
+from preheat.plan import Recipe
+from preheat.reference.blocks import BlockWeights
+from preheat.runtime.memory import aligned_empty
 
 TILE_MULTIPLE = 128
 """Columns and depth are padded to a multiple of this, with scales of zero."""
-_COLUMNS_AT_ONCE = 128
+_BYTES_AT_ONCE = 1 << 19
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -67,35 +70,57 @@ class Arranged:
             return words, scales, None
         return words, scales, source.pointer(_ByBlock(self, "zeros"), real)
 
-    def pack(self) -> Array:
+    @property
+    def pack(self) -> Recipe:
+        return Recipe(self._words, f"runs of {self.weights.bits} bits", self.weights.packed)
+
+    def _words(self) -> Array:
         weights = self.weights
-        words = np.zeros((self.columns, self.depth // self.planes), np.uint16)
-        # A table spreads each piece of a plane over as many words as it has codes.
-        piece_bits = min(self.run_words * weights.bits, 4 * weights.bits, 16)
-        table, pieces = (
-            _spread(piece_bits, weights.bits),
-            self.run_words * weights.bits // piece_bits,
-        )
+        padded = aligned_empty((self.columns, self.depth * weights.bits // 8), np.uint8)
+        padded[weights.columns :] = 0
+        at_once = max(_BYTES_AT_ONCE // padded.shape[1], 1)
 
         def deal(start: int) -> None:
-            some = np.ascontiguousarray(weights.packed[start : start + _COLUMNS_AT_ONCE])
-            cut = unpack(some, piece_bits) if piece_bits < 8 else some.view(f"u{piece_bits // 8}")
-            spread = table.take(cut.reshape(-1, self.planes, pieces).T)
-            for plane in range(1, self.planes):
-                spread[:, 0] |= spread[:, plane] << plane * weights.bits
-            dealt = np.stack(list(spread[:, 0]), -1).view(np.uint16).reshape(len(some), -1)
-            words[start : start + len(some), : dealt.shape[1]] = dealt
+            given = weights.packed[start : start + at_once]
+            some, width = padded[start : start + len(given)], given[0].size
+            some[:, :width], some[:, width:] = given.reshape(-1, width), 0
+            for low, high in self._exchanges():
+                _exchange(some.reshape(-1).view(np.uint64), low, high)
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            list(pool.map(deal, range(0, weights.columns, _COLUMNS_AT_ONCE)))
-        return words
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            list(pool.map(deal, range(0, weights.columns, at_once)))
+        return padded.view(np.uint16)
+
+    def _exchanges(self) -> Iterator[tuple[int, int]]:
+        """Dealing rotates the binary digits of a code's place in its run, two at a time."""
+        places = [self.weights.bits << digit for digit in range(self.run.bit_length() - 1)]
+        turn = self.run_words.bit_length() - 1
+        wanted, now = places[turn:] + places[:turn], places.copy()
+        for at, place in enumerate(wanted):
+            if (other := now.index(place)) != at:
+                now[at], now[other] = place, now[at]
+                yield places[at], places[other]
 
 
-@cache
-def _spread(piece_bits: int, bits: int) -> Array:
-    """For every piece, its codes in 16 bits each, as one integer."""
-    codes = np.arange(1 << piece_bits)[:, None] >> np.arange(0, piece_bits, bits) & (1 << bits) - 1
-    return np.asarray(codes.astype(np.uint16).view(f"u{2 * codes.shape[1]}").ravel())
+def _exchange(numbers: Array, low: int, high: int) -> None:
+    """Swap each bit whose position has the digit `low` and not `high` with its opposite."""
+    first, second = (numbers[::2], numbers[1::2]) if high == 64 else (numbers, numbers)
+    mask = sum(1 << at for at in range(64) if not at & (low | high))
+    differing = first >> low
+    differing ^= second >> high % 64
+    differing &= mask
+    first ^= differing << low
+    second ^= differing << high % 64
+
+
+def plane_by_pairs(shift: int, mask: int, origin: int) -> str:
+    """`codes >> shift & mask | origin` as float16, on both halves of a register at once.
+
+    LLVM would take them apart, at four times the cost.
+    """
+    mask, origin = (half * 0x10001 for half in (mask, origin))
+    text = f"shr.b32 $0,$1,{shift}; lop3.b32 $0,$0,{mask},{origin},0xEA;"
+    return f"tl.inline_asm_elementwise('{text}', '=r,r', [codes], tl.float16, True, 2)"
 
 
 @dataclass(frozen=True)
