@@ -1,5 +1,6 @@
 """One suite for every back end. CUDA cases use a real GPU where there is one."""
 
+import gc
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from preheat.engine import Backend
 from preheat.errors import EPFail
 from preheat.plan import GpuTarget
 from preheat.runtime import cuda as runtime
+from tests.support.isolated_cpu import compile_object
 from tests.support.models import CPU, CUDA
 
 
@@ -41,6 +43,20 @@ def _spare_the_users_cache(tmp_path_factory):
         patch.setenv("PREHEAT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("PREHEAT_CACHE_SIZE", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_source_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "compile_object", compile_object)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _hide_the_past_from_the_collector():
+    """Or each full collection walks every library that any test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Runs CPU plans without the runtime: against guard pages here, or for Arm under emulation."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 import shutil
@@ -10,10 +11,13 @@ import numpy as np
 
 from preheat import dims
 from preheat.plan import Space
-from preheat.runtime.cpu.jit import Linker, compile_object
+from preheat.runtime.cpu import jit
 
 ARM_TOOLS = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+compile_object = functools.cache(jit.compile_object)
+"""Different tests write many of the same kernels, and LLVM's work is a function of the text."""
 
 
 def can_emulate_arm():
@@ -22,7 +26,7 @@ def can_emulate_arm():
 
 def run_guarded(plan, calls):
     """The outputs of each call. An access past the end of any buffer kills the process."""
-    linker = Linker()
+    linker = jit.Linker()
     functions = {
         kernel: _KERNEL(*linker.load(compile_object(kernel.source, plan.target), [kernel.name]))
         for kernel in plan.kernels

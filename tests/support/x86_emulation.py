@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 
-from preheat.runtime.cpu import compile_object, host_target
+from preheat.runtime.cpu import host_target
+from tests.support.isolated_cpu import compile_object
 
 _VECTOR_CALL = re.compile(r"(%\w+) = call <(\d+) x i(\d+)> @llvm\.x86\.[\w.]+\((.*)\)")
 _TILE_CALL = re.compile(r"call void @llvm\.x86\.(\w+)\(")
