@@ -21,10 +21,13 @@ from preheat.compiler.passes.merge_integer_products import merge_integer_product
 from preheat.compiler.passes.merge_products import merge_products
 from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
+from preheat.compiler.passes.scatter_sums import scatter_into_sums
 from preheat.compiler.passes.training import spell_out_attention
 from preheat.compiler.passes.widen import widen_products
+from preheat.compiler.schedule.align import align_operands
 from preheat.compiler.schedule.precision import fills_tensor_cores
 from preheat.compiler.schedule.schedule import schedule
+from preheat.compiler.schedule.split import split_products, split_reductions
 from preheat.compiler.tuning.selection import select
 from preheat.dtypes import DType
 from preheat.errors import Fail
@@ -39,7 +42,7 @@ def optimize(graph: Graph, activations: DType) -> Graph:
     `activations` is the 8-bit type that the device's integer products take on the left.
     """
     graph = recognise_attention(lower_quantization(graph, activations))
-    return merge_integer_products(merge_products(graph))
+    return scatter_into_sums(merge_integer_products(merge_products(graph)))
 
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
@@ -48,7 +51,10 @@ def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions)
     may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
     use_tf32 = may_use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
     graph = decompose_products(suit_decoding(graph, target.processors), vector_bytes=16)
-    scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32)
+    graph = split_products(align_operands(graph), target.processors)
+    graph = split_reductions(graph, target.processors)
+    overlaps = target.overlaps_launches
+    scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32, may_overlap=overlaps)
     templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
 

@@ -129,6 +129,8 @@ class Buffers:
             **{x: Buffer(Space.SCRATCH, slot) for x, slot in schedule.scratch.slot_of.items()},
             **{x: Buffer(Space.OUTPUT, n) for n, x in enumerate(schedule.graph.outputs)},
         }
+        scatters = (x for x in schedule.graph.outputs if isinstance(x.op, ir.Scatter))
+        self._located |= {x.inputs[0]: self._located[x] for x in scatters}
 
     def locate(self, key: Hashable) -> Buffer:
         if key not in self._located:

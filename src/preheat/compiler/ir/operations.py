@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from preheat import dims
 from preheat.compiler.ir.primitives import (
     Attention,
     Concat,
@@ -11,6 +12,7 @@ from preheat.compiler.ir.primitives import (
     Gather,
     Iota,
     Matmul,
+    PartialReduce,
     Reduce,
     Scan,
     Scatter,
@@ -58,6 +60,15 @@ def reduce(op: Op, x: Value, over: Iterable[int], *, over_window: bool = False) 
     folded = tuple(sorted(over))
     shape = tuple(extent for axis, extent in enumerate(x.shape) if axis not in folded)
     return Value(Reduce(op, folded, over_window), (x,), x.dtype, shape)
+
+
+def partial_reduce(op: Op, x: Value, over: Iterable[int], most_parts: int, step: int) -> Value:
+    """The runs are the shortest multiple of `step` that is enough. The last may be empty."""
+    folded = tuple(sorted(over))
+    count = dims.product(x.shape[axis] for axis in folded)
+    parts = dims.minimum(most_parts, dims.ceildiv(count, step))
+    partial = PartialReduce(op, folded, dims.ceildiv(count, most_parts * step) * step)
+    return Value(partial, (x,), x.dtype, (parts, *reduce(op, x, folded).shape))
 
 
 def unreduce(reduced: Value, like: Value, over: Sequence[int]) -> Value:

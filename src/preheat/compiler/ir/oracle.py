@@ -121,6 +121,8 @@ def evaluate(value: Value, operands: Sequence[Array], sizes: Mapping[str, int]) 
             return np.asarray(operands[0]).view(value.dtype.numpy)
         case prim.Gather(site):
             return _gather(operands, shape, site)
+        case prim.PartialReduce(run=run):
+            return _partial_reduce(value, operands[0], shape, dims.evaluate(run, sizes))
         case prim.Concat(axis) if len({operand.dtype for operand in operands}) == 1:
             return np.concatenate(operands, axis)
     return _compute(value, list(map(_widen, value.inputs, operands)), shape)
@@ -183,6 +185,15 @@ def _attend(op: prim.Attend | prim.AttendBackward, operands: list[Array]) -> tup
     dq, dk, dv, dscores = attention.backward(grad, log_sum_exp, mean_pull)
     wanted = [dq] * op.of_queries + [dk, dv] * op.of_keys
     return training.side_by_side(wanted, max(dq.shape[3], dv.shape[3])), dscores
+
+
+def _partial_reduce(value: Value, x: Array, shape: tuple[int, ...], run: int) -> Array:
+    assert isinstance(value.op, prim.PartialReduce)
+    op, axes, identity = value.op.op, value.op.axes, identity_of(value.op.op, value.dtype)
+    rows = np.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape[1:])
+    runs = (rows[part * run :][:run] for part in range(shape[0]))
+    totals = [elementwise.reduce(op, each, (0,), identity) for each in runs]
+    return np.array(totals, x.dtype).reshape(shape)
 
 
 def _cached_attention(op: prim.CachedAttention, *operands: Array) -> Array:

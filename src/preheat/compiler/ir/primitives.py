@@ -84,6 +84,15 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class PartialReduce:
+    """Folds each `run` of the elements along `axes`, in row-major order, into a new first axis."""
+
+    op: Op
+    axes: tuple[int, ...]
+    run: Dim
+
+
+@dataclass(frozen=True)
 class Scatter:
     """A copy of the first operand, with the second written at the coordinates that follow it.
 
@@ -302,6 +311,7 @@ Primitive: TypeAlias = (
     | Concat
     | Gather
     | Reduce
+    | PartialReduce
     | Solitary
     | Tiled
     | Byproduct

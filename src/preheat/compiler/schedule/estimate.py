@@ -1,6 +1,7 @@
 """A stand-in number for a symbolic size. It may steer a choice, never a result."""
 
 from preheat import dims
+from preheat.compiler.ir import Value
 from preheat.dims import Dim
 
 _TYPICAL_LENGTH = 128
@@ -17,3 +18,7 @@ def typical_sizes(*formulas: Dim) -> dict[str, int]:
 
 def typical(size: Dim) -> int:
     return max(1, int(dims.evaluate(size, typical_sizes(size))))
+
+
+def typical_bytes(value: Value) -> int:
+    return typical(value.size) * value.dtype.itemsize

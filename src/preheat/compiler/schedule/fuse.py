@@ -11,15 +11,15 @@ from collections.abc import Hashable, Iterator
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
+from preheat.compiler.schedule import join
 from preheat.compiler.schedule.group import Group, subject, trace
 from preheat.compiler.schedule.loops import Loops
-from preheat.compiler.schedule.roots import find_roots, is_row_reduction, reduced_count
+from preheat.compiler.schedule.merge import merge
+from preheat.compiler.schedule.order import in_order
+from preheat.compiler.schedule.roots import find_roots
 from preheat.dims import Shape
 from preheat.plan import Repeat
 
-LONGEST_RESIDENT_ROW = 8192
-"""A row of up to this many elements is kept in registers."""
-_MOST_MEMBERS = 32
 _MOST_TWINS = 2
 
 
@@ -27,7 +27,7 @@ def fuse(graph: Graph, loops: Loops) -> tuple[list[Group], tuple[Repeat, ...]]:
     """The kernels, in an order in which they can run, and the runs of them that repeat."""
     fuser = _Fuser(find_roots(graph))
     repeats = fuser.place_body(loops, None)
-    groups = list(fuser.order)
+    groups = list(fuser.order) if repeats else merge(graph, list(fuser.order), fuser.roots)
     wanted = {
         *graph.outputs,
         *loops.shares,
@@ -35,7 +35,7 @@ def fuse(graph: Graph, loops: Loops) -> tuple[list[Group], tuple[Repeat, ...]]:
     }
     for group in groups:
         group.stores = [member for member in group.members if member in wanted]
-    return groups, repeats
+    return groups if repeats else in_order(groups, set(graph.outputs)), repeats
 
 
 class _Fuser:
@@ -67,7 +67,8 @@ class _Fuser:
         shape = subject(root).shape
         own = Group(root, tuple(dims.index(f"x{axis}", n) for axis, n in enumerate(shape)))
         likeness = _likeness(root)
-        if likeness or not own.is_template:
+        # A partial reduction is merged later. Here it would keep its operand out of an epilogue.
+        if likeness or not (own.is_template or isinstance(root.op, ir.PartialReduce)):
             sources = (read.value for read in trace(root, own.loops, self.roots))
             feeders = [self._home[source] for source in sources if source in self._home]
             feeder = max(feeders, key=self.order.__getitem__, default=None)
@@ -101,32 +102,17 @@ class _Fuser:
             return "a loop starts or ends after the kernel that feeds it"
         if not group.takes_epilogue:
             return "the kernel that feeds it writes in an order of its own"
-        if len(group.members) >= _MOST_MEMBERS:
+        if len(group.members) >= join.MOST_MEMBERS:
             return "the kernel that feeds it is full"
-        if is_row_reduction(root) and group.is_template:
-            return "it reduces whole rows, and the product that feeds it works in tiles"
-        refusal = "it reads elements that other lanes of the kernel before it compute"
+        refusal: str | None = join.OTHER_LANES
         for position in self._placements(group, root):
-            reads = trace(root, position, self.roots)
-            if any(group.members.get(value, wanted) != wanted for value, wanted in reads):
-                continue
-            if is_row_reduction(root) and not _can_reduce(group, root, position):
-                refusal = "it reduces along axes that the kernel before it splits among blocks"
-                continue
-            self._add(group, root, position)
-            return None
+            if (refusal := join.refusal(group, root, position, self.roots)) is None:
+                self._add(group, root, position)
+                break
         return refusal
 
     def _add(self, group: Group, root: Value, position: Shape) -> None:
-        reads = trace(root, position, self.roots)
-        group.reads += [read for read in reads if read.value not in group.members]
-        group.domains.setdefault(subject(root).shape, position)
-        if is_row_reduction(root):
-            group.operand_positions[root] = position
-            folded, position = _split(root, position)
-            group.reduced = group.reduced or folded
-            group.domains.setdefault(root.shape, position)
-        group.members[root] = position
+        join.add(group, root, position, self.roots)
         self._home[root] = group
 
     def _placements(self, group: Group, root: Value) -> Iterator[Shape]:
@@ -173,22 +159,3 @@ def _inverse(value: Value) -> Shape | None:
     position = ir.axes(value.shape)
     is_permutation = set(landing) == {0, *position} and value.size == source.size
     return tuple(landing[axis] for axis in position) if is_permutation else None
-
-
-def _split(reduction: Value, position: Shape) -> tuple[Shape, Shape]:
-    """The parts of an operand's position that a reduction folds, and that it keeps."""
-    assert isinstance(reduction.op, ir.Reduce)
-    axes = reduction.op.axes
-    kept = tuple(along for axis, along in enumerate(position) if axis not in axes)
-    return tuple(position[axis] for axis in axes if position[axis] != 0), kept
-
-
-def _can_reduce(group: Group, reduction: Value, position: Shape) -> bool:
-    folded, _ = _split(reduction, position)
-    if {0, *position} != {0, *group.loops}:
-        return False
-    if group.reduced:
-        return set(folded) == set(group.reduced)
-    # A long reduction would leave the elementwise work to too few blocks.
-    resident = dims.proves_at_least(LONGEST_RESIDENT_ROW, reduced_count(reduction))
-    return resident and folded == group.loops[-1:]

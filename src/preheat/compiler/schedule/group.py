@@ -27,10 +27,12 @@ class Group:
     """An index for each axis of the domain, or 0 where its length is 1."""
     reduced: Shape = ()
     """The loops that its row reductions fold."""
+    spanned: Shape = ()
+    """The loops that its partial reductions fold, a run in each block."""
     members: dict[Value, Shape] = field(default_factory=dict)
     """Each root, in order, with the position of the element that is computed."""
     operand_positions: dict[Value, Shape] = field(default_factory=dict)
-    """For each row reduction, the position that is read in its operand."""
+    """For each row reduction and partial one, the position that is read in its operand."""
     domains: dict[Shape, Shape] = field(default_factory=dict)
     """Shapes that the loops cover exactly once, each with the position in it."""
     refusal: str | None = None
@@ -42,6 +44,15 @@ class Group:
     @property
     def is_template(self) -> bool:
         return isinstance(self.anchor.op, ir.Tiled | ir.Solitary)
+
+    @property
+    def subjects(self) -> dict[Value, Shape]:
+        """Each member, with the position in its subject."""
+        return self.members | self.operand_positions
+
+    @property
+    def partials(self) -> list[Value]:
+        return [x for x in self.members if isinstance(x.op, ir.PartialReduce)]
 
     @property
     def twins(self) -> list[Value]:
@@ -146,12 +157,13 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
 
 def subject(root: Value) -> Value:
     """The value whose elements a kernel visits in order to compute `root`."""
-    return root.inputs[0] if is_row_reduction(root) else root
+    folds = is_row_reduction(root) or isinstance(root.op, ir.PartialReduce)
+    return root.inputs[0] if folds else root
 
 
 def trace(root: Value, position: Shape, roots: Container[Value]) -> list[Read]:
     """The roots, inputs and weights that `root` reads, with `position` in its subject."""
-    first = [Read(subject(root), position)] if is_row_reduction(root) else None
+    first = [Read(subject(root), position)] if subject(root) is not root else None
     pending = first or operand_reads(root, position)
     seen: dict[Read, bool] = {}
     while pending:

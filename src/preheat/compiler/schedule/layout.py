@@ -77,7 +77,13 @@ def _product_wishes(groups: Sequence[Group]) -> dict[Value, Order]:
         for operand, loops in ((a, a.position), (b, (*b.position[:-2], *b.position[:-3:-1]))):
             is_view = tile_source(operand.value) is not operand.value
             source: Read = operand_reads(*operand)[0] if is_view else operand
-            wishes.setdefault(source.value, _order_of_visit(source.position, loops))
+            x, wish = source.value, _order_of_visit(source.position, loops)
+            as_it_is = tuple(range(x.rank))
+            # They take 16-bit matrices either way round, so those are never worth transposing.
+            is_matrix = len(loops) == len(b.position) and source.position[-1:] == loops[-2:-1]
+            if wish == as_it_is or (x.dtype.is_half and is_matrix and x.inputs):
+                wishes[x] = as_it_is
+            wishes.setdefault(x, wish)
     return wishes
 
 

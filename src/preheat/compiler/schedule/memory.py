@@ -21,14 +21,20 @@ class Scratch:
 
 
 def plan_scratch(
-    graph: Graph, groups: Sequence[Group], repeats: Sequence[Repeat], shares: Mapping[Value, Share]
+    graph: Graph,
+    groups: Sequence[Group],
+    repeats: Sequence[Repeat],
+    shares: Mapping[Value, Share],
+    overlaps: Sequence[range],
 ) -> Scratch:
     born: list[list[Value]] = [[] for _ in groups]
     dying: list[list[Value]] = [[] for _ in groups]
+    run_of = {step: run for run in overlaps for step in run}
+    outputs = {shares[x].owner if x in shares else x for x in graph.outputs}
     for value, life in _lives(groups, repeats, shares).items():
-        if value not in graph.outputs:
-            born[life[0]].append(value)
-            dying[life[-1]].append(value)
+        if value not in outputs:
+            born[run_of.get(life[0], life)[0]].append(value)
+            dying[run_of.get(life[-1], life)[-1]].append(value)
 
     slot_of: dict[Value, int] = {}
     needs: list[dict[Dim, int]] = []
@@ -47,7 +53,7 @@ def plan_scratch(
                 needs.append({})
             needs[slot][need] = estimate
         free += [slot_of[value] for value in finished]
-    slot_of |= {value: slot_of[share.owner] for value, share in shares.items()}
+    slot_of |= {x: slot_of[share.owner] for x, share in shares.items() if share.owner in slot_of}
     return Scratch(slot_of, tuple(tuple(slot) for slot in needs))
 
 

@@ -35,8 +35,8 @@ def tile_source(operand: Value) -> Value:
 def find_roots(graph: Graph) -> set[Value]:
     roots = set(graph.outputs)
     for value in graph.values:
-        combines = isinstance(value.op, ir.Reduce | ir.Tiled | ir.Solitary | ir.Byproduct)
-        if combines or value.applies(Op.COPY):
+        combines = isinstance(value.op, ir.Reduce | ir.PartialReduce | ir.Tiled | ir.Solitary)
+        if combines or isinstance(value.op, ir.Byproduct) or value.applies(Op.COPY):
             roots.add(value)
         sources = map(tile_source, tile_operands(value))
         roots.update(source for source in sources if not is_stored_already(source))
@@ -55,6 +55,8 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
     for value in graph.values:
         if value in roots or is_stored_already(value) or not reads_memory.isdisjoint(value.inputs):
             reads_memory.add(value)
+        if value.rank == 0 and value.dtype.is_integer:
+            reads_memory.discard(value)  # So a hash of a seed and a position is never stored.
 
     found: set[Value] = set()
     repeats: dict[Value, float] = {}
@@ -75,10 +77,12 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
 
 
 def _is_free(value: Value) -> bool:
-    """Cheaper than a store: views, widening, scaling a constant, and mixing a random seed."""
-    widens = value.applies(Op.CAST) and value.dtype.itemsize > value.inputs[0].dtype.itemsize
-    is_key = value.rank == 0 and value.dtype.is_integer and isinstance(value.op, ir.Elementwise)
-    return widens or is_key or isinstance(value.op, ir.Reindex) or _scales_a_constant(value)
+    """Cheaper than a store: views, widening, casting a stored vector, and scaling a constant."""
+    if value.applies(Op.CAST):
+        (source,) = value.inputs
+        is_vector = value.size in (1, *value.shape) and is_stored_already(tile_source(source))
+        return is_vector or value.dtype.itemsize > source.dtype.itemsize
+    return isinstance(value.op, ir.Reindex) or _scales_a_constant(value)
 
 
 def _scales_a_constant(value: Value) -> bool:

@@ -13,6 +13,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.layout import Layout
 from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
+from preheat.compiler.schedule.order import independent_runs
 from preheat.compiler.schedule.precision import only_multiplied
 from preheat.compiler.schedule.roots import is_stored_already
 from preheat.dims import Assumptions, Dim, Shape
@@ -27,6 +28,8 @@ class Schedule:
     graph: Graph
     groups: list[Group]
     repeats: tuple[Repeat, ...]
+    overlaps: list[range]
+    """Runs of kernels that may all run at once."""
     layout: Layout
     scratch: Scratch
     use_tf32: bool
@@ -38,6 +41,12 @@ class Schedule:
         """Whether its products have one row, and so do little but wait for their weights."""
         products = [x for x in self.graph.values if isinstance(x.op, ir.BlockMatmul)]
         return bool(products) and all(dims.product(x.shape[:-1]) == 1 for x in products)
+
+    @cached_property
+    def beside(self) -> dict[Group, list[Group]]:
+        """For each kernel that overlaps others, the whole run."""
+        runs = [self.groups[run.start : run.stop] for run in self.overlaps]
+        return {} if self.streams_weights else {group: run for run in runs for group in run}
 
     def locate(self, group: Group, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
         """An operand that is a view of memory: its buffer, its offset, and its validity tests."""
@@ -51,16 +60,20 @@ class Schedule:
         return operand.inputs[0], self.layout.offset(operand.inputs[0], index), valid
 
 
-def schedule(graph: Graph, assumptions: Assumptions, *, use_tf32: bool) -> Schedule:
+def schedule(
+    graph: Graph, assumptions: Assumptions, *, use_tf32: bool, may_overlap: bool = False
+) -> Schedule:
     graph = _with_own_outputs(with_own_stores(graph))
     loops = Loops(graph)
     groups, repeats = fuse(graph, loops)
+    overlaps = independent_runs(groups) if may_overlap and not repeats else []
     return Schedule(
         graph,
         groups,
         repeats,
+        overlaps,
         Layout(graph, groups, loops.shares),
-        plan_scratch(graph, groups, repeats, loops.shares),
+        plan_scratch(graph, groups, repeats, loops.shares, overlaps),
         use_tf32,
         only_multiplied(graph, groups) if use_tf32 else set(),
         wide_offsets=not _offsets_fit_32_bits(graph, loops, assumptions),
@@ -71,8 +84,7 @@ def _with_own_outputs(graph: Graph) -> Graph:
     """Every output needs a kernel to write it, and a buffer that is not another's."""
     outputs: list[Value] = []
     for value in graph.outputs:
-        is_apart = isinstance(value.op, ir.Constant | ir.Scatter | ir.Collective)
-        borrowed = is_apart or is_stored_already(value)
+        borrowed = isinstance(value.op, ir.Constant | ir.Collective) or is_stored_already(value)
         outputs.append(ir.apply(Op.COPY, value) if borrowed or value in outputs else value)
     return Graph(tuple(outputs))
 

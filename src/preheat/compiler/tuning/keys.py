@@ -47,7 +47,7 @@ def _computed(members: list[Value], loaded: set[Value]) -> list[Value]:
 
 
 def _operation(value: Value) -> str:
-    if isinstance(value.op, ir.Elementwise | ir.Reduce):
+    if isinstance(value.op, ir.Elementwise | ir.Reduce | ir.PartialReduce):
         return f"{type(value.op).__name__} {value.op.op.name}"
     if isinstance(value.op, ir.Attention):
         return " ".join(["Attention", *(step.op.name for step in value.op.steps)])

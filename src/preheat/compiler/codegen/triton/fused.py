@@ -16,21 +16,39 @@ from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType, Scalar
 from preheat.plan import GpuTarget
 
+_WAIT, _RELEASE = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"
+
 
 class TritonFused(Fused[Term]):
     def __init__(self, schedule: Schedule, group: Group, target: GpuTarget) -> None:
         super().__init__(schedule, group)
         self.source = Source(wide_offsets=schedule.wide_offsets)
+        self._panel = 0
         if target.overlaps_launches:
-            # Releasing the next kernel before the end is slower, unless it has weights to fetch.
-            if schedule.streams_weights:
-                self.source.line("tl.extra.cuda.gdc_launch_dependents()")
-            self.source.line("tl.extra.cuda.gdc_wait()")
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        """Wait for the kernels ahead, and let the next one start."""
+        source, run = self.source, self.schedule.beside.get(self.group, [self.group])
+        # Releasing a kernel that has to wait is slower, unless it has weights to fetch.
+        if self.schedule.streams_weights:
+            source.line(_RELEASE)
+        if self.group is run[0]:
+            source.line(_WAIT)
+        else:
+            # The run's first kernel has waited. This one must only not end before those ahead.
+            source.closing.append(f"if tl.program_id(0) == tl.num_programs(0) - 1: {_WAIT}")
+        if self.group is not run[-1]:
+            source.line(_RELEASE)
 
     def tile(self, operand: Value, position: Shape, lanes: Iterable[Index]) -> Term:
         """A block for tensor cores: in its storage type, and zero wherever it overhangs."""
         stored, offset, valid = self.locate(operand, position)
         return self._load_block(stored, self.bound(offset), self.tests(valid), lanes)
+
+    def next_panel(self) -> None:
+        """Forget every element, because the loops are about to be bound to other lanes."""
+        self._panel += 1
 
     def number(self, number: Scalar, dtype: DType) -> Term:
         return self.source.let(Term(scalars.filled(number, dtype)))
@@ -73,10 +91,10 @@ class TritonFused(Fused[Term]):
         self._store_block(self.source.pointer(fault, "i32"), 0, Term("1"), conditions)
 
     def _remember(self, key: Hashable, term: Term) -> object:
-        return self.source.remember(key, term)
+        return self.source.remember((self._panel, key), term)
 
     def _recall(self, key: Hashable) -> Term | None:
-        return self.source.recall(key)
+        return self.source.recall((self._panel, key))
 
     def _load_block(
         self, value: Value, offset: Dim, conditions: tuple[Term, ...], lanes: Iterable[Index]

@@ -15,6 +15,22 @@ def floor_divide(a, b):
 def floor_remainder(a, b):
     return tl.where(a % b < 0, a % b + b, a % b)
 """,
+    "add_power": """
+def add_power(total, peak, x):
+    # The total is relative to exp(peak), and the result to the greater of that and exp(x).
+    ratio = tl.exp(-tl.abs(tl.where(x == peak, 0, subtract(x, peak))))
+    return tl.where(x > peak, total * ratio + 1, total + ratio)
+""",
+    "banded_row": """
+def banded_row(block, rows, columns):
+    # Blocks go down the columns of a band of 16 rows, and then on to the next band.
+    top = block // (16 * columns) * 16
+    return top + block % (16 * columns) % tl.minimum(rows - top, 16)
+""",
+    "banded_column": """
+def banded_column(block, rows, columns):
+    return block % (16 * columns) // tl.minimum(rows - block // (16 * columns) * 16, 16)
+""",
     "guarded_divide": """
 def guarded_divide(a, b):
     # Division by zero and INT_MIN / -1 are undefined; in both cases the answer is a * b.
@@ -129,5 +145,8 @@ def fold_mul(a, b):
 
 
 def prelude_for(body: str) -> str:
-    used = (f"\n\n@triton.jit{text}" for name, text in _FUNCTIONS.items() if name in body)
-    return _IMPORTS + "".join(used)
+    used = ""
+    for name, text in _FUNCTIONS.items():  # Each comes before those that it calls.
+        if name in body or name in used:
+            used += f"\n\n@triton.jit{text}"
+    return _IMPORTS + used

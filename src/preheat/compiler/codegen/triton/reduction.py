@@ -1,10 +1,12 @@
 """Row kernels: reductions and the elementwise work around them, such as softmax and norms.
 
-A short row stays in registers. A long one is read again for each reduction, and for the stores.
+A short row stays in registers. A long one is read again for each reduction, and for the stores,
+but a softmax's maximum and sum share a pass.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,16 +14,17 @@ from functools import cached_property
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.reduction import RowTemplate
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.compiler.ir import Value
-from preheat.compiler.schedule.fuse import LONGEST_RESIDENT_ROW
+from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.group import extent
+from preheat.compiler.schedule.join import LONGEST_RESIDENT_ROW
 from preheat.compiler.schedule.roots import is_row_reduction
 from preheat.dims import Dim, Index
+from preheat.dtypes import DType
 from preheat.plan import GpuTarget
 
 
@@ -38,16 +41,24 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
         if self.schedule.layout.loops(self.group)[-1] in self._folded:
             resident = dims.proves_at_least(LONGEST_RESIDENT_ROW, self._length)
             columns = covering_width(self._length, 1, LONGEST_RESIDENT_ROW if resident else 1024)
-            rows, each = covering_width(self._rows, 1, max(1, 1024 // columns)), 8
-        else:
-            # Neighbouring rows are neighbours in memory, so a block takes a sector's worth.
-            columns = covering_width(self._length, 1, 512)
-            rows, each = covering_width(self._rows, 1, max(16, 2048 // columns)), 16
-        warps = min(max(rows * columns // (self.target.architecture.lanes * each), 1), 16)
-        return SizeClasses((Tile(rows, columns, warps=warps),))
+            rows = covering_width(self._rows, 1, max(1, 1024 // columns))
+            return SizeClasses((self._tile(rows, columns, 8),))
+        widest = covering_width(self._length, 1, 512)
+        if math.isfinite(dims.interval(self._length)[1]):
+            return SizeClasses((self._across(widest),))
+        return reachable(self._length, [(64, self._across(8)), (math.inf, self._across(widest))])
+
+    def _across(self, columns: int) -> Tile:
+        """Neighbouring rows are neighbours in memory, so a block takes a sector's worth."""
+        return self._tile(covering_width(self._rows, 1, max(16, 2048 // columns)), columns, 16)
+
+    def _tile(self, rows: int, columns: int, each: int) -> Tile:
+        """With about `each` elements for a thread."""
+        warps = rows * columns // (self.target.architecture.lanes * each)
+        return Tile(rows, columns, warps=min(max(warps, 1), 16))
 
     def candidates(self) -> Sequence[Tile]:
-        (rule,) = self.size_classes().choices
+        rule = self.safe_choice()
         heights = {covering_width(self._rows, 1, max(1, rule.rows * n // 4)) for n in (1, 4, 8, 16)}
         widths = [rule.columns]
         if not dims.proves_at_least(rule.columns, self._length):
@@ -59,14 +70,13 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
             for warps in (1, 2, 4, 8, 16)
             if 4 <= rows * columns // (self.target.architecture.lanes * warps) <= 32
         )
-        return list(dict.fromkeys([rule, *tiles]))
+        return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         blocks = dims.ceildiv(self._rows, tile.rows)
         row = fused.source.lane("row", 0, tile.rows, fused.source.block(blocks)[0], self._rows)
         fused.bind(self._kept, row.expr)
-        for member in filter(is_row_reduction, self.group.members):
-            fused.provide(member, self._reduce(member, tile, row, fused))
+        self._reduce_rows(tile, row, fused)
         along_row = dims.indices(*self._folded)
         whole = [x for x in self.group.stores if along_row & dims.indices(*self.group.members[x])]
         if whole:
@@ -87,6 +97,50 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
             fused.bind(self._folded, column.expr)
             yield column
 
+    def _reduce_rows(self, tile: Tile, row: Index, fused: TritonFused) -> None:
+        pending = list(filter(is_row_reduction, self.group.members))
+        is_resident = dims.proves_at_least(tile.columns, self._length)
+        while pending:
+            member = pending.pop(0)
+            mass = next((x for x in pending if self._sums_powers(x, member)), None)
+            if mass and not is_resident:
+                pending.remove(mass)
+                self._peak_and_mass(member, mass, tile, row, fused)
+            else:
+                fused.provide(member, self._reduce(member, tile, row, fused))
+
+    def _sums_powers(self, mass: Value, peak: Value) -> bool:
+        """Whether these are `sum(exp(x - peak))` and `max(x)`."""
+        assert isinstance(mass.op, ir.Reduce)
+        (powers,), positions = mass.inputs, self.group.operand_positions
+        if mass.op.op is not Op.ADD or peak.op != ir.Reduce(Op.MAX, mass.op.axes):
+            return False
+        if not (powers.applies(Op.EXP) and powers.inputs[0].applies(Op.SUB)):
+            return False
+        x, shift = powers.inputs[0].inputs
+        is_peak = shift.inputs == (peak,) and shift.op == ir.unreduce(peak, x, mass.op.axes).op
+        is_same = peak.inputs == (x,) and positions[mass] == positions[peak]
+        return is_peak and is_same and x.dtype is DType.FLOAT32
+
+    def _peak_and_mass(
+        self, peak: Value, mass: Value, tile: Tile, row: Index, fused: TritonFused
+    ) -> None:
+        """In one pass. Each lane rescales its own sum when its own peak rises."""
+        source, shape = fused.source, (tile.rows, tile.columns)
+        peaks, sums = (Term(source.fresh(name), frozenset([row])) for name in ("peaks", "sums"))
+        source.line(f"{peaks} = {scalars.filled(-math.inf, peak.dtype, shape)}")
+        source.line(f"{sums} = {scalars.filled(0, peak.dtype, shape)}")
+        with self._columns(tile, fused) as column:
+            x = fused.element(peak.inputs[0], self.group.operand_positions[peak])
+            if inside := source.mask([column]):
+                x = combine("tl.where({}, {}, float('-inf'))", inside, x)
+            source.line(f"{sums} = add_power({sums}, {peaks}, {x})")
+            source.line(f"{peaks} = fold_max({peaks}, {x})")
+        highest = source.let(combine(scalars.fold(Op.MAX, peak.dtype, 1), peaks))
+        rescaled = combine("tl.where({0} == 0, 0, {0} * tl.exp({1} - {2}))", sums, peaks, highest)
+        fused.provide(peak, highest)
+        fused.provide(mass, source.let(combine(scalars.fold(Op.ADD, mass.dtype, 1), rescaled)))
+
     def _reduce(self, member: Value, tile: Tile, row: Index, fused: TritonFused) -> Term:
         assert isinstance(member.op, ir.Reduce)
         source, op, dtype = fused.source, member.op.op, member.dtype
@@ -99,4 +153,4 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
             if inside := source.mask([column]):
                 updated = f"tl.where({inside}, {updated}, {partial})"
             source.line(f"{partial} = {updated}")
-        return source.let(combine(scalars.fold_columns(op, dtype), partial))
+        return source.let(combine(scalars.fold(op, dtype, 1), partial))

@@ -73,11 +73,12 @@ def operation(op: Op, operands: DType) -> str:
     return tables.get(operands, _INTEGER)[op]
 
 
-def fold_columns(op: Op, dtype: DType) -> str:
-    """A format string that reduces a block to one column."""
+def fold(op: Op, dtype: DType, axis: int) -> str:
+    """A format string that reduces a block along `axis`, which keeps a length of 1."""
+    kept = ("[None, :]", "[:, None]")[axis]
     if op is Op.ADD:
-        return f"tl.sum({{0}}, 1)[:, None].to({register_type(dtype)})"
-    return f"tl.reduce({{0}}, 1, fold_{op.name.lower()})[:, None]"
+        return f"tl.sum({{0}}, {axis}){kept}.to({register_type(dtype)})"
+    return f"tl.reduce({{0}}, {axis}, fold_{op.name.lower()}){kept}"
 
 
 def conversion(source: DType, to: DType) -> str:

@@ -40,6 +40,8 @@ class Source:
         self.index_type = "int64" if wide_offsets else "int32"
         self.pointers: dict[Hashable, tuple[str, str]] = {}
         self.sizes: dict[Dim, str] = {}
+        self.closing: list[str] = []
+        """Statements that follow all others."""
         self._scopes = [_Scope()]
         self._variables: dict[Index, Term] = {}
         self._depths: dict[Index, int] = {}
@@ -117,15 +119,28 @@ class Source:
 
     def lane(self, name: str, axis: int, width: int, tile: Dim, extent: Dim) -> Index:
         """Tile number `tile` of `extent` positions, along `axis` of a two-dimensional block."""
-        first = self.formula(tile * width)
+        overhangs = dims.content(extent) % width or (
+            tile == 0 and not dims.proves_at_least(extent, width)
+        )
+        lane = self.lane_from(name, axis, width, tile * width, extent)
+        self.limit(lane, extent if overhangs else None)
+        return lane
+
+    def lane_from(self, name: str, axis: int, width: int, start: Dim, extent: Dim) -> Index:
+        """Positions from `start` on. The caller limits them, if they may pass `extent`."""
+        first = self.formula(start)
         shape = ("[:, None]", "[None, :]")[axis]
         offsets = self._widened(f"tl.arange(0, {width}){shape}")
         lane = self._declare(Index(name, extent), self._depth(first.lanes))
-        self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [lane])
+        self.line(f"{name} = {offsets if start == 0 else f'{first} + {offsets}'}", [lane])
         self._vectors[lane] = None
-        if dims.content(extent) % width or (tile == 0 and not dims.proves_at_least(extent, width)):
-            self.bound(lane, combine("{} < {}", self._variables[lane], self.formula(extent)))
         return lane
+
+    def limit(self, lane: Index, end: Dim | None) -> None:
+        """From now on, leave out the positions from `end` on."""
+        self._bounds.pop(lane, None)
+        if end is not None:
+            self.bound(lane, combine("{} < {}", self._variables[lane], self.formula(end)))
 
     def bound(self, lane: Index, in_range: Term) -> None:
         self._bounds[lane] = self.let(in_range)
@@ -204,7 +219,7 @@ class Source:
 
     def text(self, name: str) -> str:
         parameters = [*(name for name, _ in self.pointers.values()), *self.sizes.values()]
-        body = "".join(f"    {line}\n" for line in self._scopes[0].lines)
+        body = "".join(f"    {line}\n" for line in (*self._scopes[0].lines, *self.closing))
         return f"{prelude_for(body)}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
 
 

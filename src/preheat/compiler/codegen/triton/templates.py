@@ -13,6 +13,7 @@ from preheat.compiler.codegen.triton.attention_training import Attend, AttendBac
 from preheat.compiler.codegen.triton.block_matmul import BlockMatmul
 from preheat.compiler.codegen.triton.cached_attention import CachedAttention
 from preheat.compiler.codegen.triton.matmul import Matmul
+from preheat.compiler.codegen.triton.partial_reduction import PartialReduction
 from preheat.compiler.codegen.triton.pointwise import Pointwise
 from preheat.compiler.codegen.triton.reduction import Reduction
 from preheat.compiler.codegen.triton.scan import Scan
@@ -44,4 +45,6 @@ def template_for(schedule: Schedule, group: Group, target: GpuTarget) -> Templat
         return Collective(schedule, group, target)
     if group.is_template:
         return _BY_ANCHOR[type(group.anchor.op)](schedule, group, target)
+    if group.spanned:
+        return PartialReduction(schedule, group, target)
     return (Reduction if group.reduced else Pointwise)(schedule, group, target)

@@ -41,6 +41,7 @@ _TENSOR_CORE_TILES = (
     (128, 64, 128, 4, 3),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 5),
+    (128, 192, 128, 8, 4),
     (128, 256, 128, 8, 3),
     (128, 256, 128, 8, 4),
 )
@@ -106,7 +107,7 @@ def _cut_down(
     if not target.architecture.has_async_copies:
         stages = 2  # Loads in flight wait in registers.
     depth = covering_width(product.depth, product.least_depth, depth_bytes // product.itemsize)
-    return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
+    return Tile(rows, min(columns, covering_width(product.columns, 16, 256)), depth, warps, stages)
 
 
 def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Tile]:

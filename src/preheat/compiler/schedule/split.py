@@ -1,0 +1,81 @@
+"""Long sums with few results would leave most of a GPU idle, so they are done in two stages.
+
+The parts follow from the sizes alone, and nothing is atomic: equal inputs give equal bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.passes import simplify
+from preheat.compiler.schedule.estimate import typical
+from preheat.dtypes import DType
+
+_WIDEST_ROW = 8192
+"""Up to this width, the first stage may join a row kernel, which has one block for each part."""
+_FEW_ROWS, _LONG_ROW = 64, 65536
+_LONG_COLUMN, _MANY_ELEMENTS = 1024, 65536
+_LEAST_WORK = 4096
+"""The fewest elements that are worth a part."""
+_TILE, _TURN = 128, 64
+"""About the rows and columns of a product that one block takes, and the depth of one turn."""
+_SHALLOWEST_PART = 1024
+
+
+def split_products(graph: Graph, processors: int) -> Graph:
+    """The gradient of a weight is the usual case: its depth is the whole batch."""
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        if isinstance(value.op, ir.Matmul) and (parts := _parts(value, processors)) > 1:
+            a, b = value.inputs
+            run = dims.ceildiv(a.shape[-1], parts * _TURN) * _TURN
+            product = ir.matmul(_in_parts(a, a.rank - 1, parts, run), _in_parts(b, 0, parts, run))
+            sums = replace(product, dtype=DType.FLOAT32)
+            replacements[value] = ir.reduce(Op.ADD, sums, [0]).cast(value.dtype)
+    return simplify.replace(graph, replacements)
+
+
+def _parts(product: Value, processors: int) -> int:
+    a, b = product.inputs
+    if b.rank > 2 or not (product.is_static and product.dtype.is_float) or 0 in product.shape:
+        return 1
+    rows, columns = typical(dims.product(a.shape[:-1])), typical(b.shape[-1])
+    tiles = -(-rows // _TILE) * -(-columns // _TILE)
+    is_deep = typical(b.shape[0]) >= 4 * max(rows, columns, _SHALLOWEST_PART)
+    most = min(processors // tiles, typical(b.shape[0]) // _SHALLOWEST_PART)
+    return most if is_deep and min(rows, columns) >= _TILE else 1
+
+
+def _in_parts(x: Value, axis: int, parts: int, run: dims.Dim) -> Value:
+    """Runs of `axis`, along a new first axis, and then zeros."""
+    widths = [(0, parts * run - x.shape[axis]), *[(0, 0)] * (x.rank - 1 - axis)]
+    shape = (*x.shape[:axis], parts, run, *x.shape[axis + 1 :])
+    return ir.move_axis(ir.reshape(ir.pad(x, widths), shape), axis, 0)
+
+
+def split_reductions(graph: Graph, processors: int) -> Graph:
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        if isinstance(value.op, ir.Reduce) and (step := _step(value, value.op)):
+            op, axes = value.op.op, value.op.axes
+            is_wide = typical(value.size) > _WIDEST_ROW
+            most = max(8, (1 << processors.bit_length()) // (8 if is_wide else 1))
+            partial = ir.partial_reduce(op, value.inputs[0].widened(), axes, most, step)
+            replacements[value] = ir.reduce(op, partial, [0]).cast(value.dtype)
+    return simplify.replace(graph, replacements)
+
+
+def _step(value: Value, op: ir.Reduce) -> int | None:
+    """What each part's run is a multiple of, if the reduction is worth splitting."""
+    (source,), results = value.inputs, value.size
+    count = dims.product(source.shape[axis] for axis in op.axes)
+    if op.over_window or not isinstance(results, int) or results == 0:
+        return None
+    if dims.product(source.shape[op.axes[-1] + 1 :]) == 1:
+        return _LEAST_WORK if results <= _FEW_ROWS and typical(count) >= _LONG_ROW else None
+    if dims.proves_at_least(_LONG_COLUMN, count) or typical(source.size) < _MANY_ELEMENTS:
+        return None
+    return max(16, _LEAST_WORK >> results.bit_length()) if results <= _MANY_ELEMENTS else None
