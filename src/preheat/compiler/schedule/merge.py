@@ -17,6 +17,7 @@ from preheat.compiler.schedule import join
 from preheat.compiler.schedule.estimate import typical_bytes
 from preheat.compiler.schedule.group import Group, extent
 from preheat.dims import Shape
+from preheat.dtypes import DType
 
 
 def merge(graph: Graph, groups: list[Group], roots: set[Value]) -> list[Group]:
@@ -57,7 +58,11 @@ class _Merger:
         if left is None or any(read.value is root for read in left.reads):
             return
         grown = self._build(target, target.subjects | {root: position})
-        if grown and self._traffic(left, grown) < self._traffic(source, target):
+        if grown is None or self._traffic(left, grown) >= self._traffic(source, target):
+            return
+        # In registers, a float16 sum has the range of float32. A store could make it overflow.
+        spilled = (x for x, _ in grown.reads if x in left.members and not self._readers[x])
+        if all(x.dtype is not DType.FLOAT16 for x in spilled):
             self._replace([source, target], [left, grown])
 
     def _neighbours(self, group: Group) -> list[Group]:
