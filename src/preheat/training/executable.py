@@ -35,6 +35,8 @@ class Executable:
         self.trace, self._names, self._settings = trace, names, settings
         self._in_pytorch = in_pytorch
         self.stopwatch: Stopwatch | None = None
+        self.sizes: Mapping[str, int] = {}
+        """The newest that it has met."""
         self._calls = 0
         self._bound = functools.lru_cache(_MOST_SHAPES)(self._bind)
         devices = (kind.device for kind in trace.types if kind and kind.device != "cpu")
@@ -80,7 +82,7 @@ class Executable:
     def _bind(
         self, lengths: tuple[int, ...]
     ) -> tuple[list[tuple[Step, Sequence[int]]], Sequence[Any]]:
-        sizes = dict(zip(self.trace.symbols, lengths, strict=True))
+        sizes = self.sizes = dict(zip(self.trace.symbols, lengths, strict=True))
         with compiling():
             steps = [
                 self._operation(x, sizes) if isinstance(x, Operation) else x.at(sizes)

@@ -26,7 +26,7 @@ _OWN_MEMORY = ("non_alias", "unsafe_view_alias")
 class Traces(NamedTuple):
     """The forward trace gives the results, then what is saved: tensors first, and then numbers.
 
-    The backward one takes those numbers, those tensors, and a gradient for each result that has one.
+    The backward one takes those numbers, those tensors, and the results' gradients.
     """
 
     forward: Trace

@@ -1,8 +1,8 @@
 """The table of lowerings.
 
-A lowering takes its operator's own arguments, with a `Value` for each tensor. If its first parameter
-is `out`, that is the type of the result, which PyTorch has already worked out. What it returns is
-cast to that type.
+A lowering takes its operator's own arguments, with a `Value` for each tensor. If its first
+parameter is `out`, that is the type of the result, which PyTorch has already worked out. What it
+returns is cast to that type.
 """
 
 from __future__ import annotations

@@ -1,0 +1,73 @@
+"""The models of the training benchmark, and each way of running their step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+EAGER, OURS = "eager", "preheat"
+SIDES = (EAGER, "compile", "reduce-overhead", OURS, "preheat+FusedAdam")
+_LEARNING_RATE = 1e-4
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    config: str
+    batch: int
+    length: int
+    is_padded: bool
+
+
+CASES = {
+    "bert": Case("BertForMaskedLM", "BertConfig", 32, 128, is_padded=True),
+    "gpt2": Case("GPT2LMHeadModel", "GPT2Config", 8, 1024, is_padded=False),
+}
+
+
+def build(case: Case, device: str, layers: int) -> tuple[Any, dict[str, Any]]:
+    """Transformers' default sizes and dropout, with seeded weights and one seeded batch."""
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    config = getattr(transformers, case.config)(num_hidden_layers=layers, use_cache=False)
+    with torch.device(device):
+        model = getattr(transformers, case.model)(config).train()
+        tokens = torch.randint(config.vocab_size, (case.batch, case.length))
+        batch = {"input_ids": tokens, "labels": tokens.clone()}
+        if case.is_padded:
+            lengths = torch.randint(case.length // 2, case.length + 1, (case.batch, 1))
+            batch["attention_mask"] = (torch.arange(case.length) < lengths).long()
+    return model, batch
+
+
+def prepare(side: str, model: Any, batch: dict[str, Any]) -> tuple[Any, Callable[[], Any]]:
+    """The wrapped model, and a step of training that gives its loss."""
+    import torch
+
+    device = batch["input_ids"].device.type
+    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+    if side.startswith(OURS):
+        from preheat import training
+
+        model = training.ORTModule(model, strict=True)
+        if side != OURS:
+            optimizer = training.FusedAdam(
+                model.parameters(), _LEARNING_RATE, eps=1e-8, weight_decay=0.01
+            )
+    elif side != EAGER:
+        model = torch.compile(model, mode=None if side == "compile" else side)
+
+    def step() -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.autocast(device, torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach().clone()
+
+    return model, step
