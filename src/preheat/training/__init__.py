@@ -10,7 +10,8 @@ except ModuleNotFoundError as _error:
         "preheat.training needs PyTorch 2.11 or later. Install preheat with its `train` extra."
     ) from _error
 
+from preheat.training.adam import AdamWMode, FusedAdam
 from preheat.training.module import ORTModule
 from preheat.training.settings import DebugOptions, LogLevel
 
-__all__ = ["DebugOptions", "LogLevel", "ORTModule"]
+__all__ = ["AdamWMode", "DebugOptions", "FusedAdam", "LogLevel", "ORTModule"]

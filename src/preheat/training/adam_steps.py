@@ -1,0 +1,139 @@
+"""Takes a step of Adam on tensors of one type and device, in place."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from preheat import dims
+from preheat.cache import Store, stored_kernels
+from preheat.compiler import ir
+from preheat.compiler.codegen import triton
+from preheat.compiler.codegen.triton import adam
+from preheat.compiler.frontend.lowered import Lowered
+from preheat.compiler.passes.simplify import simplifier
+from preheat.dtypes import DType
+from preheat.options import TuningOptions
+from preheat.reference.adam import Coefficients, Corrections
+from preheat.runtime import buffers
+from preheat.runtime.cuda.driver import DEFAULT_STREAM
+from preheat.training import devices
+from preheat.training.arrays import OWN_TYPES
+
+Row: TypeAlias = tuple[int, int, int, int, int, int]
+"""The addresses that `adam.ADDRESSES` names, and the number of elements."""
+
+
+class Batch(NamedTuple):
+    """Tensors of one parameter group."""
+
+    rows: list[Row]
+    coefficients: Coefficients
+    corrections: Corrections
+
+
+Step: TypeAlias = Callable[[Sequence[Batch], torch.Tensor | None, torch.Tensor | None], None]
+"""Also takes a GradScaler's scale, and its count of overflows, as float32 on the same device."""
+
+
+@functools.cache
+def step_for(device: torch.device, dtype: torch.dtype) -> Step:
+    if device.type == "cpu":
+        return CpuStep(OWN_TYPES[dtype])
+    return GpuStep(device, OWN_TYPES[dtype])
+
+
+class GpuStep:
+    """One small copy and two launches on PyTorch's stream, and no wait."""
+
+    def __init__(self, device: torch.device, dtype: DType) -> None:
+        self._device = device
+        with self._current():
+            gpu = buffers.gpu(device.index or 0)
+            kernels = adam.kernels(dtype)
+            build = functools.partial(triton.build, target=gpu.target)
+            built = stored_kernels(Store.open(), kernels, gpu.target, build)
+            self._driver = gpu.driver
+            self._driver.activate()
+            self._advance, self._update = (self._driver.load(x, built[x]) for x in kernels)
+
+    def __call__(
+        self, batches: Sequence[Batch], scale: torch.Tensor | None, overflow: torch.Tensor | None
+    ) -> None:
+        rows = np.array([row for batch in batches for row in batch.rows], np.int64)
+        blocks = -(-rows[:, -1:] // adam.CHUNK)
+        reals = np.array([(*x.coefficients, *x.corrections) for x in batches], np.float64)
+        reals = reals.repeat([len(batch.rows) for batch in batches], 0)
+        table = np.hstack([rows, blocks.cumsum(0) - blocks, reals.view(np.int64)])
+        scaler = [0 if x is None else x.data_ptr() for x in (scale, overflow)]
+        with self._current():
+            uploaded, stream = self._upload(torch.from_numpy(table))
+            self._driver.activate()
+            queue, address = self._driver.foreign_stream(stream), uploaded.data_ptr()
+            self._driver.launch(self._advance, len(rows), [address, *scaler], queue, False)
+            if total := int(blocks.sum()):
+                self._driver.launch(self._update, total, [address, len(rows)], queue, False)
+
+    def _current(self) -> torch.cuda.device:
+        return torch.cuda.device(self._device)
+
+    def _upload(self, table: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """With the stream. PyTorch's allocators keep both copies until that is done with them."""
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("FusedAdam.step cannot be captured. Call it outside the CUDA graph.")
+        uploaded = table.pin_memory().to(self._device, non_blocking=True)
+        return uploaded, torch.cuda.current_stream().cuda_stream or DEFAULT_STREAM
+
+
+class CpuStep:
+    """A plan of one kernel, whose outputs lie over its inputs."""
+
+    def __init__(self, dtype: DType) -> None:
+        device = devices.Cpu(TuningOptions())
+        compiled = device.backend.build(_lowered(dtype), None)
+        assert len(compiled.plan.steps) == 1, "a second kernel would read what the first replaced"
+        self._inputs = [tensor.name for tensor in compiled.plan.inputs]
+        self._wide = dtype.arithmetic.numpy
+        loaded = device.load(compiled)
+        self._run_for = functools.cache(lambda count: loaded({"count": count}))
+
+    def __call__(
+        self, batches: Sequence[Batch], scale: torch.Tensor | None, overflow: torch.Tensor | None
+    ) -> None:
+        if overflow is not None and overflow.item():
+            return
+        for rows, given, corrections in batches:
+            plain = given if scale is None else given._replace(unscale=1 / scale.item())
+            for *addresses, count in rows:
+                at = dict(zip(adam.ADDRESSES, addresses, strict=True))
+                step = ctypes.c_float.from_address(at["step"])
+                step.value += 1
+                coefficients = np.array(corrections.applied(plain, step.value), self._wide)
+                at["coefficients"] = coefficients.ctypes.data
+                if count:
+                    self._run_for(count)([at[x] for x in self._inputs], [at[x] for x in _UPDATED])
+
+
+_UPDATED = ("weights", "means", "squares")
+
+
+def _lowered(dtype: DType) -> Lowered:
+    # With a witness this large, no guard limits the count.
+    assumptions = dims.Assumptions({"count": 2**32})
+    shape, fields = (assumptions.sizes["count"],), len(Coefficients._fields)
+    names = adam.ADDRESSES[:4]
+    weight, grad, mean, square = (ir.Value(ir.Input(x), (), dtype, shape).widened() for x in names)
+    given = ir.Value(ir.Input("coefficients"), (), dtype.arithmetic, (fields,))
+    by = {name: ir.select(given, 0, n) for n, name in enumerate(Coefficients._fields)}
+    grad = grad * by["unscale"] + weight * by["l2"]
+    mean += (grad - mean) * by["mean_share"]
+    square = square * by["beta2"] + grad * grad * by["square_share"]
+    weight = weight * by["kept"] - mean / (ir.apply(ir.Op.SQRT, square) + by["eps"]) * by["rate"]
+    graph = simplifier().graph(ir.Graph(tuple(x.cast(dtype) for x in (weight, mean, square))))
+    ranks = dict.fromkeys([*names, "coefficients"], 1)
+    return Lowered(graph, _UPDATED, assumptions, ranks, {"count": ("weights", 0)}, {})
