@@ -49,6 +49,8 @@ class DType(enum.Enum):
     FLOAT6_E2M3FN = 27
     FLOAT6_E3M2FN = 28
 
+    __hash__ = object.__hash__  # Enum's is in Python, and the code generators call it all the time.
+
     def __str__(self) -> str:
         return self.name.lower()
 

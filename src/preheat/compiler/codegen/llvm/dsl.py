@@ -39,7 +39,7 @@ def is_signed(dtype: DType) -> bool:
     return dtype.numpy.kind == "i"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # Never changed, but a frozen class is slow to make.
 class Val:
     """A scalar or a vector in a register. Operators widen a scalar or a number to fit."""
 
