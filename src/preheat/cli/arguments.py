@@ -13,7 +13,6 @@ from preheat.api.providers import CPU, get_available_providers, local_gpu_provid
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.options import PRECISIONS
-from preheat.plan import CPU_TARGETS, GpuTarget, Target
 
 
 class Device(enum.StrEnum):
@@ -65,15 +64,3 @@ def parse_shapes(specs: list[str]) -> dict[str, tuple[int, ...]]:
             raise InvalidArgument(f"Cannot read --shape {spec!r}. Write it as NAME=1x128.")
         shapes[parts[1]] = tuple(map(int, parts[2].split("x"))) if parts[2] else ()
     return shapes
-
-
-def parse_target(name: str) -> Target:
-    if name in CPU_TARGETS:
-        from preheat.runtime.cpu.host import runnable_targets
-
-        # An instruction set that this machine has is built for this operating system.
-        return runnable_targets().get(name, CPU_TARGETS[name])
-    try:
-        return GpuTarget.named(name)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{error} For a CPU: {', '.join(CPU_TARGETS)}.") from None

@@ -14,17 +14,14 @@ from preheat.cli.arguments import (
     Precision,
     PrecisionOption,
     ShapeOption,
-    parse_target,
 )
 from preheat.cli.display import format_bytes, say
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.engine.bundling import write_bundle
+from preheat.engine.bundling import local_targets, target_named, write_bundle
 from preheat.engine.opening import OpenModel
-from preheat.errors import EPFail, InvalidArgument
+from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions
-from preheat.plan import Target
-from preheat.runtime import cpu, cuda
 
 
 def build(
@@ -46,7 +43,7 @@ def build(
     precision: PrecisionOption = Precision.FLOAT32,
 ) -> None:
     """Compile a model into a bundle that starts without compiling. Needs no GPU."""
-    targets = [parse_target(name) for name in dict.fromkeys(target or ())] or [_local_target()]
+    targets = [target_named(name) for name in dict.fromkeys(target or ())] or local_targets()[:1]
     path = locate(model)
     output = output or Path(f"{path.stem}.preheat")
     if output.is_dir() or not output.parent.is_dir():
@@ -69,10 +66,3 @@ def build(
         ) from None
     size = format_bytes(output.stat().st_size)
     say(f"Wrote {output} ({size}) for {', '.join(map(str, targets))}.")
-
-
-def _local_target() -> Target:
-    try:
-        return cuda.open_device(0).target
-    except EPFail:
-        return cpu.host_target()

@@ -1,5 +1,6 @@
 """Going past one device. See docs/distributed.md."""
 
 from preheat.distributed.communicator import Communicator
+from preheat.distributed.predictor import Predictor
 
-__all__ = ["Communicator"]
+__all__ = ["Communicator", "Predictor"]

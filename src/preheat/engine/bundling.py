@@ -15,9 +15,32 @@ from preheat.engine.backends import build_for
 from preheat.engine.engine import Engine
 from preheat.engine.opening import OpenModel
 from preheat.engine.rehearsal import Rehearsal
+from preheat.errors import EPFail, InvalidArgument
 from preheat.options import CompileOptions
-from preheat.plan import GpuTarget, Target
+from preheat.plan import CPU_TARGETS, GpuTarget, Target
 from preheat.sources.bundle import BundleWriter
+
+
+def target_named(name: str) -> Target:
+    if name in CPU_TARGETS:
+        from preheat.runtime.cpu.host import runnable_targets
+
+        # An instruction set that this machine has is built for this operating system.
+        return runnable_targets().get(name, CPU_TARGETS[name])
+    try:
+        return GpuTarget.named(name)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{error} For a CPU: {', '.join(CPU_TARGETS)}.") from None
+
+
+def local_targets() -> list[Target]:
+    """This machine's GPU, if it has one, and its CPU."""
+    from preheat.runtime import cpu, cuda
+
+    try:
+        return [cuda.open_device(0).target, cpu.host_target()]
+    except EPFail:
+        return [cpu.host_target()]
 
 
 def write_bundle(
