@@ -1,0 +1,4 @@
+import os
+
+# Once imported, ONNX Runtime would report to its maker.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
