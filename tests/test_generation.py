@@ -7,7 +7,7 @@ import pytest
 
 import preheat.genai as og
 from benchmarks import language
-from corpus.cases import LANGUAGE, location
+from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
 from preheat.genai import cache
 from preheat.runtime import cuda as runtime
@@ -15,6 +15,7 @@ from tests.support.genai import (
     END,
     TINY,
     Reference,
+    built,
     finish,
     open_model,
     some_tokens,
@@ -325,12 +326,6 @@ def test_too_little_memory_for_the_cache_loses_nothing(folder, monkeypatch):
             generator.append_tokens(some_tokens(380))
     assert generator.get_sequence(0).tolist() == PROMPT
     assert_as_fresh(generator, Reference(folder))
-
-
-def built(name):
-    if not location(name).exists():
-        pytest.skip(f"it is built only on request: python -m corpus {name}")
-    return location(name)
 
 
 @pytest.mark.corpus

@@ -1,18 +1,17 @@
 """Tiny GenAI folders, and what ONNX Runtime makes of them."""
 
 import json
-import os
 
 import numpy as np
 import onnx
+import pytest
 import tokenizers
 
 import preheat.genai
+from corpus.cases import location
 from corpus.random_phi import Phi
 from corpus.reference import reference_session
 from tests.support.models import noise
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # For onnxruntime-genai, which some tests import.
 
 SPECIAL = ["<|end|>", "<|user|>", "<|assistant|>", "<|system|>"]
 END = 256
@@ -129,6 +128,12 @@ class Reference:
             for x in self._session.get_inputs()
         }
         return self._session.run(["logits"], feeds)[0][0, -1].astype(np.float32)
+
+
+def built(name):
+    if not location(name).exists():
+        pytest.skip(f"it is built only on request: python -m corpus {name}")
+    return location(name)
 
 
 def with_float_activations(folder, target):

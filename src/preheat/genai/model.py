@@ -81,7 +81,7 @@ def _backend_for(config: Config, team: Team | None) -> Backend:
 
 
 def _gpu_backend(options: Mapping[str, str], team: Team | None) -> Backend:
-    ordinal = team.usual_gpu() if team else get_current_gpu_device_id()
+    ordinal = team.group.own_gpu() if team else get_current_gpu_device_id()
     gpu = read_cuda_options({"device_id": ordinal, **options})
     store = Store.open(gpu.cache_folder)
     backend = CudaBackend(gpu.device_id, gpu.compile, gpu.tuning, store, gpu.memory)

@@ -15,7 +15,7 @@ from preheat.distributed import Communicator
 from preheat.distributed.group import Group
 from preheat.dtypes import Array
 from preheat.engine import Backend, Reading
-from preheat.errors import EPFail, Misuse
+from preheat.errors import Misuse
 from preheat.genai.config import Description, Wiring
 from preheat.genai.options import SearchOptions
 from preheat.sources import Source
@@ -66,16 +66,6 @@ class Team:
             return shard_decoder(graph, Shard(*shard))
 
         return Reading(f"{whole.identity} {shard}", read, whole.shapes, rewrite)
-
-    def usual_gpu(self) -> int:
-        """The first, if the launcher shows each rank only its own."""
-        from preheat.runtime.cuda.device import open_driver
-
-        try:
-            open_driver(self._world.local_rank)
-        except EPFail:
-            return 0
-        return self._world.local_rank
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
