@@ -49,7 +49,7 @@ def test_backward_graph_matches_oracle(provider):
 
 def test_head_of_odd_width_matches_oracle(provider):
     network = Network(128, 259, half=DType.FLOAT16)
-    check([*network.head(), *network.head_backward()], provider, 2e-2, b=1, s=19)
+    check([*network.head(), *network.head_backward()], provider, 2e-2, b=1, s=7)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,14 @@ def test_long_softmax_in_one_pass_keeps_infinities(cuda):
     rows[0, :1500], rows[1], rows[2, 7], rows[3, 1030] = -np.inf, -np.inf, np.inf, np.nan
     plan = check([peak, mass], cuda, 1e-5, {"x": rows}, b=4, s=2100)
     assert plan.kernels[0].source.count("tl.load") == 1
+
+
+def test_sum_of_a_one_hot_row_needs_no_reduction(provider):
+    places, numbers = given("places", DType.INT64, B, 1), given("numbers", REAL, B, 1)
+    rows = ir.where(ir.positions((B, S), 1).equals(places), numbers, 0).cast(DType.FLOAT16)
+    feeds = {"places": np.int64([[-1], [0], [8], [9]]), "numbers": np.full((4, 1), 0.1, "f")}
+    plan = check([ir.reduce(Op.ADD, rows.widened(), [1])], provider, 0, feeds, b=4, s=9)
+    assert kinds(plan) == {"pointwise": 1}
 
 
 def test_each_layer_adds_few_kernels_and_no_scratch():

@@ -102,19 +102,20 @@ class Network:
         table = self.weight("table", self.vocabulary, self.width)
         logits = ir.matmul(given("x", self.half, ROWS, self.width), turned(table))
         peak = ir.reduce(Op.MAX, logits.widened(), [1])
-        mass = ir.reduce(Op.ADD, ir.apply(Op.EXP, logits.widened() - each_row(peak)), [1])
-        scale = peak + ir.apply(Op.LOG, mass)
+        shifted = logits.widened() - each_row(peak)
+        scale = ir.apply(Op.LOG, ir.reduce(Op.ADD, ir.apply(Op.EXP, shifted), [1]))
         places = [ir.positions((ROWS,), 0), given("labels", DType.INT64, ROWS)]
-        losses = scale - ir.gather(logits, places, "labels").widened()
-        return [ir.reduce(Op.ADD, losses, [0]), logits, scale]
+        losses = -ir.gather(shifted - each_row(scale), places, "labels")
+        return [ir.reduce(Op.ADD, losses, [0]), logits, peak + scale]
 
     def head_backward(self):
         """The table is also the embedding, so two gradients are added."""
         n, shape = self.width, (ROWS, self.vocabulary)
         labels, ids = (each_row(given(name, DType.INT64, ROWS)) for name in ("labels", "ids"))
         scores = given("logits", self.half, *shape).widened() - each_row(given("lse", REAL, ROWS))
-        slope = ir.apply(Op.EXP, scores) - ir.positions(shape, 1).equals(labels).cast(REAL)
-        slope = (slope * given("dloss", REAL)).cast(self.half)
+        hot = ir.where(ir.positions(shape, 1).equals(labels), -given("dloss", REAL), 0)
+        slope = hot - ir.apply(Op.EXP, scores) * each_row(ir.reduce(Op.ADD, hot, [1]))
+        slope = slope.cast(self.half)
         dx = ir.matmul(slope, self.weight("table", self.vocabulary, n)).widened()
         dtable = ir.matmul(turned(slope), given("x", self.half, ROWS, n)).widened()
         places = [ir.broadcast(ids, dx.shape), ir.positions(dx.shape, 1)]

@@ -19,6 +19,7 @@ from preheat.compiler.passes.decoding import suit_decoding
 from preheat.compiler.passes.decompose import decompose_products
 from preheat.compiler.passes.merge_integer_products import merge_integer_products
 from preheat.compiler.passes.merge_products import merge_products
+from preheat.compiler.passes.one_hot import sum_one_hots
 from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.scatter_sums import scatter_into_sums
@@ -42,7 +43,8 @@ def optimize(graph: Graph, activations: DType) -> Graph:
     `activations` is the 8-bit type that the device's integer products take on the left.
     """
     graph = recognise_attention(lower_quantization(graph, activations))
-    return scatter_into_sums(merge_integer_products(merge_products(graph)))
+    graph = merge_integer_products(merge_products(graph))
+    return scatter_into_sums(sum_one_hots(graph))
 
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:

@@ -7,7 +7,7 @@ moves there, if that makes for fewer bytes.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from preheat import dims
@@ -23,7 +23,7 @@ from preheat.dtypes import DType
 def merge(graph: Graph, groups: list[Group], roots: set[Value]) -> list[Group]:
     """The kernels that remain, which may no longer be in an order that runs."""
     merger = _Merger(graph, groups, roots)
-    for group in sorted(groups, key=_precedence):
+    for group in sorted(groups, key=lambda x: (bool(_partials_read(x)), _precedence(x))):
         merger.merge_neighbours(group)
     for root in reversed(graph.values):
         if root in roots and isinstance(root.op, ir.Elementwise):
@@ -37,7 +37,7 @@ class _Merger:
         self._roots, self._outputs = roots, set(graph.outputs)
         self._rank = {value: number for number, value in enumerate(graph.values)}
         self._readers: dict[Value, dict[Group, None]] = defaultdict(dict)
-        self._touching: dict[Hashable, dict[Group, None]] = defaultdict(dict)
+        self._touching: dict[Value, dict[Group, None]] = defaultdict(dict)
         self._replace([], groups)
 
     def merge_neighbours(self, group: Group) -> None:
@@ -66,19 +66,10 @@ class _Merger:
             self._replace([source, target], [left, grown])
 
     def _neighbours(self, group: Group) -> list[Group]:
-        near = (other for key in self._touched(group) for other in self._touching[key])
+        # The second stages of one kernel's reductions are too small for a launch each.
+        siblings = (y for x in _partials_read(group) for y in self.home[x].partials)
+        near = (other for x in (*_touched(group), *siblings) for other in self._touching[x])
         return [other for other in dict.fromkeys(near) if other is not group]
-
-    def _touched(self, group: Group) -> Iterator[Hashable]:
-        """The tensors that it passes over once. Partial results of one kernel count as one."""
-        if group.is_template and not isinstance(group.anchor.op, ir.Matmul):
-            return
-        loops = dims.indices(*group.loops)
-        for value, position in (*group.members.items(), *group.reads):
-            if dims.indices(*position) == loops:
-                yield value
-                if isinstance(value.op, ir.PartialReduce):
-                    yield from self.home[value].partials[:1]
 
     def _merge(self, one: Group, other: Group) -> Group | None:
         host, guest = sorted((one, other), key=_precedence)
@@ -134,16 +125,28 @@ class _Merger:
 
     def _replace(self, old: Iterable[Group], new: Iterable[Group]) -> None:
         for group in old:
-            for key in self._touched(group):
-                self._touching[key].pop(group, None)
+            for value in _touched(group):
+                self._touching[value].pop(group, None)
             for read in group.reads:
                 self._readers[read.value].pop(group, None)
         for group in new:
             self.home |= dict.fromkeys(group.members, group)
-            for key in self._touched(group):
-                self._touching[key][group] = None
+            for value in _touched(group):
+                self._touching[value][group] = None
             for read in group.reads:
                 self._readers[read.value][group] = None
+
+
+def _touched(group: Group) -> list[Value]:
+    """The tensors that it passes over in step with its loops."""
+    if group.is_template and not isinstance(group.anchor.op, ir.Matmul):
+        return []
+    loops = dims.indices(*group.loops)
+    return [x for x, at in (*group.members.items(), *group.reads) if dims.indices(*at) == loops]
+
+
+def _partials_read(group: Group) -> list[Value]:
+    return [x for x, _ in group.reads if isinstance(x.op, ir.PartialReduce)]
 
 
 def _precedence(group: Group) -> tuple[bool, bool]:

@@ -38,7 +38,7 @@ def in_order(groups: Sequence[Group], outputs: Container[Value]) -> list[Group]:
     ready = [group for group in waiting if not waiting[group]]
     done: dict[Group, None] = {}
     while ready:
-        first = min(ready, key=number.__getitem__)
+        first = min(ready, key=lambda group: (not readers[group] and group in eager, number[group]))
         level = sorted((x for x in ready if x is first or x in eager), key=_longest_blocks_first)
         ready = [group for group in ready if group not in level]
         done |= dict.fromkeys([*(x for group in level for x in feeders[group]), *level])
@@ -72,7 +72,8 @@ def _is_plain(group: Group) -> bool:
     return not isinstance(group.anchor.op, ir.Scatter | ir.Append | ir.Collective)
 
 
-def _longest_blocks_first(group: Group) -> int:
+def _longest_blocks_first(group: Group) -> tuple[int, int]:
     """Short blocks then fill the processors that long ones leave idle."""
     is_product = isinstance(group.anchor.op, ir.Matmul)
-    return -typical(group.anchor.inputs[0].shape[-1]) if is_product else 0
+    depth = typical(group.anchor.inputs[0].shape[-1]) if is_product else 0
+    return -depth, -typical(dims.product(map(extent, group.loops)))

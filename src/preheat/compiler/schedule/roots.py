@@ -63,7 +63,8 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
     enclosing = ir.enclosing_loops(graph)
     for value in reversed(graph.values):
         repeats[value] = sum(
-            _reads_of_each_element(user, value) * (repeats[user] if _is_free(user) else 1)
+            _reads_of_each_element(user, value)
+            * (repeats[user] if _is_free(user) else min(repeats[user], 1))
             for user in graph.users[value]
         )
         if any(enclosing.get(user) is not enclosing.get(value) for user in graph.users[value]):
@@ -93,9 +94,11 @@ def _scales_a_constant(value: Value) -> bool:
 
 
 def _reads_of_each_element(user: Value, operand: Value) -> float:
-    if isinstance(user.op, ir.Reindex | ir.Gather):
-        return max(1, typical(user.size) / typical(operand.size))
-    return 1
+    if not isinstance(user.op, ir.Reindex | ir.Gather):
+        return 1
+    # A few picks are computed apart. Slices count in full, so that their source has one kernel.
+    share = typical(user.size) / typical(operand.size)
+    return share if isinstance(user.op, ir.Gather) else max(1, share)
 
 
 def reduced_count(value: Value) -> dims.Dim:

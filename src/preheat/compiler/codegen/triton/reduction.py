@@ -27,6 +27,8 @@ from preheat.dims import Dim, Index
 from preheat.dtypes import DType
 from preheat.plan import GpuTarget
 
+_MOST_LOADS_AHEAD = 12
+
 
 class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
     @cached_property
@@ -100,6 +102,8 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
     def _reduce_rows(self, tile: Tile, row: Index, fused: TritonFused) -> None:
         pending = list(filter(is_row_reduction, self.group.members))
         is_resident = dims.proves_at_least(tile.columns, self._length)
+        if pending and is_resident:
+            self._load_ahead(tile, fused)
         while pending:
             member = pending.pop(0)
             mass = next((x for x in pending if self._sums_powers(x, member)), None)
@@ -108,6 +112,15 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
                 self._peak_and_mass(member, mass, tile, row, fused)
             else:
                 fused.provide(member, self._reduce(member, tile, row, fused))
+
+    def _load_ahead(self, tile: Tile, fused: TritonFused) -> None:
+        """No load is moved above a reduction, so each would wait out its own latency."""
+        loops = dims.indices(*self.group.loops)
+        with self._columns(tile, fused):
+            for value, position in list(dict.fromkeys(self.group.reads))[:_MOST_LOADS_AHEAD]:
+                is_inside = all(map(dims.proves_within, position, value.shape))
+                if is_inside and dims.indices(*position) <= loops:
+                    fused.element(value, position)
 
     def _sums_powers(self, mass: Value, peak: Value) -> bool:
         """Whether these are `sum(exp(x - peak))` and `max(x)`."""
