@@ -32,6 +32,13 @@ def test_two_processes_through_nccl_and_cuda_ipc(subtests):
 
 
 @pytest.mark.gpu
+def test_pytorch_tensors_and_graphs(subtests):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    run_scenarios(subtests, importlib.import_module("tests.scenarios.pytorch"), 2, "real")
+
+
+@pytest.mark.gpu
 def test_ten_thousand_calls_among_concurrent_streams(subtests):
     # With fewer queues than streams, a rank could wait behind the one that waits for it.
     run_scenarios(subtests, streams, 1, CUDA_DEVICE_MAX_CONNECTIONS="32")
@@ -59,6 +66,18 @@ comm.barrier()"""
     job = mpiexec(2, "-c", script)
     assert job.returncode
     assert cause in job.stdout + job.stderr
+
+
+def test_a_job_ends_when_a_rank_exits_before_it_starts_mpi():
+    script = """
+import os
+if "0" in (os.getenv("PMI_RANK"), os.getenv("OMPI_COMM_WORLD_RANK")):
+    from preheat.distributed import Communicator
+    Communicator(timeout=1)"""
+    job = mpiexec(2, "-c", script)
+    assert job.returncode
+    # Open MPI's launcher notices by itself.
+    assert re.search(r"_wait_for_every_rank_to_start_mpi|without calling.*init", job.stderr)
 
 
 def test_kernels_build_with_wide_accesses_that_bypass_the_caches():

@@ -52,7 +52,7 @@ def _stored():
 
 
 @contextlib.contextmanager
-def _communicator(choices=()):
+def communicator(choices=()):
     """Each of the choices is a kind, a type and an entry."""
     for each in choices if _found["rank"] == 0 else ():
         _stored().add(*each)
@@ -75,7 +75,7 @@ def _on_gpu(array, skew=0):
 
 
 def check_nccl_serves_until_something_is_tuned():
-    with _communicator() as comm:
+    with communicator() as comm:
         for kind, dtype, length in itertools.product(Kind, ELEMENT_TYPES, (0, 1, 1001)):
             given, wanted = case(comm, kind, length, dtype, whole=True)
             result = method(comm, kind)(_on_gpu(given))
@@ -86,7 +86,7 @@ def check_nccl_serves_until_something_is_tuned():
 
 def check_our_kernels_give_the_ordered_sum_at_awkward_lengths():
     # With these capacities, the longest messages go in pieces.
-    with mock.patch.multiple(region, SLOT_DATA=4 << 10, AREA=24 << 10), _communicator() as comm:
+    with mock.patch.multiple(region, SLOT_DATA=4 << 10, AREA=24 << 10), communicator() as comm:
         gpu, stream = comm._group.gpu(0), buffers.gpu(0).driver.foreign_stream(1)
         shapes = itertools.cycle([(1, 0), (3, 1), (2, 0), (5, 0)])
         cases = list(itertools.product(OURS, ELEMENT_TYPES))
@@ -114,7 +114,7 @@ def check_a_graph_of_tuned_calls_can_be_replayed():
         512: NCCL,
         4096: Choice(Algorithm.TWO_SHOT, 2, 256),
     }
-    with _communicator([(kind, dtype, Entry(*x)) for x in table.items()]) as comm:
+    with communicator([(kind, dtype, Entry(*x)) for x in table.items()]) as comm:
         driver, lengths = buffers.gpu(0).driver, [size // 2 for size in table]
         stream = driver.create_stream()
         if _found["is_fake"]:
@@ -191,14 +191,25 @@ def check_a_file_from_mscclpp_is_adopted_as_far_as_it_can_be():
     for scale in (64, _found["hardware"].ranks):
         if _found["rank"] == 0:
             path.write_text(
-                json.dumps({"profiles": [{"scale": scale, "collectives": {"allreduce": entries}}]})
+                json.dumps(
+                    {
+                        "profiles": [
+                            {"scale": scale, "collectives": {"allreduce": entries, "alltoall": []}}
+                        ]
+                    }
+                )
             )
         output, status = _command("--import", path)
         if scale == 64:
-            assert status == 1 if _found["rank"] else "It has: allreduce for scale 64." in status
+            assert (
+                status == 1
+                if _found["rank"]
+                else "It has: allreduce, alltoall for scale 64." in status
+            )
     assert not status, status
     if _found["rank"] == 0:
         assert "preheat has no default_allreduce_nvls_packet" in output
+        assert "preheat has no collective named alltoall" in output
         assert "two-shot, 2 x 512 is the nearest launch" in output
         stored = _stored().entries(Kind.ALL_REDUCE, DType.FLOAT32)
         assert stored == [Entry(512, Choice(Algorithm.TWO_SHOT, 2, 512)), Entry(2048, NCCL)]
@@ -210,7 +221,7 @@ def check_nccl_serves_if_one_rank_cannot_map_the_others():
     with (
         mock.patch.object(driver, "import_memory", wraps=driver.import_memory, side_effect=refusal),
         mock.patch("warnings.warn") as warn,
-        _communicator([(Kind.ALL_REDUCE, DType.FLOAT32, Entry(64, choice))]) as comm,
+        communicator([(Kind.ALL_REDUCE, DType.FLOAT32, Entry(64, choice))]) as comm,
     ):
         assert "cannot share memory. On rank 1, No peer access." in warn.call_args.args[0]
         given, wanted = case(comm, Kind.ALL_REDUCE, 16, DType.FLOAT32, whole=True)
@@ -230,7 +241,7 @@ _ONE_SHOT = [(Kind.ALL_REDUCE, DType.FLOAT32, Entry(64, Choice(Algorithm.ONE_SHO
 
 
 def check_our_kernels_notice_another_size():
-    with _communicator(_ONE_SHOT) as comm:
+    with communicator(_ONE_SHOT) as comm:
         tensor = _unannounced(comm, 12 if comm.rank == 1 else 16)
         with raises(RuntimeException, r"rank \d (called with another size|had already failed)"):
             comm.synchronize()
@@ -238,7 +249,7 @@ def check_our_kernels_notice_another_size():
 
 
 def _outlast_rank_1(choices, cause):
-    with contextlib.suppress(ZeroDivisionError), _communicator(choices) as comm:
+    with contextlib.suppress(ZeroDivisionError), communicator(choices) as comm:
         comm.all_reduce(_on_gpu(np.ones(16, np.float32)))
         comm._group.world.timeout = 1.5
         if comm.rank == 1:

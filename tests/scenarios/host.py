@@ -50,7 +50,7 @@ def check_shapes_layouts_and_dlpack():
         assert_same_bits(comm.all_reduce(grid.astype(">f4")), 4 * grid)
         assert_same_bits(comm.all_gather(grid), np.tile(grid, (4, 1)))
         assert_same_bits(comm.reduce_scatter(grid.T), np.split(4 * grid.T, 4)[comm.rank])
-        assert comm.all_gather(np.array(comm.rank, np.float16)).tolist() == [0, 1, 2, 3]
+        assert comm.all_gather(np.float16(comm.rank)).tolist() == [0, 1, 2, 3]
 
         given, wanted = case(comm, Kind.ALL_REDUCE, 9, DType.BFLOAT16)
         wrapped = OrtValue.ortvalue_from_numpy(given)

@@ -79,7 +79,7 @@ def _main(name, folder, *arguments):
 
     from preheat.distributed.waiting import poll
 
-    module, world, outcomes = importlib.import_module(name), MPI.COMM_WORLD, {}
+    module, world, outcomes = importlib.import_module(name), MPI.COMM_WORLD.Dup(), {}
     getattr(module, "set_up", lambda: None)(*arguments)
     for scenario in _scenarios_in(module):
         os.environ["PREHEAT_CACHE_DIR"] = str(Path(folder, scenario))
@@ -89,7 +89,9 @@ def _main(name, folder, *arguments):
         except BaseException:  # noqa: BLE001 - the test raises it
             outcomes[scenario] = f"Rank {world.rank}: {traceback.format_exc()}"
         Path(folder, f"{world.rank}.json").write_text(json.dumps(outcomes))
-        assert poll(world.Ibarrier().Test, _SECONDS)
+        # The others may be waiting for a rank that has failed.
+        if not poll(world.Ibarrier().Test, 10 if outcomes[scenario] else _SECONDS):
+            world.Abort(1)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from preheat import errors
 from preheat.cli import exports
 from preheat.cli.arguments import Precision
 from preheat.cli.display import format_bytes, say, show_table
@@ -53,7 +52,7 @@ def tune_collectives(
     try:
         with group:
             _tune(group, kinds, dtypes, size, imported, export)
-    except (*errors.ALL, OSError):
+    except Exception:
         if group.rank and not group.world.has_given_up:
             raise typer.Exit(1) from None  # Rank 0 has heard, and one message is enough.
         raise

@@ -52,8 +52,10 @@ class Choice(NamedTuple):
     ) -> Choice | None:
         """What can be launched in place of a stored choice, if there is such an algorithm here."""
         algorithm = next((x for x in Algorithm if x == name and x.serves(kind)), None)
-        if algorithm is None or algorithm is Algorithm.NCCL:
-            return algorithm and NCCL
+        if algorithm is None:
+            return None
+        if algorithm is Algorithm.NCCL:
+            return NCCL
         fitting = max((x for x in THREADS if x <= (threads or 512)), default=THREADS[0])
         return cls(algorithm, min(blocks or 16, MOST_BLOCKS), fitting)
 

@@ -112,7 +112,7 @@ class Communicator:
 
 
 def _source(tensor: Any, stream: int) -> Buffer:
-    source = dlpack.adopt(tensor, stream)
+    source = dlpack.adopt(np.asarray(tensor) if isinstance(tensor, np.generic) else tensor, stream)
     if source.dtype.name not in map(str, ELEMENT_TYPES):
         raise InvalidArgument(
             f"The tensor is {source.dtype}, and must be float32, float16 or bfloat16."

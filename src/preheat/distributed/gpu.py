@@ -133,7 +133,7 @@ class GpuTransport:
         cards = world.share([self.device.target.name, self.device.name, driver.bus_id()])
         targets, names, bus_ids = zip(*cards, strict=True)
         if (machines := len(set(world.hosts))) > 1:
-            topology = f"{machines} machines"
+            topology = f"{machines}_machines"
         else:
             links = [driver.link_to(x) for rank, x in enumerate(bus_ids) if rank != world.rank]
             topology = _joined(itertools.chain(*world.share(links))) or "alone"

@@ -133,7 +133,7 @@ def _positive(value: object) -> int:
 
 
 def _dtype(value: object) -> object:
-    if value not in map(str, ELEMENT_TYPES):
+    if value not in [str(dtype) for dtype in ELEMENT_TYPES]:
         raise TypeError("float32, float16 or bfloat16")
     return value
 
@@ -142,5 +142,5 @@ _CONDITIONS: dict[str, Callable[[Any], Any]] = {
     "sku": lambda value: sku_of(fields.text(value)),
     "scale": _positive,
     "dtype": _dtype,
-    "topology": fields.text,
+    "topology": fields.word,
 }

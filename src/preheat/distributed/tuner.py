@@ -69,8 +69,11 @@ class Tuner:
                 f"{mscclpp.sku_of(self.hardware.device)}, scale {self.hardware.ranks} and topology "
                 f"{self.hardware.topology}. It has: {mscclpp.summary(profiles)}."
             )
+        unknown = {name for x in profiles for name in x.collectives} - set(Kind)
+        notes = [f"preheat has no collective named {name}." for name in sorted(unknown)]
         for (kind, dtype), configs in found.items():
-            yield self._adopt(Report(kind, dtype, [], []), configs)
+            yield self._adopt(Report(kind, dtype, [], notes), configs)
+            notes = []
 
     def stored(
         self, kinds: Sequence[Kind], dtypes: Sequence[DType]

@@ -9,27 +9,26 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 
+from preheat.distributed.mpi import start_mpi
 from preheat.distributed.waiting import poll
-from preheat.errors import EPFail, InvalidArgument, RuntimeException
+from preheat.errors import InvalidArgument, RuntimeException
 
 _T = TypeVar("_T")
 
 _NOTE_BYTES = 512
 _LEAVING, _FAILING = "\x01", "\x02"
-_LAUNCHERS_SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"
 
 
 class World:
     def __init__(self, comm: Any, timeout: float) -> None:
         """`comm` is one of mpi4py's, or `None` for all the ranks that were started."""
-        self._mpi, self.timeout = _import_mpi(), timeout
+        self._mpi, self.timeout = start_mpi(timeout), timeout
         self.ended: str | None = None
         """Why nothing more can be sent."""
         self.has_given_up = False
@@ -119,6 +118,8 @@ class World:
         return _marked(_read(slots), _LEAVING) or _marked(_read(slots), _FAILING)
 
     def check_open(self) -> None:
+        if self._mpi.Is_finalized():
+            self.ended = "MPI has been finalised."
         if self.ended is not None:
             raise RuntimeException(f"The Communicator can no longer be used. {self.ended}")
 
@@ -196,19 +197,3 @@ def _fitted(note: str) -> bytes:
         return text
     ending = f"... ({xxhash.xxh3_64_hexdigest(text)})".encode()
     return text[: _NOTE_BYTES - len(ending)] + ending
-
-
-def _import_mpi() -> Any:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise EPFail(
-            f"MPI cannot be loaded ({error}). Install preheat with its [distributed] extra."
-        ) from None
-    started = max(int(os.environ.get(name, "1")) for name in _LAUNCHERS_SIZES)
-    if started > 1 and MPI.COMM_WORLD.Get_size() == 1:
-        raise EPFail(
-            f"mpiexec started {started} ranks, but this one is alone: that mpiexec is not part of "
-            f"{MPI.get_vendor()[0]}, which mpi4py loaded. Use the one that came with it."
-        )
-    return MPI
