@@ -39,9 +39,10 @@ def test_pytorch_tensors_and_graphs(subtests):
 
 
 @pytest.mark.gpu
-def test_ten_thousand_calls_among_concurrent_streams(subtests):
+@pytest.mark.parametrize("ranks", ["2", "4", "8"])
+def test_ten_thousand_calls_among_concurrent_streams(subtests, ranks):
     # With fewer queues than streams, a rank could wait behind the one that waits for it.
-    run_scenarios(subtests, streams, 1, CUDA_DEVICE_MAX_CONNECTIONS="32")
+    run_scenarios(subtests, streams, 1, RANKS=ranks, CUDA_DEVICE_MAX_CONNECTIONS="32")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 
 import numpy as np
 
@@ -62,9 +63,9 @@ def _distinct_calls(ranks):
         yield choice, kind, dtype, list(map(_upload, inputs)), results
 
 
-def _back_to_back(ranks):
+def check_calls_back_to_back():
     """Every call has a result of its own, and nothing waits until the last has been launched."""
-    driver = buffers.gpu(0).driver
+    driver, ranks = buffers.gpu(0).driver, int(os.environ["RANKS"])
     calls = list(itertools.islice(itertools.cycle(_distinct_calls(ranks)), CALLS))
     ends = np.cumsum([0, *(results[0].nbytes for *_, results in calls)]).tolist()
     logs = [_upload(np.full(ends[-1], 0xFF, np.uint8)) for _ in range(ranks)]
@@ -92,15 +93,3 @@ def _back_to_back(ranks):
     for rank, log in enumerate(logs):
         wanted = np.concatenate([results[rank].view(np.uint8) for *_, results in calls])
         assert_same_bits(buffers.to_host(log), wanted, rank)
-
-
-def check_two_ranks():
-    _back_to_back(2)
-
-
-def check_four_ranks():
-    _back_to_back(4)
-
-
-def check_eight_ranks():
-    _back_to_back(8)

@@ -42,9 +42,9 @@ class GpuTransport:
                 self.driver.activate()
                 nccl.library()
                 unique = nccl.unique_id() if world.rank == 0 else b""
+            self.hardware = self._survey()
             self._nccl = self._start_nccl(bytes.fromhex(world.share(unique.hex())[0]))
             self._watchdog = Watchdog(self._nccl.trouble, self._nccl.abort)
-            self.hardware = self._survey()
             self.node = Node(world, self.device, self.store)
             self._adopt_choices()
 
@@ -126,7 +126,8 @@ class GpuTransport:
                 f"NCCL did not start within {world.timeout:g} s. NCCL_DEBUG=INFO may show why."
             ) from None
         except RuntimeException as error:
-            raise world.give_up(f"{error} Each rank needs a GPU of its own.") from None
+            hint = " Each rank needs a GPU of its own." * ("same" in self.hardware.topology)
+            raise world.give_up(f"{error}{hint}") from None
 
     def _survey(self) -> Hardware:
         world, driver = self.world, self.driver
