@@ -243,9 +243,9 @@ _ONE_SHOT = [(Kind.ALL_REDUCE, DType.FLOAT32, Entry(64, Choice(Algorithm.ONE_SHO
 def check_our_kernels_notice_another_size():
     with communicator(_ONE_SHOT) as comm:
         tensor = _unannounced(comm, 12 if comm.rank == 1 else 16)
-        with raises(RuntimeException, r"rank \d (called with another size|had already failed)"):
-            comm.synchronize()
         assert np.isnan(tensor.numpy()).all()
+        with raises(RuntimeException, r"rank \d (called with another size|had already failed)"):
+            comm.all_reduce(_on_gpu(np.ones(16, np.float32)))
 
 
 def _outlast_rank_1(choices, cause):

@@ -93,6 +93,7 @@ class Communicator:
             group.transport(None).enqueue(message, None)
             return result if out is None else out
         gpu = group.gpu(ordinal)
+        gpu.check_kernels()
         gpu.driver.activate()
         gpu.enqueue(message, queue := gpu.driver.foreign_stream(stream or DEFAULT_STREAM))
         if stream is None:

@@ -66,7 +66,7 @@ class GpuTransport:
     def wait(self, stream: Handle) -> None:
         with self.watched():
             self.driver.synchronize(stream)
-        self._check_kernels()
+        self.check_kernels()
 
     @contextlib.contextmanager
     def watched(self, at_least: float = 0) -> Iterator[None]:
@@ -89,7 +89,7 @@ class GpuTransport:
         self.driver.activate()
         with self.watched():
             self.driver.synchronize_all()
-        self._check_kernels()
+        self.check_kernels()
         self.node.disconnect()
 
     def stop_watching(self) -> None:
@@ -101,7 +101,8 @@ class GpuTransport:
         with contextlib.suppress(TimeoutError):
             within(_CLOSING_SECONDS, self._nccl.close)
 
-    def _check_kernels(self) -> None:
+    def check_kernels(self) -> None:
+        """Raises if one of ours that has finished gave up."""
         if fault := self.node.fault():
             raise self._failure(fault)
 

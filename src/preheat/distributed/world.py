@@ -38,7 +38,7 @@ class World:
         self.rank: int = parent.Get_rank()
         self.size: int = parent.Get_size()
         self.comm, request = parent.Idup()  # The caller's own messages cannot meet ours.
-        if not poll(request.Test, timeout):
+        if not self._completes([request]):
             raise self.give_up(f"Not every rank made its Communicator within {timeout:g} s.")
         self.hosts = self.share(str(self._mpi.Get_processor_name()))
 
@@ -88,8 +88,8 @@ class World:
 
     def finish(self, request: Any) -> None:
         # MPI moves data only while it is being asked.
-        if not poll(request.Test, self.timeout, naps=False):
-            raise self.give_up(f"A rank stopped in mid-collective for {self.timeout:g} s.", request)
+        if not self._completes([request], naps=False):
+            raise self.give_up(f"A rank stopped in mid-collective for {self.timeout:g} s.")
 
     def leave(self, how: str) -> bool:
         """Returns once the others have come to a step, and so heard. Whether all are leaving."""
@@ -99,12 +99,11 @@ class World:
             return all(note.startswith(_LEAVING) for note in notes)
         return False
 
-    def give_up(self, cause: str, *unfinished: object) -> RuntimeException:
+    def give_up(self, cause: str) -> RuntimeException:
         """The error for a rank that does not answer. MPI's orderly end would wait for it."""
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
-        _UNFINISHED.extend(unfinished)
         self.ended, self.has_given_up = cause, True
         return RuntimeException(cause)
 
@@ -137,29 +136,35 @@ class World:
 
     def _swap(self, note: str) -> list[str]:
         self.check_open()
-        seconds = self.timeout
         slots = [bytearray(_NOTE_BYTES) for _ in range(self.size)]
         slots[self.rank][:] = _fitted(note).ljust(_NOTE_BYTES, b"\0")
         peers = [peer for peer in range(self.size) if peer != self.rank]
         receives = [self.comm.Irecv(slots[peer], peer) for peer in peers]
         requests = [*receives, *(self.comm.Isend(slots[self.rank], peer) for peer in peers)]
-        try:
-            if not poll(lambda: self._mpi.Request.Testall(requests), seconds):
-                late = [peer for peer, x in zip(peers, receives, strict=True) if not x.Test()]
-                raise self.give_up(
-                    f"Rank {self.rank} waited {seconds:g} s for {named(late or peers)} to join it "
-                    f"in this call: {note.lstrip(_LEAVING + _FAILING)}. If that is only slow, give "
-                    "a longer timeout.",
-                    requests,
-                )
-        except KeyboardInterrupt:
-            self.give_up("A call was interrupted.", requests)
-            raise
+        if not self._completes(requests):
+            late = [peer for peer, x in zip(peers, receives, strict=True) if not x.Test()]
+            raise self.give_up(
+                f"Rank {self.rank} waited {self.timeout:g} s for {named(late or peers)} to join it "
+                f"in this call: {note.lstrip(_LEAVING + _FAILING)}. If that is only slow, give a "
+                "longer timeout."
+            )
         return _read(slots)
+
+    def _completes(self, requests: list[Any], naps: bool = True) -> bool:
+        in_time = False
+        try:
+            in_time = poll(lambda: self._mpi.Request.Testall(requests), self.timeout, naps=naps)
+        except BaseException as error:  # Such as Ctrl-C.
+            self.give_up(f"A call {described(error)}.")
+            raise
+        finally:
+            if not in_time:
+                _UNFINISHED.append((self.comm, requests))
+        return in_time
 
 
 _UNFINISHED: list[object] = []
-"""Requests that MPI may yet write through, which keep their buffers alive."""
+"""What MPI may yet write to. A request keeps its buffers alive."""
 
 
 def described(error: BaseException) -> str:
