@@ -7,10 +7,8 @@ from pathlib import Path
 import pytest
 
 from preheat.compiler import pipeline
-from preheat.compiler.codegen import triton
 from preheat.engine import Backend
 from preheat.errors import EPFail
-from preheat.plan import GpuTarget
 from preheat.runtime import cuda as runtime
 from tests.support.isolated_cpu import compile_object
 from tests.support.models import CPU, CUDA
@@ -69,21 +67,9 @@ def cache_dir():
 
 @pytest.fixture
 def fake_driver(monkeypatch):
-    """Makes the CUDA provider interpret its kernels on a pretended H100."""
-    from tests.support.fake_driver import FakeDriver
+    from tests.support.fake_gpu import install
 
-    device = runtime.Device("Fake H100", GpuTarget.named("sm_90"), FakeDriver())
-
-    def open_device(ordinal):
-        if ordinal != 0:
-            raise EPFail(f"device_id is {ordinal}, and the number of visible GPUs is 1.")
-        return device
-
-    monkeypatch.setattr(runtime, "open_device", open_device)
-    monkeypatch.setattr(runtime, "uses_amd", lambda: False)
-    monkeypatch.setattr(pipeline, "build_kernels", lambda plan, *_: dict.fromkeys(plan.kernels))
-    monkeypatch.setattr(triton, "build_each", lambda kernels, target: ((k, None) for k in kernels))
-    return device.driver
+    return install(monkeypatch)
 
 
 @pytest.fixture

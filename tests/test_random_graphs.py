@@ -1,47 +1,34 @@
-"""Seeded random models. `PREHEAT_RANDOM_GRAPHS` is how many to try, or a range such as 200:500."""
-
-import os
+"""A few seeds. `python -m tests.random_graphs` tries many."""
 
 import onnx
 import pytest
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
-from tests.support.models import assert_close, open_session, reference
-from tests.support.oracle import run_oracle
-from tests.support.random_graphs import RandomGraph
+from preheat.compiler.codegen.llvm import scalars
+from preheat.compiler.ir import Op
+from tests.random_graphs.case import Case
+from tests.random_graphs.compare import compare
+from tests.random_graphs.generate import generate
+from tests.random_graphs.shrink import shrink
+from tests.support.models import CPU, parse_model, random_feeds
 
 pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
 
-SEEDS = range(*map(int, os.environ.get("PREHEAT_RANDOM_GRAPHS", "40").split(":")))
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_graph_matches_its_judges(provider, seed):
+    case = generate(seed, "small")
+    verdict = compare(case, provider, threads=2)
+    assert not verdict.fault, f"{verdict.fault}\n{case}"
+    assert verdict.judges
 
 
-def generate(seed):
-    graph = RandomGraph(seed)
-    print(onnx.printer.to_text(graph.model.graph))  # pytest shows this when a case fails.
-    return graph.model.SerializeToString(), graph
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_graph_matches_oracle(provider, seed):
-    model, graph = generate(seed)
-    session = open_session(model, provider, graph.use_tf32)
-    for feeds in graph.calls:
-        assert_close(session.run(None, feeds), run_oracle(model, feeds))
-
-
-def test_oracle_matches_onnx_runtime_on_random_graphs():
-    """The oracle shares the lowerings and the simplifier, so it needs a check of its own."""
-    compared = 0
-    for seed in SEEDS:
-        model, graph = generate(seed)
-        if "bfloat16" in onnx.printer.to_text(onnx.load_from_string(model)):
-            continue  # ONNX Runtime's Python API cannot pass this type.
-        # ONNX Runtime refuses many empty tensors, and lacks kernels for many types.
-        for feeds in graph.calls[:-1]:
-            try:
-                want = reference(model, feeds)
-            except (ort_errors.NotImplemented, ort_errors.InvalidGraph):
-                break
-            assert_close(run_oracle(model, feeds), want)
-            compared += 1
-    assert compared >= len(SEEDS) // 2
+def test_a_planted_fault_is_found_and_cut_down_to_its_node(monkeypatch):
+    monkeypatch.setitem(scalars._FLOAT32, Op.ABS, lambda x: x)
+    text = """g (float[2, 3] x, float[3] w) => (float[2, 3] y, float[2, 3] z) {
+        a = Sub(x, w)  b = Abs(a)  c = Mul(b, w)  y = Neg(c)  z = Relu(a)
+    }"""
+    model = parse_model(text)
+    case = Case(onnx.load_from_string(model), [random_feeds(model)], use_tf32=False)
+    assert compare(case, CPU).fault.startswith("differs from the oracle")
+    small = shrink(case, lambda x: compare(x, CPU).fault)
+    assert [node.op_type for node in small.model.graph.node] == ["Abs"]

@@ -1,0 +1,85 @@
+"""Holds a back end to the unoptimised oracle, and to ONNX Runtime.
+
+The oracle shares the lowerings and the simplifier, so it needs the second opinion.
+"""
+
+import traceback
+from contextlib import suppress
+from typing import NamedTuple
+
+import onnxruntime
+from onnx import TensorProto
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+import preheat
+from preheat.compiler.frontend.onnx import NeedsHost
+from tests.support.models import CPU, CUDA, assert_close
+from tests.support.oracle import run_oracle
+
+ORACLE, PEER = "the oracle", "ONNX Runtime"
+_REFUSALS = ort_errors.NotImplemented, ort_errors.InvalidGraph, ort_errors.Fail
+
+
+class Verdict(NamedTuple):
+    judges: frozenset = frozenset()
+    """Those that agreed, on at least one call."""
+    fault: str = ""
+    """Its first line says what kind it is."""
+
+
+def compare(case, provider, threads=1):
+    model, judges = case.model.SerializeToString(), set()
+    try:
+        session, peer = _session(model, provider, case.use_tf32, threads), _peer(case, model)
+        for number, feeds in enumerate(case.calls):
+            # On a GPU the second call replays a graph.
+            results = [session.run(None, feeds) for _ in range(2 if number == 0 else 1)]
+            for judge, want in _opinions(model, peer, feeds):
+                for got in results:
+                    if difference := _difference(got, want):
+                        return Verdict(fault=f"differs from {judge}\nin call {number}:{difference}")
+                judges.add(judge)
+    except Exception as error:  # noqa: BLE001 - every one is a finding
+        return Verdict(fault=f"raises {type(error).__name__}\n{traceback.format_exc(-4)}")
+    return Verdict(frozenset(judges))
+
+
+def _session(model, provider, use_tf32, threads):
+    options = preheat.SessionOptions()
+    options.intra_op_num_threads = threads
+    settings = {"use_tf32": int(use_tf32)} if provider == CUDA else {}
+    return preheat.InferenceSession(model, options, providers=[(provider, settings)])
+
+
+def _peer(case, model):
+    """It lacks kernels for many types, and its Python API cannot pass bfloat16."""
+    ends = (*case.model.graph.input, *case.model.graph.output)
+    if any(x.type.tensor_type.elem_type == TensorProto.BFLOAT16 for x in ends):
+        return None
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=[CPU])
+    except _REFUSALS:
+        return None
+
+
+def _opinions(model, peer, feeds):
+    with suppress(NeedsHost):
+        yield ORACLE, run_oracle(model, feeds)
+    # ONNX Runtime refuses many empty tensors, and leaves the results of others unwritten.
+    if peer and all(x.size for x in feeds.values()):
+        with suppress(*_REFUSALS, ort_errors.RuntimeException, ort_errors.InvalidArgument):
+            yield PEER, peer.run(None, feeds)
+
+
+def _difference(got, want):
+    pairs = zip(got, want, strict=True)
+    if all(a.dtype == b.dtype and a.shape == b.shape and (a == b).all() for a, b in pairs):
+        return ""
+    try:
+        assert_close(got, want)
+    except AssertionError as error:
+        return str(error)[:1000] or f" {[x.shape for x in got]}, not {[x.shape for x in want]}"
+    return ""

@@ -1,0 +1,100 @@
+"""From a seed to a case. Each seed first draws a style, so that rare mixtures are tried deeply."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from preheat.dtypes import DType
+from tests.random_graphs import arithmetic, control, endings, products, views, windows
+from tests.random_graphs.builder import CALLS, TYPES, Builder, size_of
+from tests.random_graphs.case import Case, prune
+
+
+@dataclass(frozen=True)
+class Scale:
+    lengths: tuple
+    most_elements: int
+
+
+SCALES = {
+    "small": Scale((1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 20, 35, 64), 6000),
+    # Several tiles, with ragged edges.
+    "medium": Scale((1, 2, 3, 8, 14, 16, 24, 33, 48, 64, 96, 127, 130, 256, 520), 80_000),
+    # Sums that are split between blocks, and rows that do not fit in registers.
+    "large": Scale((1, 2, 4, 16, 64, 128, 136, 256, 384, 771, 1100, 4608, 9000, 70_001), 1_300_000),
+}
+_SHARES = 16, 3, 1
+_COMMON = [DType.FLOAT32] * 4 + [DType.INT32, DType.INT64]
+_MIXED = [DType.FLOAT32, DType.BFLOAT16, DType.BFLOAT16]
+_PALETTES = [_COMMON] * 3 + [_MIXED, [DType.FLOAT32, DType.FLOAT16], TYPES + _COMMON]
+
+
+@dataclass(frozen=True)
+class Style:
+    scale: Scale
+    types: list
+    steps: list
+    free_share: float
+    """Of axes."""
+    weight_share: float
+    """Of the operands that could be constants. In training, all are inputs."""
+    steers_by_data: bool
+    """The oracle cannot run such a graph, so it keeps to types that ONNX Runtime has."""
+
+
+def generate(seed, scale=None):
+    g = Builder(seed, lambda random: _style(random, scale))
+    g.tensors.append(g.input(g.random.choice(g.style.types), _first_shape(g)))
+    for _ in range(g.random.randint(3, 10)):
+        g.grow(g.tensors[-1] if g.chance(0.7) else g.random.choice(g.tensors))
+    last = g.tensors[-1]
+    others = g.random.sample(g.tensors, g.random.randint(0, 2))
+    outputs = [*(endings.round_off(g, x) for x in (last, *others)), *g.wanted]
+    # TF32 holds small whole numbers exactly, but not the weights of a softmax.
+    use_tf32 = g.chance(0.7)
+    if not use_tf32 and (attended := endings.attend(g, last)):
+        outputs.append(attended)
+    return _finish(g, [g.node("Identity", [x]) for x in outputs], use_tf32)
+
+
+def _style(random, scale):
+    drawn = random.choices(list(SCALES), _SHARES)[0]
+    types, steps = random.choice(_PALETTES), views.STEPS + arithmetic.STEPS + products.STEPS
+    extras = [], windows.STEPS, windows.STEPS * 4, control.STEPS * 3, products.TRAINING * 5
+    steps += random.choice(extras)
+    if random.random() < 0.4:
+        steps = random.sample(steps, len(steps) // 3) + arithmetic.ELEMENTWISE[:3]
+    shares = random.choice([0, 0.3, 0.6]), random.choice([0, 0.6, 1])
+    by_data = types is _COMMON and random.random() < 0.5
+    return Style(SCALES[scale or drawn], types, steps, *shares, by_data)
+
+
+def _first_shape(g):
+    most = g.style.scale.most_elements
+    least = 0 if g.style.scale is SCALES["small"] else most // 20
+    for _ in range(100):
+        shape = [g.axis() for _ in range(g.random.choice([1, 2, 2, 3, 3, 4, 4]))]
+        if least <= size_of(shape) <= most // 2:
+            return shape
+    return [g.axis()]
+
+
+def _finish(g, outputs, use_tf32):
+    def data(x, make, call):
+        lengths = [axis[call or 0] for axis in x.shape]
+        return np.array(make(call, lengths), order="C").astype(x.dtype.numpy)
+
+    needed = {x.name for x in outputs}
+    nodes = prune(g.nodes, needed)
+    inputs, constants = (
+        [(x, make) for x, make in recipes.items() if x.name in needed]
+        for recipes in (g.inputs, g.constants)
+    )
+    return Case.of(
+        nodes,
+        [numpy_helper.from_array(data(x, make, None), x.name) for x, make in constants],
+        [{x.name: data(x, make, call) for x, make in inputs} for call in range(CALLS)],
+        [helper.make_tensor_value_info(x.name, x.dtype.value, [None] * x.rank) for x in outputs],
+        use_tf32,
+    )

@@ -1,0 +1,84 @@
+"""Runs cases in a process of their own, so that a crash or a hang is a finding like any other."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from preheat.compiler import pipeline
+from preheat.compiler.codegen.triton import builder
+from preheat.compiler.codegen.triton.worker import compile_kernel
+from tests.random_graphs.compare import Verdict, compare
+from tests.random_graphs.generate import generate
+from tests.support.models import CPU, CUDA
+
+DEVICES = {"cpu": CPU, "cuda": CUDA, "fake": CUDA}
+_PATIENCE_SECONDS = 600
+
+
+class Worker:
+    def __init__(self, device, threads, folder):
+        self._setup, self._how, self._pool = (device, folder), (DEVICES[device], threads), None
+
+    def check_seed(self, seed, scale):
+        return self._call(_check, partial(generate, seed, scale))
+
+    def check(self, case):
+        return self._call(_check, case)
+
+    def _call(self, function, argument):
+        context = multiprocessing.get_context("spawn")
+        self._pool = self._pool or ProcessPoolExecutor(1, context, _start, self._setup)
+        try:
+            verdict = self._pool.submit(function, argument, *self._how).result()
+        except BrokenExecutor:
+            verdict = Verdict(fault="crashes or hangs\n")
+        # A stray access ruins a GPU's context.
+        if verdict.fault.startswith(("crashes", "raises RuntimeException")):
+            self.close()
+        return verdict
+
+    def close(self):
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.shutdown()
+
+
+def _check(case, provider, threads):
+    faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
+    try:
+        return compare(case() if callable(case) else case, provider, threads)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _start(device, folder):
+    faulthandler.enable()
+    own = Path(tempfile.mkdtemp(dir=folder))
+    os.environ.update(PREHEAT_CACHE_DIR=folder, TRITON_CACHE_DIR=str(own))
+    patch = pytest.MonkeyPatch()
+    patch.setattr(pipeline, "fills_tensor_cores", lambda *_: True)
+    if device == "fake":
+        from tests.support.fake_gpu import install
+
+        install(patch)
+    elif device == "cuda":
+        patch.setattr(pipeline.triton, "build", partial(_build_here, own))
+    gc.freeze()
+
+
+def _build_here(folder, kernels, target):
+    """Starting Triton anew for each model would take longer than building its kernels."""
+    built = {}
+    for kernel in kernels:
+        reply = compile_kernel(builder.request_for(kernel, target), folder)
+        built[kernel] = builder._outcome(kernel, target, reply)
+        if isinstance(built[kernel], Exception):
+            raise built[kernel]
+    return built
