@@ -63,10 +63,10 @@ def test_kernels_match_oracle(cuda, name):
     check_on_gpu(LAYERS[name], calls_of(LAYERS[name], (1, 70, 37), (2, 1, 3)))
 
 
-@pytest.mark.parametrize("name", ["grouped-cross", "masked", "biased"])
+@pytest.mark.parametrize("name", ["grouped-cross", "masked", "biased", "causal"])
 def test_cpu_matches_oracle(name):
     layer = LAYERS[name]
-    calls = calls_of(layer, (2, 19, 37), (1, 1, 3))
+    calls = calls_of(layer, (2, 61, 53), (1, 1, 3))
     lowered = layer.lower(calls[0], outputs_of(layer))
     plan = pipeline.plan_for_cpu(lowered, cpu.host_target())
     for feeds, got in zip(calls, run_guarded(plan, calls), strict=True):

@@ -23,7 +23,7 @@ from preheat.compiler.passes.one_hot import sum_one_hots
 from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.scatter_sums import scatter_into_sums
-from preheat.compiler.passes.training import spell_out_attention
+from preheat.compiler.passes.training import suit_attention_to_cpu, suit_attention_to_gpu
 from preheat.compiler.passes.widen import widen_products
 from preheat.compiler.schedule.align import align_operands
 from preheat.compiler.schedule.precision import fills_tensor_cores
@@ -49,7 +49,7 @@ def optimize(graph: Graph, activations: DType) -> Graph:
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
     graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
-    graph = spell_out_attention(graph, triton.widest_head_bytes(target))
+    graph = suit_attention_to_gpu(graph, triton.widest_head_bytes(target))
     may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
     use_tf32 = may_use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
     graph = decompose_products(suit_decoding(graph, target.processors), vector_bytes=16)
@@ -62,7 +62,7 @@ def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions)
 
 
 def draft_for_cpu(lowered: Lowered, target: CpuTarget) -> Draft:
-    graph = optimize(spell_out_attention(lowered.graph, 0), llvm.activation_type(target))
+    graph = optimize(suit_attention_to_cpu(lowered.graph), llvm.activation_type(target))
     graph = decompose_products(widen_products(graph), vector_bytes=4)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
     templates = [llvm.template_for(scheduled, group, target) for group in scheduled.groups]

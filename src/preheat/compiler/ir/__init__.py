@@ -75,7 +75,14 @@ from preheat.compiler.ir.quantization import (
     round_trip,
     spelled_out,
 )
-from preheat.compiler.ir.training import Backward, Scoring, Sight, attend, attend_backward
+from preheat.compiler.ir.training import (
+    Backward,
+    Scoring,
+    Sight,
+    attend,
+    attend_backward,
+    broadcast_position,
+)
 from preheat.compiler.ir.value import (
     Operand,
     Origin,
@@ -164,6 +171,7 @@ __all__ = [
     "block_matmul",
     "bodies",
     "broadcast",
+    "broadcast_position",
     "cached_attention",
     "centred",
     "concat",

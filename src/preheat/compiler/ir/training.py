@@ -65,6 +65,10 @@ class Scoring(NamedTuple):
         return Sight(self.first, self.stop, self.is_solid, self.bits)
 
     @property
+    def lots(self) -> tuple[Value, Value, Value]:
+        return self.head_lots, self.query_lots, self.key_lots
+
+    @property
     def shape(self) -> Shape:
         return (*self.q.shape[:3], self.k.shape[2])
 
@@ -84,6 +88,11 @@ class Backward(NamedTuple):
         grad, *rest, log_sum_exp, mean_pull = value.inputs
         count = len(Scoring._fields)
         return cls(grad, Scoring(*rest[:count]), Sight(*rest[count:]), log_sum_exp, mean_pull)
+
+
+def broadcast_position(operand: Value, position: Shape) -> Shape:
+    """Where to read one of `Scoring`'s operands, for the score at `position`."""
+    return tuple(0 if n == 1 else along for n, along in zip(operand.shape, position, strict=False))
 
 
 def attend(

@@ -1,8 +1,10 @@
-"""Spells out training's attention in products and reductions, where no template serves."""
+"""Suits training's attention to a device. What no template serves is spelled out in products."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
@@ -13,24 +15,48 @@ from preheat.dtypes import DType
 from preheat.reference.training import boost, threshold
 
 
-def spell_out_attention(graph: Graph, head_bytes: int) -> Graph:
-    """`head_bytes` is the widest row of q, k or v that the device's templates take."""
+def suit_attention_to_gpu(graph: Graph, head_bytes: int) -> Graph:
+    """`head_bytes` is the widest row of q, k or v that the templates take."""
+    return _replace(graph, lambda x: None if _has_template(x, head_bytes) else _spelled_out(x))
+
+
+def suit_attention_to_cpu(graph: Graph) -> Graph:
+    """Only the forward half has a template. It reads keys and values often, so they are widened."""
+
+    def suited(value: Value) -> tuple[Value, Value]:
+        if not isinstance(value.op, ir.Attend) or not _has_template(value, math.inf):
+            return _spelled_out(value)
+        given = ir.Scoring(*value.inputs)
+        k, v = (_for_each_head(x, given) for x in (given.k, given.v))
+        unread = ir.constant(True)
+        scoring = given._replace(k=k, v=v, is_solid=unread, bits=unread)
+        out = replace(value, inputs=tuple(scoring))
+        return out, Value(ir.Byproduct(), (out,), DType.FLOAT32, out.shape[:3])
+
+    return _replace(graph, suited)
+
+
+def _replace(graph: Graph, by: Callable[[Value], tuple[Value, Value] | None]) -> Graph:
+    """`by` gives the replacement of a primitive, and that of its byproduct."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
-        op = value.op
-        if isinstance(op, ir.Attend | ir.AttendBackward) and not _has_template(value, head_bytes):
-            result, byproduct = (
-                _forward(value, op) if isinstance(op, ir.Attend) else _backward(value, op)
-            )
+        if isinstance(value.op, ir.Attend | ir.AttendBackward) and (found := by(value)):
+            result, byproduct = found
             replacements[value] = result.cast(value.dtype)
             users = (user for user in graph.users[value] if isinstance(user.op, ir.Byproduct))
             replacements |= dict.fromkeys(users, byproduct)
     return simplify.replace(graph, replacements)
 
 
-def _has_template(value: Value, head_bytes: int) -> bool:
+def _spelled_out(value: Value) -> tuple[Value, Value]:
+    op = value.op
+    assert isinstance(op, ir.Attend | ir.AttendBackward)
+    return _forward(value, op) if isinstance(op, ir.Attend) else _backward(value, op)
+
+
+def _has_template(value: Value, head_bytes: float) -> bool:
     operands = value.inputs[: 3 if isinstance(value.op, ir.Attend) else 4]
-    widest = min(256, head_bytes // value.dtype.itemsize)
+    widest = min(256, head_bytes / value.dtype.itemsize)
     return value.dtype.arithmetic is DType.FLOAT32 and all(
         0 not in x.shape and isinstance(x.shape[3], int) and x.shape[3] <= widest for x in operands
     )

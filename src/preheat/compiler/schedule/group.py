@@ -60,6 +60,10 @@ class Group:
         return [x for x in self.members if type(x.op) is type(self.anchor.op)]
 
     @property
+    def byproduct(self) -> Value | None:
+        return next((x for x in self.members if isinstance(x.op, ir.Byproduct)), None)
+
+    @property
     def takes_epilogue(self) -> bool:
         op = self.anchor.op
         is_split = isinstance(op, ir.CachedAttention) and op.parts > 1

@@ -7,7 +7,7 @@ read one scalar at a time, where they lie.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from preheat import dims
@@ -123,6 +123,17 @@ class QueryBlock:
         """The first to visit, and the one to stop at."""
         count = self.fused.group.anchor.inputs[1].shape[-2]
         return self.fused.fn.constant(0), self.fused.frame.formula(count)
+
+    def covering(self, seen: Callable[[Dim], tuple[Val, Val]]) -> tuple[Val, Val]:
+        """The keys to visit, given those that each query sees."""
+        frame, fn, (q, k, *_) = self.fused.frame, self.fused.fn, self.fused.group.anchor.inputs
+        first, stop = fn.variable(frame.formula(k.shape[-2])), fn.variable(fn.constant(0))
+        start = frame.formula(self.block * self.width)
+        with frame.loop(q.shape[-2], start, start + self.width) as query:
+            own_first, own_stop = (bound.to(DType.INT64) for bound in seen(query))
+            first.set(first.get().at_most(own_first))
+            stop.set(stop.get().at_least(own_stop))
+        return first.get(), stop.get()
 
     def adjusted(self, products: Val, position: Shape) -> Val:
         return self.fused.adjust_scores(products, position)

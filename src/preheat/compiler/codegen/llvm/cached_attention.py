@@ -63,18 +63,14 @@ def _sink(fused: LlvmFused, row: Shape) -> tuple[Val, Val]:
 
 class _Queries(QueryBlock):
     def keys(self) -> tuple[Val, Val]:
-        fused, frame, fn = self.fused, self.fused.frame, self.fused.fn
-        q, k, *_ = fused.group.anchor.inputs
-        first, stop = fn.variable(frame.formula(k.shape[2])), fn.variable(fn.constant(0))
-        start = frame.formula(self.block * self.width)
-        with frame.loop(q.shape[2], start, start + self.width) as query:
+        def begin(query: Dim) -> tuple[Val, Val]:
+            fused = self.fused
             row, column = (*fused.group.loops[:2], query), query - self.block * self.width
-            own_first, own_stop = (bound.to(DType.INT64) for bound in _seen(fused, row))
-            first.set(first.get().at_most(own_first))
-            stop.set(stop.get().at_least(own_stop))
             for table, initial in zip((self.peak, self.mass), _sink(fused, row), strict=True):
                 fused.write(table, column, initial)
-        return first.get(), stop.get()
+            return _seen(fused, row)
+
+        return self.covering(begin)
 
     def adjusted(self, products: Val, position: Shape) -> Val:
         first, stop = _seen(self.fused, position[:3])

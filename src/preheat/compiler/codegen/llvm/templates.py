@@ -8,6 +8,7 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.collective import Collective
 from preheat.compiler.codegen.llvm.append import Append
 from preheat.compiler.codegen.llvm.attention import Attention
+from preheat.compiler.codegen.llvm.attention_training import Attend
 from preheat.compiler.codegen.llvm.block_matmul import BlockMatmul
 from preheat.compiler.codegen.llvm.cached_attention import CachedAttention
 from preheat.compiler.codegen.llvm.matmul import Matmul
@@ -25,6 +26,7 @@ from preheat.plan import CpuTarget
 
 _BY_ANCHOR: dict[type, type[LlvmTemplate[Any]]] = {
     ir.Append: Append,
+    ir.Attend: Attend,
     ir.Attention: Attention,
     ir.BlockMatmul: BlockMatmul,
     ir.CachedAttention: CachedAttention,

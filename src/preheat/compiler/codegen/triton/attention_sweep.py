@@ -158,9 +158,9 @@ class Sweep:
         if self.op.rate == 0:
             return block
         source, width = self.fused.source, self.tile.columns
-        lots = self.scoring.query_lots, self.scoring.key_lots
+        of_head, *lots = self.scoring.lots
         of_rows, of_columns = lots[::-1] if self.rows_are_keys else lots
-        held = source.let(combine("{} * {}", *map(self.read, (self.scoring.head_lots, of_rows))))
+        held = source.let(combine("{} * {}", *map(self.read, (of_head, of_rows))))
         # The lots are powers, so those of the first tile serve for all.
         offset = source.lane(source.fresh("offset"), 1, width, 0, self.columns)
         moved, within = (self.read(of_columns, x) for x in (turn.step * width, offset.expr))
@@ -240,4 +240,4 @@ class Sweep:
 
     def _position(self, value: Value, row: Dim, column: Dim) -> Shape:
         position = (*self.head, *((column, row) if self.rows_are_keys else (row, column)))
-        return tuple(0 if n == 1 else at for n, at in zip(value.shape, position, strict=False))
+        return ir.broadcast_position(value, position)

@@ -34,10 +34,6 @@ class _Training(FlashTemplate):
         return q, k, v, bias
 
     @property
-    def byproduct(self) -> Value | None:
-        return next((x for x in self.group.members if isinstance(x.op, ir.Byproduct)), None)
-
-    @property
     def sharers(self) -> Dim:
         """How many heads have the same keys and values."""
         return dims.floordiv(self.scoring.q.shape[1], self.scoring.k.shape[1])
@@ -84,8 +80,10 @@ class Attend(_Training):
 
         result = f"total * tl.where(mass == 0, 0.0, {boost(anchor.op.rate)} / mass)"
         fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
-        if self.byproduct:
-            fused.provide(self.byproduct, source.let(Term("peak + tl.log(mass)", frozenset([row]))))
+        if self.group.byproduct:
+            fused.provide(
+                self.group.byproduct, source.let(Term("peak + tl.log(mass)", frozenset([row])))
+            )
         fused.finish()
         return dims.product(counts)
 
@@ -161,16 +159,16 @@ class AttendBackward(_Training):
         q_tile = fused.tile(q, (batch, head, row.expr, inner.expr), (row, inner))
         grad_tile = fused.tile(grad, (batch, head, row.expr, outer.expr), (row, outer))
         dq = self._zeros(sweep, "dq", q, inner)
-        with sweep.turns(skips=self.byproduct is None) as turn:
+        with sweep.turns(skips=self.group.byproduct is None) as turn:
             down = turn.down
             k_tile = fused.tile(k, (batch, group, down.expr, inner.expr), (down, inner))
             v_tile = fused.tile(v, (batch, group, down.expr, outer.expr), (down, outer))
             scores = sweep.scores(q_tile, k_tile, turn)
             pull = sweep.product(grad_tile, v_tile, turn)
             _, dscores = self._through_softmax(sweep, turn, scores, pull)
-            if self.byproduct:
+            if self.group.byproduct:
                 position = (batch, head, row.expr, turn.across.expr)
-                fused.put(self.byproduct, position, self._boosted(sweep, dscores, 1.0))
+                fused.put(self.group.byproduct, position, self._boosted(sweep, dscores, 1.0))
             fused.source.line(f"{dq} = {sweep.accumulate(dq.code, dscores, k_tile)}")
         if self.group.anchor in self.group.stores:
             self._put(sweep, head, inner, dq, self._op.scale)
