@@ -16,7 +16,7 @@ from preheat.dtypes import Array, DType
 
 @dataclass(frozen=True)
 class Layer:
-    """Inputs and results are `[batch, length, heads * depth]`. The batch and lengths are free."""
+    """Inputs and results are `[batch, length, heads * depth]`."""
 
     heads: int = 2
     groups: int = 2
@@ -31,6 +31,8 @@ class Layer:
     bias_axes: str = "bqk"
     """Of batch, heads, queries and keys, those along which the bias varies."""
     scale: float = 0.25
+    static: bool = False
+    """Whether the batch and lengths are compiled in."""
 
     def feeds(self, batch: int, queries: int, keys: int = 0) -> dict[str, Array]:
         """With a bias of noise, which as a mask has holes."""
@@ -50,7 +52,7 @@ class Layer:
         """
         symbols = {"b": ("q", 0), "q": ("q", 1)} | ({"k": ("k", 1)} if self.cross else {})
         witness = {name: feeds[x].shape[axis] for name, (x, axis) in symbols.items()}
-        sizes = {name: dims.Symbol(name, 1).expr for name in symbols}
+        sizes = {x: n if self.static else dims.Symbol(x, 1).expr for x, n in witness.items()}
         inputs = self._inputs(sizes["b"], sizes["q"], sizes.get("k", sizes["q"]))
         inputs["out"] = inputs["grad"]
         inputs["lse"] = DType.FLOAT32, (sizes["b"], self.heads, sizes["q"])
