@@ -9,13 +9,18 @@ import pytest
 from preheat import dims
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.triton import matmul, tiling
+from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.codegen.triton.tile_cost import PersistentTile
 from preheat.compiler.ir import Op, oracle
 from preheat.dtypes import DType
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget, Space
-from preheat.runtime import cpu, cuda
+from preheat.runtime import cpu
+from preheat.runtime import cuda as cuda_runtime
 from tests.support.gradients import REAL, ROWS, B, Network, S, feeds_for, given, lowered, turned
-from tests.support.models import CUDA, assert_close
+from tests.support.models import CUDA, assert_close, open_session, parse_model
 
 HOPPER = GpuTarget.named("sm_90")
 GPT2, SIZES = Network(768, 50257), {"b": 8, "s": 1024}
@@ -32,9 +37,9 @@ def kinds(plan):
 def check(outputs, provider, tolerance, feeds=None, **sizes):
     model = lowered(outputs)
     if provider == CUDA:
-        device = cuda.open_device(0)
+        device = cuda_runtime.open_device(0)
         plan = pipeline.plan_for_cuda(model, device.target, CompileOptions(use_tf32=False))
-        program = cuda.Program(device, plan, pipeline.build_kernels(plan))
+        program = cuda_runtime.Program(device, plan, pipeline.build_kernels(plan))
     else:
         plan = pipeline.plan_for_cpu(model, cpu.host_target())
         program = cpu.Program(plan, pipeline.build_objects(plan), 1)
@@ -73,6 +78,17 @@ def test_deep_product_with_few_tiles_is_split(cuda):
     assert [step.kind for step in plan.steps] == ["matmul", "reduction"]
 
 
+@pytest.mark.parametrize("tile", [Tile(16, 64, 16, 1), PersistentTile(16, 64, 16, 1, 2)])
+def test_tiles_in_bands_and_pieces_cover_the_product(cuda, tile, monkeypatch):
+    monkeypatch.setattr(tiling, "choose", lambda *_: SizeClasses((tile,)))
+    monkeypatch.setattr(matmul, "_WIDEST_PATCH", 1)
+    device = cuda_runtime.open_device(0)
+    few = replace(device, target=replace(device.target, processors=5))
+    monkeypatch.setattr(cuda_runtime, "open_device", lambda _: few)
+    product = ir.matmul(given("x", REAL, ROWS, 20), given("w", REAL, 20, 70))
+    check([product + given("bias", REAL, 70)], cuda, 2e-5, b=1, s=275)
+
+
 def test_long_softmax_in_one_pass_keeps_infinities(cuda):
     x = given("x", REAL, B, S)
     peak = ir.reduce(Op.MAX, x, [1])
@@ -81,6 +97,25 @@ def test_long_softmax_in_one_pass_keeps_infinities(cuda):
     rows[0, :1500], rows[1], rows[2, 7], rows[3, 1030] = -np.inf, -np.inf, np.inf, np.nan
     plan = check([peak, mass], cuda, 1e-5, {"x": rows}, b=4, s=2100)
     assert plan.kernels[0].source.count("tl.load") == 1
+
+
+def test_tanh_is_accurate_at_every_scale(cuda):
+    sizes = np.float32([0, np.inf, np.nan, *np.geomspace(1e-30, 99, 99), *np.linspace(0, 3, 999)])
+    x = np.stack([sizes, -sizes])
+    model = parse_model("f (float[2, n] x) => (float[2, n] y) { y = Tanh(x) }")
+    (y,) = open_session(model, cuda).run(None, {"x": x})
+    np.testing.assert_allclose(y, np.tanh(x.astype(np.float64)), 6e-7)
+    assert np.signbit(y[1, 0])
+
+
+def test_only_an_explicit_cast_rounds_in_registers(provider):
+    x = given("x", REAL, B, S)
+    errors = [x - narrow.widened() for narrow in (x.cast(DType.FLOAT16), x.held_as(DType.FLOAT16))]
+    model = lowered(errors)
+    rounded, held = oracle.run(model.graph, feeds_for(model.graph, b=2, s=9), {"b": 2, "s": 9})
+    assert rounded.any()
+    assert not held.any()
+    check(errors, provider, 0, b=2, s=9)
 
 
 def test_sum_of_a_one_hot_row_needs_no_reduction(provider):

@@ -44,6 +44,7 @@ _LIBDEVICE = SimpleNamespace(
         for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "fmod", "rint")
     },
     atan=_library_function(np.arctan),
+    fast_dividef=_library_function(np.divide),
     nearbyint=_library_function(np.rint),
     pow=_library_function(np.power),
     rsqrt=_library_function(lambda x: 1 / np.sqrt(x)),

@@ -166,6 +166,8 @@ class Fused(ABC, Generic[T]):
                 offset = dims.flatten(position, value.shape)
                 parts = [self._cast(self._integer(entry), DType.INT64, dtype) for entry in entries]
                 return self._first([n - offset for n in range(len(entries))], parts, dtype)
+            case ir.Elementwise(rounds=False):
+                return self.element(value.inputs[0], position, conditions)
             case ir.Elementwise(op):
                 operands = [self.element(operand, position, conditions) for operand in value.inputs]
                 if op is Op.CAST:

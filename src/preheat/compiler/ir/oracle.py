@@ -132,6 +132,8 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
     if isinstance(value.op, prim.Matmul | prim.Conv) and value.dtype.is_integer:
         operands = [x.astype(value.dtype.numpy) for x in operands]
     match value.op:
+        case prim.Elementwise(Op.CAST, rounds=False):
+            return operands[0]
         case prim.Elementwise(Op.CAST):
             rounded = indexing.unbroadcast(operands[0]).astype(value.dtype.numpy)
             return np.broadcast_to(rounded, shape)

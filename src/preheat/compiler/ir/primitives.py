@@ -47,6 +47,8 @@ class Elementwise:
     """The operands have the result's shape: broadcasts are explicit."""
 
     op: Op
+    rounds: bool = field(default=True, repr=False)
+    """Whether a cast to half precision rounds at once. If not, only a store does."""
 
 
 @dataclass(frozen=True)

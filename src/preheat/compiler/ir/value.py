@@ -67,6 +67,12 @@ class Value:
         assert not any(side.is_narrow for side in (dtype, self.dtype)), "see `convert`"
         return Value(Elementwise(Op.CAST), (self,), dtype, self.shape)
 
+    def held_as(self, dtype: DType) -> Value:
+        """A cast, but a float32 that stays in registers keeps the bits that a half type lacks."""
+        if dtype.is_half and self.dtype is DType.FLOAT32:
+            return Value(Elementwise(Op.CAST, rounds=False), (self,), dtype, self.shape)
+        return self.cast(dtype)
+
     def bits_as(self, dtype: DType) -> Value:
         if dtype is self.dtype:
             return self

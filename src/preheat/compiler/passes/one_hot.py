@@ -24,7 +24,7 @@ def _picked(rows: Value, axis: int) -> Value | None:
     """From `where(position == place, number, 0)`, perhaps cast."""
     if rows.applies(Op.CAST):
         picked = _picked(rows.inputs[0], axis)
-        return picked and picked.cast(rows.dtype)
+        return picked and Value(rows.op, (picked,), rows.dtype, picked.shape)
     if not rows.applies(Op.WHERE) or ir.uniform(rows.inputs[2]) != 0:
         return None
     hits, number, _ = rows.inputs

@@ -34,7 +34,7 @@ def split_products(graph: Graph, processors: int) -> Graph:
             run = dims.ceildiv(a.shape[-1], parts * _TURN) * _TURN
             product = ir.matmul(_in_parts(a, a.rank - 1, parts, run), _in_parts(b, 0, parts, run))
             sums = replace(product, dtype=DType.FLOAT32)
-            replacements[value] = ir.reduce(Op.ADD, sums, [0]).cast(value.dtype)
+            replacements[value] = ir.reduce(Op.ADD, sums, [0]).held_as(value.dtype)
     return simplify.replace(graph, replacements)
 
 
@@ -64,7 +64,7 @@ def split_reductions(graph: Graph, processors: int) -> Graph:
             is_wide = typical(value.size) > _WIDEST_ROW
             most = max(8, (1 << processors.bit_length()) // (8 if is_wide else 1))
             partial = ir.partial_reduce(op, value.inputs[0].widened(), axes, most, step)
-            replacements[value] = ir.reduce(op, partial, [0]).cast(value.dtype)
+            replacements[value] = ir.reduce(op, partial, [0]).held_as(value.dtype)
     return simplify.replace(graph, replacements)
 
 

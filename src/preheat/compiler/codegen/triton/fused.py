@@ -23,7 +23,7 @@ class TritonFused(Fused[Term]):
     def __init__(self, schedule: Schedule, group: Group, target: GpuTarget) -> None:
         super().__init__(schedule, group)
         self.source = Source(wide_offsets=schedule.wide_offsets)
-        self._panel = 0
+        self._epoch = 0
         if target.overlaps_launches:
             self._take_turn()
 
@@ -46,9 +46,9 @@ class TritonFused(Fused[Term]):
         stored, offset, valid = self.locate(operand, position)
         return self._load_block(stored, self.bound(offset), self.tests(valid), lanes)
 
-    def next_panel(self) -> None:
-        """Forget every element, because the loops are about to be bound to other lanes."""
-        self._panel += 1
+    def forget_elements(self) -> None:
+        """Call this before binding the loops to other lanes."""
+        self._epoch += 1
 
     def number(self, number: Scalar, dtype: DType) -> Term:
         return self.source.let(Term(scalars.filled(number, dtype)))
@@ -91,10 +91,10 @@ class TritonFused(Fused[Term]):
         self._store_block(self.source.pointer(fault, "i32"), 0, Term("1"), conditions)
 
     def _remember(self, key: Hashable, term: Term) -> object:
-        return self.source.remember((self._panel, key), term)
+        return self.source.remember((self._epoch, key), term)
 
     def _recall(self, key: Hashable) -> Term | None:
-        return self.source.recall((self._panel, key))
+        return self.source.recall((self._epoch, key))
 
     def _load_block(
         self, value: Value, offset: Dim, conditions: tuple[Term, ...], lanes: Iterable[Index]

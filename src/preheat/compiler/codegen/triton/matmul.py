@@ -8,16 +8,19 @@ from dataclasses import replace
 from functools import cached_property
 
 from preheat import dims
+from preheat.compiler import ir
 from preheat.compiler.codegen.template import Emitted, SizeClasses
 from preheat.compiler.codegen.triton import scalars, tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.compiler.codegen.triton.tile_cost import Size
+from preheat.compiler.codegen.triton.tile_cost import PersistentTile, Size
 from preheat.compiler.schedule.align import readable_length
+from preheat.compiler.schedule.estimate import typical
 from preheat.dims import Dim, Index, Shape
 
 _WIDEST_PATCH = 24
+_NARROWEST_PIECE = 32
 
 
 class Matmul(TritonTemplate):
@@ -44,6 +47,17 @@ class Matmul(TritonTemplate):
             depth=a.shape[-1],
             itemsize=a.dtype.itemsize if self.target.has_tensor_cores(a.dtype) else 4,
             tensor_cores=self.uses_tensor_cores(a.dtype),
+            share=self._share,
+        )
+
+    @property
+    def _share(self) -> float:
+        """Its part of the work of the products that run beside it, unless it is the last."""
+        run = self.schedule.beside.get(self.group, [self.group])
+        products = [group.anchor for group in run if isinstance(group.anchor.op, ir.Matmul)]
+        work = {x: typical(x.size * x.inputs[0].shape[-1]) for x in products}
+        return (
+            1 if self.group.anchor is products[-1] else work[self.group.anchor] / sum(work.values())
         )
 
     def size_classes(self) -> SizeClasses[Tile]:
@@ -61,7 +75,7 @@ class Matmul(TritonTemplate):
     def size_at(self, sizes: Mapping[str, int]) -> Size:
         p = self.product
         extents = p.groups * p.rows, p.columns, p.depth, p.itemsize
-        return Size(*(dims.evaluate(extent, sizes) for extent in extents))
+        return Size(*(dims.evaluate(extent, sizes) for extent in extents))._replace(share=p.share)
 
     def emit(self, choice: Tile) -> Emitted:
         """Bytes make for few turns. Buffers that none would fill only keep other blocks out."""
@@ -71,66 +85,108 @@ class Matmul(TritonTemplate):
         return super().emit(choice)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
-        source, p, loops = fused.source, self.product, self.group.loops
-        a, b = self.group.anchor.inputs
-        batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1]
-
+        source, p = fused.source, self.product
         counts = p.groups, dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.columns)
-        group, row_tile, column_tile = _place_block(source, *counts)
-        m = source.lane_from("m", 0, tile.rows, row_tile * tile.rows, p.rows)
-        fused.bind(batch, group)
-        fused.bind(rows, m.expr)
-        panels: dict[Index, str] = {}
-        start, sums = column_tile * tile.columns, scalars.register_type(self.group.anchor.dtype)
-        for number, width in enumerate(_panel_widths(tile)):
-            n = source.lane_from(f"n{number}", 1, width, start, p.columns)
-            panels[n], start = f"total{number}", start + width
-            source.line(f"{panels[n]} = tl.zeros(({tile.rows}, {width}), {sums})")
+        tiles = dims.product(counts)
+        if not isinstance(tile, PersistentTile):
+            place = _place(source, *source.block(tiles), *counts)
+            self._multiply(tile, place, fused)
+            self._finish(tile, place, fused)
+            return tiles
 
-        def limit(rows: Dim, columns: Dim) -> None:
-            source.limit(m, rows if dims.content(rows) % tile.rows else None)
-            for n in panels:
-                source.limit(n, columns if dims.content(columns) % tile.columns else None)
+        # Triton fuses the two loops, so one tile's operands arrive during the last one's epilogue.
+        # For that, the epilogue has to count the tiles by itself.
+        first, stride = source.formula(*source.block(tiles)), "tl.num_programs(0)"
+        source.line(f"done = {first} - {stride}")
+        turns = f"tl.range({first}, {source.formula(tiles)}, {stride}, flatten=True)"
+        with source.nested(f"for begun in {turns}:", Index("begun", tiles)) as begun:
+            self._multiply(tile, _place(source, begun, *counts), fused)
+            source.line(f"done += {stride}")
+            self._finish(tile, _place(source, source.variable("done", tiles), *counts), fused)
+        return dims.minimum(tiles, self.target.processors)
 
-        # Loads are wide only if a whole vector is in or out, so they go on into any padding.
-        limit(readable_length(a, -2) if len(rows) == 1 else p.rows, readable_length(b, -1))
+    def _multiply(self, tile: Tile, place: Shape, fused: TritonFused) -> None:
+        source, p = fused.source, self.product
+        (a, b), (batch, rows, column) = self.group.anchor.inputs, self._loops
+        last_row = readable_length(a, -2) if len(rows) == 1 else p.rows
+
         # The depth is a counter plus a lane, so a filter's tap comes out as scalar arithmetic.
         across = source.lane("across", 1, tile.depth, 0, tile.depth)
         down = source.lane("down", 0, tile.depth, 0, tile.depth)
+        sums = scalars.register_type(self.group.anchor.dtype)
+        source.line(f"total = tl.zeros(({tile.rows}, {tile.columns}), {sums})")
         with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
+            if isinstance(tile, PersistentTile):
+                # Triton forgets that addresses are adjacent if they come from outside this loop.
+                place = tuple(source.pinned(along, step) for along in place)
+            # Loads are wide only if a whole vector is in or out, so they go on into any padding.
+            m = self._bind_rows(tile, place, fused, last_row)
+            n = source.lane("n", 1, tile.columns, place[2], p.columns, readable_length(b, -1))
+            fused.bind([column], n.expr)
             start = step * tile.depth
             for lane, depth in ((across, readable_length(a, -1)), (down, readable_length(b, -2))):
-                source.limit(lane, depth - start if dims.content(depth) % tile.depth else None)
+                if dims.content(depth) % tile.depth:
+                    source.limit(lane, depth - start)
             left = fused.tile(a, (*batch, *rows, start + across.expr), (m, across))
-            rights = []
-            for n in panels:
-                fused.bind([column], n.expr)
-                rights.append(fused.tile(b, (*batch, start + down.expr, column), (down, n)))
-            for total, right in zip(panels.values(), rights, strict=True):
-                source.line(f"{total} = {self.multiply_add(left, right, total, a.dtype)}")
+            right = fused.tile(b, (*batch, start + down.expr, column), (down, n))
+            source.line(f"total = {self.multiply_add(left, right, 'total', a.dtype)}")
 
-        limit(p.rows, p.columns)
-        for n, total in panels.items():
-            fused.next_panel()
-            fused.bind([column], n.expr)
+    def _finish(self, tile: Tile, place: Shape, fused: TritonFused) -> None:
+        """A few columns at a time. All at once would take the registers of a second block."""
+        source, pieces = fused.source, ["total"]
+        m = self._bind_rows(tile, place, fused, self.product.rows, "row")
+        each = tile.rows * tile.columns // (tile.warps * self.target.architecture.lanes)
+        most = self._largest_piece(tile)
+        while each > most * len(pieces) and tile.columns > _NARROWEST_PIECE * len(pieces):
+            halves = {x: (source.fresh("half"), source.fresh("half")) for x in pieces}
+            for whole, (left, right) in halves.items():
+                source.line(f"{left}, {right} = halve({whole})")
+            pieces = [half for pair in halves.values() for half in pair]
+        for number, total in enumerate(pieces):
+            width, piece = tile.columns // len(pieces), place[2] * len(pieces) + number
+            n = source.lane(f"column{number}", 1, width, piece, self.product.columns)
+            if dims.content(n.extent) % tile.columns:
+                source.limit(n, n.extent)
+            fused.forget_elements()
+            fused.bind(self.group.loops[-1:], n.expr)
             fused.provide(self.group.anchor, Term(total, frozenset([m, n])))
             fused.finish()
-        return dims.product(counts)
+
+    def _largest_piece(self, tile: Tile) -> int:
+        """The most elements that a thread takes through the epilogue at once."""
+        loops = dims.indices(*self.group.loops)
+        loaded = {x for x, position in self.group.reads if dims.indices(*position) == loops}
+        moved = sum(x.dtype.itemsize for x in (*loaded, *self.group.stores))
+        is_heavy = len(self.group.stores) > 1 or moved > 2 * self.group.anchor.dtype.itemsize
+        return 16 if is_heavy or isinstance(tile, PersistentTile) else 128
+
+    def _bind_rows(
+        self, tile: Tile, place: Shape, fused: TritonFused, end: Dim, name: str = "m"
+    ) -> Index:
+        batch, rows, _ = self._loops
+        m = fused.source.lane(name, 0, tile.rows, place[1], self.product.rows, end)
+        fused.bind(batch, place[0])
+        fused.bind(rows, m.expr)
+        return m
+
+    @property
+    def _loops(self) -> tuple[Shape, Shape, Dim]:
+        """Over the groups, the rows and the columns."""
+        loops, groups = self.group.loops, self.group.anchor.inputs[1].rank - 2
+        return loops[:groups], loops[groups:-1], loops[-1]
 
 
-def _panel_widths(tile: Tile) -> list[int]:
-    """Triton's blocks are powers of two, so 192 columns are a panel of 128 and one of 64."""
-    return [1 << bit for bit in reversed(range(10)) if tile.columns >> bit & 1]
-
-
-def _place_block(source: Source, groups: Dim, rows: Dim, columns: Dim) -> Shape:
-    """Blocks that run at once share operands through the L2 cache, so they form a squat patch."""
+def _place(source: Source, number: Dim, groups: Dim, rows: Dim, columns: Dim) -> Shape:
+    """Tiles that run at once share operands through the L2 cache, so they form a squat patch."""
     if dims.proves_at_least(_WIDEST_PATCH, columns) or dims.proves_at_least(1, rows):
-        return source.block(groups, rows, columns)
-    group, number = source.block(groups, rows * columns)
-    terms = [source.formula(x) for x in (number, rows, columns)]
+        return dims.unflatten(number, (groups, rows, columns))
+    group, within = dims.unflatten(number, (groups, rows * columns))
+    terms = [source.formula(x) for x in (within, rows, columns)]
     row, column = (
-        source.define(Index(name, count), source.let(combine(f"{name}({{}}, {{}}, {{}})", *terms)))
-        for name, count in (("banded_row", rows), ("banded_column", columns))
+        source.let(combine(f"banded_{x}({{}}, {{}}, {{}})", *terms)) for x in ("row", "column")
     )
-    return group, row, column
+    return (
+        group,
+        source.define(Index(row.code, rows), row),
+        source.define(Index(column.code, columns), column),
+    )

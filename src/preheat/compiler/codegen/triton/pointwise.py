@@ -16,6 +16,8 @@ _THREADS = 128
 _BYTES_PER_BLOCK = 16 * _THREADS
 """One widest access for each thread."""
 _WIDEST_ROW = 256
+_LONG_ROW = 8192
+"""The last tile of such a row may hang over its end: few lanes are wasted."""
 
 
 class Pointwise(TritonTemplate):
@@ -37,7 +39,8 @@ class Pointwise(TritonTemplate):
         One that would leave lanes idle is flattened with the others instead.
         """
         loops = self.schedule.layout.loops(self.group)
-        split = len(loops) > 1 and dims.content(extent(loops[-1])) % 4 == 0
+        factor = dims.content(extent(loops[-1])) if len(loops) > 1 else 1
+        split = factor % 4 == 0 or factor >= _LONG_ROW
         return (loops[:-1], loops[-1:]) if split else ((), loops)
 
     def size_classes(self) -> SizeClasses[Tile]:
@@ -63,7 +66,7 @@ class Pointwise(TritonTemplate):
         if rows == 1:
             return Tile(1, covering_width(columns, 1, elements), warps=warps)
         factor = dims.content(columns) or 1
-        width = min(factor & -factor, widest, elements)
+        width = min(elements, elements if factor >= _LONG_ROW else min(factor & -factor, widest))
         return Tile(covering_width(rows, 1, elements // width), width, warps=warps)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:

@@ -39,6 +39,10 @@ def guarded_divide(a, b):
         trivial |= b == -1
     return tl.where(trivial, a * b, a // tl.where(trivial, 1, b).to(b.dtype))
 """,
+    "halve": """
+def halve(x):
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+""",
     "integer_power": """
 def integer_power(base, exponent):
     base, exponent = tl.broadcast(base, exponent)
@@ -55,6 +59,14 @@ def rough_erf(x):
     fit = (((-0.00294416 * size + 0.02959005) * size - 0.14866563) * size - 0.91850936) * size
     tail = tl.exp2((fit - 1.62788901) * size)
     return tl.where(x < 0, tail - 1, 1 - tail)
+""",
+    "straight_tanh": """
+def straight_tanh(x):
+    # Within a few units in the last place. The library's branches for every element.
+    square, tail = x * x, tl.exp2(tl.abs(x) * -2.88539008)
+    near = x * (1 + square * (-0.33331882 + square * (0.13277623 - square * 0.04779393)))
+    far = libdevice.fast_dividef(1 - tail, 1 + tail)
+    return tl.where(square < 0.16, near, tl.where(x < 0, -far, far))
 """,
     "round_to_tf32": """
 def round_to_tf32(x):

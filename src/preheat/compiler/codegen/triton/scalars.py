@@ -59,6 +59,7 @@ _FLOAT32 = _FLOAT64 | {
     Op.DIV: "tl.div_rn({0}, {1})",
     Op.SQRT: "tl.sqrt_rn({0})",
     Op.EXP: "tl.exp({0})",
+    Op.TANH: "straight_tanh({0})",
     Op.MAX: "fold_max({0}, {1})",
     Op.MIN: "fold_min({0}, {1})",
 }

@@ -11,6 +11,8 @@ from preheat import dims
 from preheat.compiler.codegen.triton.prelude import prelude_for
 from preheat.dims import Dim, Index
 
+_ANY_POSITION = 2**62
+
 
 @dataclass(frozen=True)
 class Term:
@@ -117,30 +119,37 @@ class Source:
         self.line(f"block = {self._widened('tl.program_id(0)')}")
         return dims.unflatten(self._declare(Index("block", dims.product(counts))).expr, counts)
 
-    def lane(self, name: str, axis: int, width: int, tile: Dim, extent: Dim) -> Index:
-        """Tile number `tile` of `extent` positions, along `axis` of a two-dimensional block."""
-        overhangs = dims.content(extent) % width or (
-            tile == 0 and not dims.proves_at_least(extent, width)
-        )
-        lane = self.lane_from(name, axis, width, tile * width, extent)
-        self.limit(lane, extent if overhangs else None)
-        return lane
+    def variable(self, name: str, extent: Dim) -> Dim:
+        """A position that the caller keeps up to date, in the innermost loop."""
+        return self._declare(Index(name, extent)).expr
 
-    def lane_from(self, name: str, axis: int, width: int, start: Dim, extent: Dim) -> Index:
-        """Positions from `start` on. The caller limits them, if they may pass `extent`."""
-        first = self.formula(start)
+    def pinned(self, position: Dim, counter: Dim) -> Dim:
+        """The same position, but what is computed from it stays inside the loop of `counter`."""
+        if isinstance(position, int):
+            return position
+        term = self.formula(position)
+        index = Index(self.fresh("pinned"), _ANY_POSITION)
+        return self.define(index, Term(term.code, term.lanes | dims.indices(counter)))
+
+    def lane(
+        self, name: str, axis: int, width: int, tile: Dim, extent: Dim, end: Dim | None = None
+    ) -> Index:
+        """Tile number `tile` of `extent` positions, along `axis` of a two-dimensional block.
+
+        With `end`, the positions up to there are visited too.
+        """
+        first, end = self.formula(tile * width), extent if end is None else end
         shape = ("[:, None]", "[None, :]")[axis]
         offsets = self._widened(f"tl.arange(0, {width}){shape}")
         lane = self._declare(Index(name, extent), self._depth(first.lanes))
-        self.line(f"{name} = {offsets if start == 0 else f'{first} + {offsets}'}", [lane])
+        self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [lane])
         self._vectors[lane] = None
+        if dims.content(end) % width or (tile == 0 and not dims.proves_at_least(end, width)):
+            self.limit(lane, end)
         return lane
 
-    def limit(self, lane: Index, end: Dim | None) -> None:
-        """From now on, leave out the positions from `end` on."""
-        self._bounds.pop(lane, None)
-        if end is not None:
-            self.bound(lane, combine("{} < {}", self._variables[lane], self.formula(end)))
+    def limit(self, lane: Index, end: Dim) -> None:
+        self.bound(lane, combine("{} < {}", self._variables[lane], self.formula(end)))
 
     def bound(self, lane: Index, in_range: Term) -> None:
         self._bounds[lane] = self.let(in_range)

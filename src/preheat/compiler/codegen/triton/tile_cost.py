@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from preheat.compiler.codegen.triton.template import Tile
@@ -57,6 +58,16 @@ class Size(NamedTuple):
     columns: int
     depth: int
     itemsize: int
+    share: float = 1
+    """Of the processors. With less than all, later kernels fill those that it leaves idle."""
+
+
+@dataclass(frozen=True)
+class PersistentTile(Tile):
+    """There is one block for each processor, which takes tile after tile."""
+
+    def __str__(self) -> str:
+        return f"persistent {super().__str__()}"
 
 
 def shared_bytes(tile: Tile, itemsize: int) -> int:
@@ -66,12 +77,14 @@ def shared_bytes(tile: Tile, itemsize: int) -> int:
 def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) -> float:
     steps = math.ceil(size.depth / tile.depth)
     blocks = math.ceil(size.rows / tile.rows) * math.ceil(size.columns / tile.columns)
-    in_turn = math.ceil(blocks / target.processors)
+    whole = math.ceil if size.share == 1 else lambda turns: max(turns, 1)
+    processors = target.processors * size.share
+    in_turn = whole(blocks / processors)
     registers = tile.rows * tile.columns + 32 * tile.warps * 64
     resident = min(
         target.shared_bytes // shared_bytes(tile, size.itemsize), _REGISTERS // registers
     )
-    waves = math.ceil(in_turn / max(resident, 1))
+    waves = whole(in_turn / max(resident, 1))
 
     operands = steps * (tile.rows + tile.columns) * tile.depth * size.itemsize / 1e6
     products = steps * tile.rows * tile.columns * tile.depth * size.itemsize / 1e6
@@ -85,6 +98,6 @@ def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) ->
         waves * (waiting + products * multiply + results * costs.store),
         in_turn * operands * costs.load,
         in_turn * products * multiply,
-        blocks / target.processors * operands * costs.shared_load,
+        blocks / processors * operands * costs.shared_load,
     )
     return float(costs.launch + sum(time**costs.overlap for time in limits) ** (1 / costs.overlap))

@@ -41,7 +41,6 @@ _TENSOR_CORE_TILES = (
     (128, 64, 128, 4, 3),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 5),
-    (128, 192, 128, 8, 4),
     (128, 256, 128, 8, 3),
     (128, 256, 128, 8, 4),
 )
@@ -59,6 +58,8 @@ class Product:
     itemsize: int
     """Of an operand, as it is multiplied."""
     tensor_cores: bool
+    share: float = 1
+    """See `Size`."""
 
     @property
     def least_depth(self) -> int:
@@ -107,7 +108,7 @@ def _cut_down(
     if not target.architecture.has_async_copies:
         stages = 2  # Loads in flight wait in registers.
     depth = covering_width(product.depth, product.least_depth, depth_bytes // product.itemsize)
-    return Tile(rows, min(columns, covering_width(product.columns, 16, 256)), depth, warps, stages)
+    return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
 
 
 def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Tile]:
@@ -142,7 +143,7 @@ def choose(product: Product, target: GpuTarget) -> SizeClasses[Tile]:
     samples = [rows for rows in samples if rows <= min(high, most)] or [fewest]
 
     tiles = usual_tiles(product, target)
-    rest = typical(product.columns), typical(product.depth), product.itemsize
+    rest = typical(product.columns), typical(product.depth), product.itemsize, product.share
     times = np.log([[predict(Size(n, *rest), tile, target) for tile in tiles] for n in samples])
     chosen, cuts = _best_partition(times - times.min(axis=1, keepdims=True))
     limits = tuple(math.isqrt(samples[cut - 1] * samples[cut]) for cut in cuts)

@@ -75,7 +75,7 @@ def _apply(trace: Trace, operation: Operation, values: Mapping[int, Value]) -> d
         if kind is not None:
             if value is None or value.shape != kind.shape:
                 raise Declined  # The two may be equal for a reason that only PyTorch knows.
-            results[number] = value.cast(kind.dtype)
+            results[number] = value.held_as(kind.dtype)
     return results
 
 

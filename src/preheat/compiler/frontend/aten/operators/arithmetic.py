@@ -90,7 +90,7 @@ def sign(x: Value) -> Value:
 
 @lowers("_to_copy", "clone")
 def convert(out: TensorType, x: Value, **_placement: object) -> Value:
-    return x
+    return x.cast(out.dtype)
 
 
 @lowers("copy")
