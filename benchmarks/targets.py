@@ -33,16 +33,15 @@ class Generation:
 
 
 def cover(layouts: Mapping[Kernel, Layout], known: Set[str]) -> Iterator[Kernel]:
-    """A few small kernels, and at least one, that hold every operation which is not `known`."""
+    """A few small kernels that hold every operation which is not `known`."""
     missing = {name for layout in layouts.values() for name in layout.operations} - known
 
     def worth(kernel: Kernel) -> tuple[int, int]:
         return len(layouts[kernel].operations & missing), -layouts[kernel].shared_bytes
 
-    while True:
+    while missing:
         yield (best := max(layouts, key=worth))
-        if not (missing := missing - layouts[best].operations):
-            return
+        missing -= layouts[best].operations
 
 
 class Checker:
@@ -83,7 +82,9 @@ class Checker:
             if kernel not in generation.layouts:
                 generation.layouts[kernel] = self._stages.lay_out(kernel, target)
         layouts = {kernel: generation.layouts[kernel] for kernel in kernels}
-        whole = list(cover(layouts, generation.assembled))
+        # A later card has little that is new, so it tests the layout that it took from an earlier.
+        largest = max(layouts, key=lambda kernel: layouts[kernel].shared_bytes)
+        whole = list(cover(layouts, generation.assembled)) or [largest]
         generation.assembled.update(*(layouts[kernel].operations for kernel in whole))
         return {kernel: layout.shared_bytes for kernel, layout in layouts.items()}, whole
 
