@@ -76,7 +76,7 @@ def compiled(
 
 def in_pytorch(layer: Layer, given: Tensors, backend: SDPBackend | None, *, backward: bool) -> None:
     q, k, v, grad = (
-        given[name].unflatten(2, (layer.heads, -1)).transpose(1, 2).requires_grad_()  # type: ignore[no-untyped-call]
+        given[name].unflatten(2, (layer.heads, -1)).transpose(1, 2).requires_grad_()
         for name in ("q", "k", "v", "grad")
     )
     with sdpa_kernel(backend) if backend else contextlib.nullcontext():

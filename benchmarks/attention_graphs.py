@@ -39,7 +39,7 @@ class Layer:
         random = np.random.default_rng(0)
         feeds = {}
         for name, (dtype, shape) in self._inputs(batch, queries, keys or queries).items():
-            noise = random.standard_normal(shape, np.float32)
+            noise = random.standard_normal([dims.evaluate(n, {}) for n in shape], np.float32)
             feeds[name] = np.asarray(noise > 0 if dtype is DType.BOOL else noise, dtype.numpy)
         return feeds | {"seed": np.array(7)}
 

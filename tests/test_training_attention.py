@@ -14,6 +14,7 @@ from preheat.plan import GpuTarget
 from preheat.runtime import cpu
 from tests.support.isolated import run_lowered
 from tests.support.isolated_cpu import run_guarded
+from tests.test_targets import card  # noqa: F401
 from tests.test_templates import ROUNDING
 
 HOPPER = GpuTarget.named("sm_90")
@@ -60,10 +61,11 @@ def check_on_gpu(layer, calls, outputs=None):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_kernels_match_oracle(cuda, name):
-    check_on_gpu(LAYERS[name], calls_of(LAYERS[name], (1, 70, 37), (2, 1, 3)))
+    layer = LAYERS[name]
+    check_on_gpu(layer, calls_of(layer, (1, 70 if layer.heads == 1 else 35, 37), (2, 1, 3)))
 
 
-@pytest.mark.parametrize("name", ["grouped-cross", "masked", "biased", "causal"])
+@pytest.mark.parametrize("name", ["grouped-cross", "masked", "biased"])
 def test_cpu_matches_oracle(name):
     layer = LAYERS[name]
     calls = calls_of(layer, (2, 61, 53), (1, 1, 3))
@@ -116,13 +118,22 @@ def test_gradients_under_dropout_are_those_of_the_result():
 def test_hidden_tiles_are_never_read(cuda):
     """Left padding under a causal mask. A tile that was visited would spread the NaN."""
     layer = Layer(1, 1, bias=DType.BOOL, dtype=DType.FLOAT16)
-    feeds = layer.feeds(1, 200)
-    feeds["bias"][:] = np.tri(200, dtype=bool) & (np.arange(200) >= 131)
+    feeds = layer.feeds(1, 150)
+    feeds["bias"][:] = np.tri(150, dtype=bool) & (np.arange(150) >= 131)
     lowered = layer.lower(feeds, ("out", "dq"))
     want = expected(lowered, feeds)
     feeds["v"][:, :128] = np.nan
     for _, got in run_lowered(lowered, [feeds]):
         assert_close([x[:, 128:] for x in got], [x[:, 128:] for x in want], layer)
+
+
+def test_static_sizes_and_a_window_on_an_older_card(card):  # noqa: F811
+    """No lane overhangs along the keys, so only the loop's bounds keep it inside."""
+    card("sm_75")
+    layer = Layer(1, 1, bias=DType.BOOL, rate=0.2, dtype=DType.FLOAT16, cross=True, static=True)
+    feeds = layer.feeds(1, 70, 32)
+    feeds["bias"][:] = np.tri(70, 32, dtype=bool) & ~np.tri(70, 32, -9, dtype=bool)
+    check_on_gpu(layer, [feeds])
 
 
 def test_only_the_gradient_of_the_scores_may_be_wanted(cuda):

@@ -28,13 +28,14 @@ class AdamWMode(enum.IntEnum):
     """As `torch.optim.AdamW`."""
 
 
-class FusedAdam(torch.optim.Optimizer):
+class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
     """Adam, with all parameters of a type and device updated together.
 
     The arguments and their defaults are ONNX Runtime's. The state has the form of
     `torch.optim.AdamW`'s, so either loads the other's.
     """
 
+    param_groups: list[dict[str, Any]]
     _step_supports_amp_scaling = True
     """So a GradScaler leaves unscaling and skipping to the kernel, and waits for nothing."""
 

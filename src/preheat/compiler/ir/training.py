@@ -144,11 +144,11 @@ def attend_backward(
     def gradients(*wanted: Value, of_queries: bool, of_keys: bool) -> tuple[Value, list[Value]]:
         shape = (q.shape[0], wanted[0].shape[2], sum(x.shape[1] for x in wanted), depth)
         joint = Value(AttendBackward(scale, rate, of_queries, of_keys), operands, q.dtype, shape)
-        parts, start = [], q.shape[1] * 0
-        for x in wanted:
+        parts = []
+        for n, x in enumerate(wanted):
+            start = sum(earlier.shape[1] for earlier in wanted[:n])
             heads = narrow(move_axis(joint, 2, 1), 1, start, x.shape[1])
             parts.append(narrow(heads, 3, 0, x.shape[3]))
-            start += x.shape[1]
         return joint, parts
 
     if q.shape[2] == k.shape[2]:
@@ -181,7 +181,7 @@ def _scoring(
         ]
     lots = [constant(1, DType.UINT32)] * 3 if seed is None else dropout.lots(shape, seed)
     added = constant(0, q.dtype) if bias is None else _compact(bias, shape)
-    return Scoring(q, k, v, added, mask, *lots, *sights[0]), sights[1]
+    return Scoring._make([q, k, v, added, mask, *lots, *sights[0]]), sights[1]
 
 
 def _compact(x: Value, shape: Shape) -> Value:
@@ -189,7 +189,7 @@ def _compact(x: Value, shape: Shape) -> Value:
     x = broadcast(x, shape)
     source, index = x, axes(shape)
     while isinstance(source.op, Reindex) and not source.op.valid:
-        source, index = source.inputs[0], at(source.op.index, source.shape, index)
+        index, source = at(source.op.index, source.shape, index), source.inputs[0]
     varies = (dims.indices(along) & dims.indices(*index) for along in axes(shape))
     compact = [n if needed else 1 for n, needed in zip(shape, varies, strict=True)]
     return view(x, compact, axes(compact))
@@ -202,7 +202,8 @@ def _sight(mask: Value, shape: Shape, along: int) -> Sight:
     first = reduce(Op.MIN, where(mask, place, DType.INT32.highest), [along])
     stop = reduce(Op.MAX, where(mask, place + 1, 0), [along])
     is_solid = reduce(Op.ADD, mask.cast(DType.INT32), [along]) >= stop - first
-    return Sight(*(insert_axes(x, [along]) for x in (first, stop, is_solid)), _packed(mask, along))
+    first, stop, is_solid = (insert_axes(x, [along]) for x in (first, stop, is_solid))
+    return Sight(first, stop, is_solid, _packed(mask, along))
 
 
 def _packed(mask: Value, along: int) -> Value:

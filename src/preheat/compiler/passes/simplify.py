@@ -99,7 +99,8 @@ def rejoin_slices(value: Value, op: ir.Concat) -> Value | None:
     first = value.inputs[0]
     if not isinstance(first.op, ir.Reindex):
         return None
-    index, start = ir.at(first.op.index, first.shape, ir.axes(value.shape)), value.shape[0] * 0
+    index = ir.at(first.op.index, first.shape, ir.axes(value.shape))
+    start: Dim = 0
     for part in value.inputs:
         position = [along + start * (a == op.axis) for a, along in enumerate(ir.axes(part.shape))]
         if (part.op, part.inputs) != (
