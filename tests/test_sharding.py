@@ -152,6 +152,20 @@ def test_shards_give_the_whole_result_from_their_share_of_weights(model, meeting
         assert weight_bytes(shard) <= (1 / ranks + spare) * weight_bytes(whole)
 
 
+def test_independent_collectives_keep_one_order():
+    """The ranks' shares differ in size, and so may their schedules."""
+    text = """parallel (float[n, 24] x) => (float[n, 24] y) {
+        a = MatMul(x, w)
+        b = MatMul(x, w2)
+        first = MatMul(a, v)
+        second = MatMul(b, v2)
+        y = Add(first, second) }"""
+    weights = {"w": noise(24, 7), "v": noise(7, 24), "w2": noise(24, 8), "v2": noise(8, 24)}
+    shard = take_shard(lower(read_model(parse_model(text, weights)), None).graph, Shard(0, 3))
+    first, second = (x for x in shard.values if isinstance(x.op, ir.Collective))
+    assert first in ir.walk([second])
+
+
 # Decoders
 
 GROUPED = replace(TINY, layers=2, heads=12, kv_heads=6, head_size=16, inner=192, block=64)

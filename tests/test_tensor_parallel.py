@@ -45,7 +45,7 @@ def test_two_ranks_generate_and_chat(device, subtests, tmp_path):
 
 
 def test_collectives_are_part_of_a_steps_one_graph(tmp_path):
-    folder, pieces = write_folder(tmp_path / "tiny", HALVED), np.split(some_tokens(5), [2, 3, 4])
+    folder, pieces = write_folder(tmp_path / "tiny", HALVED), some_tokens(3)[:, None]
     for found in sharded_results(folder, "fake", 2, pieces, 1e-5, tmp_path):
         assert found["graphs"].tolist() == [1, 2]
 
@@ -60,13 +60,17 @@ def test_two_nccl_ranks_give_the_whole_models_logits(dtype, limit, tmp_path):
 
 @pytest.mark.corpus
 @pytest.mark.parametrize(
-    ("name", "ranks", "heads"),
-    [pytest.param("smollm2-int4", 3, 3, marks=pytest.mark.long), ("phi35-tiny", 2, 4)],
+    ("name", "ranks", "heads", "lengths"),
+    [
+        ("smollm2-int4", 3, 3, [1, 2, 3, 4, 5]),
+        ("phi35-tiny", 2, 4, [63, 64, 65, 66, 70]),  # LongRoPE switches after 64.
+    ],
+    ids=["smollm2-int4", "phi35-tiny"],
 )
-def test_real_folders_give_the_whole_models_logits(name, ranks, heads, tmp_path):
+def test_real_folders_give_the_whole_models_logits(name, ranks, heads, lengths, tmp_path):
     folder = with_float_activations(built(name), tmp_path / name)
     with np.load(folder / "inputs_0.npz") as feeds:
-        pieces = np.split(feeds["input_ids"][0, :70], range(63, 67))  # LongRoPE switches at 64.
+        pieces = np.split(feeds["input_ids"][0], lengths)[:-1]
     stored = (folder / "model.onnx.data").stat().st_size
     for found in sharded_results(folder, "cpu", ranks, pieces, 1e-4, tmp_path):
         assert found["keys"].shape[1] == heads // ranks

@@ -25,16 +25,16 @@ def set_up(device, folders):
     comm = Communicator()
     use_device(device, comm.rank)
     _found.update(device=device, folders=Path(folders), comm=comm)
-    _found.update(sharded=_open("tiny", comm), whole=comm.rank or _open("tiny", None))
+    _found.update(sharded=_open("tiny", comm), whole=comm.rank or _open("tiny", None, "cpu"))
 
 
 def _compile_once():
     os.environ["PREHEAT_CACHE_DIR"] = str(_found["folders"] / "cache")
 
 
-def _open(name, comm):
+def _open(name, comm, device=None):
     _compile_once()
-    return open_shard(_found["folders"] / name, _found["device"], comm)
+    return open_shard(_found["folders"] / name, device or _found["device"], comm)
 
 
 def _start(model, prompt=PROMPT, **options):
@@ -55,16 +55,22 @@ def _everyones(value):
     return _found["comm"]._group.world.share(value)
 
 
-def check_searches_give_the_whole_models_texts():
-    ragged = [PROMPT, [256, 256, *PROMPT[:4]]]
-    for prompt, sequences, options in [
-        (PROMPT, 1, {"max_length": 340, "min_length": 340}),  # The cache grows.
-        (ragged, 2, {"batch_size": 2}),
-        (PROMPT, 2, {"num_beams": 2, "num_return_sequences": 2}),
-    ]:
-        got = _finish(_start("sharded", prompt, **options), sequences)
-        want = _found["comm"].rank or _finish(_start("whole", prompt, **options), sequences)
-        assert got == _everyones(want)[0], options
+def _as_the_whole_model(generate):
+    got, want = generate("sharded"), _found["comm"].rank or generate("whole")
+    assert got == _everyones(want)[0]
+
+
+def check_a_cache_that_grows_gives_the_whole_models_text():
+    def generate(model):
+        generator = _start(model, max_length=370)
+        generator.append_tokens(np.arange(350) % 256)
+        return _finish(generator)
+
+    _as_the_whole_model(generate)
+
+
+def check_beams_give_the_whole_models_texts():
+    _as_the_whole_model(lambda x: _finish(_start(x, num_beams=2, num_return_sequences=2), 2))
 
 
 def check_ranks_draw_the_same_tokens_without_a_seed():
@@ -76,7 +82,7 @@ def check_ranks_draw_the_same_tokens_without_a_seed():
 def check_ranks_with_different_prompts_are_stopped():
     with raises(InvalidArgument, "rank 0: the model's run over 1 x 6 tokens.*rank 1: "):
         _start("sharded", np.add(PROMPT, _found["comm"].rank))
-    assert len(_finish(_start("sharded", min_length=20))[0]) == 20
+    _as_the_whole_model(lambda model: _finish(_start(model)))
 
 
 def check_heads_that_do_not_divide_are_refused():

@@ -12,6 +12,7 @@ import preheat.genai as og
 from preheat.compiler import pipeline
 from preheat.distributed import Communicator
 from preheat.engine.plans import Plans
+from preheat.genai import network
 from preheat.runtime import buffers
 from tests.support.ranks import share_one_gpu
 
@@ -45,6 +46,8 @@ def main(folder, device, results):
     Plans.add = weighing
     with Communicator() as comm, np.load(Path(results, "pieces.npz")) as pieces:
         use_device(device, comm.rank)
+        if all(len(piece) == 1 for piece in pieces.values()):
+            network._TYPICAL_PROMPT = 1  # A variant for prompts is most of the time to compile.
         model = open_shard(folder, device, comm)
         generator, logits = og.Generator(model, og.GeneratorParams(model)), []
         for piece in pieces.values():

@@ -22,7 +22,7 @@ class Collective(Template[Target, Delegated]):
 
     @property
     def problem(self) -> str:
-        (sent,) = self.group.anchor.inputs
+        sent = self.group.anchor.inputs[0]
         return f"{self._exchange.name} of {sent.size} {sent.dtype}"
 
     def size_classes(self) -> SizeClasses[Delegated]:
@@ -30,7 +30,7 @@ class Collective(Template[Target, Delegated]):
 
     def emit(self, choice: Delegated) -> Emitted:
         result = self.group.anchor
-        (sent,) = result.inputs
+        sent = result.inputs[0]
         return Emitted(self._exchange, sent.size, [sent, result], [], {result})
 
     @property

@@ -143,7 +143,8 @@ class Append:
 class Collective:
     """The sum of every rank's operand, or all of them along a new first axis.
 
-    Each rank has a graph of its own, and their collectives pair off in order.
+    Each rank has a graph of its own, and their collectives pair off in order. To keep any schedule
+    to one order, further operands are values that must be ready first.
     """
 
     kind: Kind

@@ -89,9 +89,11 @@ def _passed_axes(value: Value) -> list[dict[int, int]]:
 
 
 def _formula_in_range(coordinate: Value, extent: Dim) -> Dim | None:
+    """A gather wraps a negative coordinate round, and must still catch one that is too large."""
     op = coordinate.op
-    is_known = isinstance(op, ir.Iota) and dims.proves_within(op.formula, extent)
-    return op.formula if is_known and isinstance(op, ir.Iota) else None
+    if isinstance(op, ir.Iota) and dims.proves_within(op.formula, extent):
+        return op.formula
+    return None
 
 
 def _swept(index: Iterable[Dim | None], value: Value, region: Region) -> Region:

@@ -8,7 +8,7 @@ the block. Any other product, and any embedding, is split by column and gathered
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,8 +37,13 @@ def take_shard(graph: Graph, shard: Shard) -> Graph:
     feeds = _nearest_users(graph, products)
     ends, beginnings = _blocks(list(products), feeds)
     tables = (x for x in _look_ups(graph, varying) if not feeds[x] <= ends)
-    whole = [*(x for x in products if x not in ends | beginnings), *_embeddings(graph, tables)]
-    meetings = {x: _summed(x, shard) for x in ends} | {x: _gathered(x, shard) for x in whole}
+    gathered = {*(products.keys() - ends - beginnings), *_embeddings(graph, tables)}
+    meetings: dict[Value, Value] = {}
+    after: Sequence[Value] = ()
+    for value in graph.values:
+        if value in ends or value in gathered:
+            meetings[value] = (_summed if value in ends else _gathered)(value, shard, after)
+            after = [value]
     graph = Rewriter(RuleSet(), meetings).graph(graph)
     return trim(graph, dict(_own_parts(graph, shard)))
 
@@ -103,17 +108,18 @@ def _embeddings(graph: Graph, look_ups: Iterator[Value]) -> Iterator[Value]:
 # This rank's part in each meeting
 
 
-def _summed(product: Value, shard: Shard) -> Value:
+def _summed(product: Value, shard: Shard, after: Sequence[Value]) -> Value:
     depth, op = _depth(product), product.op
     start, stop = (depth * n // shard.ranks for n in (shard.rank, shard.rank + 1))
     x = ir.narrow(product.inputs[0], product.rank - 1, start, stop - start)
     if not isinstance(op, ir.BlockMatmul):
-        return ir.all_reduce(ir.matmul(x, ir.narrow(product.inputs[1], 0, start, stop - start)))
+        rows = ir.narrow(product.inputs[1], 0, start, stop - start)
+        return ir.all_reduce(ir.matmul(x, rows), after)
     # Two ranks keep a block that is cut, and each multiplies the other's half by zeros.
     size = op.weights.block_size
     weights = op.weights.mapped(lambda array: array[:, start // size : -(-stop // size)])
     x = ir.pad(x, [(start % size, -stop % size)])
-    return ir.all_reduce(replace(product, op=replace(op, weights=weights), inputs=(x,)))
+    return ir.all_reduce(replace(product, op=replace(op, weights=weights), inputs=(x,)), after)
 
 
 def _depth(product: Value) -> int:
@@ -126,13 +132,13 @@ def _depth(product: Value) -> int:
     return min([dims.evaluate(x.shape[-1], {}), *own])
 
 
-def _gathered(value: Value, shard: Shard) -> Value:
+def _gathered(value: Value, shard: Shard, after: Sequence[Value]) -> Value:
     """The parts must be equal, so the last may be padded."""
     axis, columns = value.rank - 1, value.shape[-1]
     width = dims.ceildiv(columns, shard.ranks)
     start = shard.rank * width
     own = ir.pad(replace(value), [(-start, start + width - columns)])
-    return ir.narrow(ir.all_gather(own, axis, shard.ranks), axis, 0, columns)
+    return ir.narrow(ir.all_gather(own, axis, shard.ranks, after), axis, 0, columns)
 
 
 def _own_parts(graph: Graph, shard: Shard) -> Iterator[tuple[Value, tuple[Region, Value]]]:
