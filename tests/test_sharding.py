@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,11 +14,13 @@ from preheat.compiler import ir, pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir import oracle
 from preheat.compiler.passes.sharding import Shard, take_shard
+from preheat.engine import CpuBackend
 from preheat.genai.config import Config, Description
 from preheat.genai.contract import LAST_POSITIONS, held
 from preheat.genai.graphs.decoder import read_decoder
 from preheat.genai.graphs.sharded import shard_decoder, with_own_heads
-from preheat.options import CompileOptions
+from preheat.genai.parallel import Team
+from preheat.options import CompileOptions, Effort, TuningOptions
 from preheat.plan import GpuTarget
 from preheat.runtime.ranks import Kind
 from preheat.sources import Source
@@ -67,15 +70,16 @@ def weight_bytes(graph):
     )
 
 
-def int4(name, depth, columns, block):
+def blocked(name, depth, columns, block, bits=4):
     """The operator's text, and its constants."""
     blocks, random = -(-depth // block), np.random.default_rng([depth, columns])
     constants = {
-        f"{name}_codes": random.integers(0, 256, (columns, blocks, block // 2), np.uint8),
+        f"{name}_codes": random.integers(0, 256, (columns, blocks, block * bits // 8), np.uint8),
         f"{name}_scales": noise(columns, blocks, scale=0.03),
-        f"{name}_zeros": random.integers(0, 256, (columns, -(-blocks // 2)), np.uint8),
+        f"{name}_zeros": random.integers(0, 256, (columns, -(-blocks * bits // 8)), np.uint8),
     }
-    operator = f"com.microsoft.MatMulNBits<K = {depth}, N = {columns}, block_size = {block}>"
+    sizes = f"K = {depth}, N = {columns}, block_size = {block}, bits = {bits}"
+    operator = f"com.microsoft.MatMulNBits<{sizes}>"
     return lambda x: f"{operator}({x}, {', '.join(constants)})", constants
 
 
@@ -94,8 +98,11 @@ def gated_mlp():
     return parse_model(text, constants)
 
 
-def int4_mlp(inner, block):
-    (up, ups), (down, downs) = int4("up", 24, inner, 16), int4("down", inner, 24, block)
+def blocked_mlp(inner, block, bits=4):
+    (up, ups), (down, downs) = (
+        blocked("up", 24, inner, 16, bits),
+        blocked("down", inner, 24, block, bits),
+    )
     text = f"""mlp (float[n, 24] x) => (float[n, 24] y) {{
         wide = {up("x")}
         open = Tanh(wide)
@@ -117,7 +124,7 @@ def normalised_mlp():
 
 
 def quantised_embedding():
-    head, constants = int4("head", 96, 50, 32)
+    head, constants = blocked("head", 96, 50, 32)
     text = f"""tied (float[n, 24] x) => (float[n, 50] y) <int64[2] rows = {{50, 48}}> {{
         ids = ArgMax<axis = 1, keepdims = 0>(x)
         table = Reshape(head_codes, rows)
@@ -132,9 +139,9 @@ def quantised_embedding():
     ("model", "meetings", "spare"),
     [
         pytest.param(gated_mlp(), [SUM], 0.02, id="gated"),
-        pytest.param(int4_mlp(384, 32), [SUM], 0, id="whole blocks"),
-        pytest.param(int4_mlp(640, 128), [SUM], 0.15, id="cut blocks"),
-        pytest.param(int4_mlp(200, 32), [SUM], 0.15, id="a last block that is short"),
+        pytest.param(blocked_mlp(384, 32, bits=2), [SUM], 0, id="whole blocks"),
+        pytest.param(blocked_mlp(640, 128), [SUM], 0.15, id="cut blocks"),
+        pytest.param(blocked_mlp(200, 32, bits=8), [SUM], 0.15, id="a last block that is short"),
         pytest.param(lone_product(101), [GATHER], 0.02, id="odd columns"),
         pytest.param(lone_product(2), [GATHER], 0.25, id="fewer columns than ranks"),
         pytest.param(normalised_mlp(), [SUM], 0.4, id="a row that cannot be cut"),
@@ -275,6 +282,16 @@ def test_a_shard_updates_its_cache_in_place_and_fuses_as_the_whole_does(folders,
     kinds = [step.kind for step in shard.steps]
     # A residual sum can no longer be its product's epilogue, and what is gathered must be stored.
     assert len(kinds) - kinds.count("collective") <= len(whole.steps) + kinds.count("collective")
+
+
+def test_a_search_for_kernels_is_refused(folders):
+    """It would run a rank's plan with no other rank."""
+    world = SimpleNamespace(hosts=["a", "b"], share=lambda value: [value] * 2)
+    team = Team(SimpleNamespace(rank=0, size=2, world=world))
+    with pytest.raises(errors.Misuse, match="cannot search for kernels"):
+        team.own_part(
+            Description.of(Config(folders("int4"))), CpuBackend(1, TuningOptions(Effort.SEARCH))
+        )
 
 
 def test_a_decoder_whose_heads_are_mixed_is_refused(folders):

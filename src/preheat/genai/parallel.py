@@ -56,12 +56,14 @@ class Team:
         shard = self.group.rank, self.group.size
 
         def read(source: Source) -> Model:
-            from preheat.genai.graphs.sharded import Shard, with_own_heads
+            from preheat.compiler.passes.sharding import Shard
+            from preheat.genai.graphs.sharded import with_own_heads
 
             return with_own_heads(whole.read(source), wiring, Shard(*shard))
 
         def rewrite(graph: Graph) -> Graph:
-            from preheat.genai.graphs.sharded import Shard, shard_decoder
+            from preheat.compiler.passes.sharding import Shard
+            from preheat.genai.graphs.sharded import shard_decoder
 
             return shard_decoder(graph, Shard(*shard))
 
