@@ -67,6 +67,9 @@ class Matmul(TritonTemplate):
         return tiling.safe_tile(self.product, self.target)
 
     def candidates(self) -> Sequence[Tile]:
+        rule, alone = self.size_classes(), replace(self.product, share=1)
+        if len(rule.choices) == 1 and rule != tiling.choose(alone, self.target):
+            return rule.choices  # A search would time it alone, and undo that choice.
         return tiling.candidates(self.product, self.target)
 
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
