@@ -111,16 +111,29 @@ class _Forward:
         object.__setattr__(wrapper, "_forward", forward)
 
 
+class _WithHints(set[object]):
+    """Logging that Dynamo skips, and also Transformers' one-time hints, which would cut the graph.
+
+    Those are not added as members, because Dynamo writes this set out as JSON.
+    """
+
+    def __contains__(self, function: object) -> bool:
+        is_hint = getattr(function, "__name__", "") in ("info_once", "warning_once")
+        return is_hint or super().__contains__(function)
+
+
 class _Compiler:
     def __init__(self, forward: Callable[..., Any], settings: Settings) -> None:
         self.backend, self._eager = Backend(settings), forward
         self._run = torch.compile(forward, backend=self.backend)
+        self._ignored = _WithHints(torch._dynamo.config.ignore_logging_functions)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for argument in (*args, *kwargs.values()):
             _free_lengths(argument)
         try:
-            return self._run(*args, **kwargs)
+            with torch._dynamo.config.patch(ignore_logging_functions=self._ignored):
+                return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)
         if not isinstance(cause, CompileFailure):

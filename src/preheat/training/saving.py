@@ -28,12 +28,29 @@ _CHEAP = {
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     """The forward and the backward graph."""
     draw_seeds_at_once(joint.graph)
+    _merge_equal_casts(joint.graph)
     forward = _forward_nodes(joint.graph)
     # PyTorch refuses to recompute anything in a graph that has side effects.
     if not any(x.op == "call_function" and x.is_impure(impure_random=False) for x in forward):
         for node in _worth_recomputing(forward):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     return default_partition(joint, inputs, **options)
+
+
+def _merge_equal_casts(graph: fx.Graph) -> None:
+    """Autocast casts an activation once for each of its users, and each cast would be saved."""
+    given_out = {_base(node) for node in graph.output_node().all_input_nodes}
+    first: dict[object, fx.Node] = {}
+    for node in [x for x in graph.nodes if x.target is _aten._to_copy.default]:
+        region = node.meta.get("partitioner_tag"), node.meta.get("ac_graph_id")
+        key = node.args, tuple(node.kwargs.items()), region
+        if node not in given_out and first.setdefault(key, node) is not node:
+            node.replace_all_uses_with(first[key])
+            graph.erase_node(node)
+
+
+def _base(node: fx.Node) -> fx.Node:
+    return _base(node.args[0]) if _is_view(node) else node
 
 
 def _forward_nodes(graph: fx.Graph) -> list[fx.Node]:

@@ -9,7 +9,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.aten.registry import LOWERINGS, Declined, require
 from preheat.compiler.frontend.lowered import Lowered
-from preheat.compiler.ir import Graph, Origin, Value, oracle
+from preheat.compiler.ir import Graph, Op, Origin, Value, oracle
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array
 from preheat.plan import Operation, Ref, TensorType, Trace
@@ -23,10 +23,15 @@ def lower(trace: Trace, sizes: Mapping[str, int]) -> Lowered:
     """Inputs and outputs are named by position, and are the memory of PyTorch's tensors."""
     simplify = simplifier()
     values = {n: simplify(_tensor(str(n), _type_of(trace, n))) for n in range(trace.inputs)}
+    given_out = {x.number for x in trace.outputs}
     for position, operation in enumerate(trace.operations):
         origins = [Origin(position, operation.operator, str(position))]
-        results = _apply(trace, operation, values)
-        values |= {number: simplify(value, origins) for number, value in results.items()}
+        for number, value in _apply(trace, operation, values).items():
+            kind = _type_of(trace, number)
+            if number in given_out and kind.order != tuple(range(value.rank)):
+                # Later operations read the output, so that it is not stored in both orders.
+                value = _tensor_in(ir.apply(Op.COPY, _memory(value, kind)), kind)  # noqa: PLW2901
+            values[number] = simplify(value, origins)
     outputs = [_memory(values[x.number], _type_of(trace, x.number)) for x in trace.outputs]
     return Lowered(
         Graph(tuple(map(simplify, outputs))),
@@ -93,10 +98,15 @@ def _type_of(trace: Trace, number: int) -> TensorType:
 def _tensor(name: str, kind: TensorType) -> Value:
     """An input, as a view of its memory."""
     if (order := kind.order) is not None:
-        memory = Value(ir.Input(name), (), kind.dtype, tuple(kind.shape[axis] for axis in order))
-        return ir.transpose(memory, [order.index(axis) for axis in range(len(order))])
+        shape = tuple(kind.shape[axis] for axis in order)
+        return _tensor_in(Value(ir.Input(name), (), kind.dtype, shape), kind)
     offset = sum(i * step for i, step in zip(ir.axes(kind.shape), kind.strides, strict=True))
     return ir.view(Value(ir.Input(name), (), kind.dtype, (kind.span,)), kind.shape, [offset])
+
+
+def _tensor_in(memory: Value, kind: TensorType) -> Value:
+    assert kind.order is not None
+    return ir.transpose(memory, [kind.order.index(axis) for axis in range(memory.rank)])
 
 
 def _memory(value: Value, kind: TensorType) -> Value:
