@@ -55,7 +55,7 @@ class GpuTransport:
     def enqueue_as(self, choice: Choice, message: Message, stream: Handle, seconds: float) -> None:
         """`seconds` bounds the waits in our own kernels."""
         self.world.check_open()
-        if not message.count:
+        if not message.length:
             return
         if choice == NCCL:
             with self.watched(_OPENING_SECONDS):  # It connects to peers when it first needs them.

@@ -27,7 +27,7 @@ class HostTransport:
 
     def enqueue(self, message: Message, stream: Any = None) -> None:
         self._world.check_open()
-        kind, dtype, count, ranks = message.kind, message.dtype, message.count, self._world.size
+        kind, dtype, count, ranks = message.kind, message.dtype, message.length, self._world.size
         source = host_view(message.source, ((count,), dtype.numpy))
         result = host_view(message.destination, ((kind.result_count(count, ranks),), dtype.numpy))
         for start in range(0, min(source.size, result.size), step := max(_PIECE // ranks, 1)):

@@ -55,7 +55,7 @@ class Peers:
     def enqueue(self, choice: Choice, message: Message, stream: Handle, seconds: float) -> None:
         """A launch for each piece that fits the region. None waits for longer than `seconds`."""
         function = self._functions[self.kernel(choice, message.dtype)]
-        identity = f"{choice.algorithm} {message.dtype} {message.count}"
+        identity = f"{choice.algorithm} {message.dtype} {message.length}"
         flag = zlib.crc32(identity.encode()) >> 1 or 1
         fixed = [self.address, self._report.ctypes.data, self._rank, flag]
         fixed.append(round(min(1000 * seconds, 2**31 - 1)))

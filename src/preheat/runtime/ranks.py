@@ -30,7 +30,7 @@ class Message(NamedTuple):
 
     kind: Kind
     dtype: DType
-    count: int
+    length: int
     """The elements in the source."""
     source: int
     destination: int
@@ -43,7 +43,7 @@ class Message(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.length * self.dtype.itemsize
 
 
 class Transport(Protocol):
