@@ -29,6 +29,8 @@ class Kernel:
     stages: int = 1
     scratch_bytes: int = 0
     """Memory of its own that each CPU thread needs."""
+    registers: int = 0
+    """Unless it is 0, the most that a GPU thread may use."""
 
 
 @dataclass(frozen=True)

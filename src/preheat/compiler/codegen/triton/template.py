@@ -36,12 +36,17 @@ class TritonTemplate(Template[GpuTarget, Tile]):
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         """Write the kernel's body, and return the number of blocks to launch."""
 
+    def most_registers(self, tile: Tile) -> int:
+        """For each thread. With 0, the assembler chooses."""
+        return 0
+
     def emit(self, choice: Tile) -> Emitted:
         fused = TritonFused(self.schedule, self.group, self.target)
         blocks = self.write(choice, fused)
         source, name = fused.source, self.kind
         text = respelled(source.text(name), self.target)
-        kernel = Kernel(name, text, source.parameter_types, choice.warps, choice.stages)
+        types, registers = source.parameter_types, self.most_registers(choice)
+        kernel = Kernel(name, text, types, choice.warps, choice.stages, registers=registers)
         return Emitted(kernel, blocks, list(source.pointers), list(source.sizes), fused.computed)
 
     def uses_tensor_cores(self, operands: DType) -> bool:

@@ -57,6 +57,8 @@ def arguments_for(request: dict[str, Any], folder: Path) -> tuple[Any, Any, dict
         # Or every integer operation is written again in 64 bits, for a check that is then dropped.
         "sanitize_overflow": False,
     }
+    if request["registers"]:
+        options["maxnreg"] = request["registers"]
     return ASTSource(function, signature, {}, aligned), GPUTarget(*request["target"]), options
 
 
