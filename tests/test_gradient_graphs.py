@@ -168,3 +168,9 @@ def test_products_of_odd_width_load_whole_vectors():
     for binary in triton.build(kernels, HOPPER).values():
         assert "cp.async.cg" in binary.ptx
         assert "ld.global" not in binary.ptx
+
+
+def test_padding_leaves_one_load_for_what_a_row_shares():
+    steps = plan_of(GPT2.head_backward()).steps
+    (padding,) = (x.launches[0] for x in steps if "x 50304" in x.launches[0].summary)
+    assert "0 * column" not in padding.kernel.source

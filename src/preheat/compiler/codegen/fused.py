@@ -65,12 +65,19 @@ class Fused(ABC, Generic[T]):
         if (term := self._recall(key)) is None:
             if value in self._in_memory:
                 offset = self.bound(self.schedule.layout.offset(value, position))
-                term = self._load(value, offset, conditions)
+                # A mask that is not needed would repeat one row's load for each of its columns.
+                needed = () if conditions and self.is_inside(value, position) else conditions
+                term = self._load(value, offset, needed)
             else:
                 self.computed.add(value)
                 term = self._compute(value, position, conditions)
             self._remember(key, term)
         return term
+
+    def is_inside(self, value: Value, position: Shape) -> bool:
+        """Whether there is such an element at every point of the group's loops."""
+        follows_loops = dims.indices(*position) <= dims.indices(*self.group.loops)
+        return follows_loops and all(map(dims.proves_within, position, value.shape))
 
     def store(self, members: Iterable[Value]) -> None:
         # All loads come first, since a compiler may not move one above a store.
@@ -179,7 +186,10 @@ class Fused(ABC, Generic[T]):
                 inside = self.tests(ir.at(valid, value.shape, position))
                 moved = ir.at(index, value.shape, position)
                 term = self.element(value.inputs[0], moved, (*conditions, *inside))
-                if not inside or (fill == 0 and value.inputs[0] in self._in_memory):
+                if not inside:
+                    return term
+                is_loaded = value.inputs[0] in self._in_memory
+                if fill == 0 and is_loaded and not self.is_inside(value.inputs[0], moved):
                     return term
                 outside = self.number(fill, dtype)
                 return self.operation(Op.WHERE, dtype, self.all_of(inside), term, outside)

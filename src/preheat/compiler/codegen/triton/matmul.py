@@ -14,11 +14,13 @@ from preheat.compiler.codegen.triton import scalars, tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.compiler.codegen.triton.tile_cost import PersistentTile, Size
+from preheat.compiler.codegen.triton.tile_cost import PersistentTile, Size, shared_bytes
 from preheat.compiler.schedule.align import readable_length
 from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim, Index, Shape
 
+_LINE_BYTES = 128
 _WIDEST_PATCH = 24
 _NARROWEST_PIECE = 32
 
@@ -93,6 +95,7 @@ class Matmul(TritonTemplate):
         tiles = dims.product(counts)
         if not isinstance(tile, PersistentTile):
             place = _place(source, *source.block(tiles), *counts)
+            self._prefetch(tile, place, fused)
             self._multiply(tile, place, fused)
             self._finish(tile, place, fused)
             return tiles
@@ -107,6 +110,41 @@ class Matmul(TritonTemplate):
             source.line(f"done += {stride}")
             self._finish(tile, _place(source, source.variable("done", tiles), *counts), fused)
         return dims.minimum(tiles, self.target.processors)
+
+    def most_registers(self, tile: Tile) -> int:
+        """A heavy epilogue has to run beside another block's main loop, even if it then spills."""
+        has_room = 2 * shared_bytes(tile, self.product.itemsize) < self.target.shared_bytes
+        is_tight = tile.warps == 8 and tile.rows * tile.columns <= 128 * 128
+        return 128 if self._is_heavy and has_room and is_tight and not self.target.is_amd else 0
+
+    def _prefetch(self, tile: Tile, place: Shape, fused: TritonFused) -> None:
+        """What the epilogue will load comes to the L2 cache during the main loop."""
+        if not self._prefetches:
+            return
+        self._bind_rows(tile, place, fused, self.product.rows, "early")
+        for number, (value, position) in enumerate(self._loaded):
+            step = min(_LINE_BYTES // value.dtype.itemsize, tile.columns)
+            count = dims.ceildiv(self.product.columns, step)
+            line = fused.source.lane(f"line{number}", 1, tile.columns // step, place[2], count)
+            fused.bind(self.group.loops[-1:], line.expr * step)
+            if fused.is_inside(value, position):
+                fused.prefetch(value, position)
+
+    @cached_property
+    def _prefetches(self) -> bool:
+        return self._is_heavy and self.target.architecture.has_async_copies
+
+    @cached_property
+    def _loaded(self) -> list[Read]:
+        """What the epilogue loads a whole tile of."""
+        loops = dims.indices(*self.group.loops)
+        return [x for x in dict.fromkeys(self.group.reads) if dims.indices(*x.position) == loops]
+
+    @cached_property
+    def _is_heavy(self) -> bool:
+        stores = self.group.stores
+        moved = sum(x.dtype.itemsize for x in (*stores, *(read.value for read in self._loaded)))
+        return len(stores) > 1 or moved > 2 * self.group.anchor.dtype.itemsize
 
     def _multiply(self, tile: Tile, place: Shape, fused: TritonFused) -> None:
         source, p = fused.source, self.product
@@ -157,11 +195,7 @@ class Matmul(TritonTemplate):
 
     def _largest_piece(self, tile: Tile) -> int:
         """The most elements that a thread takes through the epilogue at once."""
-        loops = dims.indices(*self.group.loops)
-        loaded = {x for x, position in self.group.reads if dims.indices(*position) == loops}
-        moved = sum(x.dtype.itemsize for x in (*loaded, *self.group.stores))
-        is_heavy = len(self.group.stores) > 1 or moved > 2 * self.group.anchor.dtype.itemsize
-        return 16 if is_heavy or isinstance(tile, PersistentTile) else 128
+        return 16 if self._is_heavy or isinstance(tile, PersistentTile) else 128
 
     def _bind_rows(
         self, tile: Tile, place: Shape, fused: TritonFused, end: Dim, name: str = "m"

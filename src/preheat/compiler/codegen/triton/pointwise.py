@@ -63,10 +63,13 @@ class Pointwise(TritonTemplate):
     def _tile(self, block_bytes: int, warps: int, widest: int) -> Tile:
         rows, columns = self._extents
         elements = block_bytes // max(2, *(x.dtype.itemsize for x in self.group.stores))
+        if rows != 1 and dims.content(columns) >= _LONG_ROW:
+            # Such a row may start anywhere, and narrow loads need to be many.
+            return Tile(1, 2 * elements, warps=warps)
         if rows == 1:
             return Tile(1, covering_width(columns, 1, elements), warps=warps)
         factor = dims.content(columns) or 1
-        width = min(elements, elements if factor >= _LONG_ROW else min(factor & -factor, widest))
+        width = min(factor & -factor, widest, elements)
         return Tile(covering_width(rows, 1, elements // width), width, warps=warps)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:

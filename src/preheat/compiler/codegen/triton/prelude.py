@@ -15,11 +15,13 @@ def floor_divide(a, b):
 def floor_remainder(a, b):
     return tl.where(a % b < 0, a % b + b, a % b)
 """,
-    "add_power": """
-def add_power(total, peak, x):
-    # The total is relative to exp(peak), and the result to the greater of that and exp(x).
-    ratio = tl.exp(-tl.abs(tl.where(x == peak, 0, subtract(x, peak))))
-    return tl.where(x > peak, total * ratio + 1, total + ratio)
+    "add_powers": """
+def add_powers(peak, mass, x):
+    # The mass is the sum of exp(x - peak), to which no subnormal number makes a difference.
+    higher = fold_max(peak, tl.reduce(x, 1, fold_max)[:, None])
+    shift = tl.where(higher == float('-inf'), 0, higher)
+    more = tl.sum(tl.exp2(subtract(x, shift) * 1.44269504), 1)[:, None]
+    return higher, mass * tl.exp(peak - shift) + more
 """,
     "banded_row": """
 def banded_row(block, rows, columns):
@@ -67,6 +69,11 @@ def straight_tanh(x):
     near = x * (1 + square * (-0.33331882 + square * (0.13277623 - square * 0.04779393)))
     far = libdevice.fast_dividef(1 - tail, 1 + tail)
     return tl.where(square < 0.16, near, tl.where(x < 0, -far, far))
+""",
+    "prefetch_lines": """
+def prefetch_lines(addresses):
+    text: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(text, "=r,l", [addresses], tl.int32, False, 1)
 """,
     "round_to_tf32": """
 def round_to_tf32(x):

@@ -41,6 +41,8 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         if self.schedule.layout.loops(self.group)[-1] in self._folded:
+            if dims.proves_at_least(self._length, LONGEST_RESIDENT_ROW + 1):
+                return SizeClasses((self._tile(1, 4096, 16),))
             resident = dims.proves_at_least(LONGEST_RESIDENT_ROW, self._length)
             columns = covering_width(self._length, 1, LONGEST_RESIDENT_ROW if resident else 1024)
             rows = covering_width(self._rows, 1, max(1, 1024 // columns))
@@ -115,11 +117,9 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
 
     def _load_ahead(self, tile: Tile, fused: TritonFused) -> None:
         """No load is moved above a reduction, so each would wait out its own latency."""
-        loops = dims.indices(*self.group.loops)
         with self._columns(tile, fused):
             for value, position in list(dict.fromkeys(self.group.reads))[:_MOST_LOADS_AHEAD]:
-                is_inside = all(map(dims.proves_within, position, value.shape))
-                if is_inside and dims.indices(*position) <= loops:
+                if fused.is_inside(value, position):
                     fused.element(value, position)
 
     def _sums_powers(self, mass: Value, peak: Value) -> bool:
@@ -138,21 +138,21 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
     def _peak_and_mass(
         self, peak: Value, mass: Value, tile: Tile, row: Index, fused: TritonFused
     ) -> None:
-        """In one pass. Each lane rescales its own sum when its own peak rises."""
-        source, shape = fused.source, (tile.rows, tile.columns)
-        peaks, sums = (Term(source.fresh(name), frozenset([row])) for name in ("peaks", "sums"))
-        source.line(f"{peaks} = {scalars.filled(-math.inf, peak.dtype, shape)}")
-        source.line(f"{sums} = {scalars.filled(0, peak.dtype, shape)}")
+        """In one pass: the sum so far is rescaled whenever the peak rises."""
+        source, shape = fused.source, (tile.rows, 1)
+        high, total = (Term(source.fresh(name), frozenset([row])) for name in ("peak", "mass"))
+        source.line(f"{high} = {scalars.filled(-math.inf, peak.dtype, shape)}")
+        source.line(f"{total} = {scalars.filled(0, peak.dtype, shape)}")
         with self._columns(tile, fused) as column:
             x = fused.element(peak.inputs[0], self.group.operand_positions[peak])
+            whole = f"tl.broadcast_to({x}, ({tile.rows}, {tile.columns}))"
             if inside := source.mask([column]):
-                x = combine("tl.where({}, {}, float('-inf'))", inside, x)
-            source.line(f"{sums} = add_power({sums}, {peaks}, {x})")
-            source.line(f"{peaks} = fold_max({peaks}, {x})")
-        highest = source.let(combine(scalars.fold(Op.MAX, peak.dtype, 1), peaks))
-        rescaled = combine("tl.where({0} == 0, 0, {0} * tl.exp({1} - {2}))", sums, peaks, highest)
-        fused.provide(peak, highest)
-        fused.provide(mass, source.let(combine(scalars.fold(Op.ADD, mass.dtype, 1), rescaled)))
+                whole = f"tl.where({inside}, {whole}, float('-inf'))"
+            source.line(f"{high}, {total} = add_powers({high}, {total}, {whole})")
+        # Where all is masked, the sum is of exp(-inf + inf).
+        is_blank = combine("({} == float('-inf')) & ({} > 0)", high, source.formula(self._length))
+        fused.provide(peak, high)
+        fused.provide(mass, source.let(combine("tl.where({}, float('nan'), {})", is_blank, total)))
 
     def _reduce(self, member: Value, tile: Tile, row: Index, fused: TritonFused) -> Term:
         assert isinstance(member.op, ir.Reduce)
