@@ -11,7 +11,7 @@ from preheat.dtypes import DType
 from preheat.reference.elementwise import Op
 from preheat.reference.training import threshold
 
-_MULTIPLIERS = 0x93D765DD, 0xAE3CC725
+MULTIPLIERS = 0x93D765DD, 0xAE3CC725
 
 
 def kept(shape: Sequence[Dim], seed: Value, rate: float) -> Value:
@@ -29,7 +29,7 @@ def lots(shape: Sequence[Dim], seed: Value) -> list[Value]:
     """
     noise = _noise((*shape[:-2], 1, 1), seed)
     factors = [noise ^ noise >> 16 | 1]
-    for axis, multiplier in zip(range(len(shape))[-2:], _MULTIPLIERS, strict=True):
+    for axis, multiplier in zip(range(len(shape))[-2:], MULTIPLIERS, strict=True):
         line = [n if a == axis else 1 for a, n in enumerate(shape)]
         powers = apply(Op.POW, multiplier, positions(line, axis).cast(DType.UINT32))
         factors.append(apply(Op.COPY, powers))

@@ -18,10 +18,14 @@ from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
+from preheat.compiler.ir.dropout import MULTIPLIERS
 from preheat.compiler.schedule.roots import tile_source
 from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType
 from preheat.reference.training import threshold
+
+_BY_THREAD = 0b110
+"""The bits of a column's position that differ among threads. The rest fold into constants."""
 
 
 class Turn(NamedTuple):
@@ -150,8 +154,9 @@ class Sweep:
         word = f"{self.read(self.sight.bits, first)} >> {skipped}"
         for n in range(1, width // 32):
             word = f"tl.where({offset} < {32 * n}, {word}, {self.read(self.sight.bits, first + n)})"
-        # The bits that differ between a warp's threads go first, which leaves one test for each.
-        return f"(({word}) >> ({offset} & 6)) & (1 << ({offset} & 25)) != 0"
+        return (
+            f"(({word}) >> ({offset} & {_BY_THREAD})) & (1 << ({offset} & {31 - _BY_THREAD})) != 0"
+        )
 
     def dropped(self, block: Term, turn: Turn, zero: str = "0.0") -> Term:
         """With zeros for the weights that dropout takes. The others are not yet scaled."""
@@ -161,11 +166,21 @@ class Sweep:
         of_head, *lots = self.scoring.lots
         of_rows, of_columns = lots[::-1] if self.rows_are_keys else lots
         held = source.let(combine("{} * {}", *map(self.read, (of_head, of_rows))))
-        # The lots are powers, so those of the first tile serve for all.
-        offset = source.lane(source.fresh("offset"), 1, width, 0, self.columns)
-        moved, within = (self.read(of_columns, x) for x in (turn.step * width, offset.expr))
-        limit = self.fused.number(threshold(self.op.rate), DType.UINT32)
-        kept = f"{held} * {moved} * {within} >= {limit}"
+        # A column's lot is a power, and so a product over the bits of its position.
+        multiplier = MULTIPLIERS[not self.rows_are_keys]
+
+        def factor(bits: int) -> Term:
+            powers = (
+                f"tl.where(tl.arange(0, {width})[None, :] & {bit} != 0, "
+                f"{self.fused.number(pow(multiplier, bit, 2**32), DType.UINT32)}, {one})"
+                for bit in (1 << n for n in range(width.bit_length() - 1))
+                if bit & bits
+            )
+            return source.let(Term(" * ".join(powers)))
+
+        one, limit = (self.fused.number(x, DType.UINT32) for x in (1, threshold(self.op.rate)))
+        moved = self.read(of_columns, turn.step * width)
+        kept = f"{held} * {moved} * {factor(_BY_THREAD)} * {factor(~_BY_THREAD)} >= {limit}"
         return self.variable("dropped", f"tl.where({kept}, {block}, {zero})", *block.lanes)
 
     def read_both(self, first: Value, second: Value, turn: Turn) -> tuple[Term, Term]:
