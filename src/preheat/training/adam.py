@@ -5,16 +5,20 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
+from preheat.dtypes import Array
 from preheat.reference.adam import Coefficients, Corrections
-from preheat.training.adam_steps import Batch, Row, step_for
+from preheat.training.adam_steps import Batch, step_for
 
-Form: TypeAlias = tuple[torch.device, torch.dtype, int, tuple[int, ...]]
+Kind: TypeAlias = tuple[torch.device, torch.dtype]
+State: TypeAlias = dict[str, Any]
 _TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _UNSUPPORTED = "amsgrad", "maximize"
 
@@ -61,12 +65,12 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
             "amsgrad": amsgrad,
             "set_grad_none": set_grad_none,
         }
-        self._checked: dict[int, Hashable] = {}
+        self._known: dict[int, _Known] = {}
         super().__init__(params, defaults)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._checked = {}
+        self._known = {}
         self.param_groups = [self.defaults | group for group in self.param_groups]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -82,40 +86,37 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work: defaultdict[tuple[torch.device, torch.dtype], list[Batch]] = defaultdict(list)
-        moved, copies = [], []  # The copies of gradients have to outlive the launch.
+        work: defaultdict[Kind, list[Batch]] = defaultdict(list)
+        moved: list[torch.Tensor] = []
+        copies: list[torch.Tensor] = []  # They have to outlive the launch.
         for group in self.param_groups:
-            rows: defaultdict[tuple[torch.device, torch.dtype], list[Row]] = defaultdict(list)
-            for weights in group["params"]:
-                if (grads := weights.grad) is not None:
-                    form = _form(weights)
-                    if grads.is_sparse or _form(grads) != form:
-                        copies.append(grads := _like(weights, grads))
-                    rows[form[:2]].append(self._row(weights, grads, form, group))
-                    moved.append(weights)
-            for kind, some in rows.items():
-                work[kind].append(Batch(some, *_numbers(group)))
+            live = [x for x in group["params"] if x.grad is not None]
+            for kind, rows in self._rows(live, group, copies).items():
+                work[kind].append(Batch(rows, *_numbers(group)))
+            moved += live
         for (device, dtype), batches in work.items():
             scale, overflow = (self._from_scaler(x, device) for x in ("grad_scale", "found_inf"))
             step_for(device, dtype)(batches, scale, overflow)
         torch.autograd.graph.increment_version(moved)
         return loss
 
-    def _row(
-        self, weights: torch.Tensor, grads: torch.Tensor, form: Form, group: Mapping[str, Any]
-    ) -> Row:
-        """Kernels see only addresses, so whenever one changes, what lies there is checked."""
-        state, address = self.state[weights], weights.data_ptr()
-        try:
-            held = _addresses(state)
-            is_known = self._checked[id(weights)] == (address, held, form)
-        except (KeyError, AttributeError):
-            is_known = False
-        if not is_known:
-            _settle(weights, state, group)
-            held = _addresses(state)
-            self._checked[id(weights)] = address, held, form
-        return address, grads.data_ptr(), *held, form[2]
+    def _rows(
+        self, live: Sequence[torch.Tensor], group: Mapping[str, Any], copies: list[torch.Tensor]
+    ) -> dict[Kind, Array]:
+        """Kernels see only addresses, so whenever one changes, what lies there is checked.
+
+        Usually only the gradients' have. The lists are mapped whole, which keeps Python out of it.
+        """
+        grads, states = [x.grad for x in live], list(map(self.state.__getitem__, live))
+        known = self._known.get(id(group))
+        if not (known and known.fits(live, grads, states)):
+            for number, (weights, state) in enumerate(zip(live, states, strict=True)):
+                _settle(weights, state, group)
+                if not _is_like(weights, grads[number]):
+                    grads[number] = _like(weights, grads[number])
+            copies += grads
+            known = self._known[id(group)] = _Known(live, states)
+        return known.rows(grads)
 
     def _from_scaler(self, name: str, device: torch.device) -> torch.Tensor | None:
         given = getattr(self, name, None)
@@ -124,12 +125,43 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
         return torch.as_tensor(given).to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
-def _form(x: torch.Tensor) -> Form:
-    return x.device, x.dtype, x.numel(), x.stride()
+class _Known:
+    """Parameters and states that have been checked."""
+
+    def __init__(self, live: Sequence[torch.Tensor], states: Sequence[State]) -> None:
+        self._held, self._forms = _held(live, states), _forms(live)
+        weights, *state = self._held
+        counts = [x.numel() for x in live]
+        self._rows = np.array([weights, weights, *state, counts], np.int64).T
+        self._kinds: defaultdict[Kind, list[int]] = defaultdict(list)
+        for number, x in enumerate(live):
+            self._kinds[x.device, x.dtype].append(number)
+
+    def fits(
+        self, live: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], states: Sequence[State]
+    ) -> bool:
+        try:
+            return _held(live, states) == self._held and _forms(grads) == self._forms
+        except (KeyError, TypeError, RuntimeError):  # No state yet, or tensors of another sort.
+            return False
+
+    def rows(self, grads: Sequence[torch.Tensor]) -> dict[Kind, Array]:
+        self._rows[:, 1] = list(map(torch.Tensor.data_ptr, grads))
+        return {kind: self._rows[numbers] for kind, numbers in self._kinds.items()}
 
 
-def _addresses(state: Mapping[str, torch.Tensor]) -> tuple[int, int, int]:
-    return state["exp_avg"].data_ptr(), state["exp_avg_sq"].data_ptr(), state["step"].data_ptr()
+def _held(live: Sequence[torch.Tensor], states: Sequence[State]) -> list[list[int]]:
+    columns = [live, *(map(itemgetter(x), states) for x in ("exp_avg", "exp_avg_sq", "step"))]
+    return [list(map(torch.Tensor.data_ptr, column)) for column in columns]
+
+
+def _forms(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+    methods = torch.Tensor.get_device, torch.Tensor.numel, torch.Tensor.stride
+    return [list(map(x, tensors)) for x in (attrgetter("dtype", "layout"), *methods)]
+
+
+def _is_like(weights: torch.Tensor, other: torch.Tensor) -> bool:
+    return other.layout is torch.strided and _forms([other]) == _forms([weights])
 
 
 def _numbers(group: Mapping[str, Any]) -> tuple[Coefficients, Corrections]:
@@ -155,7 +187,7 @@ def _numbers(group: Mapping[str, Any]) -> tuple[Coefficients, Corrections]:
     return plain, Corrections(log1, log2, late)
 
 
-def _settle(weights: torch.Tensor, state: dict[str, Any], group: Mapping[str, Any]) -> None:
+def _settle(weights: torch.Tensor, state: State, group: Mapping[str, Any]) -> None:
     """Make the state, or lay it out as the kernels need it."""
     data = weights.data
     if type(data) is not torch.Tensor or data.device.type not in ("cpu", "cuda"):
@@ -172,7 +204,7 @@ def _settle(weights: torch.Tensor, state: dict[str, Any], group: Mapping[str, An
         )
     # ONNX Runtime's checkpoints count steps by group.
     step = state.get("step", group.get("step", 0) if state else 0)
-    state["step"] = torch.as_tensor(step).to(data.device, torch.float32, copy=True).reshape(())
+    state["step"] = torch.as_tensor(step).to(data.device, torch.float32).reshape(())
     for name in ("exp_avg", "exp_avg_sq"):
         average = state[name] if name in state else torch.zeros_like(data)
         if average.shape != data.shape:
@@ -180,7 +212,7 @@ def _settle(weights: torch.Tensor, state: dict[str, Any], group: Mapping[str, An
                 f"{name} has shape {tuple(average.shape)}, but its parameter has "
                 f"{tuple(data.shape)}. The optimizer's state is from another model."
             )
-        state[name] = average if _form(average) == _form(data) else _like(data, average)
+        state[name] = average if _is_like(data, average) else _like(data, average)
 
 
 def _like(weights: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from preheat.compiler.codegen import triton
 from preheat.compiler.codegen.triton import adam
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.passes.simplify import simplifier
-from preheat.dtypes import DType
+from preheat.dtypes import Array, DType
 from preheat.options import TuningOptions
 from preheat.reference.adam import Coefficients, Corrections
 from preheat.runtime import buffers
@@ -25,14 +25,12 @@ from preheat.runtime.cuda.driver import DEFAULT_STREAM
 from preheat.training import devices
 from preheat.training.arrays import OWN_TYPES
 
-Row: TypeAlias = tuple[int, int, int, int, int, int]
-"""The addresses that `adam.ADDRESSES` names, and the number of elements."""
-
 
 class Batch(NamedTuple):
     """Tensors of one parameter group."""
 
-    rows: list[Row]
+    rows: Array
+    """For each, the addresses that `adam.ADDRESSES` names, and the number of elements."""
     coefficients: Coefficients
     corrections: Corrections
 
@@ -65,7 +63,7 @@ class GpuStep:
     def __call__(
         self, batches: Sequence[Batch], scale: torch.Tensor | None, overflow: torch.Tensor | None
     ) -> None:
-        rows = np.array([row for batch in batches for row in batch.rows], np.int64)
+        rows = np.concatenate([batch.rows for batch in batches])
         blocks = -(-rows[:, -1:] // adam.CHUNK)
         reals = np.array([(*x.coefficients, *x.corrections) for x in batches], np.float64)
         reals = reals.repeat([len(batch.rows) for batch in batches], 0)
@@ -109,7 +107,7 @@ class CpuStep:
             return
         for rows, given, corrections in batches:
             plain = given if scale is None else given._replace(unscale=1 / scale.item())
-            for *addresses, count in rows:
+            for *addresses, count in rows.tolist():
                 at = dict(zip(adam.ADDRESSES, addresses, strict=True))
                 step = ctypes.c_float.from_address(at["step"])
                 step.value += 1
