@@ -66,9 +66,10 @@ class FlashTemplate(TritonTemplate):
             heights, widths = [(16, 2), (16, 4), (32, 4), (64, 4), (128, 8)], [32, 64, 128]
         else:
             heights, widths = [(16, 4), (32, 4), (32, 8)], [16, 32]
+        depths = sorted({2, self.TALL.stages})
         tiles = (
             self._fitted(Tile(rows, columns, warps=warps, stages=stages))
-            for (rows, warps), columns, stages in itertools.product(heights, widths, (1, 2))
+            for (rows, warps), columns, stages in itertools.product(heights, widths, depths)
             if rows <= tallest
         )
         return list(dict.fromkeys([*self.size_classes().choices, *tiles]))

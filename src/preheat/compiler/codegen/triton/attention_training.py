@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton.attention import FlashTemplate, head_width
 from preheat.compiler.codegen.triton.attention_sweep import Sweep, Turn
 from preheat.compiler.codegen.triton.fused import TritonFused
@@ -32,6 +33,10 @@ class _Training(FlashTemplate):
     def operands(self) -> tuple[Value, ...]:
         q, k, v, bias, *_ = self.scoring
         return q, k, v, bias
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        """Training has work enough for tall tiles, and a second class would delay its start."""
+        return SizeClasses(super().size_classes().choices[-1:])
 
     @property
     def sharers(self) -> Dim:
@@ -95,7 +100,7 @@ class AttendBackward(_Training):
     bits, and under a causal mask all blocks have the same work.
     """
 
-    TALL = Tile(64, 64, stages=3)
+    TALL = Tile(64, 32, stages=3)
     HELD = 2
 
     @property
@@ -110,6 +115,13 @@ class AttendBackward(_Training):
     def _op(self) -> ir.AttendBackward:
         assert isinstance(self.group.anchor.op, ir.AttendBackward)
         return self.group.anchor.op
+
+    def most_registers(self, tile: Tile) -> int:
+        """Left alone, ptxas takes some that it hardly needs, which keeps a third block out."""
+        q, k, v, bias = self.operands
+        sums = tile.rows * (head_width(k) + head_width(v) + 2 * tile.columns) // (32 * tile.warps)
+        is_light = q.dtype.is_half and ir.uniform(bias) == 0 and sums <= 96
+        return 168 if is_light and self.target.name == "sm_90" else 0
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, scoring, op = fused.source, self.scoring, self._op
