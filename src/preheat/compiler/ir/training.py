@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from preheat import dims
@@ -21,24 +22,28 @@ from preheat.compiler.ir.value import (
     where,
 )
 from preheat.compiler.ir.views import insert_axes, move_axis, narrow, pad, reshape
-from preheat.dims import Shape
+from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 from preheat.reference.elementwise import Op
 
 QUERIES, KEYS = 2, 3
 """Axes of the scores."""
+_BAND = 64
 
 
 class Sight(NamedTuple):
-    """What the mask lets each query see of the keys, or each key of the queries.
+    """What the mask lets each row see of the columns: queries of keys, or keys of queries.
 
-    Either both ends are formulas, which never fall from one row to the next, or both are data.
+    The ends are formulas that never fall from one row to the next, or data that holds for a band
+    of 64 rows. Either way, the first and last rows of a tile speak for all of it.
     """
 
     first: Value
     stop: Value
-    is_solid: Value
-    """Whether it sees all that lies between."""
+    """Nothing is seen beyond these."""
+    clear_first: Value
+    clear_stop: Value
+    """Everything is seen between these."""
     bits: Value
     """With ends from data, the mask in words of 32 bits, and zeros up to a multiple of 128."""
 
@@ -57,12 +62,13 @@ class Scoring(NamedTuple):
     """See `dropout.lots`."""
     first: Value
     stop: Value
-    is_solid: Value
+    clear_first: Value
+    clear_stop: Value
     bits: Value
 
     @property
     def sight(self) -> Sight:
-        return Sight(self.first, self.stop, self.is_solid, self.bits)
+        return Sight._make(self[-len(Sight._fields) :])
 
     @property
     def lots(self) -> tuple[Value, Value, Value]:
@@ -175,10 +181,11 @@ def _scoring(
     else:
         stop = dims.minimum(axes(by_query)[QUERIES] + 1, keys) if causal else keys
         first = axes(by_key)[KEYS] if causal else 0
-        sights = [
-            Sight(iota(by_query, 0), iota(by_query, stop), always, always),
-            Sight(iota(by_key, first), iota(by_key, queries), always, always),
-        ]
+        ranges = (
+            (iota(by_query, 0), iota(by_query, stop)),
+            (iota(by_key, first), iota(by_key, queries)),
+        )
+        sights = [Sight(*ends, *ends, always) for ends in ranges]
     lots = [constant(1, DType.UINT32)] * 3 if seed is None else dropout.lots(shape, seed)
     added = constant(0, q.dtype) if bias is None else _compact(bias, shape)
     return Scoring._make([q, k, v, added, mask, *lots, *sights[0]]), sights[1]
@@ -197,13 +204,33 @@ def _compact(x: Value, shape: Shape) -> Value:
 
 def _sight(mask: Value, shape: Shape, along: int) -> Sight:
     """Layers that share a mask share this too."""
-    mask = broadcast(mask, [shape[a] if a == along else n for a, n in enumerate(mask.shape)])
-    place = positions(mask.shape, along).cast(DType.INT32)
-    first = reduce(Op.MIN, where(mask, place, DType.INT32.highest), [along])
-    stop = reduce(Op.MAX, where(mask, place + 1, 0), [along])
-    is_solid = reduce(Op.ADD, mask.cast(DType.INT32), [along]) >= stop - first
-    first, stop, is_solid = (insert_axes(x, [along]) for x in (first, stop, is_solid))
-    return Sight(first, stop, is_solid, _packed(mask, along))
+    mask = broadcast(mask, _put(mask.shape, along, shape[along]))
+    bits, across = _packed(mask, along), QUERIES + KEYS - along
+    rows = mask.shape[across]
+    bands = (*_put(bits.shape, across, dims.ceildiv(rows, _BAND)), 1 if rows == 1 else _BAND)
+    *position, within = axes(bands)
+    row = dims.minimum(position[across] * _BAND + within, rows - 1)
+    words = view(bits, bands, _put(position, across, row))
+    empty, full = (reduce(Op.MIN, words.equals(x).cast(DType.INT32), [4]) for x in (0, -1))
+    left = positions(full.shape, along).cast(DType.INT32) * 32
+
+    def ends(is_wanted: Value) -> tuple[Value, Value]:
+        first = reduce(Op.MIN, where(is_wanted, left, DType.INT32.highest), [along])
+        return first, reduce(Op.MAX, where(is_wanted, left + 32, 0), [along])
+
+    def by_row(x: Value) -> Value:
+        spread = _put(mask.shape, along, 1)
+        band = dims.floordiv(axes(spread)[across], _BAND)
+        return view(insert_axes(x, [along]), spread, _put(axes(spread), across, band))
+
+    (first, stop), (clear_first, clear_stop) = ends(empty.equals(0)), ends(full.equals(1))
+    is_unbroken = reduce(Op.ADD, full * 32, [along]) >= clear_stop - clear_first
+    found = first, stop, clear_first, where(is_unbroken, clear_stop, 0)
+    return Sight._make([*map(by_row, found), bits])
+
+
+def _put(shape: Sequence[Dim], axis: int, entry: Dim) -> Shape:
+    return (*shape[:axis], entry, *shape[axis + 1 :])
 
 
 def _packed(mask: Value, along: int) -> Value:

@@ -29,7 +29,7 @@ def suit_attention_to_cpu(graph: Graph) -> Graph:
         given = ir.Scoring(*value.inputs)
         k, v = (_for_each_head(x, given) for x in (given.k, given.v))
         unread = ir.constant(True)
-        scoring = given._replace(k=k, v=v, is_solid=unread, bits=unread)
+        scoring = given._replace(k=k, v=v, clear_first=unread, clear_stop=unread, bits=unread)
         out = replace(value, inputs=tuple(scoring))
         return out, Value(ir.Byproduct(), (out,), DType.FLOAT32, out.shape[:3])
 

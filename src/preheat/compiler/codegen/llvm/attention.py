@@ -133,7 +133,7 @@ class QueryBlock:
             own_first, own_stop = (bound.to(DType.INT64) for bound in seen(query))
             first.set(first.get().at_most(own_first))
             stop.set(stop.get().at_least(own_stop))
-        return first.get(), stop.get()
+        return first.get(), stop.get().at_most(frame.formula(k.shape[-2]))
 
     def adjusted(self, products: Val, position: Shape) -> Val:
         return self.fused.adjust_scores(products, position)

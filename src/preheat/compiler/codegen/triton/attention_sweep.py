@@ -38,16 +38,6 @@ class Turn(NamedTuple):
     """Whether some row may not see all of it."""
 
 
-class _Reach(NamedTuple):
-    """Some row sees from `first` to `stop`, and every row from `all_first` to `all_stop`."""
-
-    first: Term
-    stop: Term
-    all_first: Term
-    all_stop: Term
-    has_holes: Term | None = None
-
-
 @dataclass(frozen=True)
 class Sweep:
     template: TritonTemplate
@@ -73,9 +63,10 @@ class Sweep:
     @contextmanager
     def turns(self, *, skips: bool = True) -> Iterator[Turn]:
         source, width = self.fused.source, self.tile.columns
-        reach = self._reach()
+        first, clear_stop = (self._end(x, "min") for x in (self.sight.first, self.sight.clear_stop))
+        stop, clear_first = (self._end(x, "max") for x in (self.sight.stop, self.sight.clear_first))
         steps = dims.ceildiv(self.columns, width)
-        start, stop = self._steps(reach) if skips else (Term("0"), source.formula(steps))
+        start, stop = self._steps(first, stop) if skips else (Term("0"), source.formula(steps))
         if self._has_columns:
             # If it cannot tell that the loop runs, ptxas makes each matrix instruction wait.
             source.line(f"tl.assume(tl.cast({start}, tl.int32) < {stop})")
@@ -84,9 +75,8 @@ class Sweep:
             down = source.lane(source.fresh("down"), 0, width, step, self.columns)
             across = source.lane(source.fresh("across"), 1, width, step, self.columns)
             left = source.formula(step * width)
-            is_edge = combine(f"({{0}} < {{1}}) | ({{0}} + {width} > {{2}})", left, *reach[2:4])
-            if reach.has_holes:
-                is_edge = combine("{} | {}", is_edge, reach.has_holes)
+            outside = f"({{0}} < {{1}}) | ({{0}} + {width} > {{2}})"
+            is_edge = combine(outside, left, clear_first, clear_stop)
             is_open = ir.uniform(self.scoring.mask) == 1 and not source.mask([across])
             yield Turn(step, down, across, None if is_open else is_edge)
 
@@ -137,9 +127,12 @@ class Sweep:
         if turn.is_edge is None:
             return
         by_formula = isinstance(self.sight.first.op, ir.Iota)
-        seen = self._is_in_range(turn) if by_formula else self._has_bit(turn)
-        self.fused.source.line(f"if {turn.is_edge}:")
-        self.fused.source.line(f"    {block} = tl.where({seen}, {block}, {fill})")
+        source = self.fused.source
+        edge = Index(source.fresh("edge"), dims.ceildiv(self.columns, self.tile.columns))
+        with source.nested(f"if {turn.is_edge}:", edge) as step:
+            source.line(f"{edge} = {source.formula(turn.step)}")
+            seen = self._is_in_range(turn) if by_formula else self._has_bit(step)
+            source.line(f"{block} = tl.where({seen}, {block}, {fill})")
 
     def _is_in_range(self, turn: Turn) -> str:
         source = self.fused.source
@@ -147,8 +140,8 @@ class Sweep:
         place = source.formula(turn.across.expr)
         return f"({place} < {stop})" + (f" & ({place} >= {first})" if first.code != "0" else "")
 
-    def _has_bit(self, turn: Turn) -> str:
-        width, left = self.tile.columns, turn.step * self.tile.columns
+    def _has_bit(self, step: Dim) -> str:
+        width, left = self.tile.columns, step * self.tile.columns
         offset = f"tl.arange(0, {width})[None, :]"
         first, skipped = dims.floordiv(left, 32), self.fused.source.formula(dims.mod(left, 32))
         word = f"{self.read(self.sight.bits, first)} >> {skipped}"
@@ -215,10 +208,10 @@ class Sweep:
     def _has_columns(self) -> bool:
         return self.columns == self.row.extent or dims.proves_at_least(self.columns, 1)
 
-    def _steps(self, reach: _Reach) -> tuple[Term, Term]:
+    def _steps(self, first: Term, stop: Term) -> tuple[Term, Term]:
         """The tiles of columns to visit. If there are any, that is at least one."""
         source, width = self.fused.source, self.tile.columns
-        first, stop = reach.first, reach.stop
+        stop = combine("tl.minimum({}, {})", stop, source.formula(self.columns))
         if self._has_columns:
             first = source.let(
                 combine("tl.minimum({}, {})", first, source.formula(self.columns - 1))
@@ -227,27 +220,12 @@ class Sweep:
         ends = combine(f"{{}} // {width}", first), combine(f"({{}} + {width - 1}) // {width}", stop)
         return source.let(ends[0]), source.let(ends[1])
 
-    def _reach(self) -> _Reach:
-        source, (first, stop, is_solid, _) = self.fused.source, self.sight
-        if isinstance(first.op, ir.Iota):
-            top = self.row_tile * self.tile.rows
-            bottom = dims.minimum(top + self.tile.rows, self.row.extent) - 1
-            ends = [(first, top), (stop, bottom), (first, bottom), (stop, top)]
-            return _Reach(*(source.formula(self._formula(*end)) for end in ends))
-
-        def over_rows(fold: str, value: Value, neutral: str) -> Term:
-            term = self.read(value)
-            term = combine("{}.to(tl.int32)", term)
-            if self.row not in term.lanes:
-                return source.let(term)
-            if inside := source.mask([self.row]):
-                term = combine(f"tl.where({{}}, {{}}, {neutral})", inside, term)
-            return source.let(Term(f"tl.{fold}(tl.{fold}({term}, 1), 0)", term.lanes - {self.row}))
-
-        far = str(DType.INT32.highest)
-        holes = source.let(combine("{} == 0", over_rows("min", is_solid, "1")))
-        some = over_rows("min", first, far), over_rows("max", stop, "0")
-        return _Reach(*some, over_rows("max", first, "0"), over_rows("min", stop, far), holes)
+    def _end(self, end: Value, fold: str) -> Term:
+        """The least or the greatest of an end of the sight, among the tile's rows."""
+        source, top = self.fused.source, self.row_tile * self.tile.rows
+        bottom = dims.minimum(top + self.tile.rows, self.row.extent) - 1
+        both = (self.fused.element(end, self._position(end, row, 0)) for row in (top, bottom))
+        return source.let(combine(f"tl.{fold}imum({{}}, {{}}).to(tl.{source.index_type})", *both))
 
     def _formula(self, end: Value, row: Dim) -> Dim:
         assert isinstance(end.op, ir.Iota)
