@@ -29,6 +29,8 @@ peak = new_peak"""
 class CachedAttention(TritonTemplate):
     """A tile's rows are queries, of all the heads that share keys. Its columns are keys."""
 
+    version = 2
+
     @property
     def kind(self) -> str:
         return "attention"
@@ -45,8 +47,12 @@ class CachedAttention(TritonTemplate):
         return self.group.anchor.op
 
     @property
-    def _width(self) -> int:
-        return covering_width(self.group.anchor.inputs[0].shape[-1], 16, 512)
+    def _panels(self) -> list[int]:
+        """Powers of two that between them cover a head. Two spare a head of 96 its padding."""
+        depth = dims.evaluate(self.group.anchor.inputs[0].shape[-1], {})
+        whole = covering_width(depth, 16, 512)
+        rest = covering_width(depth - whole // 2, 16, 512)
+        return [whole // 2, rest] if whole // 2 + rest < whole else [whole]
 
     def size_classes(self) -> SizeClasses[Tile]:
         q = self.group.anchor.inputs[0]
@@ -76,8 +82,8 @@ class CachedAttention(TritonTemplate):
         q, *_, bias, _ = self.group.anchor.inputs
         itemsize = q.dtype.itemsize if self.uses_tensor_cores(q.dtype) else 4
         while True:
-            streamed = 2 * self._width + (tile.rows if ir.uniform(bias) is None else 0)
-            held = tile.rows * (self._width + tile.columns)
+            streamed = 2 * sum(self._panels) + (tile.rows if ir.uniform(bias) is None else 0)
+            held = tile.rows * (sum(self._panels) + tile.columns)
             if (
                 tile.stages * tile.columns * streamed + held
             ) * itemsize <= self.target.shared_bytes:
@@ -99,7 +105,10 @@ class CachedAttention(TritonTemplate):
         from_the_end, *head, part = source.block(*counts)
         # Later queries see more keys, so their blocks start first.
         row = source.lane("row", 0, tile.rows, counts[0] - 1 - from_the_end, queries)
-        channel = source.lane("channel", 1, self._width, 0, depth)
+        panels = [
+            source.lane(f"channel{number}", 1, width, number * self._panels[0] // width, depth)
+            for number, width in enumerate(self._panels)
+        ]
         down = source.lane("down", 0, tile.columns, 0, tile.columns)
         across = source.lane("across", 1, tile.columns, 0, tile.columns)
         query = (*head, row.expr)
@@ -111,23 +120,31 @@ class CachedAttention(TritonTemplate):
         end = combine("tl.minimum({} + 1, {})", fused.element(last, query), source.formula(keys))
         ends = for_each_row(source.let(end))
         first, count = self._visited(source, ends, row, part, keys)
-        elements = fused.element(q, (*query, channel.expr))
-        if inside := source.mask([channel]):
-            elements = source.let(combine("tl.where({}, {}, 0.0)", inside, elements))
-        q_tile = source.let(combine(f"{{}}.to(tl.{q.dtype})", for_each_row(elements, self._width)))
+        q_tiles = []
+        for channel, width in zip(panels, self._panels, strict=True):
+            elements = fused.element(q, (*query, channel.expr))
+            if inside := source.mask([channel]):
+                elements = source.let(combine("tl.where({}, {}, 0.0)", inside, elements))
+            elements = for_each_row(elements, width)
+            q_tiles.append(source.let(combine(f"{{}}.to(tl.{q.dtype})", elements)))
+            source.line(f"total_{channel.name} = tl.zeros(({tile.rows}, {width}), tl.float32)")
 
         sink = for_each_row(fused.element(sinks, query))
         source.line(f"peak = tl.where({source.formula(part)} == 0, {sink}, float('-inf'))")
         source.line("mass = tl.where(peak == float('-inf'), 0.0, 1.0)")
-        source.line(f"total = tl.zeros(({tile.rows}, {self._width}), tl.float32)")
         with source.loop("step", dims.ceildiv(count, tile.columns)) as step:
             start, left_over = first + step * tile.columns, count - step * tile.columns
             for lane in (down, across):
                 source.bound(lane, combine("{} < {}", *map(source.formula, (lane.expr, left_over))))
-            position = (*head, start + down.expr, channel.expr)
-            k_tile, v_tile = (fused.tile(x, position, (down, channel)) for x in (k, v))
-            products = self.multiply_add(q_tile, combine("tl.trans({})", k_tile), "None", q.dtype)
-            scores = source.let(Term(products, k_tile.lanes - {down, channel} | {row, across}))
+            k_tiles, v_tiles = (
+                [fused.tile(x, (*head, start + down.expr, c.expr), (down, c)) for c in panels]
+                for x in (k, v)
+            )
+            products = "None"
+            for q_tile, k_tile in zip(q_tiles, k_tiles, strict=True):
+                turned = combine("tl.trans({})", k_tile)
+                products = self.multiply_add(q_tile, turned, products, q.dtype)
+            scores = source.let(Term(products, k_tiles[0].lanes - {down, *panels} | {row, across}))
             scores = fused.cached_scores(scores, (*query, start + across.expr))
             key = source.formula(start + across.expr)
             seen = f"{source.mask([across])}" if op.parts > 1 else f"({key} < {ends})"
@@ -136,21 +153,26 @@ class CachedAttention(TritonTemplate):
             for line in _UPDATE.splitlines():
                 source.line(line)
             weights = Term(f"weights.to(tl.{v.dtype})")
-            source.line(f"total = {self.multiply_add(weights, v_tile, 'total * decay', v.dtype)}")
+            for channel, v_tile in zip(panels, v_tiles, strict=True):
+                total = f"total_{channel.name}"
+                mixed = self.multiply_add(weights, v_tile, f"{total} * decay", v.dtype)
+                source.line(f"{total} = {mixed}")
 
-        result = source.let(
-            Term("total * tl.where(mass == 0, 0.0, 1 / mass)", frozenset([row, channel]))
-        )
-        if op.parts > 1:
-            spare = source.lane("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
-            fused.put(anchor, (*query, part, channel.expr), result)
-            logarithm = Term("peak + tl.log(mass)", frozenset([row]))
-            fused.put(anchor, (*query, part, depth + spare.expr), source.let(logarithm))
-        else:
+        for channel in panels:
+            mean = f"total_{channel.name} * tl.where(mass == 0, 0.0, 1 / mass)"
+            result = source.let(Term(mean, frozenset([row, channel])))
+            if op.parts > 1:
+                fused.put(anchor, (*query, part, channel.expr), result)
+                continue
             for loop, place in zip(self.group.loops, (*query, channel.expr), strict=True):
                 fused.bind([loop], place)
             fused.provide(anchor, result)
             fused.finish()
+            source.forget(channel)
+        if op.parts > 1:
+            spare = source.lane("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
+            logarithm = Term("peak + tl.log(mass)", frozenset([row]))
+            fused.put(anchor, (*query, part, depth + spare.expr), source.let(logarithm))
         return dims.product(counts)
 
     def _visited(

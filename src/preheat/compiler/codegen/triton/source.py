@@ -76,6 +76,12 @@ class Source:
     def recall(self, key: Hashable) -> Term | None:
         return next((scope.known[key] for scope in self._scopes if key in scope.known), None)
 
+    def forget(self, lane: Index) -> None:
+        """Let what varies with `lane` be worked out anew, for another lane in its place."""
+        known = self._scope_for([lane]).known
+        for key in [key for key, term in known.items() if lane in term.lanes]:
+            del known[key]
+
     @contextmanager
     def loop(self, name: str, count: Dim, needed: str | None = None) -> Iterator[Dim]:
         """Repeat the statements added inside. Yields the counter.
