@@ -15,6 +15,7 @@ from preheat.compiler.codegen.triton.block_weights import Arranged
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS
 from preheat.reference.blocks import unpack
+from tests.support.hazards import registers_overwritten_in_flight
 from tests.support.isolated_cpu import can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import block_weights
 from tests.support.models import (
@@ -65,6 +66,28 @@ def test_half_precision_tiles_match_the_oracle(cuda, bits, block):
     for rows in (1, 17):
         feeds = {"x": noise(rows, block + 24, dtype=np.float16)}
         assert_close(run(model, feeds, cuda), run_oracle(model, feeds), 8e-3)
+
+
+@pytest.mark.parametrize(
+    ("bits", "block", "depth"), [(2, 64, 300), (4, 32, 1100), (4, 64, 200), (8, 128, 2200)]
+)
+def test_one_half_precision_row_matches_the_oracle(cuda, bits, block, depth):
+    model = product(depth, 21, bits, block, real="float16")
+    feeds = {"x": noise(1, depth, dtype=np.float16)}
+    assert_close(run(model, feeds, cuda), run_oracle(model, feeds), 2e-3)
+
+
+@pytest.mark.parametrize("size", [0, 1e-4, 1e4])
+def test_a_norm_inside_a_product_takes_the_whole_range_of_float16(cuda, size):
+    constants, node = block_weights("w", 1100, 5, 4, 32)
+    model = parse_model(
+        f"""normed (float16[1, 1100] x) => (float16[1, 5] y) {{
+            n = SimplifiedLayerNormalization<epsilon=1e-12>(x, gain)  y = {node.format("n")}
+        }}""",
+        typed(constants | {"gain": 30 * noise(1100)}, np.float16),
+    )
+    feeds = {"x": (noise(1, 1100) * size).astype(np.float16)}
+    assert_close(run(model, feeds, cuda), run_oracle(model, feeds), 4e-3)
 
 
 def test_fractional_zero_points_and_a_bias(provider):
@@ -286,9 +309,10 @@ def layer_feeds(width, tokens):
 
 def test_decoding_on_a_gpu_has_no_kernel_for_the_norm_and_splits_the_keys():
     steps = plan_for(layer(256), feeds=layer_feeds(256, 1)).steps
-    kinds = [step.kind for step in steps if step.kind != "pointwise"]
-    assert kinds == ["matmul", "append", "attention", "reduction", "matmul"]
-    assert "normalised" in steps[0].launches[0].summary
+    kinds = [step.kind for step in steps]
+    assert "reduction" not in kinds
+    assert kinds[kinds.index("append") :] == ["append", "attention", "pointwise", "matmul"]
+    assert "normalised" in steps[kinds.index("matmul")].launches[0].summary
 
 
 def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
@@ -315,18 +339,25 @@ def test_variants_pack_their_weights_once(fake_driver, monkeypatch, is_stored):
     assert len(packed) == (2 if is_stored else 4)
 
 
-@pytest.mark.parametrize("tokens", [1, 300])
-def test_products_load_wide_and_unpack_in_registers(tokens):
+def first_product(tokens):
     pytest.importorskip("triton")
     feeds = layer_feeds(1024, tokens)
     plan = plan_for(layer(1024), feeds=feeds)
     first = next(step for step in plan.steps if step.kind == "matmul")
     kernel = first.launch_for(plan.signature.bind(feeds)).kernel
-    ptx = pipeline.triton.build([kernel], plan.target)[kernel].ptx
-    if tokens == 1:
-        early, late = ptx.split("griddepcontrol.wait")
-        assert len(re.findall(r"ld\.global\S*evict_first\S*\.v4\.b32", early)) == 8
-        assert set(re.findall(r"ld\.global\S*", late)) == {"ld.global.v4.b32"}
-    else:
-        loop = ptx[ptx.index("cp.async") : ptx.rindex("wgmma.mma_async")]
-        assert not re.search(r"ld\.global|st\.shared|stmatrix", loop)
+    return pipeline.triton.build([kernel], plan.target)[kernel]
+
+
+def test_one_rows_codes_are_read_early_and_go_straight_to_the_tensor_cores():
+    early, late = first_product(1).ptx.split("griddepcontrol.wait")
+    assert len(re.findall(r"ld\.global\S*evict_first\S*\.v4\.b32", early)) == 4
+    assert set(re.findall(r"ld\.global\S*", late)) == {"ld.global.v4.b32"}
+    assert ".shared" not in early.partition(".entry")[2]
+    assert not re.search(r"\.shared|shfl", late[late.index("mma.sync") : late.rindex("mma.sync")])
+
+
+def test_tiles_unpack_in_registers_that_no_running_product_reads():
+    binary = first_product(300)
+    loop = binary.ptx[binary.ptx.index("cp.async") : binary.ptx.rindex("wgmma.mma_async")]
+    assert not re.search(r"ld\.global|st\.shared|stmatrix", loop)
+    assert not registers_overwritten_in_flight(binary.image)

@@ -177,7 +177,8 @@ class FakeDriver:
     def _check(self, addresses, itemsize, is_store):
         if addresses.size:
             first, stop = int(addresses.min()), int(addresses.max()) + itemsize
-            blocks = list(self.memory.items())
-            assert any(start <= first and stop <= start + block.size for start, block in blocks), (
-                f"a {'store' if is_store else 'load'} is out of bounds"
-            )
+            ends = (at + x.size for at, x in list(self.memory.items()) if at <= first)
+            end = max(ends, default=0)
+            assert first + itemsize <= end, f"a {'store' if is_store else 'load'} is out of bounds"
+            if stop > end:  # Twins' weights are loaded together, from two buffers.
+                self._check(addresses[addresses + itemsize > end], itemsize, is_store)

@@ -77,7 +77,7 @@ def _assembly(text, _constraints, operands, *_):
         return _argument("i64", time.monotonic_ns())
     if text.startswith(("fence.", "prefetch.")):
         return None
-    if text == "; opaque":
+    if text == "; opaque" or text.startswith("wgmma.wait_group"):
         return _tensor(operands[0].handle.data, operands[0])
     assert text.startswith("sub.rn."), f"no definition of {text}"
     return _tensor(operands[0].handle.data - operands[1].handle.data, operands[0])

@@ -1,8 +1,4 @@
-"""Products with weights of a few bits, which are unpacked in registers.
-
-Tensor cores take only their left operand from registers. So the weights go on the left, and a
-tile of the result is transposed.
-"""
+"""Products with weights of a few bits: which of three kernels serves a size, and its tile."""
 
 from __future__ import annotations
 
@@ -14,21 +10,19 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
-from preheat.compiler.codegen.triton import block_rows
-from preheat.compiler.codegen.triton.block_weights import TILE_MULTIPLE, Arranged, plane_by_pairs
+from preheat.compiler.codegen.triton import block_rows, block_tiles
+from preheat.compiler.codegen.triton.block_slices import Sliced
+from preheat.compiler.codegen.triton.block_weights import TILE_MULTIPLE, Arranged
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
 
-_ORIGIN, _ORIGIN_BITS = 1024, 0x6400
-"""The last place of this float16 is 1, so a code in its low bits needs no conversion."""
-
 
 class BlockMatmul(TritonTemplate):
-    """A tile of one row is for `block_rows`. A tile's columns are those of each twin."""
+    """A tile's columns are those of each twin."""
+
+    version = 2
 
     @property
     def kind(self) -> str:
@@ -54,13 +48,14 @@ class BlockMatmul(TritonTemplate):
     def _normalises(self) -> bool:
         return len(self.group.anchor.inputs) > 1
 
+    @property
+    def _slices(self) -> bool:
+        """Whether one row goes to the tensor cores."""
+        is_half = self.group.anchor.dtype is DType.FLOAT16 and self.uses_tensor_cores(DType.FLOAT16)
+        return is_half and not self.target.is_amd and Sliced.can_take(self.group)
+
     def size_classes(self) -> SizeClasses[Tile]:
-        twins, layout = len(self.group.twins), self._layout
-        steps = math.ceil(layout.depth / (32 * layout.run))
-        # A thread has registers for four runs of four columns. Each block works out the norm
-        # for itself, so blocks that normalise are wider.
-        runs, columns = (1, 8) if self._normalises else (4 // twins, 4)
-        one = self._one_row(columns, covering_width(math.ceil(steps / runs), 1, 8))
+        twins, one = len(self.group.twins), self._one_row()
         if self._normalises or dims.proves_at_least(1, self._rows):
             return SizeClasses((one,))
         if not self.uses_tensor_cores(self.group.anchor.dtype):
@@ -69,11 +64,9 @@ class BlockMatmul(TritonTemplate):
             )
         few, some = Tile(16, 64, 256, 4, 4), Tile(64, 64, 128, 4, 3)
         # Unpacking a weight costs the same however many rows it then meets.
-        many = (
-            Tile(256 // twins, 128, 64, 8, 4)
-            if self.target.name == "sm_90"
-            else Tile(128, 128 // twins, 64, 4, 3)
-        )
+        many = Tile(128, 128 // twins, 64, 4, 3)
+        if self.target.name == "sm_90":
+            many = Tile(256, 128 // twins, 64, 8, 4)
         sizes = {
             s.name: max(s.low, 1) for s in dims.variables(self._rows) if isinstance(s, dims.Symbol)
         }
@@ -88,18 +81,13 @@ class BlockMatmul(TritonTemplate):
 
     @cached_property
     def _candidates(self) -> list[Tile]:
-        twins, runs = len(self.group.twins), self._layout.depth // self._layout.run
-        tiles = [
-            self._one_row(columns // twins, warps)
-            for columns, warps in itertools.product((2, 4, 8, 16), (1, 2, 4, 8))
-            if 16 * (warps - 1) < runs and columns * math.ceil(runs / (32 * warps)) <= 48
-        ]
+        twins, tiles = len(self.group.twins), self._one_row_candidates()
         is_one_row = self._normalises or dims.proves_at_least(1, self._rows)
         if not is_one_row and self.uses_tensor_cores(self.group.anchor.dtype):
             shapes = [(16, 16, 256, 1), (16, 32, 256, 2), (16, 64, 128, 4), (16, 64, 256, 4)]
             shapes += [(32, 64, 128, 4), (64, 64, 128, 4), (128, 64, 64, 4), (128, 64, 128, 4)]
-            shapes += [(rows, 128, depth, 8) for rows in (128, 256 // twins) for depth in (64, 128)]
-            shapes += [(256 // twins, 64, 64, 4), (128, 128 // twins, 64, 4)]
+            shapes += [(rows, 128 // twins, n, 8) for rows in (128, 256) for n in (64, 128)]
+            shapes += [(256, 64 // twins, 64, 4), (128, 128 // twins, 64, 4)]
             tiles += (self._fitted(Tile(*shape, stages)) for shape in shapes for stages in (3, 4))
         return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
 
@@ -108,7 +96,29 @@ class BlockMatmul(TritonTemplate):
         least, most = (1, 1) if rows == 1 else (min(rows // 4, 128), max(16, 2 * rows))
         return [tile for tile in self._candidates if least <= tile.rows <= most] or self._candidates
 
-    def _one_row(self, columns: int, warps: int) -> Tile:
+    def _one_row(self) -> Tile:
+        layout = self._layout
+        if self._slices:
+            warps = covering_width(math.ceil(layout.depth / (8 * layout.slice)), 4, 8)
+            return Sliced.of(self.group, 16, warps, stages=8).resident(self.target.processors)
+        steps = math.ceil(layout.depth / (32 * layout.run))
+        # A thread has registers for four runs of four columns. Each block works out the norm
+        # for itself, so blocks that normalise are wider.
+        runs, columns = (1, 8) if self._normalises else (4 // len(self.group.twins), 4)
+        return self._by_runs(columns, covering_width(math.ceil(steps / runs), 1, 8))
+
+    def _one_row_candidates(self) -> list[Tile]:
+        if self._slices:
+            shapes = itertools.product([16], (2, 4, 8), (2, 4, 8))
+            return [Sliced.of(self.group, *shape).tile for shape in shapes]
+        runs = self._layout.depth // self._layout.run
+        return [
+            self._by_runs(columns // len(self.group.twins), warps)
+            for columns, warps in itertools.product((2, 4, 8, 16), (1, 2, 4, 8))
+            if 16 * (warps - 1) < runs and columns * math.ceil(runs / (32 * warps)) <= 48
+        ]
+
+    def _by_runs(self, columns: int, warps: int) -> Tile:
         return Tile(1, columns, 32 * warps * self._layout.run, warps, stages=4)
 
     def _fitted(self, tile: Tile) -> Tile:
@@ -137,74 +147,11 @@ class BlockMatmul(TritonTemplate):
                 )
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
-        if tile.rows == 1:
-            return block_rows.write(tile, fused)
-        source, products, loops = fused.source, self.group.twins, self.group.loops
-        (a,), weights = self.group.anchor.inputs, self._layout.weights
-        # Neighbouring blocks share weights, so those come from memory once.
-        counts = math.ceil(weights.columns / tile.columns), dims.ceildiv(self._rows, tile.rows)
-        column_tile, row_tile = source.block(*counts)
-        n = source.lane("n", 0, tile.columns, column_tile, weights.columns)
-        m = source.lane("m", 1, tile.rows, row_tile, self._rows)
-        down = source.lane("down", 0, tile.depth, 0, tile.depth)
-        fused.bind(loops[:-1], m.expr)
-        fused.bind(loops[-1:], n.expr)
+        if tile.rows > 1:
+            return block_tiles.write(self, tile, fused)
+        if self._slices:
+            return Sliced(self.group, tile).write(fused)
+        return block_rows.write(tile, fused)
 
-        for number in range(len(products)):
-            source.line(f"total{number} = tl.zeros(({tile.columns}, {tile.rows}), tl.float32)")
-        with source.loop("step", math.ceil(weights.depth / tile.depth)) as step:
-            start = step * tile.depth
-            if weights.depth % tile.depth:
-                left_over = source.formula(weights.depth - start)
-                source.bound(down, combine("{} < {}", source.formula(down.expr), left_over))
-            right = fused.tile(a, (*loops[:-1], start + down.expr), (down, m))
-            for number, product in enumerate(products):
-                left = _unpacked(source, product, tile, start, has_ptx=not self.target.is_amd)
-                total = f"total{number}"
-                source.line(f"{total} = {self.multiply_add(left, right, total, a.dtype)}")
-
-        for number, product in enumerate(products):
-            fused.provide(product, Term(f"total{number}", frozenset([n, m])))
-        fused.finish()
-        return dims.product(counts)
-
-
-def _unpacked(source: Source, product: Value, tile: Tile, start: Dim, *, has_ptx: bool) -> Term:
-    """The weights of the columns `n`, from `start` on."""
-    layout = Arranged.of(product)
-    (words, scales, zeros), weights = layout.pointers(source), layout.weights
-    first = source.formula(dims.floordiv(start, layout.planes))
-    along = f"{first} + tl.arange(0, {tile.depth // layout.planes})[None, :]"
-    address = f"{words} + n * {layout.depth // layout.planes} + {along}"
-    by_run = tile.columns, tile.depth // layout.run, layout.run_words
-    source.line(f"codes = tl.reshape(tl.load({address}), {by_run})")
-
-    is_exact = layout.has_whole_zeros and product.dtype is DType.FLOAT16
-    spell = _plane_in_float32 if not is_exact else _plane_by_pairs if has_ptx else _plane_in_float16
-    planes = [spell(shift, (1 << weights.bits) - 1) for shift in range(0, 16, weights.bits)]
-    while (half := len(planes) // 2) > 0:
-        planes = [f"tl.join({planes[at]}, {planes[at + half]})" for at in range(half)]
-    source.line(f"planes = tl.reshape({planes[0]}, {(*by_run, layout.planes)})")
-
-    # Triton pipelines a load only if each thread has four bytes of it, so scales may repeat.
-    spans = max(tile.depth // weights.block_size, 64 * tile.warps // tile.columns, 1)
-    by_span = tile.columns, spans, tile.depth // spans
-    source.line(f"steps = tl.reshape(tl.permute(planes, (0, 1, 3, 2)), {by_span})")
-    starts = f"{source.formula(start)} + tl.arange(0, {spans})[None, :] * {by_span[2]}"
-    source.line(f"setting = ({starts}) // {weights.block_size} * {layout.columns} + n")
-    scale, zero = (f"tl.load({x} + setting).to(steps.dtype)[:, :, None]" for x in (scales, zeros))
-    source.line(f"steps -= {zero if zeros else weights.middle} + {_ORIGIN * is_exact}")
-    source.line(f"weights = tl.reshape(steps * {scale}, {tile.columns, tile.depth})")
-    return Term(f"weights.to(tl.{product.dtype})")
-
-
-def _plane_in_float32(shift: int, mask: int) -> str:
-    return f"(codes >> {shift} & {mask}).to(tl.float32)"
-
-
-def _plane_in_float16(shift: int, mask: int) -> str:
-    return f"(codes >> {shift} & {mask} | {_ORIGIN_BITS}).to(tl.float16, bitcast=True)"
-
-
-def _plane_by_pairs(shift: int, mask: int) -> str:
-    return plane_by_pairs(shift, mask, _ORIGIN_BITS)
+    def most_registers(self, tile: Tile) -> int:
+        return Sliced(self.group, tile).registers if tile.rows == 1 and self._slices else 0

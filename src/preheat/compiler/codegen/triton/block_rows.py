@@ -71,7 +71,7 @@ def _load(source: Source, tile: Tile, products: list[ir.Value], step: int) -> No
         left = layout.depth - start
         word_mask = f", words < {left // layout.planes}, 0" * (left < tile.depth)
         run_mask = f", runs < {left // layout.run}, 0" * (left < tile.depth)
-        offset = f"column * {layout.depth // layout.planes} + {start // layout.planes} + words"
+        offset = layout.offset("column", f"{start // layout.planes} + words")
         source.line(
             f"codes{name} = tl.load({words} + {offset}{word_mask}, eviction_policy='evict_first')"
         )

@@ -3,6 +3,9 @@
 A column is cut into *runs* of up to 16 bytes, which share a scale. A run is a few 16-bit words,
 and its codes are dealt out to them in turn. So one shift and one mask of all its words give a
 *plane* of neighbouring weights, two to a register, which is how tensor cores want them.
+
+Those also want eight columns at once. So a *slice* of 64 bytes lies beside the same slice of the
+next seven columns, and a warp reads all eight from neighbouring addresses.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from preheat.runtime.memory import aligned_empty
 
 TILE_MULTIPLE = 128
 """Columns and depth are padded to a multiple of this, with scales of zero."""
+SLICE_WORDS = 32
 _BYTES_AT_ONCE = 1 << 19
 _MOST_THREADS = 8
 
@@ -51,8 +55,12 @@ class Arranged:
         return self.run // self.planes
 
     @property
+    def slice(self) -> int:
+        return SLICE_WORDS * self.planes
+
+    @property
     def depth(self) -> int:
-        return self.weights.depth + -self.weights.depth % TILE_MULTIPLE
+        return self.weights.depth + -self.weights.depth % max(TILE_MULTIPLE, self.slice)
 
     @property
     def columns(self) -> int:
@@ -63,33 +71,41 @@ class Arranged:
         return self.weights.zeros is None or self.weights.zeros.dtype == np.uint8
 
     def pointers(self, source: Source) -> tuple[str, str, str | None]:
-        """To the words, by column, and to the scales and any zero points, by block."""
+        """To the words, and to the scales and any zero points, by block."""
         real = scalars.element_type(DType.of(self.weights.scales))
         words, scales = source.pointer(self, "u16"), source.pointer(_ByBlock(self, "scales"), real)
         if self.weights.zeros is None:
             return words, scales, None
         return words, scales, source.pointer(_ByBlock(self, "zeros"), real)
 
+    def offset(self, column: str, word: str) -> str:
+        """Of a column's word, in Triton."""
+        down = f"{column} // 8 * {8 * self.depth // self.planes} + {column} % 8 * {SLICE_WORDS}"
+        along = f"({word}) // {SLICE_WORDS} * {8 * SLICE_WORDS} + ({word}) % {SLICE_WORDS}"
+        return f"({down}) + ({along})"
+
     @property
     def pack(self) -> Recipe:
         return Recipe(self._words, f"runs of {self.weights.bits} bits", self.weights.packed)
 
     def _words(self) -> Array:
-        weights = self.weights
-        padded = aligned_empty((self.columns, self.depth * weights.bits // 8), np.uint8)
-        padded[weights.columns :] = 0
-        at_once = max(_BYTES_AT_ONCE // padded.shape[1], 1)
+        given, width = self.weights.packed, self.depth * self.weights.bits // 8
+        words = aligned_empty((self.columns // 8, width // 64, 8, 64), np.uint8)
+        groups = max(_BYTES_AT_ONCE // (8 * width), 1)
 
         def deal(start: int) -> None:
-            given = weights.packed[start : start + at_once]
-            some, width = padded[start : start + len(given)], given[0].size
-            some[:, :width], some[:, width:] = given.reshape(-1, width), 0
+            some = words[start : start + groups]
+            columns = given[8 * start : 8 * (start + groups)].reshape(-1, given[0].size)
+            if columns.shape != (8 * len(some), width):
+                spare = 8 * len(some) - len(columns), width - columns.shape[1]
+                columns = np.pad(columns, [(0, n) for n in spare])
+            some[...] = columns.reshape(len(some), 8, -1, 64).swapaxes(1, 2)
             for low, high in self._exchanges():
                 _exchange(some.reshape(-1).view(np.uint64), low, high)
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            list(pool.map(deal, range(0, weights.columns, at_once)))
-        return padded.view(np.uint16)
+            list(pool.map(deal, range(0, len(words), groups)))
+        return words.view(np.uint16)
 
     def _exchanges(self) -> Iterator[tuple[int, int]]:
         """Dealing rotates the binary digits of a code's place in its run, two at a time."""
