@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial, reduce
+from operator import add, mul
+
+import numpy as np
 
 from preheat import dims
 from preheat.compiler import ir
@@ -10,18 +15,19 @@ from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.passes import simplify
 from preheat.dtypes import DType
 
-_FEWEST_PARTS, _MOST_PARTS = 8, 32
-"""The parts are merged as a softmax is, which is one kernel only for a row of some length."""
+_FEWEST_PARTS, _MOST_PARTS = 4, 16
+"""One elementwise kernel merges the parts, and has room for only so many values."""
 _TYPICAL_BATCH = 8
 
 
 def suit_decoding(graph: Graph, processors: int) -> Graph:
     replacements: dict[Value, Value | None] = {}
+    narrowed = cache(_narrowed)  # Twins must be given the same value.
     for value in graph.values:
         if isinstance(value.op, ir.CachedAttention):
             replacements[value] = _split_keys(value, value.op, processors)
         elif isinstance(value.op, ir.BlockMatmul):
-            replacements[value] = _absorb_norm(value, value.op)
+            replacements[value] = _absorb_norm(value, value.op, narrowed)
     return simplify.replace(graph, {old: new for old, new in replacements.items() if new})
 
 
@@ -39,16 +45,23 @@ def _split_keys(value: Value, op: ir.CachedAttention, processors: int) -> Value 
     if not 0 < caches <= processors // 2:
         return None
     parts = min(max(1 << (2 * processors // caches).bit_length() - 1, _FEWEST_PARTS), _MOST_PARTS)
-    split = ir.move_axis(ir.cached_attention(replace(op, parts=parts), *value.inputs), 3, 4)
-    mixed = ir.narrow(split, 3, 0, depth)
-    logarithms = ir.broadcast(ir.narrow(split, 3, depth, 1), mixed.shape)
-    peak = ir.reduce(Op.MAX, logarithms, [4])
-    weights = ir.apply(Op.EXP, logarithms - ir.unreduce(peak, mixed, [4]))
-    total, mass = (ir.reduce(Op.ADD, x, [4]) for x in (mixed * weights, weights))
-    return (total / mass).cast(value.dtype)
+    split = ir.cached_attention(replace(op, parts=parts), *value.inputs)
+    *row, channel = ir.axes(value.shape)
+
+    def each_part(at: dims.Dim) -> list[Value]:
+        return [ir.view(split, value.shape, (*row, part, at)) for part in range(parts)]
+
+    # Each channel reads a copy. Were they to share one, its arithmetic would be a kernel more.
+    logarithms = each_part(depth + dims.mod(channel, op.SPARE_CHANNELS))
+    peak = reduce(partial(ir.apply, Op.MAX), logarithms)
+    weights = [ir.apply(Op.EXP, x - peak) for x in logarithms]
+    mixed: Value = reduce(add, map(mul, each_part(channel), weights))
+    return (mixed / reduce(add, weights)).cast(value.dtype)
 
 
-def _absorb_norm(product: Value, op: ir.BlockMatmul) -> Value | None:
+def _absorb_norm(
+    product: Value, op: ir.BlockMatmul, narrowed: Callable[[Value, DType], Value]
+) -> Value | None:
     """Every block of a product with one row reads all of it, and so can take its norm."""
     (normalised,) = product.inputs
     if dims.product(product.shape[:-1]) != 1 or not (scaled := _uncast(normalised)).applies(Op.MUL):
@@ -60,7 +73,17 @@ def _absorb_norm(product: Value, op: ir.BlockMatmul) -> Value | None:
     x, epsilon = _uncast(wide), _epsilon(_source(inverse), wide)
     if epsilon is None or x.dtype is not product.dtype or wide.dtype is not DType.FLOAT32:
         return None
-    return replace(product, op=replace(op, epsilon=epsilon), inputs=(x, gain))
+    if not isinstance(gain.op, ir.Constant):
+        return None  # The kernel reads it before those ahead have ended.
+    return replace(product, op=replace(op, epsilon=epsilon), inputs=(x, narrowed(gain, x.dtype)))
+
+
+def _narrowed(constant: Value, dtype: DType) -> Value:
+    """In that type, if nothing is lost."""
+    assert isinstance(constant.op, ir.Constant)
+    narrow = ir.constant(constant.op.data, dtype)
+    assert isinstance(narrow.op, ir.Constant)
+    return narrow if np.array_equal(narrow.op.data, constant.op.data) else constant
 
 
 def _epsilon(inverse: Value, x: Value) -> float | None:

@@ -45,7 +45,11 @@ class Pointwise(TritonTemplate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         warps = _THREADS // self.target.architecture.lanes
-        return SizeClasses((self._tile(_BYTES_PER_BLOCK, warps, widest=_WIDEST_ROW),))
+        # Between the products of a token only latency counts, and is least at an element a thread.
+        is_small = dims.proves_at_least(_THREADS * self.target.processors, self.group.anchor.size)
+        is_urgent = is_small and self.schedule.streams_weights
+        block_bytes = 2 * _THREADS if is_urgent else _BYTES_PER_BLOCK
+        return SizeClasses((self._tile(block_bytes, warps, widest=_WIDEST_ROW),))
 
     def candidates(self) -> Sequence[Tile]:
         shapes = [(1024, 2), (4096, 8), (512, 4), (1024, 4), (4096, 4), (8192, 4), (8192, 8)]
