@@ -3,13 +3,16 @@
 from preheat.dtypes import DType
 from tests.random_graphs import arithmetic, products, views, windows
 
+_MOST_KEYS = 520
+"""The rounding of a longer sum can pass the tolerance."""
+
 
 def attend(g, x):
     """Attention, or something near it: any view or arithmetic may come before the softmax."""
     x = products.matmul(g, g.cast(x, DType.FLOAT32))
     for step in g.random.choices([*views.VIEWS, views.triangle, _shift, _shift], k=2):
         x = x and (step(g, x) or x)
-    if x is None or x.rank < 2 or not g.has_room_for(x):
+    if x is None or x.rank < 2 or not g.has_room_for(x) or max(x.shape[-1]) > _MOST_KEYS:
         return None
     weights = g.node("Softmax", [g.node("Div", [x, g.constant(_spread(x), x.dtype)])])
     values = g.fresh(x.dtype, [*x.shape[:-2], x.shape[-1], g.axis()])
