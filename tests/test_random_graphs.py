@@ -1,15 +1,17 @@
 """A few seeds. `python -m tests.random_graphs` tries many."""
 
+from functools import partial
+
 import onnx
 import pytest
 
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.ir import Op
 from tests.random_graphs.case import Case
-from tests.random_graphs.compare import compare
+from tests.random_graphs.compare import Guarded, compare, session_on
 from tests.random_graphs.generate import generate
 from tests.random_graphs.shrink import shrink
-from tests.support.models import CPU, parse_model, random_feeds
+from tests.support.models import parse_model, random_feeds
 
 pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
 
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
 @pytest.mark.parametrize("seed", range(16))
 def test_random_graph_matches_its_judges(provider, seed):
     case = generate(seed, "small")
-    verdict = compare(case, provider, threads=2)
+    verdict = compare(case, partial(session_on, provider, 2))
     assert not verdict.fault, f"{verdict.fault}\n{case}"
     assert verdict.judges
 
@@ -29,6 +31,6 @@ def test_a_planted_fault_is_found_and_cut_down_to_its_node(monkeypatch):
     }"""
     model = parse_model(text)
     case = Case(onnx.load_from_string(model), [random_feeds(model)], use_tf32=False)
-    assert compare(case, CPU).fault.startswith("differs from the oracle")
-    small = shrink(case, lambda x: compare(x, CPU).fault)
+    assert compare(case, Guarded).fault.startswith("differs from the oracle")
+    small = shrink(case, lambda x: compare(x, Guarded).fault)
     assert [node.op_type for node in small.model.graph.node] == ["Abs"]

@@ -19,7 +19,7 @@ from tests.random_graphs.worker import DEVICES, Worker
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m tests.random_graphs", description=__doc__)
     parser.add_argument("seeds", type=seed_range, nargs="+", help="such as 17, or 0:20000")
-    parser.add_argument("--device", choices=DEVICES, default="cpu", help="fake: a pretended H100")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1, help="of each CPU session")
     parser.add_argument("--scale", choices=SCALES, help="by default each seed draws one")
@@ -58,7 +58,7 @@ def main():
                 verdicts[seed] = verdict = worker.check_seed(seed, options.scale)
                 if verdict.fault:
                     report(seed, verdict.fault, worker, options)
-                if len(verdicts) % 25 == 0:
+                if len(verdicts) % 100 == 0:
                     print(f"{len(verdicts)} graphs so far", flush=True)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as threads:

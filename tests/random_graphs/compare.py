@@ -12,7 +12,10 @@ from onnx import TensorProto
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import preheat
-from preheat.compiler.frontend.onnx import NeedsHost
+from preheat.compiler.frontend.onnx import NeedsHost, lower, read_model
+from preheat.compiler.pipeline import plan_for_cpu
+from preheat.runtime.cpu import host_target
+from tests.support.isolated_cpu import run_guarded
 from tests.support.models import CPU, CUDA, assert_close
 from tests.support.oracle import run_oracle
 
@@ -27,10 +30,10 @@ class Verdict(NamedTuple):
     """Its first line says what kind it is."""
 
 
-def compare(case, provider, threads=1):
+def compare(case, open_session):
     model, judges = case.model.SerializeToString(), set()
     try:
-        session, peer = _session(model, provider, case.use_tf32, threads), _peer(case, model)
+        session, peer = open_session(model, case.use_tf32), _peer(case, model)
         for number, feeds in enumerate(case.calls):
             # On a GPU the second call replays a graph.
             results = [session.run(None, feeds) for _ in range(2 if number == 0 else 1)]
@@ -44,11 +47,26 @@ def compare(case, provider, threads=1):
     return Verdict(frozenset(judges))
 
 
-def _session(model, provider, use_tf32, threads):
+def session_on(provider, threads, model, use_tf32):
     options = preheat.SessionOptions()
     options.intra_op_num_threads = threads
     settings = {"use_tf32": int(use_tf32)} if provider == CUDA else {}
     return preheat.InferenceSession(model, options, providers=[(provider, settings)])
+
+
+class Guarded:
+    """A CPU session in which an access past the end of any buffer kills the process."""
+
+    def __init__(self, model, _use_tf32):
+        self._model, self._plan = model, None
+
+    def run(self, _outputs, feeds):
+        if self._plan is None or self._plan.signature.bind(feeds) is None:
+            try:
+                self._plan = plan_for_cpu(lower(read_model(self._model), feeds), host_target())
+            except NeedsHost:
+                return session_on(CPU, 1, self._model, False).run(None, feeds)
+        return run_guarded(self._plan, [feeds])[0]
 
 
 def _peer(case, model):

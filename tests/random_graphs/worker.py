@@ -14,29 +14,28 @@ import pytest
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.triton import builder
 from preheat.compiler.codegen.triton.worker import compile_kernel
-from tests.random_graphs.compare import Verdict, compare
+from tests.random_graphs.compare import Guarded, Verdict, compare, session_on
 from tests.random_graphs.generate import generate
 from tests.support.models import CPU, CUDA
 
-DEVICES = {"cpu": CPU, "cuda": CUDA, "fake": CUDA}
+DEVICES = ("cpu", "guarded", "cuda", "fake")
 _PATIENCE_SECONDS = 600
 
 
 class Worker:
     def __init__(self, device, threads, folder):
-        self._setup, self._how, self._pool = (device, folder), (DEVICES[device], threads), None
+        plain = partial(session_on, CPU if device == "cpu" else CUDA, threads)
+        self._open_session = Guarded if device == "guarded" else plain
+        self._setup, self._pool = (device, folder), None
 
     def check_seed(self, seed, scale):
-        return self._call(_check, partial(generate, seed, scale))
+        return self.check(partial(generate, seed, scale))
 
     def check(self, case):
-        return self._call(_check, case)
-
-    def _call(self, function, argument):
         context = multiprocessing.get_context("spawn")
         self._pool = self._pool or ProcessPoolExecutor(1, context, _start, self._setup)
         try:
-            verdict = self._pool.submit(function, argument, *self._how).result()
+            verdict = self._pool.submit(_check, case, self._open_session).result()
         except BrokenExecutor:
             verdict = Verdict(fault="crashes or hangs\n")
         # A stray access ruins a GPU's context.
@@ -50,10 +49,10 @@ class Worker:
             pool.shutdown()
 
 
-def _check(case, provider, threads):
+def _check(case, open_session):
     faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
     try:
-        return compare(case() if callable(case) else case, provider, threads)
+        return compare(case() if callable(case) else case, open_session)
     finally:
         faulthandler.cancel_dump_traceback_later()
 
