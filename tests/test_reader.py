@@ -292,7 +292,7 @@ def test_absolute_location_is_refused_even_inside_the_folder(folder):
         ({"length": 8}, "length 8.*needs 12"),
         pytest.param({"__class__": "x"}, "unknown key", id="CVE-2026-34445-key"),
         pytest.param({"length": 2**60}, "needs 12", id="CVE-2026-34445-length"),
-        pytest.param({"shape": [2**40, 2**20]}, "has 12", id="CVE-2026-34445-shape"),
+        pytest.param({"shape": [2**20, 2**20]}, "has 12", id="CVE-2026-34445-shape"),
     ],
 )
 def test_malformed_external_data_is_refused(folder, entries, message):

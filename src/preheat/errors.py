@@ -4,11 +4,26 @@ As in ONNX Runtime, none of those derives from another, so `except Fail` catches
 """
 
 
-class Fail(Exception):
+def printable(text: str) -> str:
+    """With an escape in place of whatever a terminal would act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+class _Error(Exception):
+    def __str__(self) -> str:
+        """A message may quote a model's file, and may end up on a terminal."""
+        return printable_lines(super().__str__())
+
+
+class Fail(_Error):
     """Something went wrong that no other class describes."""
 
 
-class InvalidArgument(Exception):
+class InvalidArgument(_Error):
     """An input, output name or option does not fit the model."""
 
 
@@ -16,27 +31,27 @@ class Misuse(InvalidArgument, RuntimeError):
     """A fault with an `OrtValue` or a binding, for which ONNX Runtime raises `RuntimeError`."""
 
 
-class NoSuchFile(Exception):
+class NoSuchFile(_Error):
     """The model, or a file that it refers to, cannot be opened."""
 
 
-class InvalidProtobuf(Exception):
+class InvalidProtobuf(_Error):
     """The bytes are not an ONNX model."""
 
 
-class InvalidGraph(Exception):
+class InvalidGraph(_Error):
     """The model parses, but breaks the rules of ONNX."""
 
 
-class NotImplemented(Exception):  # noqa: A001 - ONNX Runtime's name
+class NotImplemented(_Error):  # noqa: A001 - ONNX Runtime's name
     """The model is valid, but uses something that preheat cannot compile."""
 
 
-class EPFail(Exception):
+class EPFail(_Error):
     """An execution provider cannot start."""
 
 
-class RuntimeException(Exception):
+class RuntimeException(_Error):
     """The device failed while running a model."""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from preheat.errors import Misuse
+from preheat.errors import Misuse, printable_lines
 
 VERBOSE, INFO, WARNING, _FATAL = 0, 1, 2, 4
 
@@ -62,6 +62,7 @@ class Log(NamedTuple):
     def write(self, severity: int, message: str) -> None:
         if severity < self.severity:
             return
+        message = printable_lines(message)
         if _default.callback:
             _default.callback(severity, "preheat", self.name, "", message)
         elif severity >= WARNING:

@@ -1,7 +1,7 @@
 """What is kept on disk between processes. All of it can be rebuilt."""
 
 from preheat.cache.digests import Bytes, digest, own_digest
-from preheat.cache.encoding import decode, encode
+from preheat.cache.encoding import decode, encode, recall
 from preheat.cache.kernels import each_stored_kernel, stored_kernels
 from preheat.cache.shelf import KINDS, Kind, Shelf, sealed
 from preheat.cache.spans import OpenFile, Span
@@ -20,6 +20,7 @@ __all__ = [
     "each_stored_kernel",
     "encode",
     "own_digest",
+    "recall",
     "sealed",
     "stored_kernels",
 ]

@@ -6,6 +6,7 @@ object: its type and then its parts, where `[n]` refers to an earlier row.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from preheat import dims, plan
+from preheat.cache.shelf import Kind, Shelf
 from preheat.dtypes import Array, DType
 
 _LONG_TEXT = 64
@@ -32,6 +34,10 @@ _DIM_PARTS = {
 }
 
 
+class Undecodable(Exception):
+    """The bytes are not what `encode` writes."""
+
+
 def encode(value: object) -> bytes:
     encoder = _Encoder()
     encoder.refer((value,))
@@ -39,6 +45,20 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes) -> Any:
+    try:
+        return _decode(data)
+    except Exception as fault:  # A class that is given the wrong parts may raise anything.
+        raise Undecodable(repr(fault)) from fault
+
+
+def recall(shelf: Shelf, kind: Kind, key: str) -> Any:
+    """What was encoded there, or `None` if it is missing or damaged."""
+    with contextlib.suppress(Undecodable):
+        return decode(data) if (data := shelf.get(kind, key)) else None
+    return None
+
+
+def _decode(data: bytes) -> Any:
     table, _, raw = data.partition(b"\n")
     makers: dict[str, Callable[..., object]] = _CLASSES | {
         "tuple": lambda *items: items,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from preheat.cache.digests import digest, own_digest
-from preheat.cache.encoding import decode, encode
+from preheat.cache.encoding import encode, recall
 from preheat.cache.store import Store
 from preheat.plan import Binary, GpuTarget, Kernel, Target
 
@@ -33,10 +33,10 @@ def each_stored_kernel(
     missing = {}
     for kernel in dict.fromkeys(kernels):
         key = digest(context, repr(kernel), kernel.source)
-        if (data := store.get("kernels", key)) is None:
+        if (code := recall(store, "kernels", key)) is None:
             missing[kernel] = key
         else:
-            yield kernel, decode(data)
+            yield kernel, code
     if missing:
         with contextlib.closing(build_each(list(missing))) as built:
             for kernel, code in built:

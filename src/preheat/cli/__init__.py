@@ -22,7 +22,6 @@ from preheat.cli import (
     verify,
 )
 from preheat.cli import exec as exec_
-from preheat.cli.display import printable
 
 app = typer.Typer(
     help="Run ONNX models faster, by compiling them.",
@@ -53,4 +52,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="preheat")
     except _USER_ERRORS as error:
-        sys.exit("\n".join(map(printable, f"Error: {error}".splitlines())))
+        sys.exit(errors.printable_lines(f"Error: {error}"))

@@ -11,10 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from preheat.dtypes import DType
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from preheat.errors import printable
 
 
 def say(line: str = "", style: str = "") -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from preheat.cli.display import printable
+from preheat.errors import printable
 
 if TYPE_CHECKING:
     from preheat.distributed.world import World

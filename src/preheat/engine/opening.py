@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import errors
-from preheat.cache import Shelf, Store, decode, digest, encode, own_digest
+from preheat.cache import Shelf, Store, digest, encode, own_digest, recall
 from preheat.dtypes import DType
 from preheat.engine.weights import Reference, Weights
 from preheat.options import Overrides
@@ -110,8 +110,8 @@ class OpenModel:
     def preload(self, purpose: str) -> None:
         """Start to read the weights that were last used for `purpose`, while a driver starts."""
         self._last_used_key = digest(self.key, "last used", purpose)
-        if (data := self.store.get("plans", self._last_used_key)) is not None:
-            self.weights.preload(decode(data), self.store)
+        if (references := recall(self.store, "plans", self._last_used_key)) is not None:
+            self.weights.preload(references, self.store)
 
     def note_weights(self, references: Sequence[Reference], shelf: Shelf) -> None:
         """Of a plan that has been loaded, for the next process to preload."""
@@ -156,8 +156,8 @@ class OpenModel:
 
     def _recall_outline(self) -> Interface | None:
         for shelf in filter(None, (self.store, self.source.bundle)):
-            if (data := shelf.get("plans", self._outline_key)) is not None:
-                outline: tuple[Interface, tuple[str, ...]] = decode(data)
+            outline: tuple[Interface, tuple[str, ...]] | None
+            if outline := recall(shelf, "plans", self._outline_key):
                 interface, locations = outline
                 # The reader will meet the same fault, and can name the tensor.
                 with contextlib.suppress(errors.NoSuchFile, errors.InvalidGraph):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat.cache import Shelf, decode, digest, encode
+from preheat.cache import Shelf, digest, encode, recall
 from preheat.dtypes import Array
 from preheat.engine.opening import OpenModel
 from preheat.engine.weights import Reference
@@ -45,9 +45,9 @@ class Plans:
         for key, signature in self._index():
             if feeds is not None and signature.bind(feeds) is None:
                 continue
-            if (data := self._shelf.get("plans", key)) is None:
+            if (stored := recall(self._shelf, "plans", key)) is None:
                 continue
-            if isinstance(stored := decode(data), Script):
+            if isinstance(stored, Script):
                 return stored
             (plan, binaries), references = stored
             if accept(plan):
@@ -88,8 +88,7 @@ class Plans:
             source.release()
 
     def _index(self) -> list[_Listed]:
-        data = self._shelf.get("plans", self._key)
-        return [_Listed(*entry) for entry in decode(data)] if data else []
+        return [_Listed(*entry) for entry in recall(self._shelf, "plans", self._key) or ()]
 
 
 def _with_weights(plan: Plan, weights: list[Array], references: Sequence[Reference]) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,14 @@ from preheat.errors import Misuse
 from preheat.genai.folder import CONFIG, check_folder, parse_object, read_json
 
 _T = TypeVar("_T")
+_SESSION = "model.decoder.session_options"
+_MOST_LAYERS, _MOST_HEADS, _WIDEST_HEAD, _MOST_THREADS, _MOST_TOKENS = (
+    4096,
+    4096,
+    4096,
+    4096,
+    2**31 - 1,
+)
 
 
 class Config:
@@ -22,10 +29,7 @@ class Config:
         check_folder(Path(path))
         self._folder = Path(path).absolute()
         self._json = read_json(self._folder, CONFIG)
-        listed = self._session_options.get("provider_options", [])
-        self._provider_options: dict[str, dict[str, str]] = {
-            _provider_name(name): dict(options) for x in listed for name, options in x.items()
-        }
+        self._provider_options = _provider_options(self._json, str(self._folder / CONFIG))
         self._providers: list[str] = []
         """Those that the user has named. What the folder was built for decides nothing."""
 
@@ -45,16 +49,10 @@ class Config:
     def overlay(self, json_text: str) -> None:
         """Merge this JSON into the configuration."""
         changes = parse_object(json_text, "The overlay")
+        for name, options in _provider_options(changes, "The overlay").items():
+            self.append_provider(name)
+            self._provider_options.setdefault(name, {}).update(options)
         self._json = _merged(self._json, changes)
-        path = "model.decoder.session_options.provider_options"
-        for entry in _look_up(changes, path) or []:
-            for name, options in entry.items():
-                self.append_provider(name)
-                self._provider_options.setdefault(_provider_name(name), {}).update(options)
-
-    @property
-    def _session_options(self) -> Mapping[str, Any]:
-        return _look_up(self._json, "model.decoder.session_options") or {}
 
 
 @dataclass(frozen=True)
@@ -85,24 +83,32 @@ class Description:
     pad: int
     wiring: Wiring
     search: Mapping[str, Any]
+    threads: int
+    """Of the CPU. 0 leaves the choice to preheat."""
 
     @classmethod
     def of(cls, config: Config) -> Description:
+        def refusal(found: object, path: str, rule: str) -> Misuse:
+            fault = "lacks" if found is None else f"has {found!r:.60} for"
+            return Misuse(f"{config._folder / CONFIG} {fault} {path}, which must be {rule}.")
+
         def field(path: str, kind: type[_T], default: _T | None = None) -> _T:
             found = _look_up(config._json, path)
             if not isinstance(value := default if found is None else found, kind):
-                fault = "lacks" if found is None else f"has {found!r} for"
-                raise Misuse(
-                    f"{config._folder / CONFIG} {fault} {path}, which must be {kind.__name__}."
-                )
+                raise refusal(found, path, kind.__name__)
             return value
+
+        def number(path: str, least: int, most: int, default: int | None = None) -> int:
+            if not least <= (value := field(path, int, default)) <= most:
+                raise refusal(value, path, f"from {least} to {most}")
+            return int(value)
 
         def caches(role: str, prefix: str) -> tuple[str, ...]:
             parts = ("key", "value")
             patterns = [
                 field(f"model.decoder.{role}_{x}_names", str, f"{prefix}.%d.{x}") for x in parts
             ]
-            layers = range(field("model.decoder.num_hidden_layers", int))
+            layers = range(number("model.decoder.num_hidden_layers", 0, _MOST_LAYERS))
             return tuple(x.replace("%d", str(layer)) for layer in layers for x in patterns)
 
         kind = field("model.type", str)
@@ -119,7 +125,13 @@ class Description:
             if isinstance(listed, list) and listed
             else (field("model.eos_token_id", int),)
         )
-        heads = field("model.decoder.num_attention_heads", int, 1)
+        if not all(type(x) is int and abs(x) <= _MOST_TOKENS for x in eos):
+            raise refusal(listed, "model.eos_token_id", "the number of a token, or a list of them")
+        filename = field("model.decoder.filename", str)
+        # Another name could be a bundle's, and nothing in a folder is trusted to run.
+        if not (filename.lower().endswith(".onnx") and filename.isprintable()):
+            raise refusal(filename, "model.decoder.filename", "the name of an .onnx file")
+        heads = number("model.decoder.num_attention_heads", 1, _MOST_HEADS, 1)
         wiring = Wiring(
             ids=field("model.decoder.inputs.input_ids", str, "input_ids"),
             mask=field("model.decoder.inputs.attention_mask", str, "attention_mask"),
@@ -127,21 +139,33 @@ class Description:
             logits=field("model.decoder.outputs.logits", str, "logits"),
             pasts=caches("inputs.past", "past_key_values"),
             presents=caches("outputs.present", "present"),
-            kv_heads=field("model.decoder.num_key_value_heads", int, heads),
-            head_size=field("model.decoder.head_size", int),
+            kv_heads=number("model.decoder.num_key_value_heads", 1, _MOST_HEADS, heads),
+            head_size=number("model.decoder.head_size", 1, _WIDEST_HEAD),
         )
         return cls(
             config._folder,
             kind,
-            filename=field("model.decoder.filename", str),
-            vocabulary=field("model.vocab_size", int),
-            context_length=field("model.context_length", int),
-            bos=field("model.bos_token_id", int, 0),
+            filename=filename,
+            vocabulary=number("model.vocab_size", 1, _MOST_TOKENS),
+            context_length=number("model.context_length", 1, _MOST_TOKENS),
+            bos=number("model.bos_token_id", -_MOST_TOKENS, _MOST_TOKENS, 0),
             eos=eos,
-            pad=field("model.pad_token_id", int, eos[0]),
+            pad=number("model.pad_token_id", -_MOST_TOKENS, _MOST_TOKENS, eos[0]),
             wiring=wiring,
-            search=copy.deepcopy(field("search", dict, {})),
+            search=dict(field("search", dict, {})),
+            threads=number(f"{_SESSION}.intra_op_num_threads", 0, _MOST_THREADS, 0),
         )
+
+
+def _provider_options(tree: Any, subject: str) -> dict[str, dict[str, str]]:
+    listed = _look_up(tree, path := f"{_SESSION}.provider_options") or []
+    if not isinstance(listed, list) or not all(
+        isinstance(entry, dict) and all(isinstance(x, dict) for x in entry.values())
+        for entry in listed
+    ):
+        example = '[{"cuda": {"device_id": "0"}}]'
+        raise Misuse(f"{subject} has {listed!r:.60} for {path}, which must be like {example}.")
+    return {_provider_name(name): dict(x) for entry in listed for name, x in entry.items()}
 
 
 def _provider_name(name: str) -> str:

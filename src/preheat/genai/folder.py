@@ -38,7 +38,7 @@ def check_folder(folder: Path) -> None:
 def member(folder: Path, name: str) -> Path:
     """A file that must be there, and must be more than a pointer to itself."""
     path = folder / name
-    if Path(name).is_absolute() or ".." in Path(name).parts:
+    if Path(name).anchor or ".." in Path(name).parts:
         raise Misuse(f"{folder / CONFIG} names the file {name!r}, which is outside its folder.")
     try:
         with path.open("rb") as file:
@@ -62,7 +62,7 @@ def read_json(folder: Path, name: str) -> dict[str, Any]:
 def parse_object(text: str | bytes, subject: str) -> dict[str, Any]:
     try:
         found = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Misuse(f"{subject} is not valid JSON: {error}.") from None
     if not isinstance(found, dict):
         raise Misuse(f"{subject} must hold a JSON object.")

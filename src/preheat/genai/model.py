@@ -37,7 +37,8 @@ class Model:
                 given = path_or_config
                 config = given if isinstance(given, Config) else Config(given)
                 self._description = Description.of(config)
-                self._network = Network(self._description, _backend_for(config, team), team)
+                backend = _backend_for(config, self._description.threads, team)
+                self._network = Network(self._description, backend, team)
             if team:
                 team.start(self._network.source, self._network.ordinal)
         except _FAULTS as error:
@@ -61,7 +62,7 @@ class Model:
         return [generator.get_sequence(index).tolist() for index in range(count)]
 
 
-def _backend_for(config: Config, team: Team | None) -> Backend:
+def _backend_for(config: Config, threads: int, team: Team | None) -> Backend:
     """The provider that the user has named, or else a GPU if one works."""
     log, named = Log.default(), config._providers
     if foreign := [name for name in named if name not in {*_GPU_PROVIDERS, "cpu"}]:
@@ -74,8 +75,7 @@ def _backend_for(config: Config, team: Team | None) -> Backend:
             if _GPU_PROVIDERS.intersection(named):
                 raise errors.EPFail(f"The provider 'cuda' cannot start. {reason}") from None
             log.info(f"The model runs on the CPU. {reason}")
-    threads = config._session_options.get("intra_op_num_threads") or (team.threads if team else 0)
-    backend = backend or CpuBackend(threads)
+    backend = backend or CpuBackend(threads or (team.threads if team else 0))
     backend.report = log.info
     return backend
 

@@ -25,6 +25,8 @@ _MANIFEST = "manifest.json"
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """It ends with the lengths of the two fields that lie between it and a member's data."""
 _PIECE_BYTES = 1 << 22
+_FREE_BYTES, _MOST_EXPANSION = 64 << 20, 20
+"""Weights hardly compress, so an archive that does is not a model's."""
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
@@ -34,6 +36,7 @@ class Bundle(Shelf):
         with self._reading():
             self._archive = zipfile.ZipFile(_Stream(span))
         self._members = {member.filename: member for member in self._archive.infolist()}
+        self._check_limits()
         manifest = self._manifest()
         match {"external": {}, "release": "unknown", "targets": []} | manifest:
             case {"model": str(graph), "external": dict(files), "targets": list(targets)} as found:
@@ -47,7 +50,7 @@ class Bundle(Shelf):
         if name not in self._members:
             raise self._damaged(f"it lacks {name!r}")
         with self._reading():
-            return self._archive.read(name)
+            return self._unpack(self._members[name])
 
     def in_place(self, name: str) -> tuple[Span, str] | None:
         """Where a member lies, and its digest, if it is still as `BundleWriter` left it."""
@@ -63,9 +66,28 @@ class Bundle(Shelf):
         if member.compress_type == zipfile.ZIP_STORED:
             return self._locate(member)
         try:
-            return Span(self._archive.read(member), 0, member.file_size)
+            return Span(data := self._unpack(member), 0, len(data))
         except _DAMAGE as error:
             raise OSError(errno.EIO, str(error)) from None
+
+    def _check_limits(self) -> None:
+        members = self._members.values()
+        if any(x.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for x in members):
+            raise self._refused("it is compressed by a method other than deflate")
+        unpacked = sum(x.file_size for x in members)
+        if unpacked > _FREE_BYTES + _MOST_EXPANSION * self._span.size:
+            raise self._refused(
+                f"it would unpack to {unpacked:,} bytes, past the limit of {_MOST_EXPANSION} "
+                "times its size. Store its members uncompressed"
+            )
+
+    def _refused(self, reason: str) -> InvalidProtobuf:
+        return InvalidProtobuf(f"{self._subject} cannot be opened as a bundle: {reason}.")
+
+    def _unpack(self, member: zipfile.ZipInfo) -> bytes:
+        """Given no count, `zipfile` unpacks all that there is before it looks at the size."""
+        with self._archive.open(member) as file:
+            return file.read(member.file_size)
 
     def _locate(self, member: zipfile.ZipInfo) -> Span:
         header = self._span.part(member.header_offset, _LOCAL_HEADER.size).read()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from preheat.cache import OpenFile, Span, Store
-from preheat.errors import NoSuchFile
+from preheat.errors import InvalidProtobuf, NoSuchFile
 from preheat.options import Overrides
 from preheat.sources.contents import Contents, InMemory, OnDisk
 from preheat.sources.locations import resolve
@@ -35,12 +35,19 @@ class Source:
         self.bundle: Bundle | None = None
         self.externals: dict[str, Contents] = {}
         """Those that have been asked for, by location."""
+        self._opened: dict[Path | str, Contents] = {}
+        """By path or member, since any number of locations can spell the same one."""
         try:
             span = _open(origin) if isinstance(origin, Path) else Span(origin, 0, len(origin))
             if span.part(0, min(span.size, len(_ZIP))).read() == _ZIP:
                 from preheat.sources.bundle import Bundle
 
                 self.bundle = Bundle(span, self.subject)
+                if given and given.suffix.lower() == ".onnx":
+                    raise InvalidProtobuf(
+                        f"{self.subject} is named like a model, but is a bundle, which holds "
+                        "machine code. If you trust it as a program, rename it to end in .preheat."
+                    )
                 self.graph = self._member(self.bundle.graph)
             else:
                 self.graph = self._file(span, self._path)
@@ -76,14 +83,17 @@ class Source:
         if self.bundle:
             if location not in self.bundle.externals:
                 raise NoSuchFile(f"its data is in {location!r}, which the bundle does not hold")
-            return self._member(self.bundle.externals[location])
+            if (name := self.bundle.externals[location]) not in self._opened:
+                self._opened[name] = self._member(name)
+            return self._opened[name]
         if self._path is None:
             raise NoSuchFile(
                 f"its data is in {location!r}, and a model given as bytes has no folder to look "
                 "in. Pass the model's path instead"
             )
-        path = resolve(self._path, location)
-        return self._file(_open(path), path)
+        if (path := resolve(self._path, location)) not in self._opened:
+            self._opened[path] = self._file(_open(path), path)
+        return self._opened[path]
 
     def _file(self, span: Span, path: Path | None) -> Contents:
         if not (store := self._store_for(span)):
@@ -108,7 +118,7 @@ class Source:
         if span.size < LARGE_BYTES or isinstance(span.source, bytes):
             return None
         # Some exporters write a file for each tensor, and each takes up to two descriptors here.
-        held = sum(isinstance(contents, OnDisk) for contents in self.externals.values())
+        held = sum(isinstance(contents, OnDisk) for contents in self._opened.values())
         descriptors = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
         return self._store if held < descriptors // 8 else None
 

@@ -18,6 +18,8 @@ from preheat.reference.elementwise import Op
 
 Decide: TypeAlias = Callable[[Condition], bool | None]
 MOST_ENTRIES = 64
+_LONGEST_FORMULA = 10_000
+"""Each node can double one, so that a few dozen would fill the memory."""
 
 
 def is_small(value: Value) -> bool:
@@ -78,7 +80,8 @@ class _Evaluator:
     def _apply(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:
         result = self._exact(op, dtype, operands)
         wraps = isinstance(result, int) and not dtype.lowest <= result <= dtype.highest
-        return None if wraps else result
+        is_unwieldy = isinstance(result, dims.Expr) and len(result.key) > _LONGEST_FORMULA
+        return None if wraps or is_unwieldy else result
 
     def _exact(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:
         match op, operands:

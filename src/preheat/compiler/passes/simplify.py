@@ -18,6 +18,8 @@ _COMPUTED = (ir.Elementwise, ir.Concat, ir.Gather, ir.Reduce, ir.Matmul, ir.Conv
 _SOLITARY = (ir.Scatter, ir.Scan, ir.TopK, ir.WalkTrees)
 _FREE_ELEMENTS = 4096
 """Folding may always produce a constant of this size, however small its operands."""
+_FREE_WORK = 1 << 22
+"""And it may always read this many elements, however few of them are stored."""
 
 
 def simplifier() -> Rewriter:
@@ -173,6 +175,8 @@ def fold_constants(value: Value, op: object) -> Value | None:
     else:
         allowed = 2 * stored if op.valid else stored
     if dims.evaluate(value.size, {}) > allowed or (0 in value.shape and isinstance(op, ir.Reindex)):
+        return None
+    if any(dims.evaluate(x.size, {}) > max(4 * stored, _FREE_WORK) for x in value.inputs):
         return None
     (data,) = oracle.run(Graph((value,)), {}, {})
     return ir.constant(data)

@@ -9,6 +9,7 @@ from typing import Any
 from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.inputs import Inputs
+from preheat.compiler.frontend.onnx.limits import MOST_EVALUATED
 from preheat.compiler.ir import Origin, Value, oracle, symbolic
 from preheat.dims import Condition, Dim, Shape
 from preheat.dtypes import Array, DType
@@ -163,6 +164,9 @@ class Context:
             self._inputs.pin(needed)
         for symbol in symbols:
             self.specialize(symbol.expr)
+        computed = (x for x in graph.values if not isinstance(x.op, ir.Constant))
+        if any(self.witness(x.size) > MOST_EVALUATED for x in computed):
+            raise errors.NotImplemented("a size or setting computed from over 2**22 elements")
         return oracle.run(graph, {}, self._assumptions.witness)[0]
 
     def numbers(self, value: Value) -> list[Any]:

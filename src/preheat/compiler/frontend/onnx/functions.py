@@ -6,10 +6,19 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
-from preheat.compiler.frontend.onnx.schemas import definition
+from preheat.compiler.frontend.onnx.schemas import NEWEST_OPSET, definition
 from preheat.errors import InvalidGraph
+
+
+def own_functions(model: ModelProto) -> dict[tuple[str, str, str], FunctionProto]:
+    """By domain, name and overload. None replaces an operator, which ONNX's own bodies may call."""
+    return {
+        (x.domain, x.name, x.overload): x
+        for x in model.functions
+        if x.domain not in ("", "ai.onnx") or definition(x.name, NEWEST_OPSET) is None
+    }
 
 
 def standard_function(operator: str, opset: int) -> FunctionProto | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.lowered import Lowered, NeedsExample
+from preheat.compiler.frontend.onnx import limits
 from preheat.compiler.frontend.onnx.context import Context, Irregular, Misfit
 from preheat.compiler.frontend.onnx.inputs import Inputs
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
@@ -201,6 +202,7 @@ class _Attempt:
             results = node.lowering(context, operands, {**node.attributes, **subgraphs})
             if any(node.outputs[len(results) :]):
                 raise errors.NotImplemented(f"output {len(results) + 1} of {node.op_type}")
+            _check_limits(context, results)
         except (Misfit, errors.InvalidGraph, errors.NotImplemented, NeedsExample) as fault:
             raise _Placed(_place(fault, node, self._inputs)) from None
         if any(context.varies(*result.shape) for result in results):
@@ -219,6 +221,19 @@ class _Subgraph:
 
     def scalar_shape(self, position: int) -> tuple[int, ...]:
         return self.block.scalar_shape(position)
+
+
+def _check_limits(context: Context, results: Sequence[Value]) -> None:
+    for x in results:
+        if x.rank > limits.MOST_AXES:
+            raise errors.InvalidGraph(
+                f"it gives {x.rank} axes, and the limit is {limits.MOST_AXES}"
+            )
+        if not limits.is_countable(map(context.witness, x.shape)):
+            shape = ", ".join(["{}"] * x.rank)
+            raise Misfit(
+                f"it gives the shape ({shape}), past the limit of 2**48 elements", *x.shape
+            )
 
 
 def _constants(initializers: Mapping[str, Array]) -> dict[str, Value]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto
 
 from preheat.compiler.frontend.onnx.lifting import lift_tensors
 from preheat.errors import InvalidProtobuf
 from preheat.sources import Source
+
+_NEVER_READ = {"onnx.GraphProto.value_info", "onnx.NodeProto.metadata_props"}
 
 
 class TensorData(NamedTuple):
@@ -28,13 +30,32 @@ def parse(source: Source) -> tuple[ModelProto, TensorData]:
         slim, lifted = bytes(whole), {}
     try:
         proto = ModelProto.FromString(slim)
-    except DecodeError:
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise InvalidProtobuf(f"{source.subject} is nested too deeply to be read.") from None
         proto = ModelProto()
     # The opsets follow the graph, so a file cut between two fields lacks them.
     if not proto.HasField("graph") or not proto.opset_import:
         fault = _diagnose(bytes(whole[:256]))
         raise InvalidProtobuf(f"{source.subject} is not an ONNX model: {fault}.")
+    _mend_text(proto)
     return proto, TensorData(source, lifted)
+
+
+def _mend_text(message: Any) -> None:
+    """Text that is not UTF-8 arrives as bytes. Old exporters wrote names in a local encoding."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_STRING:
+            if isinstance(value, bytes):
+                setattr(message, field.name, value.decode(errors="backslashreplace"))
+            elif not isinstance(value, str) and bytes in map(type, value):
+                value[:] = [
+                    x.decode(errors="backslashreplace") if isinstance(x, bytes) else x
+                    for x in value
+                ]
+        elif field.type == field.TYPE_MESSAGE and field.full_name not in _NEVER_READ:
+            for part in [value] if isinstance(value, Message) else value:
+                _mend_text(part)
 
 
 def _diagnose(data: bytes) -> str:

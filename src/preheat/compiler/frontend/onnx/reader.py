@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx
 
 from preheat import errors
-from preheat.compiler.frontend.onnx import functions, strings
+from preheat.compiler.frontend.onnx import functions, limits, strings
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.ordering import sort_nodes
@@ -20,7 +20,7 @@ from preheat.compiler.frontend.onnx.overriding import override_lengths, replacem
 from preheat.compiler.frontend.onnx.parsing import TensorData, parse
 from preheat.compiler.frontend.onnx.placing import place
 from preheat.compiler.frontend.onnx.rewriting import UNCHECKED
-from preheat.compiler.frontend.onnx.schemas import definition, find_schema
+from preheat.compiler.frontend.onnx.schemas import NEWEST_OPSET, definition, find_schema
 from preheat.compiler.frontend.onnx.subgraphs import check_subgraphs
 from preheat.compiler.frontend.onnx.tensors import read_attribute, read_tensor, read_type
 from preheat.dtypes import Array
@@ -29,8 +29,6 @@ from preheat.plan import Declaration, Interface, Metadata
 from preheat.sources import Source
 
 OLDEST_OPSET = 7
-NEWEST_OPSET = onnx.defs.onnx_opset_version()
-_DEEPEST_CALL = 64
 _PLACES_SHOWN = 3
 
 
@@ -45,7 +43,7 @@ class _Reader:
     def __init__(self, proto: onnx.ModelProto, data: TensorData) -> None:
         self._proto = proto
         self._data = data
-        self._functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+        self._functions = functions.own_functions(proto)
         self._calls = itertools.count()
         self._nodes: list[Node] = []
         self._unsupported: dict[str, list[str]] = {}
@@ -55,10 +53,11 @@ class _Reader:
 
     def model(self) -> Model:
         graph, overrides = self._proto.graph, self._data.source.overrides
+        limits.check_expansion(graph.node, self._functions)
         override_lengths(graph, overrides)
         inputs = self._declarations("input", graph.input)
         outputs = self._declarations("output", graph.output)
-        self._read_nodes(graph.node, _opsets(self._proto.opset_import), depth=0)
+        self._read_nodes(graph.node, _opsets(self._proto.opset_import))
         initializers = self._initializers(graph, replacements(graph, overrides))
         if self._unsupported:
             raise errors.NotImplemented(_list_unsupported(self._unsupported))
@@ -85,14 +84,14 @@ class _Reader:
                 raise errors.NotImplemented("sparse tensor")
         return initializers
 
-    def _block(self, graph: onnx.GraphProto, opsets: Mapping[str, int], depth: int) -> Block:
+    def _block(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Block:
         around = self._nodes, self._renamed
         own, suffix = set(_defined_in(graph)), f"\0{next(self._calls)}"
         self._nodes = []
         self._renamed = self._renamed | {name: name + suffix for name in own & self._taken}
         self._taken |= own
         try:
-            self._read_nodes(graph.node, opsets, depth)
+            self._read_nodes(graph.node, opsets)
             initializers = self._initializers(graph, {})
             inputs = tuple(
                 x for x in self._names(x.name for x in graph.input) if x not in initializers
@@ -131,22 +130,18 @@ class _Reader:
                 found.append(read_type(value.name, value.type))
         return found
 
-    def _read_nodes(
-        self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int], depth: int
-    ) -> None:
+    def _read_nodes(self, nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
         for node in nodes:
             name = node.name or next(filter(None, node.output), "")
             function, body = None, []
             with self._reading(f"node {name!r} ({node.op_type})"):
-                if (function := self._read_node(node, name, opsets, depth)) is not None:
-                    if depth == _DEEPEST_CALL:
-                        raise errors.InvalidGraph("its function calls itself")
+                if (function := self._read_node(node, name, opsets)) is not None:
                     body = list(functions.expand(node, function, name, f"\0{next(self._calls)}/"))
             if function is not None:
-                self._read_nodes(body, {**opsets, **_opsets(function.opset_import)}, depth + 1)
+                self._read_nodes(body, {**opsets, **_opsets(function.opset_import)})
 
     def _read_node(
-        self, node: onnx.NodeProto, name: str, opsets: Mapping[str, int], depth: int
+        self, node: onnx.NodeProto, name: str, opsets: Mapping[str, int]
     ) -> onnx.FunctionProto | None:
         """Add the node, or return the function that stands for it."""
         if (local := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
@@ -166,9 +161,7 @@ class _Reader:
         if schema is None or not can_run:
             raise errors.NotImplemented(f"operator {operator} (opset {opset})")
         attributes = {
-            a.name: self._block(a.g, opsets, depth)
-            if a.type == a.GRAPH
-            else read_attribute(a, self._data)
+            a.name: self._block(a.g, opsets) if a.type == a.GRAPH else read_attribute(a, self._data)
             for a in node.attribute
         }
         accepted = [x.attributes for x in (lowering, on_host) if x]

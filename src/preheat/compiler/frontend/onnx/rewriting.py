@@ -64,8 +64,10 @@ class Rewriter:
 
 def literal_of(node: Node) -> Array | None:
     """The value of a Constant node."""
-    if node.operator != "Constant" or len(node.attributes) != 1:
+    if node.operator != "Constant":
         return None
+    if len(node.attributes) != 1:
+        raise ValueError("it needs exactly one value")
     ((form, value),) = node.attributes.items()
     types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
     return np.asarray(value, types.get(form.removesuffix("s")))

@@ -13,6 +13,7 @@ from preheat.compiler.frontend.onnx.registry import Lowering, registered
 from preheat.dtypes import DType
 from preheat.errors import InvalidGraph
 
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
 _BYTES = frozenset({DType.INT8, DType.UINT8})
 TYPE_LETTERS = {
     "T": frozenset(dtype for dtype in DType if dtype.is_float),
@@ -98,7 +99,7 @@ def definition(operator: str, opset: int) -> OpSchema | None:
     """ONNX's own record of an operator."""
     domain, _, op_type = operator.rpartition(".")
     try:
-        return onnx.defs.get_schema(op_type, opset, domain)
+        return onnx.defs.get_schema(op_type, max(0, min(opset, _ANY_NUMBER - 1)), domain)
     except onnx.defs.SchemaError:
         return None
 

@@ -9,6 +9,7 @@ from onnx import AttributeProto, TensorProto, TypeProto, numpy_helper
 
 from preheat import errors
 from preheat.compiler.frontend.onnx.external import read_external
+from preheat.compiler.frontend.onnx.limits import check_shape
 from preheat.compiler.frontend.onnx.parsing import TensorData
 from preheat.dtypes import Array, DType
 from preheat.plan import Declaration
@@ -27,6 +28,7 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     if any(extent < 0 for extent in shape):
         raise errors.InvalidGraph(f"its shape {shape} has a negative length")
+    check_shape(shape)
     count = math.prod(shape)
     raw: bytes | memoryview
     try:
@@ -67,6 +69,7 @@ def read_type(name: str, proto: TypeProto) -> Declaration:
         else axis.dim_param or None
         for axis in tensor.shape.dim
     )
+    check_shape([axis if isinstance(axis, int) else 1 for axis in axes])
     shape = axes if tensor.HasField("shape") else None
     return Declaration(name, element_type(tensor.elem_type), shape, tuple(containers), key)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.limits import MOST_AXES
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_choice,
@@ -28,6 +29,7 @@ def identity(x: Value) -> Value:
 
 @lowers("Reshape")
 def reshape(context: Context, x: Value, shape: Dims, *, allowzero: int = 0) -> Value:
+    check(len(shape) <= MOST_AXES, f"it gives {len(shape)} axes, and the limit is {MOST_AXES}")
     extents = list(shape)
     inferred = []
     for axis, extent in enumerate(shape):

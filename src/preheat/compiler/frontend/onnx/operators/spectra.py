@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat import dims
+from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import (
@@ -24,7 +24,7 @@ from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
 
 _WIDEST_RADIX = 8
-_LARGEST_TABLE = 1 << 20
+_LARGEST_TABLE, _LONGEST = 1 << 20, 1 << 24
 
 
 class Complex(NamedTuple):
@@ -66,6 +66,8 @@ def dft(
         given = context.specialize(x.shape[axis])
         length = 2 * (given - 1) if gives_real else given
     check(length > 0, f"its length is {length}")
+    if length > _LONGEST:
+        raise errors.NotImplemented("a transform of over 2**24 points")
     signal = _parts(context, ir.move_axis(x, axis, last))
     if gives_real:
         # The missing half mirrors this one, so every frequency that has a twin counts double.
