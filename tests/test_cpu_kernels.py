@@ -13,7 +13,7 @@ from preheat.plan import CPU_TARGETS
 from preheat.runtime import cpu
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import BLOCKED_LAYERS, LAYERS, Layer
-from tests.support.models import CPU, assert_close, noise, open_session, reference, run
+from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 from tests.support.oracle import run_oracle
 
 ROUNDING = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2}
@@ -148,3 +148,13 @@ def test_every_count_of_rows_gives_the_same_rows():
     for rows in range(len(whole)):
         (part,) = session.run(None, {name: x[:rows] for name, x in feeds.items()})
         np.testing.assert_array_equal(part, whole[:rows])
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("double", np.float64), ("int64", np.int64)])
+def test_last_vector_of_wide_elements_stops_at_the_end(instruction_set, kind, dtype):
+    """Half of its mask is false, and a constant."""
+    text = f"g ({kind}[9, 3] x) => ({kind}[9, 1] y) {{ y = ReduceMax(x, axes) }}"
+    lowered = lower(read_model(parse_model(text, {"axes": [1]})), None)
+    x = noise(9, 3, dtype=dtype, scale=9)
+    (got,) = run_guarded(pipeline.plan_for_cpu(lowered, instruction_set), [{"x": x}])
+    assert_close(got, [x.max(1, keepdims=True)])

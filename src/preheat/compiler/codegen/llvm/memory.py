@@ -50,6 +50,7 @@ class Pointer:
         kind = Type(self.dtype, lanes)
         if mask is None:
             return self._read(kind, f"load {kind}, {self}, align {self.dtype.itemsize}")
+        mask = _opaque(mask) if self.dtype.itemsize == 8 else mask
         call = f"call {kind} @llvm.masked.load({self._aligned}, {mask}, {kind} zeroinitializer)"
         return self._read(kind, call, mask)
 
@@ -102,3 +103,13 @@ class Pointer:
     def _read(self, kind: Type, text: str, *operands: Val) -> Val:
         fn = self.address.fn
         return fn.here(kind, text) if self.changes else fn.pure(kind, text, self.address, *operands)
+
+
+def _opaque(mask: Val) -> Val:
+    """The same mask, which LLVM cannot see to be a constant.
+
+    It splits a vector of 64-bit elements in two. With AVX2, it may then load the whole of a half
+    whose mask it knows to be all false, and so read past the end of a buffer.
+    """
+    one = mask.fn.pure(Type(DType.INT32), 'call i32 asm "", "=r,0"(i32 1)')
+    return mask & (one > 0)
