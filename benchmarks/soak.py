@@ -42,7 +42,7 @@ class Layer:
 
     def __init__(self) -> None:
         normal = np.random.default_rng(0).standard_normal
-        self._weights = {
+        self._weights: dict[str, Array] = {
             "table": normal((_WORDS, _WIDTH), np.float32),
             "inward": normal((_WIDTH, _WIDTH), np.float32) / 24,
             "outward": normal((_WIDTH, _WIDTH), np.float32) / 4,
@@ -129,7 +129,8 @@ def main() -> None:
     if session.get_providers()[0] != provider:
         raise SystemExit(f"{provider} did not start.")
 
-    stop, samples, start = threading.Event(), [], time.monotonic()
+    samples: list[dict[str, int]] = []
+    stop, start = threading.Event(), time.monotonic()
     with ThreadPoolExecutor(options.threads) as pool:
         callers = [pool.submit(call_until, stop, session, n) for n in range(options.threads)]
         try:

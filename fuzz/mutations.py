@@ -19,21 +19,8 @@ from fuzz.operators import EDGES, add_some_attribute, lone_node, operators
 
 _PATHS = ("..", "/", ".", "sub", "up", "w.bin", "out.bin", "hard.bin", "in.bin", "outside.bin")
 _TEXTS = ("", "\0", "\x1b[2J", "{}", "%d", "a" * 300, "-1", "9" * 30, "loop", *_PATHS)
-_JSON = (
-    None,
-    True,
-    [],
-    {},
-    [[]],
-    [{}],
-    0.5,
-    math.nan,
-    math.inf,
-    10**400,
-    "\ud800",
-    *EDGES,
-    *_TEXTS,
-)
+_JSON: list[Any] = [None, True, [], {}, [[]], [{}], 0.5, math.nan, math.inf, 10**400, "\ud800"]
+_JSON += *EDGES, *_TEXTS
 
 
 def mutate_model(data: bytes, random: Random) -> bytes | None:

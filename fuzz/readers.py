@@ -79,7 +79,12 @@ def _model_folder(folder: Path) -> Path:
     (outside := folder / "outside.bin").write_bytes(OUTSIDE)
     (inner.parent / "w.bin").write_bytes(bytes(range(256)))
     (inner / "hard.bin").hardlink_to(outside)
-    links = {"out.bin": outside, "up": folder, "in.bin": "../w.bin", "loop": "loop"}
+    links: dict[str, Path | str] = {
+        "out.bin": outside,
+        "up": folder,
+        "in.bin": "../w.bin",
+        "loop": "loop",
+    }
     for name, target in links.items():
         (inner / name).symlink_to(target)
     return inner.parent

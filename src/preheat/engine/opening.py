@@ -156,8 +156,8 @@ class OpenModel:
 
     def _recall_outline(self) -> Interface | None:
         for shelf in filter(None, (self.store, self.source.bundle)):
-            outline: tuple[Interface, tuple[str, ...]] | None
-            if outline := recall(shelf, "plans", self._outline_key):
+            if stored := recall(shelf, "plans", self._outline_key):
+                outline: tuple[Interface, tuple[str, ...]] = stored
                 interface, locations = outline
                 # The reader will meet the same fault, and can name the tensor.
                 with contextlib.suppress(errors.NoSuchFile, errors.InvalidGraph):
