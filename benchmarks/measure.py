@@ -18,7 +18,6 @@ from corpus.layout import MODEL
 from corpus.reference import reference_outputs, worst_error
 
 ERROR_LIMIT = 1e-2
-_LEAST_CALLS = 10
 
 
 @dataclass(frozen=True)
@@ -94,10 +93,10 @@ def expected_path(folder: Path, network: str, shape: Shape) -> Path:
     return folder / Model(network, "float32").name / f"expected_{'x'.join(map(str, shape))}.npy"
 
 
-def median_ms(call: Call, seconds: float) -> float:
+def median_ms(call: Call, seconds: float, least_calls: int = 10) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < _LEAST_CALLS:
+    while (start := time.perf_counter()) < deadline or len(times) < least_calls:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e3

@@ -7,8 +7,10 @@ import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,25 +31,47 @@ def attempt(work: Callable[[], T]) -> T | Failure:
         return Failure(f"{type(error).__name__}: {error}")
 
 
-def isolated(work: Callable[[], T], timeout: float) -> T | Failure:
-    context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(work, sender))
-    process.start()
-    sender.close()
-    try:
-        if not receiver.poll(timeout):
+class Worker:
+    """A process that keeps its imports from one job to the next, and is replaced if it is lost."""
+
+    def __init__(self) -> None:
+        self._running: tuple[BaseProcess, Connection] | None = None
+
+    def run(self, work: Callable[[], T], timeout: float) -> T | Failure:
+        process, pipe = self._running = self._running or self._start()
+        try:
+            pipe.send(work)
+            if pipe.poll(timeout):
+                result: T | Failure = pipe.recv()
+                return result
+            process.kill()
+            self.close()
             return Failure(f"no result within {timeout:g} s")
-        result: T | Failure = receiver.recv()
-        process.join(timeout=5)
-    except EOFError:
-        process.join()
-        return Failure(f"the process ended with status {process.exitcode}")
-    finally:
-        process.kill()
-        process.join()
-        receiver.close()
-    return result
+        except (EOFError, ConnectionError):
+            self.close()
+            return Failure(f"the process ended with status {process.exitcode}")
+
+    def close(self) -> None:
+        if self._running:
+            (process, pipe), self._running = self._running, None
+            pipe.close()
+            process.join(timeout=5)
+            process.kill()
+            process.join()
+
+    @staticmethod
+    def _start() -> tuple[BaseProcess, Connection]:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs,))
+        process.start()
+        theirs.close()
+        return process, ours
+
+
+def isolated(work: Callable[[], T], timeout: float) -> T | Failure:
+    with closing(Worker()) as worker:
+        return worker.run(work, timeout)
 
 
 def in_parallel(jobs: Sequence[Callable[[], T]], timeout: float) -> Iterator[T | Failure]:
@@ -56,5 +80,7 @@ def in_parallel(jobs: Sequence[Callable[[], T]], timeout: float) -> Iterator[T |
         yield from pool.map(lambda job: isolated(job, timeout), jobs)
 
 
-def _serve(work: Callable[[], object], sender: Connection) -> None:
-    sender.send(attempt(work))
+def _serve(pipe: Connection) -> None:
+    with suppress(EOFError):
+        while True:
+            pipe.send(attempt(pipe.recv()))

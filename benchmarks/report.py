@@ -42,7 +42,11 @@ def render(rows: Mapping[str, Row], sides: Sequence[str]) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+    return "\n".join(map(table_row, (header, rule, *rows)))
+
+
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _latency_table(rows: Mapping[str, Row], sides: Sequence[str]) -> str:

@@ -1,0 +1,1 @@
+"""A sweep of architectures that preheat was not developed on."""
