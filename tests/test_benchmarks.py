@@ -61,6 +61,30 @@ def test_a_wrong_result_fails_its_rows_and_no_others(tmp_path):
     assert "| resnet50-float16 32 | failed | failed | failed |" in done.stdout
 
 
+def test_the_sweep_prints_every_row_and_times_only_right_answers(tmp_path):
+    for name, operator in (("swin", "ReduceMean"), ("beit", "ReduceMax")):
+        write_stand_in(case := tmp_path / f"{name}.dynamo", "float", operator)
+        np.savez(case / "expected.npz", read_inputs(case)[0]["pixel_values"].mean((2, 3)))
+    arguments = [
+        "--only",
+        "swin",
+        "beit",
+        "gru",
+        "--exporters",
+        "dynamo",
+        "--jobs",
+        "1",
+        "--seconds",
+        "0",
+    ]
+    done = benchmark("unseen", "measure", str(tmp_path), *arguments)
+    right, wrong, missing, mean = (line.split(" | ") for line in done.stdout.splitlines()[-4:])
+    assert done.returncode == 1
+    assert wrong[2].startswith("wrong: relative L2")
+    assert missing[2] == "not exported"
+    assert (mean[1], mean[4]) == ("1 of 3", right[4])
+
+
 def test_quantised_models_are_made_checked_and_timed(tmp_path):
     def build(path):
         text = """tiny (float[batch, 3, 224, 224] pixel_values) => (float[batch, 4, 7, 7] logits) {

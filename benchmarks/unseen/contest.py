@@ -39,7 +39,11 @@ def compile_case(folder: Path, device: str) -> str | Failure:
     """Fill preheat's cache, and check the result."""
     started = time.perf_counter()
     error = _checked(_call(_open_preheat(folder, device), folder), folder, device)
-    return error if isinstance(error, Failure) else f"{time.perf_counter() - started:.1f} s, off by {error:.0e}"
+    return (
+        error
+        if isinstance(error, Failure)
+        else f"{time.perf_counter() - started:.1f} s, off by {error:.0e}"
+    )
 
 
 def enter(folder: Path, device: str) -> None:

@@ -33,7 +33,9 @@ def read_expected(folder: Path) -> list[Array]:
         return list(archive.values())
 
 
-def _write(architecture: Architecture, opset: int | None, free_batch: bool, path: Path) -> list[Feeds]:
+def _write(
+    architecture: Architecture, opset: int | None, free_batch: bool, path: Path
+) -> list[Feeds]:
     import torch
 
     torch.set_num_threads(1)
