@@ -150,6 +150,25 @@ def test_convolutions_stay_channels_last_after_one_copy():
     assert all(step.launches[0].summary.split(";")[0].endswith(" x 16") for step in plan.steps[::2])
 
 
+def test_an_exported_group_norm_reads_its_map_twice_and_by_channels():
+    model = parse_model(
+        """norm (float[n, 8, 24, 24] x) => (float[n, 8, 24, 24] y) {
+            rows = Reshape(x, groups)  normal = InstanceNormalization(rows, gain, gain)
+            size = Shape(x)  y = Reshape(normal, size)
+        }""",
+        {"groups": [0, 2, -1], "gain": noise(2)},
+    )
+    problems = [step.launches[0].summary.split(";")[0] for step in plan_for(model).steps]
+    assert problems == ["40*s0 rows of 128", "2*s0 rows of 20", "s0 x 8 x 24 x 24"]
+
+
+def test_a_window_far_larger_than_its_map_costs_no_more_than_the_map():
+    model = parse_model("""pool (float[1, 8, 9, 9] x) => (float[1, 8, 1, 1] y) {
+        y = AveragePool<kernel_shape=[1280, 1280], strides=[1280, 1280], ceil_mode=1>(x)
+    }""")
+    assert plan_for(model).steps[0].launches[0].summary.startswith("8 rows of 81;")
+
+
 def test_names_from_the_model_never_reach_the_source():
     model = onnx.load_from_string(LAYERS["embedding"].model())
     graph, mark = model.graph, "quokka'\n"

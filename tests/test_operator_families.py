@@ -209,6 +209,7 @@ IMAGES = [
             ("cubic", "reflection", 0),
         ]
     ),
+    Case("r = Relu(x)  y = GridSample(r, g)", {"x": (2, 9, 3, 4), "g": (2, 5, 3, 2)}),
     Case("y = GridSample(x, g)", {"x": (1, 2, 3, 4, 3), "g": (1, 2, 2, 3, 3)}),
     *(
         Case(

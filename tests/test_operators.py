@@ -115,6 +115,13 @@ REDUCTIONS = [
     on((2, 3, 4), "y = RMSNormalization(x, s)", 23, s=noise(4)),
     on(IMAGE, "y = InstanceNormalization(x, s, b)", s=noise(4), b=noise(4, seed=1)),
     on(IMAGE, "y = GroupNormalization<num_groups=2>(x, s, s)", 21, s=noise(4)),
+    on(
+        (2, 4, 13, 11),
+        "far = Add(x, k)  g = Reshape(far, rows)  y = InstanceNormalization(g, s, s)",
+        k=f32(20),
+        rows=i64([0, 2, -1]),
+        s=noise(2),
+    ),
     on(IMAGE, "y = BatchNormalization(x, s, s, s, v)", 9, s=noise(4), v=f32([1, 2, 3, 4])),
     on(IMAGE, "y = LRN<size=3, alpha=0.5>(x)"),
     on((3, 4), "y = LpNormalization<p=1>(x)"),
@@ -193,6 +200,8 @@ IMAGES = [
     ),
     on((1, 2, 2), "y = MaxPool<kernel_shape=[3], strides=[2]>(x)"),
     on((1, 2, 2), "y = AveragePool<kernel_shape=[3]>(x)"),
+    on(IMAGE, "y = AveragePool<kernel_shape=[99, 99], strides=[99, 99], ceil_mode=1>(x)"),
+    on(IMAGE, "y = MaxPool<kernel_shape=[20, 2], pads=[3, 0, 14, 0]>(x)"),
     on(IMAGE, "y = GlobalAveragePool(x)"),
     on(IMAGE, "y = GlobalMaxPool(x)"),
     *(

@@ -20,7 +20,6 @@ from preheat.compiler.frontend.onnx.operators.reductions import (
     mean,
     total,
 )
-from preheat.compiler.frontend.onnx.operators.reshaping import exact_quotient
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
@@ -81,7 +80,7 @@ def layer_norm(
     stash_type: int = 1,
 ) -> Sequence[Value]:
     axes = trailing_axes(x, axis)
-    normal, *statistics = standardize(_stash(x, stash_type), axes, epsilon)
+    normal, *statistics = standardize(stashed(x, stash_type), axes, epsilon)
     y = normal * context.broadcast_to(scale.cast(normal.dtype), x.shape)
     if bias is not None:
         y += context.broadcast_to(bias.cast(normal.dtype), x.shape)
@@ -98,43 +97,9 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    axes, wide = trailing_axes(x, axis), _stash(x, stash_type)
+    axes, wide = trailing_axes(x, axis), stashed(x, stash_type)
     normal = wide * ir.unreduce(inverse_rms(wide, axes, epsilon), x, axes)
     return (normal * context.broadcast_to(scale.cast(wide.dtype), x.shape)).cast(scale.dtype)
-
-
-@lowers("InstanceNormalization")
-def instance_norm(
-    context: Context, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
-) -> Value:
-    check_rank(x, 3)
-    normal = standardize(x.widened(), range(2, x.rank), epsilon)[0]
-    return _scale_channels(context, normal, scale, bias).cast(x.dtype)
-
-
-@lowers("GroupNormalization", since=18)
-def group_norm_scaling_groups(
-    context: Context, x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
-) -> Value:
-    """Before opset 21, the scale and bias have one entry for each group."""
-    grouped = _group_channels(context, x, num_groups)
-    return ir.reshape(instance_norm(context, grouped, scale, bias, epsilon=epsilon), x.shape)
-
-
-@lowers("GroupNormalization", since=21)
-def group_norm(
-    context: Context,
-    x: Value,
-    scale: Value,
-    bias: Value,
-    *,
-    num_groups: int,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-) -> Value:
-    grouped = _group_channels(context, _stash(x, stash_type), num_groups)
-    normal = standardize(grouped, range(2, grouped.rank), epsilon)[0]
-    return _scale_channels(context, ir.reshape(normal, x.shape), scale, bias).cast(x.dtype)
 
 
 @lowers("BatchNormalization")
@@ -165,7 +130,7 @@ def batch_norm(
     )
     if not training_mode:
         gain = scale * ir.apply(Op.RSQRT, stored[1] + epsilon)
-        y = _scale_channels(context, wide, gain, bias - stored[0] * gain)
+        y = scale_channels(context, wide, gain, bias - stored[0] * gain)
         return [ir.reshape(y.cast(x.dtype), x.shape)]
     axes = [0, *range(2, wide.rank)]
     normal, batch_centre, _ = standardize(wide, axes, epsilon)
@@ -174,9 +139,7 @@ def batch_norm(
         (old * momentum + new * (1 - momentum)).cast(centre.dtype)
         for old, new in zip(stored, (batch_centre, mean(centred * centred, axes)), strict=True)
     )
-    return ir.reshape(
-        _scale_channels(context, normal, scale, bias).cast(x.dtype), x.shape
-    ), *running
+    return ir.reshape(scale_channels(context, normal, scale, bias).cast(x.dtype), x.shape), *running
 
 
 @lowers("MeanVarianceNormalization")
@@ -223,7 +186,7 @@ def inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     return ir.apply(Op.RSQRT, mean(x * x, axes) + epsilon)
 
 
-def _scale_channels(context: Context, x: Value, scale: Value, bias: Value) -> Value:
+def scale_channels(context: Context, x: Value, scale: Value, bias: Value) -> Value:
     scale, bias = (
         ir.broadcast(context.conform(vector.cast(x.dtype), x.shape[1:2], name), x.shape, [1])
         for name, vector in (("the scale", scale), ("the bias", bias))
@@ -231,18 +194,11 @@ def _scale_channels(context: Context, x: Value, scale: Value, bias: Value) -> Va
     return x * scale + bias
 
 
-def _group_channels(context: Context, x: Value, groups: int) -> Value:
-    check_rank(x, 2)
-    check(groups > 0, f"num_groups is {groups}")
-    batch, channels, *size = x.shape
-    return ir.reshape(x, [batch, groups, exact_quotient(context, channels, groups), *size])
-
-
 def trailing_axes(x: Value, axis: int) -> range:
     return range(normalize_axis(axis, x.rank), x.rank)
 
 
-def _stash(x: Value, stash_type: int) -> Value:
+def stashed(x: Value, stash_type: int) -> Value:
     """`x` in a type at least as precise as the one that the node asks for."""
     floats = [dtype.value for dtype in DType if dtype.is_float]
     check(stash_type in floats, f"stash_type {stash_type} is not a floating-point type")

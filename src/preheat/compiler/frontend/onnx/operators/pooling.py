@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
@@ -19,6 +20,7 @@ from preheat.dims import Dim, Shape
 from preheat.dtypes import DType, Scalar
 
 _NOWHERE = DType.INT64.highest
+_WIDEST_USUAL_WINDOW = 16
 
 
 @lowers("MaxPool")
@@ -142,6 +144,7 @@ def _windows(
     context: Context, x: Value, slides: Sequence[Slide], ceil_mode: int, fill: Scalar
 ) -> Value:
     slides = [_with_overhang(context, axis, s, ceil_mode) for axis, s in enumerate(slides, 2)]
+    slides = [_without_idle_taps(context, slide) for slide in slides]
     return ir.windows(
         sliding.pad_for(x, slides, fill),
         [slide.window for slide in slides],
@@ -162,6 +165,17 @@ def _with_overhang(context: Context, axis: int, slide: Slide, ceil_mode: int) ->
         slide.padded - slide.reach + slide.stride - 1, slide.before + slide.extent - 1
     )
     return slide.stopping_after(dims.floordiv(last_start, slide.stride) + 1)
+
+
+def _without_idle_taps(context: Context, slide: Slide) -> Slide:
+    """Some models pool a whole map with a window far larger than it, which is mostly padding."""
+    useful = dims.ceildiv(slide.before + slide.extent, slide.dilation)
+    if dims.proves_at_least(_WIDEST_USUAL_WINDOW, slide.window):
+        return slide
+    if context.assume(dims.at_least(useful, slide.window)):
+        return slide
+    count = ir.window_count(slide.padded, slide.window, slide.stride, slide.dilation)
+    return replace(slide, window=dims.maximum(useful, 1)).stopping_after(count)
 
 
 @lowers("GlobalAveragePool")

@@ -21,6 +21,8 @@ from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
 
+_VECTOR = 8
+
 
 @lowers("GridSample")
 def grid_sample(
@@ -39,7 +41,8 @@ def grid_sample(
     check_exact_rank("the grid", grid, x.rank)
     grid = context.conform(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid")
     is_wide = DType.FLOAT64 in (x.dtype, grid.dtype) or (x.dtype.is_integer and x.dtype.bits > 16)
-    grid = ir.insert_axes(grid.cast(DType.FLOAT64 if is_wide else DType.FLOAT32), [1])
+    channel_axis = x.rank - 1 if _has_adjacent_channels(x) else 1
+    grid = ir.insert_axes(grid.cast(DType.FLOAT64 if is_wide else DType.FLOAT32), [channel_axis])
     taps = []
     for axis, extent in enumerate(x.shape[2:]):
         share = ir.select(grid, x.rank, x.rank - 3 - axis) + 1
@@ -50,9 +53,16 @@ def grid_sample(
         if padding_mode == "reflection":
             along = Taps(_reflected(along.cells, extent, bool(align_corners)), along.weights)
         taps.append(along.within(extent) if padding_mode == "zeros" else along)
-    shape = (*x.shape[:2], *grid.shape[2:-1])
-    leading = [ir.positions(shape, 0), ir.positions(shape, 1)]
-    return interpolation.sample(context, x, shape, leading, taps).cast(x.dtype)
+    shape = (*grid.shape[:channel_axis], x.shape[1], *grid.shape[channel_axis + 1 : -1])
+    leading = [ir.positions(shape, 0), ir.positions(shape, channel_axis)]
+    samples = interpolation.sample(context, x, shape, leading, taps)
+    return ir.move_axis(samples.cast(x.dtype), channel_axis, 1)
+
+
+def _has_adjacent_channels(x: Value) -> bool:
+    """Products write their maps that way. One position then serves a whole vector of channels."""
+    source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
+    return dims.proves_at_least(x.shape[1], _VECTOR) and not isinstance(source.op, ir.Input)
 
 
 @lowers("DeformConv", attributes=convolution.ATTRIBUTES)
