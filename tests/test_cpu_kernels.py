@@ -120,6 +120,8 @@ def test_64_bit_offsets_match_oracle(name, monkeypatch):
     [
         ("square-conv", "Winograd"),
         ("winograd-from-input", "Winograd"),
+        ("upsampled-conv", "Winograd"),
+        ("reflected-conv", "Winograd"),
         ("deep-conv", "tiles"),
         ("one-filter-conv", "dot products"),
         ("few-columns", "dot products"),
@@ -158,3 +160,15 @@ def test_last_vector_of_wide_elements_stops_at_the_end(instruction_set, kind, dt
     x = noise(9, 3, dtype=dtype, scale=9)
     (got,) = run_guarded(pipeline.plan_for_cpu(lowered, instruction_set), [{"x": x}])
     assert_close(got, [x.max(1, keepdims=True)])
+
+
+@pytest.mark.parametrize(("operator", "exact"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_waves_keep_their_digits_near_a_root_and_far_from_zero(operator, exact):
+    roots = np.arange(-4000, 4000) * (np.pi / 2)
+    x = np.concatenate([roots, np.geomspace(1e-30, 3e38, 4000), [-0.0, np.inf, np.nan]], dtype="f")
+    model = parse_model(f"wave (float[n] x) => (float[n] y) {{ y = {operator}(x) }}")
+    (y,) = run(model, {"x": x}, CPU)
+    with np.errstate(invalid="ignore"):
+        want = exact(x.astype(np.float64))
+    np.testing.assert_allclose(y, want, rtol=4e-7)
+    assert np.array_equal(np.signbit(y[:-2]), np.signbit(want[:-2]))

@@ -229,6 +229,19 @@ BLOCKED_LAYERS = {
     ),
     "deep-conv": _conv(", pads=[1, 0, 1, 2], strides=[1, 2]", 200, 70, (3, 3), [(2, 15, 19)]),
     "square-conv": _conv(", pads=[1, 1, 0, 1]", 72, 80, (3, 3), [(2, 29, 34), (1, 2, 1)]),
+    "upsampled-conv": Layer(
+        """up (real[n, 16, h, w] x) => (real[n, 16, ?, ?] y) {
+            r = Relu(x)  u = Resize(r, , twice)  y = Conv<pads=[1, 1, 1, 1]>(u, w)
+        }""",
+        [{"n": 1, "h": 7, "w": 9}],
+        {"w": _weights(16, 16, 3, 3, fan_in=144), "twice": [1.0, 1.0, 2.0, 2.0]},
+    ),
+    "whole-vector-concat": Layer(
+        """join (real[n, 32] x, real[n, 21] z) => (real[n, 85] y) {
+            e = Exp(x)  y = Concat<axis=1>(x, e, z)
+        }""",
+        [{"n": 3}],
+    ),
     "one-filter-conv": _conv(", pads=[2, 2, 2, 2]", 8, 1, (5, 5), [(2, 20, 37)]),
     "long-filter-conv": _conv(", strides=[2]", 1, 1, (70,), [(2, 333)]),
     "transpose": Layer(

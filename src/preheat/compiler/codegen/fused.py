@@ -16,7 +16,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import Fault
 from preheat.compiler.ir import Op, Value
-from preheat.compiler.schedule.group import Group, concat_parts, extent, reduction_input
+from preheat.compiler.schedule.group import Group, Read, concat_parts, extent, reduction_input
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType, Scalar
@@ -194,12 +194,7 @@ class Fused(ABC, Generic[T]):
                 outside = self.number(fill, dtype)
                 return self.operation(Op.WHERE, dtype, self.all_of(inside), term, outside)
             case ir.Concat(axis):
-                parts, ends = [], []
-                for part, moved in concat_parts(value, position):
-                    ends.append(part.shape[axis] - 1 - moved[axis])
-                    inside = self.tests([moved[axis], ends[-1]])
-                    parts.append(self.element(part, moved, (*conditions, *inside)))
-                return self._first(ends, parts, dtype)
+                return self._concatenated(list(concat_parts(value, position)), axis, conditions)
             case ir.Gather(site):
                 source, *coordinates = value.inputs
                 picked, checks = self._pick(source, coordinates, site, position, conditions)
@@ -220,6 +215,14 @@ class Fused(ABC, Generic[T]):
                     for outer in itertools.product(*rows)
                 )
         raise AssertionError(f"{value} cannot be fused")
+
+    def _concatenated(self, parts: Sequence[Read], axis: int, conditions: tuple[T, ...]) -> T:
+        terms, ends = [], []
+        for part, moved in parts:
+            ends.append(part.shape[axis] - 1 - moved[axis])
+            inside = self.tests([moved[axis], ends[-1]])
+            terms.append(self.element(part, moved, (*conditions, *inside)))
+        return self._first(ends, terms, parts[0].value.dtype)
 
     def _pick(
         self,

@@ -56,26 +56,27 @@ def _conv_as_matmul(value: Value, op: ir.Conv, vector_bytes: int) -> Value:
 def _channels_last_operands(
     x: Value, weights: Value, groups: int, vector_bytes: int
 ) -> tuple[Value, Value]:
-    """Copy `x` when that is the only way to read its channels as whole vectors."""
+    """Copy `x` if its patches cannot otherwise be read as whole vectors, a fixed step apart."""
     source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
     channels, lanes, missing = x.shape[1], max(1, vector_bytes // x.dtype.itemsize), 0
-    if groups == 1 and isinstance(channels, int) and dims.product(weights.shape[2:]) != 1:
+    has_window = dims.product(weights.shape[2:]) != 1
+    if groups == 1 and isinstance(channels, int) and has_window:
         missing = -channels % (min(lanes, 4) if channels <= 4 else lanes)
-    is_ragged = _is_padded(x) and dims.proves_at_least(THINNEST_PADDED_IMAGE - 1, channels)
-    has_fill = isinstance(x.op, ir.Reindex) and x.op.fill != 0
-    if not (missing or is_ragged or has_fill or isinstance(source.op, ir.Input)):
+    is_awkward = False
+    if isinstance(x.op, ir.Reindex):
+        is_thin = dims.proves_at_least(THINNEST_PADDED_IMAGE - 1, channels)
+        is_ragged = is_thin and bool(x.op.valid)
+        is_awkward = is_ragged or x.op.fill != 0 or (has_window and not _is_strided(x.op))
+    if not (missing or is_awkward or isinstance(source.op, ir.Input)):
         return x, weights
     widths = [(0, missing), *[(0, 0)] * (x.rank - 2)]
     return ir.apply(Op.COPY, ir.pad(x, widths)), ir.pad(weights, widths)
 
 
-def _is_padded(x: Value) -> bool:
-    """With a constant, or by clamping or reflecting its positions."""
-    if not isinstance(x.op, ir.Reindex):
-        return False
-    atoms = (atom for formula in x.op.index for atom in dims.atoms(formula))
-    folds = (a for a in atoms if isinstance(a, dims.Compound) and a.operator in ("min", "max"))
-    return bool(x.op.valid) or any(not fold.is_size for fold in folds)
+def _is_strided(view: ir.Reindex) -> bool:
+    """Whether neighbours are a fixed step apart: not upsampled, shuffled, clamped or reflected."""
+    atoms = (atom for formula in view.index for atom in dims.atoms(formula))
+    return all(atom.is_size for atom in atoms if isinstance(atom, dims.Compound))
 
 
 def _conv_as_sum(value: Value, op: ir.Conv) -> Value:

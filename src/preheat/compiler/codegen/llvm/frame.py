@@ -111,7 +111,8 @@ class Frame:
                 self.mask = None
 
     def varies_by_lane(self, formula: Dim) -> bool:
-        return any(self._variables[index].type.lanes > 1 for index in dims.indices(formula))
+        known = filter(None, map(self._variables.get, dims.indices(formula)))
+        return any(variable.type.lanes > 1 for variable in known)
 
     # Formulas
 

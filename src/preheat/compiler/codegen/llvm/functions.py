@@ -25,6 +25,11 @@ _ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in the low bits."""
 _UNDERFLOW = -86.6
 """Below this, exp gives zero. Subnormal results would slow whatever reads them a hundredfold."""
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+"""sin(x) / x as a polynomial in x**2, for x within pi / 2 of zero."""
+_PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08
+"""In float64. The first has 26 bits, so its product with a count of half turns is exact."""
+LARGEST_ANGLE = 2.0**24
 
 
 def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
@@ -98,3 +103,14 @@ def log1p(x: Val) -> Val:
     whole = x + 1
     exact = whole.equals(1) | whole.equals(math.inf)
     return exact.select(x, log(whole) * (x / (whole - 1)))
+
+
+def sine(x: Val, *, leading: bool) -> Val:
+    """Or if `leading` by a quarter of a turn, the cosine. Good up to `LARGEST_ANGLE`."""
+    wide = x.to(DType.FLOAT64)
+    half_turns = (wide * (1 / math.pi) + 0.5 * leading).intrinsic("rint")
+    root = half_turns - 0.5 * leading
+    rest = (wide - root * _PI_HIGH - root * _PI_LOW).to(DType.FLOAT32)
+    rest = x.equals(0).select(math.pi / 2 if leading else x, rest)  # Keeps the sign of a zero.
+    result = (rest * _polynomial(rest * rest, _SINE)).at_least(-1).at_most(1)
+    return (result.bits_as(DType.INT32) ^ half_turns.to(DType.INT32) << 31).bits_as(DType.FLOAT32)

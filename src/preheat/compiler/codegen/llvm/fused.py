@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 
 from preheat import dims
@@ -13,7 +13,7 @@ from preheat.compiler.codegen.llvm.frame import Frame
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.template import Fault
 from preheat.compiler.ir import Op, Value
-from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.group import Group, Read
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim
 from preheat.dtypes import DType, Scalar
@@ -72,6 +72,25 @@ class LlvmFused(Fused[Val]):
 
     def operation(self, op: Op, dtype: DType, *operands: Val) -> Val:
         return scalars.operation(op, *operands)
+
+    def _concatenated(self, parts: Sequence[Read], axis: int, conditions: tuple[Val, ...]) -> Val:
+        """Most vectors lie within one part, and jump over the work of the others."""
+        frame, (first, position) = self.frame, parts[0]
+        if not any(frame.varies_by_lane(self.bound(along)) for along in position):
+            return super()._concatenated(parts, axis, conditions)
+        result = self.fn.variable(self.number(0, first.dtype).spread(frame.lanes))
+        for part, moved in parts:
+            ends = moved[axis], part.shape[axis] - 1 - moved[axis]
+            inside = self.all_of(map(self._test_vector, ends))
+            with self.fn.when(inside.any()):
+                term = self.element(part, moved, (*conditions, inside.pinned()))
+                result.set(inside.select(term, result.get()))
+        return result.get()
+
+    def _test_vector(self, formula: Dim) -> Val:
+        """Like `test`, but a scalar where the answer can change only between two vectors."""
+        whole = dims.floordiv(self.bound(formula), self.frame.lanes)
+        return self.test(formula if self.frame.varies_by_lane(whole) else whole)
 
     def _split(self, offset: Dim) -> tuple[Dim, Dim]:
         """The part of `offset` that all lanes share, and the rest."""

@@ -80,6 +80,17 @@ def _library(name: str, *operands: Val) -> Val:
     return result
 
 
+def _wave(name: str, x: Val) -> Val:
+    """Only the library can take whole turns off a huge angle."""
+    if x.type.lanes == 1:
+        return _library(name, x)
+    result = x.fn.variable(functions.sine(x, leading=name == "cos"))
+    is_huge = x.intrinsic("fabs") > functions.LARGEST_ANGLE
+    with x.fn.when(is_huge.any()):
+        result.set(is_huge.select(_library(name, x.pinned()), result.get()))
+    return result.get()
+
+
 _ANY_TYPE: dict[Op, Callable[..., Val]] = {
     Op.COPY: lambda x: x,
     Op.BITCAST: lambda x, like: x.bits_as(like.dtype),
@@ -129,6 +140,8 @@ _FLOAT32: dict[Op, Callable[..., Val]] = _FLOAT64 | {
     Op.LOG1P: functions.log1p,
     Op.ERF: functions.erf,
     Op.TANH: functions.tanh,
+    Op.SIN: partial(_wave, "sin"),
+    Op.COS: partial(_wave, "cos"),
 }
 
 
