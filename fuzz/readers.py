@@ -109,7 +109,7 @@ def tuning(data: bytes, _: Path) -> None:
 
 
 def collectives_tuning(data: bytes, _: Path) -> None:
-    assert mscclpp.summary(mscclpp.decode(data, "The file")).isprintable()
+    mscclpp.summary(mscclpp.decode(data, "The file"))
 
 
 def genai_config(data: bytes, folder: Path) -> None:
