@@ -79,9 +79,7 @@ class Executable:
             return None
         return Stopwatch(self._gpu)
 
-    def _bind(
-        self, lengths: tuple[int, ...]
-    ) -> tuple[list[tuple[Step, Sequence[int]]], Sequence[Any]]:
+    def _bind(self, lengths: tuple[int, ...]) -> tuple[list[tuple[Step, set[int]]], Sequence[Any]]:
         sizes = self.sizes = dict(zip(self.trace.symbols, lengths, strict=True))
         with compiling():
             steps = [

@@ -34,7 +34,8 @@ class CompiledGraph:
     def trace(self, examples: Sequence[Any]) -> None:
         with compiling():
             stored = StoredTraces(self._captured, examples, Store.open())
-            if (traced := stored.find()) is None:
+            traced: Traces | Callable[..., Any] | None = stored.find()
+            if traced is None:
                 traced = tracing.trace(self._captured, examples, self._names, self._runner_for)
                 if isinstance(traced, Traces) and not self._names.numbered:
                     stored.add(traced)

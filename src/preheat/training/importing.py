@@ -93,6 +93,9 @@ class _Reader:
             raise NotImplementedError(f"{node.target} changes a tensor in place.")
         name, arguments = self._names.of(node.target), self._argument(node.args)
         keywords = {key: self._argument(x) for key, x in node.kwargs.items()}
+        if node.target is torch.ops.aten.copy.default:
+            # What is assigned to a slice has the slice's gaps, which nothing needs.
+            example = torch.empty_like(example)
         is_several = isinstance(example, tuple | list)
         listed = example if isinstance(example, tuple | list) else [example]
         results = tuple(map(self._value, listed)) if node.users else ()
@@ -100,9 +103,10 @@ class _Reader:
         self._operations.append(Operation(name, arguments, keywords, numbers, is_several))
         return results if is_several else next(iter(results), None)
 
-    def _attribute(self, thing: object) -> Ref:
+    def _attribute(self, thing: Any) -> Ref:
         value = self._value(thing)
-        if type(thing) is torch.Tensor and self._types[-1] and thing.numel() <= _LARGEST_CONSTANT:
+        is_plain = type(thing) is torch.Tensor and self._types[-1] is not None
+        if is_plain and thing.numel() <= _LARGEST_CONSTANT:
             with torch.utils._python_dispatch._disable_current_modes():
                 name, argument = CONSTANT, cast("object", to_array(thing))
         else:

@@ -41,7 +41,7 @@ class ORTModule(nn.Module):  # type: ignore[misc]
                 f"ORTModule cannot wrap {type(module).__name__}. Wrap the model itself, and then "
                 "give it to DistributedDataParallel."
             )
-        return object.__new__(_class_for(type(_original(module))))
+        return object.__new__(_class_for(_original(module).__class__))
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ def _original(module: nn.Module) -> nn.Module:
 
 
 @functools.cache
-def _class_for(model: type[nn.Module]) -> type:
+def _class_for(model: Any) -> type:
     """Libraries read a model's class for its name, and for the signature of its `forward`."""
     members = {"forward": _Forward(model.forward), "__module__": model.__module__, "__slots__": ()}
     bases = (ORTModule,) if model is nn.Module else (ORTModule, model)
@@ -153,7 +153,7 @@ def _free_lengths(argument: object) -> None:
     if isinstance(argument, list | tuple):
         for part in argument:
             _free_lengths(part)
-    elif type(argument) is torch.Tensor:
+    elif isinstance(argument, torch.Tensor) and not isinstance(argument, nn.Parameter):
         # The later axes of activations and images are features and pixels.
         count = min(argument.dim(), 2) if argument.is_floating_point() else argument.dim()
         torch._dynamo.maybe_mark_dynamic(argument, [*range(count)])

@@ -42,7 +42,7 @@ for _op in (Op.NEG, Op.ABS, Op.RECIPROCAL, Op.SQRT, Op.RSQRT, Op.EXP, Op.EXPM1, 
 for _op in (Op.ERF, Op.TANH, Op.SIN, Op.COS, Op.ATAN):
     computes(_op.name.lower())(_applying(_op))
 computes("mul.Tensor", "mul.Scalar")(_applying(Op.MUL))
-computes("div.Tensor", "div.Scalar")(_applying(Op.DIV))
+computes("div.Tensor", "div.Scalar", "true_divide.Tensor")(_applying(Op.DIV))
 computes("maximum", "clamp_min")(_applying(Op.MAX))
 computes("minimum", "clamp_max")(_applying(Op.MIN))
 
@@ -88,8 +88,8 @@ def sign(x: Value) -> Value:
     return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
 
 
-@lowers("_to_copy", "clone")
-def convert(out: TensorType, x: Value, **_placement: object) -> Value:
+@lowers("_to_copy", "clone", "prims.convert_element_type.default")
+def convert(x: Value, *_type: object, **_placement: object) -> Value:
     return x.cast(out.dtype)
 
 

@@ -13,11 +13,13 @@ from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.plan import TensorType
 
+_PAST_ANY_END = 2**62
+
 
 def unwrapped(picks: Value) -> Value:
     """The primitives count a negative position from the end. This makes it a fault."""
     picks = picks.cast(DType.INT64)
-    return ir.where(picks < 0, DType.INT32.highest << 31, picks)
+    return ir.where(picks < 0, _PAST_ANY_END, picks)
 
 
 @lowers("embedding")

@@ -12,6 +12,7 @@ from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
+from preheat.plan import TensorType
 
 _NONE, _MEAN = 0, 1
 _SITE = "nll_loss"
@@ -19,13 +20,13 @@ _SITE = "nll_loss"
 
 @lowers("nll_loss_forward")
 def loss(
-    x: Value, targets: Value, weights: Value | None, reduction: int, ignored: Dim
+    out: TensorType, x: Value, targets: Value, weights: Value | None, reduction: int, ignored: Dim
 ) -> tuple[Value, Value]:
     counts, classes, weight = _rows(x, targets, weights, ignored)
     picked = ir.gather(x, [ir.positions(classes.shape, 0), classes], _SITE).widened()
     each = ir.where(counts, -picked * weight, 0)
     if reduction == _NONE:
-        return each, ir.constant(0, x.dtype)
+        return spread(each, out.shape, each.dtype), ir.constant(0, x.dtype)
     summed, mass = total(each, [0]), total(weight, [0])
     return summed / mass if reduction == _MEAN else summed, mass
 

@@ -1,0 +1,69 @@
+"""Transformers' own models beside eager PyTorch, in float32 and without dropout."""
+
+import pytest
+import torch
+
+from tests.training.support import (
+    TOLERANCE,
+    VOCABULARY,
+    distance,
+    graph_count,
+    left_to_pytorch,
+    tokens,
+    twins,
+)
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_attention_heads": 2}
+ONE_LAYER = {**SIZES, "num_hidden_layers": 1, "intermediate_size": 48}
+MODELS = {
+    "BertForMaskedLM": {**ONE_LAYER, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+    "GPT2LMHeadModel": {**ONE_LAYER, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "LlamaForCausalLM": {**ONE_LAYER, "num_key_value_heads": 1},
+    "T5ForConditionalGeneration": {
+        **SIZES,
+        "num_layers": 1, "d_kv": 16, "d_ff": 48, "dropout_rate": 0, "decoder_start_token_id": 0,
+    },
+}
+
+
+def batch(rows, length, device):
+    ids = tokens(rows, length, device)
+    mask = torch.ones_like(ids)
+    mask[0, -3:] = 0
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def step(model, inputs):
+    model.zero_grad()
+    (loss := model(**inputs).loss).backward()
+    return loss.detach()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_and_a_hundred_steps_match_eager(name, best_device):
+    kind = getattr(transformers, name)
+    eager, wrapped = twins(kind(kind.config_class(**MODELS[name])).to(best_device))
+
+    for inputs in (batch(3, 17, best_device), batch(5, 70, best_device)):
+        assert distance(step(wrapped, inputs), step(eager, inputs)) < TOLERANCE
+        pairs = zip(wrapped.named_parameters(), eager.parameters(), strict=True)
+        for (path, ours), theirs in pairs:
+            if path.endswith("key.bias"):  # A softmax ignores it, so both sides have only noise.
+                assert ours.grad.norm() < 1e-8
+            else:
+                assert distance(ours.grad, theirs.grad) < TOLERANCE, path
+
+    batches = [batch(4, length, best_device) for length in (8, 11, 16)]
+    curves = []
+    for model in (wrapped, eager):
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
+        for turn in range(100):
+            losses.append(step(model, batches[turn % 3]))
+            optimizer.step()
+        curves.append(torch.stack(losses))
+    assert curves[1][-1] < curves[1][0] * 0.7
+    torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
+    assert graph_count(wrapped) == 1
+    assert not left_to_pytorch(wrapped)

@@ -1,0 +1,181 @@
+"""A training script should not be able to tell the wrapper from its model."""
+
+import copy
+import inspect
+import io
+
+import pytest
+import torch
+from torch import nn
+
+from preheat import dims
+from preheat.errors import InvalidArgument
+from preheat.plan import GpuTarget
+from preheat.training import ORTModule, backend
+from tests.training.support import (
+    TOLERANCE,
+    VOCABULARY,
+    Calls,
+    Decoder,
+    assert_same_gradients,
+    distance,
+    graph_count,
+    left_to_pytorch,
+    tokens,
+    twins,
+)
+
+
+def test_it_shares_the_models_state_and_class():
+    model = Decoder()
+    wrapped = ORTModule(model)
+    assert wrapped.module is model is ORTModule(wrapped).module
+    assert isinstance(wrapped, ORTModule)
+    assert isinstance(wrapped, Decoder)
+    assert [*wrapped.state_dict()] == [*model.state_dict()]
+    assert all(a is b for a, b in zip(wrapped.parameters(), model.parameters(), strict=True))
+    assert inspect.signature(wrapped.forward) == inspect.signature(model.forward)
+    assert "labels" in inspect.signature(type(wrapped).forward).parameters
+    wrapped.load_state_dict((other := Decoder()).state_dict())
+    wrapped.eval().double()
+    assert not model.training
+    assert model.out.bias.equal(other.out.bias.double())
+    wrapped.forward = print
+    assert model.forward != print
+
+
+def test_copies_are_wrapped_and_independent():
+    wrapped = ORTModule(Decoder())
+    torch.save(wrapped, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for other in (copy.deepcopy(wrapped), loaded):
+        assert isinstance(other, ORTModule)
+        assert other.out.weight.equal(wrapped.out.weight)
+        assert other.out.weight is other.module.out.weight is not wrapped.out.weight
+
+
+@pytest.mark.parametrize("thing", [print, nn.DataParallel(nn.ReLU())])
+def test_what_cannot_be_wrapped_is_named(thing):
+    with pytest.raises(TypeError, match=type(thing).__name__):
+        ORTModule(thing)
+
+
+def test_accumulation_frozen_weights_hooks_and_evaluation(best_device):
+    model = Decoder().to(best_device)
+    model.norm.requires_grad_(False)
+    eager, wrapped = twins(model)
+    calls = []
+    wrapped.register_forward_hook(lambda *_: calls.append(1))
+    batches = [tokens(rows, length, best_device) for rows, length in ((3, 7), (3, 7), (2, 40))]
+    for each in (eager, wrapped):
+        # All the forward passes come first, so that none may reuse another's memory.
+        for loss in [each(ids, labels=ids)["loss"] for ids in batches]:
+            loss.backward()
+    assert_same_gradients(wrapped, eager)
+    assert (len(calls), graph_count(wrapped)) == (3, 1)
+    with torch.no_grad():
+        ours, theirs = (each.eval()(batches[0])["logits"] for each in (wrapped, eager))
+    assert not ours.requires_grad
+    assert distance(ours, theirs) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("either_device", "dtype"),
+    [("cpu", torch.bfloat16), ("cuda", torch.bfloat16), ("cuda", torch.float16)],
+    indirect=["either_device"],
+)
+def test_autocast_and_a_scaler(either_device, dtype):
+    eager, wrapped = twins(Decoder().to(either_device))
+    ids = tokens(device=either_device)
+    for model in (eager, wrapped):
+        scaler = torch.amp.GradScaler(either_device, init_scale=128)
+        with torch.autocast(either_device, dtype):
+            given = model(ids, labels=ids)
+        assert given["logits"].dtype is dtype
+        scaler.scale(given["loss"]).backward()
+        scaler.unscale_(torch.optim.SGD(model.parameters()))
+    assert_same_gradients(wrapped, eager, 8 * torch.finfo(dtype).eps)
+    assert not left_to_pytorch(wrapped)
+    graph = wrapped._compiler.backend.graphs[0]
+    for stage in (*graph.forward.stages, *graph.backward.stages):
+        for plan, _ in getattr(stage, "variants", ()):
+            if isinstance(plan.target, GpuTarget):  # A CPU's products take only float32.
+                sizes = graph.forward.sizes
+                stored = [dims.evaluate(need, sizes) for slot in plan.slots for need in slot]
+                assert 4 * ids.numel() * VOCABULARY not in stored, "float32 logits"
+
+
+def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted):
+    wrapped = ORTModule(Calls(lambda x: (x @ x.mT).softmax(-1)), strict=True)
+    wrapped(torch.randn(8, 8))
+    (stage,) = wrapped._compiler.backend.graphs[0].forward.stages
+    run = stage.variants[0][1](wrapped._compiler.backend.graphs[0].forward.sizes)
+    scratch = torch.empty(1 << 16, dtype=torch.uint8)
+    stage._device._bytes = lambda count: scratch
+    x, results = torch.empty(8, 8), [torch.empty(8, 8), torch.empty(8, 8)]
+    for turn in range(6):
+        run([x.normal_().data_ptr()], [results[turn % 2].data_ptr()])
+        assert distance(results[turn % 2], (x @ x.mT).softmax(-1)) < TOLERANCE
+    assert (interpreted.captures, interpreted.replays) == (2, 4)
+
+
+def test_only_what_a_gradient_reaches_gets_one():
+    def heads(x, *, a, b):
+        return (x * a).sum(), (x * b).tanh(), x > 0
+
+    eager, wrapped = twins(Calls(heads, a=torch.randn(4), b=torch.randn(4)))
+    x = torch.randn(3, 4)
+    for used in ([0], [1], [0, 1]):
+        for model in (eager, wrapped):
+            model.zero_grad()
+            results = model(x)
+            sum(results[position].sum() for position in used).backward()
+        assert_same_gradients(wrapped, eager)
+
+
+def test_what_has_no_lowering_stays_with_pytorch_and_buffers_are_updated(best_device):
+    layers = nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm1d(4), nn.GELU(), nn.Linear(6, 3)
+    eager, wrapped = twins(nn.Sequential(*layers).to(best_device))
+    x = torch.randn(5, 2, 8).to(best_device)
+    with torch.backends.cudnn.flags(enabled=False):
+        for model in (eager, wrapped):
+            model(x).square().sum().backward()
+    assert_same_gradients(wrapped, eager)
+    assert distance(wrapped[1].running_var, eager[1].running_var) < TOLERANCE
+    assert "aten.convolution_backward.default" in left_to_pytorch(wrapped)
+    shares = [float(word[:-1]) for word in wrapped.explain().split() if word.endswith("%")]
+    assert sum(shares) == pytest.approx(100, abs=1)
+
+
+def test_a_graph_break_and_a_result_that_shares_an_inputs_memory():
+    def broken(x, *, weight):
+        y = (x * weight).sin()
+        return y * 2 if y.sum().item() > -1e9 else y, x[1:]
+
+    eager, wrapped = twins(Calls(broken, weight=torch.randn(4)))
+    x = torch.randn(3, 4)
+    for model in (eager, wrapped):
+        result, part = model(x)
+        result.sum().backward()
+        assert part.data_ptr() == x[1].data_ptr()
+    assert_same_gradients(wrapped, eager)
+
+
+def test_a_gradient_that_would_be_wrong_is_an_error():
+    wrapped, ids = ORTModule(Decoder(), strict=True), tokens()
+    given = wrapped(ids, labels=ids)
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(given["loss"], wrapped.out.weight, create_graph=True)
+    given["logits"].detach().zero_()  # They are saved, in place of a float32 log-softmax.
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        given["loss"].backward()
+
+
+def test_torch_compile_finds_the_back_end_and_passes_options(builds):
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.GELU()), torch.randn(2, 4)
+    with torch.inference_mode():
+        given = torch.compile(model, backend="preheat", options={"strict": True})(x)
+        assert distance(given, model(x)) < TOLERANCE
+    assert len(builds) == 1
+    with pytest.raises(InvalidArgument, match="no option 'fast'"):
+        backend.preheat(None, [], options={"fast": True})
