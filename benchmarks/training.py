@@ -22,7 +22,7 @@ from benchmarks.report import table
 from benchmarks.training_sides import CASES, EAGER, OURS, SIDES, build, prepare
 
 _CHECKED_STEPS = 12
-_LOSS_TOLERANCE = 0.02
+_LOSS_TOLERANCE = 0.005
 """The sides draw different dropout masks."""
 _ROUNDS, _STEPS_IN_A_ROUND = 5, 8
 _CACHES = ("PREHEAT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -42,6 +42,8 @@ class Steady(NamedTuple):
     losses: list[float]
     step_ms: float
     peak_gib: float
+    reserved_gib: float
+    """This includes the pools of CUDA graphs, which the peak does not."""
 
 
 def first_step(job: Job) -> tuple[float, float, Callable[[], Any]]:
@@ -77,8 +79,9 @@ def warm(job: Job, all_ready: Any, turn: Any) -> Steady:
             [step() for _ in range(_STEPS_IN_A_ROUND)][-1].item()
             rounds.append((time.perf_counter() - start) / _STEPS_IN_A_ROUND)
         peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else 0
+        held = torch.cuda.max_memory_reserved() if job.device == "cuda" else 0
     all_ready.wait()  # A process that exits would disturb the next.
-    return Steady(seconds, losses, statistics.median(rounds) * 1e3, peak / 2**30)
+    return Steady(seconds, losses, statistics.median(rounds) * 1e3, peak / 2**30, held / 2**30)
 
 
 def measure(jobs: Sequence[Job], timeout: float) -> list[tuple[float | Failure, Steady | Failure]]:
@@ -104,9 +107,10 @@ def report(results: dict[Job, tuple[float | Failure, Steady | Failure]]) -> bool
             faults.append(f"{job.case}, {job.side}: the loss strays {error:.1%} from eager's")
             continue
         ratio = steady.step_ms / good.get((job.case, OURS), steady).step_ms
-        figures = steady.step_ms, ratio, steady.peak_gib, empty, steady.first_seconds
+        memory = steady.peak_gib, steady.reserved_gib
+        figures = steady.step_ms, ratio, *memory, empty, steady.first_seconds
         rows.append([job.case, job.side, *(f"{x:.2f}" for x in figures), f"{error:.2%}"])
-    header = ["Case", "Side", "Step, ms", "Over preheat", "Peak GiB"]
+    header = ["Case", "Side", "Step, ms", "Over preheat", "Peak GiB", "Reserved GiB"]
     print(table([*header, "First step, caches empty, s", "Filled", "Loss error"], rows))
     print(*faults, sep="\n")
     return not faults

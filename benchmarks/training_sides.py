@@ -8,7 +8,8 @@ from typing import Any
 
 EAGER, OURS = "eager", "preheat"
 SIDES = (EAGER, "compile", "reduce-overhead", OURS, "preheat+FusedAdam")
-_LEARNING_RATE = 1e-4
+_LEARNING_RATE = 1e-5
+"""Small, so that different dropout masks do not lead the sides apart."""
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def sign(x: Value) -> Value:
 
 
 @lowers("_to_copy", "clone", "prims.convert_element_type.default")
-def convert(x: Value, *_type: object, **_placement: object) -> Value:
+def convert(out: TensorType, x: Value, *_type: object, **_placement: object) -> Value:
     return x.cast(out.dtype)
 
 
