@@ -1,5 +1,6 @@
 """Attention with its gradients: the oracle against PyTorch, and kernels against the oracle."""
 
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from benchmarks.attention_graphs import Layer
 from preheat.compiler import ir, pipeline
+from preheat.compiler.codegen import triton
 from preheat.compiler.ir import oracle
 from preheat.dtypes import DType
 from preheat.options import CompileOptions
@@ -161,3 +163,15 @@ def test_nothing_is_stored_for_each_score_or_copied():
     weights = ir.Value(ir.Input("weights"), (), joint.dtype, (joint.shape[2], 256))
     projected = replace(backward, graph=ir.Graph((ir.matmul(joint, weights),)))
     assert kinds(projected) == ["reduction", "attention_backward", "matmul"]
+
+
+def test_hoppers_backward_kernel_does_not_wait_for_each_matrix_instruction(tmp_path):
+    """ptxas falls back to that at the least doubt, and says so only in a log."""
+    compiler = pytest.importorskip("triton")
+    layer = Layer(2, 2, 64, 64, DType.BFLOAT16, rate=0.1, bias=DType.BOOL)
+    plan = pipeline.plan_for_cuda(layer.lower(layer.feeds(1, 8)), HOPPER, CompileOptions())
+    (kernel,) = (x for x in plan.kernels if x.name == "attention_backward")
+    (path := tmp_path / "kernel.cubin").write_bytes(triton.build([kernel], HOPPER)[kernel].image)
+    code = subprocess.check_output([compiler.knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+    assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
+    assert "STL" not in code
