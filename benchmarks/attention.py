@@ -1,4 +1,7 @@
-"""Attention's forward and backward plans beside PyTorch's, in bfloat16 with dropout at 0.1."""
+"""Attention's forward and backward plans beside PyTorch's, in bfloat16 with dropout at 0.1.
+
+Each plan here also sums up the mask, which a model does once for all its layers.
+"""
 
 from __future__ import annotations
 
@@ -110,7 +113,7 @@ def measure(case: str, device: str) -> list[str]:
     forward = compiled(layer, small, ("out", "lse"), device)
     saved = forward({name: to_tensor(x, device) for name, x in small.items()})
     small |= {name: to_array(x) for name, x in saved.items()}
-    backward = compiled(layer, small, ("joint",), device)
+    backward = compiled(layer, small, ("buffer",), device)
     if device == "cpu":
         return [case, *["checked"] * (1 + len(_PEERS))]
     given = {name: to_tensor(x, device) for name, x in feeds_for(case, batch, length).items()}

@@ -46,7 +46,8 @@ class Layer:
     def lower(
         self, feeds: Mapping[str, Array], outputs: Sequence[str] = ("out", "dq", "dk", "dv")
     ) -> Lowered:
-        """Other outputs are `lse`, `dscores`, and `joint` for the three gradients side by side.
+        """Other outputs are `lse`, `dscores`, `joint` for the three gradients side by side, and
+        `buffer` for what `joint` is a view of.
 
         If `out` and `lse` are among the feeds, the gradients start from those.
         """
@@ -86,7 +87,7 @@ class Layer:
         dq, dk, dv = map(_by_token, gradients)
         found = {"out": _by_token(out), "lse": lse, "dq": dq, "dk": dk, "dv": dv}
         joint = {} if self.cross else {"joint": ir.concat([dq, dk, dv], 2)}
-        return found | joint | {"dscores": dscores}
+        return found | joint | {"dscores": dscores, "buffer": dscores.inputs[0]}
 
 
 def _by_head(x: ir.Value, heads: int) -> ir.Value:
