@@ -12,7 +12,6 @@ from preheat.compiler.codegen import triton
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton import matmul, tiling
 from preheat.compiler.codegen.triton.template import Tile
-from preheat.compiler.codegen.triton.tile_cost import PersistentTile
 from preheat.compiler.ir import Op, oracle
 from preheat.dtypes import DType
 from preheat.options import CompileOptions
@@ -61,7 +60,7 @@ def test_head_of_odd_width_matches_oracle(provider):
     ("shape", "axes", "op", "sizes"),
     [
         ((B, S, 20), [0, 1], Op.MAX, {"b": 2, "s": 150}),
-        ((B, S, 300), [0, 1], Op.ADD, {"b": 1, "s": 1}),
+        ((B, S, 1100), [0, 1], Op.ADD, {"b": 1, "s": 19}),
         ((B, 3, S, 7), [0, 2, 3], Op.ADD, {"b": 2, "s": 301}),
         ((ROWS, 9), [0, 1], Op.MIN, {"b": 1, "s": 999}),
     ],
@@ -78,15 +77,11 @@ def test_deep_product_with_few_tiles_is_split(cuda):
     assert [step.kind for step in plan.steps] == ["matmul", "reduction"]
 
 
-@pytest.mark.parametrize("tile", [Tile(16, 64, 16, 1), PersistentTile(16, 64, 16, 1, 2)])
-def test_tiles_in_bands_and_pieces_cover_the_product(cuda, tile, monkeypatch):
-    monkeypatch.setattr(tiling, "choose", lambda *_: SizeClasses((tile,)))
+def test_tiles_in_bands_and_pieces_cover_the_product(cuda, monkeypatch):
+    monkeypatch.setattr(tiling, "choose", lambda *_: SizeClasses((Tile(16, 128, 16, 1),)))
     monkeypatch.setattr(matmul, "_WIDEST_PATCH", 1)
-    device = cuda_runtime.open_device(0)
-    few = replace(device, target=replace(device.target, processors=5))
-    monkeypatch.setattr(cuda_runtime, "open_device", lambda _: few)
-    product = ir.matmul(given("x", REAL, ROWS, 20), given("w", REAL, 20, 70))
-    check([product + given("bias", REAL, 70)], cuda, 2e-5, b=1, s=275)
+    product = ir.matmul(given("x", REAL, ROWS, 20), given("w", REAL, 20, 160))
+    check([product + given("bias", REAL, 160)], cuda, 2e-5, b=1, s=275)
 
 
 def test_long_softmax_in_one_pass_keeps_infinities(cuda):

@@ -75,7 +75,7 @@ def _assembly(text, _constraints, operands, *_):
     if "%globaltimer" in text:
         time.sleep(0.001)  # The kernel is waiting for another process.
         return _argument("i64", time.monotonic_ns())
-    if text.startswith(("fence.", "prefetch.")):
+    if text.startswith("fence."):
         return None
     if text == "; opaque" or text.startswith("wgmma.wait_group"):
         return _tensor(operands[0].handle.data, operands[0])

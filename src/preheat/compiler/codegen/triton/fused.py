@@ -46,14 +46,6 @@ class TritonFused(Fused[Term]):
         stored, offset, valid = self.locate(operand, position)
         return self._load_block(stored, self.bound(offset), self.tests(valid), lanes)
 
-    def prefetch(self, value: Value, position: Shape) -> None:
-        """Ask for the cache lines of these elements, without waiting for them."""
-        pointer = self.source.pointer(value, scalars.element_type(value.dtype))
-        offset = self.source.formula(self.bound(self.schedule.layout.offset(value, position)))
-        if inside := self.source.mask(offset.lanes):
-            offset = self._apply("tl.where({}, {}, 0)", inside, offset)
-        self.source.line(f"prefetch_lines({pointer} + {offset})")
-
     def forget_elements(self) -> None:
         """Call this before binding the loops to other lanes."""
         self._epoch += 1

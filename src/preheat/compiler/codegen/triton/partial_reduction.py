@@ -21,6 +21,7 @@ from preheat.compiler.ir import Value
 from preheat.compiler.schedule.join import LONGEST_RESIDENT_ROW
 from preheat.dims import Dim, Index, Shape
 
+_VECTOR = 4
 _ELEMENTS = 4096
 """Of one turn. Blocks are few, so each needs many loads in flight."""
 
@@ -59,7 +60,9 @@ class PartialReduction(Reduction):
         if self.group.reduced:
             widest = LONGEST_RESIDENT_ROW
         elif self.schedule.layout.loops(self.group)[-1] in self._folded:
-            widest = 256
+            widest = 1024
+            if len(self.group.members) == 1:  # It has registers to spare.
+                elements, each = 2 * elements, 2 * each
         else:
             widest = max(1, elements // tallest)
         columns = covering_width(self._length, 1, widest)
@@ -73,8 +76,9 @@ class PartialReduction(Reduction):
         fused.bind(self._folded, self._column.expr)
         fused.bind(self.group.members[partials[0]][:1], part)
 
-        # A row kernel's threads each hold whole columns of a tile, and fold them at no cost.
-        shape = (1 if self.group.reduced else tile.rows, tile.columns)
+        # The threads of a wide tile each hold whole columns, and fold them at no cost.
+        is_wide = tile.columns >= tile.warps * self.target.architecture.lanes * _VECTOR
+        shape = (1 if is_wide else tile.rows, tile.columns)
         totals = {x: Term(source.fresh("total"), frozenset([self._column])) for x in partials}
         for member, total in totals.items():
             source.line(f"{total} = {scalars.filled(_identity(member), member.dtype, shape)}")
@@ -87,11 +91,11 @@ class PartialReduction(Reduction):
             terms = [self._term(member, row, tile, fused) for member in partials]
             fused.store(x for x in self.group.stores if x not in partials)
             for (member, total), term in zip(totals.items(), terms, strict=True):
-                more = _fold(member, term, fused) if self.group.reduced else term
+                more = _fold(member, term, fused) if is_wide else term
                 updated = scalars.operation(_op(member), member.dtype).format(total, more)
                 source.line(f"{total} = {updated}")
         for member, total in totals.items():
-            fused.provide(member, total if self.group.reduced else _fold(member, total, fused))
+            fused.provide(member, total if is_wide else _fold(member, total, fused))
         fused.store(partials)
         return dims.product(counts)
 

@@ -70,11 +70,6 @@ def straight_tanh(x):
     far = libdevice.fast_dividef(1 - tail, 1 + tail)
     return tl.where(square < 0.16, near, tl.where(x < 0, -far, far))
 """,
-    "prefetch_lines": """
-def prefetch_lines(addresses):
-    text: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(text, "=r,l", [addresses], tl.int32, False, 1)
-""",
     "round_to_tf32": """
 def round_to_tf32(x):
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

@@ -42,7 +42,7 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
     def size_classes(self) -> SizeClasses[Tile]:
         if self.schedule.layout.loops(self.group)[-1] in self._folded:
             if dims.proves_at_least(self._length, LONGEST_RESIDENT_ROW + 1):
-                return SizeClasses((self._tile(1, 4096, 16),))
+                return SizeClasses((self._tile(1, 2048, 16),))
             resident = dims.proves_at_least(LONGEST_RESIDENT_ROW, self._length)
             columns = covering_width(self._length, 1, LONGEST_RESIDENT_ROW if resident else 1024)
             rows = covering_width(self._rows, 1, max(1, 1024 // columns))

@@ -11,8 +11,6 @@ from preheat import dims
 from preheat.compiler.codegen.triton.prelude import prelude_for
 from preheat.dims import Dim, Index
 
-_ANY_POSITION = 2**62
-
 
 @dataclass(frozen=True)
 class Term:
@@ -124,18 +122,6 @@ class Source:
         """This block's position in a grid of `counts`."""
         self.line(f"block = {self._widened('tl.program_id(0)')}")
         return dims.unflatten(self._declare(Index("block", dims.product(counts))).expr, counts)
-
-    def variable(self, name: str, extent: Dim) -> Dim:
-        """A position that the caller keeps up to date, in the innermost loop."""
-        return self._declare(Index(name, extent)).expr
-
-    def pinned(self, position: Dim, counter: Dim) -> Dim:
-        """The same position, but what is computed from it stays inside the loop of `counter`."""
-        if isinstance(position, int):
-            return position
-        term = self.formula(position)
-        index = Index(self.fresh("pinned"), _ANY_POSITION)
-        return self.define(index, Term(term.code, term.lanes | dims.indices(counter)))
 
     def lane(
         self, name: str, axis: int, width: int, tile: Dim, extent: Dim, end: Dim | None = None

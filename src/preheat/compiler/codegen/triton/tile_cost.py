@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from preheat.compiler.codegen.triton.template import Tile
@@ -60,14 +59,6 @@ class Size(NamedTuple):
     itemsize: int
     share: float = 1
     """Of the processors. With less than all, later kernels fill those that it leaves idle."""
-
-
-@dataclass(frozen=True)
-class PersistentTile(Tile):
-    """There is one block for each processor, which takes tile after tile."""
-
-    def __str__(self) -> str:
-        return f"persistent {super().__str__()}"
 
 
 def shared_bytes(tile: Tile, itemsize: int) -> int:

@@ -60,6 +60,8 @@ class Product:
     tensor_cores: bool
     share: float = 1
     """See `Size`."""
+    is_turned: bool = False
+    """Whether the left operand lies transposed."""
 
     @property
     def least_depth(self) -> int:
@@ -107,6 +109,8 @@ def _cut_down(
 ) -> Tile:
     if not target.architecture.has_async_copies:
         stages = 2  # Loads in flight wait in registers.
+    if product.is_turned and product.itemsize == 2 and (rows, columns) == (128, 128):
+        warps = 4  # Measured on Hopper: eight take a third longer.
     depth = covering_width(product.depth, product.least_depth, depth_bytes // product.itemsize)
     return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
 
