@@ -135,11 +135,11 @@ def sweep(trial: Trial, layers: int, want: Array) -> None:
     for steps in (steps for steps in trial.alike() if 2 * len(steps) >= layers):
         choices = trial.draft.templates[steps[0]].shortlist(trial.sizes)
         options[steps[0]] = [trial.with_choice(steps, choice) for choice in choices]
-    failed = trial.load([option[first] for first, some in options.items() for option in some])
+    failed = trial.load([y for some in options.values() for x in some for y in x.values()])
     best = trial.launches
     for first, some in options.items():
         timed, notes = [], []
-        for option in (option for option in some if option[first].kernel not in failed):
+        for option in (x for x in some if failed.isdisjoint(y.kernel for y in x.values())):
             launches = [option.get(n, launch) for n, launch in enumerate(best)]
             if (error := _error(trial.logits(launches), want)) < _LIMIT:
                 timed.append(
