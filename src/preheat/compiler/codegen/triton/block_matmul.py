@@ -62,7 +62,7 @@ class BlockMatmul(TritonTemplate):
             return reachable(
                 self._rows, [(8, one), (math.inf, self._fitted(Tile(32, 32, 32, 4, 2)))]
             )
-        few, some = Tile(16, 64, 256, 4, 4), Tile(64, 64, 128, 4, 3)
+        few, some = Tile(16, 64 // twins, 256, 4, 4), Tile(64, 64, 128, 4, 3)
         # Unpacking a weight costs the same however many rows it then meets.
         many = Tile(128, 128 // twins, 64, 4, 3)
         if self.target.name == "sm_90":
@@ -154,4 +154,5 @@ class BlockMatmul(TritonTemplate):
         return block_rows.write(tile, fused)
 
     def most_registers(self, tile: Tile) -> int:
-        return Sliced(self.group, tile).registers if tile.rows == 1 and self._slices else 0
+        is_sliced = tile.rows == 1 and self._slices
+        return Sliced(self.group, tile).registers(self.target.processors) if is_sliced else 0

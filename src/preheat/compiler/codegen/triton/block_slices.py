@@ -49,20 +49,25 @@ class Sliced:
 
     def resident(self, processors: int) -> Tile:
         """Reading as far ahead as leaves room for all blocks at once, if that can be done."""
-        blocks = math.ceil(self._tiles / processors)
         for stages in range(self.tile.stages, 1, -1):
-            shallower = replace(self, tile=replace(self.tile, stages=stages))
-            if blocks * 32 * self.tile.warps * shallower.registers <= _REGISTERS:
-                return shallower.tile
+            if self._registers_for(stages) <= self._share_of_registers(processors):
+                return replace(self.tile, stages=stages)
         return replace(self.tile, stages=min(self.tile.stages, 4))
 
-    @property
-    def registers(self) -> int:
+    def registers(self, processors: int) -> int:
         """With no limit, ptxas would read every turn at once, and few blocks would fit."""
-        tile, is_gained = self.tile, len(self.group.anchor.inputs) > 1
+        spared = min(self._share_of_registers(processors), 128)
+        most = min(_REGISTERS // (32 * self.tile.warps), 255)
+        return min(max(self._registers_for(self.tile.stages), spared), most)
+
+    def _registers_for(self, stages: int) -> int:
+        is_gained = len(self.group.anchor.inputs) > 1
         others = 48 + 16 * is_gained + 24 * (len(self._rounds) > 1)
-        codes = len(self.group.twins) * tile.columns // 2 * tile.stages
-        return min(others + codes, _REGISTERS // (32 * tile.warps), 255)
+        return others + len(self.group.twins) * self.tile.columns // 2 * stages
+
+    def _share_of_registers(self, processors: int) -> int:
+        threads = math.ceil(self._tiles / processors) * 32 * self.tile.warps
+        return _REGISTERS // threads // 8 * 8
 
     @property
     def _layout(self) -> Arranged:

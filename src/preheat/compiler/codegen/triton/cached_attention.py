@@ -59,6 +59,8 @@ class CachedAttention(TritonTemplate):
         if not self.uses_tensor_cores(q.dtype):
             return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
         few, many = Tile(16, 64, warps=2, stages=2), Tile(64, 64, stages=3)
+        if self._op.parts == 1:  # With all of a cache to go through, a deeper pipeline pays.
+            few = Tile(16, 32, warps=2, stages=3)
         return reachable(q.shape[2], [(32, self._fitted(few)), (math.inf, self._fitted(many))])
 
     def candidates(self) -> Sequence[Tile]:
