@@ -86,6 +86,19 @@ def test_results_and_gradients_match_eager(family, best_device):
     assert not left_to_pytorch(wrapped)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_maximum_is_found_again_by_its_gradient_and_by_a_comparison(either_device, dtype):
+    def peaks(x):
+        y, z = x * 2.3 + 0.7, x.sin()
+        return y.amax(1), (z == z.amax(0)).any(0)
+
+    x = torch.randn(40, 50).to(either_device, dtype).requires_grad_()
+    largest, found = ORTModule(Calls(peaks), strict=True)(x)
+    largest.sum().backward()
+    assert found.all()
+    assert x.grad.float().sum(1).tolist() == pytest.approx([2.3] * 40, rel=0.02)
+
+
 def test_inputs_and_gradients_may_have_any_strides_and_alignment(either_device):
     eager = Calls(lambda a, b, c: a * b + c.sin())
     memory = torch.randn(200).to(either_device).requires_grad_()

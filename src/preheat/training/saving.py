@@ -31,7 +31,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     _merge_equal_casts(joint.graph)
     forward = _forward_nodes(joint.graph)
     # PyTorch refuses to recompute anything in a graph that has side effects.
-    if not any(x.op == "call_function" and x.is_impure(impure_random=False) for x in forward):
+    if forward and not any(x.op == "call_function" and x.is_impure(impure_random=False) for x in forward):
         for node in _worth_recomputing(forward):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     return default_partition(joint, inputs, **options)
@@ -69,10 +69,13 @@ def _worth_recomputing(forward: list[fx.Node]) -> list[fx.Node]:
     for node in reversed(forward):
         if any(x not in inside or (_is_view(x) and x in wanted) for x in node.users):
             wanted.add(node)
-    saved = {node for node in wanted if not _is_cheap(node) and not _is_view(node)}
+    # A maximum's gradient looks for the equal element, which must not differ in its last bit.
+    tests = forward[0].graph.find_nodes(op="call_function", target=_aten.eq.Tensor)
+    exact = {_base(x) for test in tests for x in test.all_input_nodes if _is_real(x)}
+    saved = {x for x in wanted if x in exact or not (_is_cheap(x) or _is_view(x))}
     sources: dict[fx.Node, set[fx.Node]] = {}
     for node in forward:
-        if not (_is_view(node) or _is_cheap(node)):
+        if node in saved or not (_is_view(node) or _is_cheap(node)):
             continue
         own = {y for x in node.all_input_nodes for y in sources.get(x, {x})}
         if node in wanted and not _is_view(node):
@@ -102,6 +105,10 @@ def _is_cheap(node: fx.Node) -> bool:
         return False
     is_made_up = node.target.namespace == "aten" and not tensors
     return is_made_up or node.target in _CHEAP or torch.Tag.pointwise in node.target.tags
+
+
+def _is_real(node: fx.Node) -> bool:
+    return bool(_count(node) and node.meta["val"].is_floating_point())
 
 
 def _count(node: fx.Node) -> int:

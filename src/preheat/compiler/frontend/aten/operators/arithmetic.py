@@ -126,7 +126,12 @@ def _compare(test: Callable[[Value, Value], Value], out: TensorType, a: Value, b
         require(a.dtype is b.dtype)
     else:
         require(a.dtype.is_float or (a.dtype.is_integer and not isinstance(b, float)))
-    return test(*(spread(x, out.shape, a.dtype) for x in (a, b)))
+    return test(*(_as_stored(spread(x, out.shape, a.dtype)) for x in (a, b)))
+
+
+def _as_stored(x: Value) -> Value:
+    """One side may come from memory, and the other from a register that kept more bits."""
+    return Value(ir.Elementwise(Op.CAST), (x,), x.dtype, x.shape) if x.dtype.is_half else x
 
 
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
