@@ -1,6 +1,5 @@
 """Attention with its gradients: the oracle against PyTorch, and kernels against the oracle."""
 
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +13,7 @@ from preheat.dtypes import DType
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget
 from preheat.runtime import cpu
+from tests.support import hazards
 from tests.support.isolated import run_lowered
 from tests.support.isolated_cpu import run_guarded
 from tests.test_targets import card  # noqa: F401
@@ -165,13 +165,14 @@ def test_nothing_is_stored_for_each_score_or_copied():
     assert kinds(projected) == ["reduction", "attention_backward", "matmul"]
 
 
-def test_hoppers_backward_kernel_does_not_wait_for_each_matrix_instruction(tmp_path):
+def test_hoppers_backward_kernel_does_not_wait_for_each_matrix_instruction():
     """ptxas falls back to that at the least doubt, and says so only in a log."""
-    compiler = pytest.importorskip("triton")
+    pytest.importorskip("triton")
     layer = Layer(2, 2, 64, 64, DType.BFLOAT16, rate=0.1, bias=DType.BOOL)
     plan = pipeline.plan_for_cuda(layer.lower(layer.feeds(1, 8)), HOPPER, CompileOptions())
     (kernel,) = (x for x in plan.kernels if x.name == "attention_backward")
-    (path := tmp_path / "kernel.cubin").write_bytes(triton.build([kernel], HOPPER)[kernel].image)
-    code = subprocess.check_output([compiler.knobs.nvidia.cuobjdump.path, "-sass", path], text=True)
+    image = triton.build([kernel], HOPPER)[kernel].image
+    code = " ".join(text for _, text in hazards.disassembled(image))
     assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
     assert "STL" not in code
+    assert not hazards.registers_overwritten_in_flight(image)
