@@ -1,5 +1,7 @@
 """Each CPU template, for each instruction set that this processor runs or can emulate."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from preheat.compiler.schedule import schedule
 from preheat.errors import EPFail, InvalidArgument
 from preheat.plan import CPU_TARGETS
 from preheat.runtime import cpu
+from preheat.runtime.cpu import jit
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import BLOCKED_LAYERS, LAYERS, Layer
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
@@ -172,3 +175,15 @@ def test_waves_keep_their_digits_near_a_root_and_far_from_zero(operator, exact):
         want = exact(x.astype(np.float64))
     np.testing.assert_allclose(y, want, rtol=4e-7)
     assert np.array_equal(np.signbit(y[:-2]), np.signbit(want[:-2]))
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow", "code"), [("float", "float16", 10), ("int64", "int32", 6)]
+)
+def test_narrowed_store_of_one_lane_is_masked(wide, narrow, code):
+    """Or LLVM writes it at its old width, past the end. This needs no AVX-512 to show."""
+    text = f"g ({wide}[17] x) => ({narrow}[17] y) {{ y = Cast<to = {code}>(x) }}"
+    target = CPU_TARGETS["avx512"]
+    (kernel,) = pipeline.plan_for_cpu(lower(read_model(parse_model(text)), None), target).kernels
+    assembly = jit._machine(target).emit_assembly(jit.llvm.parse_assembly(kernel.source))
+    assert re.search(r"mm\d+, \d*\(%\w+\) \{%k", assembly)

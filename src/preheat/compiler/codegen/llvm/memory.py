@@ -58,7 +58,8 @@ class Pointer:
         if mask is None:
             value.fn.do(f"store {value}, {self}, align {self.dtype.itemsize}")
         else:
-            value.fn.do(f"call void @llvm.masked.store({value}, {self._aligned}, {mask})")
+            operands = f"{value}, {self._aligned}, {_opaque(mask)}"
+            value.fn.do(f"call void @llvm.masked.store({operands})")
 
     def load_every(self, stride: int, lanes: int, mask: Val | None) -> Val:
         """A gather with a short stride, as whole vectors that stop at the last element wanted."""
@@ -106,10 +107,10 @@ class Pointer:
 
 
 def _opaque(mask: Val) -> Val:
-    """The same mask, which LLVM cannot see to be a constant.
+    """The same mask, which LLVM cannot see to be a constant. It gets two such cases wrong.
 
-    It splits a vector of 64-bit elements in two. With AVX2, it may then load the whole of a half
-    whose mask it knows to be all false, and so read past the end of a buffer.
+    With AVX-512, a store of one lane that has just been narrowed is written at its old width. With
+    AVX2, a load of 64-bit elements is split in two, and a half that is masked off is read whole.
     """
-    one = mask.fn.pure(Type(DType.INT32), 'call i32 asm "", "=r,0"(i32 1)')
-    return mask & (one > 0)
+    zero = mask.fn.pure(Type(DType.INT32), 'call i32 asm "", "=r,0"(i32 0)')
+    return mask ^ (zero > 0)
