@@ -148,3 +148,14 @@ def test_queries_keys_and_values_are_one_product(provider, dynamic):
     assert operand_types(groups_of(model, TARGETS[0])) == [DType.INT8]
     feeds = {"x": noise(19, 32)}
     assert_close(run(model, feeds, provider), run_oracle(model, feeds), 1e-4)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("int8", np.int8), ("uint8", np.uint8)])
+def test_product_of_repeated_codes_compiles(provider, kind, dtype):
+    """One rule sinks a change of sign below a view, and another lifts it above a broadcast."""
+    text = f"""g ({kind}[3, 1] x, int8[2, 4] w) => (int32[3, 4] y) {{
+        e = Expand(x, shape)  y = MatMulInteger(e, w)
+    }}"""
+    x, w = np.array([[1], [100], [7]], dtype), np.arange(-4, 4, dtype=np.int8).reshape(2, 4)
+    got = run(parse_model(text, {"shape": [3, 2]}), {"x": x, "w": w}, provider)
+    assert_close(got, [x.astype(np.int32).repeat(2, 1) @ w])

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value, oracle
 from preheat.compiler.passes import simplify
@@ -44,8 +45,10 @@ def sink_flip(value: Value, op: ir.Reindex | ir.Reduce | ir.Concat) -> Value | N
     sources = [source for x in value.inputs if (source := unflipped(x))]
     if len(sources) < len(value.inputs) or not _only_picks(op):
         return None
-    if isinstance(op, ir.Reindex) and op.valid:
-        op = replace(op, fill=flipped_number(int(op.fill), value.dtype))
+    if isinstance(op, ir.Reindex):
+        if dims.indices(*ir.axes(value.shape)) - dims.indices(*op.index, *op.valid):
+            return None  # It repeats elements, and the simplifier would lift the flip out again.
+        op = replace(op, fill=flipped_number(int(op.fill), value.dtype)) if op.valid else op
     return flipped(Value(op, tuple(sources), sources[0].dtype, value.shape))
 
 
