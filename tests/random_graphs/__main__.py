@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -58,8 +59,8 @@ def main():
                 verdicts[seed] = verdict = worker.check_seed(seed, options.scale)
                 if verdict.fault:
                     report(seed, verdict.fault, worker, options)
-                if len(verdicts) % 100 == 0:
-                    print(f"{len(verdicts)} graphs so far", flush=True)
+                if len(verdicts) % 20 == 0:
+                    print(f"{len(verdicts)} graphs so far", file=sys.stderr)
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as threads:
         list(threads.map(serve, [folder] * options.processes))
