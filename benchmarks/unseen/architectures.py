@@ -209,9 +209,18 @@ ARCHITECTURES = {
     "wavlm": _listener("WavLMModel"),
     "conformer": _listener("Wav2Vec2ConformerModel"),
     "hifi-gan": Architecture(_transformers("SpeechT5HifiGan"), {"spectrogram": _signal(64, 80)}),
+    "dac": Architecture(_transformers("DacModel", "encoder"), {"hidden_state": _signal(1, 16000)}),
     # Recurrent nets
-    "encodec": Architecture(
-        _transformers("EncodecModel", "encoder"), {"hidden_states": _signal(1, 24000)}
+    "rwkv": Architecture(
+        _transformers(
+            "RwkvModel",
+            vocab_size=_VOCABULARY,
+            hidden_size=768,
+            num_hidden_layers=2,
+            rescale_every=0,
+            use_cache=False,
+        ),
+        {"input_ids": _text(16)["input_ids"]},
     ),
     "lstm": Architecture(_recurrent("LSTM", 650, 650), {"input": _signal(35, 650)}),
     "gru": Architecture(
