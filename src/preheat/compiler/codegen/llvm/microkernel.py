@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.frame import Frame
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.template import Tile
+from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.plan import CpuTarget
 
@@ -28,24 +30,31 @@ class Lookahead:
     """Fetches the weights that come next from memory, little by little, while these are used."""
 
     def __init__(self, start: Pointer, floats_a_step: Val) -> None:
-        self._start, self._pace = start, floats_a_step.at_most(FLOATS_IN_A_LINE)
+        self._start, self._pace = start, floats_a_step
         self._offset = floats_a_step.fn.variable(floats_a_step.like(0))
 
-    def step(self) -> None:
+    def advance(self, steps: int) -> None:
         offset = self._offset.get()
         (self._start + offset).prefetch(cache_level=2)
-        self._offset.set(offset + self._pace)
+        self._offset.set(offset + (self._pace * steps).at_most(FLOATS_IN_A_LINE))
 
 
 def _add_product(total: Val, left: Val, right: Val) -> Val:
     return left.intrinsic("fmuladd", right, total)
 
 
+def _is_even(count: Dim) -> bool:
+    atom = dims.as_atom(count)
+    if isinstance(atom, dims.Compound) and atom.operator == "min":
+        return _is_even(atom.left) and _is_even(atom.right)
+    return dims.content(count) % 2 == 0
+
+
 class Sums:
     """Rows of vectors. In memory, they lie one after another."""
 
     def __init__(self, frame: Frame, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
-        self._fn, self._lanes, self._tile = frame.fn, frame.lanes, tile
+        self._frame, self._lanes, self._tile = frame, frame.lanes, tile
         self.width = tile.vectors * frame.lanes
         zero = frame.fn.constant(0, dtype).spread(frame.lanes)
         self._cells = [frame.fn.variable(zero) for _ in range(tile.rows * tile.vectors)]
@@ -61,23 +70,31 @@ class Sums:
             (destination + number * self._lanes).store(cell.get())
 
     def add_product(
-        self,
-        left: Sequence[Pointer],
-        stride: Val | int,
-        right: Pointer,
-        depth: Val | int,
-        lookahead: Lookahead,
+        self, left: Sequence[Pointer], stride: Dim, right: Pointer, depth: Dim, lookahead: Lookahead
     ) -> None:
-        """Add rows whose elements are `stride` apart, times a packed panel."""
-        with self._fn.loop(0, depth) as k:
-            line = right + k * self.width
-            self.prefetch(line, lookahead)
-            self.add_outer_product([(row + k * stride).load() for row in left], line)
+        """Add rows whose elements are `stride` apart, times a packed panel.
 
-    def prefetch(self, line: Pointer, lookahead: Lookahead) -> None:
-        for at in range(0, self.width, FLOATS_IN_A_LINE):
+        Two steps share a turn's counting and prefetching, for which a shared core has no slack.
+        """
+        frame, step = self._frame, self._frame.formula(stride)
+
+        def add(rows: Sequence[Pointer], line: Pointer) -> None:
+            self.add_outer_product([row.load() for row in rows], line)
+
+        paired = frame.formula(depth) & -2
+        with frame.fn.loop(0, paired, 2) as k:
+            rows, line = [row + k * step for row in left], right + k * self.width
+            self.prefetch(line, lookahead, steps=2)
+            add(rows, line)
+            add([row + step for row in rows], line + self.width)
+        if not _is_even(depth):
+            with frame.fn.loop(paired, frame.formula(depth)) as k:
+                add([row + k * step for row in left], right + k * self.width)
+
+    def prefetch(self, line: Pointer, lookahead: Lookahead, steps: int = 1) -> None:
+        for at in range(0, steps * self.width, FLOATS_IN_A_LINE):
             (line + (at + _PREFETCH_FLOATS)).prefetch(cache_level=1)
-        lookahead.step()
+        lookahead.advance(steps)
 
     def add_outer_product(
         self,

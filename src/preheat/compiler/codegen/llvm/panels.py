@@ -64,9 +64,7 @@ class Packing:
         lookahead: Lookahead,
     ) -> None:
         """Add one run of the depth."""
-        stride, depth = map(
-            fused.frame.formula, (self.product.runs.stride, self.product.length_of(run))
-        )
+        stride, depth = self.product.runs.stride, self.product.length_of(run)
         sums.add_product(left, stride, right, depth, lookahead)
 
 
