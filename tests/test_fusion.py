@@ -169,6 +169,13 @@ def test_a_window_far_larger_than_its_map_costs_no_more_than_the_map():
     assert plan_for(model).steps[0].launches[0].summary.startswith("8 rows of 81;")
 
 
+def test_a_wide_pool_folds_one_axis_at_a_time():
+    model = parse_model("""pool (float[1, 8, 20, 20] x) => (float[1, 8, 20, 20] y) {
+        y = MaxPool<kernel_shape=[13, 13], pads=[6, 6, 6, 6]>(x)
+    }""")
+    assert kinds(plan_for(model)) == ["pointwise", "pointwise"]
+
+
 def test_names_from_the_model_never_reach_the_source():
     model = onnx.load_from_string(LAYERS["embedding"].model())
     graph, mark = model.graph, "quokka'\n"

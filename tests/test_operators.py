@@ -202,6 +202,8 @@ IMAGES = [
     on((1, 2, 2), "y = AveragePool<kernel_shape=[3]>(x)"),
     on(IMAGE, "y = AveragePool<kernel_shape=[99, 99], strides=[99, 99], ceil_mode=1>(x)"),
     on(IMAGE, "y = MaxPool<kernel_shape=[20, 2], pads=[3, 0, 14, 0]>(x)"),
+    on(IMAGE, "y = MaxPool<kernel_shape=[5, 4], pads=[2, 1, 2, 3]>(x)"),
+    on(IMAGE, "y = AveragePool<kernel_shape=[4, 6], strides=[1, 2], pads=[2, 1, 0, 3]>(x)"),
     on(IMAGE, "y = GlobalAveragePool(x)"),
     on(IMAGE, "y = GlobalMaxPool(x)"),
     *(

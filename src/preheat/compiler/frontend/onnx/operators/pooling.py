@@ -38,8 +38,7 @@ def max_pool(
 ) -> Sequence[Value]:
     declared = sliding.declared_slides(x, kernel_shape, strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
-    windows = _windows(context, x, slides, ceil_mode, x.dtype.lowest)
-    peaks = y = ir.reduce(Op.MAX, windows, range(x.rank, windows.rank), over_window=True)
+    peaks = y = _pooled(context, Op.MAX, x, slides, ceil_mode)
     if x.dtype.is_float and any(map(_may_miss, slides)):
         # A window that is all padding gives the least finite number, as in ONNX Runtime.
         size = y.shape[2:]
@@ -51,7 +50,8 @@ def max_pool(
     if not context.wants(1):
         return [y]
     offsets = ir.iota(x.shape, dims.flatten(ir.axes(x.shape), x.shape))
-    candidates = _windows(context, offsets, slides, ceil_mode, _NOWHERE)
+    fitted = _fitted(context, slides, ceil_mode)
+    windows, candidates = _windows(x, fitted, x.dtype.lowest), _windows(offsets, fitted, _NOWHERE)
     is_peak = windows.equals(ir.broadcast(peaks, windows.shape, range(x.rank)))
     is_peak |= ~windows.equals(windows)
     found = ir.where(is_peak, candidates, _NOWHERE)
@@ -91,7 +91,7 @@ def lp_pool(
 ) -> Value:
     declared = sliding.declared_slides(x, kernel_shape, strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
-    return _lp_norm(x, p, lambda powers: _sums(context, powers, slides, ceil_mode))
+    return _lp_norm(x, p, lambda powers: _pooled(context, Op.ADD, powers, slides, ceil_mode))
 
 
 def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
@@ -115,7 +115,7 @@ def average_pool(
 ) -> Value:
     declared = sliding.declared_slides(x, kernel_shape, strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
-    sums = _sums(context, x.widened(), slides, ceil_mode)
+    sums = _pooled(context, Op.ADD, x.widened(), slides, ceil_mode)
     size = sums.shape[2:]
     cells = dims.product(
         _cells_counted(slide, place, bool(count_include_pad))
@@ -135,16 +135,28 @@ def _cells_counted(slide: Slide, place: Dim, include_pad: bool) -> Dim:
     return dims.minimum(stop, slide.window) - dims.maximum(first, 0)
 
 
-def _sums(context: Context, x: Value, slides: Sequence[Slide], ceil_mode: int) -> Value:
-    windows = _windows(context, x, slides, ceil_mode, 0)
-    return ir.reduce(Op.ADD, windows, range(x.rank, windows.rank), over_window=True)
+def _pooled(context: Context, op: Op, x: Value, slides: Sequence[Slide], ceil_mode: int) -> Value:
+    """Wide windows that overlap are folded an axis at a time, so neighbours share the work."""
+    slides = _fitted(context, slides, ceil_mode)
+    is_shared = all(dims.proves_at_least(s.window, 2 * s.stride + 2) for s in slides)
+    for axes in [[n] for n in range(len(slides))] if is_shared else [range(len(slides))]:
+        moving = [
+            slide if axis in axes else Slide(x.shape[2 + axis], 1, 1, 1, 0, 0)
+            for axis, slide in enumerate(slides)
+        ]
+        windows = _windows(x, moving, ir.identity_of(op, x.dtype))
+        x = ir.reduce(op, windows, range(x.rank, windows.rank), over_window=True)
+    return x
 
 
-def _windows(
-    context: Context, x: Value, slides: Sequence[Slide], ceil_mode: int, fill: Scalar
-) -> Value:
-    slides = [_with_overhang(context, axis, s, ceil_mode) for axis, s in enumerate(slides, 2)]
-    slides = [_without_idle_taps(context, slide) for slide in slides]
+def _fitted(context: Context, slides: Sequence[Slide], ceil_mode: int) -> list[Slide]:
+    return [
+        _without_idle_taps(context, _with_overhang(context, axis, slide, ceil_mode))
+        for axis, slide in enumerate(slides, 2)
+    ]
+
+
+def _windows(x: Value, slides: Sequence[Slide], fill: Scalar) -> Value:
     return ir.windows(
         sliding.pad_for(x, slides, fill),
         [slide.window for slide in slides],
