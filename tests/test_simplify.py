@@ -26,6 +26,7 @@ CONSTANTS = {
     "shuffled": [3, 0, 1],
     "across_zero": [-1, 0, 1],
     "large": [5000, 6],
+    "root_two": np.float32(2**0.5),
 }
 AWKWARD = np.float32([[0.1, -0.0, np.nan, np.inf, -np.inf, 7e4], [1, -2.5, 3, 1e-3, 257.3, 0]])
 
@@ -57,6 +58,7 @@ CASES = {
     "square": ("mul", "y = Pow(x, two)"),
     "quarter": ("mul", "y = Div(x, four)"),
     "third": ("div", "y = Div(x, three)"),
+    "erf of a quotient": ("mul erf", "d = Div(x, root_two)  y = Erf(d)"),
     "through a wider type": ("", "d = Cast<to=11>(x)  y = Cast<to=1>(d)"),
     "through a narrower type": ("cast cast", "h = Cast<to=10>(x)  y = Cast<to=1>(h)"),
     "through bool": ("cast cast", "b = Cast<to=9>(x)  y = Cast<to=1>(b)"),
@@ -110,3 +112,16 @@ def test_folding_never_expands_a_broadcast():
 def test_work_is_done_before_a_broadcast():
     graph = simplified("r = Slice(x, start, second)  wide = Expand(r, large)  y = Exp(wide)")
     assert [x.shape for x in graph.values if isinstance(x.op, ir.Elementwise)] == [(1, 6)]
+
+
+@pytest.mark.parametrize(("last", "left"), [("Sin", "add"), ("Neg", "mul neg add")])
+def test_a_table_that_needs_no_input_is_stored_if_it_is_costly(last, left):
+    model = parse_model(
+        f"""f (float[90, 80] x) => (float[90, 80] y) {{
+            angles = Mul(places, rates)  table = {last}(angles)  y = Add(x, table)
+        }}""",
+        {"places": np.arange(90.0, dtype="f")[:, None], "rates": np.linspace(0, 1, 80, dtype="f")},
+    )
+    assert work_in(lower(read_model(model), None).graph) == left.split()
+    feeds = {"x": np.ones((90, 80), np.float32)}
+    assert_close(run_oracle(model, feeds), reference(model, feeds))

@@ -296,6 +296,18 @@ def divide_by_power_of_two(value: Value, op: ir.Elementwise) -> Value | None:
 
 
 @RULES.on(ir.Elementwise)
+def scale_before_erf(value: Value, op: ir.Elementwise) -> Value | None:
+    """As in an exported GELU. The curve is flat enough to hide a quotient's last bit."""
+    if op.op is not Op.ERF or value.dtype is not DType.FLOAT32:
+        return None
+    (quotient,) = value.inputs
+    divisor = ir.uniform(quotient.inputs[1]) if quotient.applies(Op.DIV) else None
+    if divisor is None or not 1 < divisor < 2:
+        return None
+    return ir.apply(Op.ERF, quotient.inputs[0] * (1 / divisor))
+
+
+@RULES.on(ir.Elementwise)
 def skip_lossless_cast(value: Value, op: ir.Elementwise) -> Value | None:
     """A cast need not pass through a type that holds every value of the one before."""
     if op.op is not Op.CAST or not value.inputs[0].applies(Op.CAST):

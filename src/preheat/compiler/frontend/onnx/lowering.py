@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from preheat import dims, errors
 from preheat.compiler import ir
@@ -18,6 +18,7 @@ from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.reader import read_model
 from preheat.compiler.ir import Origin, Value
 from preheat.compiler.passes.simplify import simplifier
+from preheat.compiler.passes.tables import precompute_tables
 from preheat.dtypes import Array
 from preheat.plan import Signature
 
@@ -71,7 +72,8 @@ def lower(
     try:
         while True:
             with suppress(dims.Refined):
-                return _Attempt(inputs).model(model)
+                lowered = _Attempt(inputs).model(model)
+                return replace(lowered, graph=precompute_tables(lowered.graph))
     except errors.InvalidArgument as error:
         if feeds is None:
             raise NeedsExample(f"The guessed sizes do not suit the model. {error}") from None
