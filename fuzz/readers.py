@@ -25,7 +25,7 @@ from preheat.genai.params import GeneratorParams
 from preheat.sources import Source
 
 Reader: TypeAlias = Callable[[bytes, Path], None]
-"""It is given an empty folder of its own, which it keeps from one input to the next."""
+"""It is given a folder of its own, which it keeps from one input to the next."""
 
 _MOST_EVALUATED = 50_000
 OUTSIDE = b"This lies outside the model's folder. " * 8

@@ -153,9 +153,9 @@ def test_queries_keys_and_values_are_one_product(provider, dynamic):
 @pytest.mark.parametrize(("kind", "dtype"), [("int8", np.int8), ("uint8", np.uint8)])
 def test_product_of_repeated_codes_compiles(provider, kind, dtype):
     """One rule sinks a change of sign below a view, and another lifts it above a broadcast."""
-    text = f"""g ({kind}[3, 1] x, int8[2, 4] w) => (int32[3, 4] y) {{
+    text = f"""g ({kind}[n, 1, 1] x, int8[2, n] w) => (int32[n, 1, n] y) {{
         e = Expand(x, shape)  y = MatMulInteger(e, w)
     }}"""
-    x, w = np.array([[1], [100], [7]], dtype), np.arange(-4, 4, dtype=np.int8).reshape(2, 4)
-    got = run(parse_model(text, {"shape": [3, 2]}), {"x": x, "w": w}, provider)
-    assert_close(got, [x.astype(np.int32).repeat(2, 1) @ w])
+    x, w = np.array([[[1]], [[100]], [[7]]], dtype), np.arange(-3, 3, dtype=np.int8).reshape(2, 3)
+    got = run(parse_model(text, {"shape": [2]}), {"x": x, "w": w}, provider)
+    assert_close(got, [x.astype(np.int32).repeat(2, 2) @ w])
