@@ -141,6 +141,23 @@ def test_kernels_that_overlap_write_nothing_that_another_touches():
         assert len(set(written) - read) == len(written)
 
 
+@pytest.mark.gpu
+def test_overlap_changes_no_bit():
+    model, sizes = lowered(Network(256, layers=3).backward()), {"b": 8, "s": 509}
+    device = cuda_runtime.open_device(0)
+    plan = pipeline.plan_for_cuda(model, device.target, CompileOptions())
+    binaries, feeds = pipeline.build_kernels(plan), feeds_for(model.graph, **sizes)
+    in_turn = replace(device, target=replace(device.target, name="sm_80"))
+    expected = cuda_runtime.Program(in_turn, plan, binaries).run(feeds, sizes)
+    assert all(np.isfinite(x).all() for x in expected)
+    program = cuda_runtime.Program(device, plan, binaries)
+    for _ in range(5):
+        # Stale results of the same call would hide a kernel that read too soon.
+        program.run({name: np.zeros_like(x) for name, x in feeds.items()}, sizes)
+        for got, wanted in zip(program.run(feeds, sizes), expected, strict=True):
+            np.testing.assert_array_equal(got, wanted)
+
+
 def test_logits_are_never_stored_in_float32():
     logits = 2 * 8192 * 50257
     assert sum(plan_of(GPT2.head()).slot_bytes(SIZES)) < logits / 8
