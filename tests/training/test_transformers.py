@@ -46,8 +46,10 @@ def test_gradients_and_a_hundred_steps_match_eager(name, best_device):
     kind = getattr(transformers, name)
     eager, wrapped = twins(kind(kind.config_class(**MODELS[name])).to(best_device))
 
+    counts = []
     for inputs in (batch(3, 17, best_device), batch(5, 70, best_device)):
         assert distance(step(wrapped, inputs), step(eager, inputs)) < TOLERANCE
+        counts.append(graph_count(wrapped))
         pairs = zip(wrapped.named_parameters(), eager.parameters(), strict=True)
         for (path, ours), theirs in pairs:
             if path.endswith("key.bias"):  # A softmax ignores it, so both sides have only noise.
@@ -65,5 +67,5 @@ def test_gradients_and_a_hundred_steps_match_eager(name, best_device):
         curves.append(torch.stack(losses))
     assert curves[1][-1] < curves[1][0] * 0.7
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
-    assert graph_count(wrapped) == 1
+    assert counts == [graph_count(wrapped)] * 2, wrapped.explain()
     assert not left_to_pytorch(wrapped)

@@ -22,6 +22,7 @@ ITSELF = "itself"
 """The operator whose one argument is its result."""
 _DEVICES = ("cpu", "cuda")
 _LARGEST_CONSTANT = 4096
+_ASSIGNMENTS = torch.ops.aten.copy.default, torch.ops.aten.fill.Tensor, torch.ops.aten.fill.Scalar
 _FOLDS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -93,7 +94,7 @@ class _Reader:
             raise NotImplementedError(f"{node.target} changes a tensor in place.")
         name, arguments = self._names.of(node.target), self._argument(node.args)
         keywords = {key: self._argument(x) for key, x in node.kwargs.items()}
-        if node.target is torch.ops.aten.copy.default:
+        if node.target in _ASSIGNMENTS:
             # What is assigned to a slice has the slice's gaps, which nothing needs.
             example = torch.empty_like(example)
         is_several = isinstance(example, tuple | list)

@@ -31,7 +31,8 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     _merge_equal_casts(joint.graph)
     forward = _forward_nodes(joint.graph)
     # PyTorch refuses to recompute anything in a graph that has side effects.
-    if forward and not any(x.op == "call_function" and x.is_impure(impure_random=False) for x in forward):
+    calls = (x for x in forward if x.op == "call_function")
+    if forward and not any(x.is_impure(impure_random=False) for x in calls):
         for node in _worth_recomputing(forward):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     return default_partition(joint, inputs, **options)

@@ -47,7 +47,7 @@ class _Cutter:
     def place(self, operation: Operation) -> None:
         if not can_lower(self._trace, operation):
             self._leave_to_pytorch(operation)
-        elif not operation.reads or LOWERINGS[operation.operator].is_view:
+        elif self._is_free(operation):
             self._free |= dict.fromkeys(operation.results, operation)
             if not self._unfinished.isdisjoint(operation.reads):
                 self._unfinished.update(operation.results)
@@ -73,11 +73,21 @@ class _Cutter:
             wanted.update(stages[-1].reads if stages else ())
         return stages[::-1]
 
+    def _is_free(self, operation: Operation) -> bool:
+        if not operation.reads or LOWERINGS[operation.operator].is_view:
+            return True
+        # Arithmetic on plain numbers, which PyTorch puts on the host whatever they are used with.
+        kinds = (self._trace.types[number] for number in (*operation.reads, *operation.results))
+        return all(kind and not kind.shape for kind in kinds) and not self._in_memory(operation)
+
+    def _in_memory(self, operation: Operation) -> list[int]:
+        return self._sources(operation.reads, self._free_behind(operation.reads))
+
     def _device_for(self, operation: Operation) -> str | None:
         """Where a kernel of ours can compute it, if anywhere."""
         types = self._trace.types
         results = [kind for number in operation.results if (kind := types[number])]
-        in_memory = self._sources(operation.reads, self._free_behind(operation.reads))
+        in_memory = self._in_memory(operation)
         devices = {kind.device for kind in (*results, *(types[n] for n in in_memory)) if kind}
         device = devices.pop()
         if devices or any(kind.order is None for kind in results):
