@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-import preheat
+from preheat.api.environment import get_version_string
 from preheat.api.examples import Shapes, example_feeds
 from preheat.api.providers import CPU, Provider, local_gpu_providers
 from preheat.api.session import InferenceSession
@@ -95,7 +95,7 @@ class Predictor:
         devices = [*map(target_named, dict.fromkeys(targets or ()))] or local_targets()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, _FILE)
-            write_bundle(opened, devices, calls, CompileOptions(), path, preheat.__version__)
+            write_bundle(opened, devices, calls, CompileOptions(), path, get_version_string())
             return SharedBundle(ray.put(_contents(path)))
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
