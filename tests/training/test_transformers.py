@@ -23,7 +23,11 @@ MODELS = {
     "LlamaForCausalLM": {**ONE_LAYER, "num_key_value_heads": 1},
     "T5ForConditionalGeneration": {
         **SIZES,
-        "num_layers": 1, "d_kv": 16, "d_ff": 48, "dropout_rate": 0, "decoder_start_token_id": 0,
+        "num_layers": 1,
+        "d_kv": 16,
+        "d_ff": 48,
+        "dropout_rate": 0,
+        "decoder_start_token_id": 0,
     },
 }
 
