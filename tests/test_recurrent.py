@@ -165,3 +165,12 @@ def test_a_single_step_needs_no_loop():
         {"w": noise(1, 4, 4)},
     )
     assert plan_for(model).repeats == ()
+
+
+def test_a_wide_state_that_is_not_whole_vectors_keeps_its_place(cuda):
+    model = parse_model(
+        "layer (float[3, 1, 2] x) => (float[3, 1, 1, 257] y) { y = RNN<hidden_size=257>(x, w, r) }",
+        {"w": noise(1, 257, 2), "r": noise(1, 257, 257, scale=0.05)},
+    )
+    feeds = {"x": noise(3, 1, 2)}
+    assert_close(run(model, feeds, cuda), reference(model, feeds))

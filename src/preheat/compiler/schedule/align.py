@@ -30,8 +30,8 @@ def align_operands(graph: Graph) -> Graph:
         rows = dims.product(a.shape[b.rank - 2 : -1])
         for operand, uses in ((a, b.shape[-1]), (b, rows)):
             source = tile_source(operand)
-            is_own = source not in graph.outputs and not isinstance(source.op, ir.Constant)
-            if is_own and _is_ragged(operand) and typical(uses) >= _LEAST_USES:
+            is_fixed = isinstance(source.op, ir.Constant | ir.Carried) or source in graph.outputs
+            if not is_fixed and _is_ragged(operand) and typical(uses) >= _LEAST_USES:
                 length = source.shape[-1]
                 missing = dims.mod(-length, _LINE_BYTES // source.dtype.itemsize)
                 padded = ir.apply(Op.COPY, ir.pad(replace(source), [(0, missing)]))
