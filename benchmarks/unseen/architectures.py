@@ -127,6 +127,7 @@ ARCHITECTURES = {
         position_buckets=256,
         pos_att_type=["p2c", "c2p"],
         share_att_key=True,
+        norm_rel_ebd="layer_norm",
     ),
     "t5-encoder": _encoder("T5EncoderModel", 128, num_layers=2),
     "modernbert": _encoder(
