@@ -93,7 +93,9 @@ class OrtBest:
 SIDES: dict[str, type[Side]] = {"preheat": Preheat, "ort-default": OrtDefault, "ort-best": OrtBest}
 
 
-def open_onnxruntime(path: Path, device: str, cuda_options: Mapping[str, str]) -> Any:
+def open_onnxruntime(
+    path: Path, device: str, cuda_options: Mapping[str, str], threads: int = 0
+) -> Any:
     """A session that is sure to run on `device`: left alone, it would fall back to the CPU."""
     import onnxruntime as ort
 
@@ -101,7 +103,9 @@ def open_onnxruntime(path: Path, device: str, cuda_options: Mapping[str, str]) -
         ort.preload_dlls()
     provider = PROVIDERS[device]
     options = dict(cuda_options) if device == "cuda" else {}
-    session = ort.InferenceSession(str(path), providers=[(provider, options)])
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = threads
+    session = ort.InferenceSession(str(path), settings, providers=[(provider, options)])
     if session.get_providers()[0] != provider:
         raise RuntimeError(f"ONNX Runtime could not start {provider}")
     session.disable_fallback()

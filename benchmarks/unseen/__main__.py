@@ -35,7 +35,8 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
                 failure = worker.run(partial(export_case, case), _TIMEOUT)
                 for device in devices:
                     work = partial(contest.compile_case, case, device)
-                    outcomes.append(outcome := failure or worker.run(work, _TIMEOUT))
+                    outcome: str | Failure = failure or worker.run(work, _TIMEOUT)
+                    outcomes.append(outcome)
                     said = outcome.reason if isinstance(outcome, Failure) else outcome
                     print(f"{case.name}, {device}: {said}", flush=True)
 

@@ -43,23 +43,27 @@ def _text(length: int) -> dict[str, Draw]:
     }
 
 
-def _transformers(name: str, part: str = "", **config: Any) -> Callable[[], Any]:
+def _transformers(name: str, **config: Any) -> Callable[[], Any]:
     """`config` departs from the library's default, which is a published model."""
 
     def build() -> Any:
         import transformers
 
         kind = getattr(transformers, name)
-        return kind(kind.config_class(**config)).get_submodule(part)
+        return kind(kind.config_class(**config))
 
     return build
 
 
-def _diffusers(name: str, part: str = "", **config: Any) -> Callable[[], Any]:
+def _part(build: Callable[[], Any], name: str) -> Callable[[], Any]:
+    return lambda: build().get_submodule(name)
+
+
+def _diffusers(name: str, **config: Any) -> Callable[[], Any]:
     def build() -> Any:
         import diffusers
 
-        return getattr(diffusers, name)(**config).get_submodule(part)
+        return getattr(diffusers, name)(**config)
 
     return build
 
@@ -196,12 +200,14 @@ ARCHITECTURES = {
         },
     ),
     "vae-decoder": Architecture(
-        _diffusers(
-            "AutoencoderKL",
+        _part(
+            _diffusers(
+                "AutoencoderKL",
+                block_out_channels=(128, 256, 512),
+                down_block_types=("DownEncoderBlock2D",) * 3,
+                up_block_types=("UpDecoderBlock2D",) * 3,
+            ),
             "decoder",
-            block_out_channels=(128, 256, 512),
-            down_block_types=("DownEncoderBlock2D",) * 3,
-            up_block_types=("UpDecoderBlock2D",) * 3,
         ),
         {"sample": _signal(4, 32, 32)},
     ),
@@ -210,7 +216,9 @@ ARCHITECTURES = {
     "wavlm": _listener("WavLMModel"),
     "conformer": _listener("Wav2Vec2ConformerModel"),
     "hifi-gan": Architecture(_transformers("SpeechT5HifiGan"), {"spectrogram": _signal(64, 80)}),
-    "dac": Architecture(_transformers("DacModel", "encoder"), {"hidden_state": _signal(1, 16000)}),
+    "dac": Architecture(
+        _part(_transformers("DacModel"), "encoder"), {"hidden_state": _signal(1, 16000)}
+    ),
     # Recurrent nets
     "rwkv": Architecture(
         _transformers(

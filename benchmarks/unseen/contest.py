@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import ERROR_LIMIT, median_ms
-from benchmarks.processes import Failure
+from benchmarks.processes import CORES, Failure
 from benchmarks.sides import PROVIDERS, Call, open_onnxruntime
 from benchmarks.unseen.exporting import read_expected
 from corpus.layout import MODEL, read_inputs
@@ -49,7 +49,9 @@ def compile_case(folder: Path, device: str) -> str | Failure:
 def enter(folder: Path, device: str) -> None:
     """Open both sides and call each once. Other workers may be doing the same."""
     _entered.clear()
-    for session in _open_preheat(folder, device), open_onnxruntime(folder / MODEL, device, {}):
+    # Left alone, it would start a thread for each of the host's cores, and not the container's.
+    theirs = open_onnxruntime(folder / MODEL, device, {}, threads=CORES)
+    for session in _open_preheat(folder, device), theirs:
         _entered.append(_call(session, folder))
         _entered[-1]()
 
