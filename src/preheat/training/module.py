@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -127,12 +129,14 @@ class _Compiler:
         self.backend, self._eager = Backend(settings), forward
         self._run = torch.compile(forward, backend=self.backend)
         self._ignored = _WithHints(torch._dynamo.config.ignore_logging_functions)
+        self._first_call = [_without_collecting()]
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for argument in (*args, *kwargs.values()):
             _free_lengths(argument)
+        ignoring = torch._dynamo.config.patch(ignore_logging_functions=self._ignored)
         try:
-            with torch._dynamo.config.patch(ignore_logging_functions=self._ignored):
+            with ignoring, self._first_call.pop() if self._first_call else contextlib.nullcontext():
                 return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)
@@ -144,6 +148,18 @@ class _Compiler:
             self._run = self._eager
             return result
         raise cause
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Tracing makes objects that stay, so the collector would walk all of PyTorch's in vain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _free_lengths(argument: object) -> None:
