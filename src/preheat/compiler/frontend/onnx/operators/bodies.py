@@ -78,5 +78,7 @@ def _calling(
     # A declaration needs some type. Only the outputs' names are read.
     outputs = [helper.make_value_info(name, types[0]) for name in call.output if name]
     graph = helper.make_graph([call], schema.name, inputs, outputs)
+    # Under the operator's own name it would be the operator again.
+    function.name = graph.node[0].op_type = f"{schema.name}Body"
     model = helper.make_model(graph, functions=[function], opset_imports=function.opset_import)
     return model.SerializeToString()
