@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from benchmarks import cut_down
@@ -14,8 +15,9 @@ from preheat.compiler.schedule.schedule import schedule
 from preheat.dtypes import DType
 from preheat.errors import Fail
 from preheat.plan import GpuTarget, Kernel
+from tests.support.hazards import disassembled
 from tests.support.layers import LAYERS
-from tests.support.models import parse_model, plan_for
+from tests.support.models import CUDA, assert_close, parse_model, plan_for, reference, run
 
 pytest.importorskip("triton")
 
@@ -171,3 +173,33 @@ def test_refused_kernel_raises_with_the_reason():
     source = "import triton\nimport triton.language as tl\n@triton.jit\ndef odd(): tl.arange(0, 3)"
     with pytest.raises(Fail, match=r"(?s)odd kernel for sm_90.*power of 2"):
         triton.build([Kernel("odd", source, ())], HOPPER)
+
+
+DEPTHS = (128, 192, 512)
+
+
+def product_read_as_bits(depth):
+    """An absolute value is a mask on the bits, with no arithmetic on the sum before it."""
+    return parse_model(f"""
+        layer (float[128, {depth}] x, float[{depth}, 1536] w) => (float[128, 1536] y) {{
+            product = MatMul(x, w)
+            y = Abs(product)
+        }}""")
+
+
+def test_the_assembler_keeps_a_product_whose_sum_is_read_as_bits():
+    kernels = [plan_for(product_read_as_bits(depth)).kernels[-1] for depth in DEPTHS]
+    for binary in triton.build(kernels, HOPPER).values():
+        written = binary.ptx.count("wgmma.mma_async")
+        assembled = sum(bool(re.match(r"HGMMA\S+ R\d", x)) for _, x in disassembled(binary.image))
+        assert assembled >= written > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_a_product_whose_sum_is_read_as_bits_is_right(depth):
+    shapes = {"x": (128, depth), "w": (depth, 1536)}
+    random = np.random.default_rng(0)
+    feeds = {name: random.integers(-8, 8, shape).astype("f") for name, shape in shapes.items()}
+    model = product_read_as_bits(depth)
+    assert_close(run(model, feeds, CUDA, use_tf32=True), reference(model, feeds))

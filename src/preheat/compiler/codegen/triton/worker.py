@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -73,6 +74,7 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         if target.arch == _HOPPER:
             # Later Tritons would take CUDA 13's assembler, whose code no earlier driver loads.
             triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
+            _keep_products_rolled()
         built = triton.compile(source, target, options)
     metadata = built.metadata
     if getattr(metadata, "global_scratch_size", 0):
@@ -90,6 +92,24 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         "shared_bytes": metadata.shared,
         "hidden_pointers": declared - len(request["parameters"]),
     }
+
+
+@functools.cache
+def _keep_products_rolled() -> None:
+    """If ptxas unrolls a loop of Hopper's products, it may drop them all and store zeros.
+
+    It does so when their sum is first read as bits, as by `abs` or a rounding to TF32.
+    """
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    make_ptx = CUDABackend.make_ptx
+
+    def with_pragma(*arguments: Any) -> str:
+        ptx: str = make_ptx(*arguments)
+        entry = ".visible .entry"
+        return ptx.replace(entry, f'.pragma "nounroll";\n{entry}') if "wgmma" in ptx else ptx
+
+    CUDABackend.make_ptx = with_pragma
 
 
 def peak_bytes() -> int:
