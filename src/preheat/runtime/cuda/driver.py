@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -119,6 +121,22 @@ class Owner:
     def check(self, error: type[Exception]) -> None:
         if self._is_forked:
             raise error(FORKED)
+
+
+def resources_of(holder: object, driver: Driver) -> contextlib.ExitStack:
+    """A stack that is closed, with the device current, when `holder` is collected."""
+    resources, owner = contextlib.ExitStack(), os.getpid()
+
+    def release() -> None:
+        # A forked child has no right to the context, and a failed device has nothing to free.
+        if os.getpid() == owner:
+            with contextlib.suppress(RuntimeException):
+                driver.activate()
+                resources.close()
+
+    # The driver frees everything at exit, and may be gone by then.
+    weakref.finalize(holder, release).atexit = False
+    return resources
 
 
 def pack_arguments(arguments: Sequence[int], binary: Binary) -> ctypes.Array[ctypes.c_int64]:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import threading
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from preheat.errors import RuntimeException
 from preheat.plan import Space
-from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver, Handle
+from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver, Handle, resources_of
 from preheat.runtime.cuda.frame import lay_out
 from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
 from preheat.runtime.cuda.program import Program
@@ -42,7 +38,7 @@ class Launcher:
         self._graphs: OrderedDict[Hashable, Handle] = OrderedDict()
         self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
         self._lock = threading.Lock()
-        weakref.finalize(self, _release, driver, self._graphs, os.getpid()).atexit = False
+        resources_of(self, driver).callback(_destroy, driver, self._graphs)
         self.fault_bytes = POINTER_ALIGNMENT * len(program.loaded.plan.faults)
         """Zeroed memory, which an index that is out of range makes otherwise."""
 
@@ -112,10 +108,7 @@ class Launcher:
             return driver.replay(self._graphs[key], queue)
 
 
-def _release(driver: Driver, graphs: Mapping[Hashable, Handle], owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(RuntimeException):
-            driver.activate()
-            driver.synchronize_all()  # The program's kernels go next, and may still be queued.
-            for graph in graphs.values():
-                driver.destroy_graph(graph)
+def _destroy(driver: Driver, graphs: Mapping[Hashable, Handle]) -> None:
+    driver.synchronize_all()  # The program's kernels go next, and may still be queued.
+    for graph in graphs.values():
+        driver.destroy_graph(graph)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from preheat.errors import RuntimeException
 from preheat.plan import Binary, Kernel, Plan
 from preheat.runtime.buffers import Request
 from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.device import Device
-from preheat.runtime.cuda.driver import Driver, Handle
+from preheat.runtime.cuda.driver import Handle, resources_of
 from preheat.runtime.cuda.lane import Lane, Loaded
 from preheat.runtime.cuda.weights import upload
 from preheat.runtime.timetable import Timetable
@@ -34,9 +31,7 @@ class Program:
         self._driver = device.driver
         self._allocator = allocator or Allocator(device.driver)
         self._idle: list[Lane] = []
-        self._resources = contextlib.ExitStack()
-        finalizer = weakref.finalize(self, _release, self._driver, self._resources, os.getpid())
-        finalizer.atexit = False  # The driver frees everything at exit, and may be gone by then.
+        self._resources = resources_of(self, self._driver)
 
         self._driver.activate()
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
@@ -94,11 +89,3 @@ class Program:
         function = self._driver.load(kernel, binary)
         self._resources.callback(self._driver.unload, function)
         return function
-
-
-def _release(driver: Driver, resources: contextlib.ExitStack, owner: int) -> None:
-    # A forked child has no right to the parent's context, and a failed device has nothing to free.
-    if os.getpid() == owner:
-        with contextlib.suppress(RuntimeException):
-            driver.activate()
-            resources.close()

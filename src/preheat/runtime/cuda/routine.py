@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from preheat.dtypes import Array
-from preheat.errors import InvalidArgument, RuntimeException
+from preheat.errors import InvalidArgument
 from preheat.plan import Exchange, Space
 from preheat.runtime import buffers
 from preheat.runtime.buffers import DeviceArray
-from preheat.runtime.cuda.driver import Driver, Handle
+from preheat.runtime.cuda.driver import Handle, resources_of
 from preheat.runtime.cuda.frame import lay_out
 from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
 from preheat.runtime.ranks import Message
@@ -36,8 +33,7 @@ class GpuRoutine:
         device = buffers.gpu(ordinal)
         self._driver = driver = device.driver
         self._invocations = invocations  # They keep the code and the buffers alive.
-        self._resources = contextlib.ExitStack()
-        weakref.finalize(self, _release, driver, self._resources, os.getpid()).atexit = False
+        self._resources = resources_of(self, self._driver)
 
         written: dict[int, Any] = {
             id(x): x for each in invocations for x in each.outputs if _on_host(x)
@@ -148,11 +144,3 @@ class GpuRoutine:
 
 def _on_host(buffer: Array | DeviceArray) -> bool:
     return not isinstance(buffer, DeviceArray)
-
-
-def _release(driver: Driver, resources: contextlib.ExitStack, owner: int) -> None:
-    # A forked child has no right to the parent's context, and a failed device has nothing to free.
-    if os.getpid() == owner:
-        with contextlib.suppress(RuntimeException):
-            driver.activate()
-            resources.close()
