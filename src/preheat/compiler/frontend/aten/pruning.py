@@ -19,16 +19,14 @@ def without_gradients(trace: Trace, absent: Collection[int], present: Collection
     So a model that returns its loss and its logits pays nothing for the logits' gradient.
     """
     operations = [_zeros(trace, number) for number in absent]
-    zeros, reached = set(absent), set(present)
+    zeros = set(absent)
     for operation in trace.operations:
         operations.append(operation := _without_zero_summand(trace, operation, zeros))
-        if not reached.isdisjoint(operation.reads):
-            reached.update(operation.results)
         lowering = LOWERINGS.get(operation.operator)
         keeps_zeros = operation.operator in _KEEP_ZEROS or (lowering and lowering.is_view)
         if keeps_zeros and operation.reads[0] in zeros:
             zeros.update(operation.results)
-    lost = _descendants(trace.operations, absent) - reached
+    lost = _descendants(trace.operations, absent) - _descendants(trace.operations, present)
     outputs = tuple(None if isinstance(x, Ref) and x.number in lost else x for x in trace.outputs)
     return replace(trace, operations=_needed(operations, outputs), outputs=outputs)
 
