@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -129,14 +127,12 @@ class _Compiler:
         self.backend, self._eager = Backend(settings), forward
         self._run = torch.compile(forward, backend=self.backend)
         self._ignored = _WithHints(torch._dynamo.config.ignore_logging_functions)
-        self._first_call = [_without_collecting()]
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for argument in (*args, *kwargs.values()):
             _free_lengths(argument)
-        ignoring = torch._dynamo.config.patch(ignore_logging_functions=self._ignored)
         try:
-            with ignoring, self._first_call.pop() if self._first_call else contextlib.nullcontext():
+            with torch._dynamo.config.patch(ignore_logging_functions=self._ignored):
                 return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)
@@ -148,18 +144,6 @@ class _Compiler:
             self._run = self._eager
             return result
         raise cause
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Tracing makes objects that stay, so the collector would walk all of PyTorch's in vain."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _free_lengths(argument: object) -> None:
