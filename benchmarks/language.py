@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,12 @@ import numpy as np
 
 import preheat.genai
 from benchmarks.bound_decoder import BoundDecoder
+from benchmarks.counting import count_passes
+from benchmarks.floors import Ceilings, Floor, measure_ceilings
 from benchmarks.measure import describe_device, used_mib
+from benchmarks.processes import Failure, isolated
+from benchmarks.records import BEST, OURS, write_record
+from benchmarks.report import floor_table
 from corpus.layout import MODEL, Array
 from corpus.random_phi import Phi
 from corpus.reference import worst_error
@@ -35,6 +41,13 @@ class Workload:
     short: int = 128
     steps: int = 100
     repeats: int = 7
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    error: float
+    """Of the logits, in relative L2 against the other side's."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +110,14 @@ def open_loop(og: Any, folder: Path, device: str, threads: int = 0) -> Loop:
     return Loop(og, og.Model(config))
 
 
-def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, peak: float) -> bool:
-    """`peak` is the card's memory bandwidth, in TB/s."""
+def on_gpu(
+    folder: Path,
+    phi: Phi,
+    work: Workload,
+    peer_device: str,
+    ceilings: Ceilings,
+    record: Path | None = None,
+) -> bool:
     began = time.perf_counter()
 
     def say(text: str) -> None:
@@ -107,7 +126,8 @@ def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, peak: float
     if not (folder / "genai_config.json").exists():
         phi.write(folder)
     weights = (folder / f"{MODEL}.data").stat().st_size
-    say(f"{describe_device(peer_device)}: {weights / 1e9:.2f} GB of weights")
+    device = describe_device(peer_device)
+    say(f"{device}: {ceilings}. {weights / 1e9:.2f} GB of weights")
     tokens = np.random.default_rng(0).integers(1, phi.vocabulary, (_BATCH, work.long + 3), np.int32)
     prompt, then = tokens[:1, : work.long], tokens[:1, work.long :]
     capacity = work.long + work.steps + 1
@@ -133,17 +153,25 @@ def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, peak: float
     is_right = error < _FLOAT16_LIMIT
     say(f"logits against ONNX Runtime's: relative L2 {error:.1e}{'' if is_right else ', WRONG'}")
 
-    def compare(label: str, taken: float, theirs: float) -> None:
-        say(f"{label}: {taken:.3f} ms; ONNX Runtime {theirs:.3f} ms; {theirs / taken:.2f} times")
+    token_ms = ours.token_ms(prompt, work.steps)
+    prompt_ms = _median(lambda: ours.prefill_ms(prompt, work.steps + 1), work.repeats)
+    times = {
+        f"Phi-3.5, a token after {work.long:,}": (token_ms, their_token),
+        f"Phi-3.5, a prompt of {work.long:,}": (prompt_ms, their_prompt),
+    }
+    for case, (taken, theirs) in times.items():
+        say(f"{case}: {taken:.3f} ms; ONNX Runtime {theirs:.3f} ms; {theirs / taken:.2f} times")
 
-    taken = ours.token_ms(prompt, work.steps)
-    compare(f"a token after {work.long}", taken, their_token)
-    embedding = phi.vocabulary * phi.hidden * np.dtype(phi.dtype).itemsize
-    read = weights - embedding + (work.long + work.steps // 2) * token_bytes
-    rate = read / taken / 1e9
-    say(f"it reads {rate:.2f} TB/s, which is {rate / peak:.0%} of {peak}")
-    taken = _median(lambda: ours.prefill_ms(prompt, work.steps + 1), work.repeats)
-    compare(f"a prompt of {work.long}", taken, their_prompt)
+    # The median token has half of the steps behind it.
+    demands = count_passes(folder, capacity, [(work.long + work.steps // 2, 1), (0, work.long)])
+    floors = {case: Floor.of(x, ceilings) for case, x in zip(times, demands, strict=True)}
+    print(floor_table((case, floors[case], taken) for case, (taken, _) in times.items()))
+    if record and is_right:
+        results = {
+            case: {OURS: Timing(taken, error), BEST: Timing(theirs, error)}
+            for case, (taken, theirs) in times.items()
+        }
+        write_record(record, device, results, ceilings, floors)
 
     prompts = tokens[:, : work.short]
     one = ours.token_ms(prompts[:1], work.steps)
@@ -203,7 +231,7 @@ def main() -> int:
         "--folder", type=Path, help="GPU: where Phi-3.5 is written, once. CPU: a case of the corpus"
     )
     add("--layers", type=int, default=Phi.layers, help="of Phi-3.5")
-    add("--peak", type=float, default=3.35, help="the card's TB/s; the default is an H100 SXM's")
+    add("--json", type=Path, metavar="FILE", help="GPU: also keep the results here")
     add("--threads", type=int, default=0, help="on the CPU, for both sides")
     add("--repeats", type=int, default=Workload.repeats)
     args = parser.parse_args()
@@ -212,9 +240,11 @@ def main() -> int:
         from corpus.cases import fetch
 
         return int(not on_cpu(args.folder or fetch("smollm2-int4"), work, args.threads))
+    if isinstance(ceilings := isolated(partial(measure_ceilings, "cuda"), timeout=120), Failure):
+        sys.exit(f"No ceilings: {ceilings.reason}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.folder or Path(scratch)
-        return int(not on_gpu(folder, Phi(layers=args.layers), work, "cuda", args.peak))
+        return int(not on_gpu(folder, Phi(layers=args.layers), work, "cuda", ceilings, args.json))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from benchmarks.floors import Floor
 from benchmarks.measure import Measurement
 from benchmarks.processes import Failure
+from benchmarks.records import OURS
 
 Row = Mapping[str, Measurement | Failure]
 """One case's result for each side."""
 
-_OURS = "preheat"
 _DETAILS: dict[str, Callable[[Measurement], str]] = {
     "Device MiB": lambda m: f"{m.device_mib:.0f}",
     "Relative L2": lambda m: f"{m.error:.1e}",
@@ -20,7 +21,12 @@ _DETAILS: dict[str, Callable[[Measurement], str]] = {
 }
 
 
-def render(rows: Mapping[str, Row], sides: Sequence[str]) -> str:
+def render(rows: Mapping[str, Row], sides: Sequence[str], floors: Mapping[str, Floor]) -> str:
+    timed = [
+        (case, floor, ours.median_ms)
+        for case, floor in floors.items()
+        if isinstance(ours := rows[case].get(OURS), Measurement)
+    ]
     details = [
         [case, *(" / ".join(_cell(row[s], show) for s in sides) for show in _DETAILS.values())]
         for case, row in rows.items()
@@ -33,6 +39,7 @@ def render(rows: Mapping[str, Row], sides: Sequence[str]) -> str:
     ]
     sections = [
         _latency_table(rows, sides),
+        floor_table(timed) if timed else "",
         f"Each cell below is {' / '.join(sides)}.",
         table(["Case", *_DETAILS], details),
         "\n".join(failures),
@@ -49,9 +56,28 @@ def table_row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def floor_table(cases: Iterable[tuple[str, Floor, float]]) -> str:
+    """Each case comes with its floor and preheat's time in ms."""
+    header = ["Case", "GFLOP", "Memory, MB", "Bus, MB", "Bound by", "Floor, ms", "preheat, ms"]
+    rows = [
+        [
+            case,
+            f"{sum(floor.demand.operations.values()) / 1e9:.1f}",
+            f"{floor.demand.memory_bytes / 1e6:.0f}",
+            f"{floor.demand.bus_bytes / 1e6:.1f}",
+            floor.bound,
+            f"{floor.ms:.3f}",
+            f"{taken:.3f}",
+            f"{floor.ms / taken:.0%}",
+        ]
+        for case, floor, taken in cases
+    ]
+    return table([*header, "Share"], rows)
+
+
 def _latency_table(rows: Mapping[str, Row], sides: Sequence[str]) -> str:
-    peers = [side for side in sides if side != _OURS] if _OURS in sides else []
-    header = ["Case", *(f"{side}, ms" for side in sides), *(f"{p} / {_OURS}" for p in peers)]
+    peers = [side for side in sides if side != OURS] if OURS in sides else []
+    header = ["Case", *(f"{side}, ms" for side in sides), *(f"{p} / {OURS}" for p in peers)]
     lines = [
         [
             case,
@@ -70,7 +96,7 @@ def _mean_speedup(rows: Iterable[Row], peer: str) -> str:
     """Blank if any case failed: a mean of the survivors would flatter."""
     ratios = []
     for row in rows:
-        ours, theirs = row[_OURS], row[peer]
+        ours, theirs = row[OURS], row[peer]
         if isinstance(ours, Failure) or isinstance(theirs, Failure):
             return ""
         ratios.append(theirs.median_ms / ours.median_ms)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,8 @@ def test_a_wrong_result_fails_its_rows_and_no_others(tmp_path):
             assert cases[f"resnet50-float32 {batch}"][side]["error"] == 0
             assert "wrong" in cases[f"resnet50-float16 {batch}"][side]["reason"]
     assert "| resnet50-float16 32 | failed | failed | failed |" in done.stdout
+    if find_spec("torch"):  # It measures the ceilings.
+        assert "| resnet50-float32 32 | 0.0 | 19 | 19.3 | " in done.stdout
 
 
 def test_the_sweep_prints_every_row_and_times_only_right_answers(tmp_path):
@@ -125,7 +128,7 @@ def test_the_mean_is_geometric_and_needs_every_case():
         return dict(zip(sides, results, strict=True))
 
     sides = ["preheat", "ort-default", "ort-best"]
-    text = render({"small": row(1, 2, 1), "large": row(2, 16, None)}, sides)
+    text = render({"small": row(1, 2, 1), "large": row(2, 16, None)}, sides, {})
     assert "| Geometric mean |  |  |  | 4.00 |  |" in text
     assert "- large, ort-best: broke" in text
 

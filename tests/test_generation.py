@@ -7,6 +7,8 @@ import pytest
 
 import preheat.genai as og
 from benchmarks import language
+from benchmarks.floors import Ceilings
+from benchmarks.records import BEST, Record
 from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
 from preheat.genai import cache
@@ -355,5 +357,8 @@ def test_smollm2_answers_sensibly():
 def test_the_gpu_benchmark_runs_and_checks_its_outputs(small_gpu, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(language, "_BATCH", 2)
     work = language.Workload(long=6, short=3, steps=2, repeats=1)
-    assert language.on_gpu(tmp_path, replace(TINY, dtype=np.float16, block=0), work, "cpu", peak=1)
+    phi, record = replace(TINY, dtype=np.float16, block=0), tmp_path / "record.json"
+    ceilings = Ceilings({"float16": 1e12, "float32": 1e12}, 1e9, 1e9)
+    assert language.on_gpu(tmp_path, phi, work, "cpu", ceilings, record)
     assert "times the tokens a second" in capsys.readouterr().out
+    assert [case.floor.bound for case in Record.read(record, [BEST]).cases] == ["memory"] * 2

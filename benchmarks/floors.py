@@ -1,0 +1,88 @@
+"""The least time that a call can take: what it asks of a device, over the most that device does."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+
+_BURSTS, _CALLS = 8, 5
+
+
+@dataclass(frozen=True)
+class Demand:
+    operations: Mapping[str, int]
+    """In products, by the type of their operands. A multiply and an add are two."""
+    memory_bytes: int
+    """Each weight and input read once, and each output written once."""
+    bus_bytes: int
+    """Between host and device, in the busier direction."""
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The most of each in a second."""
+
+    operations: Mapping[str, float]
+    memory_bytes: float
+    bus_bytes: float
+
+    def __str__(self) -> str:
+        half, single = (self.operations[name] / 1e12 for name in ("float16", "float32"))
+        return (
+            f"{half:.0f} TFLOP/s in float16, {single:.0f} in TF32, "
+            f"{self.memory_bytes / 1e12:.2f} TB/s of memory and "
+            f"{self.bus_bytes / 1e9:.0f} GB/s over the bus"
+        )
+
+
+@dataclass(frozen=True)
+class Floor:
+    demand: Demand
+    ms: float
+    bound: str
+    """What sets it. The other two could go on meanwhile."""
+
+    @classmethod
+    def of(cls, demand: Demand, ceilings: Ceilings) -> Floor:
+        seconds = {
+            "products": sum(n / ceilings.operations[kind] for kind, n in demand.operations.items()),
+            "memory": demand.memory_bytes / ceilings.memory_bytes,
+            "bus": demand.bus_bytes / ceilings.bus_bytes,
+        }
+        bound = max(seconds, key=seconds.__getitem__)
+        return cls(demand, seconds[bound] * 1e3, bound)
+
+
+def measure_ceilings(device: str) -> Ceilings:
+    """Through PyTorch, which keeps its memory and context: call this in a process of its own."""
+    import torch
+
+    on_gpu = device == "cuda"
+    side, size = (8192, 2**30) if on_gpu else (128, 2**22)
+    torch.set_float32_matmul_precision("high")
+
+    def rate(amount: int, work: Callable[[], object]) -> float:
+        """In the best of a few bursts, which are too short for the card to slow down with heat."""
+        stamps = []
+        for _ in range(_BURSTS + 1):
+            for _ in range(_CALLS):
+                work()
+            if on_gpu:
+                torch.cuda.synchronize()
+            stamps.append(time.perf_counter())
+        return amount * _CALLS / min(after - before for before, after in pairwise(stamps))
+
+    def products(dtype: str) -> float:
+        # Zeros would draw less power, and run faster than real data can.
+        a, b, c = torch.randn(3, side, side, dtype=getattr(torch, dtype), device=device)
+        return rate(2 * side**3, lambda: torch.mm(a, b.T, out=c))
+
+    source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
+    host = torch.empty(size // 16, dtype=torch.uint8, pin_memory=on_gpu).fill_(1)
+    return Ceilings(
+        {dtype: products(dtype) for dtype in ("float16", "float32")},
+        rate(2 * size, lambda: target.copy_(source)),
+        rate(len(host), lambda: target[: len(host)].copy_(host, non_blocking=True)),
+    )
