@@ -22,6 +22,7 @@ from preheat.plan import CPU_TARGETS, Buffer, Space
 from preheat.runtime import cpu
 from preheat.runtime.cpu import host, lane, pool
 from preheat.runtime.cpu.cores import usable_cores
+from preheat.runtime.memory import aligned_empty
 from tests.support.handmade import COPY, INCREMENT, X, Y, counter, kernel, program, run, step
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model
 
@@ -123,7 +124,7 @@ def test_weights_are_copied_only_if_they_are_not_aligned(size):
         steps = [step(kernel, Buffer(Space.WEIGHT, 0), Y)]
         return run(program(steps, threads=1, weights=[weight]), np.arange(len(weight)))
 
-    weight = cpu.aligned_empty([size], np.int64)
+    weight = aligned_empty([size], np.int64)
     weight[:] = np.arange(size)
     assert weight.ctypes.data % 64 == 0
     assert run_on(ADDRESS, weight)[0] == weight.ctypes.data

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from preheat import RunOptions
+from preheat.dims import evaluate
 from preheat.engine import Backend
 from preheat.errors import InvalidArgument, RuntimeException
 from preheat.runtime.cpu import lane as cpu_lane
-from preheat.runtime.timetable import Timetable
 from tests.support import interpreter
 from tests.support.layers import LAYERS
 from tests.support.models import CPU, CUDA, assert_close, noise, parse_model, plan_for
@@ -113,12 +113,17 @@ def test_a_new_shape_neither_compiles_nor_pins_nor_captures(fake_driver, forbid_
 
 
 @pytest.mark.parametrize("name", ["attention", "conv", "long-softmax"])
-def test_the_timetable_gives_the_plans_calls(name):
+def test_a_plans_calls_are_those_of_each_size_class(name):
     plan = plan_for(LAYERS[name].model())
     edges = {limit + more for step in plan.steps for limit in step.limits for more in (0, 1)}
     for size in {0, 1, 7, 5000} | edges:
         sizes = dict.fromkeys(plan.signature.symbols, size)
-        assert Timetable(plan).calls(sizes) == list(plan.calls(sizes))
+        calls = {call.step: call for call in plan.calls(sizes)}
+        for number, step in enumerate(plan.steps):
+            launch = step.launches[sum(evaluate(step.work, sizes) > x for x in step.limits)]
+            blocks, *arguments = (evaluate(x, sizes) for x in (launch.blocks, *launch.sizes))
+            expected = (launch.kernel, blocks, launch.buffers, arguments) if blocks else ()
+            assert calls.get(number, ())[:4] == expected
 
 
 @pytest.mark.parametrize(("strategy", "rows"), [("kNextPowerOfTwo", 128), ("kSameAsRequested", 72)])

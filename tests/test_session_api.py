@@ -132,7 +132,7 @@ def test_terminate_refuses_calls_until_it_is_cleared(ort):
 def test_terminate_stops_a_call_between_steps(monkeypatch):
     monkeypatch.setattr(lane, "LEG_CYCLES", 0)
     session, options, legs = preheat.InferenceSession(MODEL), preheat.RunOptions(), []
-    pool = session._backend._programs[-1]()._loaded.pool
+    pool = session._backend._programs[-1]().loaded.pool
 
     def run_and_terminate(*leg):
         legs.append(leg)

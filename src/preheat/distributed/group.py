@@ -21,7 +21,7 @@ DEFAULT_TIMEOUT = 120.0
 
 
 class Group:
-    """The runtime's `Ranks`."""
+    """Every rank calls the same methods in the same order, from one thread at a time."""
 
     def __init__(self, comm: Any = None, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not 0 < timeout < math.inf:
@@ -33,6 +33,7 @@ class Group:
         atexit.register(self._at_exit)
 
     def transport(self, ordinal: int | None) -> Transport:
+        """For a GPU, or with `None` for the host. It is opened once, and not during a capture."""
         return self._host if ordinal is None else self.gpu(ordinal)
 
     def gpu(self, ordinal: int) -> GpuTransport:
@@ -58,6 +59,10 @@ class Group:
         return self.world.local_rank
 
     def agree(self, call: str) -> None:
+        """Raises on every rank unless all describe their call in the same words.
+
+        A transport trusts that the ranks' messages match, so this comes before each run of them.
+        """
         self.world.agree(call)
 
     def wait(self, stream: int) -> None:

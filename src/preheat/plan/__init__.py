@@ -3,23 +3,21 @@
 from preheat.plan.deferred import Deferred, Recipe
 from preheat.plan.gpus import GpuTarget
 from preheat.plan.interface import Declaration, Interface, Metadata
-from preheat.plan.plan import (
-    DRAW,
+from preheat.plan.plan import DRAW, Compiled, Plan, Tensor
+from preheat.plan.script import Body, HostCall, Script, Segment, Stage
+from preheat.plan.signature import Signature
+from preheat.plan.steps import (
     Binary,
     Buffer,
     Call,
-    Compiled,
     Exchange,
     Kernel,
     Launch,
-    Plan,
     Repeat,
     Space,
     Step,
-    Tensor,
+    size_class,
 )
-from preheat.plan.script import Body, HostCall, Script, Segment, Stage
-from preheat.plan.signature import Signature
 from preheat.plan.target import CPU_TARGETS, CpuTarget, Target
 from preheat.plan.trace import Named, Operation, Ref, TensorType, Trace
 
@@ -57,4 +55,5 @@ __all__ = [
     "Tensor",
     "TensorType",
     "Trace",
+    "size_class",
 ]

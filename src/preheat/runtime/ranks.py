@@ -54,22 +54,3 @@ class Transport(Protocol):
 
     def wait(self, stream: Any) -> None:
         """For a stream that holds collectives. Raises, with the cause, rather than hang."""
-
-
-class Ranks(Protocol):
-    """Every rank calls the same methods in the same order, from one thread at a time."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def transport(self, ordinal: int | None) -> Transport:
-        """For a GPU, or with `None` for the host. It is opened once, and not during a capture."""
-
-    def agree(self, call: str) -> None:
-        """Raises on every rank unless all describe their call in the same words.
-
-        A transport trusts that the ranks' messages match, so this comes before each run of them.
-        """

@@ -13,7 +13,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim
 from preheat.dtypes import Array
-from preheat.plan import Kernel, Target
+from preheat.plan import Kernel, Target, size_class
 
 Choice = TypeVar("Choice")
 Device = TypeVar("Device", bound=Target)
@@ -46,14 +46,14 @@ class Emitted:
 
 @dataclass(frozen=True)
 class SizeClasses(Generic[Choice]):
-    """`choices[i]` serves up to `limits[i]` of `work`, and the last one serves the rest."""
+    """A choice for each `size_class` of `work`."""
 
     choices: tuple[Choice, ...]
     work: Dim = 0
     limits: tuple[int, ...] = ()
 
     def choice_for(self, work: float) -> Choice:
-        return self.choices[sum(work > limit for limit in self.limits)]
+        return self.choices[size_class(self.limits, work)]
 
 
 class Template(ABC, Generic[Device, Choice]):

@@ -3,6 +3,5 @@
 from preheat.runtime.cpu.host import host_name, host_target
 from preheat.runtime.cpu.jit import compile_object
 from preheat.runtime.cpu.program import Program
-from preheat.runtime.memory import aligned_empty
 
-__all__ = ["Program", "aligned_empty", "compile_object", "host_name", "host_target"]
+__all__ = ["Program", "compile_object", "host_name", "host_target"]

@@ -21,7 +21,6 @@ from preheat.runtime.cpu.pool import Pool, RunLeg
 from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
 from preheat.runtime.ranks import Transport
-from preheat.runtime.timetable import Timetable
 from preheat.runtime.watch import WATCH, Timing, Watch
 
 _MOST_BINDINGS = 128
@@ -32,7 +31,6 @@ class Loaded:
     """The part of a program that its lanes share."""
 
     plan: Plan
-    timetable: Timetable
     functions: Mapping[Kernel, int]
     weights: list[int]
     pool: Pool
@@ -115,7 +113,7 @@ class Lane:
         if watch.timings is None:
             key = tuple(sizes.values())
             return self._bindings.get(key) or self._remember(key, sizes), run
-        calls = iter(self._loaded.timetable.calls(sizes))
+        calls = self._loaded.plan.calls(sizes)
         return self._bind(sizes, leg_cycles=0), run
 
     def _execute(
@@ -158,8 +156,7 @@ class Lane:
             (tuple(dims.evaluate(n, sizes) for n in tensor.shape), tensor.dtype.numpy)
             for tensor in plan.outputs
         ]
-        calls = self._loaded.timetable.calls(sizes)
-        sequence = Sequence(calls, self._loaded.functions, memory, pool, leg_cycles)
+        sequence = Sequence(plan.calls(sizes), self._loaded.functions, memory, pool, leg_cycles)
         return _Binding(sequence, outputs, total)
 
     def _reserve(self, size: int) -> int:

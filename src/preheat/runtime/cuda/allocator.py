@@ -25,13 +25,21 @@ class Allocator:
         self._driver, self._options = driver, options or MemoryOptions()
         self._sizes: dict[int, int] = {}
         self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
-        self.weights: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._weights: weakref.WeakSet[Block] = weakref.WeakSet()
         # `free` never takes this, since the garbage collector may call it at any moment.
         self._lock = threading.Lock()
 
     def register(self, holder: Holder) -> None:
         with self._lock:
             self._holders.add(holder)
+
+    def share(self, block: Block) -> None:
+        with self._lock:
+            self._weights.add(block)
+
+    def shared_weights(self) -> list[Block]:
+        with self._lock:
+            return list(self._weights)
 
     def allocate(self, size: int) -> int:
         """If memory is short, idle arenas make way."""

@@ -22,7 +22,6 @@ from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.frame import Frame, Region
 from preheat.runtime.cuda.placing import POINTER_ALIGNMENT, Key, Placer, Places
-from preheat.runtime.timetable import Timetable
 from preheat.runtime.watch import WATCH, Timing
 
 _MOST_BINDINGS = 128
@@ -36,7 +35,6 @@ class Loaded:
     """The part of a program that its lanes share."""
 
     plan: Plan
-    timetable: Timetable
     functions: Mapping[Kernel, Handle]
     weights: Sequence[int]
     overlaps_launches: bool
@@ -249,7 +247,7 @@ class Lane:
             Space.FAULT: range(self._faults.ctypes.data, 1 << 63, _FAULT_BYTES),
         }
         launches, steps = [], []
-        for call in loaded.timetable.calls(sizes):
+        for call in loaded.plan.calls(sizes):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
             launches.append((loaded.functions[call.kernel], call.blocks, pointers + call.sizes))
             steps.append(call.step)

@@ -60,7 +60,7 @@ class Launcher:
                 [first[buffer.space] + buffer.number for buffer in call.buffers],
                 call.sizes,
             )
-            for call in loaded.timetable.calls(sizes)
+            for call in plan.calls(sizes)
         ]
         *slots, total = lay_out(plan.slot_bytes(sizes))
         return Sized(launches, slots, total)

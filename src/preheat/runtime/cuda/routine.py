@@ -122,7 +122,7 @@ class GpuRoutine:
             Space.SCRATCH: slots,
             Space.FAULT: range(first_fault, 1 << 63, _FAULT_BYTES),
         }
-        for call in loaded.timetable.calls(invocation.sizes):
+        for call in loaded.plan.calls(invocation.sizes):
             arguments = [addresses[x.space][x.number] for x in call.buffers] + call.sizes
             early = loaded.overlaps_launches and self._follows_kernel
             self._follows_kernel = not isinstance(call.kernel, Exchange)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from preheat.dtypes import Array
-from preheat.errors import RuntimeException
 from preheat.runtime.cuda.allocator import Allocator
-from preheat.runtime.cuda.driver import Driver
+from preheat.runtime.cuda.driver import Driver, resources_of
 from preheat.runtime.cuda.frame import lay_out
 
 
@@ -28,13 +24,13 @@ def upload(
 ) -> tuple[list[int], list[Block]]:
     """The address of each weight, and the blocks to hold. Weights with one key are the same."""
     wanted = set(keys)
-    blocks = [x for x in list(allocator.weights) if not wanted.isdisjoint(x.addresses)]
+    blocks = [x for x in allocator.shared_weights() if not wanted.isdisjoint(x.addresses)]
     known = {key: address for block in blocks for key, address in block.addresses.items()}
     pairs = list(zip(weights, keys or [""] * len(weights), strict=True))
     *offsets, total = lay_out(0 if key in known else array.nbytes for array, key in pairs)
 
     base, block = allocator.allocate(max(total, 1)), Block()
-    weakref.finalize(block, _free, driver, allocator, base, os.getpid()).atexit = False
+    resources_of(block, driver).callback(allocator.free, base)
     stream, addresses = driver.create_stream(), []
     try:
         for offset, (array, key) in zip(offsets, pairs, strict=True):
@@ -45,12 +41,5 @@ def upload(
         driver.synchronize(stream)
     finally:
         driver.destroy_stream(stream)
-    allocator.weights.add(block)
+    allocator.share(block)
     return addresses, [*blocks, block]
-
-
-def _free(driver: Driver, allocator: Allocator, address: int, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(RuntimeException):
-            driver.activate()
-            allocator.free(address)
