@@ -9,6 +9,7 @@ import pytest
 
 from preheat import dims
 from preheat.cache import Store, decode, digest, encode, stored_kernels
+from preheat.cache.replacing import replacing
 from preheat.errors import InvalidArgument
 from preheat.plan import CPU_TARGETS, Binary, GpuTarget, Kernel
 from tests.support.layers import LAYERS
@@ -148,3 +149,27 @@ def test_a_store_is_listed_again_only_when_it_may_be_full(tmp_path, monkeypatch)
         store.trim_if_due()
     assert len(listings) == 2
     assert len(list(entries(store))) == 2
+
+
+def test_a_users_file_is_replaced_whole_or_not_at_all(tmp_path):
+    (path := tmp_path / "kept").write_bytes(b"earlier")
+
+    def interrupted():
+        with replacing(path) as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert {x: x.read_bytes() for x in tmp_path.iterdir()} == {path: b"earlier"}
+    with pytest.raises(NotADirectoryError, match="kept/inner"), replacing(path / "inner"):
+        pass
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        with replacing(pipe) as file:
+            file.write(b"through")
+        assert (reader.read(), pipe.is_fifo()) == (b"through", True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from preheat.cache.replacing import replacing
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Overrides
 from preheat.sources import Source
@@ -17,12 +18,8 @@ def save_graph(source: Source, destination: str | os.PathLike[str]) -> None:
             "`optimized_model_filepath` is not supported for a model with external data or "
             "overrides. Leave it out: compiled models are cached, and `preheat build` saves one."
         )
-    path = Path(destination)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")  # It may be the model's own file.
     try:
-        partial.write_bytes(source.graph.view())
-        partial.replace(path)
+        with replacing(Path(destination)) as file:  # It may be the model's own file.
+            file.write(source.graph.view())
     except OSError as error:
-        raise Fail(f"Cannot write the model {path}: {error.strerror}.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+        raise Fail(f"Cannot write the model {destination}: {error.strerror}.") from None

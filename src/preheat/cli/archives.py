@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from preheat.cache.replacing import replacing
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
 
@@ -27,7 +28,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 def write_arrays(path: Path, values: Mapping[str, object]) -> None:
     """Like `np.savez`, which cannot store an array named `file`."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in (x for item in values.items() for x in _flattened(*item)):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)

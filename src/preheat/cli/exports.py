@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
+from preheat.cache.replacing import replacing
 from preheat.errors import InvalidArgument
 
 
@@ -17,13 +17,8 @@ def check_destination(path: Path, mark: str) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A file that is there already stays whole if this fails."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def _may_replace(path: Path, mark: str) -> bool:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
 
 from preheat.cache import Shelf
+from preheat.cache.replacing import replacing
 from preheat.dtypes import Array
 from preheat.engine.backends import build_for
 from preheat.engine.engine import Engine
@@ -52,7 +51,7 @@ def write_bundle(
     release: str,
 ) -> None:
     """For each target, the plans that the compiler's own guess and each of `calls` need."""
-    with _replacing(path) as file, contextlib.closing(BundleWriter(file)) as writer:
+    with replacing(path) as file, contextlib.closing(BundleWriter(file)) as writer:
         model.write_outline(writer)
         for target in targets:
             own = options if isinstance(target, GpuTarget) else CompileOptions()
@@ -72,15 +71,3 @@ def _add_plans(
     engine = Engine(model, Rehearsal(target, options, model.store, build), destination)
     for feeds in calls:
         engine.warm_up(feeds)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """What was at `path` stays until the new file is complete."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
