@@ -28,6 +28,8 @@ SUM_OVER = parse_model("""
     sum (float[2, 2, 2] x, int64[1] axes) => (float[?, ?] y) {
         y = ReduceSum<keepdims = 0>(x, axes)
     }""")
+SUM_OF_ROWS = parse_model("""
+    sum (float[n, 2] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }""")
 WITH_DEFAULT = parse_model("""
     shift (float[?, n] x, float[1] offset) => (float[?, n] y) <float[1] offset = {10}> {
         y = Add(x, offset)
@@ -218,6 +220,16 @@ class TestBadCalls:
         with pytest.raises(TypeError, match=r"\['sum'\]"):
             InferenceSession(SUM_AND_DIFFERENCE).run("sum", {"a": A, "b": B})
 
+    def test_output_names_are_read_once(self):
+        names = iter(["difference", "sum"])
+        outputs = InferenceSession(SUM_AND_DIFFERENCE).run(names, {"a": A, "b": B})
+        assert_array_equal(outputs, [A - B, A + B])
+
+    @pytest.mark.parametrize("feeds", [A, [A, B], None, ["a", "b"]])
+    def test_feeds_are_given_by_name(self, feeds):
+        with pytest.raises(TypeError, match=r"must be a dict .* 'a', 'b'"):
+            InferenceSession(SUM_AND_DIFFERENCE).run(None, feeds)
+
     def test_index_out_of_range_leaves_the_session_usable(self, provider):
         model = parse_model(
             "lookup (int64[n] ids) => (float[n, 3] y) { y = Gather(table, ids) }", {"table": A}
@@ -254,6 +266,13 @@ class TestVariants:
         assert [v.signature.pinned["axes"].item() for v in variants(session)] == [0, 2]
         assert {b.variant for b in session._engine._bindings.values()} == set(variants(session))
         sum_over(session, 1)
+
+    def test_a_call_at_a_new_shape_counts_as_a_use(self, monkeypatch):
+        monkeypatch.setattr(engine, "MAX_VARIANTS", 2)
+        session = InferenceSession(SUM_OF_ROWS)
+        for rows, axis in enumerate((0, 1, 0, -1), 2):
+            session.run(None, {"x": np.ones((rows, 2), np.float32), "axes": np.array([axis])})
+        assert [v.signature.pinned["axes"].item() for v in variants(session)] == [0, -1]
 
     def test_remembered_shapes_are_bounded(self, monkeypatch):
         monkeypatch.setattr(engine, "MAX_BINDINGS", 4)

@@ -11,7 +11,7 @@ import numpy as np
 
 from preheat.api.devices import ordinal_for
 from preheat.api.values import OrtValue, described, layout_of, unwrapped
-from preheat.engine.feeds import check_names
+from preheat.engine.feeds import unknown_names
 from preheat.errors import InvalidArgument, Misuse
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout
@@ -122,13 +122,13 @@ class IOBinding:
 
     def _bind_input(self, name: str, value: object) -> None:
         if name not in self._input_names:
-            _refuse_name("input", name, self._input_names)
+            raise Misuse(*unknown_names("input", [name], self._input_names).args)
         self._feeds[name] = value
 
     def _bind_output(self, output: _Output) -> None:
         positions = self._session._output_positions
         if output.name not in positions:
-            _refuse_name("output", output.name, list(positions))
+            raise Misuse(*unknown_names("output", [output.name], positions).args)
         self._outputs[positions[output.name]] = output
 
     def _allocate(self, position: int, layout: Layout) -> Buffer | None:
@@ -169,10 +169,3 @@ def _checked(value: object) -> OrtValue:
     if not isinstance(value, OrtValue):
         raise TypeError(f"Expected a preheat.OrtValue, not {type(value).__name__}.")
     return value
-
-
-def _refuse_name(role: str, name: str, known: Sequence[str]) -> None:
-    try:
-        check_names(role, [name], known)
-    except InvalidArgument as fault:
-        raise Misuse(str(fault)) from None

@@ -12,7 +12,7 @@ from preheat.api.logs import VERBOSE
 from preheat.api.opened import Session
 from preheat.api.run_options import RunOptions, check_not_terminated, devices_to_shrink
 from preheat.api.values import OrtValue, is_wrapped, unwrapped
-from preheat.engine.feeds import check_names
+from preheat.engine.feeds import unknown_names
 from preheat.engine.serving import serve
 from preheat.errors import InvalidArgument
 from preheat.runtime import buffers
@@ -101,10 +101,7 @@ class InferenceSession(Session):
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, *device)
 
     def _run_arrays(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        if names:
-            if isinstance(names, str):
-                raise TypeError(f"`output_names` must be a list, such as [{names!r}].")
-            check_names("output", names, self._output_positions)
+        wanted = self._positions_of(names) if names else None
         try:
             outputs = self._engine.run(feeds)
         except InvalidArgument:
@@ -113,14 +110,20 @@ class InferenceSession(Session):
                 raise
             outputs = None
         if outputs is None:
-            outputs = self._run_wrapped(names, feeds)
-        return [outputs[self._output_positions[name]] for name in names] if names else outputs
+            outputs = self._run_wrapped(wanted, feeds)
+        return [outputs[position] for position in wanted] if wanted else outputs
 
-    def _run_wrapped(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        wanted = {self._output_positions[name] for name in names or ()}
+    def _positions_of(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise TypeError(f"`output_names` must be a list, such as [{names!r}].")
+        try:
+            return [self._output_positions[name] for name in names]
+        except KeyError as missing:
+            raise unknown_names("output", missing.args, self._output_positions) from None
 
+    def _run_wrapped(self, wanted: list[int] | None, feeds: Mapping[str, Any]) -> list[Any]:
         def allocate(position: int, layout: Layout) -> Buffer | None:
-            return buffers.empty(layout, None) if position in wanted or not wanted else None
+            return buffers.empty(layout, None) if not wanted or position in wanted else None
 
         return self._serve({name: unwrapped(feed) for name, feed in feeds.items()}, allocate)
 

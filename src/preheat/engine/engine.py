@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
 from preheat.engine.feeds import conform
 from preheat.engine.library import Library
+from preheat.engine.locks import ProcessLock
 from preheat.engine.opening import OpenModel
 from preheat.plan import Compiled, Script
 
@@ -50,7 +50,7 @@ class Engine:
         self._library = Library(model, backend, destination)
         self.interface = model.interface
         self.is_bundle = model.source.bundle is not None
-        self.variants: list[Variant] = []
+        self.variants: tuple[Variant, ...] = ()
         self._bindings: dict[Hashable, Binding] = {}
         self.pinned: frozenset[str] = frozenset()
         """The inputs whose values some variant depends on."""
@@ -59,8 +59,8 @@ class Engine:
         self._takes_tensors = not any(x.containers for x in self.interface.all_inputs)
         """Containers must be checked at every call, so they leave no binding."""
         self._clock = itertools.count(1)
-        # Held to change any of the above. A repeated call only reads, so it never waits.
-        self._lock = threading.Lock()
+        # A call that has a variant never waits for the first, and a repeated one for neither.
+        self._compiling, self._remembering = ProcessLock(), ProcessLock()
         if not model.is_part:
             self.start()
 
@@ -130,17 +130,23 @@ class Engine:
         return tuple(key)
 
     def _bind(self, feeds: Mapping[str, Array]) -> Binding:
-        with self._lock:
-            binding = self._find(feeds)
-            if binding is None:
-                self._admit(self._library.find(feeds) or self._compile(feeds))
-                binding = self._find(feeds)
-                assert binding is not None, "a variant serves the call that it was compiled for"
+        if (binding := self._find(feeds)) is None:
+            with self._compiling():
+                if (binding := self._find(feeds)) is None:
+                    self._admit(self._library.find(feeds) or self._compile(feeds))
+                    binding = self._find(feeds)
+            assert binding is not None, "a variant serves the call that it was compiled for"
+        binding.variant.last_used = next(self._clock)
+        if self._takes_tensors:
+            self._remember(self._key(feeds), binding)
+        return binding
+
+    def _remember(self, key: Hashable, binding: Binding) -> None:
+        with self._remembering():
             if len(self._bindings) >= MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            if self._takes_tensors:
-                self._bindings[self._key(feeds)] = binding
-            return binding
+            if binding.variant in self.variants:  # Another thread may have evicted it.
+                self._bindings[key] = binding
 
     def _find(self, feeds: Mapping[str, Array]) -> Binding | None:
         for variant in self.variants:
@@ -196,12 +202,14 @@ class Engine:
         variant.last_used = next(self._clock)
         if len(self.variants) >= MAX_VARIANTS:
             self._evict(min(self.variants, key=lambda kept: kept.last_used))
-        self.variants.append(variant)
+        # First, or a call could leave a binding whose key ignores a value that matters.
         self.pinned = self.pinned.union(variant.signature.inspected)
+        self.variants = (*self.variants, variant)
         return variant
 
     def _evict(self, variant: Variant) -> None:
-        self.variants.remove(variant)
-        self._bindings = {
-            key: bound for key, bound in self._bindings.items() if bound.variant is not variant
-        }
+        with self._remembering():
+            self.variants = tuple(kept for kept in self.variants if kept is not variant)
+            self._bindings = {
+                key: bound for key, bound in self._bindings.items() if bound.variant is not variant
+            }

@@ -19,6 +19,11 @@ class MissingInput(InvalidArgument, ValueError):
 def conform(interface: Interface, feeds: Mapping[str, object]) -> dict[str, Any]:
     """The feeds as plans and host calls take them, or an error that names the faulty input."""
     declared = {entry.name: entry for entry in interface.all_inputs}
+    if not hasattr(feeds, "items"):
+        raise TypeError(
+            f"The inputs must be a dict with the keys {_quoted(x.name for x in interface.inputs)}, "
+            f"not {type(feeds).__name__}."
+        )
     check_names("input", feeds, declared)
     given = {name: value for name, value in feeds.items() if value is not None}
     absent = [entry for entry in interface.inputs if entry.name not in given]
@@ -30,10 +35,14 @@ def conform(interface: Interface, feeds: Mapping[str, object]) -> dict[str, Any]
 
 def check_names(role: str, names: Iterable[str], known: Collection[str]) -> None:
     if unknown := [name for name in names if name not in known]:
-        raise InvalidArgument(
-            f"The model has no {role} named {_quoted(unknown)}. "
-            f"Its {role}s are: {_quoted(known) or 'none'}."
-        )
+        raise unknown_names(role, unknown, known)
+
+
+def unknown_names(role: str, names: Iterable[str], known: Iterable[str]) -> InvalidArgument:
+    return InvalidArgument(
+        f"The model has no {role} named {_quoted(names)}. "
+        f"Its {role}s are: {_quoted(known) or 'none'}."
+    )
 
 
 def check_shape(declared: Declaration, shape: tuple[int, ...]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from preheat import errors
 from preheat.cache import Shelf, Store, digest, encode, own_digest, recall
 from preheat.dtypes import DType
+from preheat.engine.locks import ProcessLock
 from preheat.engine.weights import Reference, Weights
 from preheat.options import Overrides
 from preheat.plan import Declaration, Interface, Segment
@@ -46,10 +46,10 @@ class OpenModel:
         self.store, self.reading = store, reading
         self.source = Source(origin, store, overrides)
         self.weights = Weights()
-        self.starting = threading.RLock()
+        self.starting = ProcessLock()
         """Held while an engine is made for a part."""
         self._cut_from: tuple[OpenModel, Segment] | None = None
-        self._parsing = threading.Lock()
+        self._parsing = ProcessLock()
         self._last_used_key = ""
         self._parsed: Model | None = None
         self._is_held = False
@@ -81,14 +81,14 @@ class OpenModel:
             whole, segment = self._cut_from
             return whole.parsed().part(self.interface, segment.outputs)
         read = self.reading.read if self.reading else onnx.read_model
-        with self._parsing:
+        with self._parsing():
             self._parsed = self._parsed or read(self.source)
             return self._parsed
 
     def forget(self) -> None:
         """Let go of the graph and its original weights, until they are needed again."""
         if not (self.is_part or self._is_held):
-            with self._parsing:
+            with self._parsing():
                 self._parsed = None
                 self.source.forget()
 

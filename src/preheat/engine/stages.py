@@ -32,7 +32,7 @@ class LoadedSegment:
         return (self.engine or self._started(feeds)).run(feeds)
 
     def _started(self, feeds: Mapping[str, Any]) -> Engine:
-        with self._model.starting:
+        with self._model.starting():
             self.engine = self.engine or self._start(self._model.part(self._segment, feeds))
             return self.engine
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from preheat.cache import Shelf, digest
 from preheat.dtypes import Array
+from preheat.engine.locks import ProcessLock
 from preheat.plan import Recipe
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
 
@@ -32,7 +33,7 @@ class Weights:
         self._made: dict[str, Reference] = {}
         """By the digest of each recipe that has been followed."""
         self._held: list[Array] | None = None
-        self._loading = threading.Lock()
+        self._loading = ProcessLock()
         self._preloaded: list[object] = []
 
     def preload(self, references: Sequence[Reference], shelf: Shelf) -> None:
@@ -47,13 +48,13 @@ class Weights:
             threading.Thread(target=load, daemon=True).start()
 
     def end_preload(self) -> None:
-        with self._loading:
+        with self._loading():
             self._preloaded = []
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Keep them in memory meanwhile, even once they are on a device."""
-        with self._loading:
+        with self._loading():
             self._held = list(self._in_use.values())
         try:
             yield
@@ -83,7 +84,7 @@ class Weights:
     def load(self, references: Sequence[Reference], shelf: Shelf) -> list[Array] | None:
         """`None` if any is missing or damaged."""
         sizes = dict(x for x in references if not isinstance(x, bytes))
-        with self._loading:
+        with self._loading():
             found = {key: x for key in sizes if (x := self._in_use.get(key)) is not None}
             read = _allocate({key: size for key, size in sizes.items() if key not in found})
             if not _fill(read.items(), shelf):
