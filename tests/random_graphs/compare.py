@@ -17,7 +17,7 @@ from preheat.compiler.pipeline import plan_for_cpu
 from preheat.runtime.cpu import host_target
 from tests.support.isolated_cpu import run_guarded
 from tests.support.models import CPU, CUDA, assert_close
-from tests.support.oracle import run_oracle
+from tests.support.oracle import run_parsed
 
 ORACLE, PEER = "the oracle", "ONNX Runtime"
 _REFUSALS = ort_errors.NotImplemented, ort_errors.InvalidGraph, ort_errors.Fail
@@ -33,11 +33,12 @@ class Verdict(NamedTuple):
 def compare(case, open_session):
     model, judges = case.model.SerializeToString(), set()
     try:
+        parsed = read_model(model)
         session, peer = open_session(model, case.use_tf32), _peer(case, model)
         for number, feeds in enumerate(case.calls):
             # On a GPU the second call replays a graph.
             results = [session.run(None, feeds) for _ in range(2 if number == 0 else 1)]
-            for judge, want in _opinions(model, peer, feeds):
+            for judge, want in _opinions(parsed, peer, feeds):
                 for got in results:
                     if difference := _difference(got, want):
                         return Verdict(fault=f"differs from {judge}\nin call {number}:{difference}")
@@ -59,13 +60,15 @@ class Guarded:
 
     def __init__(self, model, _use_tf32):
         self._model, self._plan = model, None
+        self._parsed, self._scripted = read_model(model), None
 
     def run(self, _outputs, feeds):
         if self._plan is None or self._plan.signature.bind(feeds) is None:
             try:
-                self._plan = plan_for_cpu(lower(read_model(self._model), feeds), host_target())
+                self._plan = plan_for_cpu(lower(self._parsed, feeds), host_target())
             except NeedsHost:
-                return session_on(CPU, 1, self._model, False).run(None, feeds)
+                self._scripted = self._scripted or session_on(CPU, 1, self._model, False)
+                return self._scripted.run(None, feeds)
         return run_guarded(self._plan, [feeds])[0]
 
 
@@ -83,9 +86,9 @@ def _peer(case, model):
         return None
 
 
-def _opinions(model, peer, feeds):
+def _opinions(parsed, peer, feeds):
     with suppress(NeedsHost):
-        yield ORACLE, run_oracle(model, feeds)
+        yield ORACLE, run_parsed(parsed, feeds)
     # ONNX Runtime refuses many empty tensors, and leaves the results of others unwritten.
     if peer and all(x.size for x in feeds.values()):
         with suppress(*_REFUSALS, ort_errors.RuntimeException, ort_errors.InvalidArgument):

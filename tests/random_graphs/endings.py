@@ -18,7 +18,8 @@ def attend(g, x):
     values = g.fresh(x.dtype, [*x.shape[:-2], x.shape[-1], g.axis()])
     if not (g.has_room_for(values) and products.affordable(x, values.shape[-1])):
         return None
-    return g.node("MatMul", [weights, g.node("Abs", [values])])
+    shape = (*x.shape[:-1], values.shape[-1])
+    return g.node("MatMul", [weights, g.node("Abs", [values])], shape=shape)
 
 
 def _spread(x):
@@ -39,7 +40,9 @@ def round_off(g, x):
 def _average_pool(g, x):
     if x.rank < 3 or 0 in x.shape[1] or not (placed := windows.window(g, x, dilate=False)):
         return None
-    return g.node("AveragePool", [x], count_include_pad=g.random.randint(0, 1), **placed[0])
+    attributes, axes = placed
+    attributes["count_include_pad"] = g.random.randint(0, 1)
+    return g.node("AveragePool", [x], shape=(*x.shape[:2], *axes), **attributes)
 
 
 def _softmax(g, x):

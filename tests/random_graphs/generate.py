@@ -6,7 +6,17 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from preheat.dtypes import DType
-from tests.random_graphs import arithmetic, control, endings, products, views, windows
+from tests.random_graphs import (
+    arithmetic,
+    control,
+    endings,
+    excerpts,
+    layers,
+    products,
+    shuffles,
+    views,
+    windows,
+)
 from tests.random_graphs.builder import CALLS, TYPES, Builder, size_of
 from tests.random_graphs.case import Case, prune
 
@@ -55,6 +65,7 @@ def generate(seed, scale=None):
     use_tf32 = g.chance(0.7)
     if not use_tf32 and (attended := endings.attend(g, last)):
         outputs.append(attended)
+    outputs = [part for x in outputs for part in excerpts.excerpts(g, x)]
     return _finish(g, [g.node("Identity", [x]) for x in outputs], use_tf32)
 
 
@@ -63,6 +74,7 @@ def _style(random, scale):
     types, steps = random.choice(_PALETTES), views.STEPS + arithmetic.STEPS + products.STEPS
     extras = [], windows.STEPS, windows.STEPS * 4, control.STEPS * 3, products.TRAINING * 5
     steps += random.choice(extras)
+    steps += random.choice([[], excerpts.STEPS * 2, shuffles.STEPS * 2, layers.STEPS * 2])
     if random.random() < 0.4:
         steps = random.sample(steps, len(steps) // 3) + arithmetic.ELEMENTWISE[:3]
     shares = random.choice([0, 0.3, 0.6]), random.choice([0, 0.6, 1])

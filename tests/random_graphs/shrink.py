@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from onnx import helper
 
-from preheat.compiler.frontend.onnx import lower, read_model
-from preheat.compiler.ir import oracle
+from preheat.compiler.frontend.onnx import read_model
 from tests.random_graphs.case import Case
+from tests.support.oracle import run_parsed
 
 
 def shrink(case, fails):
@@ -48,12 +48,8 @@ def _values(case):
     interface = replace(model.interface, outputs=())
     for node in model.nodes:
         try:
-            plans = [lower(model.part(interface, node.outputs), feeds) for feeds in case.calls]
+            results = [run_parsed(model.part(interface, node.outputs), x) for x in case.calls]
         except Exception:  # noqa: BLE001 - it needs the host, or this is the fault itself
             continue
-        results = [
-            oracle.run(plan.graph, feeds, plan.signature.bind(feeds))
-            for plan, feeds in zip(plans, case.calls, strict=True)
-        ]
         found.update(zip(node.outputs, zip(*results, strict=True), strict=True))
     return found

@@ -57,15 +57,26 @@ def max_pool(g, x):
 def conv_transpose(g, x):
     if x.rank not in (3, 4) or not is_fixed(x.shape[1]) or any(0 in a for a in x.shape[1:]):
         return None
-    taps, strides = ([g.random.randint(1, most) for _ in x.shape[2:]] for most in (3, 2))
+    taps, strides, dilations = (
+        [g.random.choice(options) for _ in x.shape[2:]]
+        for options in ([1, 2, 3, 4], [1, 2, 2, 3], [1, 1, 1, 2])
+    )
+    before, after, extra = ([g.random.randrange(n) for n in most] for most in (taps, taps, strides))
     channels, filters = x.shape[1][0], g.random.choice([1, 3, 8])
+    groups = g.random.choice([1, 1, channels, 2 - channels % 2])
     growth = channels * math.prod(taps) * SMALL
     x = g.summand(x, growth, FLOATS)
     weights = g.fresh(x.dtype, list(map(fixed, [channels, filters, *taps])))
-    triples = zip(x.shape[2:], strides, taps, strict=True)
-    axes = [tuple((n - 1) * stride + width for n in axis) for axis, stride, width in triples]
-    shape, bound = (x.shape[0], fixed(filters), *axes), x.bound * growth
-    return g.node("ConvTranspose", [x, weights], shape=shape, bound=bound, strides=strides)
+    axes = []
+    for at, axis in enumerate(x.shape[2:]):
+        margin = (taps[at] - 1) * dilations[at] + 1 + extra[at] - before[at] - after[at]
+        axes.append(tuple((n - 1) * strides[at] + margin for n in axis))
+    if min(map(min, axes)) < 1:
+        return None
+    how = {"strides": strides, "dilations": dilations, "pads": before + after, "group": groups}
+    shape, bound = (x.shape[0], fixed(groups * filters), *axes), x.bound * growth
+    y = g.node("ConvTranspose", [x, weights], shape=shape, bound=bound, output_padding=extra, **how)
+    return g.node("Round", [y]) if channels >= 16 else y
 
 
 STEPS = [conv, conv, conv, max_pool, conv_transpose]

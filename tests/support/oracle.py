@@ -5,5 +5,9 @@ from preheat.compiler.ir import oracle
 
 
 def run_oracle(model, feeds):
-    lowered = lower(read_model(model), feeds)
+    return run_parsed(read_model(model), feeds)
+
+
+def run_parsed(parsed, feeds):
+    lowered = lower(parsed, feeds)
     return oracle.run(lowered.graph, feeds, lowered.signature.bind(feeds))
