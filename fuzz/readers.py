@@ -98,8 +98,8 @@ def plan(data: bytes, _: Path) -> None:
 
 def bundle(data: bytes, folder: Path) -> None:
     """All but loading its machine code, which is trusted."""
-    opened = OpenModel(data, Store(folder, capacity=0))
-    opened.parsed()
+    (path := folder / "model.preheat").write_bytes(data)
+    OpenModel(path, Store(folder, capacity=0)).parsed()
 
 
 def tuning(data: bytes, _: Path) -> None:

@@ -74,12 +74,9 @@ def members_of(path):
 
 
 @pytest.mark.parametrize("external", [False, True])
-@pytest.mark.parametrize("as_bytes", [False, True])
-def test_bundle_runs_without_compiling_and_compiles_what_it_lacks(
-    bundle_for, builds, external, as_bytes
-):
+def test_bundle_runs_without_compiling_and_compiles_what_it_lacks(bundle_for, builds, external):
     bundle = bundle_for(HERE, external=external)
-    session = InferenceSession(bundle.read_bytes() if as_bytes else bundle)
+    session = InferenceSession(bundle)
     assert_runs(session, axis=0, rows=7)
     assert not builds
     bundle.write_bytes(b"")
@@ -268,6 +265,7 @@ def test_failed_build_loses_nothing(tmp_path, monkeypatch):
     assert "Triton is not installed" in command("build", "m.onnx", "--target=sm_80")
     assert "For a CPU: avx512" in command("build", "m.onnx", "--target=z80")
     assert "the model itself" in command("build", "m.onnx", "-o", "m.onnx")
+    assert "ends in .preheat" in command("build", "m.onnx", "-o", "m.bin")
     assert "folder that exists" in command("build", "m.onnx", "-o", "absent/m.preheat")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 

@@ -127,7 +127,7 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
         outcome = lower(read_model(path), None) and "accepted"
     except errors.ALL as error:
         outcome = str(error)
-    print(json.dumps([path.name, outcome]), flush=True)
+    print(json.dumps([path.stem, outcome]), flush=True)
 """
 
 
@@ -145,7 +145,7 @@ def test_great_demands_are_settled_in_little_memory(tmp_path, subtests):
     files["packed zeros"] = archive({"m": bytes(100 << 20)}), "would unpack to 104,857,"
     files["other packing"] = archive({"m": b"0"}, zipfile.ZIP_BZIP2), "other than deflate"
     for name, (data, _) in files.items():
-        (tmp_path / name).write_bytes(data)
+        (tmp_path / f"{name}.preheat").write_bytes(data)
     ended = subprocess.run([sys.executable, "-c", UNDER_A_CAP, tmp_path], stdout=-1, check=True)
     outcomes = dict(map(json.loads, ended.stdout.splitlines()))
     for name, (_, said) in files.items():
@@ -188,12 +188,13 @@ def test_file_that_has_many_spellings_is_held_once(tmp_path):
 
 
 def test_bundle_cannot_pass_for_a_model(tmp_path):
-    (path := tmp_path / "m.ONNX").write_bytes(
-        archive({"m": proto("y = Neg(x)").SerializeToString()})
-    )
-    with pytest.raises(errors.InvalidProtobuf, match="named like a model, but is a bundle"):
-        preheat.InferenceSession(path)
-    assert read_model(path.rename(tmp_path / "m.preheat")).outputs == ("y",)
+    bundle = archive({"m": proto("y = Neg(x)").SerializeToString()})
+    for name in ("m.onnx", "upload", "m.preheat"):
+        (tmp_path / name).write_bytes(bundle)
+    for given in (bundle, tmp_path / "m.onnx", tmp_path / "upload"):
+        with pytest.raises(errors.InvalidProtobuf, match=r"trust it as a program.*\.preheat"):
+            preheat.InferenceSession(given)
+    assert read_model(tmp_path / "m.preheat").outputs == ("y",)
 
 
 @pytest.mark.parametrize("data", [b"[", b"[]", b'[["eval", "1"]]', b'[["Plan", [7]]]'])

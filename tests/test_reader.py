@@ -51,7 +51,7 @@ def test_unreadable_path_is_named(tmp_path, name):
         (proto("y = Relu(x)").SerializeToString()[:30], "truncated"),
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
-        (b"PK\x03\x04 an archive", "like a bundle, but is truncated"),
+        (b"PK\x03\x04 an archive", "it is a ZIP archive"),
         (b"\x89PNG an image", "other format"),
     ],
 )

@@ -80,7 +80,7 @@ def use_on_the_driver(folder):
     with pytest.raises(InvalidArgument, match="sm_90"):
         Predictor.compile(folder / "model.onnx", targets=["h100"])
 
-    built = Predictor.compile((folder / "total.preheat").read_bytes())
+    built = Predictor.compile(folder / "total.preheat")
     with pytest.raises(InvalidArgument, match=r"'total' has shape \(\), so it is no column"):
         Predictor(built)({"x": np.ones(3, np.float32)})
 

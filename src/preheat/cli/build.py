@@ -22,6 +22,7 @@ from preheat.engine.bundling import local_targets, target_named, write_bundle
 from preheat.engine.opening import OpenModel
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions
+from preheat.sources import BUNDLE_SUFFIX, is_bundle_name
 
 
 def build(
@@ -45,12 +46,14 @@ def build(
     """Compile a model into a bundle that starts without compiling. Needs no GPU."""
     targets = [target_named(name) for name in dict.fromkeys(target or ())] or local_targets()[:1]
     path = locate(model)
-    output = output or Path(f"{path.stem}.preheat")
+    output = output or Path(path.stem + BUNDLE_SUFFIX)
     if output.is_dir() or not output.parent.is_dir():
         raise InvalidArgument(f"Cannot write {output}: name a file in a folder that exists.")
     opened = OpenModel(path, Store.open())
     if output.exists() and output.samefile(path) and not opened.source.bundle:
         raise InvalidArgument(f"{output} is the model itself. Give the bundle another name.")
+    if not is_bundle_name(output):
+        raise InvalidArgument(f"Cannot write {output}: a bundle's name ends in {BUNDLE_SUFFIX}.")
 
     calls = [choose_inputs(opened, file, None) for file in inputs or ()]
     if shape or not calls:

@@ -88,7 +88,7 @@ class Predictor:
             raise TypeError(f"`targets` must be a list, such as [{targets!r}].")
         ray, origin = _running_ray(), model if isinstance(model, bytes) else Path(model)
         opened = OpenModel(origin, Store.open())
-        if opened.source.bundle and not (targets or shapes):
+        if isinstance(origin, Path) and opened.source.bundle and not (targets or shapes):
             return SharedBundle(ray.put(_contents(origin)))
         each = [shapes] if isinstance(shapes, Mapping) else shapes
         calls = [example_feeds(opened.interface, x) for x in each]
@@ -115,10 +115,8 @@ class Predictor:
         return {name: x for name, x in batch.items() if name not in feeds} | results
 
 
-def _contents(bundle: Path | bytes) -> Any:
+def _contents(bundle: Path) -> Any:
     """Ray shares an array among a machine's workers, where it would copy bytes for each."""
-    if isinstance(bundle, bytes):
-        return np.frombuffer(bundle, np.uint8)
     return np.asarray(np.memmap(bundle, np.uint8, "r"))
 
 

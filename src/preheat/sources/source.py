@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 LARGE_BYTES = 4 << 20
 """Smaller files are simply held in memory."""
+BUNDLE_SUFFIX = ".preheat"
 _ZIP = b"PK\x03\x04"
+
+
+def is_bundle_name(path: Path) -> bool:
+    """A bundle holds machine code, so only a caller who asks for one by name may get one."""
+    return path.suffix.lower() == BUNDLE_SUFFIX
 
 
 class Source:
@@ -40,14 +46,15 @@ class Source:
         try:
             span = _open(origin) if isinstance(origin, Path) else Span(origin, 0, len(origin))
             if span.part(0, min(span.size, len(_ZIP))).read() == _ZIP:
+                if not (given and is_bundle_name(given)):
+                    raise InvalidProtobuf(
+                        f"{self.subject} is not an ONNX model: it is a ZIP archive. If it is a "
+                        "bundle, and you trust it as a program, open it from a file whose name "
+                        f"ends in {BUNDLE_SUFFIX}."
+                    )
                 from preheat.sources.bundle import Bundle
 
                 self.bundle = Bundle(span, self.subject)
-                if given and given.suffix.lower() == ".onnx":
-                    raise InvalidProtobuf(
-                        f"{self.subject} is named like a model, but is a bundle, which holds "
-                        "machine code. If you trust it as a program, rename it to end in .preheat."
-                    )
                 self.graph = self._member(self.bundle.graph)
             else:
                 self.graph = self._file(span, self._path)
