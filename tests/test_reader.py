@@ -149,6 +149,25 @@ def test_local_functions_nest_and_keep_their_values_apart():
 
 
 @pytest.mark.parametrize(
+    ("state", "turn", "factor"), [("t", "Add(t, t)", -5), ("a", "Add(a, b)", 0)]
+)
+def test_body_in_a_function_may_hide_its_values(state, turn, factor):
+    function = f"""<domain: "local", opset_import: ["" : 20]>
+    F (a, b) => (r) {{
+        t = Neg(a)  twice = Constant<value_int = 2>()
+        last = Loop(twice, "", t) <body = g (i, going, {state}) => (going, next) {{
+            next = {turn} }}>
+        r = Add(last, t)
+    }}"""
+    assert output_of(read("y = local.F(x, x)", functions=function)) == (factor * X).tolist()
+
+
+def test_two_inputs_cannot_share_a_name():
+    with pytest.raises(errors.InvalidGraph, match="two inputs named 'x'"):
+        read("y = Neg(x)", "(float[3] x, int64[2] x) => (float[3] y)")
+
+
+@pytest.mark.parametrize(
     ("body", "message"),
     [("y = local.Forever(x)", "calls itself"), ("y = local.Leak<tilt=1.0>(x)", "'tilt'")],
 )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
@@ -47,16 +47,26 @@ def expand(call: NodeProto, function: FunctionProto, name: str, scope: str) -> I
     renamed = dict.fromkeys(["", *function.input], "")
     renamed.update(zip(function.input, call.input, strict=False))
     renamed.update(pair for pair in zip(function.output, call.output, strict=False) if pair[1])
-    binder = _Binder(lambda value: renamed.get(value, scope + value), arguments)
-    return binder.nodes(function.node, name)
+    return _Binder(renamed, scope, arguments).nodes(function.node, name)
+
+
+def defined_in(graph: GraphProto) -> Iterator[str]:
+    yield from (value.name for value in graph.input)
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (name for node in graph.node for name in node.output if name)
 
 
 @dataclass(frozen=True)
 class _Binder:
     """Copies a function's nodes with the caller's names and attributes, subgraphs included."""
 
-    rename: Callable[[str], str]
+    renamed: Mapping[str, str]
+    scope: str
+    """What comes before any name that is not in `renamed`."""
     arguments: Mapping[str, AttributeProto]
+
+    def rename(self, value: str) -> str:
+        return self.renamed.get(value, self.scope + value)
 
     def nodes(self, nodes: Iterable[NodeProto], caller: str) -> Iterator[NodeProto]:
         for position, node in enumerate(nodes):
@@ -84,15 +94,19 @@ class _Binder:
                 yield attribute
 
     def _graph(self, graph: GraphProto, owner: str) -> GraphProto:
+        """What it defines may hide a value of the function, so that gets another name."""
+        own = {value: f"{self.scope}\0{value}" for value in defined_in(graph)}
+        inner = replace(self, renamed={**self.renamed, **own})
         bound = GraphProto(
-            node=self.nodes(graph.node, owner),
+            name=graph.name,
+            node=inner.nodes(graph.node, owner),
             input=graph.input,
             output=graph.output,
             initializer=graph.initializer,
             sparse_initializer=graph.sparse_initializer,
         )
         for value in (*bound.input, *bound.output):
-            value.name = self.rename(value.name)
+            value.name = inner.rename(value.name)
         for tensor in bound.initializer:
-            tensor.name = self.rename(tensor.name)
+            tensor.name = inner.rename(tensor.name)
         return bound

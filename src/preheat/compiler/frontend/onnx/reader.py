@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -47,13 +48,14 @@ class _Reader:
         self._calls = itertools.count()
         self._nodes: list[Node] = []
         self._unsupported: dict[str, list[str]] = {}
-        self._taken = set(_defined_in(proto.graph))
+        self._taken = set(functions.defined_in(proto.graph))
         self._renamed: dict[str, str] = {}
         """The new names of those values in scope whose own were taken by another graph."""
 
     def model(self) -> Model:
         graph, overrides = self._proto.graph, self._data.source.overrides
         limits.check_expansion(graph.node, self._functions)
+        _check_input_names(graph)
         override_lengths(graph, overrides)
         inputs = self._declarations("input", graph.input)
         outputs = self._declarations("output", graph.output)
@@ -85,8 +87,9 @@ class _Reader:
         return initializers
 
     def _block(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Block:
+        _check_input_names(graph)
         around = self._nodes, self._renamed
-        own, suffix = set(_defined_in(graph)), f"\0{next(self._calls)}"
+        own, suffix = set(functions.defined_in(graph)), f"\0{next(self._calls)}"
         self._nodes = []
         self._renamed = self._renamed | {name: name + suffix for name in own & self._taken}
         self._taken |= own
@@ -178,10 +181,10 @@ class _Reader:
         return None
 
 
-def _defined_in(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (value.name for value in graph.input)
-    yield from (tensor.name for tensor in graph.initializer)
-    yield from (name for node in graph.node for name in node.output if name)
+def _check_input_names(graph: onnx.GraphProto) -> None:
+    for name, count in Counter(x.name for x in graph.input if x.name).items():
+        if count > 1:
+            raise errors.InvalidGraph(f"The graph {graph.name!r} has two inputs named {name!r}.")
 
 
 def _has_type(value: onnx.ValueInfoProto) -> bool:
