@@ -64,6 +64,8 @@ def divide(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
     if left_over == 0 or proves_within(left_over, bottom):
         return whole, left_over
     if not isinstance(bottom, int) and not is_nonnegative(left_over):
+        if proves_within(left_over + bottom, bottom):  # As in (i*n + n - 1) // n.
+            return whole - 1, left_over + bottom
         whole, left_over = 0, top
     quotient, remainder = _divide_in_stages(left_over, bottom) or (
         _quotient_atom(left_over, bottom),
