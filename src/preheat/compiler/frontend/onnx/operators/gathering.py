@@ -13,7 +13,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     normalize_axis,
 )
 from preheat.compiler.frontend.onnx.registry import Number, lowers
-from preheat.compiler.ir import Op, Value
+from preheat.compiler.ir import Op, Value, symbolic
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 
@@ -22,6 +22,7 @@ from preheat.dtypes import DType
 def gather(context: Context, x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = normalize_axis(axis, x.rank)
     _require_in_range(context, indices, x.shape[axis])
+    _assume_ends_exist(context, indices, x.shape[axis])
     return ir.take(x, indices, axis, str(context.origin))
 
 
@@ -79,6 +80,13 @@ def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
         context.unify(last + 1, extent, reason)
     else:
         context.require(fits, reason, last + 1, extent)
+
+
+def _assume_ends_exist(context: Context, indices: Value, extent: Dim) -> None:
+    """So that picking the first or last token is a view, and the others need not be computed."""
+    is_an_end = indices.size == 1 and symbolic.entries(indices) in ([0], [-1], [extent - 1])
+    if is_an_end and not context.varies(extent) and context.witness(extent) > 0:
+        context.assume(dims.at_least(extent, 1))
 
 
 def checked(positions: Value) -> Value:
