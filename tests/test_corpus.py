@@ -29,6 +29,7 @@ ATTENTION_LAYERS = {
 }
 WITH_STRINGS = {"sklearn-pipeline"}
 BERTS = {"bert-base", "distilbert-sst2", "minilm"}
+READ_ONE_TOKEN = {"distilbert-sst2", "vit-base"}
 
 
 @pytest.fixture(params=CASES)
@@ -85,3 +86,7 @@ def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
         assert len(attention) == ATTENTION_LAYERS.get(case.name, 0)
         if case.name in BERTS:
             assert max(later - earlier for earlier, later in pairwise(attention)) <= 7
+        if case.name in READ_ONE_TOKEN:
+            products = [step for step in plan.steps[attention[-1] :] if step.kind == "matmul"]
+            assert len(products) > 3
+            assert all(step.launches[0].summary.startswith("(s0 x ") for step in products)

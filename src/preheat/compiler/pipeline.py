@@ -29,6 +29,7 @@ from preheat.compiler.schedule.align import align_operands
 from preheat.compiler.schedule.precision import fills_tensor_cores
 from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.schedule.split import split_products, split_reductions
+from preheat.compiler.schedule.unread_rows import skip_unread_rows
 from preheat.compiler.tuning.selection import select
 from preheat.dtypes import DType
 from preheat.errors import Fail
@@ -44,7 +45,7 @@ def optimize(graph: Graph, activations: DType) -> Graph:
     """
     graph = recognise_attention(lower_quantization(graph, activations))
     graph = merge_integer_products(merge_products(graph))
-    return scatter_into_sums(sum_one_hots(graph))
+    return skip_unread_rows(scatter_into_sums(sum_one_hots(graph)))
 
 
 def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:

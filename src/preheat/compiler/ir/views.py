@@ -55,7 +55,7 @@ def insert_axes(x: Value, new_axes: Sequence[int]) -> Value:
     return reshape(x, [1 if axis in new_axes else next(extents) for axis in range(rank)])
 
 
-def narrow(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
+def narrow(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
     shape = list(x.shape)
     shape[axis] = length
     index = list(axes(shape))

@@ -8,33 +8,44 @@ from typing import TypeAlias
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
+from preheat.compiler.passes import runs
+from preheat.compiler.passes.runs import Runs
 from preheat.dims import Dim, Shape
 
-Runs: TypeAlias = tuple[range, ...]
-"""Positions along one axis, in order. No two runs touch."""
 Region: TypeAlias = Mapping[int, Runs]
-"""What is kept of some static axes. All of every other axis is."""
+"""What is kept of some axes. All of every other axis is."""
 
 WHOLE: Region = {}
 
 
 def union(a: Region, b: Region, shape: Shape) -> Region:
-    joined = {axis: _merged((*a[axis], *b[axis])) for axis in a if axis in b}
-    return {axis: runs for axis, runs in joined.items() if _length(runs) != shape[axis]}
+    """A region that holds both."""
+    if not (a and b):
+        return WHOLE
+    joined = {axis: runs.union(a[axis], b[axis], shape[axis]) for axis in a if axis in b}
+    return {axis: x for axis, x in joined.items() if runs.length(x) != shape[axis]}
+
+
+def box(region: Region) -> Region:
+    """With one run to an axis."""
+    return {axis: x if len(x) == 1 else (runs.hull(x),) for axis, x in region.items()}
 
 
 def shape_of(region: Region, shape: Shape) -> Shape:
-    return tuple(_length(region[axis]) if axis in region else n for axis, n in enumerate(shape))
+    return tuple(runs.length(region[a]) if a in region else n for a, n in enumerate(shape))
 
 
-def starts(region: Region, rank: int) -> list[int]:
-    return [region[axis][0].start if axis in region else 0 for axis in range(rank)]
+def over_part(formula: Dim, shape: Shape, region: Region) -> Dim:
+    """A formula over `axes(shape)`, written over the axes of a box instead."""
+    if not region:
+        return formula
+    own = enumerate(ir.axes(shape_of(region, shape)))
+    return ir.at([formula], shape, [region[a][0].at(i) if a in region else i for a, i in own])[0]
 
 
-def position_in_whole(region: Region, shape: Shape) -> Shape:
-    """Where `axes` of the part lie in the whole. The region has one run to an axis."""
-    pairs = zip(starts(region, len(shape)), ir.axes(shape_of(region, shape)), strict=True)
-    return tuple(start + along for start, along in pairs)
+def position_in_part(region: Region, position: Shape) -> Shape:
+    """Where a position in the whole lies in a box."""
+    return tuple(runs.place(i, region[a]) if a in region else i for a, i in enumerate(position))
 
 
 def computable(value: Value, wanted: Region) -> Region:
@@ -43,11 +54,11 @@ def computable(value: Value, wanted: Region) -> Region:
         case ir.Constant():
             return wanted
         case ir.Reindex() | ir.Gather():  # Formulas can be shifted, but not cut.
-            return {axis: (range(x[0].start, x[-1].stop),) for axis, x in wanted.items()}
+            return box(wanted)
     free = {axis for passed in _passed_axes(value) for axis in passed.values()}
     if isinstance(value.op, ir.BlockMatmul):
         free.add(value.rank - 1)
-    return {axis: runs for axis, runs in wanted.items() if axis in free}
+    return {axis: x for axis, x in wanted.items() if axis in free}
 
 
 def read_by(value: Value, region: Region) -> list[Region]:
@@ -59,6 +70,8 @@ def read_by(value: Value, region: Region) -> list[Region]:
             coordinates = value.inputs[1:]
             formulas = map(_formula_in_range, coordinates, value.inputs[0].shape)
             return [_swept(formulas, value, region), *(region for _ in coordinates)]
+    if not region:
+        return [WHOLE] * len(value.inputs)
     return [
         {own: region[axis] for own, axis in passed.items() if axis in region}
         for passed in _passed_axes(value)
@@ -77,6 +90,9 @@ def _passed_axes(value: Value) -> list[dict[int, int]]:
             last = value.inputs[1].rank - 1
             rows, groups = ({axis: axis for axis in x} for x in (every[:-1], every[: last - 1]))
             return [rows, groups | {last: every[-1]}]
+        case ir.Attention():
+            rows, groups = ({axis: axis for axis in x} for x in (every[:-1], every[:-2]))
+            return [rows, groups, groups, *(rows for _ in value.inputs[3:])]
         case ir.Elementwise() | ir.Quantize() | ir.Dequantize():
             shared = every
         case ir.Concat(joined):
@@ -98,25 +114,9 @@ def _formula_in_range(coordinate: Value, extent: Dim) -> Dim | None:
 
 def _swept(index: Iterable[Dim | None], value: Value, region: Region) -> Region:
     """The box of the source that the formulas stay in. `None` may be anywhere."""
-    position, box = position_in_whole(region, value.shape), {}
-    for axis, (formula, extent) in enumerate(zip(index, value.inputs[0].shape, strict=True)):
-        if formula is not None and isinstance(extent, int):
-            low, high = dims.interval(*ir.at([formula], value.shape, position))
-            run = range(int(max(low, 0)), int(min(high + 1, extent)))
-            if 0 < len(run) < extent:
-                box[axis] = (run,)
-    return box
-
-
-def _length(runs: Runs) -> int:
-    return sum(map(len, runs))
-
-
-def _merged(runs: Iterable[range]) -> Runs:
-    merged: list[range] = []
-    for run in sorted(runs, key=lambda run: run.start):
-        if merged and run.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, run.stop))
-        else:
-            merged.append(run)
-    return tuple(merged)
+    swept = {
+        axis: runs.swept(over_part(formula, value.shape, region), extent)
+        for axis, (formula, extent) in enumerate(zip(index, value.inputs[0].shape, strict=True))
+        if formula is not None
+    }
+    return {axis: (run,) for axis, run in swept.items() if run}

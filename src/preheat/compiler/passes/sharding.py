@@ -17,6 +17,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.regions import Region
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
+from preheat.compiler.passes.runs import Run
 from preheat.compiler.passes.trimming import trim
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind
 
@@ -142,7 +143,7 @@ def _gathered(value: Value, shard: Shard, after: Sequence[Value]) -> Value:
 
 
 def _own_parts(graph: Graph, shard: Shard) -> Iterator[tuple[Value, tuple[Region, Value]]]:
-    own = {0: (range(shard.rank, shard.rank + 1),)}
+    own = {0: (Run(shard.rank, 1),)}
     for value in graph.values:
         if value.op == ir.Collective(Kind.ALL_GATHER):
             (sent,) = value.inputs[0].inputs

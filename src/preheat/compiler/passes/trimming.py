@@ -6,55 +6,73 @@ whole, so the graph means the same however little the pass achieves.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
-from preheat.compiler.passes import regions, simplify
-from preheat.compiler.passes.regions import WHOLE, Region, Runs
-from preheat.dims import Shape
+from preheat.compiler.passes import regions, runs, simplify
+from preheat.compiler.passes.regions import WHOLE, Region
+from preheat.compiler.passes.runs import Run, Runs
 from preheat.dtypes import Array
+
+Widen: TypeAlias = Callable[[Value, Region], Region]
+"""Given the region of a value that is read, a computable one that holds it."""
 
 
 def trim(graph: Graph, known: Mapping[Value, tuple[Region, Value]]) -> Graph:
     """`known` has a part of some values, which serves if it is all that is read of them."""
-    kept: dict[Value, Region] = dict.fromkeys(graph.outputs, WHOLE)
-    reads: dict[Value, list[Region]] = {}
-    made: dict[Value, Value] = {}
-    for value in reversed(graph.values):
-        if value in known and kept.get(value) == known[value][0]:
-            made[value] = known[value][1]
-        elif value in kept:
-            kept[value] = regions.computable(value, kept[value])
-            reads[value] = regions.read_by(value, kept[value])
-            for x, read in zip(value.inputs, reads[value], strict=True):
-                kept[x] = regions.union(kept.get(x, read), read, x.shape)
 
-    for value in reversed(reads):
-        pairs = zip(value.inputs, reads[value], strict=True)
-        operands = tuple(_part(made[x], kept[x], read) for x, read in pairs)
-        made[value] = _remade(value, kept[value], operands, reads[value])
+    def is_known(value: Value, region: Region) -> bool:
+        return value in known and known[value][0] == region
+
+    kept = regions_read(graph, regions.computable, is_known)
+    return keep(graph, kept, {x: known[x][1] for x in kept if is_known(x, kept[x])})
+
+
+def regions_read(
+    graph: Graph, widen: Widen, is_known: Callable[[Value, Region], bool] | None = None
+) -> dict[Value, Region]:
+    """What must be computed of each value. A region that is known needs no operands."""
+    kept: dict[Value, Region] = dict.fromkeys(graph.outputs, WHOLE)
+    for value in reversed(graph.values):
+        if value in kept and not (is_known and is_known(value, kept[value])):
+            kept[value] = widen(value, kept[value])
+            for x, read in zip(value.inputs, regions.read_by(value, kept[value]), strict=True):
+                kept[x] = regions.union(kept.get(x, read), read, x.shape)
+    return kept
+
+
+def keep(graph: Graph, kept: Mapping[Value, Region], given: Mapping[Value, Value]) -> Graph:
+    """The graph that computes just these regions, apart from those that it is `given`."""
+    made = dict(given)
+    for value in graph.values:
+        if value in kept and value not in made:
+            if kept[value] or any(kept[x] for x in value.inputs):
+                reads = regions.read_by(value, kept[value])
+            else:
+                reads = [WHOLE] * len(value.inputs)
+            pairs = zip(value.inputs, reads, strict=True)
+            operands = tuple(_part(made[x], kept[x], read) for x, read in pairs)
+            made[value] = _remade(value, kept[value], operands, reads)
     return simplify.simplifier().graph(Graph(tuple(made[x] for x in graph.outputs)))
 
 
 def _part(x: Value, held: Region, wanted: Region) -> Value:
     """`x` is the region `held` of some value, and that region contains `wanted`."""
-    for axis, runs in wanted.items():
-        if runs != (among := held.get(axis)):
-            pieces = [ir.narrow(x, axis, _place(run.start, among), len(run)) for run in runs]
+    for axis, along in wanted.items():
+        among = held.get(axis, (Run(0, x.shape[axis]),))
+        if along != among:
+            pieces = [
+                ir.narrow(x, axis, runs.place(r.start, among), r.length, r.step) for r in along
+            ]
             x = ir.concat(pieces, axis)
     return x
-
-
-def _place(position: int, among: Runs | None) -> int:
-    if among is None:
-        return position
-    return sum(len(range(run.start, min(run.stop, position))) for run in among)
 
 
 def _remade(
@@ -65,39 +83,40 @@ def _remade(
     op, shape = value.op, regions.shape_of(region, value.shape)
     match op:
         case ir.Constant(data):
-            for axis, runs in region.items():
-                data = _taken(data, axis, runs)
+            for axis, among in region.items():
+                data = _taken(data, axis, among)
             return ir.constant(data)
         case ir.BlockMatmul(weights) if columns := region.get(value.rank - 1):
-            op = replace(op, weights=weights.mapped(partial(_taken, axis=0, runs=columns)))
+            op = replace(op, weights=weights.mapped(partial(_taken, axis=0, along=columns)))
         case ir.Reindex():
             op = _shifted_view(value, op, region, reads[0])
         case ir.Gather():
             source, *coordinates = operands
-            firsts = regions.starts(reads[0], source.rank)
-            moved = (x - n if n else x for x, n in zip(coordinates, firsts, strict=True))
-            operands = source, *moved
+            for axis, among in reads[0].items():
+                along = value.inputs[1 + axis].op
+                assert isinstance(along, ir.Iota)
+                moved = regions.over_part(along.formula, value.shape, region)
+                coordinates[axis] = ir.iota(shape, runs.place(moved, among))
+            operands = source, *coordinates
     return replace(value, op=op, inputs=operands, shape=shape)
 
 
 def _shifted_view(value: Value, op: ir.Reindex, region: Region, read: Region) -> ir.Reindex:
     (source,) = value.inputs
-    position = regions.position_in_whole(region, value.shape)
-    index = _within(ir.at(op.index, value.shape, position), read)
+    index, valid = (
+        tuple(regions.over_part(x, value.shape, region) for x in formulas)
+        for formulas in (op.index, op.valid)
+    )
     inverse = None
     ours, theirs = regions.shape_of(region, value.shape), regions.shape_of(read, source.shape)
     if op.inverse is not None and dims.product(ours) == dims.product(theirs):
-        landing = ir.at(op.inverse, source.shape, regions.position_in_whole(read, source.shape))
-        inverse = _within(landing, region)
-    return ir.Reindex(index, ir.at(op.valid, value.shape, position), op.fill, inverse)
+        landing = tuple(regions.over_part(x, source.shape, read) for x in op.inverse)
+        inverse = regions.position_in_part(region, landing)
+    return ir.Reindex(regions.position_in_part(read, index), valid, op.fill, inverse)
 
 
-def _within(position: Shape, region: Region) -> Shape:
-    firsts = regions.starts(region, len(position))
-    return tuple(along - first for along, first in zip(position, firsts, strict=True))
-
-
-def _taken(array: Array, axis: int, runs: Runs) -> Array:
+def _taken(array: Array, axis: int, along: Runs) -> Array:
     """One run is a view, which reads nothing from the model's file."""
-    pieces = [array[(*[slice(None)] * axis, slice(run.start, run.stop))] for run in runs]
+    slices = (slice(run.start, run.stop, run.step) for run in along)
+    pieces = [array[(*[slice(None)] * axis, piece)] for piece in slices]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
