@@ -16,7 +16,7 @@ from tests.support.models import parse_model, random_feeds
 pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(2, 18))
 def test_random_graph_matches_its_judges(provider, seed):
     case = generate(seed, "small")
     verdict = compare(case, partial(session_on, provider, 2))

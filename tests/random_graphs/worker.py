@@ -61,6 +61,7 @@ def _start(device, folder):
     faulthandler.enable()
     own = Path(tempfile.mkdtemp(dir=folder))
     os.environ.update(PREHEAT_CACHE_DIR=folder, TRITON_CACHE_DIR=str(own))
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # As in the builder's own workers.
     patch = pytest.MonkeyPatch()
     patch.setattr(pipeline, "fills_tensor_cores", lambda *_: True)
     if device == "fake":
