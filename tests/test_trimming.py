@@ -61,8 +61,15 @@ CONSTANTS = {
     "codes": noise(16, 16, scale=40).clip(-127, 127).astype(np.int8),
     "step": np.float32(1 / 64),
     "zero": np.uint8(128),
-    **{"first": 0, "last": -1, "start": [0], "one": [1], "end": [-1], "beyond": [2**62]},
-    **{"heads": [0, 0, 2, 8], "joined": [0, 0, 16], "flat": [-1, 16]},
+    "first": 0,
+    "last": -1,
+    "start": [0],
+    "one": [1],
+    "end": [-1],
+    "beyond": [2**62],
+    "heads": [0, 0, 2, 8],
+    "joined": [0, 0, 16],
+    "flat": [-1, 16],
 }
 LAYER = """layer (float[batch, length, 16] x) => (float[] y) {{
     q1 = MatMul(x, wq)  q2 = Reshape(q1, heads)  q = Transpose<perm = [0, 2, 1, 3]>(q2)
@@ -121,8 +128,8 @@ def test_one_token_is_as_it_was_with_no_more_kernels(provider, projection, endin
         "y = Gather<axis = 2>(h, first)",
         "y = Slice(h, one, beyond, one)",
         "mean = ReduceMean(h, one)  token = Slice(h, start, one, one)  y = Add(mean, token)",
-        "c, scale, offset = DynamicQuantizeLinear(h)  r = DequantizeLinear(c, scale, offset)"
-        "  y = Gather<axis = 1>(r, first)",
+        """c, scale, offset = DynamicQuantizeLinear(h)  r = DequantizeLinear(c, scale, offset)
+        y = Gather<axis = 1>(r, first)""",
     ],
     ids=["a column", "nearly every row", "another reader", "a range over all rows"],
 )
