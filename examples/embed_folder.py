@@ -1,9 +1,9 @@
 """Embeds each line of a folder's text files on a Ray cluster, and writes Parquet files.
 
-    pip install "preheat[ray]" tokenizers
+    pip install ".[ray]" tokenizers
     hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
     ray start --head
-    python embed_folder.py minilm/onnx/model.onnx minilm/tokenizer.json notes/ vectors/
+    python examples/embed_folder.py minilm/onnx/model.onnx minilm/tokenizer.json notes/ vectors/
 
 On several machines, all must see the two folders. Only this one needs the model and the tokenizer.
 """

@@ -1,8 +1,8 @@
 """Fine-tunes a pretrained language model on text files, with Transformers' Trainer and one line.
 
-pip install "preheat[train,cuda]" transformers accelerate
-python finetune.py notes/*.txt
-torchrun --nproc-per-node 8 finetune.py notes/*.txt
+pip install ".[train,cuda]" transformers accelerate
+python examples/finetune.py notes/*.txt
+torchrun --nproc-per-node 8 examples/finetune.py notes/*.txt
 """
 
 import argparse

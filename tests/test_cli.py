@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 from numpy.testing import assert_array_equal
 
+from preheat import __version__
 from preheat.cli import main
 from tests.support.models import assert_close, parse_model, reference
 
@@ -55,6 +56,11 @@ def preheat(capsys, monkeypatch, tmp_path):
 def load(path):
     with np.load(path) as archive:
         return dict(archive)
+
+
+def test_version_and_the_list_of_commands(preheat):
+    assert preheat("--version") == (0, f"preheat {__version__}\n")
+    assert "making up valid inputs when given none." in " ".join(preheat("--help").text.split())
 
 
 def test_run_saves_the_outputs_for_given_inputs(preheat):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
 
-from preheat import errors
+from preheat import __version__, errors
 from preheat.cli import (
     bench,
     build,
@@ -30,16 +31,37 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run.run)
-app.command("exec", context_settings=exec_.SETTINGS)(exec_.exec_script)
-app.command()(chat.chat)
-app.command()(bench.bench)
-app.command()(explain.explain)
-app.command()(verify.verify)
-app.command()(tune.tune)
-app.command()(tune_collectives.tune_collectives)
-app.command()(build.build)
-app.command()(doctor.doctor)
+
+
+def _add(command: Callable[..., None], name: str | None = None, **settings: Any) -> None:
+    # Given no summary, the list of commands cuts each docstring off in the middle.
+    app.command(name, short_help=command.__doc__, context_settings=settings)(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"preheat {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None: ...
+
+
+_add(run.run)
+_add(exec_.exec_script, "exec", **exec_.SETTINGS)
+_add(chat.chat)
+_add(bench.bench)
+_add(explain.explain)
+_add(verify.verify)
+_add(tune.tune)
+_add(tune_collectives.tune_collectives)
+_add(build.build)
+_add(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 _USER_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, OSError, MemoryError)

@@ -26,7 +26,7 @@ from preheat.cli.comparison import distance
 from preheat.cli.display import format_value, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.cli.peer import start_onnxruntime
+from preheat.cli.peer import import_onnxruntime, start_onnxruntime
 from preheat.errors import Fail
 
 _PERCENTILES = (50, 90, 99)
@@ -48,6 +48,8 @@ def bench(
     tolerance: ToleranceOption = 1e-2,
 ) -> None:
     """Measure a model's latency, from host arrays to host arrays."""
+    if against:
+        import_onnxruntime()  # Before the wait for a download and a compiler.
     path = locate(model)
     feeds = choose_inputs(path, inputs, shape)
     for name, value in feeds.items():

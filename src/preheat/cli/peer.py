@@ -13,14 +13,22 @@ from preheat.errors import Fail
 from preheat.sources import Source
 
 
+def import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise Fail(
+            "--against needs the onnxruntime package. Run `pip install onnxruntime`, or for a GPU "
+            "`pip install onnxruntime-gpu`."
+        ) from None
+    return onnxruntime
+
+
 def start_onnxruntime(
     path: Path, provider: str, feeds: Mapping[str, Any], values: Sequence[str] = ()
 ) -> tuple[Any, list[Any]]:
     """Its session, on the same device if it can use that, and its outputs or the given `values`."""
-    try:
-        import onnxruntime
-    except ImportError:
-        raise Fail("--against needs the onnxruntime or onnxruntime-gpu package.") from None
+    onnxruntime = import_onnxruntime()
     if provider not in onnxruntime.get_available_providers():
         say(f"This onnxruntime has no {provider}, so it runs on the CPU.", "yellow")
         provider = CPU

@@ -27,7 +27,7 @@ from preheat.cli.comparison import distance
 from preheat.cli.display import format_value, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.cli.peer import start_onnxruntime
+from preheat.cli.peer import import_onnxruntime, start_onnxruntime
 from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
 from preheat.engine.rehearsal import Rehearsal
 from preheat.errors import Fail
@@ -59,6 +59,8 @@ def verify(
     tolerance: ToleranceOption = 1e-2,
 ) -> None:
     """Check a model's outputs against a reference, and name the first node that departs."""
+    if against is Reference.ONNXRUNTIME:
+        import_onnxruntime()
     path = locate(model)
     opened = OpenModel(path, Store.open())
     feeds = choose_inputs(opened, inputs, shape)
