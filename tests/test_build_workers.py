@@ -1,6 +1,7 @@
 """How many workers build kernels. A script that only takes up memory stands in for Triton."""
 
 import os
+import sys
 import textwrap
 
 import psutil
@@ -98,6 +99,22 @@ def test_crash_costs_only_its_own_kernel(machine):
     results = dict(builder.build_each([crash, *kernels(2)], HOPPER))
     assert "status 3" in str(results.pop(crash))
     assert [type(result) for result in results.values()] == [Binary, Binary]
+
+
+def test_workers_start_although_sys_path_holds_a_path_object(machine, monkeypatch, tmp_path):
+    machine(need=1, cap=100)
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert_builds(1)
+
+
+def test_ctrl_c_does_not_reach_the_workers(machine, tmp_path):
+    machine(need=1, cap=100)
+    results = builder.build_each([*kernels(1), Kernel("endless", "", ())], HOPPER)
+    next(results)
+    groups = [os.getpgid(int(x.stem)) for x in tmp_path.glob("*.seen")]
+    results.close()
+    assert groups
+    assert os.getpgrp() not in groups
 
 
 def test_closing_ends_the_workers(machine):

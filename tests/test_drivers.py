@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ from preheat.errors import EPFail, InvalidArgument, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.runtime import cpu, cuda
 from preheat.runtime.cuda import device, hip
-from tests.support.fake_libraries import forget_devices, install_cuda, install_hip
+from preheat.runtime.cuda.driver import resources_of
+from tests.support.fake_libraries import ANOTHER_DEVICE, forget_devices, install_cuda, install_hip
 from tests.support.models import CPU, CUDA, parse_model
 
 cu = pytest.importorskip("cuda.bindings.driver")
@@ -220,3 +222,35 @@ def test_the_hip_binding_matches_the_header_that_triton_ships():
         declared = re.search(rf"\b{name.removesuffix('R0600')}\(([^;{{]*)\);", header)[1]
         kinds = [" ".join(x.split()[:-1]) for x in declared.split(",") if x != "void"]
         assert tuple(numbers.get(kind, ctypes.c_void_p) for kind in kinds) == parameters, name
+
+
+class Holder:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("install", "setter"), [(install_cuda, "cuCtxSetCurrent"), (install_hip, "hipSetDevice")]
+)
+def test_freeing_and_taking_memory_leave_the_threads_device_as_it_was(monkeypatch, install, setter):
+    calls = install(monkeypatch)
+    card = cuda.open_device(0)
+    resources_of(holder := Holder(), card.driver)
+    del holder
+    with pytest.raises(RuntimeException, match="out of memory"):
+        card.pool.take(1 << 20)
+    chosen = [call[1] for call in calls if call[0] == setter]
+    assert len(chosen) >= 4
+    assert ANOTHER_DEVICE not in chosen[::2]
+    assert chosen[1::2] == [ANOTHER_DEVICE] * (len(chosen) // 2)
+
+
+def test_what_is_collected_during_a_capture_is_freed_after_it(monkeypatch):
+    calls = install_hip(monkeypatch)
+    driver, holders = cuda.open_device(0).driver, [Holder()]
+    resources_of(holders[0], driver).callback(driver.synchronize_all)
+    (
+        thread := threading.Thread(target=driver.capture, args=(9, holders.clear), daemon=True)
+    ).start()
+    thread.join(60)
+    names = [call[0] for call in calls]
+    assert names.index("hipStreamEndCapture") < names.index("hipDeviceSynchronize")

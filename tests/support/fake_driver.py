@@ -4,6 +4,7 @@ It is stricter than a real one. Fresh memory is poisoned, every access is checke
 allocation that it starts in, and nothing runs until its stream is synchronised.
 """
 
+import contextlib
 import ctypes
 import threading
 from collections import defaultdict
@@ -57,6 +58,9 @@ class FakeDriver:
 
     def activate(self):
         pass
+
+    def visit(self):
+        return contextlib.nullcontext()
 
     def allocate(self, size):
         if size + sum(block.size for block in list(self.memory.values())) > self.capacity:

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 
 from preheat.runtime.cuda import device, hip
 
+ANOTHER_DEVICE = 5
+"""The one that the thread was using."""
+
 
 def forget_devices():
     device._driver.cache_clear()
@@ -42,6 +45,7 @@ def install_cuda(monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", sha
         answer(name, (ok, 7))
     for name in ("cuModuleGetFunction", "cuCtxSetCurrent", "cuFuncSetAttribute", "cuModuleUnload"):
         answer(name, (ok, 7))
+    answer("cuCtxGetCurrent", (ok, ANOTHER_DEVICE))
     answer("cuInit", (getattr(cu.CUresult, status),))
     answer("cuDriverGetVersion", (ok, version))
     answer("cuDeviceGetCount", (ok, 1))
@@ -78,6 +82,7 @@ def install_hip(monkeypatch, arch=b"gfx942:sramecc+:xnack-", version=70125424, c
     effects = {
         "hipRuntimeGetVersion": lambda address: put(address, "i", version),
         "hipGetDeviceCount": lambda address: put(address, "i", count) if count else 100,
+        "hipGetDevice": lambda address: put(address, "i", ANOTHER_DEVICE),
         "hipGetDevicePropertiesR0600": properties,
         "hipMalloc": lambda *_: 2,
         "hipMemGetInfo": lambda free, _: put(free, "Q", 3 << 20),

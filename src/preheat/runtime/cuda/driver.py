@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from preheat.dtypes import Array
@@ -30,6 +32,9 @@ class Driver(Protocol):
 
     def activate(self) -> None:
         """Make the device current. Each thread calls this before anything else."""
+
+    def visit(self) -> contextlib.AbstractContextManager[None]:
+        """The same for a while, for what may happen in the middle of another device's work."""
 
     def allocate(self, size: int) -> int: ...
 
@@ -123,6 +128,27 @@ class Owner:
             raise error(FORKED)
 
 
+_POSTPONED: ContextVar[contextlib.ExitStack | None] = ContextVar("postponed", default=None)
+
+
+class CaptureLock:
+    """Held to capture, and to wait for the whole device, which would spoil a capture."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """What the collector finds on this thread may want the lock too, so it is freed later."""
+        with contextlib.ExitStack() as later:
+            token = _POSTPONED.set(later)
+            try:
+                with self._lock:
+                    yield
+            finally:
+                _POSTPONED.reset(token)
+
+
 def resources_of(holder: object, driver: Driver) -> contextlib.ExitStack:
     """A stack that is closed, with the device current, when `holder` is collected."""
     resources, owner = contextlib.ExitStack(), os.getpid()
@@ -130,13 +156,19 @@ def resources_of(holder: object, driver: Driver) -> contextlib.ExitStack:
     def release() -> None:
         # A forked child has no right to the context, and a failed device has nothing to free.
         if os.getpid() == owner:
-            with contextlib.suppress(RuntimeException):
-                driver.activate()
+            with contextlib.suppress(RuntimeException), driver.visit():
                 resources.close()
 
     # The driver frees everything at exit, and may be gone by then.
-    weakref.finalize(holder, release).atexit = False
+    weakref.finalize(holder, _now_or_later, release).atexit = False
     return resources
+
+
+def _now_or_later(release: Callable[[], None]) -> None:
+    if later := _POSTPONED.get():
+        later.callback(release)
+    else:
+        release()
 
 
 def pack_arguments(arguments: Sequence[int], binary: Binary) -> ctypes.Array[ctypes.c_int64]:

@@ -7,8 +7,7 @@ import ctypes
 import itertools
 import os
 import struct
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.runtime.cuda.driver import (
     DEFAULT_STREAM,
+    CaptureLock,
     Function,
     Handle,
     Owner,
@@ -39,6 +39,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "hipEventRecord": (c_void_p, c_void_p),
     "hipFree": (c_void_p,),
+    "hipGetDevice": (c_void_p,),
     "hipGetDeviceCount": (c_void_p,),
     "hipGetDevicePropertiesR0600": (c_void_p, c_int),
     "hipGetErrorName": (c_int,),
@@ -113,12 +114,21 @@ class HipDriver:
         self.name: str = _text(title)
         # The architecture comes with its modes, as in gfx90a:sramecc+:xnack-.
         self.target = GpuTarget(_text(arch).partition(":")[0], shared_bytes, processors)
-        # Waiting for the whole device would spoil a capture on another thread.
-        self._capturing = threading.Lock()
+        self._capturing = CaptureLock()
 
     def activate(self) -> None:
         self.owner.check(RuntimeException)
         self._check(self._hip.hipSetDevice(self._ordinal))
+
+    @contextlib.contextmanager
+    def visit(self) -> Iterator[None]:
+        self.owner.check(RuntimeException)
+        self._check(self._hip.hipGetDevice(byref(earlier := c_int())))
+        try:
+            self.activate()
+            yield
+        finally:
+            self._check(self._hip.hipSetDevice(earlier.value))
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
@@ -183,7 +193,7 @@ class HipDriver:
         self._check(self._hip.hipStreamSynchronize(stream))
 
     def synchronize_all(self) -> None:
-        with self._capturing:
+        with self._capturing.held():
             self._check(self._hip.hipDeviceSynchronize())
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle:
@@ -203,7 +213,7 @@ class HipDriver:
         self._check(self._hip.hipModuleLaunchKernel(function.entry, *shape, stream, pointers, None))
 
     def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
-        with self._capturing:
+        with self._capturing.held():
             self._check(self._hip.hipStreamBeginCapture(stream, _RELAXED))
             try:
                 enqueue()

@@ -6,8 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import re
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.runtime.cuda.driver import (
     DEFAULT_STREAM,
     FORKED,
+    CaptureLock,
     Function,
     Handle,
     Owner,
@@ -106,8 +106,7 @@ class NvidiaDriver:
         except RuntimeException as error:
             raise EPFail(f"{self.name} cannot be opened. {error}") from None
         self._default_stream = self.foreign_stream(DEFAULT_STREAM)
-        # Waiting for the whole device would spoil a capture on another thread.
-        self._capturing = threading.Lock()
+        self._capturing = CaptureLock()
         self._early = cu.CUlaunchAttribute()
         self._early.id = (
             cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -117,6 +116,16 @@ class NvidiaDriver:
     def activate(self) -> None:
         self.owner.check(RuntimeException)
         _check(cu.cuCtxSetCurrent(self._context))
+
+    @contextlib.contextmanager
+    def visit(self) -> Iterator[None]:
+        self.owner.check(RuntimeException)
+        earlier = _check(cu.cuCtxGetCurrent())
+        try:
+            self.activate()
+            yield
+        finally:
+            _check(cu.cuCtxSetCurrent(earlier))
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         _check(result := cu.cuMemGetInfo())
@@ -205,7 +214,7 @@ class NvidiaDriver:
         _check(cu.cuStreamSynchronize(stream))
 
     def synchronize_all(self) -> None:
-        with self._capturing:
+        with self._capturing.held():
             _check(cu.cuCtxSynchronize())
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle:
@@ -242,7 +251,7 @@ class NvidiaDriver:
     def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
         # Relaxed, so that other threads and libraries may go on allocating meanwhile.
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self._capturing:
+        with self._capturing.held():
             _check(cu.cuStreamBeginCapture(stream, relaxed))
             try:
                 enqueue()

@@ -41,11 +41,11 @@ class Pool:
         for address in sorted(at for at, idle in self._idle.copy().items() if idle == size):
             if self._idle.pop(address, 0):
                 return Block(self, address, size)
-        self._driver.activate()
-        with contextlib.suppress(RuntimeException):
+        with self._driver.visit():
+            with contextlib.suppress(RuntimeException):
+                return Block(self, self._driver.allocate(size), size)
+            self.shrink()
             return Block(self, self._driver.allocate(size), size)
-        self.shrink()
-        return Block(self, self._driver.allocate(size), size)
 
     def give_back(self, block: Block) -> None:
         # A forked child has no right to the context, and at exit the driver may be gone.
@@ -60,5 +60,5 @@ class Pool:
     def _trim(self, most_bytes: int) -> None:
         while len(idle := self._idle.copy()) > _MOST_IDLE_BLOCKS or sum(idle.values()) > most_bytes:
             if self._idle.pop(oldest := next(iter(idle)), 0):
-                self._driver.activate()
-                self._driver.free(oldest)
+                with self._driver.visit():
+                    self._driver.free(oldest)

@@ -157,7 +157,7 @@ class _Worker:
         if self._process is not None:
             return
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONPATH": os.pathsep.join(x for x in sys.path if isinstance(x, str)),
             "TRITON_CACHE_DIR": self._folder,
             "TRITON_INTERPRET": "0",
             "TRITON_DISABLE_LINE_INFO": "1",
@@ -165,8 +165,9 @@ class _Worker:
         }
         # -P keeps this package's folder, with its `template` and `source`, off the worker's path.
         command, pipe = [sys.executable, "-P", str(_SCRIPT), self._folder], subprocess.PIPE
+        # In a session of its own, so that the terminal's Ctrl-C is for the user's program alone.
         self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, env=environment, text=True
+            command, stdin=pipe, stdout=pipe, env=environment, text=True, start_new_session=True
         )
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
