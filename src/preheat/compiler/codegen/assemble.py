@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from preheat.compiler import ir
+from preheat.compiler.codegen.equal_steps import Writer
 from preheat.compiler.codegen.template import Emitted, Fault, Packed, SizeClasses, Template
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.schedule import Schedule
@@ -61,7 +62,8 @@ class Draft:
 def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = None) -> Plan:
     schedule = draft.schedule
     buffers = buffers or Buffers(schedule)
-    steps = tuple(_step(template, select(template), buffers) for template in draft.templates)
+    writer = Writer(draft.templates)
+    steps = tuple(_step(x, select(x), writer, buffers) for x in draft.templates)
     outputs = zip(draft.output_names, schedule.graph.outputs, strict=True)
     return Plan(
         draft.target,
@@ -91,12 +93,14 @@ def launch_of(emitted: Emitted, buffers: Buffers, summary: str) -> Launch:
     return Launch(emitted.kernel, emitted.blocks, pointers, sizes, summary, emitted.cycles)
 
 
-def _step(template: Template[Any, Any], selection: Selection, buffers: Buffers) -> Step:
+def _step(
+    template: Template[Any, Any], selection: Selection, writer: Writer, buffers: Buffers
+) -> Step:
     classes = selection.classes
     launches = {}
     origins: set[ir.Origin] = set()
     for choice in dict.fromkeys(classes.choices):
-        emitted = template.emit(choice)
+        emitted = writer.emit(template, choice)
         launches[choice] = launch_of(emitted, buffers, f"{template.problem}; {choice}")
         # Equal constants are merged, so theirs would name a node from some other layer.
         origins.update(*(x.origins for x in emitted.computed if _is_own_work(x)))
