@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 from benchmarks.report import table
 from benchmarks.training_sides import CASES, OURS, SIDES, build, prepare
@@ -15,24 +16,25 @@ _WARM_STEPS = 8
 _MOVES = {"view", "_unsafe_view", "t", "transpose", "select", "expand", "alias", "detach"}
 
 
-def labels(model: Any) -> Iterator[tuple[str, str]]:
-    """The name and a description of each of preheat's kernels, in the order of a step."""
+def labels_of_first(step: Callable[[], Any]) -> list[tuple[str, str]]:
+    """Takes the first step, and gives the name and a description of each of preheat's kernels."""
     from preheat.training.parts import LoadedPart
 
-    graphs = model._compiler.backend.graphs
-    for executable in (*(x.forward for x in graphs), *(x.backward for x in reversed(graphs))):
-        for stage in executable.stages if executable else ():
-            if isinstance(stage, LoadedPart):
-                plan = stage.variants[-1][0]
-                for call in plan.calls(executable.sizes):
-                    step = plan.steps[call.step]
-                    names = dict.fromkeys(x.split(".")[1] for x, _ in step.nodes if "." in x)
-                    work = ", ".join(name for name in names if name not in _MOVES)
-                    summary = step.launch_for(executable.sizes).summary
-                    yield call.kernel.name, f"{step.kind} {summary} [{work}]"
+    with mock.patch.object(LoadedPart, "at", autospec=True, side_effect=LoadedPart.at) as bound:
+        step()
+    return [x for (part, sizes), _ in bound.call_args_list for x in _labels(part, sizes)]
 
 
-def profile(model: Any, step: Any, side: str) -> None:
+def _labels(part: Any, sizes: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+    plan = part.variants[-1][0]
+    for call in plan.calls(sizes):
+        step = plan.steps[call.step]
+        names = dict.fromkeys(x.split(".")[1] for x, _ in step.nodes if "." in x)
+        work = ", ".join(name for name in names if name not in _MOVES)
+        yield call.kernel.name, f"{step.kind} {step.launch_for(sizes).summary} [{work}]"
+
+
+def profile(step: Callable[[], Any], labels: list[tuple[str, str]]) -> None:
     import torch
 
     torch.cuda.synchronize()
@@ -42,7 +44,7 @@ def profile(model: Any, step: Any, side: str) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         step().item()
     events = [x for x in profiler.events() if x.device_type == torch.autograd.DeviceType.CUDA]
-    ours = [*labels(model)][::-1] if side.startswith(OURS) else []
+    ours = labels[::-1]
     spent: defaultdict[str, list[float]] = defaultdict(list)
     done = 0.0
     for event in sorted(events, key=lambda event: event.time_range.start):
@@ -64,10 +66,11 @@ def main() -> None:
     parser.add_argument("--side", choices=SIDES, default=OURS)
     parser.add_argument("--layers", type=int, default=12)
     given = parser.parse_args()
-    model, step = prepare(given.side, *build(CASES[given.case], "cuda", given.layers))
+    _, step = prepare(given.side, *build(CASES[given.case], "cuda", given.layers))
+    labels = labels_of_first(step)
     for _ in range(_WARM_STEPS):
         step()
-    profile(model, step, given.side)
+    profile(step, labels)
 
 
 if __name__ == "__main__":

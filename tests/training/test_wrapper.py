@@ -12,6 +12,7 @@ from preheat import dims
 from preheat.errors import InvalidArgument
 from preheat.plan import GpuTarget
 from preheat.training import ORTModule, backend
+from preheat.training.parts import LoadedPart
 from tests.training.support import (
     TOLERANCE,
     VOCABULARY,
@@ -24,6 +25,14 @@ from tests.training.support import (
     tokens,
     twins,
 )
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    """Each part that has been readied to run, with its sizes."""
+    found, at = [], LoadedPart.at
+    monkeypatch.setattr(LoadedPart, "at", lambda *given: found.append(given) or at(*given))
+    return found
 
 
 def test_it_shares_the_models_state_and_class():
@@ -84,7 +93,7 @@ def test_accumulation_frozen_weights_hooks_and_evaluation(best_device):
     [("cpu", torch.bfloat16), ("cuda", torch.bfloat16), ("cuda", torch.float16)],
     indirect=["either_device"],
 )
-def test_autocast_and_a_scaler(either_device, dtype):
+def test_autocast_and_a_scaler(either_device, dtype, bound):
     eager, wrapped = twins(Decoder().to(either_device))
     ids = tokens(device=either_device)
     for model in (eager, wrapped):
@@ -96,20 +105,18 @@ def test_autocast_and_a_scaler(either_device, dtype):
         scaler.unscale_(torch.optim.SGD(model.parameters()))
     assert_same_gradients(wrapped, eager, 8 * torch.finfo(dtype).eps)
     assert not left_to_pytorch(wrapped)
-    graph = wrapped._compiler.backend.graphs[0]
-    for stage in (*graph.forward.stages, *graph.backward.stages):
-        for plan, _ in getattr(stage, "variants", ()):
+    for part, sizes in bound:
+        for plan, _ in part.variants:
             if isinstance(plan.target, GpuTarget):  # A CPU's products take only float32.
-                sizes = graph.forward.sizes
                 stored = [dims.evaluate(need, sizes) for slot in plan.slots for need in slot]
                 assert 4 * ids.numel() * VOCABULARY not in stored, "float32 logits"
 
 
-def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted):
+def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted, bound):
     wrapped = ORTModule(Calls(lambda x: (x @ x.mT).softmax(-1)), strict=True)
     wrapped(torch.randn(8, 8))
-    (stage,) = wrapped._compiler.backend.graphs[0].forward.stages
-    run = stage.variants[0][1](wrapped._compiler.backend.graphs[0].forward.sizes)
+    ((stage, sizes),) = bound
+    run = stage.variants[0][1](sizes)
     scratch = torch.empty(1 << 16, dtype=torch.uint8)
     stage._device._bytes = lambda count: scratch
     x, results = torch.empty(8, 8), [torch.empty(8, 8), torch.empty(8, 8)]

@@ -99,6 +99,12 @@ class Trace:
     symbols: Mapping[str, tuple[int, int | None]]
     """The input that gives each symbol: by the length of an axis, or with `None`, as a number."""
 
+    def tensor(self, number: int) -> TensorType:
+        """The type of a value that is known to have one."""
+        kind = self.types[number]
+        assert kind is not None
+        return kind
+
 
 def mapped(function: Callable[[Any], Any], argument: Any) -> Any:
     if isinstance(argument, tuple):

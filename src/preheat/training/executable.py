@@ -35,8 +35,6 @@ class Executable:
         self.trace, self._names, self._settings = trace, names, settings
         self._in_pytorch = in_pytorch
         self.stopwatch: Stopwatch | None = None
-        self.sizes: Mapping[str, int] = {}
-        """The newest that it has met."""
         self._calls = 0
         self._bound = functools.lru_cache(_MOST_SHAPES)(self._bind)
         devices = (kind.device for kind in trace.types if kind and kind.device != "cpu")
@@ -80,7 +78,7 @@ class Executable:
         return Stopwatch(self._gpu)
 
     def _bind(self, lengths: tuple[int, ...]) -> tuple[list[tuple[Step, set[int]]], Sequence[Any]]:
-        sizes = self.sizes = dict(zip(self.trace.symbols, lengths, strict=True))
+        sizes = dict(zip(self.trace.symbols, lengths, strict=True))
         with compiling():
             steps = [
                 self._operation(x, sizes) if isinstance(x, Operation) else x.at(sizes)
@@ -125,7 +123,7 @@ class Executable:
 
     def _function(self, operation: Operation) -> Callable[..., Any]:
         if operation.operator == CONSTANT:
-            made = to_tensor(operation.arguments[0], self._device_of(operation.results[0]))
+            made = to_tensor(operation.arguments[0], self.trace.tensor(operation.results[0]).device)
             return lambda _: made
         if operation.operator == ITSELF:
             return lambda thing: thing
@@ -138,16 +136,10 @@ class Executable:
     def _in_numpy(self, operation: Operation, sizes: Mapping[str, int], values: list[Any]) -> None:
         operands = [to_array(values[number]) for number in operation.reads]
         for number, array in aten.evaluate(self.trace, operation, operands, sizes).items():
-            kind = self.trace.types[number]
-            assert kind is not None
+            kind = self.trace.tensor(number)
             strides = [dims.evaluate(n, sizes) for n in kind.strides]
             given = to_tensor(array, kind.device)
             values[number] = given.new_empty_strided(given.shape, strides).copy_(given)
-
-    def _device_of(self, number: int) -> str:
-        kind = self.trace.types[number]
-        assert kind is not None
-        return kind.device
 
 
 def _is_ours(operation: Operation) -> bool:

@@ -66,9 +66,9 @@ class LoadedPart:
         plan, loaded = self._loaded(sizes) or self._compile(sizes, example)
         part, run, device = self.part, loaded(sizes), torch.device(self.part.device)
         layout = functools.cache(functools.partial(_layout, sizes=sizes))
-        types, used = part.trace.types, [int(tensor.name) for tensor in plan.inputs]
-        reads = [(part.reads[n], layout(types[n])) for n in used]
-        writes = [layout(types[x.number]) for x in part.trace.outputs]
+        used = [int(tensor.name) for tensor in plan.inputs]
+        reads = [(part.reads[n], layout(part.trace.tensor(n))) for n in used]
+        writes = [layout(part.trace.tensor(x.number)) for x in part.trace.outputs]
 
         def step(values: list[Any]) -> None:
             inputs = [_as_expected(values[number], expected) for number, expected in reads]
@@ -117,14 +117,13 @@ class LoadedPart:
     def _feeds(self, sizes: Mapping[str, int], example: Sequence[torch.Tensor]) -> dict[str, Array]:
         feeds = {aten.SIZES: np.array([*sizes.values()], np.int64)}
         for position, tensor in enumerate(example):
-            layout = _layout(self.part.trace.types[position], sizes)
+            layout = _layout(self.part.trace.tensor(position), sizes)
             memory = _as_expected(tensor, layout).as_strided([layout.span], [1])
             feeds[str(position)] = to_array(memory)
         return feeds
 
 
-def _layout(kind: TensorType | None, sizes: Mapping[str, int]) -> _Layout:
-    assert kind is not None
+def _layout(kind: TensorType, sizes: Mapping[str, int]) -> _Layout:
     shape, strides = (tuple(dims.evaluate(n, sizes) for n in x) for x in (kind.shape, kind.strides))
     return _Layout(shape, strides, TORCH_TYPES[kind.dtype], dims.evaluate(kind.span, sizes))
 

@@ -22,17 +22,17 @@ SIZES = "sizes"
 def lower(trace: Trace, sizes: Mapping[str, int]) -> Lowered:
     """Inputs and outputs are named by position, and are the memory of PyTorch's tensors."""
     simplify = simplifier()
-    values = {n: simplify(_tensor(str(n), _type_of(trace, n))) for n in range(trace.inputs)}
+    values = {n: simplify(_tensor(str(n), trace.tensor(n))) for n in range(trace.inputs)}
     given_out = {x.number for x in trace.outputs}
     for position, operation in enumerate(trace.operations):
         origins = [Origin(position, operation.operator, str(position))]
         for number, value in _apply(trace, operation, values).items():
-            kind = _type_of(trace, number)
+            kind = trace.tensor(number)
             if number in given_out and kind.order != tuple(range(value.rank)):
                 # Later operations read the output, so that it is not stored in both orders.
                 value = _tensor_in(ir.apply(Op.COPY, _memory(value, kind)), kind)  # noqa: PLW2901
             values[number] = simplify(value, origins)
-    outputs = [_memory(values[x.number], _type_of(trace, x.number)) for x in trace.outputs]
+    outputs = [_memory(values[x.number], trace.tensor(x.number)) for x in trace.outputs]
     return Lowered(
         Graph(tuple(map(simplify, outputs))),
         output_names=tuple(map(str, range(len(outputs)))),
@@ -85,14 +85,9 @@ def _apply(trace: Trace, operation: Operation, values: Mapping[int, Value]) -> d
 
 
 def _stand_ins(trace: Trace, operation: Operation) -> dict[int, Value]:
-    types = {number: _type_of(trace, number) for number in operation.reads}
+    require(all(trace.types[number] for number in operation.reads))
+    types = {number: trace.tensor(number) for number in operation.reads}
     return {n: Value(ir.Input(str(n)), (), kind.dtype, kind.shape) for n, kind in types.items()}
-
-
-def _type_of(trace: Trace, number: int) -> TensorType:
-    if (kind := trace.types[number]) is None:
-        raise Declined
-    return kind
 
 
 def _tensor(name: str, kind: TensorType) -> Value:

@@ -32,8 +32,7 @@ def without_gradients(trace: Trace, absent: Collection[int], present: Collection
 
 
 def _zeros(trace: Trace, number: int) -> Operation:
-    kind = trace.types[number]
-    assert kind is not None
+    kind = trace.tensor(number)
     where = {"dtype": Named(f"torch.{kind.dtype}"), "device": Named(f"device.{kind.device}")}
     return Operation("aten.zeros.default", (kind.shape,), where, (number,))
 
