@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -73,23 +75,10 @@ class CompiledGraph:
         forward = self.forward = Executable(traces.forward, self._names, self._settings)
         count, whole = len(traces.differentiable), traces.backward
         free_axes = [_free_axes(traces.forward, x) for x in traces.forward.outputs[:count]]
-
-        @functools.cache
-        def backward_for(present: tuple[bool, ...]) -> Executable:
-            assert whole is not None
-            numbers = range(whole.inputs - len(present), whole.inputs)
-            given = {n for n, is_given in zip(numbers, present, strict=True) if is_given}
-            trace = aten.without_gradients(whole, set(numbers) - given, given)
-            return Executable(trace, self._names, self._settings)
-
-        def backward(inputs: list[Any], present: tuple[bool, ...]) -> list[Any]:
-            return self._run_backward(backward_for(present), inputs)
+        passes = whole and self._passes(forward, whole, traces.differentiable)
 
         def run(*inputs: Any) -> Sequence[Any]:
-            if whole is None:
-                results = [*map(_own, forward([*inputs]))]
-            else:
-                results = _Step.apply(forward, backward, traces.differentiable, *inputs)
+            results = _Step.apply(passes, *inputs) if passes else [*map(_own, forward([*inputs]))]
             # So that a graph which comes after a break has free sizes too.
             for result, axes in zip(results, free_axes, strict=True):
                 if axes:
@@ -98,24 +87,45 @@ class CompiledGraph:
 
         return run
 
+    def _passes(self, forward: Executable, whole: Trace, differentiable: Sequence[bool]) -> _Passes:
+        numbers = range(whole.inputs - sum(differentiable), whole.inputs)
+
+        @functools.cache
+        def backward_for(present: tuple[bool, ...]) -> Executable:
+            given = set(compress(numbers, present))
+            trace = aten.without_gradients(whole, set(numbers) - given, given)
+            return Executable(trace, self._names, self._settings)
+
+        def backward(inputs: list[Any], present: tuple[bool, ...]) -> list[Any]:
+            return self._run_backward(backward_for(present), inputs)
+
+        return _Passes(forward, backward, differentiable, [not whole.types[n] for n in numbers])
+
+
+@dataclass(frozen=True)
+class _Passes:
+    forward: Executable
+    backward: Callable[[list[Any], tuple[bool, ...]], list[Any]]
+    """Also takes which gradients have arrived."""
+    differentiable: Sequence[bool]
+    """For each result."""
+    untyped: Sequence[bool]
+    """For each gradient: whether only PyTorch can make zeros like it, as of complex numbers."""
+
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any,
-        forward: Executable,
-        backward: Callable[[list[Any], tuple[bool, ...]], list[Any]],
-        differentiable: tuple[bool, ...],
-        *inputs: Any,
-    ) -> tuple[Any, ...]:
-        outputs = forward([*inputs])
-        results, saved = (
-            [*map(_own, outputs[: len(differentiable)])],
-            outputs[len(differentiable) :],
-        )
+    def forward(ctx: Any, passes: _Passes, *inputs: Any) -> tuple[Any, ...]:
+        outputs, differentiable = passes.forward([*inputs]), passes.differentiable
+        count = len(differentiable)
+        results, saved = [*map(_own, outputs[:count])], outputs[count:]
         ctx.save_for_backward(*(x for x in saved if isinstance(x, torch.Tensor)))
         ctx.numbers = [x for x in saved if not isinstance(x, torch.Tensor)]
-        ctx.run_backward, ctx.differentiable = backward, differentiable
+        ctx.passes = passes
+        ctx.blanks = [
+            x.new_zeros(()).expand(x.shape) if is_untyped else None
+            for x, is_untyped in zip(compress(results, differentiable), passes.untyped, strict=True)
+        ]
         ctx.set_materialize_grads(False)
         constant = (x for x, has_grad in zip(results, differentiable, strict=True) if not has_grad)
         ctx.mark_non_differentiable(*(x for x in constant if isinstance(x, torch.Tensor)))
@@ -128,10 +138,16 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
                 "preheat cannot differentiate a gradient (create_graph=True). Call the original "
                 "model, `model.module`, for this loss."
             )
-        given = [x for x, has_grad in zip(grads, ctx.differentiable, strict=True) if has_grad]
-        inputs = [*ctx.numbers, *ctx.saved_tensors, *given]
+        given = [*compress(grads, ctx.passes.differentiable)]
+        inputs = [*ctx.numbers, *ctx.saved_tensors, *map(_dense, given, ctx.blanks)]
         ctx.maybe_clear_saved_tensors()
-        return None, None, None, *ctx.run_backward(inputs, tuple(x is not None for x in given))
+        return None, *ctx.passes.backward(inputs, tuple(x is not None for x in given))
+
+
+def _dense(grad: torch.Tensor | None, blank: torch.Tensor | None) -> torch.Tensor | None:
+    if grad is not None:
+        return grad.to_dense()
+    return None if blank is None else blank.contiguous()
 
 
 def _own(result: Any) -> Any:

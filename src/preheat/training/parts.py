@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from preheat import dims
-from preheat.cache import decode, digest, encode, own_digest
+from preheat.cache import digest, encode, own_digest, recall
 from preheat.compiler.frontend import aten
 from preheat.dtypes import Array
 from preheat.options import Effort, TuningOptions
@@ -92,8 +92,7 @@ class LoadedPart:
         return next(map(self._admit, stored), None)
 
     def _stored(self) -> Sequence[Compiled]:
-        data = self._backend.store.get("plans", self._key)
-        return decode(data) if data else ()
+        return recall(self._backend.store, "plans", self._key) or ()
 
     def _compile(
         self, sizes: Mapping[str, int], example: Sequence[torch.Tensor] | None
@@ -136,7 +135,8 @@ def _as_expected(tensor: torch.Tensor, expected: _Layout) -> torch.Tensor:
             f"An operator gave {tensor.dtype}{list(tensor.shape)}, where its fake kernel had "
             f"promised {dtype}{list(shape)}."
         )
-    is_aligned = tensor.data_ptr() % POINTER_ALIGNMENT == 0
+    # A gradient that autograd knows to be zero has no memory at all.
+    is_aligned = (address := tensor.data_ptr()) and address % POINTER_ALIGNMENT == 0
     if is_aligned and tensor.stride() == strides:
         return tensor
     pairs = zip(tensor.stride(), strides, shape, strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from preheat.cache import Store, decode, digest, encode, own_digest
+from preheat.cache import Store, digest, encode, own_digest, recall
 from preheat.training.tracing import Traces, is_plain_value
 
 _OWN_MODULES = re.compile(r"(torch|_operator|operator|math|builtins)(\.|$)")
@@ -52,8 +52,7 @@ class StoredTraces:
             self._store.put("plans", self._key, encode(listed[:_MOST_LISTED]))
 
     def _listed(self) -> Sequence[tuple[str, Any]]:
-        data = self._key and self._store.get("plans", self._key)
-        return decode(data) if data else ()
+        return (self._key and recall(self._store, "plans", self._key)) or ()
 
     def _describe(self, example: Any) -> object:
         if not is_plain_value(example):

@@ -6,44 +6,55 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from preheat.compiler.frontend.aten.registry import LOWERINGS
-from preheat.plan import Named, Operation, Ref, Trace
+from preheat.plan import Named, Operation, Ref, TensorType, Trace
 from preheat.plan.trace import references
 
-_KEEP_ZEROS = ("aten._to_copy.default", "aten.clone.default")
+_ADD = "aten.add.Tensor"
+_JOINS = (
+    _ADD,
+    *(f"aten.{name}.default" for name in ("cat", "stack", "slice_scatter", "select_scatter")),
+)
+"""How autograd brings together the gradients of a value's several uses."""
 
 
 def without_gradients(trace: Trace, absent: Collection[int], present: Collection[int]) -> Trace:
-    """The `absent` inputs are never read. As in PyTorch, what no gradient reaches is `None`.
+    """As in PyTorch, what only the `absent` inputs reach is not computed, and is `None` or zeros.
 
-    So a model that returns its loss and its logits pays nothing for the logits' gradient.
+    So a model that returns its loss and its logits pays nothing for the logits' gradient, and an
+    unused result that is infinite spoils no other's. Only an absent input with no type is read.
     """
-    operations = [_zeros(trace, number) for number in absent]
-    zeros = set(absent)
-    for operation in trace.operations:
-        operations.append(operation := _without_zero_summand(trace, operation, zeros))
-        lowering = LOWERINGS.get(operation.operator)
-        keeps_zeros = operation.operator in _KEEP_ZEROS or (lowering and lowering.is_view)
-        if keeps_zeros and operation.reads[0] in zeros:
-            zeros.update(operation.results)
     lost = _descendants(trace.operations, absent) - _descendants(trace.operations, present)
+    types = [*trace.types]
+    operations = [_zeros(kind, number) for number in absent if (kind := types[number])]
+    for operation in trace.operations:
+        if operation.operator not in _JOINS or lost.isdisjoint(operation.reads):
+            operations.append(operation)
+        elif (rest := _other_summand(trace, operation, lost)) is not None:
+            operations.append(Operation("aten.clone.default", (rest,), {}, operation.results))
+        else:
+            numbers = {n: n for n in (*operation.reads, *operation.results)}
+            for number in operation.reads:
+                if number in lost and (kind := types[number]):
+                    numbers[number] = len(types)
+                    types.append(kind)
+                    operations.append(_zeros(kind, numbers[number]))
+            operations.append(operation.renumbered(numbers))
     outputs = tuple(None if isinstance(x, Ref) and x.number in lost else x for x in trace.outputs)
-    return replace(trace, operations=_needed(operations, outputs), outputs=outputs)
+    return replace(trace, types=(*types,), operations=_needed(operations, outputs), outputs=outputs)
 
 
-def _zeros(trace: Trace, number: int) -> Operation:
-    kind = trace.tensor(number)
+def _zeros(kind: TensorType, number: int) -> Operation:
     where = {"dtype": Named(f"torch.{kind.dtype}"), "device": Named(f"device.{kind.device}")}
     return Operation("aten.zeros.default", (kind.shape,), where, (number,))
 
 
-def _without_zero_summand(trace: Trace, operation: Operation, zeros: set[int]) -> Operation:
-    if operation.operator != "aten.add.Tensor" or operation.keywords or len(operation.reads) != 2:
-        return operation
-    for zero, other in (operation.reads, operation.reads[::-1]):
-        if zero in zeros and trace.types[other] == trace.types[operation.results[0]]:
-            return Operation("aten.clone.default", (Ref(other),), {}, operation.results)
-    return operation
+def _other_summand(trace: Trace, operation: Operation, lost: set[int]) -> Ref | None:
+    """If it is the whole of the sum."""
+    if operation.operator != _ADD or operation.keywords or len(operation.reads) != 2:
+        return None
+    kind = trace.types[operation.results[0]]
+    others = (Ref(n) for n in operation.reads if n not in lost and kind and trace.types[n] == kind)
+    return next(others, None)
 
 
 def _descendants(operations: Sequence[Operation], numbers: Collection[int]) -> set[int]:
