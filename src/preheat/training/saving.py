@@ -33,7 +33,7 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     # PyTorch refuses to recompute anything in a graph that has side effects.
     calls = (x for x in forward if x.op == "call_function")
     if forward and not any(x.is_impure(impure_random=False) for x in calls):
-        for node in _worth_recomputing(forward):
+        for node in _worth_recomputing(forward, _changed_inputs(joint.graph)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
     return default_partition(joint, inputs, **options)
 
@@ -60,7 +60,13 @@ def _forward_nodes(graph: fx.Graph) -> list[fx.Node]:
     return nodes[: max(tagged, default=-1) + 1]
 
 
-def _worth_recomputing(forward: list[fx.Node]) -> list[fx.Node]:
+def _changed_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Such as a running mean, whose old value is gone by the backward pass."""
+    changed = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
+    return {x for x in graph.find_nodes(op="placeholder") if x.meta["desc"] in changed}
+
+
+def _worth_recomputing(forward: list[fx.Node], changed: set[fx.Node]) -> list[fx.Node]:
     """Views, and elementwise work that the backward kernels can do on what they load anyway.
 
     So of an activation only its input is saved, of a log-softmax only the logits, and of a dropout
@@ -79,6 +85,8 @@ def _worth_recomputing(forward: list[fx.Node]) -> list[fx.Node]:
         if node in saved or not (_is_view(node) or _is_cheap(node)):
             continue
         own = {y for x in node.all_input_nodes for y in sources.get(x, {x})}
+        if not (own.isdisjoint(changed) or _is_view(node)):
+            continue
         if node in wanted and not _is_view(node):
             large = {x for x in own if _count(x) * _NEGLIGIBLE_SHARE > _count(node)}
             is_no_dearer = all(_bytes(x) <= _bytes(node) for x in large)
