@@ -140,6 +140,48 @@ def test_only_what_a_gradient_reaches_gets_one():
         assert_same_gradients(wrapped, eager)
 
 
+def test_an_unused_result_may_be_infinite_or_complex():
+    def heads(x, *, weight):
+        used, unused = (y := x * weight).chunk(2, 1)
+        spectrum = torch.fft.rfft(y)
+        return used.sum() + spectrum.abs().sum(), (y * 0).log(), (unused * 0).log(), spectrum
+
+    eager, wrapped = twins(Calls(heads, weight=torch.randn(4)))
+    x = torch.randn(3, 4)
+    for model in (eager, wrapped):
+        model(x)[0].backward()
+    assert_same_gradients(wrapped, eager)
+
+
+def test_a_gradient_may_be_sparse_or_have_no_memory():
+    eager, wrapped = twins(Calls(lambda x, *, weight: (x * weight).sin(), weight=torch.randn(4)))
+    x = torch.randn(3, 4)
+    for model in (eager, wrapped):
+        nn.functional.embedding(torch.tensor([1]), model(x), sparse=True).sum().backward()
+        model(x).sgn().sum().backward()
+    assert_same_gradients(wrapped, eager)
+
+
+def test_a_buffer_may_change_after_it_is_used():
+    def normalised(x, variance, *, shift):
+        y = (x + shift) * variance.rsqrt()
+        variance.lerp_(x.square().mean(0), 0.5)
+        return y
+
+    eager, wrapped = twins(Calls(normalised, shift=torch.randn(4)))
+    x = torch.randn(3, 4)
+    for model in (eager, wrapped):
+        model(x, torch.full([4], 2.0)).sum().backward()
+    assert_same_gradients(wrapped, eager)
+
+
+def test_models_of_one_class_do_not_use_up_each_others_compilations():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(2):
+            (wrapped := ORTModule(Calls(torch.sin), strict=True))(torch.randn(3))
+            assert graph_count(wrapped) == 1
+
+
 def test_what_has_no_lowering_stays_with_pytorch_and_buffers_are_updated(best_device):
     layers = nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm1d(4), nn.GELU(), nn.Linear(6, 3)
     eager, wrapped = twins(nn.Sequential(*layers).to(best_device))

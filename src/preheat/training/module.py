@@ -123,7 +123,10 @@ class _WithHints(set[object]):
 
 
 class _Compiler:
+    _made = 0
+
     def __init__(self, forward: Callable[..., Any], settings: Settings) -> None:
+        _Compiler._made += 1
         self.backend, self._eager = Backend(settings), forward
         self._run = torch.compile(forward, backend=self.backend)
         self._ignored = _WithHints(torch._dynamo.config.ignore_logging_functions)
@@ -131,8 +134,11 @@ class _Compiler:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for argument in (*args, *kwargs.values()):
             _free_lengths(argument)
+        # Dynamo counts compilations by function, which models share, and never forgets one.
+        config = torch._dynamo.config
+        limit = config.recompile_limit * _Compiler._made
         try:
-            with torch._dynamo.config.patch(ignore_logging_functions=self._ignored):
+            with config.patch(ignore_logging_functions=self._ignored, recompile_limit=limit):
                 return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)
