@@ -6,14 +6,14 @@ only whole buffers cross, and nothing is copied to give it another shape.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from preheat.compiler.frontend.aten.lowering import can_lower
 from preheat.compiler.frontend.aten.registry import LOWERINGS
 from preheat.compiler.ir import walk
 from preheat.plan import Operation, Ref, Trace
-from preheat.plan.trace import references
+from preheat.plan.trace import CONSTANT, mapped, references
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +43,10 @@ class _Cutter:
         self._open: list[Operation] = []
         self._unfinished: set[int] = set()
         """What the open part computes, and views of that."""
+        self._verdicts: dict[Hashable, bool] = {}
 
     def place(self, operation: Operation) -> None:
-        if not can_lower(self._trace, operation):
+        if not self._can_lower(operation):
             self._leave_to_pytorch(operation)
         elif self._is_free(operation):
             self._free |= dict.fromkeys(operation.results, operation)
@@ -72,6 +73,20 @@ class _Cutter:
                 stages.append(part)
             wanted.update(stages[-1].reads if stages else ())
         return stages[::-1]
+
+    def _can_lower(self, operation: Operation) -> bool:
+        """Finding out takes a trial, which serves for the same operation in every other layer."""
+        if operation.operator == CONSTANT:
+            return True
+
+        def form(x: object) -> Hashable:
+            return self._trace.types[x.number] if isinstance(x, Ref) else (type(x), x)
+
+        results = tuple(map(Ref, operation.results))
+        parts = operation.operator, operation.arguments, (*operation.keywords.items(),), results
+        if (key := mapped(form, parts)) not in self._verdicts:
+            self._verdicts[key] = can_lower(self._trace, operation)
+        return self._verdicts[key]
 
     def _is_free(self, operation: Operation) -> bool:
         if not operation.reads or LOWERINGS[operation.operator].is_view:
