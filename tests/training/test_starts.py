@@ -55,6 +55,9 @@ def test_a_second_start_neither_traces_nor_compiles(traced, builds):
     with torch.autocast("cpu"):
         assert ORTModule(model, strict=True)(torch.randn(9, 4)).dtype is torch.bfloat16
     assert len(traced) == 3
+    with torch.backends.cudnn.flags(enabled=False):  # It decides which operators are traced.
+        compare(model, torch.randn(9, 4))
+    assert len(traced) == 4
 
 
 def test_stored_traces_bring_their_guards(traced):

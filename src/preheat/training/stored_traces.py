@@ -75,6 +75,7 @@ def _modes() -> Iterator[object]:
     yield torch.__version__, torch.version.git_version, torch.get_default_dtype()
     yield torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     yield torch.are_deterministic_algorithms_enabled(), torch.get_default_device()
+    yield torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
     for device in ("cpu", "cuda"):
         yield torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
