@@ -12,10 +12,12 @@ Rule: TypeAlias = Callable[[Value, Any], Value | None]
 
 
 class RuleSet:
-    def __init__(self, base: RuleSet | None = None) -> None:
-        """The rules of `base` are tried first."""
-        inherited = base._rules.items() if base else ()
-        self._rules: dict[type, list[Rule]] = {kind: [*rules] for kind, rules in inherited}
+    def __init__(self, *bases: RuleSet) -> None:
+        """The rules of `bases` are tried first, in order."""
+        self._rules: dict[type, list[Rule]] = {}
+        for base in bases:
+            for kind, rules in base._rules.items():
+                self._rules.setdefault(kind, []).extend(rules)
 
     def on(self, *primitives: type) -> Callable[[Rule], Rule]:
         def register(rule: Rule) -> Rule:

@@ -1,0 +1,90 @@
+"""Identities of elementwise operations."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Op, Value
+from preheat.compiler.passes.rewrite import RuleSet
+from preheat.compiler.passes.simplify.formulas import variables_of
+from preheat.dtypes import DType
+
+RULES = RuleSet()
+
+
+@RULES.on(ir.Elementwise)
+def drop_neutral_operand(value: Value, op: ir.Elementwise) -> Value | None:
+    """x * 1 and the like. A float x + 0 stays: it turns -0.0 into 0.0."""
+    numbers = [ir.uniform(operand) for operand in value.inputs]
+    if op.op is Op.WHERE and numbers[0] is not None:
+        return value.inputs[1 if numbers[0] else 2]
+    if op.op in (Op.DIV, Op.POW):
+        return value.inputs[0] if numbers[1] == 1 else None
+    neutral = {Op.MUL: 1, Op.OR: 0}
+    if value.dtype.is_integer:
+        neutral[Op.ADD] = 0
+    if value.dtype is DType.BOOL:
+        neutral[Op.AND] = 1
+    if op.op in neutral and neutral[op.op] in numbers:
+        return value.inputs[1 - numbers.index(neutral[op.op])]
+    return None
+
+
+@RULES.on(ir.Elementwise)
+def multiply_out_small_powers(value: Value, op: ir.Elementwise) -> Value | None:
+    if op.op is not Op.POW or (exponent := ir.uniform(value.inputs[1])) not in (2, 3):
+        return None
+    base = value.inputs[0]
+    return base * base if exponent == 2 else base * base * base
+
+
+@RULES.on(ir.Elementwise)
+def divide_by_power_of_two(value: Value, op: ir.Elementwise) -> Value | None:
+    """Only for these is a product with the reciprocal exactly the quotient."""
+    if op.op is not Op.DIV or not value.dtype.is_float:
+        return None
+    divisor = ir.uniform(value.inputs[1])
+    if divisor is None or not 2**-14 <= divisor <= 2**14 or np.frexp(divisor)[0] != 0.5:
+        return None
+    return value.inputs[0] * (1 / divisor)
+
+
+@RULES.on(ir.Elementwise)
+def scale_before_erf(value: Value, op: ir.Elementwise) -> Value | None:
+    """As in an exported GELU. The curve is flat enough to hide a quotient's last bit."""
+    if op.op is not Op.ERF or value.dtype is not DType.FLOAT32:
+        return None
+    (quotient,) = value.inputs
+    divisor = ir.uniform(quotient.inputs[1]) if quotient.applies(Op.DIV) else None
+    if divisor is None or not 1 < divisor < 2:
+        return None
+    return ir.apply(Op.ERF, quotient.inputs[0] * (1 / divisor))
+
+
+@RULES.on(ir.Elementwise)
+def skip_lossless_cast(value: Value, op: ir.Elementwise) -> Value | None:
+    """A cast need not pass through a type that holds every value of the one before."""
+    if op.op is not Op.CAST or not value.inputs[0].applies(Op.CAST):
+        return None
+    (middle,) = value.inputs
+    (source,) = middle.inputs
+    same_kind = middle.dtype.is_float == source.dtype.is_float or source.dtype is DType.BOOL
+    return source.cast(value.dtype) if same_kind and middle.dtype.holds(source.dtype) else None
+
+
+@RULES.on(ir.Elementwise)
+def compute_before_broadcast(value: Value, op: ir.Elementwise) -> Value | None:
+    """Along an axis on which every operand only repeats, work once."""
+    if op.op is Op.COPY or not all(isinstance(x.op, ir.Reindex | ir.Iota) for x in value.inputs):
+        return None
+    used = set().union(*map(variables_of, value.inputs))
+    position = ir.axes(value.shape)
+    shape = tuple(
+        n if dims.as_atom(i) in used else 1 for i, n in zip(position, value.shape, strict=True)
+    )
+    if shape == value.shape:
+        return None
+    once = [ir.view(operand, shape, ir.axes(shape)) for operand in value.inputs]
+    return ir.broadcast(Value(op, tuple(once), value.dtype, shape), value.shape)
