@@ -1,31 +1,27 @@
 """Evaluates everything that is fused into a kernel, in the terms of some back end.
 
 A template owns its tiling and its main loop. It reaches values and memory through `Fused`, so it
-never learns what was fused around it. A back end says only how each small thing is spelled.
+never learns what was fused around it.
 """
 
 from __future__ import annotations
 
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
-from typing import Generic, TypeVar
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import Fault
+from preheat.compiler.codegen.terms import T, Terms
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.group import Group, Read, concat_parts, extent, reduction_input
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Shape
-from preheat.dtypes import DType, Scalar
-
-T = TypeVar("T", bound=Hashable)
-"""The back end's handle on a value in registers."""
+from preheat.dtypes import DType
 
 
-class Fused(ABC, Generic[T]):
+class Fused(Terms[T]):
     """Methods take `conditions`: where one is false, the position may be out of range."""
 
     def __init__(self, schedule: Schedule, group: Group) -> None:
@@ -157,9 +153,6 @@ class Fused(ABC, Generic[T]):
         unproven = (formula for formula in formulas if not dims.is_nonnegative(formula))
         return tuple(map(self.test, unproven))
 
-    def all_of(self, conditions: Iterable[T]) -> T:
-        return reduce(lambda a, b: self.operation(Op.AND, DType.BOOL, a, b), conditions)
-
     def _compute(self, value: Value, position: Shape, conditions: tuple[T, ...]) -> T:
         dtype = value.dtype
         match value.op:
@@ -259,44 +252,3 @@ class Fused(ABC, Generic[T]):
         for formula, part in zip(formulas[-2::-1], parts[-2::-1], strict=True):
             chosen = self.operation(Op.WHERE, dtype, self.test(formula), part, chosen)
         return chosen
-
-    # What a back end provides. Its formulas are already bound.
-
-    @abstractmethod
-    def number(self, number: Scalar, dtype: DType) -> T: ...
-
-    @abstractmethod
-    def operation(self, op: Op, dtype: DType, *operands: T) -> T:
-        """`dtype` is that of the operands."""
-
-    @abstractmethod
-    def _cast(self, term: T, source: DType, to: DType) -> T: ...
-
-    @abstractmethod
-    def _integer(self, formula: Dim) -> T:
-        """As an int64 element."""
-
-    @abstractmethod
-    def _is_nonnegative(self, formula: Dim) -> T: ...
-
-    @abstractmethod
-    def _as_index(self, term: T, extent: Dim) -> Dim:
-        """Let formulas refer to a position that came from data."""
-
-    @abstractmethod
-    def _load(self, value: Value, offset: Dim, conditions: tuple[T, ...]) -> T:
-        """Gives zero, and touches nothing, where a condition is false."""
-
-    @abstractmethod
-    def _store(self, value: Value, offset: Dim, term: T, conditions: tuple[T, ...]) -> None: ...
-
-    @abstractmethod
-    def _report(self, fault: Fault, conditions: tuple[T, ...]) -> None:
-        """Set the fault's word if all of `conditions` hold anywhere."""
-
-    @abstractmethod
-    def _remember(self, key: Hashable, term: T) -> object: ...
-
-    @abstractmethod
-    def _recall(self, key: Hashable) -> T | None:
-        """What was remembered, if it is still in scope."""
