@@ -9,6 +9,7 @@ from benchmarks import cut_down
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton
 from preheat.compiler.codegen.assemble import Draft, assemble
+from preheat.compiler.codegen.templates import templates_for
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir import Op
 from preheat.compiler.schedule.schedule import schedule
@@ -67,7 +68,7 @@ def scalar_kernels():
     for dtype in TYPES:
         graph = ir.Graph((everything_on(dtype),))
         scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
-        templates = [triton.template_for(scheduled, group, HOPPER) for group in scheduled.groups]
+        templates = templates_for(scheduled, HOPPER)
         plan = assemble(Draft(scheduled, templates, HOPPER, lowered.signature, ["y"]))
         kernels[dtype] = plan.kernels
     return kernels

@@ -12,6 +12,7 @@ from preheat.cache import Store, each_stored_kernel, stored_kernels
 from preheat.cache.tuning import TuningTable
 from preheat.compiler.codegen import llvm, triton
 from preheat.compiler.codegen.assemble import Draft, assemble
+from preheat.compiler.codegen.templates import templates_for
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph
 from preheat.compiler.passes.attention import recognise_attention
@@ -58,7 +59,7 @@ def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions)
     graph = split_reductions(graph, target.processors)
     overlaps = target.overlaps_launches
     scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32, may_overlap=overlaps)
-    templates = [triton.template_for(scheduled, group, target) for group in scheduled.groups]
+    templates = templates_for(scheduled, target)
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
 
 
@@ -66,7 +67,7 @@ def draft_for_cpu(lowered: Lowered, target: CpuTarget) -> Draft:
     graph = optimize(suit_attention_to_cpu(lowered.graph), llvm.activation_type(target))
     graph = decompose_products(widen_products(graph), vector_bytes=4)
     scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
-    templates = [llvm.template_for(scheduled, group, target) for group in scheduled.groups]
+    templates = templates_for(scheduled, target)
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
 
 

@@ -2,6 +2,5 @@
 
 from preheat.compiler.codegen.triton.attention_training import widest_head_bytes
 from preheat.compiler.codegen.triton.builder import build, build_each
-from preheat.compiler.codegen.triton.templates import template_for
 
-__all__ = ["build", "build_each", "template_for", "widest_head_bytes"]
+__all__ = ["build", "build_each", "widest_head_bytes"]
