@@ -113,19 +113,6 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
             return [Read(source, reduction_input(value, position, folded))]
         case ir.Byproduct():
             return []
-        case (
-            ir.Scatter()
-            | ir.Scan()
-            | ir.TopK()
-            | ir.WalkTrees()
-            | ir.Collective()
-            | ir.Attend()
-            | ir.AttendBackward()
-        ):
-            return [
-                Read(x, tuple(dims.index(f"any{axis}", n) for axis, n in enumerate(x.shape)))
-                for x in value.inputs
-            ]
         case ir.Append() | ir.CachedAttention():
             return [
                 Read(
@@ -156,6 +143,11 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
                 Read(v, (*batch, key, column)),
                 *(Read(extra, (*batch, row, key)) for extra in extras),
             ]
+    if isinstance(value.op, ir.Tiled | ir.Solitary):
+        return [
+            Read(x, tuple(dims.index(f"any{axis}", n) for axis, n in enumerate(x.shape)))
+            for x in value.inputs
+        ]
     return [Read(operand, position) for operand in value.inputs]
 
 
