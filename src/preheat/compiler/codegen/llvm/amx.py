@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 
 from preheat import dims
 from preheat.compiler.codegen.llvm.byte_panels import Words
-from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
+from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.product import Product
+from preheat.compiler.codegen.llvm.scopes import Function
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.dtypes import DType
 

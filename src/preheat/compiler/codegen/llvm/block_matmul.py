@@ -18,10 +18,11 @@ import numpy as np
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import byte_dots, scalars
-from preheat.compiler.codegen.llvm.dsl import Val, Variable
+from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
+from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.template import SizeClasses, reachable
 from preheat.compiler.ir import Op, Value

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from functools import cache, reduce
 
 from preheat import dims
-from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
+from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.scopes import Function
 from preheat.dims import Dim, Index
 from preheat.dtypes import DType
 from preheat.plan import Kernel

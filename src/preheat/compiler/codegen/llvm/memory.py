@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
+from preheat.compiler.codegen.llvm.dsl import Type, Val
+from preheat.compiler.codegen.llvm.scopes import Function
 from preheat.dtypes import DType
 
 ZEROS_BYTES = 16384

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from preheat import dims
-from preheat.compiler.codegen.llvm.dsl import Val, Variable
+from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.frame import Frame
 from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import Tile
 from preheat.dims import Dim
 from preheat.dtypes import DType
