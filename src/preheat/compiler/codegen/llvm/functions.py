@@ -23,8 +23,8 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in the low bits."""
-_UNDERFLOW = -86.6
-"""Below this, exp gives zero. Subnormal results would slow whatever reads them a hundredfold."""
+_UNDERFLOW = -126 * math.log(2)
+"""Here exp's power of two becomes zero. A subnormal result would slow its readers a hundredfold."""
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
 """sin(x) / x as a polynomial in x**2, for x within pi / 2 of zero."""
 _PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08
@@ -40,24 +40,23 @@ def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:
 
 
 def _exp_parts(x: Val, halvings: int = 0) -> tuple[Val, Val]:
-    """A power of two and a fraction, such that e**x is `power * (1 + fraction) * 2**halvings`."""
+    """A power of two and a small rest, such that e**x is `power * e**rest * 2**halvings`."""
     offset = _ROUNDER + 127 - halvings
     shifted = x * math.log2(math.e) + offset
     exponent = shifted - offset
     rest = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
-    power = (shifted.bits_as(DType.INT32) << 23).bits_as(DType.FLOAT32)
-    return power, rest * rest * _polynomial(rest, _EXPM1) + rest
+    return (shifted.bits_as(DType.INT32) << 23).bits_as(DType.FLOAT32), rest
 
 
 def _moderate_expm1(x: Val) -> Val:
-    power, fraction = _exp_parts(x)
-    return power * fraction + (power - 1)
+    power, rest = _exp_parts(x)
+    return power * (rest * rest * _polynomial(rest, _EXPM1) + rest) + (power - 1)
 
 
 def exp(x: Val) -> Val:
     # The power is halved, because 2**128 is not a float.
-    power, fraction = _exp_parts(x.at_least(_UNDERFLOW).at_most(89), halvings=1)
-    return (x < _UNDERFLOW).select(0, (fraction * 2 + 2) * power)
+    power, rest = _exp_parts(x.at_least(_UNDERFLOW).at_most(89), halvings=1)
+    return _polynomial(rest, [2 * coefficient for coefficient in (1, 1, *_EXPM1)]) * power
 
 
 def twice_exp_of_negative(x: Val) -> Val:
