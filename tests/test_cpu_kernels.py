@@ -14,10 +14,12 @@ from preheat.errors import EPFail, InvalidArgument
 from preheat.plan import CPU_TARGETS
 from preheat.runtime import cpu
 from preheat.runtime.cpu import jit
+from tests.support import isolated_cpu
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import BLOCKED_LAYERS, LAYERS, Layer
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 from tests.support.oracle import run_oracle
+from tests.support.x86_emulation import compile_emulated
 
 ROUNDING = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2}
 SPECIAL_LAYERS = {
@@ -48,7 +50,52 @@ SPECIAL_LAYERS = {
         [{"n": 2, "k": 64}, {"n": 1, "k": 37}, {"n": 1, "k": 2}],
     ),
 }
-ALL_LAYERS = LAYERS | BLOCKED_LAYERS | SPECIAL_LAYERS
+VECTOR_LAYERS = {
+    "wide-rows": Layer(
+        """rows (real[n, 128] x, real[n, 1] gain) => (real[n, 128] y, real[n, 96] z) {
+            y = Softmax(x)  s = Slice(x, start, stop, axis)  t = Sigmoid(s)  z = Mul(t, gain)
+        }""",
+        [{"n": 3}],
+        {"start": [5], "stop": [101], "axis": [1]},
+    ),
+    "wide-epilogue": Layer(
+        """dense (real[5, 9] x, real[5, 1] gain) => (real[5, 141] y) {
+            p = MatMul(x, w)  r = Range(zero, count, one)  s = Add(p, r)  y = Mul(s, gain)
+        }""",
+        [{}],
+        {"w": noise(9, 141), "zero": 0.0, "count": 141.0, "one": 1.0},
+    ),
+    "wide-window": Layer(
+        """filter (real[1, h, 4, 128] x) => (real[1, h, 4, 128] y) {
+            t = Transpose<perm=[0, 3, 1, 2]>(x)  c = Conv<group=128, pads=[1, 1, 1, 1]>(t, w)
+            y = Transpose<perm=[0, 2, 3, 1]>(c)
+        }""",
+        [{"h": 3}],
+        {"w": noise(128, 1, 3, 3)},
+    ),
+    "padded-rows": Layer(
+        """filter (real[1, 3, h, w] x) => (real[1, 3, h, w] y, real[1, 3, ?, ?] z) {
+            y = Conv<group=3, pads=[1, 2, 0, 0]>(x, w)
+            z = MaxPool<kernel_shape=[1, 3], strides=[1, 2], pads=[0, 1, 0, 1]>(x)
+        }""",
+        [{"h": 9, "w": 19}, {"h": 30, "w": 1}],
+        {"w": noise(3, 1, 2, 3)},
+    ),
+    "one-padded-row": Layer(
+        "pad (real[2, n] x) => (real[?] y) { row = Gather(x, first)  y = Pad(row, pads) }",
+        [{"n": 21}, {"n": 1}],
+        {"first": 0, "pads": [0, 1]},
+    ),
+    "long-strides": Layer(
+        """flip (real[21, 13] x) => (real[13, 21] y, real[17, 21] z) {
+            y = Transpose(x)  p = MatMul(x, w)  z = Transpose(p)
+        }""",
+        [{}],
+        {"w": noise(13, 17)},
+    ),
+}
+"""Each way that a vector reaches memory."""
+ALL_LAYERS = LAYERS | BLOCKED_LAYERS | SPECIAL_LAYERS | VECTOR_LAYERS
 
 
 @pytest.fixture(params=[name for name, target in CPU_TARGETS.items() if not target.has_byte_dot])
@@ -93,6 +140,28 @@ def test_kernels_match_oracle_and_stay_inside_their_buffers(instruction_set, nam
 def test_neon_kernels_match_oracle_under_emulation(name, dtype, tmp_path):
     draft, calls, expected = draft_of(name, CPU_TARGETS["neon"], dtype)
     assert_all_close(run_on_arm(assemble(draft), calls, tmp_path), expected, dtype)
+
+
+@pytest.mark.parametrize("name", VECTOR_LAYERS)
+def test_avx512_kernels_match_oracle_on_any_processor(name, monkeypatch):
+    monkeypatch.setattr(isolated_cpu, "compile_object", compile_emulated)
+    draft, calls, expected = draft_of(name, CPU_TARGETS["avx512"])
+    assert_all_close(run_guarded(assemble(draft), calls), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "spelling", "is_used"),
+    [
+        ("wide-rows", "avx2", "<32 x float>", True),
+        ("wide-window", "avx512", "<64 x float>", True),
+        ("wide-epilogue", "avx2", "<24 x float>", True),
+        ("long-strides", "avx2", "llvm.masked", False),
+        ("long-strides", "avx512", "llvm.masked", True),
+    ],
+)
+def test_vectors_reach_memory_in_the_way_that_suits_the_target(name, target, spelling, is_used):
+    draft, _, _ = draft_of(name, CPU_TARGETS[target])
+    assert {spelling in kernel.source for kernel in assemble(draft).kernels} == {is_used}
 
 
 @pytest.mark.parametrize("name", ["deep-dense", "square-conv", "few-columns", "attention"])
@@ -165,6 +234,16 @@ def test_last_vector_of_wide_elements_stops_at_the_end(instruction_set, kind, dt
     assert_close(got, [x.max(1, keepdims=True)])
 
 
+def test_exponentials_keep_their_digits_and_are_never_subnormal():
+    x = np.concatenate([np.linspace(-110, 90, 40001), [-np.inf, np.inf, np.nan]], dtype="f")
+    (y,) = run(parse_model("grow (float[n] x) => (float[n] y) { y = Exp(x) }"), {"x": x}, CPU)
+    with np.errstate(over="ignore"):
+        want = np.exp(x.astype(np.float64)).astype(np.float32)
+    least = np.finfo(np.float32).smallest_normal
+    np.testing.assert_allclose(y, want, rtol=2.5e-7, atol=1.5 * least)
+    assert not np.any((y > 0) & (y < least))
+
+
 @pytest.mark.parametrize(("operator", "exact"), [("Sin", np.sin), ("Cos", np.cos)])
 def test_waves_keep_their_digits_near_a_root_and_far_from_zero(operator, exact):
     roots = np.arange(-4000, 4000) * (np.pi / 2)
@@ -180,10 +259,10 @@ def test_waves_keep_their_digits_near_a_root_and_far_from_zero(operator, exact):
 @pytest.mark.parametrize(
     ("wide", "narrow", "code"), [("float", "float16", 10), ("int64", "int32", 6)]
 )
-def test_narrowed_store_of_one_lane_is_masked(wide, narrow, code):
-    """Or LLVM writes it at its old width, past the end. This needs no AVX-512 to show."""
+def test_narrowed_store_of_one_lane_stays_narrow(wide, narrow, code):
+    """Under a mask, LLVM writes it at its old width, past the end. It needs no AVX-512 to show."""
     text = f"g ({wide}[17] x) => ({narrow}[17] y) {{ y = Cast<to = {code}>(x) }}"
     target = CPU_TARGETS["avx512"]
     (kernel,) = pipeline.plan_for_cpu(lower(read_model(parse_model(text)), None), target).kernels
     assembly = jit._machine(target).emit_assembly(jit.llvm.parse_assembly(kernel.source))
-    assert re.search(r"mm\d+, \d*\(%\w+\) \{%k", assembly)
+    assert re.search(r"(movw|vpextrw).*, 32\(|(movl|vmovd)\s.*, 64\(", assembly)

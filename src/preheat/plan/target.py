@@ -30,6 +30,11 @@ class CpuTarget:
         return self.triple.startswith("x86")
 
     @property
+    def has_mask_registers(self) -> bool:
+        """Without them, a load or store of some lanes is slow, and so is a gather."""
+        return self.cpu == "x86-64-v4"
+
+    @property
     def has_tile_registers(self) -> bool:
         return "+amx-int8" in self.features
 

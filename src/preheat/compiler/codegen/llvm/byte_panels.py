@@ -112,13 +112,13 @@ class BytePacking(Packing):
         def add(words: Sequence[Val], number: Val) -> None:
             for turn in range(self.dot.turns):
                 line = right + (number * self.dot.turns + turn) * sums.width
-                sums.prefetch(line, lookahead)
+                sums.prefetch(line)
                 spread = (word.spread(frame.lanes) for word in words)
                 codes = spread if self.dot.turns == 1 else (half_of(x, turn) for x in spread)
                 sums.add_outer_product(codes, line, self.dot.add)
 
         if whole != 0:
-            with frame.fn.loop(0, frame.formula(whole)) as number:
+            with lookahead.loop(frame.formula(whole), lines=self.dot.turns) as number:
                 add([_word_at(row + number * CODES_IN_A_WORD) for row in left], number)
         if (
             runs.stride != 1

@@ -23,6 +23,11 @@ class Type(NamedTuple):
     def __str__(self) -> str:
         return _type_name(self)
 
+    @property
+    def can_be_hoisted(self) -> bool:
+        """LLVM carries a vector into a loop lane by lane, unless they number a power of two."""
+        return self.lanes.bit_count() == 1
+
 
 @cache
 def _type_name(kind: Type) -> str:
@@ -79,6 +84,15 @@ class Val:
         a, b = aligned(self, other)
         order = f"{Type(DType.INT32, len(picks))} <{', '.join(f'i32 {n}' for n in picks)}>"
         return self.fn.pure(Type(a.dtype, len(picks)), f"shufflevector {a}, {b}, {order}", a, b)
+
+    def resized(self, lanes: int) -> Val:
+        """The first lanes, or all of them and then zeros."""
+        own = self.type.lanes
+        if lanes == own:
+            return self
+        if 1 in (lanes, own):
+            return self.lane(0) if lanes == 1 else vector_of([self], lanes)
+        return self.shuffle(self.like(0), [min(lane, own) for lane in range(lanes)])
 
     def instruction(self, opcode: str, other: Operand, result: DType | None = None) -> Val:
         a, b = aligned(self, self.like(other))
@@ -215,3 +229,12 @@ class Val:
 def aligned(*operands: Val) -> list[Val]:
     lanes = max(operand.type.lanes for operand in operands)
     return [operand.spread(lanes) for operand in operands]
+
+
+def vector_of(scalars: Sequence[Val], lanes: int) -> Val:
+    """Zeros fill any lanes that are left."""
+    vector = scalars[0].like(0).spread(lanes)
+    for lane, scalar in enumerate(scalars):
+        text = f"insertelement {vector}, {scalar}, i32 {lane}"
+        vector = vector.fn.pure(vector.type, text, vector, scalar)
+    return vector

@@ -23,16 +23,17 @@ class Frame:
 
     def __init__(self, lanes: int, *, wide_offsets: bool) -> None:
         self.fn = Function()
-        self.lanes = lanes
         self.first_task = Val(self.fn, Type(_INDEX), "%first")
         self.stop_task = Val(self.fn, Type(_INDEX), "%stop")
         self.pointers: dict[Hashable, Pointer] = {}
         self.sizes: dict[Dim, Val] = {}
         self.mask: Val | None = None
         """In the last vector of an axis, the lanes that are on it."""
-        self.lane = Index("lane", lanes)
+        self.live_lanes: Dim
+        """How many lanes are on the axis."""
         self._narrow = _INDEX if wide_offsets else DType.INT32
-        self._variables = {self.lane: self.fn.ramp(Type(self._narrow, lanes))}
+        self._variables: dict[Index, Val] = {}
+        self._set_lanes(lanes)
         self._scratch_floats = 0
         # A term is written where its innermost index is, so it lasts as long as that does.
         self._term = cache(self._write_term)
@@ -92,6 +93,22 @@ class Frame:
             )
             yield dims.unflatten(self.index(unit, dims.product(counts)), counts), first, stop
 
+    @contextmanager
+    def widened(self, registers: int) -> Iterator[None]:
+        """Let each vector span several registers.
+
+        LLVM then interleaves their instructions, so one works while another waits for a result.
+        They also share the arithmetic of their addresses.
+        """
+        usual = self.lanes
+        self._set_lanes(usual * registers)
+        yield
+        self._set_lanes(usual)
+
+    def _set_lanes(self, lanes: int) -> None:
+        self.lanes, self.live_lanes, self.lane = lanes, lanes, Index("lane", lanes)
+        self._variables[self.lane] = self.fn.ramp(Type(self._narrow, lanes))
+
     def vectors(self, extent: Dim, first: Dim = 0, count: int | None = None) -> Iterator[Dim]:
         """Cover an axis, or `count` vectors of it, by running the caller's code twice.
 
@@ -108,8 +125,9 @@ class Frame:
             wanted = spare > 0 if stop is None else (spare > 0) & (start <= last) & (last < stop)
             with self.fn.when(wanted):
                 self.mask = self._variables[self.lane] < spare.pinned().to(self._narrow)
+                self.live_lanes = left_over
                 yield whole * self.lanes + self.lane.expr
-                self.mask = None
+                self.mask, self.live_lanes = None, self.lanes
 
     def varies_by_lane(self, formula: Dim) -> bool:
         known = filter(None, map(self._variables.get, dims.indices(formula)))
@@ -131,8 +149,9 @@ class Frame:
     def _parts(self, formula: Dim, dtype: DType) -> list[Val]:
         """Sums of terms, one for each scope that some depend on, outermost first."""
         by_depth: dict[int, list[Val]] = defaultdict(list)
+        write = self._term if Type(dtype, self.lanes).can_be_hoisted else self._write_term
         for monomial, factor in dims.terms(formula):
-            term = self._term(monomial, factor, dtype)
+            term = write(monomial, factor, dtype)
             by_depth[term.depth].append(term)
         return [reduce(Val.__add__, by_depth[depth]) for depth in sorted(by_depth)]
 

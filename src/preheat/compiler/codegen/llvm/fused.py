@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from preheat import dims
 from preheat.compiler.codegen.fused import Fused
 from preheat.compiler.codegen.llvm import scalars
-from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm.dsl import Val, vector_of
 from preheat.compiler.codegen.llvm.frame import Frame
-from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
 from preheat.compiler.codegen.template import Fault
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.group import Group, Read
@@ -28,42 +28,66 @@ class LlvmFused(Fused[Val]):
         super().__init__(schedule, group)
         self.frame = Frame(target.lanes, wide_offsets=schedule.wide_offsets)
         self.fn = self.frame.fn
+        self._roomy: dict[Pointer, Pointer] = {}
+        self.has_masks = target.has_mask_registers
+        self._first_taps: dict[Hashable, int] = {}
 
     def buffer(self, value: Value) -> Pointer:
         return self.frame.pointer(value, scalars.storage_type(value.dtype))
+
+    @contextmanager
+    def overrunning(self, values: Iterable[Value], has_room: Val) -> Iterator[None]:
+        """Run only where these buffers go on beyond what is read, so that loads need no mask."""
+        with self.fn.when(has_room):
+            here = self.fn.constant(0).pinned()  # Such a load must not rise above the test.
+            self._roomy = {base: base + here for base in map(self.buffer, values)}
+            yield
+            self._roomy = {}
 
     def read(self, base: Pointer, offset: Dim, conditions: tuple[Val, ...] = ()) -> Val:
         """A scalar, a whole vector or a gather, as `offset` requires."""
         frame = self.frame
         start, scattered = self._split(offset)
-        pointer = frame.address(base, start)
+        stride = self._stride(scattered)
         uniform = [condition for condition in conditions if condition.type.lanes == 1]
         by_lane = [condition for condition in conditions if condition.type.lanes > 1]
+        is_near = isinstance(stride, int) and 0 <= stride <= _WIDEST_SHUFFLE
+        may_overrun = is_near and stride != 0 and base in self._roomy
+        if self._unmasked_lanes and not by_lane and not may_overrun:
+            if stride == 1:
+                run = self._or_zeros(base, start, uniform).load(self._unmasked_lanes)
+                return run.resized(frame.lanes)
+            if stride is not None and not is_near and not uniform:
+                places = self._places(base, start, stride)
+                return vector_of([place.load() for place in places], frame.lanes)
         if frame.mask and (by_lane or scattered != 0):
             by_lane.append(frame.mask)
         mask = self.all_of(by_lane) if by_lane else None
-        stride, irregular = dims.split_linear(scattered, frame.lane)
-        if irregular != 0 or not isinstance(stride, int) or not 0 <= stride <= _WIDEST_SHUFFLE:
+        if not is_near:
             wanted = self.all_of([*uniform, *by_lane]) if uniform or by_lane else None
+            pointer = frame.address(base, start)
             return pointer.gather(frame.formula(scattered), wanted and wanted.spread(frame.lanes))
-        if mask and scattered == 0:
+        if mask and stride == 0:
             uniform.append(mask.any())
-        # Choosing between two pointers is much cheaper than a masked load.
-        pointer = pointer.or_zeros(self.all_of(uniform)) if uniform else pointer
-        if stride > 1:
+        pointer = self._or_zeros(self._roomy[base] if may_overrun else base, start, uniform)
+        if stride != 0 and not may_overrun:
             return pointer.load_every(stride, frame.lanes, mask)
-        if stride == 1:
-            return pointer.load(frame.lanes, mask)
-        return mask.select(pointer.load(), 0) if mask else pointer.load()
+        whole = pointer.load_every(stride, frame.lanes, None) if stride != 0 else pointer.load()
+        return mask.select(whole, 0) if mask else whole
 
     def write(self, base: Pointer, offset: Dim, value: Val) -> None:
         frame = self.frame
         start, scattered = self._split(offset)
-        pointer = frame.address(base, start)
-        if scattered == 0:
+        pointer, stride = frame.address(base, start), self._stride(scattered)
+        if stride == 0:
             pointer.store(value.lane(0))
-        elif scattered == frame.lane.expr:
+        elif stride == 1 and isinstance(frame.live_lanes, int):
+            pointer.store(value.spread(frame.lanes).resized(frame.live_lanes))
+        elif stride == 1:
             pointer.store(value.spread(frame.lanes), frame.mask)
+        elif stride is not None and self._unmasked_lanes:
+            for lane, place in enumerate(self._places(base, start, stride)):
+                place.store(value.lane(lane))
         else:
             pointer.scatter(frame.formula(scattered), value.spread(frame.lanes), frame.mask)
 
@@ -91,6 +115,40 @@ class LlvmFused(Fused[Val]):
         """Like `test`, but a scalar where the answer can change only between two vectors."""
         whole = dims.floordiv(self.bound(formula), self.frame.lanes)
         return self.test(formula if self.frame.varies_by_lane(whole) else whole)
+
+    @property
+    def _unmasked_lanes(self) -> int:
+        """How many lanes are on the axis, if that is known and a mask would be slow. Else 0."""
+        live = self.frame.live_lanes
+        return live if isinstance(live, int) and not self.has_masks else 0
+
+    def _places(self, base: Pointer, start: Dim, stride: Dim) -> list[Pointer]:
+        """A pointer for each lane. LLVM would work them out in a vector, and take that apart."""
+        first = self.frame.address(base, start)
+        return [self.frame.address(first, lane * stride) for lane in range(self._unmasked_lanes)]
+
+    def _or_zeros(self, base: Pointer, offset: Dim, conditions: Sequence[Val]) -> Pointer:
+        """Choosing between two pointers is much cheaper than a masked load.
+
+        Short steps are taken from the one that was chosen: those of the loops inside the test,
+        and those from tap to tap along a window's row.
+        """
+        frame, room = self.frame, ZEROS_BYTES // 4 // base.dtype.itemsize
+        if not conditions:
+            return frame.address(base, offset)
+        valid, parts = self.all_of(conditions), (dims.polynomial([x]) for x in dims.terms(offset))
+        inner = sum(part for part in parts if frame.formula(part).depth > valid.depth)
+        low, high = dims.interval(inner)
+        outer = offset - inner if 0 <= low <= high < room else offset
+        constant = dict(dims.terms(outer)).get((), 0)
+        step = constant - self._first_taps.setdefault((base, outer - constant, valid), constant)
+        chosen = outer - step if 0 <= step < room else outer
+        return frame.address(frame.address(base, chosen).or_zeros(valid), offset - chosen)
+
+    def _stride(self, scattered: Dim) -> Dim | None:
+        """From lane to lane, if it is always the same."""
+        stride, irregular = dims.split_linear(scattered, self.frame.lane)
+        return stride if irregular == 0 and not self.frame.varies_by_lane(stride) else None
 
     def _split(self, offset: Dim) -> tuple[Dim, Dim]:
         """The part of `offset` that all lanes share, and the rest."""

@@ -9,6 +9,7 @@ from preheat.compiler.codegen.llvm.scopes import Function
 from preheat.dtypes import DType
 
 ZEROS_BYTES = 16384
+_AVX2_BYTES = 32
 _ADDRESS = Type(DType.UINT64)
 
 
@@ -51,7 +52,7 @@ class Pointer:
         kind = Type(self.dtype, lanes)
         if mask is None:
             return self._read(kind, f"load {kind}, {self}, align {self.dtype.itemsize}")
-        mask = _opaque(mask) if self.dtype.itemsize == 8 else mask
+        mask = _opaque(mask) if lanes * self.dtype.itemsize > _AVX2_BYTES else mask
         call = f"call {kind} @llvm.masked.load({self._aligned}, {mask}, {kind} zeroinitializer)"
         return self._read(kind, call, mask)
 
@@ -59,11 +60,13 @@ class Pointer:
         if mask is None:
             value.fn.do(f"store {value}, {self}, align {self.dtype.itemsize}")
         else:
-            operands = f"{value}, {self._aligned}, {_opaque(mask)}"
+            operands = f"{value}, {self._aligned}, {mask}"
             value.fn.do(f"call void @llvm.masked.store({operands})")
 
     def load_every(self, stride: int, lanes: int, mask: Val | None) -> Val:
         """A gather with a short stride, as whole vectors that stop at the last element wanted."""
+        if stride == 1:
+            return self.load(lanes, mask)
         starts = [*range(0, (stride - 1) * lanes, lanes), (lanes - 1) * stride + 1 - lanes]
         wanted = range(0, stride * lanes, stride)
         result = None
@@ -108,10 +111,9 @@ class Pointer:
 
 
 def _opaque(mask: Val) -> Val:
-    """The same mask, which LLVM cannot see to be a constant. It gets two such cases wrong.
+    """The same mask, which LLVM cannot see to be a constant.
 
-    With AVX-512, a store of one lane that has just been narrowed is written at its old width. With
-    AVX2, a load of 64-bit elements is split in two, and a half that is masked off is read whole.
+    With AVX2 it splits a load that is wider than a register, and reads a masked-off part whole.
     """
     zero = mask.fn.pure(Type(DType.INT32), 'call i32 asm "", "=r,0"(i32 0)')
     return mask ^ (zero > 0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Val
@@ -16,6 +17,8 @@ from preheat.plan import CpuTarget
 
 FLOATS_IN_A_LINE = 16
 _PREFETCH_FLOATS = 512
+_STINT = 16
+"""Short enough that its fetches do not fill the queue of a core's misses."""
 
 
 def most_rows(vectors: int, target: CpuTarget, spare: int = 0) -> int:
@@ -30,14 +33,25 @@ def most_vectors(target: CpuTarget) -> int:
 class Lookahead:
     """Fetches the weights that come next from memory, little by little, while these are used."""
 
-    def __init__(self, start: Pointer, floats_a_step: Val) -> None:
-        self._start, self._pace = start, floats_a_step
-        self._offset = floats_a_step.fn.variable(floats_a_step.like(0))
+    def __init__(self, start: Pointer, floats_a_line: Val) -> None:
+        self._start, self._pace = start, floats_a_line.at_most(FLOATS_IN_A_LINE // 2)
+        self._offset = floats_a_line.fn.variable(floats_a_line.like(0))
 
-    def advance(self, steps: int) -> None:
-        offset = self._offset.get()
-        (self._start + offset).prefetch(cache_level=2)
-        self._offset.set(offset + (self._pace * steps).at_most(FLOATS_IN_A_LINE))
+    @contextmanager
+    def loop(self, stop: Val, step: int = 1, lines: int = 1) -> Iterator[Val]:
+        """Count up to `stop`, where each count uses so many `lines` of the panel.
+
+        It fetches between stints, since a fetch in every turn can cost a tenth of the speed.
+        """
+        fn = stop.fn
+        with fn.loop(0, stop, _STINT) as first:
+            end, fetched = (first + _STINT).at_most(stop), self._offset.get()
+            wanted = fetched + (end - first) * (self._pace * lines)
+            with fn.loop(fetched, wanted, FLOATS_IN_A_LINE) as offset:
+                (self._start + offset).prefetch(cache_level=2)
+            self._offset.set(wanted)
+            with fn.loop(first, end, step) as count:
+                yield count
 
 
 def _add_product(total: Val, left: Val, right: Val) -> Val:
@@ -83,19 +97,18 @@ class Sums:
             self.add_outer_product([row.load() for row in rows], line)
 
         paired = frame.formula(depth) & -2
-        with frame.fn.loop(0, paired, 2) as k:
+        with lookahead.loop(paired, step=2) as k:
             rows, line = [row + k * step for row in left], right + k * self.width
-            self.prefetch(line, lookahead, steps=2)
+            self.prefetch(line, steps=2)
             add(rows, line)
             add([row + step for row in rows], line + self.width)
         if not _is_even(depth):
             with frame.fn.loop(paired, frame.formula(depth)) as k:
                 add([row + k * step for row in left], right + k * self.width)
 
-    def prefetch(self, line: Pointer, lookahead: Lookahead, steps: int = 1) -> None:
+    def prefetch(self, line: Pointer, steps: int = 1) -> None:
         for at in range(0, steps * self.width, FLOATS_IN_A_LINE):
             (line + (at + _PREFETCH_FLOATS)).prefetch(cache_level=1)
-        lookahead.advance(steps)
 
     def add_outer_product(
         self,

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.overrun import with_and_without_room
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.schedule.estimate import typical
@@ -62,16 +63,19 @@ class Pointwise(LlvmTemplate[Tile]):
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
         frame, outer, inner = fused.frame, self._others[:-1], self._others[-1:]
         rows, columns = length(inner), length(self._columns)
-        vectors = dims.ceildiv(columns, frame.lanes)
-        counts = length(outer), dims.ceildiv(rows, tile.rows), dims.ceildiv(vectors, tile.vectors)
+        registers = self.registers_along(self._columns)
+        vectors, run = dims.ceildiv(columns, frame.lanes * registers), -(-tile.vectors // registers)
+        counts = length(outer), dims.ceildiv(rows, tile.rows), dims.ceildiv(vectors, run)
         instructions = 0
-        with frame.tasks(*counts) as (plane, row_tile, column_tile):
+        with frame.widened(registers), frame.tasks(*counts) as (plane, row_tile, column_tile):
             fused.bind(outer, plane)
             first_row = frame.formula(row_tile * tile.rows)
             with frame.loop(rows, first_row, first_row + tile.rows) as row:
                 fused.bind(inner, row)
-                for column in frame.vectors(columns, column_tile * tile.vectors, tile.vectors):
-                    fused.bind(self._columns, column)
-                    fused.finish()
-                    instructions = fused.fn.length
-        return Work(dims.product(counts), length(self._others) * vectors * (4 + instructions // 3))
+                for _ in with_and_without_room(fused, self._columns):
+                    for column in frame.vectors(columns, column_tile * run, run):
+                        fused.bind(self._columns, column)
+                        fused.finish()
+                        instructions = fused.fn.length
+        cycles = length(self._others) * vectors * registers * (4 + instructions // 3)
+        return Work(dims.product(counts), cycles)

@@ -15,10 +15,11 @@ from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
-from preheat.compiler.codegen.llvm.template import length
+from preheat.compiler.codegen.llvm.template import accesses, is_dense, length
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.estimate import typical
 from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.roots import tile_source
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Shape
 
@@ -131,19 +132,28 @@ class Product:
 
     def finish_row(self, fused: LlvmFused, sums: Pointer, panel: Dim, vectors: int) -> None:
         """The epilogue, for the row that is bound. It is little code, and reads from L1."""
-        frame = fused.frame
-        for column in frame.vectors(self.columns, panel * vectors, vectors):
-            fused.bind(self.group.loops[-1:], column)
-            total = fused.read(sums, column - panel * vectors * frame.lanes)
-            fused.provide(self.group.anchor, total)
-            fused.finish()
+        frame, width = fused.frame, vectors * fused.frame.lanes
+
+        def finish(columns: Iterator[Dim]) -> None:
+            for column in columns:
+                fused.bind(self.group.loops[-1:], column)
+                fused.provide(self.group.anchor, fused.read(sums, column - panel * width))
+                fused.finish()
+
+        # A whole panel is one wide vector, if memory allows.
+        whole = dims.floordiv(self.columns, width) * width if self._has_dense_epilogue else 0
+        with frame.widened(vectors):
+            finish(frame.vectors(whole, panel, 1))
+        first = panel * vectors - dims.floordiv(whole, frame.lanes)
+        if whole != self.columns:
+            with fused.fn.when(frame.formula(first) >= 0):
+                finish(whole + at for at in frame.vectors(self.columns - whole, first, vectors))
 
     def prefetch_row(self, fused: LlvmFused, panel: Dim, vectors: int) -> None:
         """Ask for what `finish_row` will touch. Hardware cannot foresee a walk down a panel."""
         width, loops = vectors * fused.frame.lanes, dims.indices(*self.group.loops)
-        stores = [(value, self.group.members[value]) for value in self.group.stores]
         fused.bind(self.group.loops[-1:], panel * width)
-        for value, position in (*stores, *self.group.reads):
+        for value, position in accesses(self.group):
             if dims.indices(*position) == loops:
                 offset = fused.bound(self.schedule.layout.offset(value, position))
                 start = fused.frame.address(fused.buffer(value), offset)
@@ -152,6 +162,12 @@ class Product:
                     width - 1,
                 ):
                     (start + at).prefetch(cache_level=2)
+
+    @cached_property
+    def _has_dense_epilogue(self) -> bool:
+        others = (x for x in accesses(self.group) if x.value is not tile_source(self.right))
+        is_static = isinstance(self.columns, int)
+        return is_static and is_dense(self.schedule, others, self.group.loops[-1:])
 
     def _stride_along(self, k: dims.Index, position: Dim) -> Dim | None:
         _, offset, valid = self.locate_left(position)

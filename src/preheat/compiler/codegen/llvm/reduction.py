@@ -82,7 +82,8 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
         with frame.tasks(*counts) as (row, vector):
             fused.bind(outer, row)
             if self._folds_lanes:
-                self._write_row(fused)
+                with frame.widened(self.registers_along(self._lanes)):
+                    self._write_row(fused)
             else:
                 for lanes in frame.vectors(length(self._lanes), vector, 1):
                     fused.bind(self._lanes, lanes)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from preheat.compiler.codegen.llvm import functions
-from preheat.compiler.codegen.llvm.dsl import Type, Val, aligned, is_signed
+from preheat.compiler.codegen.llvm.dsl import Type, Val, aligned, is_signed, vector_of
 from preheat.compiler.ir import Op
 from preheat.dtypes import DType
 
@@ -22,14 +22,8 @@ def operation(op: Op, *operands: Val) -> Val:
 
 def fold_lanes(op: Op, vector: Val) -> Val:
     """Reduce a vector to a scalar, by halves."""
-    while (lanes := vector.type.lanes // 2) > 1:
-        order, half = vector.fn.ramp(Type(DType.INT32, lanes)), Type(vector.dtype, lanes)
-        upper = ", ".join(f"i32 {lanes + lane}" for lane in range(lanes))
-        halves = (
-            vector.fn.pure(half, f"shufflevector {vector}, {vector.type} poison, {picks}", vector)
-            for picks in (order, f"{order.type} <{upper}>")
-        )
-        vector = operation(op, *halves)
+    while (half := vector.type.lanes // 2) > 1:
+        vector = operation(op, vector.resized(half), vector.shuffle(vector, range(half, 2 * half)))
     return operation(op, vector.lane(0), vector.lane(1))
 
 
@@ -68,16 +62,12 @@ def _library(name: str, *operands: Val) -> Val:
     scalar = Type(kind.dtype)
     name += "f" * (kind.dtype is DType.FLOAT32)
     fn.declarations[f"declare {scalar} @{name}({', '.join([str(scalar)] * len(operands))})"] = None
-    result = Val(fn, kind, "poison")
+    results = []
     for lane in range(kind.lanes):
         arguments = [operand.lane(lane) for operand in operands]
-        value = fn.pure(
-            scalar, f"call {scalar} @{name}({', '.join(map(str, arguments))})", *arguments
-        )
-        if kind.lanes == 1:
-            return value
-        result = fn.pure(kind, f"insertelement {result}, {value}, i32 {lane}", result, value)
-    return result
+        call = f"call {scalar} @{name}({', '.join(map(str, arguments))})"
+        results.append(fn.pure(scalar, call, *arguments))
+    return vector_of(results, kind.lanes) if kind.lanes > 1 else results[0]
 
 
 def _wave(name: str, x: Val) -> Val:

@@ -57,6 +57,7 @@ class Function:
     def pure(self, kind: Type, text: str, *operands: Val) -> Val:
         """An instruction that has no effect, and whose result depends on `operands` alone."""
         depth = max((operand.depth for operand in operands), default=0)
+        depth = depth if kind.can_be_hoisted else self.depth
         scope = self._scopes[depth]
         if (kind, text) not in scope.known:
             result = scope.known[kind, text] = Val(self, kind, self._fresh("%v"), depth)

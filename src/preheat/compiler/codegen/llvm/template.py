@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from preheat import dims
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.template import Choice, Emitted, Template
-from preheat.compiler.schedule.group import extent
+from preheat.compiler.schedule.group import Group, Read, extent
+from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Shape
 from preheat.plan import CpuTarget
 
@@ -48,8 +50,14 @@ class LlvmTemplate(Template[CpuTarget, Choice]):
     @cached_property
     def offsets(self) -> list[Dim]:
         """Of every load and store, over the group's loops."""
-        stores = [(value, self.group.members[value]) for value in self.group.stores]
-        return [self.schedule.layout.offset(*access) for access in (*stores, *self.group.reads)]
+        return [self.schedule.layout.offset(*access) for access in accesses(self.group)]
+
+    def registers_along(self, loops: Shape) -> int:
+        """How many registers a vector should span: as many as leave no lanes over."""
+        if not is_dense(self.schedule, accesses(self.group), loops):
+            return 1
+        vectors = dims.content(length(loops)) / self.target.lanes
+        return next((n for n in (4, 2) if vectors % n == 0), 1)
 
     def vector_loops(self, loops: Shape) -> Shape:
         """The last of `loops`, and those before it that memory lets it run on into.
@@ -73,3 +81,25 @@ class LlvmTemplate(Template[CpuTarget, Choice]):
 
 def length(loops: Shape) -> Dim:
     return dims.product(map(extent, loops))
+
+
+def accesses(group: Group) -> list[Read]:
+    """Every load and store."""
+    return [*(Read(value, group.members[value]) for value in group.stores), *group.reads]
+
+
+def is_dense(schedule: Schedule, among: Iterable[Read], loops: Shape) -> bool:
+    """Whether vectors along `loops` need neither masks nor shuffles to reach memory."""
+    if not loops or not (innermost := dims.as_atom(loops[-1])):
+        return False
+    for access in among:
+        slope, rest = dims.split_linear(schedule.layout.offset(*access), innermost)
+        if slope not in (0, 1) or innermost in dims.indices(rest) or leaves_its_axis(access, loops):
+            return False
+    return True
+
+
+def leaves_its_axis(access: Read, loops: Shape) -> bool:
+    """Whether it may run into padding as `loops` turn."""
+    along, axes = dims.indices(*loops), zip(access.position, access.value.shape, strict=True)
+    return any(along & dims.indices(at) and not dims.proves_within(at, n) for at, n in axes)
