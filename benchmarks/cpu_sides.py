@@ -48,7 +48,7 @@ class Runner:
         started = time.perf_counter()
         outputs: list[Array] = self._session.run(None, feeds)
         self._first_call_seconds = time.perf_counter() - started
-        _wait_until_quiet()
+        wait_until_quiet()
         return outputs
 
     def take_turn(self, seconds: float) -> list[float]:
@@ -58,7 +58,7 @@ class Runner:
         while (start := clock()) < deadline or not times:
             run(None, feeds)
             times.append(clock() - start)
-        _wait_until_quiet()
+        wait_until_quiet()
         return times
 
     def start_seconds(self) -> float:
@@ -127,7 +127,7 @@ def _serve(create: Callable[[], Runner], pipe: Connection) -> None:
             pipe.send(runner if failed else attempt(partial(method, runner, *arguments)))
 
 
-def _wait_until_quiet(interval: float = 0.005) -> None:
+def wait_until_quiet(interval: float = 0.005) -> None:
     """Workers that still spin would take cores from the other side's turn."""
     for _ in range(200):
         before = time.process_time()

@@ -81,11 +81,13 @@ def test_the_sweep_prints_every_row_and_times_only_right_answers(tmp_path):
         "0",
     ]
     done = benchmark("unseen", "measure", str(tmp_path), *arguments)
-    right, wrong, missing, mean = (line.split(" | ") for line in done.stdout.splitlines()[-4:])
+    header, _, wrong, missing, right, _, summary, *reasons = done.stdout.splitlines()
     assert done.returncode == 1
-    assert wrong[2].startswith("wrong: relative L2")
-    assert missing[2] == "not exported"
-    assert (mean[1], mean[4]) == ("1 of 3", right[4])
+    assert header == "| Model | CPU, dynamo | Ratio |"
+    assert (wrong, missing) == ("| beit | Failed |  |", "| gru | Not run |  |")
+    assert summary.startswith("- CPU: 1 of 3 ran and were right")
+    assert f"mean is {right.split()[-2]}," in summary
+    assert reasons[0].startswith("- beit, CPU, dynamo: wrong: relative L2")
 
 
 def test_quantised_models_are_made_checked_and_timed(tmp_path):

@@ -6,80 +6,114 @@ import argparse
 import statistics
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.processes import CORES, Failure, Worker
-from benchmarks.report import table, table_row
 from benchmarks.sides import PROVIDERS
 from benchmarks.unseen import contest
 from benchmarks.unseen.architectures import ARCHITECTURES
-from benchmarks.unseen.contest import Result
+from benchmarks.unseen.contest import Times
 from benchmarks.unseen.exporting import EXPORTERS, export_case
+from benchmarks.unseen.results import NOT_EXPORTED, Outcomes, Result, cells, render
+
+T = TypeVar("T")
 
 _TIMEOUT = 600
-_HEADER = ("Model", "Exporter", "preheat, ms", "ORT, ms", "ORT / preheat", "Error", "ORT's error")
+_CASES_TO_A_WORKER = 3
+"""How many are open at once, on average."""
+_TURNS = 3
+
+
+def share_out(workers: Sequence[Worker], jobs: Sequence[Callable[[Worker], T]]) -> list[T]:
+    """Each job goes to the first worker that is free."""
+    waiting, results = deque(enumerate(jobs)), {}
+
+    def serve(worker: Worker) -> None:
+        with suppress(IndexError):
+            while True:
+                number, job = waiting.popleft()
+                results[number] = job(worker)
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(serve, workers))
+    return [results[number] for number in range(len(jobs))]
 
 
 def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[str]) -> bool:
     """Export and compile whatever is not there yet. Returns whether all went well."""
-    waiting, outcomes = deque(cases), []
+    exported: dict[Path, Future[Failure | None]] = {case: Future() for case in cases}
 
-    def serve(number: int, worker: Worker) -> None:
-        with suppress(IndexError):
-            while case := waiting.popleft():
-                worker.run(partial(contest.keep_to_core, number), _TIMEOUT)
-                failure = worker.run(partial(export_case, case), _TIMEOUT)
-                for device in devices:
-                    work = partial(contest.compile_case, case, device)
-                    outcome: str | Failure = failure or worker.run(work, _TIMEOUT)
-                    outcomes.append(outcome)
-                    said = outcome.reason if isinstance(outcome, Failure) else outcome
-                    print(f"{case.name}, {device}: {said}", flush=True)
+    def on_one_core(worker: Worker, work: Callable[[], T]) -> T | Failure:
+        worker.run(partial(contest.keep_to_core, workers.index(worker)), _TIMEOUT)
+        return worker.run(work, _TIMEOUT)
 
+    def export(case: Path, worker: Worker) -> bool:
+        exported[case].set_result(failure := on_one_core(worker, partial(export_case, case)))
+        return not failure
+
+    def build(case: Path, device: str, worker: Worker) -> bool:
+        work = partial(contest.compile_case, case, device)
+        outcome = exported[case].result() or on_one_core(worker, work)
+        said = outcome.reason if isinstance(outcome, Failure) else outcome
+        print(f"{case.name}, {device}: {said}", flush=True)
+        return not isinstance(outcome, Failure)
+
+    # The slow jobs go first. Dynamo exports slowly, and a second export finds its kernels built.
+    cases = sorted(cases, key=lambda case: case.suffix != ".dynamo")
+    jobs = [partial(export, case) for case in cases]
+    jobs += [partial(build, case, device) for case in cases for device in devices]
+    return all(share_out(workers, jobs))
+
+
+def race(workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float) -> Outcomes:
+    """The workers open the cases side by side, and then time one at a time.
+
+    Every case has a turn before any has another. So a disturbance spoils at most one of a case's
+    turns, and the median leaves that out.
+    """
+
+    def enter(case: Path, worker: Worker) -> tuple[Worker, float | Failure]:
+        work = partial(contest.enter, case, device)
+        return worker, worker.run(work, _TIMEOUT) if case.exists() else NOT_EXPORTED
+
+    entries = dict(zip(cases, share_out(workers, [partial(enter, x) for x in cases]), strict=True))
+    turns: dict[Path, list[Times | Failure]] = {case: [] for case in cases}
+    for _ in range(_TURNS):
+        for case, (worker, error) in entries.items():
+            work = partial(contest.take_turn, case, seconds / _TURNS)
+            turns[case].append(error if isinstance(error, Failure) else worker.run(work, _TIMEOUT))
     with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(serve, range(len(workers)), workers))
-    return not any(isinstance(outcome, Failure) for outcome in outcomes)
+        list(pool.map(lambda worker: worker.run(contest.leave, _TIMEOUT), workers))
+    return {case: _outcome(error, turns[case]) for case, (_, error) in entries.items()}
 
 
-def race_all(
-    workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float
-) -> Iterator[tuple[Result, Result] | Failure]:
-    """The workers open their cases side by side, and then take turns to time them."""
-
-    def enter(worker: Worker, case: Path) -> Failure | None:
-        if not case.exists():
-            return Failure("not exported")
-        return worker.run(partial(contest.enter, case, device), _TIMEOUT)
-
-    for first in range(0, len(cases), len(workers)):
-        wave = cases[first : first + len(workers)]
-        with ThreadPoolExecutor(len(workers)) as pool:
-            failures = list(pool.map(enter, workers, wave))
-        for worker, case, failure in zip(workers, wave, failures, strict=False):
-            yield failure or worker.run(partial(contest.race, case, device, seconds), _TIMEOUT)
+def _outcome(error: float | Failure, turns: Sequence[Times | Failure]) -> Result | Failure:
+    timed = [turn for turn in turns if isinstance(turn, Times)]
+    if isinstance(error, Failure) or len(timed) < len(turns):
+        return next(turn for turn in turns if isinstance(turn, Failure))
+    ours, theirs = map(statistics.median, zip(*timed, strict=True))
+    return Result(ours, theirs, error)
 
 
-def report(workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float) -> bool:
-    """Print each row as it comes. Returns whether every case ran, and was right."""
-    print(f"\n{PROVIDERS[device]}\n\n{table(_HEADER, [])}", flush=True)
-    ratios = []
-    for case, outcome in zip(cases, race_all(workers, cases, device, seconds), strict=True):
-        if isinstance(outcome, Failure):
-            cells = [outcome.reason.splitlines()[0], *[""] * 4]
-        else:
-            ours, theirs = outcome
-            ratios.append(theirs.median_ms / ours.median_ms)
-            cells = [f"{side.median_ms:.2f}" for side in outcome]
-            cells += [f"{ratios[-1]:.2f}", *(f"{side.error:.0e}" for side in outcome)]
-        print(table_row([case.stem, case.suffix[1:], *cells]), flush=True)
-    if ratios:
-        mean, counted = statistics.geometric_mean(ratios), f"{len(ratios)} of {len(cases)}"
-        print(table_row(["Geometric mean", counted, "", "", f"{mean:.2f}", "", ""]), flush=True)
-    return len(ratios) == len(cases)
+def measure(
+    workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[str], seconds: float
+) -> bool:
+    """Print the table. Returns whether every case ran, and was right."""
+    by_device: dict[str, dict[Path, Result | Failure]] = {device: {} for device in devices}
+    at_once = _CASES_TO_A_WORKER * len(workers)
+    for device, outcomes in by_device.items():
+        for first in range(0, len(cases), at_once):
+            wave = cases[first : first + at_once]
+            for case, outcome in race(workers, wave, device, seconds).items():
+                outcomes[case] = outcome
+                print(f"{case.name}, {device}:", *cells(outcome), file=sys.stderr, flush=True)
+    print(render(by_device))
+    return all(isinstance(x, Result) for outcomes in by_device.values() for x in outcomes.values())
 
 
 def main() -> int:
@@ -98,8 +132,7 @@ def main() -> int:
     try:
         if args.step == "prepare":
             return int(not prepare(workers, cases, args.devices))
-        passed = [report(workers, cases, device, args.seconds) for device in args.devices]
-        return int(not all(passed))
+        return int(not measure(workers, cases, args.devices, args.seconds))
     finally:
         with ThreadPoolExecutor(len(workers)) as pool:
             pool.map(Worker.close, workers)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import statistics
 import time
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.measure import ERROR_LIMIT, median_ms
+from benchmarks.cpu_sides import wait_until_quiet
+from benchmarks.measure import ERROR_LIMIT
 from benchmarks.processes import CORES, Failure
 from benchmarks.sides import PROVIDERS, Call, open_onnxruntime
 from benchmarks.unseen.exporting import read_expected
@@ -18,14 +19,13 @@ from corpus.reference import worst_error
 
 _ERROR_LIMITS = {"cpu": 1e-3, "cuda": ERROR_LIMIT}
 """On a GPU, both sides round the operands of products to TF32."""
-_LEAST_CALLS = 3
-_entered: list[Call] = []
+_LEAST_CALLS = 2
+_entered: dict[Path, tuple[Call, Call]] = {}
 
 
-@dataclass(frozen=True)
-class Result:
-    median_ms: float
-    error: float
+class Times(NamedTuple):
+    ours_ms: float
+    theirs_ms: float
 
 
 def keep_to_core(number: int) -> None:
@@ -46,25 +46,37 @@ def compile_case(folder: Path, device: str) -> str | Failure:
     )
 
 
-def enter(folder: Path, device: str) -> None:
-    """Open both sides and call each once. Other workers may be doing the same."""
-    _entered.clear()
-    # Left alone, it would start a thread for each of the host's cores, and not the container's.
-    theirs = open_onnxruntime(folder / MODEL, device, {}, threads=CORES)
-    for session in _open_preheat(folder, device), theirs:
-        _entered.append(_call(session, folder))
-        _entered[-1]()
-
-
-def race(folder: Path, device: str, seconds: float) -> tuple[Result, Result] | Failure:
-    """Check and time preheat, and then ONNX Runtime. Nothing else may be running."""
-    ours, theirs = _entered
-    _entered.clear()
+def enter(folder: Path, device: str) -> float | Failure:
+    """Open both sides and call each once. Returns preheat's error. Others may be doing the same."""
+    ours = _call(_open_preheat(folder, device), folder)
     if isinstance(error := _checked(ours, folder, device), Failure):
         return error
-    our_result = Result(median_ms(ours, seconds, _LEAST_CALLS), error)
-    error = worst_error(theirs(), read_expected(folder))
-    return our_result, Result(median_ms(theirs, seconds, _LEAST_CALLS), error)
+    # Left alone, it would start a thread for each of the host's cores, and not the container's.
+    theirs = _call(open_onnxruntime(folder / MODEL, device, {}, threads=CORES), folder)
+    theirs()
+    _entered[folder] = ours, theirs
+    wait_until_quiet()
+    return error
+
+
+def take_turn(folder: Path, seconds: float) -> Times:
+    """Time preheat, and then ONNX Runtime. Nothing else may be running."""
+    return Times(*(_burst_ms(call, seconds) for call in _entered[folder]))
+
+
+def leave() -> None:
+    _entered.clear()
+
+
+def _burst_ms(call: Call, seconds: float) -> float:
+    """Of two calls the faster counts, since the first meets cold caches and sleeping threads."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < _LEAST_CALLS:
+        call()
+        times.append(time.perf_counter() - start)
+    wait_until_quiet()
+    return statistics.median_low(times) * 1e3
 
 
 def _open_preheat(folder: Path, device: str) -> Any:
