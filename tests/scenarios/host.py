@@ -1,6 +1,7 @@
 """Tensors on the CPU, among four ranks."""
 
 import itertools
+import time
 from unittest import mock
 
 import numpy as np
@@ -104,6 +105,13 @@ def check_a_rank_that_raises_tells_the_others_why():
     with raises(RuntimeException, "can no longer be used. Rank 3 failed"):
         comm.barrier()
     comm.close()
+
+
+def check_closing_outwaits_a_rank_that_has_more_to_do():
+    with Communicator() as comm:
+        comm._group.world.timeout = 0.05
+        time.sleep(0.3 * (comm.rank == 0))  # As when it alone saves the results.
+    assert not comm._group.world.has_given_up
 
 
 def check_a_rank_that_never_comes_is_named_in_time():

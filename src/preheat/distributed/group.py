@@ -79,7 +79,7 @@ class Group:
         try:
             if in_order:
                 in_order.finish()
-            all_left = self.world.leave(described(error) if error else "closed the Communicator")
+            all_left = self._leave("closed the Communicator", error)
         finally:
             if gpu:
                 gpu.stop_watching()
@@ -93,8 +93,10 @@ class Group:
         self.close(error)
 
     def _at_exit(self) -> None:
-        if error := getattr(sys, "last_value", None):
-            self.world.leave(described(error))
-        else:
-            with self.world.patiently():  # The others may have more to do, and MPI would wait too.
-                self.world.leave("exited")
+        self._leave("exited", getattr(sys, "last_value", None))
+
+    def _leave(self, how: str, error: BaseException | None) -> bool:
+        if error is not None:
+            return self.world.leave(described(error))
+        with self.world.patiently():  # The others may have more to do, and MPI would wait too.
+            return self.world.leave(how)
