@@ -58,7 +58,7 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
 
     def build(case: Path, device: str, worker: Worker) -> bool:
         work = partial(contest.compile_case, case, device)
-        outcome = exported[case].result() or on_one_core(worker, work)
+        outcome: str | Failure = exported[case].result() or on_one_core(worker, work)
         said = outcome.reason if isinstance(outcome, Failure) else outcome
         print(f"{case.name}, {device}: {said}", flush=True)
         return not isinstance(outcome, Failure)
