@@ -30,6 +30,13 @@ SPECIAL_LAYERS = {
         [{"n": 3, "h": 7, "w": 23}, {"n": 1, "h": 3, "w": 3}],
         {"w": noise(21, 17, 3, 3, scale=0.05)},
     ),
+    "grouped-winograd": Layer(
+        """conv (real[n, 48, 9, 11] x) => (real[n, 51, 9, 11] y) {
+            r = Relu(x)  y = Conv<group=3, pads=[1, 1, 1, 1]>(r, w, b)
+        }""",
+        [{"n": 1}, {"n": 3}],
+        {"w": noise(51, 16, 3, 3, scale=0.1), "b": noise(51)},
+    ),
     "reflected-conv": Layer(
         """conv (real[n, 16, 13, 18] x) => (real[n, 16, 13, 18] y) {
             r = Relu(x)  p = Pad<mode="reflect">(r, pads)  y = Conv(p, w)
@@ -193,6 +200,7 @@ def test_64_bit_offsets_match_oracle(name, monkeypatch):
         ("square-conv", "Winograd"),
         ("winograd-from-input", "Winograd"),
         ("upsampled-conv", "Winograd"),
+        ("grouped-winograd", "Winograd"),
         ("reflected-conv", "Winograd"),
         ("deep-conv", "tiles"),
         ("one-filter-conv", "dot products"),
@@ -212,6 +220,13 @@ def test_winograd_keeps_an_overflow_within_its_window(special):
     (got,), (want,) = run(model, {"x": x}, CPU), reference(model, {"x": x})
     assert np.isnan(got).sum() == (9 * 21 if np.isnan(special) else 0)
     assert_close(got, want, ROUNDING["float32"])
+
+
+def test_winograd_redoes_an_overflow_with_the_filters_of_its_own_group():
+    model, x = ALL_LAYERS["grouped-winograd"].model(), noise(1, 48, 9, 11)
+    x[0, 40, 5, 6] = 3e38
+    (got,), (want,) = run(model, {"x": x}, CPU), reference(model, {"x": x})
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
 def test_every_count_of_rows_gives_the_same_rows():

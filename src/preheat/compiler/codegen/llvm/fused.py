@@ -46,33 +46,35 @@ class LlvmFused(Fused[Val]):
 
     def read(self, base: Pointer, offset: Dim, conditions: tuple[Val, ...] = ()) -> Val:
         """A scalar, a whole vector or a gather, as `offset` requires."""
-        frame = self.frame
         start, scattered = self._split(offset)
         stride = self._stride(scattered)
+        if isinstance(stride, int) and 0 <= stride <= _WIDEST_SHUFFLE:
+            return self._read_near(base, start, stride, conditions)
+        frame = self.frame
+        if stride is not None and self._unmasked_lanes and not conditions:
+            return vector_of([x.load() for x in self._places(base, start, stride)], frame.lanes)
+        wanted = (*conditions, frame.mask) if frame.mask else conditions
+        mask = self.all_of(wanted).spread(frame.lanes) if wanted else None
+        return frame.address(base, start).gather(frame.formula(scattered), mask)
+
+    def _read_near(
+        self, base: Pointer, start: Dim, stride: int, conditions: tuple[Val, ...]
+    ) -> Val:
+        frame = self.frame
         uniform = [condition for condition in conditions if condition.type.lanes == 1]
         by_lane = [condition for condition in conditions if condition.type.lanes > 1]
-        is_near = isinstance(stride, int) and 0 <= stride <= _WIDEST_SHUFFLE
-        may_overrun = is_near and stride != 0 and base in self._roomy
-        if self._unmasked_lanes and not by_lane and not may_overrun:
-            if stride == 1:
-                run = self._or_zeros(base, start, uniform).load(self._unmasked_lanes)
-                return run.resized(frame.lanes)
-            if stride is not None and not is_near and not uniform:
-                places = self._places(base, start, stride)
-                return vector_of([place.load() for place in places], frame.lanes)
-        if frame.mask and (by_lane or scattered != 0):
+        if stride == 1 and self._unmasked_lanes and not by_lane:
+            pointer = self._or_zeros(base, start, uniform)
+            return pointer.load(self._unmasked_lanes).resized(frame.lanes)
+        if frame.mask and (by_lane or stride):
             by_lane.append(frame.mask)
         mask = self.all_of(by_lane) if by_lane else None
-        if not is_near:
-            wanted = self.all_of([*uniform, *by_lane]) if uniform or by_lane else None
-            pointer = frame.address(base, start)
-            return pointer.gather(frame.formula(scattered), wanted and wanted.spread(frame.lanes))
-        if mask and stride == 0:
-            uniform.append(mask.any())
-        pointer = self._or_zeros(self._roomy[base] if may_overrun else base, start, uniform)
-        if stride != 0 and not may_overrun:
-            return pointer.load_every(stride, frame.lanes, mask)
-        whole = pointer.load_every(stride, frame.lanes, None) if stride != 0 else pointer.load()
+        if stride == 0:
+            whole = self._or_zeros(base, start, [*uniform, mask.any()] if mask else uniform).load()
+        elif roomy := self._roomy.get(base):
+            whole = self._or_zeros(roomy, start, uniform).load_every(stride, frame.lanes, None)
+        else:
+            return self._or_zeros(base, start, uniform).load_every(stride, frame.lanes, mask)
         return mask.select(whole, 0) if mask else whole
 
     def write(self, base: Pointer, offset: Dim, value: Val) -> None:

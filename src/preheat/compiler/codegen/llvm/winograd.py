@@ -6,68 +6,33 @@ axis. There, convolving is 36 independent matrix products, whose results give 4x
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from preheat import dims
-from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Lookahead, Sums
-from preheat.compiler.codegen.llvm.packing import Panels, panels_of
+from preheat.compiler.codegen.llvm.packing import Panels
 from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.codegen.llvm.winograd_transforms import (
+    OUTPUTS,
+    POINTS,
+    TAPS,
+    TransformedFilters,
+    transform_input,
+    transform_output,
+)
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
-from preheat.dtypes import Array, DType
+from preheat.dtypes import DType
 
-_TAPS, _OUTPUTS, _POINTS = 3, 4, 6
-_PLANES = _POINTS**2
-_A, _B = 0.625, 1.5
-"""The points are 0, ±a, ±b and infinity. These lose less to rounding than 1 and 2 would."""
-
-
-def _transform_input(d: Sequence[Val]) -> list[Val]:
-    def ends(x: Sequence[Val]) -> Val:
-        return x[0] * (_A * _B) ** 2 + (x[4] - x[2] * (_A**2 + _B**2))
-
-    def pair(point: float, other: float) -> tuple[Val, Val]:
-        even, odd = d[4] - d[2] * other**2, d[3] - d[1] * other**2
-        return even + odd * point, even - odd * point
-
-    return [ends(d), *pair(_A, _B), *pair(_B, _A), ends(d[1:])]
-
-
-def _transform_output(m: Sequence[Val]) -> list[Val]:
-    even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + even_a + even_b,
-        odd_a * _A + odd_b * _B,
-        even_a * _A**2 + even_b * _B**2,
-        odd_a * _A**3 + (odd_b * _B**3 + m[5]),
-    ]
-
-
-@dataclass(frozen=True)
-class _TransformedFilters:
-    weights: Value
-    width: int
-
-    def pack(self) -> Array:
-        assert isinstance(self.weights.op, ir.Constant)
-        points = np.array([0, _A, -_A, _B, -_B])
-        spacings = np.prod(points[:, None] - points + np.eye(len(points)), axis=1)
-        along = np.vstack([np.vander(points, _TAPS, True) / spacings[:, None], [0, 0, 1]])
-        filters = self.weights.op.data.reshape(_TAPS**2, -1)
-        with np.errstate(all="ignore"):
-            planes = np.kron(along, along).astype(np.float32) @ filters
-        return panels_of(planes.reshape(-1, self.weights.op.data.shape[-1]), self.width)
+_PLANES = POINTS**2
 
 
 class Image(NamedTuple):
@@ -83,17 +48,17 @@ class Image(NamedTuple):
 
 def image_of(product: Product) -> Image | None:
     """If the left operand is the 3x3 patches of an image, at every pixel, then that image."""
-    if not product.has_constant_weights or product.batch != 1 or len(product.row_loops) < 2:
+    if not product.has_constant_weights or len(product.row_loops) < 2:
         return None
-    channels, left_over = divmod(dims.evaluate(product.depth, {}), _TAPS**2)
+    channels, left_over = divmod(dims.evaluate(product.depth, {}), TAPS**2)
     pixel = product.row_loops[-2:]
     if left_over or channels < 2 or 0 in pixel:
         return None
-    dy, dx, channel = dims.Index("dy", _TAPS), dims.Index("dx", _TAPS), dims.Index("c", channels)
+    dy, dx, channel = dims.Index("dy", TAPS), dims.Index("dx", TAPS), dims.Index("c", channels)
     stored, offset, valid = product.locate_left(
-        (dy.expr * _TAPS + dx.expr) * channels + channel.expr
+        (dy.expr * TAPS + dx.expr) * channels + channel.expr
     )
-    sides = (extent(loop) + _TAPS - 1 for loop in pixel)
+    sides = (extent(loop) + TAPS - 1 for loop in pixel)
     y, x = (dims.Index(name, side) for name, side in zip("yx", sides, strict=True))
     # Each formula must see a pixel and a tap only through their sum.
     formulas = []
@@ -109,7 +74,7 @@ def image_of(product: Product) -> Image | None:
 
 def patch_grid(product: Product) -> Shape:
     *outer, y, x = map(extent, product.row_loops)
-    return dims.product(outer), dims.ceildiv(y, _OUTPUTS), dims.ceildiv(x, _OUTPUTS)
+    return dims.product(outer), dims.ceildiv(y, OUTPUTS), dims.ceildiv(x, OUTPUTS)
 
 
 @dataclass(frozen=True)
@@ -133,20 +98,24 @@ class ByWinograd(Tile):
 
         # The patches that are in scratch memory, from the panel before.
         ready_first, ready_stop = (fn.variable(fn.constant(-1)) for _ in range(2))
-        with frame.shares(blocks, panels, parts=self.block) as ((block, panel), *own_tiles):
+        counts = product.batch, blocks, panels
+        with frame.shares(*counts, parts=self.block) as ((group, block, panel), *own_tiles):
+            fused.bind(product.batch_loops, group)
             start = frame.formula(block) * span
             end = (start + span).at_most(frame.formula(patches))
             first, stop = ((start + tile * self.rows).at_most(end) for tile in own_tiles)
             with fn.when(first < stop):
-                task = _Task(self, product, fused, image, first, stop, panel)
-                with fn.when(~ready_first.get().equals(first) | (ready_stop.get() < stop)):
+                task = _Task(self, product, fused, image, first, stop)
+                among_all = first + frame.formula(group * patches)
+                with fn.when(~ready_first.get().equals(among_all) | (ready_stop.get() < stop)):
                     task.transform_inputs()
-                    ready_first.set(first)
+                    ready_first.set(among_all)
                     ready_stop.set(stop)
-                task.multiply()
-                task.finish()
+                task.multiply(group * panels + panel)
+                task.finish(panel, group * panels + panel)
         per_tile = _PLANES * (image.channel.extent + 16) * self.rows * self.vectors
-        return Work(blocks * panels * self.block, dims.floordiv(tiles * panels * per_tile, 2))
+        cycles = dims.floordiv(product.batch * tiles * panels * per_tile, 2)
+        return Work(dims.product(counts) * self.block, cycles)
 
 
 class _Task:
@@ -158,10 +127,9 @@ class _Task:
         image: Image,
         first: Val,
         stop: Val,
-        panel: Dim,
     ) -> None:
         self._tile, self._product, self._fused, self._image = tile, product, fused, image
-        self._first, self._stop, self._panel = first, stop, panel
+        self._first, self._stop = first, stop
         self._frame = frame = fused.frame
         self._width = tile.vectors * frame.lanes
         self._channels: int = dims.evaluate(image.channel.extent, {})
@@ -179,22 +147,22 @@ class _Task:
         fused, frame = self._fused, self._frame
         with self._each_patch() as (number, top, left):
             patch = self._inputs + number * self._row
-            with frame.loop(_POINTS) as down:
-                line = frame.address(patch, down * _POINTS * self._input_plane)
+            with frame.loop(POINTS) as down:
+                line = frame.address(patch, down * POINTS * self._input_plane)
                 for channel in frame.vectors(self._channels):
                     pixels = [
                         self._input_at(top + down, left + across, channel)
-                        for across in range(_POINTS)
+                        for across in range(POINTS)
                     ]
-                    for across, value in enumerate(_transform_input(pixels)):
+                    for across, value in enumerate(transform_input(pixels)):
                         at = across * self._input_plane + channel - frame.lane.expr
                         frame.address(line, at).store(value.spread(frame.lanes))
             with (
-                fused.fn.loop(0, _POINTS * self._input_plane, self._input_plane) as across_offset,
+                fused.fn.loop(0, POINTS * self._input_plane, self._input_plane) as across_offset,
                 fused.fn.loop(0, self._row, frame.lanes) as at_channel,
             ):
-                column = _strided(patch + across_offset + at_channel, _POINTS * self._input_plane)
-                values = _transform_input([cell.load(frame.lanes) for cell in column])
+                column = _strided(patch + across_offset + at_channel, POINTS * self._input_plane)
+                values = transform_input([cell.load(frame.lanes) for cell in column])
                 for cell, value in zip(column, values, strict=True):
                     cell.store(value)
         # Whatever lies in the spare rows of the last tile is multiplied, and may be subnormal.
@@ -206,12 +174,13 @@ class _Task:
         ):
             (self._inputs + plane + spare).store(zero)
 
-    def multiply(self) -> None:
+    def multiply(self, packed_panel: Dim) -> None:
+        """`packed_panel` counts through the panels of all the groups."""
         frame, fn, rows, width = self._frame, self._fused.fn, self._tile.rows, self._width
-        filters = frame.pointer(_TransformedFilters(self._product.right, width), DType.FLOAT32)
+        filters = frame.pointer(TransformedFilters(self._product.right, width), DType.FLOAT32)
         count, matrix = self._stop - self._first, self._channels * width
         with frame.loop(_PLANES) as plane:
-            right = frame.address(filters, (self._panel * _PLANES + plane) * matrix)
+            right = frame.address(filters, (packed_panel * _PLANES + plane) * matrix)
             lookahead = Lookahead(right + matrix, width * rows / count + 1)
             with fn.loop(0, count, rows) as number:
                 left = frame.address(self._inputs, plane * self._input_plane) + number * self._row
@@ -220,20 +189,20 @@ class _Task:
                 sums.add_product(lines, 1, right, self._channels, lookahead)
                 sums.store(frame.address(self._sums, plane * self._sum_plane) + number * width)
 
-    def finish(self) -> None:
+    def finish(self, panel: Dim, packed_panel: Dim) -> None:
         fused, frame, fn, width = self._fused, self._frame, self._fused.fn, self._width
-        outputs = frame.scratch(_POINTS * _OUTPUTS * width)
+        outputs = frame.scratch(POINTS * OUTPUTS * width)
         with self._each_patch() as (number, top, left):
             patch = self._sums + number * width
-            with frame.loop(_POINTS) as down, fn.loop(0, width, frame.lanes) as at:
-                line = frame.address(patch, down * _POINTS * self._sum_plane) + at
+            with frame.loop(POINTS) as down, fn.loop(0, width, frame.lanes) as at:
+                line = frame.address(patch, down * POINTS * self._sum_plane) + at
                 values = [cell.load(frame.lanes) for cell in _strided(line, self._sum_plane)]
-                for across, value in enumerate(_transform_output(values)):
-                    (frame.address(outputs, (down * _OUTPUTS + across) * width) + at).store(value)
+                for across, value in enumerate(transform_output(values)):
+                    (frame.address(outputs, (down * OUTPUTS + across) * width) + at).store(value)
             spoiled = fn.variable(fused.number(0, DType.FLOAT32).spread(frame.lanes))
-            with fn.loop(0, _OUTPUTS * width, frame.lanes) as at:
-                column = _strided(outputs + at, _OUTPUTS * width)
-                values = _transform_output([cell.load(frame.lanes) for cell in column])
+            with fn.loop(0, OUTPUTS * width, frame.lanes) as at:
+                column = _strided(outputs + at, OUTPUTS * width)
+                values = transform_output([cell.load(frame.lanes) for cell in column])
                 for cell, value in zip(column, values, strict=False):
                     cell.store(value)
                 spoiled.set(((values[0] + values[1]) + (values[2] + values[3])) * 0 + spoiled.get())
@@ -241,17 +210,17 @@ class _Task:
             with self._each_pixel(top, left) as pixel:
                 sums = outputs + pixel * width
                 with fn.when(is_spoiled):
-                    self._convolve_directly(sums)
-                self._product.finish_row(fused, sums, self._panel, self._tile.vectors)
+                    self._convolve_directly(sums, packed_panel)
+                self._product.finish_row(fused, sums, panel, self._tile.vectors)
 
-    def _convolve_directly(self, destination: Pointer) -> None:
+    def _convolve_directly(self, destination: Pointer, packed_panel: Dim) -> None:
         """The transforms would spread a NaN or an infinity over its whole patch."""
         fused, frame, product = self._fused, self._frame, self._product
         filters = frame.pointer(Panels(product.right, self._width), DType.FLOAT32)
         sums = Sums(frame, Tile(1, self._tile.vectors))
         with frame.loop(product.depth) as k:
             element = fused.element(product.left, (*product.group.loops[:-1], k))
-            line = frame.address(filters, (self._panel * product.depth + k) * self._width)
+            line = frame.address(filters, (packed_panel * product.depth + k) * self._width)
             sums.add_outer_product([element], line)
         sums.store(destination)
 
@@ -275,7 +244,7 @@ class _Task:
                 for digit, count in zip(dims.unflatten(patch, grid), grid, strict=True)
             )
             self._fused.bind(self._product.row_loops[:-2], outer)
-            yield frame.formula(patch) - self._first, y * _OUTPUTS, x * _OUTPUTS
+            yield frame.formula(patch) - self._first, y * OUTPUTS, x * OUTPUTS
 
     @contextmanager
     def _each_pixel(self, top: Dim, left: Dim) -> Iterator[Val]:
@@ -283,13 +252,13 @@ class _Task:
         frame, (*_, y_loop, x_loop) = self._frame, self._product.row_loops
         first_y, first_x = frame.formula(top), frame.formula(left)
         with (
-            frame.loop(extent(y_loop), first_y, first_y + _OUTPUTS) as y,
-            frame.loop(extent(x_loop), first_x, first_x + _OUTPUTS) as x,
+            frame.loop(extent(y_loop), first_y, first_y + OUTPUTS) as y,
+            frame.loop(extent(x_loop), first_x, first_x + OUTPUTS) as x,
         ):
             self._fused.bind([y_loop], y)
             self._fused.bind([x_loop], x)
-            yield frame.formula((y - top) * _OUTPUTS + x - left)
+            yield frame.formula((y - top) * OUTPUTS + x - left)
 
 
 def _strided(first: Pointer, stride: int) -> list[Pointer]:
-    return [first + point * stride for point in range(_POINTS)]
+    return [first + point * stride for point in range(POINTS)]
