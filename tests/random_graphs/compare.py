@@ -7,6 +7,7 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import onnxruntime
 from onnx import TensorProto
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
@@ -90,7 +91,8 @@ def _opinions(parsed, peer, feeds):
     with suppress(NeedsHost):
         yield ORACLE, run_parsed(parsed, feeds)
     # ONNX Runtime refuses many empty tensors, and leaves the results of others unwritten.
-    if peer and all(x.size for x in feeds.values()):
+    # Whether its extremes keep a NaN depends on where that lies.
+    if peer and all(x.size and np.isfinite(x).all() for x in feeds.values()):
         with suppress(*_REFUSALS, ort_errors.RuntimeException, ort_errors.InvalidArgument):
             yield PEER, peer.run(None, feeds)
 

@@ -103,10 +103,32 @@ def _finish(g, outputs, use_tf32):
         [(x, make) for x, make in recipes.items() if x.name in needed]
         for recipes in (g.inputs, g.constants)
     )
+    calls = [{x.name: data(x, make, call) for x, make in inputs} for call in range(CALLS)]
+    if any(x.dtype.is_float for x, _ in inputs) and _is_defined_for_nan(nodes):
+        calls.append({name: _spoiled(g, x) for name, x in calls[0].items()})
     return Case.of(
         nodes,
         [numpy_helper.from_array(data(x, make, None), x.name) for x, make in constants],
-        [{x.name: data(x, make, call) for x, make in inputs} for call in range(CALLS)],
+        calls,
         [helper.make_tensor_value_info(x.name, x.dtype.value, [None] * x.rank) for x in outputs],
         use_tf32,
     )
+
+
+def _is_defined_for_nan(nodes):
+    """What it becomes as an integer is left open."""
+    return all(
+        node.op_type != "QuantizeLinear"
+        and not any(x.name == "to" and DType(x.i).is_integer for x in node.attribute)
+        and all(_is_defined_for_nan(x.g.node) for x in node.attribute)
+        for node in nodes
+    )
+
+
+def _spoiled(g, array):
+    """With a few elements that are not finite, which must spread just as far as in the oracle."""
+    array = array.copy()
+    if DType.of(array).is_float and array.size > 1:
+        for _ in range(g.random.randint(0, 2)):
+            array.flat[g.random.randrange(array.size)] = g.random.choice([np.nan, np.inf, -np.inf])
+    return array
