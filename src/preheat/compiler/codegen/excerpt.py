@@ -72,7 +72,7 @@ class _Table(Withheld):
 
 class Excerpt:
     def __init__(self, schedule: Schedule, groups: Sequence[Group]) -> None:
-        self._tokens: list[Hashable] = []
+        self._tokens: list[object] = []
         self._numbers: dict[Hashable, int] = {}
         self._originals: list[object] = []
         self._copies: list[object] = []
@@ -128,7 +128,7 @@ class Excerpt:
         if isinstance(x, np.ndarray) and x.size == 1:
             self._tokens.append((x.dtype, x.shape, x.tobytes()))
             return x
-        if is_dataclass(x) and kind.__eq__ is not object.__eq__:
+        if is_dataclass(x) and "__eq__" in vars(kind):
             return self._copy_fields(x)
         return self._copy_once(x, id(x))
 
