@@ -69,11 +69,18 @@ def _shared(graph: Graph, half: DType) -> Graph:
     for value in graph.values:
         users = graph.users[value]
         is_rounded = any(user.applies(Op.CAST) and user.dtype is half for user in users)
-        only_added = all(user.applies(Op.ADD) or user.dtype is half for user in users)
+        only_added = all(_is_added(graph, user) or user.dtype is half for user in users)
         is_own = isinstance(value.op, ir.Elementwise) and value not in graph.outputs
         if value.dtype is DType.FLOAT32 and is_rounded and only_added and is_own and len(users) > 1:
             replacements[value] = replace(value).cast(half).cast(DType.FLOAT32)
     return simplify.replace(graph, replacements)
+
+
+def _is_added(graph: Graph, user: Value) -> bool:
+    """A layer that is trimmed to one token takes its residual through a view."""
+    if isinstance(user.op, ir.Reindex) and user not in graph.outputs:
+        return all(x.applies(Op.ADD) for x in graph.users[user])
+    return user.applies(Op.ADD)
 
 
 def _may_overflow(graph: Graph) -> set[Value]:
