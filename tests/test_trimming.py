@@ -8,9 +8,12 @@ from preheat.compiler import ir, pipeline
 from preheat.compiler.frontend.onnx import NeedsHost, lower, read_model
 from preheat.compiler.ir import oracle
 from preheat.compiler.passes.trimming import trim
+from preheat.compiler.schedule import unread_rows
 from preheat.compiler.schedule.unread_rows import skip_unread_rows
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
+from preheat.options import CompileOptions
+from preheat.plan import GpuTarget
 from tests.random_graphs.generate import generate
 from tests.support.models import (
     CPU,
@@ -38,7 +41,8 @@ def some_part(x, random):
     return x
 
 
-def test_parts_of_random_graphs_are_as_they_were():
+def test_parts_of_random_graphs_are_as_they_were(monkeypatch):
+    monkeypatch.setattr(unread_rows, "_LEAST_WORK", 0)
     for seed in range(30):
         case, random = generate(seed), np.random.default_rng(seed)
         feeds = case.calls[0]
@@ -52,6 +56,7 @@ def test_parts_of_random_graphs_are_as_they_were():
             assert_close(oracle.run(trimmed, feeds, sizes), oracle.run(graph, feeds, sizes))
 
 
+HALF = DType.FLOAT16
 CONSTANTS = {
     **{name: noise(16, 16, seed=n, scale=0.3) for n, name in enumerate(["wq", "wk", "wv", "wo"])},
     "up": noise(16, 48, scale=0.3),
@@ -138,6 +143,12 @@ def test_a_graph_with_nothing_to_gain_is_left_alone(ending):
     assert skip_unread_rows(graph) is graph
 
 
+def test_a_tiny_product_is_left_alone():
+    text = "g (float[2, 9, 16] x) => (float[] y) { h = MatMul(x, up)  " + FIRST + " }"
+    graph = lower(read_model(parse_model(text, CONSTANTS)), None).graph
+    assert skip_unread_rows(graph) is graph
+
+
 def test_an_index_out_of_range_fails_though_its_row_is_not_read():
     text = """g (float[batch, length, 16] x, int64[batch, length] ids) => (float[] y) {
         p = MatMul(x, wq)  e = Gather(table, ids)  sum = Add(p, e)
@@ -149,3 +160,13 @@ def test_an_index_out_of_range_fails_though_its_row_is_not_read():
     feeds["ids"][2, 5] = 5
     with pytest.raises(InvalidArgument, match="Gather"):
         open_session(model, CPU).run(None, feeds)
+
+
+def test_in_half_precision_the_residual_needs_no_second_copy():
+    text = LAYER.format(projection=PLAIN, ending=FIRST).replace(
+        "x) => (float[] y) {", "given) => (float[] y) { p = MatMul(given, wo)  x = Relu(p)"
+    )
+    lowered = lower(read_model(parse_model(text, CONSTANTS)), None)
+    draft = pipeline.draft_for(lowered, GpuTarget.named("sm_90"), CompileOptions(precision=HALF))
+    first = next(group for group in draft.schedule.groups if group.is_template)
+    assert [x.dtype for x in first.stores] == [HALF]

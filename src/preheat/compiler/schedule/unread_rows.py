@@ -22,6 +22,8 @@ from preheat.compiler.schedule.estimate import typical
 _PRODUCTS = (ir.Matmul, ir.BlockMatmul, ir.Attention)
 _LEAST_SAVING = 4
 """With less, a product might fill as many tiles as before."""
+_LEAST_WORK = 1 << 20
+"""In multiplications. Fewer take no longer than the launch that a cut can, rarely, add."""
 
 
 def skip_unread_rows(graph: Graph) -> Graph:
@@ -48,7 +50,8 @@ def _pays(value: Value, region: Region) -> bool:
     if not (region and isinstance(value.op, _PRODUCTS)):
         return False
     part = dims.product(regions.shape_of(region, value.shape))
-    return typical(part) * _LEAST_SAVING <= typical(value.size)
+    is_large = typical(value.size * value.inputs[0].shape[-1]) >= _LEAST_WORK
+    return is_large and typical(part) * _LEAST_SAVING <= typical(value.size)
 
 
 def _widest(value: Value, region: Region, kept: Mapping[Value, Region]) -> Region:
