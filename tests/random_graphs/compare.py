@@ -98,11 +98,12 @@ def _opinions(parsed, peer, feeds):
 
 
 def _difference(got, want):
-    pairs = zip(got, want, strict=True)
-    if all(a.dtype == b.dtype and a.shape == b.shape and (a == b).all() for a, b in pairs):
-        return ""
-    try:
-        assert_close(got, want)
-    except AssertionError as error:
-        return str(error)[:1000] or f" {[x.shape for x in got]}, not {[x.shape for x in want]}"
+    for a, b in zip(got, want, strict=True):
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return f" {a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
+        try:
+            if not np.array_equal(a, b):
+                assert_close([a], [b])
+        except AssertionError as error:
+            return str(error)[:1000]
     return ""

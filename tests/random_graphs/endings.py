@@ -16,9 +16,10 @@ def attend(g, x):
         return None
     weights = g.node("Softmax", [g.node("Div", [x, g.constant(_spread(x), x.dtype)])])
     values = g.fresh(x.dtype, [*x.shape[:-2], x.shape[-1], g.axis()])
-    if not (g.has_room_for(values) and products.affordable(x, values.shape[-1])):
-        return None
     shape = (*x.shape[:-1], values.shape[-1])
+    fits = g.has_room_for(values) and g.has_room_for(x.shaped(shape))
+    if not (fits and products.affordable(x, shape[-1])):
+        return None
     return g.node("MatMul", [weights, g.node("Abs", [values])], shape=shape)
 
 
