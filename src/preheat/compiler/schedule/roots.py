@@ -55,8 +55,9 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
     for value in graph.values:
         if value in roots or is_stored_already(value) or not reads_memory.isdisjoint(value.inputs):
             reads_memory.add(value)
-        if value.rank == 0 and value.dtype.is_integer:
-            reads_memory.discard(value)  # So a hash of a seed and a position is never stored.
+        if value.size == 1 and value.dtype.is_integer:
+            # So a cache's length is never stored, nor is a hash of a seed and a position.
+            reads_memory.discard(value)
 
     found: set[Value] = set()
     repeats: dict[Value, float] = {}
