@@ -315,6 +315,63 @@ def test_decoding_on_a_gpu_has_no_kernel_for_the_norm_and_splits_the_keys():
     assert "normalised" in steps[kinds.index("matmul")].launches[0].summary
 
 
+def half_attention(heads, shared, depth, attributes="", inputs=""):
+    """One token, over a cache of fixed capacity."""
+    angles = np.arange(2048)[:, None] * 0.9 ** np.arange(depth // 2)
+    constants = {"cos": np.cos(angles), "sin": np.sin(angles), "sinks": noise(heads)}
+    cache = f"float16[b, {shared}, c, {depth}]"
+    return parse_model(
+        f"""attend (float16[b, s, {(heads + 2 * shared) * depth}] x, {cache} keys, {cache} values,
+                    int32[b] last) => (float16[b, s, w] y, {cache} k, {cache} v) {{
+            room = Shape<start=2, end=3>(keys)  total = Cast<to=6>(room)
+            y, k, v = com.microsoft.GroupQueryAttention<
+                num_heads={heads}, kv_num_heads={shared}, do_rotary=1{attributes}
+            >(x, "", "", keys, values, last, total, cos, sin{inputs})
+        }}""",
+        typed(constants, np.float16),
+    )
+
+
+def half_feeds(heads, shared, depth, lengths):
+    rows, capacity = len(lengths), max(lengths) + 3
+    keys, values = (noise(rows, shared, capacity, depth, seed=n, dtype=np.float16) for n in (1, 2))
+    for row, length in enumerate(lengths):
+        keys[row, :, length - 1 :] = values[row, :, length - 1 :] = np.nan
+    x = noise(rows, 1, (heads + 2 * shared) * depth, dtype=np.float16)
+    return {"x": x, "keys": keys, "values": values, "last": np.array(lengths, np.int32) - 1}
+
+
+@pytest.mark.parametrize(
+    ("shape", "form", "lengths"),
+    [
+        ((1, 1, 96), (), [1400]),
+        ((4, 1, 128), (", local_window_size=600, softcap=1.5",), [700]),
+        ((3, 1, 32), ("", ', "", "", sinks'), [1, 40]),
+    ],
+)
+def test_one_warp_attends_to_each_part_of_a_half_precision_cache(cuda, shape, form, lengths):
+    model, feeds = half_attention(*shape, *form), half_feeds(*shape, lengths)
+    assert_close(run(model, feeds, CUDA)[0], run_oracle(model, feeds)[0], 2e-3)
+
+
+def test_old_keys_are_read_early_and_go_straight_to_the_tensor_cores():
+    pytest.importorskip("triton")
+    plan = plan_for(half_attention(2, 2, 96), feeds=half_feeds(2, 2, 96, [100]))
+    (launch,) = next(step for step in plan.steps if step.kind == "attention").launches
+    ptx = pipeline.triton.build([launch.kernel], plan.target)[launch.kernel].ptx
+    length, early, late = ptx.split("griddepcontrol.wait")
+    assert re.findall(r"ld\.global\S*", length) == ["ld.global.b32"]
+    assert set(re.findall(r"ld\.global\S*", early)) == {"ld.global.v4.b32", "ld.global.v2.b32"}
+    assert not re.search(r"\.shared|shfl\.sync\.idx", early + late[: late.rindex("mma.sync")])
+
+
+def test_no_key_is_read_early_if_another_kernel_says_which_are_old():
+    feeds = half_feeds(2, 2, 96, [100, 50])
+    plan = plan_for(half_attention(2, 2, 96), feeds=feeds)
+    (launch,) = next(step for step in plan.steps if step.kind == "attention").launches
+    assert "tl.load" not in launch.kernel.source.partition("gdc_wait")[0]
+
+
 def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
     monkeypatch.setattr("tests.support.interpreter.run", lambda *_: None)
     session = open_session(layer(512), CUDA)

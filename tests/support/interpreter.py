@@ -75,7 +75,7 @@ def _assembly(text, _constraints, operands, *_):
     if "%globaltimer" in text:
         time.sleep(0.001)  # The kernel is waiting for another process.
         return _argument("i64", time.monotonic_ns())
-    if text.startswith("fence."):
+    if text.startswith(("fence.", "pmevent")):
         return None
     if text == "; opaque" or text.startswith("wgmma.wait_group"):
         return _tensor(operands[0].handle.data, operands[0])
@@ -116,6 +116,9 @@ def _block(data, dtype):
 
 def _fold(block, axis, combine):
     """A tree of whole-block steps, where the interpreter would take one element at a time."""
+    if isinstance(block, tuple):
+        assert combine.__name__.startswith("add_")
+        return tuple(_sum(each, axis) for each in block)
     data = np.moveaxis(block.handle.data, axis, 0)
     while len(data) > 1:
         data = combine(*(_block(half, block.dtype) for half in np.split(data, 2))).handle.data

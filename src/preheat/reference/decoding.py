@@ -7,9 +7,6 @@ import numpy as np
 from preheat.dtypes import Array
 from preheat.reference.indexing import OutOfRange
 
-KEYS_IN_A_RUN = 16
-"""When keys are split into parts, each but the last has a multiple of this many."""
-
 
 def append(past: Array, new: Array, starts: Array, length: int) -> Array:
     present = np.zeros((*past.shape[:2], length, past.shape[3]), past.dtype)
@@ -25,7 +22,7 @@ def visible(last: Array, keys: int, window: int, parts: int = 1, part: int = 0) 
     """Which of the keys each query sees."""
     stop = np.minimum(last[..., None].astype(np.int64) + 1, keys)
     first = np.maximum(stop - window, 0) if window else 0 * stop
-    span = -((first - stop) // (parts * KEYS_IN_A_RUN)) * KEYS_IN_A_RUN
+    span = -((first - stop) // parts)
     first, key = first + part * span, np.arange(keys)
     return np.asarray((first <= key) & (key < np.minimum(first + span, stop)))
 

@@ -44,7 +44,7 @@ def _split_keys(value: Value, op: ir.CachedAttention, processors: int) -> Value 
     caches = heads * (batch if isinstance(batch, int) else _TYPICAL_BATCH)
     if not 0 < caches <= processors // 2:
         return None
-    parts = min(max(1 << (2 * processors // caches).bit_length() - 1, _FEWEST_PARTS), _MOST_PARTS)
+    parts = min(max(1 << (4 * processors // caches).bit_length() - 1, _FEWEST_PARTS), _MOST_PARTS)
     split = ir.cached_attention(replace(op, parts=parts), *value.inputs)
     *row, channel = ir.axes(value.shape)
 

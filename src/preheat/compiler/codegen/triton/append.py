@@ -45,7 +45,7 @@ class Append(TritonTemplate):
             fused.put(cache, (*head, start + token, channel), row, (fits,))
 
         # A head's blocks take turns at the rest, and leave out the rows that any of them adds.
-        moved = " | ".join(_has_moved(fused, cache) for cache in caches)
+        moved = " | ".join(has_moved(fused, cache) for cache in caches)
         with source.loop("turn", dims.ceildiv(length, 16 * tiles), needed=moved) as turn:
             old = source.lane("old", 0, 16, turn * tiles + share, length).expr
             earlier, later = (fused.test(x) for x in (start - 1 - old, old - start - tokens))
@@ -64,7 +64,8 @@ class Append(TritonTemplate):
         return batch * heads * tiles
 
 
-def _has_moved(fused: TritonFused, cache: Value) -> str:
+def has_moved(fused: TritonFused, cache: Value) -> str:
+    """Whether the kernel that adds to `cache` also has to copy its past."""
     past, source = cache.inputs[0], fused.source
     if not isinstance(past.op, ir.Input):
         return "(block >= 0)"

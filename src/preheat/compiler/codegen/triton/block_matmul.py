@@ -22,7 +22,7 @@ from preheat.dtypes import DType
 class BlockMatmul(TritonTemplate):
     """A tile's columns are those of each twin."""
 
-    version = 2
+    version = 3
 
     @property
     def kind(self) -> str:
@@ -100,7 +100,7 @@ class BlockMatmul(TritonTemplate):
         layout = self._layout
         if self._slices:
             warps = covering_width(math.ceil(layout.depth / (8 * layout.slice)), 4, 8)
-            return Sliced.of(self.group, 16, warps, stages=8).resident(self.target.processors)
+            return Sliced.of(self.group, 16, warps, stages=6).resident(self.target.processors)
         steps = math.ceil(layout.depth / (32 * layout.run))
         # A thread has registers for four runs of four columns. Each block works out the norm
         # for itself, so blocks that normalise are wider.

@@ -50,7 +50,7 @@ class Sliced:
     def resident(self, processors: int) -> Tile:
         """Reading as far ahead as leaves room for all blocks at once, if that can be done."""
         for stages in range(self.tile.stages, 1, -1):
-            if self._registers_for(stages) <= self._share_of_registers(processors):
+            if self._registers_for(stages) < self._share_of_registers(processors):
                 return replace(self.tile, stages=stages)
         return replace(self.tile, stages=min(self.tile.stages, 4))
 
@@ -111,16 +111,27 @@ class Sliced:
         for turns in rounds:
             position = (*dims.unflatten(row, rows), turns.start * tile.depth + place)
             planes = self._planes(fused, a, position)
+            source.line("keep_order()")
             for gain in gains:
                 planes = self._gained(source, planes, self._planes(fused, gain, position))
             self._multiply(source, turns, [self._operand(source, x) for x in planes])
 
+        self._add_warps(source)
         factor = f" * {self._inverse_root('squares')}" * len(gains)
         for number, product in enumerate(group.twins):
-            total = f"tl.sum(tl.sum(total{number}, 2), 0)[:, None]{factor}"
+            total = f"(total{number}{factor})[:, None]"
             fused.provide(product, source.let(Term(total, frozenset([n]))))
         fused.finish()
         return dims.product(rows) * self._tiles
+
+    def _add_warps(self, source: Source) -> None:
+        """All sums cross the warps together, since a crossing costs two barriers."""
+        sums = {f"total{n}": f"tl.sum(total{n}, 2)" for n in range(len(self.group.twins))}
+        if len(self.group.anchor.inputs) > 1:
+            shape = self.tile.warps, self.tile.columns
+            sums["squares"] = f"tl.broadcast_to(squares[:, None], {shape})"
+        add = ("fold_add", "add_pairs", "add_triples")[len(sums) - 1]
+        source.line(f"{', '.join(sums)} = tl.reduce(({', '.join(sums.values())}), 0, {add})")
 
     def _declare_lanes(self, source: Source) -> Dim:
         """Returns where each thread's part of a round's first plane lies in the row."""
@@ -175,12 +186,15 @@ class Sliced:
         return planes
 
     def _gained(self, source: Source, planes: list[str], gains: list[str]) -> list[str]:
-        """`fit` keeps them within the range of float16, and is taken out of the sums again."""
+        """Each warp's `fit` keeps them within float16's range, and is taken out of its sums."""
+        warps, each = self.tile.warps, _LINES * SLICE_WORDS
         squares = " + ".join(f"{x}.to(tl.float32) * {x}" for x in planes)
-        source.line(f"more = tl.sum(tl.sum({squares}, 1), 0)")
+        source.line(f"more = tl.sum(tl.reshape({squares}, {warps, each}), 1)")
         source.line("squares += more")
         source.line(f"fit = tl.minimum({self._inverse_root('more')}, 32768.0).to(tl.float16)")
-        return [f"({x} * fit * {y}).to(tl.float16)" for x, y in zip(planes, gains, strict=True)]
+        spread = f"tl.broadcast_to(fit[:, None], {warps, each})"
+        source.line(f"fits = tl.reshape({spread}, {warps * _LINES, SLICE_WORDS})")
+        return [f"({x} * fits * {y}).to(tl.float16)" for x, y in zip(planes, gains, strict=True)]
 
     def _inverse_root(self, squares: str) -> str:
         op = self.group.anchor.op
@@ -200,13 +214,14 @@ class Sliced:
         for number, plane in enumerate(planes):
             source.line(f"row_sum = tl.dot({ones}, {plane}, {'row_sum' if number else None})")
         for turn in turns:
-            if turn + tile.stages < self._rounds[-1].stop:
-                self._load(source, turn + tile.stages)
             for number in twins:
                 self._sum_codes(source, f"codes{number}_{turn}", planes)
                 kept = f"tl.where(turn == {turn - turns.start}, part, sums{number})"
                 source.line(f"sums{number} = {'part' if turn == turns.start else kept}")
-        unfit = " * (1 / fit.to(tl.float32))" * len(self.group.anchor.inputs[1:])
+            if turn + tile.stages < self._rounds[-1].stop:
+                self._load(source, turn + tile.stages)
+                source.line("keep_order()")
+        unfit = " * (1 / fit.to(tl.float32))[:, None, None]" * len(self.group.anchor.inputs[1:])
         for number in twins:
             scale, zero = (
                 f"{self._by_warp(f'{stem}{number}_{turns.start}', _LINES)}.to(tl.float32)"

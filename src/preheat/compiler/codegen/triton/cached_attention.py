@@ -11,11 +11,11 @@ from functools import cached_property
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.triton import cached_parts
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.source import Source, Term, combine
+from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.dims import Dim, Index
-from preheat.reference.decoding import KEYS_IN_A_RUN
+from preheat.dims import Dim
 
 _UPDATE = f"""\
 new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
@@ -29,7 +29,7 @@ peak = new_peak"""
 class CachedAttention(TritonTemplate):
     """A tile's rows are queries, of all the heads that share keys. Its columns are keys."""
 
-    version = 2
+    version = 3
 
     @property
     def kind(self) -> str:
@@ -54,8 +54,17 @@ class CachedAttention(TritonTemplate):
         rest = covering_width(depth - whole // 2, 16, 512)
         return [whole // 2, rest] if whole // 2 + rest < whole else [whole]
 
+    @cached_property
+    def _one_warp(self) -> Tile | None:
+        """The tile for a token's few queries, if a warp can take a part from its registers."""
+        dtype = self.group.anchor.inputs[0].dtype
+        is_half = dtype.itemsize == 2 and self.uses_tensor_cores(dtype) and not self.target.is_amd
+        return cached_parts.tile_for(self.group.anchor) if is_half and self._op.parts > 1 else None
+
     def size_classes(self) -> SizeClasses[Tile]:
         q = self.group.anchor.inputs[0]
+        if self._one_warp:
+            return SizeClasses((self._one_warp,))
         if not self.uses_tensor_cores(q.dtype):
             return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
         few, many = Tile(16, 64, warps=2, stages=2), Tile(64, 64, stages=3)
@@ -69,6 +78,8 @@ class CachedAttention(TritonTemplate):
     @cached_property
     def _candidates(self) -> list[Tile]:
         q = self.group.anchor.inputs[0]
+        if self._one_warp:  # It gains among other kernels, and a search would time it alone.
+            return [self._one_warp]
         heights, widths = [(16, 2), (16, 4), (64, 4), (128, 8)], [32, 64, 128]
         if not self.uses_tensor_cores(q.dtype):
             heights, widths = [(16, 4), (32, 8)], [16, 32]
@@ -100,6 +111,8 @@ class CachedAttention(TritonTemplate):
                 return replace(tile, stages=1, rows=16 if self.uses_tensor_cores(q.dtype) else 8)
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        if tile == self._one_warp:
+            return cached_parts.Part(fused, tile).write(overlaps=self.target.overlaps_launches)
         source, anchor, op = fused.source, self.group.anchor, self._op
         q, k, v, last, _, sinks = anchor.inputs
         (batch, heads, queries, depth), keys = q.shape, k.shape[2]
@@ -121,7 +134,10 @@ class CachedAttention(TritonTemplate):
 
         end = combine("tl.minimum({} + 1, {})", fused.element(last, query), source.formula(keys))
         ends = for_each_row(source.let(end))
-        first, count = self._visited(source, ends, row, part, keys)
+        is_query = source.mask([row]) or "True"
+        soonest = f"-tl.max(tl.max(-tl.where({is_query}, {ends}, stop), 1), 0)"
+        latest = f"tl.max(tl.max(tl.where({is_query}, {ends}, 0), 1), 0)"
+        first, count = cached_parts.visited(source, anchor, soonest, latest, part)
         q_tiles = []
         for channel, width in zip(panels, self._panels, strict=True):
             elements = fused.element(q, (*query, channel.expr))
@@ -176,25 +192,3 @@ class CachedAttention(TritonTemplate):
             logarithm = Term("peak + tl.log(mass)", frozenset([row]))
             fused.put(anchor, (*query, part, depth + spare.expr), source.let(logarithm))
         return dims.product(counts)
-
-    def _visited(
-        self, source: Source, ends: Term, row: Index, part: Dim, keys: Dim
-    ) -> tuple[Dim, Dim]:
-        """The first key that this block visits, and how many."""
-        op, inside = self._op, source.mask([row]) or "True"
-        source.line(f"stop = tl.max(tl.max(tl.where({inside}, {ends}, 0), 1), 0)")
-        source.line("first = 0 * stop")
-        if op.window:
-            soonest = f"-tl.max(tl.max(-tl.where({inside}, {ends}, stop), 1), 0)"
-            source.line(f"first = tl.maximum({soonest} - {op.window}, 0)")
-        if op.parts > 1:
-            run = op.parts * KEYS_IN_A_RUN
-            source.line(f"span = (stop - first + {run - 1}) // {run} * {KEYS_IN_A_RUN}")
-            source.line(f"first += {source.formula(part)}.to(first.dtype) * span")
-            source.line("stop = tl.minimum(stop, first + span)")
-        source.line("count = tl.maximum(stop - first, 0)")
-        first, count = (
-            source.define(Index(name, keys + 1), Term(f"{name}.to(tl.{source.index_type})"))
-            for name in ("first", "count")
-        )
-        return first, count

@@ -16,7 +16,7 @@ from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType, Scalar
 from preheat.plan import GpuTarget
 
-_WAIT, _RELEASE = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"
+WAIT, _RELEASE = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependents()"
 
 
 class TritonFused(Fused[Term]):
@@ -34,10 +34,10 @@ class TritonFused(Fused[Term]):
         if self.schedule.streams_weights:
             source.line(_RELEASE)
         if self.group is run[0]:
-            source.line(_WAIT)
+            source.line(WAIT)
         else:
             # The run's first kernel has waited. This one must only not end before those ahead.
-            source.closing.append(f"if tl.program_id(0) == tl.num_programs(0) - 1: {_WAIT}")
+            source.closing.append(f"if tl.program_id(0) == tl.num_programs(0) - 1: {WAIT}")
         if self.group is not run[-1]:
             source.line(_RELEASE)
 

@@ -23,6 +23,27 @@ def add_powers(peak, mass, x):
     more = tl.sum(tl.exp2(subtract(x, shift) * 1.44269504), 1)[:, None]
     return higher, mass * tl.exp(peak - shift) + more
 """,
+    "as_dealt": """
+def as_dealt(x):
+    # Each of four threads has loaded eight neighbours. Tensor cores deal them out in pairs.
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], 4, 4, 2)), (0, 2, 1, 3)), x.shape)
+""",
+    "twice": """
+def twice(x):
+    # Tensor cores take 16 rows.
+    both = tl.broadcast_to(tl.reshape(x, (1, 8, x.shape[1])), (2, 8, x.shape[1]))
+    return tl.reshape(both, (16, x.shape[1]))
+""",
+    "upper_half": """
+def upper_half(x):
+    return tl.split(tl.permute(tl.reshape(x, (2, 8, x.shape[1])), (1, 2, 0)))[0]
+""",
+    "keep_order": """
+def keep_order():
+    # To save registers, ptxas puts loads off until they are needed, and then waits for each in
+    # turn. It moves nothing across this signal to a profiler, though it does across a barrier.
+    tl.inline_asm_elementwise("pmevent 0; mov.u32 $0,0;", "=r", [], tl.int32, False, 1)
+""",
     "banded_row": """
 def banded_row(block, rows, columns):
     # Blocks go down the columns of a band of 16 rows, and then on to the next band.
@@ -138,6 +159,14 @@ def select_least(
                 tl.store(chosen + high * stride, a, swapped)
             gap >>= 1
         run *= 2
+""",
+    "add_pairs": """
+def add_pairs(a, b, x, y):
+    return a + x, b + y
+""",
+    "add_triples": """
+def add_triples(a, b, c, x, y, z):
+    return a + x, b + y, c + z
 """,
     "fold_add": """
 def fold_add(a, b):
