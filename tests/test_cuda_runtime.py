@@ -2,12 +2,14 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from preheat.errors import InvalidArgument, RuntimeException
 from preheat.runtime.cuda import lane, staging
+from preheat.runtime.memory import aligned_empty
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model
 
 WEIGHTS = noise(8, 8)
@@ -76,19 +78,44 @@ def test_large_inputs_arrive_whole(cuda, layout):
         {"start": [0], "stop": [1031], "axes": [1], "step": [515]},
     )
     session = open_session(model, cuda)
+    staging.loading().join()
     for seed in range(3):
         x = np.asarray(noise(1301, 1031, seed=seed), order=layout)
-        assert x.nbytes > 2 * staging.LARGE_BYTES
+        assert x.nbytes > 2 * staging.PIECE_BYTES
         before, after = noise(2, 1, seed=seed)
         outputs = session.run(None, {"before": before, "x": x, "after": after})
         assert_close(outputs, [before + x[:, ::515] + after])
 
 
 def test_outputs_copied_in_pieces_arrive_whole(cuda, monkeypatch):
-    monkeypatch.setattr(staging, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(staging, "SHARED_BYTES", 1000)
+    staging.loading().join()
     session = open_session(TWO_KERNELS, cuda)
     for seed in range(3):
-        check(session, 101, seed)
+        check(session, 301, seed)
+
+
+@pytest.mark.parametrize("is_input", [True, False])
+@pytest.mark.parametrize("shift", [0, 3])
+@pytest.mark.parametrize("size", [2**18, 2**18 + 1, 2**22 + 63, 17 * 2**20 + 4097])
+def test_threads_copy_every_byte_and_no_other(size, shift, is_input):
+    staging.loading().join()
+    source = np.random.default_rng(size).integers(1, 256, size + 1, np.uint8)[1:]
+    memory = aligned_empty([size + 256], np.uint8)
+    memory.fill(0)
+    destination = memory[128 + shift :][:size]
+    stage = staging.Stage(destination if is_input else source, is_input=is_input)
+    with mock.patch.object(np, "copyto", side_effect=AssertionError("NumPy made the copy")):
+        if is_input:
+            done = 0
+            for start, stop in stage.put(source):
+                assert start == done
+                assert np.array_equal(destination[start:stop], source[start:stop])
+                done = stop
+        else:
+            stage.take(destination)
+    assert np.array_equal(destination, source)
+    assert np.count_nonzero(memory) == size
 
 
 def test_outputs_belong_to_the_caller(cuda):

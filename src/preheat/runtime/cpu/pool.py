@@ -96,11 +96,15 @@ def pool_object(target: CpuTarget) -> bytes:
     source = Path(__file__).with_name("pool.ll").read_text("utf-8")
     pause = _RELAX[architecture(target.triple)]
     relax = f"define internal void @relax() nounwind {{ call void {pause} ret void }}"
-    pool = Kernel("pool", source + relax, ())
+    return stored_object(Kernel("pool", source + relax, ()), target)
+
+
+def stored_object(kernel: Kernel, target: CpuTarget) -> bytes:
+    """For the runtime's own code, which no plan brings."""
     built: dict[Kernel, bytes] = stored_kernels(
-        Store.open(), [pool], target, lambda _: {pool: compile_object(pool.source, target)}
+        Store.open(), [kernel], target, lambda _: {kernel: compile_object(kernel.source, target)}
     )
-    return built[pool]
+    return built[kernel]
 
 
 class _Native(NamedTuple):

@@ -10,7 +10,7 @@ from preheat.plan import Call, Exchange, Kernel, Space
 from preheat.runtime.cpu.pool import Pool
 from preheat.runtime.ranks import Message
 
-_CYCLES_PER_THREAD = 12_000
+CYCLES_PER_THREAD = 12_000
 """A smaller share takes longer to hand over, with the cache lines it needs, than to compute."""
 _MOST_SHARED_TASKS = 2**32 - 1
 LEG_CYCLES = 500_000_000
@@ -84,6 +84,6 @@ class Sequence:
 
 
 def _threads_for(call: Call, available: int) -> int:
-    if call.cycles < 2 * _CYCLES_PER_THREAD or call.blocks > _MOST_SHARED_TASKS:
+    if call.cycles < 2 * CYCLES_PER_THREAD or call.blocks > _MOST_SHARED_TASKS:
         return 1
-    return min(available, call.blocks, call.cycles // _CYCLES_PER_THREAD)
+    return min(available, call.blocks, call.cycles // CYCLES_PER_THREAD)

@@ -22,6 +22,7 @@ from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.frame import Frame, Region
 from preheat.runtime.cuda.placing import POINTER_ALIGNMENT, Key, Placer, Places
+from preheat.runtime.cuda.staging import Stage
 from preheat.runtime.watch import WATCH, Timing
 
 _MOST_BINDINGS = 128
@@ -46,8 +47,8 @@ class Loaded:
 class _Staged:
     """A binding's tensors in pinned memory."""
 
-    inputs: list[tuple[Region, Array]]
-    outputs: list[Array]
+    inputs: list[tuple[Region, Stage]]
+    outputs: list[Stage]
     streams_inputs: bool
     """Large inputs go to the device piece by piece, ahead of the graph."""
     graph: Handle | None = None
@@ -97,6 +98,7 @@ class Lane:
         staged, timings = None, watch.timings if watch else None
         if timings is None and (binding.staged or self._should_stage(binding)):
             staged = binding.staged or self._stage(binding)
+        self._faults.fill(0)
         try:
             for region in binding.frame.copied_inputs:
                 self._copy_within(region, feeds[region.tensor.name], stream, inwards=True)
@@ -110,17 +112,15 @@ class Lane:
                     self._copy_within(region, target, stream, inwards=False)
         finally:
             self._driver.synchronize(stream)
-            faults = self._faults.tobytes()
-            self._faults.fill(0)
-        if faults != self._no_faults:
+        if (faults := self._faults.tobytes()) != self._no_faults:
             site = self._loaded.plan.faults[faults.index(1) // _FAULT_BYTES]
             raise InvalidArgument(f"An index is out of range in {site}.")
         if staged is None:
             return outputs
         if targets is None:
-            return list(map(staging.fresh_copy, staged.outputs))
-        for region, view in zip(binding.frame.outputs, staged.outputs, strict=True):
-            staging.copy(cast("Array", targets[region.position]), view)
+            return [stage.take() for stage in staged.outputs]
+        for region, stage in zip(binding.frame.outputs, staged.outputs, strict=True):
+            stage.take(cast("Array", targets[region.position]))
         return targets
 
     def warm_up(self, sizes: Mapping[str, int]) -> None:
@@ -129,7 +129,7 @@ class Lane:
         if staged.graph is None:
             # One run, for what the driver and the copying threads leave until first use.
             # Its inputs are zeros, which may be faulty indices.
-            blanks = {x.tensor.name: np.zeros_like(view) for x, view in staged.inputs}
+            blanks = {x.tensor.name: np.zeros_like(stage.view) for x, stage in staged.inputs}
             binding.has_run = True
             with contextlib.suppress(InvalidArgument):
                 self.run(blanks, sizes)
@@ -173,13 +173,10 @@ class Lane:
     def _run_staged(
         self, binding: _Binding, staged: _Staged, feeds: Mapping[str, Array], stream: Handle
     ) -> None:
-        for region, view in staged.inputs:
-            feed = feeds[region.tensor.name]
-            if not staged.streams_inputs:
-                np.copyto(view, feed)
-                continue
-            for start, stop in staging.copy_in_pieces(view, feed):
-                self._copy_in(region.start + start, region.start + stop, stream)
+        for region, stage in staged.inputs:
+            for start, stop in stage.put(feeds[region.tensor.name]):
+                if staged.streams_inputs:
+                    self._copy_in(region.start + start, region.start + stop, stream)
         if staged.graph is None and binding.has_run:
             # Never on the caller's stream, which other threads may be adding to.
             own = self._own_stream
@@ -263,9 +260,9 @@ class Lane:
             self._free_pinned()
             self._pinned = self._driver.allocate_pinned(self._allocator.grown(need, outgrown))
         binding.staged = _Staged(
-            inputs=[(region, region.view(self._pinned)) for region in frame.inputs],
-            outputs=[region.view(self._pinned) for region in frame.outputs],
-            streams_inputs=any(x.stop - x.start >= staging.LARGE_BYTES for x in frame.inputs),
+            inputs=[(x, Stage(x.view(self._pinned), is_input=True)) for x in frame.inputs],
+            outputs=[Stage(x.view(self._pinned), is_input=False) for x in frame.outputs],
+            streams_inputs=any(x.stop - x.start >= 2 * staging.PIECE_BYTES for x in frame.inputs),
         )
         return binding.staged
 

@@ -1,60 +1,82 @@
-"""Moves large arrays to and from pinned memory.
-
-One thread copies at a fifth of the speed of the bus, so a few share the work. Each takes one
-large piece: handing out many small ones costs more, in turns at the GIL, than it saves.
-"""
+"""Moves arrays to and from pinned memory."""
 
 from __future__ import annotations
 
-import itertools
-import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+import contextlib
+import threading
+from collections.abc import Iterable
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from preheat.dtypes import Array
+from preheat.errors import EPFail
 
-LARGE_BYTES = 2 << 20
-_THREADS = min(5, os.cpu_count() or 1)
+if TYPE_CHECKING:
+    from preheat.runtime.cpu.copying import Copier
+
+SHARED_BYTES = 256 << 10
+"""From this size on, several threads share a copy."""
+PIECE_BYTES = 2 << 20
+"""An input crosses the bus in pieces of at least this size, each while the next is copied."""
+
+_has_copiers = threading.Event()
 
 
-def copy_in_pieces(destination: Array, source: Array) -> Iterator[tuple[int, int]]:
-    """Copy into a contiguous array. Yields the range of bytes of each piece, once it is there."""
-    if source.nbytes < LARGE_BYTES or not source.flags.c_contiguous or _THREADS == 1:
+class Stage:
+    """One tensor's place in pinned memory."""
+
+    def __init__(self, view: Array, *, is_input: bool) -> None:
+        self.view, self._is_input = view, is_input
+        self._is_large = view.nbytes >= SHARED_BYTES
+        self._copier: Copier | None = None
+        if self._is_large:
+            loading()
+
+    def put(self, feed: Array) -> Iterable[tuple[int, int]]:
+        """The range of bytes of each piece, which is there once it has been iterated over."""
+        return self._copy(self.view, feed, feed)
+
+    def take(self, target: Array | None = None) -> Array:
+        """A copy, in `target` or in a new array."""
+        if target is None and not self._is_large:
+            return self.view.copy()
+        target = np.empty_like(self.view) if target is None else target
+        for _ in self._copy(target, self.view, target):
+            pass
+        return target
+
+    def _copy(self, destination: Array, source: Array, theirs: Array) -> Iterable[tuple[int, int]]:
+        is_shared = self._is_large and _has_copiers.is_set()
+        if is_shared and _lies_alike(theirs, self.view) and destination.flags.writeable:
+            self._copier = self._copier or self._make_copier()
+            return self._copier.pieces(destination, source)
         np.copyto(destination, source)
-        yield 0, source.nbytes
-        return
-    to, bytes_ = (array.reshape(-1).view(np.uint8) for array in (destination, source))
-    count = min(_THREADS, 2 * to.size // LARGE_BYTES)
-    own, *others = itertools.pairwise(to.size * piece // count for piece in range(count + 1))
+        return ((0, destination.nbytes),)
 
-    def copy(start: int, stop: int) -> tuple[int, int]:
-        np.copyto(to[start:stop], bytes_[start:stop])
-        return start, stop
+    def _make_copier(self) -> Copier:
+        from preheat.runtime.cpu.copying import Copier, starts_on_line
 
-    futures = [_pool(os.getpid()).submit(copy, *piece) for piece in others]
-    try:
-        yield copy(*own)
-        yield from (future.result() for future in futures)
-    finally:
-        wait(futures)  # After an interrupt, the pinned memory may be freed or used again.
+        size, for_device = self.view.nbytes, self._is_input and starts_on_line(self.view)
+        return Copier(size, PIECE_BYTES if self._is_input else size, for_device=for_device)
 
 
-def fresh_copy(source: Array) -> Array:
-    if source.nbytes < LARGE_BYTES:
-        return source.copy()
-    copy(result := np.empty_like(source), source)
-    return result
-
-
-def copy(destination: Array, source: Array) -> None:
-    for _ in copy_in_pieces(destination, source):
-        pass
+def _lies_alike(theirs: Array, ours: Array) -> bool:
+    return theirs.flags.c_contiguous and theirs.dtype == ours.dtype and theirs.shape == ours.shape
 
 
 @cache
-def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(_THREADS - 1, "preheat-copy")
+def loading() -> threading.Thread:
+    """Loading LLVM would stall a call, so NumPy copies until another thread has done that."""
+
+    def load() -> None:
+        # There is no code for this processor, or none may be run.
+        with contextlib.suppress(ImportError, OSError, RuntimeError, EPFail):
+            from preheat.runtime.cpu import copying
+
+            copying.load()
+            _has_copiers.set()
+
+    (thread := threading.Thread(target=load, name="preheat-load")).start()
+    return thread

@@ -1,0 +1,72 @@
+"""Copies large arrays on the pool's threads, since one alone has a tenth of the bus's speed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from preheat.dtypes import Array
+from preheat.plan import Buffer, Call, Kernel, Space
+from preheat.runtime.cpu.cores import usable_cores
+from preheat.runtime.cpu.host import runnable_targets
+from preheat.runtime.cpu.jit import Linker
+from preheat.runtime.cpu.pool import Pool, shared_pool, stored_object
+from preheat.runtime.cpu.sequence import CYCLES_PER_THREAD, Memory, Sequence
+
+_LINE_BYTES, _TASK_BYTES = 64, 4096
+_BYTES_PER_THREAD = 128 << 10
+_MOST_THREADS = 8
+"""They fill the bus."""
+_MOST_PIECES = 8
+
+_COPY, _STREAM = Kernel("copy", "", ()), Kernel("stream", "", ())
+_BUFFERS = Buffer(Space.OUTPUT, 0), Buffer(Space.INPUT, 0)
+_MEMORY = Memory({}, {Space.OUTPUT: 0, Space.INPUT: 1}, 0, 0)
+
+
+class Copier:
+    """For contiguous arrays of one size, and for one caller at a time."""
+
+    def __init__(self, size: int, piece_bytes: int, *, for_device: bool) -> None:
+        """A device reads memory sooner than a cache, so `for_device` writes past the caches.
+
+        Destinations must then start on a line.
+        """
+        self._pool, functions, _ = load()
+        tasks, count = -(-size // _TASK_BYTES), min(max(size // piece_bytes, 1), _MOST_PIECES)
+        edges = (min(tasks * n // count * _TASK_BYTES, size) for n in range(count + 1))
+        self._pieces = [(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
+        calls = (_call(_STREAM if for_device else _COPY, *piece) for piece in self._pieces)
+        self._sequence = Sequence(calls, functions, _MEMORY, self._pool, leg_cycles=0)
+
+    def pieces(self, destination: Array, source: Array) -> Iterator[tuple[int, int]]:
+        """Yields the range of bytes of each piece, once it is there."""
+        arrays = struct.pack("PP", id(destination), id(source))
+        self._pool.start()
+        for leg, piece in zip(self._sequence.legs, self._pieces, strict=True):
+            self._pool.run(self._sequence.address, arrays, leg)
+            yield piece
+
+
+def starts_on_line(array: Array) -> bool:
+    return array.ctypes.data % _LINE_BYTES == 0
+
+
+@functools.cache
+def load() -> tuple[Pool, dict[Kernel, int], Linker]:
+    """The pool, the kernels, and what keeps their code alive."""
+    source = Path(__file__).with_name("copying.ll").read_text("utf-8")
+    image = stored_object(Kernel("copying", source, ()), next(iter(runnable_targets().values())))
+    linker, kernels = Linker(), (_COPY, _STREAM)
+    addresses = linker.load(image, [kernel.name for kernel in kernels])
+    pool = shared_pool(min(usable_cores(), _MOST_THREADS))
+    pool.start()
+    return pool, dict(zip(kernels, addresses, strict=True)), linker
+
+
+def _call(kernel: Kernel, start: int, stop: int) -> Call:
+    tasks, threads = -(-(stop - start) // _TASK_BYTES), (stop - start) // _BYTES_PER_THREAD
+    return Call(kernel, tasks, _BUFFERS, [start, stop], threads * CYCLES_PER_THREAD)
