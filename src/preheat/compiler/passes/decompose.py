@@ -10,6 +10,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.passes import simplify
+from preheat.dims import Dim
 from preheat.dtypes import DType
 
 _THINNEST_GROUP = 4
@@ -42,15 +43,27 @@ def _conv_as_matmul(value: Value, op: ir.Conv, vector_bytes: int) -> Value:
     batch, filters, *pixels = value.shape
     _, depth, *window = weights.shape
     rank, per_group = len(window), dims.floordiv(filters, op.groups)
-    inner = dims.product(weights.shape[1:])
 
     patches = ir.windows(x, window, op.strides, op.dilations)
+    if window and (missing := _missing_taps(depth, window[-1], vector_bytes)):
+        patches, weights = ir.pad(patches, [(0, missing)]), ir.pad(weights, [(0, missing)])
+        window[-1] += missing
+    inner = dims.product(weights.shape[1:])
     patches = ir.reshape(patches, (batch, op.groups, depth, *pixels, *window))
     patches = ir.transpose(patches, (1, 0, *range(3, 3 + 2 * rank), 2))
     patches = ir.reshape(patches, (op.groups, batch, *pixels, inner))
     matrix = ir.reshape(ir.move_axis(weights, 1, -1), (op.groups, per_group, inner))
     product = ir.matmul(patches, ir.move_axis(matrix, 1, 2))
     return ir.reshape(ir.transpose(product, (1, 0, 2 + rank, *range(2, 2 + rank))), value.shape)
+
+
+def _missing_taps(channels: Dim, width: Dim, vector_bytes: int) -> int:
+    """With few channels, a GPU's turn takes whole rows of a window, if they are a power of two.
+
+    The taps that make them so are never loaded, and are worth at most a seventh more products.
+    """
+    is_thin = vector_bytes >= 16 and channels in (1, 2, 4, 8)
+    return int(is_thin and width in (7, 15))
 
 
 def _channels_last_operands(
