@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.models import MODELS, Model, select
+import numpy as np
+
+from benchmarks.models import MODELS, select
 from benchmarks.networks import NETWORKS
 from benchmarks.report import table
 from corpus.layout import MODEL, Feeds
@@ -23,8 +23,8 @@ from preheat.runtime import cuda
 _REPLAYS = 3
 
 
-def plan_for(folder: Path, model: Model) -> Plan:
-    lowered = lower(read_model(folder / model.name / MODEL), None)
+def plan_for(source: Path | bytes) -> Plan:
+    lowered = lower(read_model(source), None)
     return pipeline.plan_for_cuda(lowered, cuda.open_device(0).target, CompileOptions())
 
 
@@ -37,14 +37,13 @@ def sizes_of(plan: Plan, feeds: Feeds) -> dict[str, int]:
 def step_microseconds(
     plan: Plan, binaries: Mapping[Kernel, Binary], calls: Sequence[Feeds]
 ) -> list[list[float]]:
-    """For each call, the time of each step. PyTorch's profiler reads it from the driver."""
+    """For each call, what each step adds: the time from the end of the one before to its own.
+
+    Launches overlap, so a kernel's own duration includes a wait.
+    """
     from torch.profiler import ProfilerActivity, profile
 
-    # A kernel that starts early would be charged for its wait.
-    device = cuda.open_device(0)
-    program = cuda.Program(
-        replace(device, target=replace(device.target, name="sm_80")), plan, binaries
-    )
+    program = cuda.Program(cuda.open_device(0), plan, binaries)
     runs = 2 + _REPLAYS
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The profiler drops kernels that the device's clock puts outside its window.
@@ -55,11 +54,11 @@ def step_microseconds(
         time.sleep(0.05)
     names = {kernel.name for kernel in plan.kernels}
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() in names]
-    times = [event.duration_ns() / 1e3 for event in sorted(events, key=lambda e: e.start_ns())]
-    steps = len(plan.steps)
-    assert len(times) == len(calls) * runs * steps, "the profiler lost some kernels"
-    replays = [times[(n * runs + 2) * steps : (n + 1) * runs * steps] for n in range(len(calls))]
-    return [[statistics.median(call[step::steps]) for step in range(steps)] for call in replays]
+    spans = np.array(sorted((x.start_ns(), x.start_ns() + x.duration_ns()) for x in events))
+    assert len(spans) == len(calls) * runs * len(plan.steps), "the profiler lost some kernels"
+    starts, ends = spans.T.reshape(2, len(calls), runs, -1)[:, :, -_REPLAYS:]
+    added = np.diff(np.maximum.accumulate(ends, axis=-1), prepend=starts[..., :1])
+    return [list(call / 1e3) for call in np.median(added, axis=1)]
 
 
 def main() -> None:
@@ -68,7 +67,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="part of a name, such as bert")
     args = parser.parse_args()
     for model in select([model for model in MODELS if not model.fused], args.names):
-        plan, shapes = plan_for(args.folder, model), NETWORKS[model.network].timed
+        plan, shapes = plan_for(args.folder / model.name / MODEL), NETWORKS[model.network].timed
         calls = [model.feeds(shape) for shape in shapes]
         profiles = step_microseconds(plan, pipeline.build_kernels(plan), calls)
         for shape, feeds, times in zip(shapes, calls, profiles, strict=True):

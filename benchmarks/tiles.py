@@ -1,11 +1,12 @@
-"""Time every candidate tile on the products of some models, and fit the tile rule to the times."""
+"""Time every usual tile on the products of some models, and fit the tile rule to the times."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
@@ -13,26 +14,41 @@ from unittest import mock
 
 import numpy as np
 
+from benchmarks import ladder
 from benchmarks.kernels import plan_for, sizes_of, step_microseconds
-from benchmarks.models import MODELS, Model, select
+from benchmarks.models import TIMED
 from benchmarks.networks import NETWORKS
 from benchmarks.report import table
+from corpus.layout import MODEL, Array, Feeds
 from preheat import dims
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton import tiling
-from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.codegen.triton.template import SlicedTile, Tile
 from preheat.compiler.codegen.triton.tile_cost import FITTED, Costs, Size, predict
 from preheat.plan import GpuTarget
 
-_BATCHES = (32, 16, 8, 4, 2, 1)
+_BATCHES = (64, 32, 16, 8, 4, 2, 1)
 _TARGET = GpuTarget.named("sm_90")
+_KINDS = {kind.__name__: kind for kind in (Tile, SlicedTile)}
+_TRIALS = 500
 
-Times = dict[tuple[str, Size], dict[Tile, float]]
-"""For each case and size of product, the microseconds that all such steps take with each tile."""
+Record = dict[str, Any]
 
 
-def measure(folder: Path, model: Model) -> Iterator[dict[str, Any]]:
+def subjects(folder: Path) -> Iterator[tuple[str, Path | bytes, dict[int, Feeds]]]:
+    for model in TIMED:
+        _, *rest = NETWORKS[model.network].timed[0]
+        yield (
+            model.name,
+            folder / model.name / MODEL,
+            {n: model.feeds((n, *rest)) for n in _BATCHES},
+        )
+    for dtype in ladder.DTYPES:
+        yield f"ladder-{dtype}", ladder.model(dtype), {n: ladder.feeds(dtype, n) for n in _BATCHES}
+
+
+def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iterator[Record]:
     products: list[tuple[tiling.Product, list[Tile]]] = []
 
     def every_tile(product: tiling.Product, target: GpuTarget) -> SizeClasses[Tile]:
@@ -40,76 +56,108 @@ def measure(folder: Path, model: Model) -> Iterator[dict[str, Any]]:
         return SizeClasses(tuple(products[-1][1]))
 
     with mock.patch.object(tiling, "choose", every_tile):
-        plan = plan_for(folder, model)
-    binaries = pipeline.build_kernels(plan)
-    calls = [model.feeds((batch, *NETWORKS[model.network].timed[0][1:])) for batch in _BATCHES]
+        plan = plan_for(source)
+    binaries, plan = pipeline.build_kernels(plan), replace(plan, weights=list(plan.weights))
     where = [n for n, step in enumerate(plan.steps) if step.kind in ("matmul", "convolution")]
     for choice in range(max(len(tiles) for _, tiles in products)):
         steps = list(plan.steps)
         for n in where:
             steps[n] = replace(steps[n], launches=steps[n].launches[: choice + 1][-1:])
-        profiles = step_microseconds(replace(plan, steps=tuple(steps)), binaries, calls)
-        for batch, feeds, times in zip(_BATCHES, calls, profiles, strict=True):
+        profiles = step_microseconds(replace(plan, steps=tuple(steps)), binaries, [*calls.values()])
+        for (batch, feeds), times in zip(calls.items(), profiles, strict=True):
             for n, (p, tiles) in zip(where, products, strict=True):
-                if choice < len(tiles):
-                    extents = (p.groups * p.rows, p.columns, p.depth, p.itemsize)
+                extents = (p.groups * p.rows, p.columns, p.depth, p.itemsize)
+                for tile in tiles[choice : choice + 1]:
                     yield {
-                        "case": f"{model.name}, batch {batch}",
+                        "model": name,
+                        "batch": batch,
                         "size": [dims.evaluate(x, sizes_of(plan, feeds)) for x in extents],
-                        "tile": astuple(tiles[choice]),
+                        "algorithm": type(tile).__name__,
+                        "tile": astuple(tile),
                         "microseconds": times[n],
                     }
 
 
-def read_times(path: Path) -> Times:
-    times: Times = defaultdict(lambda: defaultdict(float))
+class Series:
+    """One product of one model, at each batch size and with each tile."""
+
+    def __init__(self, records: list[Record]) -> None:
+        times: dict[tuple[int, Size], dict[Tile, float]] = defaultdict(lambda: defaultdict(float))
+        for record in records:
+            tile = _KINDS[record["algorithm"]](*record["tile"])
+            times[record["batch"], Size(*record["size"])][tile] += record["microseconds"]
+        runs, tiles = sorted(times), dict.fromkeys(itertools.chain(*times.values()))
+        self.cases = [(records[0]["model"], batch) for batch, _ in runs]
+        self.measured = np.array([[times[run].get(x, np.inf) for x in tiles] for run in runs])
+        # A prediction is linear in the costs.
+        units = [Costs(*unit) for unit in np.eye(len(FITTED))]
+        self._terms = np.array(
+            [
+                [[predict(size, x, _TARGET, unit) for unit in units] for x in tiles]
+                for _, size in runs
+            ]
+        )
+
+    def taken(self, costs: Costs) -> Array:
+        """At each size, the measured time of the tile that the rule's size classes give it."""
+        # The rule's samples are twice as close.
+        chosen, cuts = tiling.best_partition(np.repeat(self._terms @ costs, 2, axis=0))
+        sizes = np.arange(len(self.cases))
+        return self.measured[sizes, np.take(chosen, np.searchsorted(cuts, 2 * sizes, "right"))]
+
+
+def read_series(path: Path) -> list[Series]:
+    alike = defaultdict(list)
     for record in map(json.loads, path.read_text().splitlines()):
-        if "size" in record and "microseconds" in record:  # benchmarks.tuning writes others too.
-            by_tile = times[record["case"], Size(*record["size"])]
-            by_tile[Tile(*record["tile"])] += record["microseconds"]
-    return times
+        rows, *rest = record["size"]
+        alike[record["model"], rows // record["batch"], *rest].append(record)
+    return [Series(records) for records in alike.values()]
 
 
-def regrets(times: Times, costs: Costs, sharpness: float = 1e3) -> dict[str, float]:
-    """For each case, the time with the predicted tiles over the time with the best ones."""
-    totals: dict[str, Any] = defaultdict(lambda: np.zeros(2))
-    for (case, size), by_tile in times.items():
-        predicted = np.array([predict(size, tile, _TARGET, costs) for tile in by_tile])
-        weights = (predicted.min() / predicted) ** sharpness
-        measured = list(by_tile.values())
-        totals[case] += np.average(measured, weights=weights), min(measured)
-    return {case: chosen / best for case, (chosen, best) in totals.items()}
+def regrets(all_series: list[Series], costs: Costs) -> dict[tuple[str, int], float]:
+    """For each model and batch, the time with the rule's tiles over the time with the best ones."""
+    totals: dict[tuple[str, int], Any] = defaultdict(lambda: np.zeros(2))
+    for series in all_series:
+        pairs = zip(series.taken(costs), series.measured.min(axis=1), strict=True)
+        for case, pair in zip(series.cases, pairs, strict=True):
+            totals[case] += pair
+    return {case: taken / best for case, (taken, best) in totals.items()}
 
 
-def fit(times: Times) -> Costs:
-    """Only the ranking matters, so the search is on the regret, softened to give it a slope."""
-    from scipy.optimize import minimize
+def fit(all_series: list[Series]) -> Costs:
+    """By random steps, since the regret has no slope."""
 
-    def loss(logarithms: Any) -> float:
-        drift = np.sum((logarithms - np.log(FITTED)) ** 2)  # Holds still what makes no difference.
-        regret = np.mean(list(regrets(times, Costs(*np.exp(logarithms)), 40).values()))
-        return float(regret + 1e-3 * drift)
+    def loss(costs: Costs) -> float:
+        drift = np.sum(np.log(np.divide(costs, FITTED)) ** 2)  # Holds still what does not matter.
+        return float(np.mean([*regrets(all_series, costs).values()]) + 2e-3 * drift)
 
-    found = minimize(loss, np.log(FITTED), method="Powell", options={"maxfev": 400, "xtol": 0.1})
-    return Costs(*(float(f"{value:.3g}") for value in np.exp(found.x)))
+    rng, best, least = np.random.default_rng(0), FITTED, loss(FITTED)
+    for _ in range(_TRIALS):
+        step = rng.normal(0, 0.3, len(best)) * (rng.random(len(best)) < 0.4)
+        costs = Costs(*(float(f"{cost:.3g}") for cost in best * np.exp(step)))
+        if (lost := loss(costs)) < least:
+            best, least = costs, lost
+    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tiles", description=__doc__)
     add = parser.add_argument
     add("times", type=Path, metavar="FILE", help="the measurements, as JSON lines")
-    add("--measure", type=Path, metavar="DIR", help="first add those of the models in DIR")
-    add("--only", nargs="+", default=[], metavar="NAME", help="part of a name, such as float16")
-    add("--fit", action="store_true", help="print better constants for tile_cost.py; needs SciPy")
+    add("--measure", type=Path, metavar="DIR", help="first add some, with the models in DIR")
+    add("--only", default="", metavar="NAME", help="part of a name, such as float16")
+    add("--fit", action="store_true", help="print better constants for tile_cost.py")
     args = parser.parse_args()
-    if args.measure:
-        for model in select([model for model in MODELS if not model.fused], args.only):
+    for name, source, calls in subjects(args.measure) if args.measure else ():
+        if args.only in name:
             with args.times.open("a") as file:
-                file.writelines(f"{json.dumps(x)}\n" for x in measure(args.measure, model))
-    times = read_times(args.times)
-    costs = fit(times) if args.fit else FITTED
-    rows = [[case, f"{regret:.2f}"] for case, regret in regrets(times, costs).items()]
-    print(f"{costs}\n\n{table(['Case', 'Predicted tiles over best tiles'], rows)}")
+                file.writelines(f"{json.dumps(x)}\n" for x in measure(name, source, calls))
+    all_series = read_series(args.times)
+    costs = fit(all_series) if args.fit else FITTED
+    found, batches = regrets(all_series, costs), sorted(_BATCHES)
+    names = dict.fromkeys(name for name, _ in found)
+    rows = [[name, *(f"{found[name, batch]:.2f}" for batch in batches)] for name in names]
+    print(f"{costs}\n\n{table(['Rule over best tiles, at batch', *map(str, batches)], rows)}")
 
 
 if __name__ == "__main__":

@@ -99,8 +99,6 @@ def _records(subject: Subject) -> Iterator[dict[str, Any]]:
     if (outcome := subject.outcome) is None:
         return
     common: dict[str, Any] = {"kernel": subject.name, "launches": subject.launches}
-    if size_at := getattr(subject.template, "size_at", None):
-        common["size"] = size_at(subject.sizes)
     for choice in (*outcome.seconds, *outcome.rejected):
         record = common | {"algorithm": type(choice).__name__, "tile": astuple(choice)}
         record |= {"is_rule": choice == subject.rule, "is_chosen": choice == outcome.winner}

@@ -32,7 +32,9 @@ def test_kernels_match_oracle(cuda, name, dtype):
     check(name, dtype, ROUNDING[dtype])
 
 
-@pytest.mark.parametrize("name", ["dense", "batched-matmul", "conv", "stem-conv", "attention"])
+@pytest.mark.parametrize(
+    "name", ["dense", "batched-matmul", "conv", "deep-conv", "stem-conv", "attention"]
+)
 def test_tf32_kernels_match_oracle(cuda, tf32_at_any_size, name):
     check(name, "float32", ROUNDING["tf32"], use_tf32=True)
 

@@ -10,7 +10,7 @@ from preheat.compiler.codegen.template import Fault
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.ir import Op, Value
-from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.group import Group, Read
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType, Scalar
@@ -45,6 +45,13 @@ class TritonFused(Fused[Term]):
         """A block for tensor cores: in its storage type, and zero wherever it overhangs."""
         stored, offset, valid = self.locate(operand, position)
         return self._load_block(stored, self.bound(offset), self.tests(valid), lanes)
+
+    def load_ahead(self, reads: Iterable[Read]) -> None:
+        """Start these loads now. Nothing waits for them until their elements are asked for."""
+        for value, position in reads:
+            if self.is_inside(value, position):
+                offset = self.bound(self.schedule.layout.offset(value, position))
+                self._load_block(value, offset, (), ())
 
     def forget_elements(self) -> None:
         """Call this before binding the loops to other lanes."""

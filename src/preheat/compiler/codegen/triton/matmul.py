@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import Emitted, SizeClasses
+from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton import scalars, tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
@@ -17,13 +16,18 @@ from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.codegen.triton.tile_cost import Size, shared_bytes
 from preheat.compiler.schedule.align import readable_length
 from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim, Index, Shape
 
 _WIDEST_PATCH = 24
 _NARROWEST_PIECE = 32
+_SPARE_BYTES = {32: 192, 64: 64}
+"""By the sums that a thread holds: the registers that it can fill without keeping a block out."""
 
 
 class Matmul(TritonTemplate):
+    version = 2
+
     @property
     def kind(self) -> str:
         from_conv = any("Conv" in origin.op_type for origin in self.group.anchor.origins)
@@ -81,25 +85,17 @@ class Matmul(TritonTemplate):
         return tiling.candidates(self.product, self.target)
 
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
-        return tiling.shortlist(self.product, self.size_at(sizes), self.target)
-
-    def size_at(self, sizes: Mapping[str, int]) -> Size:
         p = self.product
         extents = p.groups * p.rows, p.columns, p.depth, p.itemsize
-        return Size(*(dims.evaluate(extent, sizes) for extent in extents))._replace(share=p.share)
-
-    def emit(self, choice: Tile) -> Emitted:
-        """Bytes make for few turns. Buffers that none would fill only keep other blocks out."""
-        if self.product.itemsize == 1 and isinstance(self.product.depth, int):
-            turns = math.ceil(self.product.depth / choice.depth)
-            choice = replace(choice, stages=min(choice.stages, turns + 1))
-        return super().emit(choice)
+        size = Size(*(dims.evaluate(extent, sizes) for extent in extents))._replace(share=p.share)
+        return tiling.shortlist(p, size, self.target)
 
     def most_registers(self, tile: Tile) -> int:
-        """A heavy epilogue has to run beside another block's main loop, even if it then spills."""
+        """An epilogue has to run beside another block's main loop, even if it then spills."""
         has_room = 2 * shared_bytes(tile, self.product.itemsize) < self.target.shared_bytes
-        is_tight = tile.warps == 8 and tile.rows * tile.columns <= 128 * 128
-        return 128 if self._is_heavy and has_room and is_tight and not self.target.is_amd else 0
+        each = self._sums_per_thread(tile)
+        is_tight = tile.warps == 8 and (each == 64 or (each < 64 and self._is_heavy))
+        return 128 if is_tight and has_room and not self.target.is_amd else 0
 
     @cached_property
     def _is_heavy(self) -> bool:
@@ -112,7 +108,7 @@ class Matmul(TritonTemplate):
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, p, loops = fused.source, self.product, self.group.loops
         a, b = self.group.anchor.inputs
-        batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1]
+        batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1:]
 
         counts = p.groups, dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.columns)
         group, row_tile, column_tile = _place_block(source, *counts)
@@ -120,44 +116,84 @@ class Matmul(TritonTemplate):
         last_row = readable_length(a, -2) if len(rows) == 1 else p.rows
         m = source.lane("m", 0, tile.rows, row_tile, p.rows, last_row)
         n = source.lane("n", 1, tile.columns, column_tile, p.columns, readable_length(b, -1))
+        pieces = self._pieces(tile, column_tile, source)
         fused.bind(batch, group)
         fused.bind(rows, m.expr)
-        fused.bind([column], n.expr)
+
+        early = self._early_reads(tile, with_rows=last_row == p.rows)
+        for piece in pieces:
+            fused.bind(column, piece.expr)
+            fused.load_ahead(early)
+        fused.bind(column, n.expr)
+        self._multiply(tile, m, n, fused)
+        if last_row != p.rows:
+            source.limit(m, p.rows)
+        self._finish(m, pieces, fused)
+        return dims.product(counts)
+
+    def _sums_per_thread(self, tile: Tile) -> int:
+        return tile.rows * tile.columns // (tile.warps * self.target.architecture.lanes)
+
+    def _early_reads(self, tile: Tile, with_rows: bool) -> list[Read]:
+        """Those of the epilogue that registers can hold, so that the main loop hides their wait."""
+        each, along_columns = self._sums_per_thread(tile), dims.indices(self.group.loops[-1])
+        spare_bytes, early = _SPARE_BYTES.get(max(each, 32), 0), []
+        for read in dict.fromkeys(self.group.reads):
+            varies_with = dims.indices(*read.position)
+            if varies_with <= (dims.indices(*self.group.loops) if with_rows else along_columns):
+                count = min(each, tile.columns // 4) if varies_with <= along_columns else each
+                if (need := count * read.value.dtype.itemsize) <= spare_bytes:
+                    spare_bytes -= need
+                    early.append(read)
+        return early
+
+    def _multiply(self, tile: Tile, m: Index, n: Index, fused: TritonFused) -> None:
+        """The main loop, which leaves the tile's sums in `total`."""
+        source, anchor, loops = fused.source, self.group.anchor, self.group.loops
+        a, b = anchor.inputs
+        shape, width, slices = [tile.rows, tile.columns], tile.depth // tile.slices, []
+        if tile.slices > 1:
+            shape.insert(0, tile.slices)
+            slices.append(source.lane("slice", -1, tile.slices, 0, tile.slices))
 
         # The depth is a counter plus a lane, so a filter's tap comes out as scalar arithmetic.
-        across = source.lane("across", 1, tile.depth, 0, tile.depth)
-        down = source.lane("down", 0, tile.depth, 0, tile.depth)
-        sums = scalars.register_type(self.group.anchor.dtype)
-        source.line(f"total = tl.zeros(({tile.rows}, {tile.columns}), {sums})")
-        with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
-            start = step * tile.depth
+        across = source.lane("across", 1, width, 0, width)
+        down = source.lane("down", 0, width, 0, width)
+        source.line(f"total = tl.zeros({tuple(shape)}, {scalars.register_type(anchor.dtype)})")
+        with source.loop("step", dims.ceildiv(self.product.depth, tile.depth)) as step:
+            start = step * tile.depth + sum(lane.expr * width for lane in slices)
             for lane, depth in ((across, readable_length(a, -1)), (down, readable_length(b, -2))):
                 if dims.content(depth) % tile.depth:
                     source.limit(lane, depth - start)
-            left = fused.tile(a, (*batch, *rows, start + across.expr), (m, across))
-            right = fused.tile(b, (*batch, start + down.expr, column), (down, n))
+            left = fused.tile(a, (*loops[:-1], start + across.expr), (*slices, m, across))
+            position = (*loops[: b.rank - 2], start + down.expr, loops[-1])
+            right = fused.tile(b, position, (*slices, down, n))
             source.line(f"total = {self.multiply_add(left, right, 'total', a.dtype)}")
+        if slices:
+            source.line(f"total = add_slices(total, {tile.slices.bit_length() - 1})")
 
-        if last_row != p.rows:
-            source.limit(m, p.rows)
-        self._finish(tile, m, column_tile, fused)
-        return dims.product(counts)
-
-    def _finish(self, tile: Tile, m: Index, column_tile: Dim, fused: TritonFused) -> None:
+    def _pieces(self, tile: Tile, column_tile: Dim, source: Source) -> list[Index]:
         """A few columns at a time, where all at once would take the registers of a second block."""
-        source, columns, pieces = fused.source, self.product.columns, ["total"]
-        each = tile.rows * tile.columns // (tile.warps * self.target.architecture.lanes)
+        columns, count, lanes = self.product.columns, 1, []
+        each = self._sums_per_thread(tile)
         most = 16 if self._is_heavy else 32 if self.product.itemsize == 4 else each
-        while each > most * len(pieces) and tile.columns > _NARROWEST_PIECE * len(pieces):
-            halves = {x: (source.fresh("half"), source.fresh("half")) for x in pieces}
+        while each > most * count and tile.columns > _NARROWEST_PIECE * count:
+            count *= 2
+        for number in range(count):
+            piece = column_tile * count + number
+            lanes.append(source.lane(f"column{number}", 1, tile.columns // count, piece, columns))
+            if dims.content(columns) % tile.columns:
+                source.limit(lanes[-1], columns)
+        return lanes
+
+    def _finish(self, m: Index, pieces: Sequence[Index], fused: TritonFused) -> None:
+        source, totals = fused.source, ["total"]
+        while len(totals) < len(pieces):
+            halves = {x: (source.fresh("half"), source.fresh("half")) for x in totals}
             for whole, (left, right) in halves.items():
                 source.line(f"{left}, {right} = halve({whole})")
-            pieces = [half for pair in halves.values() for half in pair]
-        for number, total in enumerate(pieces):
-            width, piece = tile.columns // len(pieces), column_tile * len(pieces) + number
-            n = source.lane(f"column{number}", 1, width, piece, columns)
-            if dims.content(columns) % tile.columns:
-                source.limit(n, columns)
+            totals = [half for pair in halves.values() for half in pair]
+        for n, total in zip(pieces, totals, strict=True):
             fused.forget_elements()
             fused.bind(self.group.loops[-1:], n.expr)
             fused.provide(self.group.anchor, Term(total, frozenset([m, n])))

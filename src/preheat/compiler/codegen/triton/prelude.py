@@ -44,6 +44,15 @@ def keep_order():
     # turn. It moves nothing across this signal to a profiler, though it does across a barrier.
     tl.inline_asm_elementwise("pmevent 0; mov.u32 $0,0;", "=r", [], tl.int32, False, 1)
 """,
+    "add_slices": """
+def add_slices(x, HALVINGS: tl.constexpr):
+    # tl.sum would pass each element from thread to thread.
+    for _ in tl.static_range(HALVINGS):
+        pairs = tl.reshape(x, (x.shape[0] // 2, 2, x.shape[1], x.shape[2]))
+        even, odd = tl.split(tl.permute(pairs, (0, 2, 3, 1)))
+        x = even + odd
+    return tl.reshape(x, (x.shape[1], x.shape[2]))
+""",
     "banded_row": """
 def banded_row(block, rows, columns):
     # Blocks go down the columns of a band of 16 rows, and then on to the next band.

@@ -128,10 +128,11 @@ class Source:
     ) -> Index:
         """Tile number `tile` of `extent` positions, along `axis` of a two-dimensional block.
 
+        Axis -1 is a third, ahead of those two.
         With `end`, the positions up to there are visited too.
         """
         first, end = self.formula(tile * width), extent if end is None else end
-        shape = ("[:, None]", "[None, :]")[axis]
+        shape = ("[:, None]", "[None, :]", "[:, None, None]")[axis]
         offsets = self._widened(f"tl.arange(0, {width}){shape}")
         lane = self._declare(Index(name, extent), self._depth(first.lanes))
         self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [lane])

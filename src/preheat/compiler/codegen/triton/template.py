@@ -25,10 +25,30 @@ class Tile:
     stages: int = 1
     """How many turns of the main loop have their loads in flight."""
 
+    @property
+    def slices(self) -> int:
+        """How many sums there are of each result, until the main loop ends."""
+        return 1
+
     def __str__(self) -> str:
         shape = [self.rows, self.columns, *([self.depth] if self.depth > 1 else [])]
         stages = f", {self.stages} stages" if self.stages > 1 else ""
         return f"tiles of {'x'.join(map(str, shape))}, {self.warps} warps{stages}"
+
+
+@dataclass(frozen=True)
+class SlicedTile(Tile):
+    """Each warp takes the whole tile through a slice of the depth, and their sums are added.
+
+    A small tile that warps shared would leave each with one long chain of dependent products.
+    """
+
+    @property
+    def slices(self) -> int:
+        return self.warps
+
+    def __str__(self) -> str:
+        return f"sliced {super().__str__()}"
 
 
 class TritonTemplate(Template[GpuTarget, Tile]):

@@ -9,46 +9,51 @@ from preheat.compiler.codegen.triton.template import Tile
 from preheat.plan import GpuTarget
 
 _REGISTERS = 65536
+_OTHER_REGISTERS = 48
+"""What a thread needs beside its sums."""
 _WARPGROUP_ROWS = 64
 """Shorter tiles cannot use Hopper's asynchronous matrix instruction."""
 
 
 class Costs(NamedTuple):
-    """Microseconds on one multiprocessor, fitted on Hopper by `benchmarks/tiles.py`."""
+    """Microseconds on one multiprocessor, fitted on an H100. `benchmarks/tiles.py` refits them."""
 
     launch: float
     block: float
-    """To start a block and fill its pipeline."""
+    """To start a block."""
+    fill: float
+    """For a megabyte of its pipeline's buffers."""
     latency: float
     """For a load to come back."""
-    step: float
-    """For one turn of the main loop, apart from its work."""
+    chain: float
+    """For one warp to go through a byte of depth, since each product waits for the last."""
+    store: float
+    """For a megabyte of results."""
     load: float
     """For a megabyte of operands."""
-    shared_load: float
-    """The same, when all multiprocessors draw on the L2 cache at once."""
     multiply: float
     """For a million products of one byte."""
     short_multiply: float
-    store: float
-    """For a megabyte of results."""
-    overlap: float
-    """The norm that combines overlapping times: 1 would add them, and infinity take the longest."""
+    shared_load: float
+    """What a megabyte of operands adds when all multiprocessors draw on the L2 cache at once."""
+    shared_store: float
+    """For a megabyte of the whole result. No tile changes it, but it shrinks what one can save."""
 
 
 FITTED = Costs(
-    launch=0.766,
-    block=0.456,
-    latency=0.86,
-    step=0.0364,
-    load=9.23,
-    shared_load=7.93,
-    multiply=0.0867,
-    short_multiply=0.313,
-    store=80.4,
-    overlap=1.56,
+    launch=0.968,
+    block=0.482,
+    fill=1.99,
+    latency=0.221,
+    chain=0.000341,
+    store=20.0,
+    load=3.58,
+    multiply=0.0231,
+    short_multiply=0.323,
+    shared_load=2.82,
+    shared_store=0.371,
 )
-_SCALAR_SLOWDOWN = 40
+_SCALAR_SLOWDOWN = 150
 """For cards with no tensor cores. It comes from their peak rates, and was not fitted."""
 
 
@@ -62,33 +67,37 @@ class Size(NamedTuple):
 
 
 def shared_bytes(tile: Tile, itemsize: int) -> int:
-    return tile.stages * (tile.rows + tile.columns) * tile.depth * itemsize
+    """With short tiles, one stage waits in registers."""
+    buffers = tile.stages - (tile.rows < _WARPGROUP_ROWS)
+    return buffers * (tile.rows + tile.columns) * tile.depth * itemsize
 
 
 def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) -> float:
+    """Blocks that share a multiprocessor wait together, but take turns to work."""
     steps = math.ceil(size.depth / tile.depth)
     blocks = math.ceil(size.rows / tile.rows) * math.ceil(size.columns / tile.columns)
+    shared = shared_bytes(tile, size.itemsize)
+    registers = tile.rows * tile.columns * tile.slices + 32 * tile.warps * _OTHER_REGISTERS
+    resident = max(1, min(target.shared_bytes // shared, _REGISTERS // registers))
+
     whole = math.ceil if size.share == 1 else lambda turns: max(turns, 1)
     processors = target.processors * size.share
     in_turn = whole(blocks / processors)
-    registers = tile.rows * tile.columns + 32 * tile.warps * 64
-    resident = min(
-        target.shared_bytes // shared_bytes(tile, size.itemsize), _REGISTERS // registers
-    )
-    waves = whole(in_turn / max(resident, 1))
+    waves = whole(in_turn / resident)
 
-    operands = steps * (tile.rows + tile.columns) * tile.depth * size.itemsize / 1e6
-    products = steps * tile.rows * tile.columns * tile.depth * size.itemsize / 1e6
+    depth_bytes = steps * tile.depth * size.itemsize
+    operands = (tile.rows + tile.columns) * depth_bytes / 1e6
+    products = tile.rows * tile.columns * depth_bytes / 1e6
     # Requantising a result takes about as long as storing a second byte would.
-    results = tile.rows * tile.columns * max(size.itemsize, 2) / 1e6
+    result = max(size.itemsize, 2) / 1e6
     multiply = costs.multiply if tile.rows >= _WARPGROUP_ROWS else costs.short_multiply
     if not target.architecture.matrix_types:
         multiply *= _SCALAR_SLOWDOWN
-    waiting = costs.block + steps * (costs.step + costs.latency / (tile.stages - 1))
-    limits = (
-        waves * (waiting + products * multiply + results * costs.store),
-        in_turn * operands * costs.load,
-        in_turn * products * multiply,
-        blocks / processors * operands * costs.shared_load,
-    )
-    return float(costs.launch + sum(time**costs.overlap for time in limits) ** (1 / costs.overlap))
+
+    waiting = costs.block + shared / 1e6 * costs.fill + steps * costs.latency / (tile.stages - 1)
+    waiting += depth_bytes / tile.slices * costs.chain
+    waiting += tile.rows * tile.columns * result * costs.store
+    working = operands * costs.load + products * multiply
+    crowding = blocks / processors * operands * costs.shared_load
+    crowding += size.rows * size.columns * result * costs.shared_store
+    return float(costs.launch + waves * waiting + in_turn * working + crowding)

@@ -1,6 +1,6 @@
 """Chooses a product's tiles without running anything.
 
-`tile_cost` predicts each tile's time at each size. The three tiles that lose least over all the
+`tile_cost` predicts each tile's time at each size. The few tiles that lose least over all the
 sizes that the product can have become its size classes.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -16,34 +16,43 @@ import numpy as np
 
 from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses, covering_width
-from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.codegen.triton.template import SlicedTile, Tile
 from preheat.compiler.codegen.triton.tile_cost import Size, predict, shared_bytes
 from preheat.compiler.schedule.estimate import typical
 from preheat.dims import Dim
 from preheat.dtypes import Array
 from preheat.plan import GpuTarget
 
-_MOST_CLASSES = 3
+_MOST_CLASSES = 4
 _LARGEST_BATCH, _MANY_ROWS = 128, 16384
 """Sizes past both of these are rare, and the best tile has stopped changing."""
-_WORTH_A_KERNEL = 0.1
+_WORTH_A_KERNEL = 0.25
 """What one more class must save, as a share of the time at one size."""
 _WORTH_VARYING = 4
 
 # rows, columns, bytes of depth, warps, stages
 _TENSOR_CORE_TILES = (
-    (16, 16, 512, 2, 4),
     (16, 32, 512, 4, 4),
-    (32, 64, 256, 4, 4),
+    (64, 16, 512, 4, 4),
+    (64, 32, 128, 4, 4),
     (64, 32, 256, 4, 5),
     (64, 64, 128, 4, 4),
-    (64, 64, 128, 4, 6),
+    (64, 64, 256, 4, 4),
+    (64, 128, 128, 4, 3),
+    (64, 128, 128, 4, 5),
     (128, 64, 128, 4, 3),
     (128, 128, 128, 8, 3),
     (128, 128, 128, 8, 5),
-    (128, 256, 128, 8, 3),
-    (128, 256, 128, 8, 4),
 )
+_SLICED_TILES = (
+    (16, 16, 1024, 8, 4),
+    (16, 32, 512, 4, 5),
+    (32, 32, 512, 4, 4),
+    (32, 32, 1024, 8, 3),
+)
+_WIDE_TILE = 128, 256, 128, 8, 4
+"""It has a multiprocessor to itself, so its start and its end are hidden only by a great depth."""
+_GREAT_DEPTH = 4096
 _SCALAR_TILES = ((16, 32, 128, 4, 3), (64, 64, 64, 4, 3))
 _TILES_OF_OLDER_CARDS = ((16, 32, 128, 4, 2), (64, 64, 64, 4, 2), (128, 64, 64, 4, 2))
 """With no tensor cores at all, large products are scalar too, and gain from more sums a thread."""
@@ -71,17 +80,22 @@ class Product:
 
 def usual_tiles(product: Product, target: GpuTarget) -> list[Tile]:
     """Those that the rule chooses from. They fit the device, and are cut down to the product."""
-    shapes: Sequence[tuple[int, int, int, int, int]]
-    shapes = _TENSOR_CORE_TILES if product.tensor_cores else _SCALAR_TILES
+    shapes: list[tuple[int, int, int, int, int]] = list(_SCALAR_TILES)
     if not target.architecture.matrix_types:
-        shapes = _TILES_OF_OLDER_CARDS
-    tiles = dict.fromkeys(_cut_down(product, target, *shape) for shape in shapes)
-    return [tile for tile in tiles if shared_bytes(tile, product.itemsize) <= target.shared_bytes]
+        shapes = list(_TILES_OF_OLDER_CARDS)
+    elif product.tensor_cores:
+        shapes = [*_TENSOR_CORE_TILES, *[_WIDE_TILE] * (typical(product.depth) >= _GREAT_DEPTH)]
+    tiles = [_cut_down(product, target, Tile, *shape) for shape in shapes]
+    if product.tensor_cores and target.architecture.has_async_copies and not product.is_turned:
+        sliced = (_cut_down(product, target, SlicedTile, *shape) for shape in _SLICED_TILES)
+        tiles += (tile for tile in sliced if tile.depth < typical(product.depth))
+    fitting = (x for x in tiles if shared_bytes(x, product.itemsize) <= target.shared_bytes)
+    return list(dict.fromkeys(fitting))
 
 
 def safe_tile(product: Product, target: GpuTarget) -> Tile:
     """It takes 48 KiB of shared memory at most, which every device has."""
-    return _cut_down(product, target, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
+    return _cut_down(product, target, Tile, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
 
 
 @lru_cache(maxsize=1024)
@@ -101,6 +115,7 @@ def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
 def _cut_down(
     product: Product,
     target: GpuTarget,
+    kind: type[Tile],
     rows: int,
     columns: int,
     depth_bytes: int,
@@ -111,8 +126,12 @@ def _cut_down(
         stages = 2  # Loads in flight wait in registers.
     if product.is_turned and product.itemsize == 2 and (rows, columns) == (128, 128):
         warps = 4  # Measured on Hopper: eight take a third longer.
-    depth = covering_width(product.depth, product.least_depth, depth_bytes // product.itemsize)
-    return Tile(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
+    least = product.least_depth * (warps if kind is SlicedTile else 1)
+    depth = covering_width(product.depth, least, depth_bytes // product.itemsize)
+    if isinstance(product.depth, int):
+        # Buffers that no turn would fill only keep other blocks out.
+        stages = min(stages, max(math.ceil(product.depth / depth), 1) + 1)
+    return kind(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
 
 
 def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Tile]:
@@ -124,11 +143,13 @@ def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Til
     )
     restaged = (replace(tile, stages=tile.stages + more) for more in (-2, -1, 1, 2))
     for other in (*scaled, *restaged):
-        sums_per_thread = other.rows * other.columns // (target.architecture.lanes * other.warps)
+        threads = target.architecture.lanes * other.warps
+        sums_per_thread = other.rows * other.columns * other.slices // threads
+        deepest = covering_width(product.depth, 16, max(256, tile.depth))
         if (
-            16 <= other.rows <= 256
+            16 <= other.rows <= (256 if other.slices == 1 else 32)
             and 16 <= other.columns <= covering_width(product.columns, 16, 256)
-            and product.least_depth <= other.depth <= covering_width(product.depth, 16, 256)
+            and product.least_depth * other.slices <= other.depth <= deepest
             and 2 <= other.warps <= 8
             and other.stages >= 2
             and 2 <= sums_per_thread <= (128 if product.tensor_cores else 1024 // other.depth)
@@ -148,23 +169,24 @@ def choose(product: Product, target: GpuTarget) -> SizeClasses[Tile]:
 
     tiles = usual_tiles(product, target)
     rest = typical(product.columns), typical(product.depth), product.itemsize, product.share
-    times = np.log([[predict(Size(n, *rest), tile, target) for tile in tiles] for n in samples])
-    chosen, cuts = _best_partition(times - times.min(axis=1, keepdims=True))
+    times = np.array([[predict(Size(n, *rest), tile, target) for tile in tiles] for n in samples])
+    chosen, cuts = best_partition(times)
     limits = tuple(math.isqrt(samples[cut - 1] * samples[cut]) for cut in cuts)
     return SizeClasses(tuple(tiles[number] for number in chosen), work, limits)
 
 
-def _best_partition(losses: Array) -> tuple[list[int], tuple[int, ...]]:
-    """Cut the rows of `losses[size, tile]` into runs, and give each run its best tile."""
-    count = len(losses)
+def best_partition(times: Array) -> tuple[list[int], tuple[int, ...]]:
+    """Cut the rows of `times[size, tile]` into runs. Gives each run's tile, and the cuts."""
+    count, losses = len(times), np.log(times / times.min(axis=1, keepdims=True))
     totals = np.cumsum([np.zeros_like(losses[0]), *losses], axis=0)
     runs = totals[None] - totals[:, None]  # [start, stop, tile]
-    least = runs.min(axis=2).tolist()
+    least = (runs.min(axis=2) + _WORTH_A_KERNEL).tolist()
 
-    def loss(cuts: tuple[int, ...]) -> float:
-        pieces = itertools.pairwise((0, *cuts, count))
-        return float(sum(least[start][stop] + _WORTH_A_KERNEL for start, stop in pieces))
-
-    options = (itertools.combinations(range(1, count), n) for n in range(_MOST_CLASSES))
-    cuts = min(itertools.chain(*options), key=loss)
+    # For each stop, the least loss before it and its cuts. Each round allows one more run.
+    best: list[tuple[float, tuple[int, ...]]] = [(loss, ()) for loss in least[0]]
+    for _ in range(_MOST_CLASSES - 1):
+        for stop in range(count, 1, -1):
+            cut = ((best[at][0] + least[at][stop], (*best[at][1], at)) for at in range(1, stop))
+            best[stop] = min(best[stop], *cut)
+    _, cuts = best[count]
     return [int(runs[run].argmin()) for run in itertools.pairwise((0, *cuts, count))], cuts
