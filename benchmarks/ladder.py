@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -47,7 +49,7 @@ def model(dtype: str) -> bytes:
         constants.append(numpy_helper.from_array(array, f"constant{len(constants)}"))
         return constants[-1].name
 
-    def node(op: str, *inputs: str, **attributes: list[int]) -> str:
+    def node(op: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(helper.make_node(op, inputs, [f"value{len(nodes)}"], **attributes))
         return nodes[-1].output[0]
 

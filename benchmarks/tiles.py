@@ -103,7 +103,8 @@ class Series:
         # The rule's samples are twice as close.
         chosen, cuts = tiling.best_partition(np.repeat(self._terms @ costs, 2, axis=0))
         sizes = np.arange(len(self.cases))
-        return self.measured[sizes, np.take(chosen, np.searchsorted(cuts, 2 * sizes, "right"))]
+        tiles = np.take(chosen, np.searchsorted(cuts, 2 * sizes, "right"))
+        return np.asarray(self.measured[sizes, tiles])
 
 
 def read_series(path: Path) -> list[Series]:
