@@ -3,13 +3,14 @@
 The oracle shares the lowerings and the simplifier, so it needs the second opinion.
 """
 
+import copy
 import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import preheat
@@ -35,7 +36,7 @@ def compare(case, open_session):
     model, judges = case.model.SerializeToString(), set()
     try:
         parsed = read_model(model)
-        session, peer = open_session(model, case.use_tf32), _peer(case, model)
+        session, peer = open_session(model, case.use_tf32), _peer(case)
         for number, feeds in enumerate(case.calls):
             # On a GPU the second call replays a graph.
             results = [session.run(None, feeds) for _ in range(2 if number == 0 else 1)]
@@ -73,7 +74,7 @@ class Guarded:
         return run_guarded(self._plan, [feeds])[0]
 
 
-def _peer(case, model):
+def _peer(case):
     """It lacks kernels for many types, and its Python API cannot pass bfloat16."""
     ends = (*case.model.graph.input, *case.model.graph.output)
     if any(x.type.tensor_type.elem_type == TensorProto.BFLOAT16 for x in ends):
@@ -82,9 +83,24 @@ def _peer(case, model):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
-        return onnxruntime.InferenceSession(model, options, providers=[CPU])
+        return onnxruntime.InferenceSession(_with_wide_softmax(case.model), options, [CPU])
     except _REFUSALS:
         return None
+
+
+def _with_wide_softmax(model):
+    """In float32, ONNX Runtime's own sum of a long row errs by more than the tolerance."""
+    wide = copy.deepcopy(model)
+    del wide.graph.node[:]
+    for node in map(copy.deepcopy, model.graph.node):
+        nodes = [node]
+        if node.op_type == "Softmax":
+            (x,), (y,) = node.input, node.output
+            node.input[0], node.output[0] = f"{y}_in", f"{y}_out"
+            before = helper.make_node("Cast", [x], node.input, to=TensorProto.DOUBLE)
+            nodes = [before, node, helper.make_node("CastLike", [*node.output, x], [y])]
+        wide.graph.node.extend(nodes)
+    return wide.SerializeToString()
 
 
 def _opinions(parsed, peer, feeds):
