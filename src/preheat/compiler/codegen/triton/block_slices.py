@@ -27,6 +27,8 @@ _LINES, _RUNS = 8, 4
 _SUBNORMAL = 2.0**24
 _REGISTERS = 1 << 16
 """Of a multiprocessor."""
+_LEFT_FREE = 12 << 10
+"""Of those, so that a block of the next kernel can start, and fetch its own weights."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Sliced:
 
     def registers(self, processors: int) -> int:
         """With no limit, ptxas would read every turn at once, and few blocks would fit."""
-        spared = min(self._share_of_registers(processors), 128)
+        left_free = _LEFT_FREE if len(self.group.twins) == 1 else 0  # Twins would spill.
+        spared = min(self._share_of_registers(processors, left_free), 128)
         most = min(_REGISTERS // (32 * self.tile.warps), 255)
         return min(max(self._registers_for(self.tile.stages), spared), most)
 
@@ -65,9 +68,9 @@ class Sliced:
         others = 48 + 16 * is_gained + 24 * (len(self._rounds) > 1)
         return others + len(self.group.twins) * self.tile.columns // 2 * stages
 
-    def _share_of_registers(self, processors: int) -> int:
+    def _share_of_registers(self, processors: int, left_free: int = 0) -> int:
         threads = math.ceil(self._tiles / processors) * 32 * self.tile.warps
-        return _REGISTERS // threads // 8 * 8
+        return (_REGISTERS - left_free) // threads // 8 * 8
 
     @property
     def _layout(self) -> Arranged:
@@ -111,8 +114,8 @@ class Sliced:
         for turns in rounds:
             position = (*dims.unflatten(row, rows), turns.start * tile.depth + place)
             planes = self._planes(fused, a, position)
-            source.line("keep_order()")
             for gain in gains:
+                source.line("keep_order()")
                 planes = self._gained(source, planes, self._planes(fused, gain, position))
             self._multiply(source, turns, [self._operand(source, x) for x in planes])
 

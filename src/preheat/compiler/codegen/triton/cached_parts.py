@@ -109,7 +109,6 @@ class Part:
         later = dims.ceildiv(dims.maximum(self._count - tile.columns, 0), _LATER_KEYS)
         with source.loop("step", later) as step:
             turns = self._load(tile.columns + step * _LATER_KEYS, _LATER_KEYS)
-            source.line("keep_order()")
             self._attend(queries, turns, is_first=False)
         self._store(part)
         return dims.product(counts)

@@ -44,11 +44,12 @@ class Pointwise(TritonTemplate):
         return (loops[:-1], loops[-1:]) if split else ((), loops)
 
     def size_classes(self) -> SizeClasses[Tile]:
-        warps = _THREADS // self.target.architecture.lanes
-        # Between the products of a token only latency counts, and is least at an element a thread.
+        lanes = self.target.architecture.lanes
+        # Between the products of a token only latency counts. It is least with an element for each
+        # thread, and a block for each warp.
         is_small = dims.proves_at_least(_THREADS * self.target.processors, self.group.anchor.size)
         is_urgent = is_small and self.schedule.streams_weights
-        block_bytes = 2 * _THREADS if is_urgent else _BYTES_PER_BLOCK
+        block_bytes, warps = (2 * lanes, 1) if is_urgent else (_BYTES_PER_BLOCK, _THREADS // lanes)
         return SizeClasses((self._tile(block_bytes, warps, widest=_WIDEST_ROW),))
 
     def candidates(self) -> Sequence[Tile]:
