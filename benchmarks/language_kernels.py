@@ -21,14 +21,18 @@ from corpus.random_phi import Phi
 from preheat import dims
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import Buffers, assemble, launch_of
-from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler.frontend.onnx import Model, lower
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.compiler.tuning.keys import tuning_key
 from preheat.engine import Backend, CpuBackend, CudaBackend
 from preheat.errors import Fail
+from preheat.genai.config import Config, Description
+from preheat.genai.contract import LAST_POSITIONS, held
+from preheat.genai.graphs.decoder import read_decoder
 from preheat.options import CompileOptions
 from preheat.plan import Launch, Space
 from preheat.runtime.rig import Job, Rig
+from preheat.sources import Source
 
 CASES = {"decode": (1, 1, 1024), "batch": (16, 1, 128), "prefill": (1, 1024, 0)}
 """The batch, the new tokens and the past ones."""
@@ -48,14 +52,24 @@ def feeds_for(phi: Phi, batch: int, new: int, past: int) -> Feeds:
     }
 
 
+def for_generation(path: Path, feeds: Feeds) -> tuple[Model, Feeds]:
+    """The decoder as `preheat.genai` edits it, which is given lengths and not a mask."""
+    wiring = Description.of(Config(path.parent)).wiring
+    last = feeds[wiring.mask].sum(axis=1, dtype=np.int32) - 1
+    caches = {held(name): feeds[name] for name in wiring.pasts}
+    return read_decoder(Source(path), wiring), {
+        wiring.ids: feeds[wiring.ids],
+        LAST_POSITIONS: last,
+        **caches,
+    }
+
+
 class Trial:
     """A plan on a device with its cache in place, in which any step's kernel can be swapped."""
 
-    def __init__(self, backend: Backend, rig: Rig, path: Path, feeds: Feeds) -> None:
+    def __init__(self, backend: Backend, rig: Rig, model: Model, feeds: Feeds) -> None:
         self._backend, self._rig = backend, rig
-        self.draft = pipeline.draft_for(
-            lower(read_model(path), feeds), backend.target, backend.options
-        )
+        self.draft = pipeline.draft_for(lower(model, feeds), backend.target, backend.options)
         self._buffers = Buffers(self.draft.schedule)
         plan = assemble(self.draft, buffers=self._buffers)
         self.sizes = plan.signature.bind(feeds) or {}
@@ -177,9 +191,9 @@ def main() -> None:
         on_cpu = preheat.InferenceSession(path, providers=["CPUExecutionProvider"])
         for name in args.cases:
             feeds = feeds_for(phi, *CASES[name])
-            want = on_cpu.run(["logits"], feeds)[0].astype(np.float32)
+            want = on_cpu.run(["logits"], feeds)[0][:, -1].astype(np.float32)
             with backend.open_rig() as rig:
-                trial = Trial(backend, rig, path, feeds)
+                trial = Trial(backend, rig, *for_generation(path, feeds))
                 trial.load(trial.launches)
                 error = _error(trial.logits(trial.launches), want)
                 print(f"\n## {name}: {error:.1e} from the CPU's logits in relative L2\n")
