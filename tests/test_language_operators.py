@@ -1,6 +1,7 @@
 """The operators of language models against ONNX Runtime, and what their plans must be like."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ from preheat.compiler.codegen.triton.block_weights import Arranged
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS
 from preheat.reference.blocks import unpack
+from tests.support import interpreter
 from tests.support.hazards import registers_overwritten_in_flight
 from tests.support.isolated_cpu import can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import block_weights
@@ -363,6 +365,38 @@ def test_old_keys_are_read_early_and_go_straight_to_the_tensor_cores():
     assert re.findall(r"ld\.global\S*", length) == ["ld.global.b32"]
     assert set(re.findall(r"ld\.global\S*", early)) == {"ld.global.v4.b32", "ld.global.v2.b32"}
     assert not re.search(r"\.shared|shfl\.sync\.idx", early + late[: late.rindex("mma.sync")])
+
+
+@pytest.mark.parametrize(("is_in_place", "early_rows"), [(True, 14 * 7), (False, 0)])
+def test_nothing_that_is_appended_is_read_early(fake_driver, monkeypatch, is_in_place, early_rows):
+    """Of 100 keys, 14 parts have 7 each, and the next has the newest."""
+    written, read, run_whole = set(), set(), interpreter.run
+
+    def run_watched(kernel, blocks, arguments, _):
+        def note(addresses, _itemsize, is_store):
+            if is_store == (kernel.name == "append"):
+                (written if is_store else read).update(addresses.tolist())
+
+        if kernel.name == "attention":
+            until_wait = kernel.source.replace("tl.extra.cuda.gdc_wait()", "return")
+            run_whole(replace(kernel, source=until_wait), blocks, arguments, note)
+        elif kernel.name == "append":
+            run_whole(kernel, blocks, arguments, note)
+
+    monkeypatch.setattr(interpreter, "run", run_watched)
+    binding = (session := open_session(half_attention(1, 1, 32), CUDA)).io_binding()
+    feeds = half_feeds(1, 1, 32, [100])
+    given = {name: preheat.OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in feeds.items()}
+    for name, value in given.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y")
+    if is_in_place:
+        binding.bind_ortvalue_output("k", given["keys"])
+        binding.bind_ortvalue_output("v", given["values"])
+    session.run_with_iobinding(binding)
+    assert written
+    assert written.isdisjoint(read)
+    assert len(read) == 1 + 2 * 32 * early_rows
 
 
 def test_no_key_is_read_early_if_another_kernel_says_which_are_old():
