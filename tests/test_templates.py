@@ -33,7 +33,7 @@ def test_kernels_match_oracle(cuda, name, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", ["dense", "batched-matmul", "conv", "deep-conv", "stem-conv", "attention"]
+    "name", ["dense", "batched-matmul", "conv", "sliced-conv", "stem-conv", "attention"]
 )
 def test_tf32_kernels_match_oracle(cuda, tf32_at_any_size, name):
     check(name, "float32", ROUNDING["tf32"], use_tf32=True)

@@ -185,7 +185,7 @@ LAYERS = {
         {"w": _weights(33, 1, fan_in=33)},
     ),
     "conv": _conv(", pads=[1, 1, 1, 1]", 32, 24, (3, 3), [(2, 9, 7), (1, 1, 1)]),
-    "deep-conv": _conv(", pads=[1, 1, 1, 1]", 136, 24, (3, 3), [(1, 5, 3)]),
+    "sliced-conv": _conv(", pads=[1, 1, 1, 1]", 136, 24, (3, 3), [(1, 5, 3)]),
     "stem-conv": _conv(", pads=[3, 2, 3, 3], strides=[2, 2]", 3, 16, (7, 7), [(1, 13, 18)]),
     "grouped-conv": _conv(", dilations=[2, 1]", 12, 10, (2, 3), [(2, 6, 5)], groups=2),
     "depthwise-conv": _conv(", pads=[2, 2, 2, 2], strides=[2, 1]", 8, 16, (5, 5), [(2, 7, 6)], 8),

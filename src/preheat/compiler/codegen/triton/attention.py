@@ -52,7 +52,7 @@ class FlashTemplate(TritonTemplate):
         if not self._has_tensor_cores:
             return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
         # Short tiles are for when tall ones would leave most of the device idle.
-        few, many = self._fitted(Tile(16, 64, stages=2)), self._fitted(self.TALL)
+        few, many = self._fitted(Tile(16, 128, stages=2)), self._fitted(self.TALL)
         ladder = [(32 * self.target.processors, few), (math.inf, many)]
         return reachable(dims.product(q.shape[:-1]), ladder)
 

@@ -162,7 +162,8 @@ def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Til
 def choose(product: Product, target: GpuTarget) -> SizeClasses[Tile]:
     work = product.groups * product.rows
     low, high = dims.interval(work)
-    fewest = int(max(low, min(high, 16), 1))
+    # Rows come in whole images, or whatever else is their common factor.
+    fewest = int(max(low, min(high, max(dims.content(work), 16)), 1))
     most = max(fewest * _LARGEST_BATCH, _MANY_ROWS)
     samples = [round(fewest * 2 ** (half / 2)) for half in range(40)]
     samples = [rows for rows in samples if rows <= min(high, most)] or [fewest]
