@@ -23,7 +23,7 @@ from preheat.dims import Dim
 from preheat.dtypes import Array
 from preheat.plan import GpuTarget
 
-_MOST_CLASSES = 4
+_MOST_CLASSES = 5
 _LARGEST_BATCH, _MANY_ROWS = 128, 16384
 """Sizes past both of these are rare, and the best tile has stopped changing."""
 _WORTH_A_KERNEL = 0.25
