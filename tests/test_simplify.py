@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx import lower, read_model
 from tests.support.models import assert_close, parse_model, reference
@@ -112,6 +113,18 @@ def test_folding_never_expands_a_broadcast():
 def test_work_is_done_before_a_broadcast():
     graph = simplified("r = Slice(x, start, second)  wide = Expand(r, large)  y = Exp(wide)")
     assert [x.shape for x in graph.values if isinstance(x.op, ir.Elementwise)] == [(1, 6)]
+
+
+def test_work_is_not_done_once_for_an_empty_broadcast():
+    """With at most one row, every element of `some` is x[0]. But there may be no row."""
+    text = """f (float[n, 1] x) => (float[] y) {
+        wide = Expand(x, five)  flat = Reshape(wide, back)
+        some = Slice(flat, start, five)  y = Exp(some)
+    }"""
+    feeds = {"x": np.zeros((0, 1), np.float32)}
+    lowered = lower(read_model(parse_model(text, CONSTANTS | {"five": [5]})), feeds)
+    sizes = lowered.signature.bind(feeds)
+    assert {dims.evaluate(x.size, sizes) for x in lowered.graph.values} == {0}
 
 
 @pytest.mark.parametrize(("last", "left"), [("Sin", "add"), ("Neg", "mul neg add")])

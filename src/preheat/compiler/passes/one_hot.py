@@ -9,6 +9,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.passes import simplify
+from preheat.compiler.passes.simplify.formulas import needs_a_position
 
 
 def sum_one_hots(graph: Graph) -> Graph:
@@ -39,6 +40,6 @@ def _picked(rows: Value, axis: int) -> Value | None:
 
 
 def _repeats_along(x: Value, axis: int) -> bool:
-    if not isinstance(x.op, ir.Reindex):
+    if not isinstance(x.op, ir.Reindex) or needs_a_position(x, x.shape[axis]):
         return False
     return dims.as_atom(ir.axes(x.shape)[axis]) not in dims.indices(*x.op.index, *x.op.valid)

@@ -8,7 +8,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.passes.rewrite import RuleSet
-from preheat.compiler.passes.simplify.formulas import variables_of
+from preheat.compiler.passes.simplify.formulas import needs_a_position, variables_of
 from preheat.dtypes import DType
 
 RULES = RuleSet()
@@ -82,7 +82,8 @@ def compute_before_broadcast(value: Value, op: ir.Elementwise) -> Value | None:
     used = set().union(*map(variables_of, value.inputs))
     position = ir.axes(value.shape)
     shape = tuple(
-        n if dims.as_atom(i) in used else 1 for i, n in zip(position, value.shape, strict=True)
+        n if dims.as_atom(i) in used or any(needs_a_position(x, n) for x in value.inputs) else 1
+        for i, n in zip(position, value.shape, strict=True)
     )
     if shape == value.shape:
         return None

@@ -20,6 +20,20 @@ def variables_of(value: Value) -> set[dims.Symbol | dims.Index]:
     return set()
 
 
+def needs_a_position(value: Value, extent: Dim) -> bool:
+    """Whether a view that repeats along an axis may be in bounds only because that axis is empty.
+
+    Then it cannot be read just once, in place of `extent` times.
+    """
+    if not isinstance(value.op, ir.Reindex) or dims.proves_at_least(extent, 1):
+        return False
+    for formula, room in zip(value.op.index, value.inputs[0].shape, strict=True):
+        is_tied = dims.variables(extent) & (dims.variables(formula) | dims.variables(room))
+        if (is_tied or not dims.indices(formula)) and not dims.proves_within(formula, room):
+            return True
+    return False
+
+
 def as_formula(value: Value) -> Dim | None:
     """An int64 tensor as a formula of the position, if it is one."""
     if value.dtype is not DType.INT64:

@@ -7,7 +7,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.passes.rewrite import RuleSet
 from preheat.compiler.passes.simplify.folding import FOLDABLE
-from preheat.compiler.passes.simplify.formulas import as_formula, variables_of
+from preheat.compiler.passes.simplify.formulas import as_formula, needs_a_position, variables_of
 from preheat.dims import Dim
 
 RULES = RuleSet()
@@ -127,7 +127,9 @@ def sum_of_one_hot(value: Value, op: ir.Reduce) -> Value | None:
         return None
     counter, pick = hits.inputs
     is_steady = all(
-        isinstance(y.op, ir.Reindex) and dims.as_atom(position) not in variables_of(y)
+        isinstance(y.op, ir.Reindex)
+        and dims.as_atom(position) not in variables_of(y)
+        and not needs_a_position(y, summand.shape[axis])
         for y in (pick, x)
     )
     if counter.op != ir.Iota(position) or not is_steady:
