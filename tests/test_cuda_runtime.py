@@ -175,3 +175,13 @@ def test_weights_that_do_not_fit_leave_nothing_behind(fake_driver):
         open_session(TWO_KERNELS, CUDA)
     gc.collect()
     assert (fake_driver.memory, fake_driver.handles) == ({}, set())
+
+
+def test_interrupted_fault_is_not_blamed_on_the_next_call(fake_driver):
+    session, good = open_session(LOOKUP, CUDA), np.array([1, 2])
+    with (
+        mock.patch.object(fake_driver, "synchronize", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        session.run(None, {"words": np.array([1, 99]), "places": good})
+    assert_close(session.run(None, {"words": good, "places": good}), [2 * WEIGHTS[good]])

@@ -2,8 +2,7 @@
 
 All that a call would work out is settled once, so a run costs a few microseconds of Python. Nothing
 is checked or copied for safety's sake: an output may share an input's memory only where its plan
-updates that input in place. Only the first plan may have a cache, since a GPU reads a cache and its
-length without waiting for the kernels ahead.
+updates that input in place.
 """
 
 from __future__ import annotations

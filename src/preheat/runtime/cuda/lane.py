@@ -20,13 +20,13 @@ from preheat.runtime.buffers import DeviceArray, Request
 from preheat.runtime.cuda import staging
 from preheat.runtime.cuda.allocator import Allocator
 from preheat.runtime.cuda.driver import Driver, Handle
+from preheat.runtime.cuda.faults import Faults, fault_addresses
 from preheat.runtime.cuda.frame import Frame, Region
-from preheat.runtime.cuda.placing import POINTER_ALIGNMENT, Key, Placer, Places
+from preheat.runtime.cuda.placing import Key, Placer, Places
 from preheat.runtime.cuda.staging import Stage
 from preheat.runtime.watch import WATCH, Timing
 
 _MOST_BINDINGS = 128
-_FAULT_BYTES = POINTER_ALIGNMENT
 _UNPINNED_CALLS = 4
 """Pinning memory costs about as much as this many calls lose by going without."""
 
@@ -78,9 +78,8 @@ class Lane:
         self._pinned: Array = np.empty(0, np.uint8)
         self._unpinned_calls = 0
         # Kernels write these across the bus, and only on a fault: a good call copies nothing.
-        self._faults = driver.allocate_pinned(_FAULT_BYTES * max(1, len(loaded.plan.faults)))
-        self._faults.fill(0)
-        self._no_faults = self._faults.tobytes()
+        sites = loaded.plan.faults
+        self._faults = Faults(sites, driver.allocate_pinned(Faults.bytes_for(sites)))
 
     def run(
         self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None = None
@@ -98,7 +97,7 @@ class Lane:
         staged, timings = None, watch.timings if watch else None
         if timings is None and (binding.staged or self._should_stage(binding)):
             staged = binding.staged or self._stage(binding)
-        self._faults.fill(0)
+        self._faults.clear()
         try:
             for region in binding.frame.copied_inputs:
                 self._copy_within(region, feeds[region.tensor.name], stream, inwards=True)
@@ -112,9 +111,7 @@ class Lane:
                     self._copy_within(region, target, stream, inwards=False)
         finally:
             self._driver.synchronize(stream)
-        if (faults := self._faults.tobytes()) != self._no_faults:
-            site = self._loaded.plan.faults[faults.index(1) // _FAULT_BYTES]
-            raise InvalidArgument(f"An index is out of range in {site}.")
+        self._faults.check()
         if staged is None:
             return outputs
         if targets is None:
@@ -140,7 +137,7 @@ class Lane:
 
     def close(self) -> None:
         self.shrink()
-        self._driver.free_pinned(self._faults)
+        self._driver.free_pinned(self._faults.memory)
         self._driver.destroy_stream(self._own_stream)
 
     # Running
@@ -241,7 +238,7 @@ class Lane:
         addresses: dict[Space, Sequence[int]] = {
             **frame.addresses(self._arena),
             Space.WEIGHT: loaded.weights,
-            Space.FAULT: range(self._faults.ctypes.data, 1 << 63, _FAULT_BYTES),
+            Space.FAULT: fault_addresses(self._faults.memory.ctypes.data),
         }
         launches, steps = [], []
         for call in loaded.plan.calls(sizes):

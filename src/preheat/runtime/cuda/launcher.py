@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from preheat.plan import Space
 from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver, Handle, resources_of
+from preheat.runtime.cuda.faults import FAULT_BYTES
 from preheat.runtime.cuda.frame import lay_out
-from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
 from preheat.runtime.cuda.program import Program
 
 _MOST_GRAPHS = 8
@@ -39,7 +39,7 @@ class Launcher:
         self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
         self._lock = threading.Lock()
         resources_of(self, driver).callback(_destroy, driver, self._graphs)
-        self.fault_bytes = POINTER_ALIGNMENT * len(program.loaded.plan.faults)
+        self.fault_bytes = FAULT_BYTES * len(program.loaded.plan.faults)
         """Zeroed memory, which an index that is out of range makes otherwise."""
 
     def at(self, sizes: Mapping[str, int]) -> Sized:
@@ -81,7 +81,7 @@ class Launcher:
         def launch(queue: Handle) -> None:
             loaded = self._program.loaded
             table = [*tensors, *loaded.weights, *(scratch + offset for offset in sized.slots)]
-            table += range(faults, faults + self.fault_bytes, POINTER_ALIGNMENT)
+            table += range(faults, faults + self.fault_bytes, FAULT_BYTES)
             early = False
             for function, blocks, places, sizes in sized.launches:
                 driver.launch(function, blocks, [table[n] for n in places] + sizes, queue, early)

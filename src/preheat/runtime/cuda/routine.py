@@ -9,17 +9,14 @@ from typing import Any
 import numpy as np
 
 from preheat.dtypes import Array
-from preheat.errors import InvalidArgument
 from preheat.plan import Exchange, Space
 from preheat.runtime import buffers
 from preheat.runtime.buffers import DeviceArray
 from preheat.runtime.cuda.driver import Handle, resources_of
+from preheat.runtime.cuda.faults import FAULT_BYTES, Faults, fault_addresses
 from preheat.runtime.cuda.frame import lay_out
-from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
 from preheat.runtime.ranks import Message
 from preheat.runtime.routine import Invocation
-
-_FAULT_BYTES = POINTER_ALIGNMENT
 
 
 class GpuRoutine:
@@ -41,16 +38,11 @@ class GpuRoutine:
         used = {id(x): x for each in invocations for x in each.buffers if _on_host(x)}
         reads, writes = [x for key, x in used.items() if key not in written], [*written.values()]
         plans = [each.program.loaded.plan for each in invocations]
-        self._sites = [site for plan in plans for site in plan.faults]
-        *starts, scratch = lay_out(
-            [
-                *(x.nbytes for x in reads),
-                _FAULT_BYTES * max(1, len(self._sites)),
-                *(x.nbytes for x in writes),
-            ]
-        )
+        sites = [site for plan in plans for site in plan.faults]
+        needs = *(x.nbytes for x in reads), Faults.bytes_for(sites), *(x.nbytes for x in writes)
+        *starts, scratch = lay_out(needs)
         faults = starts.pop(len(reads))
-        faults_end = faults + _FAULT_BYTES * max(1, len(self._sites))
+        faults_end = faults + Faults.bytes_for(sites)
         pairs = zip(plans, invocations, strict=True)
         slots = [lay_out(plan.slot_bytes(each.sizes)) for plan, each in pairs]
         # Each plan has scratch of its own, because its first kernel may start early.
@@ -68,13 +60,8 @@ class GpuRoutine:
             [(x, np.ndarray(x.shape, x.dtype, pinned, places[id(x)])) for x in arrays]
             for arrays in (reads, writes)
         )
-        self._inbound, self._outbound, self._faults_at = (
-            pinned[:faults_end],
-            pinned[faults:],
-            faults,
-        )
-        self._faults = pinned[faults:faults_end]
-        self._no_faults = self._faults.tobytes()
+        self._inbound, self._outbound = pinned[:faults_end], pinned[faults:]
+        self._faults, self._faults_at = Faults(sites, pinned[faults:faults_end]), faults
 
         arena = self._arena.address
         self._launches: list[Callable[[], None]] = []
@@ -82,7 +69,7 @@ class GpuRoutine:
         for each, base, offsets in zip(invocations, bases, slots, strict=True):
             own = [arena + places[id(x)] if _on_host(x) else x.address for x in each.buffers]
             self._add_launches(each, own, [arena + base + at for at in offsets], arena + faults)
-            faults += _FAULT_BYTES * len(each.program.loaded.plan.faults)
+            faults += FAULT_BYTES * len(each.program.loaded.plan.faults)
         transports = [each.transport for each in invocations if each.transport]
         self._wait = transports[0].wait if transports else driver.synchronize
         self._graph: Handle | None = None
@@ -92,6 +79,7 @@ class GpuRoutine:
         driver, stream = self._driver, self._stream
         for array, mirror in self._reads:
             mirror[...] = array
+        self._faults.clear()
         driver.activate()
         if self._graph is None and self._has_run:
             self._graph = driver.capture(stream, self._enqueue)
@@ -104,10 +92,7 @@ class GpuRoutine:
                 driver.replay(self._graph, stream)
         finally:
             self._wait(stream)
-        if (faults := self._faults.tobytes()) != self._no_faults:
-            self._faults.fill(0)
-            site = self._sites[faults.index(1) // _FAULT_BYTES]
-            raise InvalidArgument(f"An index is out of range in {site}.")
+        self._faults.check()
         for array, mirror in self._writes:
             array[...] = mirror
 
@@ -120,8 +105,10 @@ class GpuRoutine:
             Space.OUTPUT: own[len(loaded.plan.inputs) :],
             Space.WEIGHT: loaded.weights,
             Space.SCRATCH: slots,
-            Space.FAULT: range(first_fault, 1 << 63, _FAULT_BYTES),
+            Space.FAULT: fault_addresses(first_fault),
         }
+        if loaded.plan.in_place:
+            self._follows_kernel = False  # A cache and its length are read without a wait.
         for call in loaded.plan.calls(invocation.sizes):
             arguments = [addresses[x.space][x.number] for x in call.buffers] + call.sizes
             early = loaded.overlaps_launches and self._follows_kernel
