@@ -88,6 +88,12 @@ VECTOR_LAYERS = {
         [{"h": 9, "w": 19}, {"h": 30, "w": 1}],
         {"w": noise(3, 1, 2, 3)},
     ),
+    "joined-padded-rows": Layer(
+        """pool (real[1, 9, 7, 5] x) => (real[1, 9, 7, 5] y) {
+            y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)
+        }""",
+        [{}],
+    ),
     "one-padded-row": Layer(
         "pad (real[2, n] x) => (real[?] y) { row = Gather(x, first)  y = Pad(row, pads) }",
         [{"n": 21}, {"n": 1}],

@@ -20,7 +20,7 @@ def with_and_without_room(fused: LlvmFused, columns: Shape) -> Iterator[None]:
     reads = fused.group.reads
     padded = dict.fromkeys(read.value for read in reads if leaves_its_axis(read, columns))
     margins = [_margins(fused, read, columns) for read in reads if read.value in padded]
-    if fused.has_masks or len(columns) != 1 or not margins or not all(margins):
+    if fused.has_masks or not margins or not all(margins):
         yield
         return
     has_room = fused.all_of(fused.test(margin) for pair in margins for margin in pair)
