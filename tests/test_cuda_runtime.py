@@ -179,8 +179,14 @@ def test_weights_that_do_not_fit_leave_nothing_behind(fake_driver):
 
 def test_interrupted_fault_is_not_blamed_on_the_next_call(fake_driver):
     session, good = open_session(LOOKUP, CUDA), np.array([1, 2])
+    wait = fake_driver.synchronize
+
+    def interrupted(stream):
+        wait(stream)  # Python acts on a signal only when the driver returns.
+        raise KeyboardInterrupt
+
     with (
-        mock.patch.object(fake_driver, "synchronize", side_effect=KeyboardInterrupt),
+        mock.patch.object(fake_driver, "synchronize", interrupted),
         pytest.raises(KeyboardInterrupt),
     ):
         session.run(None, {"words": np.array([1, 99]), "places": good})
