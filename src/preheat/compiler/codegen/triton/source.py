@@ -185,7 +185,10 @@ class Source:
         """Terms are gathered by what they vary with, so most sums are of thin vectors."""
         by_lanes: dict[frozenset[Index], list[str]] = defaultdict(list)
         for monomial, factor in dims.terms(dim):
-            factors = [self._atom(atom, in_int64) for atom in monomial]
+            # As one argument, so that rows of `batch * length` and of `batch` share a kernel.
+            sizes = [] if in_int64 else [atom for atom in monomial if atom.is_size]
+            factors = [self._size(dims.product(atom.expr for atom in sizes))] if sizes else []
+            factors += (self._atom(atom, in_int64) for atom in monomial if atom not in sizes)
             if factor != 1 or not factors:
                 factors.append(Term(str(factor)))
             product = combine(" * ".join(["{}"] * len(factors)), *factors)
@@ -198,9 +201,12 @@ class Source:
             total = named if total is None else self.let(combine("{} + {}", total, named))
         return total or Term("0")
 
+    def _size(self, size: Dim) -> Term:
+        return Term(self.sizes.setdefault(size, f"size{len(self.sizes)}"))
+
     def _atom(self, atom: dims.Atom, in_int64: bool) -> Term:
         if atom.is_size:
-            term = Term(self.sizes.setdefault(atom.expr, f"size{len(self.sizes)}"))
+            term = self._size(atom.expr)
         elif isinstance(atom, Index):
             term = self._variables[atom]
         else:
