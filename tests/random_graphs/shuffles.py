@@ -72,6 +72,8 @@ def scatter_extreme(g, x):
     x = g.summand(x, 1, [DType.FLOAT32, DType.INT32, DType.INT64])
     shape = x.with_axis(at, g.axis())
     operands = [x, picks(g, x.shape[at], shape), g.fresh(x.dtype, shape)]
+    if not g.has_room_for(operands[-1]):
+        return None
     how = {"axis": at, "reduction": g.random.choice(["max", "min"])}
     return g.node("ScatterElements", operands, bound=2 * SMALL, **how)
 

@@ -53,6 +53,9 @@ def _check(case, open_session):
     faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
     try:
         return compare(case() if callable(case) else case, open_session)
+    except Exception as error:
+        error.add_note(f"While making or judging {case}")
+        raise
     finally:
         faulthandler.cancel_dump_traceback_later()
 
