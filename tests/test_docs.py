@@ -1,4 +1,4 @@
-"""The manual's files and commands exist, and its examples run."""
+"""The manual's links lead somewhere, its commands exist, and its examples run."""
 
 import re
 from pathlib import Path
@@ -29,6 +29,24 @@ def inline(page, kind):
 
 def fenced(page, language):
     return [x.content for x in PAGES[page] if x.type == "fence" and x.info == language]
+
+
+def anchors(page):
+    tokens = PAGES[page]
+    titles = (tokens[n + 1].content for n, x in enumerate(tokens) if x.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    def leads_somewhere(link):
+        file, _, anchor = link.partition("#")
+        target = (page.parent / file).resolve() if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = [x.attrs["href"] for x in inline(page, "link_open")]
+    links += [x.attrs["src"] for x in inline(page, "image")]
+    assert [x for x in links if "://" not in x and not leads_somewhere(x)] == []
 
 
 @pytest.fixture(scope="module")

@@ -105,7 +105,6 @@ def test_a_run_with_a_failure_is_not_published(docs):
         publish.rewritten_pages(docs)
 
 
-@pytest.mark.skipif(not (DOCS / "measured").exists(), reason="no records are committed")
 class TestPublished:
     """If one fails, run `python -m benchmarks.publish`."""
 
