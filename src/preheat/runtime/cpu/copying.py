@@ -11,9 +11,7 @@ from pathlib import Path
 from preheat.dtypes import Array
 from preheat.plan import Buffer, Call, Kernel, Space
 from preheat.runtime.cpu.cores import usable_cores
-from preheat.runtime.cpu.host import runnable_targets
-from preheat.runtime.cpu.jit import Linker
-from preheat.runtime.cpu.pool import Pool, shared_pool, stored_object
+from preheat.runtime.cpu.pool import Pool, load_for_ever, shared_pool, stored_object
 from preheat.runtime.cpu.sequence import CYCLES_PER_THREAD, Memory, Sequence
 
 _LINE_BYTES, _TASK_BYTES = 64, 4096
@@ -35,7 +33,7 @@ class Copier:
 
         Destinations must then start on a line.
         """
-        self._pool, functions, _ = load()
+        self._pool, functions = load()
         tasks, count = -(-size // _TASK_BYTES), min(max(size // piece_bytes, 1), _MOST_PIECES)
         edges = (min(tasks * n // count * _TASK_BYTES, size) for n in range(count + 1))
         self._pieces = [(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
@@ -56,15 +54,17 @@ def starts_on_line(array: Array) -> bool:
 
 
 @functools.cache
-def load() -> tuple[Pool, dict[Kernel, int], Linker]:
-    """The pool, the kernels, and what keeps their code alive."""
+def load() -> tuple[Pool, dict[Kernel, int]]:
+    """The pool, and the address of each kernel."""
     source = Path(__file__).with_name("copying.ll").read_text("utf-8")
-    image = stored_object(Kernel("copying", source, ()), next(iter(runnable_targets().values())))
-    linker, kernels = Linker(), (_COPY, _STREAM)
-    addresses = linker.load(image, [kernel.name for kernel in kernels])
+    build, kernels = (
+        functools.partial(stored_object, Kernel("copying", source, ())),
+        (_COPY, _STREAM),
+    )
+    addresses = load_for_ever(build, [kernel.name for kernel in kernels])
     pool = shared_pool(min(usable_cores(), _MOST_THREADS))
     pool.start()
-    return pool, dict(zip(kernels, addresses, strict=True)), linker
+    return pool, dict(zip(kernels, addresses, strict=True))
 
 
 def _call(kernel: Kernel, start: int, stop: int) -> Call:

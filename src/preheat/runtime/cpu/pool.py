@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_ulong, c_void_p
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -107,6 +107,14 @@ def stored_object(kernel: Kernel, target: CpuTarget) -> bytes:
     return built[kernel]
 
 
+def load_for_ever(
+    build: Callable[[CpuTarget], bytes], exports: Iterable[str], imports: Iterable[str] = ()
+) -> list[int]:
+    """Code for the workers, built for the best target that runs here. See `Linker.load`."""
+    _keep_for_ever(linker := Linker())
+    return linker.load(build(next(iter(runnable_targets().values()))), exports, imports)
+
+
 class _Native(NamedTuple):
     run: RunLeg
     serve: int
@@ -115,9 +123,8 @@ class _Native(NamedTuple):
 
 @functools.cache
 def _native() -> _Native:
-    _keep_for_ever(linker := Linker())
-    run, serve, spin = linker.load(
-        pool_object(next(iter(runnable_targets().values()))),
+    run, serve, spin = load_for_ever(
+        pool_object,
         exports=["run", "serve", "spin"],
         imports=["PyThread_acquire_lock", "PyThread_release_lock"],
     )
