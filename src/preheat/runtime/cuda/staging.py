@@ -36,20 +36,20 @@ class Stage:
 
     def put(self, feed: Array) -> Iterable[tuple[int, int]]:
         """The range of bytes of each piece, which is there once it has been iterated over."""
-        return self._copy(self.view, feed, feed)
+        return self._copy(self.view, feed)
 
     def take(self, target: Array | None = None) -> Array:
         """A copy, in `target` or in a new array."""
         if target is None and not self._is_large:
             return self.view.copy()
         target = np.empty_like(self.view) if target is None else target
-        for _ in self._copy(target, self.view, target):
+        for _ in self._copy(target, self.view):
             pass
         return target
 
-    def _copy(self, destination: Array, source: Array, theirs: Array) -> Iterable[tuple[int, int]]:
+    def _copy(self, destination: Array, source: Array) -> Iterable[tuple[int, int]]:
         is_shared = self._is_large and _has_copiers.is_set()
-        if is_shared and _lies_alike(theirs, self.view) and destination.flags.writeable:
+        if is_shared and _lie_alike(destination, source) and destination.flags.writeable:
             self._copier = self._copier or self._make_copier()
             return self._copier.pieces(destination, source)
         np.copyto(destination, source)
@@ -62,8 +62,9 @@ class Stage:
         return Copier(size, PIECE_BYTES if self._is_input else size, for_device=for_device)
 
 
-def _lies_alike(theirs: Array, ours: Array) -> bool:
-    return theirs.flags.c_contiguous and theirs.dtype == ours.dtype and theirs.shape == ours.shape
+def _lie_alike(a: Array, b: Array) -> bool:
+    are_contiguous = a.flags.c_contiguous and b.flags.c_contiguous
+    return are_contiguous and a.dtype == b.dtype and a.shape == b.shape
 
 
 @cache
