@@ -30,6 +30,10 @@ class CpuTarget:
         return self.triple.startswith("x86")
 
     @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
     def has_mask_registers(self) -> bool:
         """Without them, a load or store of some lanes is slow, and so is a gather."""
         return self.cpu == "x86-64-v4"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -44,8 +45,10 @@ class Linker:
     def __init__(self) -> None:
         with _LLVM:
             _initialize_llvm()
-            # The older linker scatters an object's sections beyond the reach of 32-bit offsets.
-            self._jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+            # llvmlite has no JITLink on Windows. See `_machine` for what RuntimeDyld then needs.
+            self._jit = llvm.create_lljit_compiler(
+                use_jit_link=sys.platform != "win32", suppress_errors=True
+            )
         self._libraries: list[Any] = []
         finalizer = weakref.finalize(self, _unload, self._jit, self._libraries)
         finalizer.atexit = False  # A daemon thread may still be running the code.
@@ -74,8 +77,11 @@ def _unload(jit: Any, libraries: list[Any]) -> None:
 @functools.cache
 def _machine(target: CpuTarget) -> Any:
     _initialize_llvm()
+    # JITLink keeps an object's sections together, within the reach of 32-bit offsets. RuntimeDyld
+    # may put them any distance apart, so code for Windows holds only absolute 64-bit addresses.
+    reloc, code_model = ("static", "large") if target.is_windows else ("pic", "small")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc=reloc, codemodel=code_model
     )
 
 
