@@ -1,4 +1,4 @@
-"""As much of Windows and macOS as can be checked on Linux."""
+"""As much of Windows, macOS and Arm as can be checked on Linux. `.ci/windows` does more."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import mmap
 import os
 import platform
 import re
+import struct
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the real thing 
 
 WINDOWS = replace(CPU_TARGETS["sse"], triple=host.loadable("x86_64-pc-windows-msvc"))
 MACOS = replace(CPU_TARGETS["neon-dot"], triple=host.loadable("arm64-apple-darwin24.1.0"))
+SHT_RELA, R_X86_64_64, AT_HWCAP = 4, 1, 16
 POSIX_ONLY = {
     os: "O_TMPFILE fork geteuid getuid pread preadv register_at_fork sched_getaffinity sysconf",
     mmap: "MADV_DONTNEED MADV_HUGEPAGE MAP_PRIVATE MAP_SHARED PROT_READ",
@@ -50,6 +52,37 @@ def test_windows_gets_elf_that_asks_nothing_of_a_c_runtime():
     for image in objects_for(WINDOWS):
         assert image.startswith(b"\x7fELF")
         assert not re.search(rb"_fltused|\.eh_frame|\.pdata|__security", image)
+
+
+def relocation_types(image):
+    """Those of a 64-bit ELF object."""
+    (table,), (count,) = struct.unpack_from("<Q", image, 40), struct.unpack_from("<H", image, 60)
+    for number in range(count):
+        kind, start, size = struct.unpack_from("<4xI16xQQ", image, table + 64 * number)
+        if kind == SHT_RELA:
+            yield from (x for (x,) in struct.iter_unpack("<8xI12x", image[start : start + size]))
+
+
+@pytest.mark.parametrize("name", ["sse", "avx2", "avx512-vnni"])
+def test_sections_for_windows_may_lie_any_distance_apart(name):
+    images = objects_for(replace(CPU_TARGETS[name], triple=WINDOWS.triple))
+    assert {kind for image in images for kind in relocation_types(image)} == {R_X86_64_64}
+
+
+@pytest.mark.parametrize(
+    ("system", "triple", "hwcap", "best"),
+    [
+        ("linux", "aarch64-unknown-linux-gnu", 0x10119FFF, "neon-dot"),  # Neoverse N1
+        ("linux", "aarch64-unknown-linux-gnu", 0x8FF, "neon"),  # Cortex-A53
+        ("darwin", "arm64-apple-darwin24.1.0", None, "neon-dot"),
+    ],
+)
+def test_arm_uses_its_dot_product_where_it_has_one(monkeypatch, system, triple, hwcap, best):
+    libc = SimpleNamespace(getauxval=lambda entry: {AT_HWCAP: hwcap}[entry.value])
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: libc)
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(host.llvm, "get_process_triple", lambda: triple)
+    assert next(iter(host.runnable_targets.__wrapped__())) == best
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")

@@ -19,6 +19,7 @@ _X86_V4 = _X86_V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 _NEEDED_FEATURES = {"x86-64-v3": _X86_V3, "x86-64-v4": _X86_V4}
 """What LLVM may use for a processor name, beyond the base of its architecture."""
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def host_target() -> CpuTarget:
@@ -81,8 +82,19 @@ def _claim_tile_registers() -> bool:
 
 
 def _host_features() -> set[str]:
-    """LLVM leaves out those whose registers the operating system does not save."""
-    try:
+    if architecture(llvm.get_process_triple()) == "aarch64":
+        return {"dotprod"} if _has_arm_dot_product() else set()
+    try:  # LLVM leaves out those whose registers the operating system does not save.
         return {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot tell on every system. The base targets need nothing.
         return set()
+
+
+def _has_arm_dot_product() -> bool:
+    """Whether SDOT runs here. LLVM never reports it, so the operating system is asked."""
+    if sys.platform == "linux":
+        getauxval = ctypes.CDLL(None).getauxval
+        getauxval.restype = ctypes.c_ulong
+        return bool(getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    # macOS runs on no Arm processor older than the M1, which has it.
+    return sys.platform == "darwin"
