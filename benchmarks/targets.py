@@ -108,6 +108,9 @@ def main() -> int:
         models = [lower(read_model(case / MODEL), read_inputs(case)[-1]) for case in cases]
         checker, passed = Checker(Path(scratch), args.quick), True
         for target in map(GpuTarget.named, names):
+            if target.name == "sm_110" and triton.__version__.startswith("3.6."):
+                print(f"{target}: needs a later Triton")
+                continue
             plans = [pipeline.plan_for_cuda(model, target, CompileOptions()) for model in models]
             kernels = dict.fromkeys(kernel for plan in plans for kernel in plan.kernels)
             passed &= checker.check(list(kernels), target)

@@ -12,6 +12,8 @@ import pytest
 import preheat
 from benchmarks import cut_down
 from corpus.layout import write_case
+from preheat.compiler import pipeline
+from preheat.errors import Fail
 from preheat.options import Effort
 from preheat.plan import GpuTarget
 from preheat.plan.gpus import ARCHITECTURES
@@ -100,14 +102,34 @@ def check_targets(*arguments, before="", first_path=()):
     )
 
 
+def newest_triton():
+    """A folder that `pip install --target` has put Triton in."""
+    return os.environ.get("PREHEAT_TEST_NEWEST_TRITON") or pytest.skip("no other Triton")
+
+
+def build_negation(name):
+    model = parse_model("f (float[n] x) => (float[n] y) { y = Neg(x) }")
+    (binary,) = pipeline.build_kernels(plan_for(model, name)).values()
+    return binary
+
+
+@pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_120"])
+def test_the_newest_triton_builds_what_a_driver_for_cuda_12_loads(monkeypatch, name):
+    monkeypatch.syspath_prepend(newest_triton())  # The workers inherit it.
+    assert ".version 8." in build_negation(name).ptx  # CUDA 13 has PTX 9.
+
+
+def test_a_triton_that_is_too_old_for_the_card_is_named():
+    if not pytest.importorskip("triton").__version__.startswith("3.6."):
+        pytest.skip("needs Triton 3.6")
+    with pytest.raises(Fail, match=r"cannot build for sm_110.*upgrade triton"):
+        build_negation("sm_110")
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("release", ["installed", "newest"])
 def test_every_kernel_fits_every_target(release):
-    """PREHEAT_TEST_NEWEST_TRITON is a folder that `pip install --target` has put Triton in."""
-    paths = []
-    if release == "newest":
-        paths = [os.environ.get("PREHEAT_TEST_NEWEST_TRITON") or pytest.skip("no other Triton")]
-    done = check_targets(first_path=paths)
+    done = check_targets(first_path=[newest_triton()] if release == "newest" else [])
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"{name}: " in done.stdout for name in ARCHITECTURES)
 

@@ -21,6 +21,8 @@ from typing import Any
 OUT_OF_MEMORY = 137
 """The exit status when ptxas was killed, or an allocation failed."""
 _HOPPER = 90
+_FIRST_CUDA = {90: (12, 0), 100: (12, 8), 103: (12, 9), 110: (13, 0), 120: (12, 8), 121: (12, 9)}
+"""From Hopper on, the first release of CUDA whose ptxas knows each architecture."""
 _ALIGNMENT = 16
 """Every buffer is aligned to this. Without the promise, Triton emits only scalar loads."""
 
@@ -71,9 +73,9 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     triton.runtime.cache.triton_key = lambda: triton.__version__
     source, target, options = arguments_for(request, folder)
     with triton.knobs.nvidia.scope():
+        if target.arch in _FIRST_CUDA:
+            _choose_assembler(target.arch)
         if target.arch == _HOPPER:
-            # Later Tritons would take CUDA 13's assembler, whose code no earlier driver loads.
-            triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             _keep_products_rolled()
         built = triton.compile(source, target, options)
     metadata = built.metadata
@@ -92,6 +94,23 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         "shared_bytes": metadata.shared,
         "hidden_pointers": declared - len(request["parameters"]),
     }
+
+
+def _choose_assembler(arch: int) -> None:
+    """Takes the older of Triton's two ptxas if it can, as CUDA 12's drivers refuse 13's code."""
+    import triton
+
+    def is_enough(ptxas: Any) -> bool:
+        return tuple(map(int, ptxas.version.split("."))) >= _FIRST_CUDA[arch]
+
+    knobs = triton.knobs.nvidia
+    if is_enough(knobs.ptxas):
+        knobs.ptxas_blackwell = knobs.ptxas.path
+    elif not is_enough(knobs.ptxas_blackwell):
+        raise RuntimeError(
+            f"Triton {triton.__version__} cannot build for sm_{arch}. "
+            "Run `pip install --upgrade triton`."
+        )
 
 
 @functools.cache
