@@ -1,6 +1,7 @@
 """`preheat doctor`."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -67,8 +68,9 @@ def test_a_wrong_result_is_an_error(doctor, monkeypatch):
 @pytest.mark.parametrize("variable", ["PREHEAT_TARGET", "PREHEAT_CACHE_SIZE"])
 def test_a_bad_setting_is_named(doctor, monkeypatch, variable):
     monkeypatch.setenv(variable, "nonsense")
+    remedy = f"set {variable}=" if sys.platform == "win32" else f"unset {variable}"
     status, report = doctor("--json", "--device=cpu")
-    assert (status, remedies(report)[f"unset {variable}"]) == (1, True)
+    assert (status, remedies(report)[remedy]) == (1, True)
 
 
 def test_a_cache_that_cannot_be_written(doctor, monkeypatch, tmp_path):
@@ -79,9 +81,18 @@ def test_a_cache_that_cannot_be_written(doctor, monkeypatch, tmp_path):
     assert all(part in text for part in ("works", "cannot be written", "PREHEAT_CACHE_DIR="))
 
 
-def test_clashing_packages(doctor, monkeypatch):
-    found = [SimpleNamespace(name=name, version="3.6") for name in ("triton", "pytorch_triton")]
+@pytest.mark.parametrize(
+    ("rivals", "kept"),
+    [
+        ("pytorch-triton triton", "triton"),
+        ("nvidia-nccl-cu12 nvidia-nccl-cu13", "nvidia-nccl-cu12==2.28.9"),
+    ],
+)
+def test_of_clashing_packages_the_one_that_pytorch_needs_is_kept(doctor, monkeypatch, rivals, kept):
+    found = [SimpleNamespace(name=x.replace("-", "_"), version="3.6") for x in rivals.split()]
+    needs = ["filelock", 'nvidia-nccl-cu12==2.28.9; platform_system == "Linux"']
+    found.append(SimpleNamespace(name="torch", version="2.11", requires=needs))
     monkeypatch.setattr(findings, "metadata", SimpleNamespace(distributions=lambda: found))
     status, report = doctor("--json", "--device=cpu")
     assert status == 0
-    assert "pip uninstall -y pytorch-triton triton && pip install triton" in remedies(report)
+    assert f"pip uninstall -y {rivals} && pip install {kept}" in remedies(report)

@@ -27,6 +27,7 @@ from preheat.runtime.cuda.device import open_driver
 _PACKAGES = "numpy", "onnx", "llvmlite", "triton", "triton-windows", "cuda-bindings"
 _RIVALS = {
     "triton": r"(pytorch-)?triton(-windows|-rocm|-xpu|-nightly)?",
+    "nvidia.nccl": r"nvidia-nccl-cu[0-9]+",
     "onnx": r"onnx(-weekly)?",
     "onnxruntime": r"onnxruntime(-gpu|-rocm|-migraphx|-directml|-openvino|-training)?",
 }
@@ -84,16 +85,24 @@ def examine(*, cpu: bool, gpu: bool, needs_gpu: bool) -> Report:
 
 
 def _packages(report: Report) -> Iterator[Problem]:
-    versions: dict[str, str] = {}
+    installed: dict[str, metadata.Distribution] = {}
     for found in metadata.distributions():
-        versions.setdefault(re.sub(r"[_.]", "-", str(found.name).lower()), found.version)
-    report.packages = {name: versions[name] for name in _PACKAGES if name in versions}
+        installed.setdefault(re.sub(r"[_.]", "-", str(found.name).lower()), found)
+    report.packages = {name: installed[name].version for name in _PACKAGES if name in installed}
     for module, pattern in _RIVALS.items():
-        if len(rivals := sorted(name for name in versions if re.fullmatch(pattern, name))) > 1:
+        if len(rivals := sorted(name for name in installed if re.fullmatch(pattern, name))) > 1:
+            kept = _pinned_by(installed.get("torch"), pattern) or rivals[-1]
             yield Problem(
                 f"{' and '.join(rivals)} each install `{module}`, over each other's files.",
-                f"pip uninstall -y {' '.join(rivals)} && pip install {rivals[-1]}",
+                f"pip uninstall -y {' '.join(rivals)} && pip install {kept}",
             )
+
+
+def _pinned_by(distribution: metadata.Distribution | None, pattern: str) -> str | None:
+    """Its requirement `NAME==VERSION` whose name matches, if it has one."""
+    requirements = distribution.requires or () if distribution else ()
+    pins = (re.match(rf"{pattern}==[\w.+]+", requirement) for requirement in requirements)
+    return next((pin[0] for pin in pins if pin), None)
 
 
 def _cache(report: Report) -> Iterator[Problem]:
@@ -159,10 +168,6 @@ def _gpus(report: Report, is_needed: bool) -> Iterator[Problem]:
             device = Device(provider, ordinal, driver.name, str(target), supports)
             yield from _tried(report, device, is_needed)
         ordinal += 1
-    bindings = report.packages.get("cuda-bindings", "0").partition(".")[0]
-    if (major := re.match(r"CUDA (\d+)", report.driver or "")) and int(bindings) > int(major[1]):
-        what = f"cuda-bindings {bindings} is made for a later driver than this, of {report.driver}."
-        yield Problem(what, f'pip install "cuda-bindings=={major[1]}.*"')
 
 
 def _tried(report: Report, device: Device, is_fatal: bool) -> Iterator[Problem]:

@@ -45,7 +45,7 @@ def library() -> Any:
         reason = str(error).partition("\n")[0][:200]
         raise EPFail(
             f"NCCL cannot be loaded ({reason}). On Linux, install preheat with its [distributed] "
-            "extra."
+            "extra, and with [nccl] unless PyTorch has brought one."
         ) from None
     for name, parameters in SIGNATURES.items():
         getattr(loaded, name).argtypes = parameters
