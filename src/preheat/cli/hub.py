@@ -6,29 +6,36 @@ import contextlib
 import glob
 import posixpath
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from urllib.parse import unquote
 
-from preheat.errors import InvalidArgument, InvalidProtobuf, NoSuchFile
-from preheat.sources import Source
+from preheat.cli.model_files import external_locations
+from preheat.errors import InvalidArgument, NoSuchFile
 
-_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
-_FOLDER_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?P<path>/.*)?")
+# As in the Hub's own addresses, only these two kinds of revision may have an unquoted slash.
+_REVISION = r"refs/pr/[0-9]+|refs/convert/[^/]+|[^/]+"
+_ADDRESS = re.compile(rf"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?(?P<path>/.*)?")
 _FOREIGN = {"npu", "openvino", "qnn", "ryzenai", "vitisai"}
 """In the name of a variant whose graph only that hardware's own runtime can read."""
 _NEVER_NEEDED = (".gguf", ".py", ".safetensors")
 
 
+class _Address(NamedTuple):
+    repo: str
+    revision: str | None
+    path: str
+
+
 def locate(model: str) -> Path:
     if not model.startswith("hf://"):
         return Path(model)
-    address = _ADDRESS.fullmatch(model)
-    if address is None:
+    address = _parse(model)
+    if address is None or not address.path:
         raise InvalidArgument(f"Cannot read {model!r}. Write it as hf://OWNER/REPO/PATH.onnx.")
-    repo, revision, path = address.groups()
+    repo, revision, path = address
     file = _download(repo, revision, path)
-    for location in _external_files(file):
+    for location in external_locations(file):
         sibling = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
         # The reader refuses a location outside the model's folder, and says why.
         if not posixpath.normpath(location).startswith(("/", "../")):
@@ -44,13 +51,9 @@ def locate_folder(model: str, *, on_gpu: bool) -> Path:
 
     from preheat.genai.folder import CONFIG
 
-    if (address := _FOLDER_ADDRESS.fullmatch(model)) is None:
+    if (address := _parse(model)) is None:
         raise InvalidArgument(f"Cannot read {model!r}. Write it as hf://OWNER/REPO[/FOLDER].")
-    repo, revision, within = (
-        address["repo"],
-        address["revision"],
-        (address["path"] or "").strip("/"),
-    )
+    repo, revision, within = address
     files = _list_files(repo, revision)
     variants = [posixpath.dirname(x) for x in files if posixpath.basename(x) == CONFIG]
     if not (fitting := [x for x in variants if not within or f"{x}/".startswith(f"{within}/")]):
@@ -68,6 +71,13 @@ def locate_folder(model: str, *, on_gpu: bool) -> Path:
     return Path(root, chosen)
 
 
+def _parse(text: str) -> _Address | None:
+    if (parts := _ADDRESS.fullmatch(text)) is None:
+        return None
+    repo, revision, path = parts.groups("")
+    return _Address(repo, unquote(revision) or None, path.strip("/"))
+
+
 def _list_files(repo: str, revision: str | None) -> list[str]:
     """Without a network, those that have been downloaded before."""
     import huggingface_hub
@@ -76,7 +86,10 @@ def _list_files(repo: str, revision: str | None) -> list[str]:
         return sorted(huggingface_hub.list_repo_files(repo, revision=revision))
     except Exception as error:
         with contextlib.suppress(OSError, ValueError):
-            root = huggingface_hub.snapshot_download(repo, revision=revision, local_files_only=True)
+            # The client refuses a snapshot that lacks a file which was asked for, so ask for none.
+            root = huggingface_hub.snapshot_download(
+                repo, revision=revision, local_files_only=True, ignore_patterns="*"
+            )
             found = (path for path in Path(root).rglob("*") if path.is_file())
             return sorted(path.relative_to(root).as_posix() for path in found)
         raise NoSuchFile(f"Cannot list the files of {repo!r}: {error}") from error
@@ -101,27 +114,3 @@ def _download(repo: str, revision: str | None, path: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repo, path, revision=revision))
     except Exception as error:  # The client's HTTP, cache and name errors share no base class.
         raise NoSuchFile(f"Cannot download {path!r} from {repo!r}: {error}") from error
-
-
-def _external_files(model: Path) -> list[str]:
-    from preheat.compiler.frontend.onnx.parsing import parse
-
-    try:
-        if (source := Source(model)).bundle:
-            return []
-        proto, _ = parse(source)
-    except InvalidProtobuf:
-        return []  # The reader reports it.
-    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
-    return sorted({entry.value for entry in entries if entry.key == "location"})
-
-
-def _tensors(message: Any) -> Iterator[Any]:
-    """Every tensor, including those in attributes, subgraphs and functions."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(child)
