@@ -247,9 +247,10 @@ def test_shape_that_needs_its_own_variant_is_bundled(tmp_path, builds, monkeypat
     monkeypatch.chdir(tmp_path)
     text = "f (float[n] a, float[m] b) => (float[n] y) { y = Add(a, b) }"
     (tmp_path / "m.onnx").write_bytes(parse_model(text))
-    assert command("build", "m.onnx", "--target", HERE, "--shape=a=5", "--shape=b=1") == 0
-    assert command("build", "m.preheat", "--target", HERE, "--shape=a=5", "--shape=b=1") == 0
-    session = InferenceSession("m.preheat")
+    options = "--target", HERE, "--shape=a=5", "--shape=b=1"
+    assert command("build", "m.onnx", *options) == 0
+    assert command("build", "m.preheat", *options, "-o", "rebuilt.preheat") == 0
+    session = InferenceSession("rebuilt.preheat")
     for length in (1, 4):
         (y,) = session.run(None, {"a": [1] * 4, "b": [2] * length})
         assert y.tolist() == [3] * 4

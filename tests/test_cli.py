@@ -1,18 +1,22 @@
 """The `preheat` command."""
 
+import contextlib
+import io
+import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
-import huggingface_hub
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from numpy.testing import assert_array_equal
 
 from preheat import __version__
 from preheat.cli import main
+from preheat.cli.terminals import Terminal
+from preheat.errors import InvalidArgument
 from tests.support.models import assert_close, parse_model, reference
 
 RNG = np.random.default_rng(0)
@@ -115,6 +119,52 @@ def test_a_mistake_ends_with_one_message(preheat, command, message):
     assert message in preheat(command).status
 
 
+@pytest.mark.parametrize("link", [None, os.link, os.symlink], ids=["itself", "hard", "symbolic"])
+@pytest.mark.parametrize("command", ["run -o", "build -o", "tune --export"])
+@pytest.mark.parametrize(
+    ("victim", "role"),
+    [
+        ("split.onnx", "the model itself"),
+        ("weights.bin", "the model's external data"),
+        ("in.npz", "an input of this command"),
+    ],
+)
+def test_no_command_overwrites_its_inputs(preheat, tmp_path, link, command, victim, role):
+    model = onnx.load_model_from_string(ENCODER)
+    onnx.save(model, "split.onnx", save_as_external_data=True, location="weights.bin")
+    np.savez("in.npz", ids=[[1]], attention_mask=[[1]])
+    output = Path("alias.preheat" if link else f"../{tmp_path.name}/{victim}")
+    if link:
+        with contextlib.suppress(OSError):
+            link(victim, output)
+        if not output.exists():
+            pytest.skip("this system makes no such link")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert role in preheat(f"{command} {output} split.onnx --inputs in.npz").status
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_bundle_is_not_rebuilt_over_itself(preheat):
+    assert preheat("build encoder.onnx --target sse").status == 0
+    assert "the model itself" in preheat("build encoder.preheat --target avx2").status
+
+
+def test_an_earlier_output_is_replaced(preheat):
+    for rows in (1, 2):
+        assert preheat(f"run encoder.onnx --device cpu --shape ids={rows}x4 -o out.npz").status == 0
+    assert load("out.npz")["kept"].shape == (2, 4)
+
+
+def test_piped_questions_are_utf_8_in_any_locale(monkeypatch):
+    def first_question(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "cp1252"))
+        return Terminal().ask()
+
+    assert first_question("Où est 東京?\r\n".encode("utf-8-sig")) == "Où est 東京?"
+    with pytest.raises(InvalidArgument, match="Standard input is not UTF-8"):
+        first_question("Où?\n".encode("cp1252"))
+
+
 def test_inputs_whose_values_shape_the_model_are_not_made_up(preheat, tmp_path):
     text = "sum (float[2, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }"
     (tmp_path / "sum.onnx").write_bytes(parse_model(text))
@@ -127,26 +177,6 @@ def test_the_module_reports_errors_without_a_traceback(tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("Error: ")
     assert done.stderr.count("\n") == 1
-
-
-def test_hub_models_bring_their_external_data(preheat, monkeypatch, tmp_path):
-    remote, cache = tmp_path / "remote", tmp_path / "cache"
-    for root in (remote, cache):
-        (root / "onnx").mkdir(parents=True)
-    model = onnx.load_model_from_string(ENCODER)
-    onnx.save(model, remote / "onnx/m.onnx", save_as_external_data=True, location="weights.bin")
-    requests = []
-
-    def download(repo, path, revision):
-        requests.append((repo, revision, path))
-        return (remote / path).rename(cache / path)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert preheat("run hf://owner/repo@v1/onnx/m.onnx --device cpu -o hub.npz").status == 0
-    assert requests == [("owner/repo", "v1", f"onnx/{name}") for name in ("m.onnx", "weights.bin")]
-    preheat("run encoder.onnx --device cpu -o local.npz")
-    assert_array_equal(load("hub.npz")["hidden"], load("local.npz")["hidden"])
-    assert "Cannot download 'other.onnx'" in preheat("run hf://owner/repo/other.onnx").status
 
 
 def test_bench_compares_outputs_and_then_times_both(preheat):

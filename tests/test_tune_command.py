@@ -66,11 +66,14 @@ def test_tune_prints_before_and_after_and_sessions_use_the_result(preheat, searc
     assert searches.uses_planted(s0=8)
 
 
-def test_tune_prints_in_an_ascii_locale(preheat, searches, monkeypatch):
+@pytest.mark.parametrize(("is_terminal", "unit"), [(True, "?s"), (False, "µs")])
+def test_tune_prints_in_an_ascii_locale(preheat, searches, monkeypatch, is_terminal, unit):
+    stdout = io.TextIOWrapper(io.BytesIO(), "ascii")
+    stdout.isatty = lambda: is_terminal
     with monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        patch.setattr(sys, "stdout", stdout)
         preheat(TUNE)
-    assert b"now take 1,000,000.0" in stdout.buffer.getvalue()
+    assert f"now take 1,000,000.0 {unit}" in stdout.buffer.getvalue().decode("utf-8")
 
 
 def test_tune_times_only_what_has_no_result_unless_asked(preheat, searches):
@@ -152,14 +155,29 @@ def test_a_version_1_file_survives_import_and_export_whole(preheat):
     "data",
     [
         VERSION_1.replace("\n", "\r\n").encode("utf-8-sig"),
-        VERSION_1.encode("utf-16"),
         VERSION_1.replace('"rows": 64', '"rows": 64.0').encode(),
         VERSION_1.replace('"complete": true', '"note": [1], "complete": null').encode(),
     ],
-    ids=["windows", "powershell", "floats", "other-fields"],
+    ids=["windows", "floats", "other-fields"],
 )
-def test_a_file_may_have_been_saved_by_another_tool(data):
-    assert tuning_file.decode(data, "") == tuning_file.decode(VERSION_1.encode(), "")
+def test_a_file_may_have_been_saved_by_another_tool(preheat, data):
+    Path("saved.json").write_bytes(data)
+    preheat("tune --import saved.json --export all.json")
+    exported = tuning_file.decode(Path("all.json").read_bytes(), "")
+    assert sorted(exported, key=str) == sorted(tuning_file.decode(VERSION_1.encode(), ""), key=str)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_is_not_utf_8_is_refused_by_name(preheat, encoding):
+    Path("saved.json").write_text(VERSION_1.replace("{", '{"note": "in µs", ', 1), encoding)
+    preheat("tune --import saved.json", status="saved.json cannot be read: it is not UTF-8")
+
+
+def test_an_export_replaces_an_earlier_one_but_not_an_import(preheat):
+    Path("old.json").write_text(VERSION_1)
+    preheat(f"{TUNE} --import old.json --export old.json", status="an input of this command")
+    assert Path("old.json").read_text() == VERSION_1
+    assert "Exported 0 results" in preheat("tune --export old.json")
 
 
 @pytest.mark.parametrize(
@@ -193,8 +211,9 @@ def test_nothing_is_imported_if_one_file_is_faulty(preheat):
     [
         ("tune", "Give a MODEL"),
         ("tune --import missing.json", "missing.json"),
-        (f"{TUNE} --export nowhere/tuned.json", "Cannot export"),
-        (f"{TUNE} --export model.onnx", "not a tuning file"),
+        (f"{TUNE} --export nowhere/tuned.json", "a folder that exists"),
+        (f"{TUNE} --export model.onnx", "the model itself"),
+        ("tune --export model.onnx", "not a tuning file"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_timed(preheat, searches, command, complaint):

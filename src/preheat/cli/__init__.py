@@ -69,8 +69,10 @@ _USER_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, OSError, MemoryError)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always exits. What the user can put right is one message, with no traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Not every locale has µ, or a model's names.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Files and pipes get UTF-8. A terminal keeps its own encoding, which may lack µ.
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     try:
         app(arguments, prog_name="preheat")
     except _USER_ERRORS as error:

@@ -18,6 +18,7 @@ from preheat.cli.arguments import (
 from preheat.cli.display import format_bytes, say
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
+from preheat.cli.outputs import check_output
 from preheat.engine.bundling import local_targets, target_named, write_bundle
 from preheat.engine.opening import OpenModel
 from preheat.errors import InvalidArgument
@@ -47,14 +48,11 @@ def build(
     targets = [target_named(name) for name in dict.fromkeys(target or ())] or local_targets()[:1]
     path = locate(model)
     output = output or Path(path.stem + BUNDLE_SUFFIX)
-    if output.is_dir() or not output.parent.is_dir():
-        raise InvalidArgument(f"Cannot write {output}: name a file in a folder that exists.")
-    opened = OpenModel(path, Store.open())
-    if output.exists() and output.samefile(path) and not opened.source.bundle:
-        raise InvalidArgument(f"{output} is the model itself. Give the bundle another name.")
+    check_output(output, path, *inputs or ())
     if not is_bundle_name(output):
         raise InvalidArgument(f"Cannot write {output}: a bundle's name ends in {BUNDLE_SUFFIX}.")
 
+    opened = OpenModel(path, Store.open())
     calls = [choose_inputs(opened, file, None) for file in inputs or ()]
     if shape or not calls:
         calls.append(choose_inputs(opened, None, shape))

@@ -24,6 +24,7 @@ from preheat.cli.arguments import (
 from preheat.cli.display import format_shape, format_value, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
+from preheat.cli.outputs import check_output
 from preheat.dtypes import Array, DType
 
 
@@ -39,6 +40,8 @@ def run(
 ) -> None:
     """Run a model once, making up valid inputs when given none."""
     path = locate(model)
+    if output:
+        check_output(output, path, inputs)
     feeds = choose_inputs(path, inputs, shape)
     started = time.perf_counter()
     provider = device.provider()

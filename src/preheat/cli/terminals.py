@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from preheat.errors import printable
+from preheat.errors import InvalidArgument, printable
 
 if TYPE_CHECKING:
     from preheat.distributed.world import World
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 class Terminal:
     is_seen = True
+
+    def __init__(self) -> None:
+        if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
 
     def ask(self) -> str | None:
         """`None` ends the chat."""
@@ -28,6 +33,8 @@ class Terminal:
             return input("> " if is_typed else "")
         except (EOFError, KeyboardInterrupt):
             return None
+        except UnicodeDecodeError as error:
+            raise InvalidArgument(f"Standard input is not {error.encoding.upper()} text.") from None
 
     def show(self, pieces: Iterable[str]) -> bool:
         """False if Ctrl-C stopped it."""
@@ -54,6 +61,7 @@ class SharedTerminal(Terminal):
     """The first rank talks to the user. The others hear each question, and answer unseen."""
 
     def __init__(self, world: World) -> None:
+        super().__init__()
         self._world, self.is_seen = world, world.rank == 0
 
     def ask(self) -> str | None:

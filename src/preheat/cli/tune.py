@@ -13,7 +13,7 @@ from preheat.api.provider_options import read_cuda_options
 from preheat.api.providers import CPU
 from preheat.cache import Store, tuning_file
 from preheat.cache.tuning import TuningTable, stored_results
-from preheat.cli import exports
+from preheat.cli import tuning_files
 from preheat.cli.arguments import (
     Device,
     DeviceOption,
@@ -63,16 +63,17 @@ def tune(
     """Search for each kernel's fastest configuration, which later sessions then use."""
     if not (model or imports or export):
         raise InvalidArgument("Give a MODEL to tune, or --import or --export.")
+    path = locate(model) if model else None
     if export:
-        exports.check_destination(export, tuning_file.FORMAT)
+        tuning_files.check_export(export, tuning_file.FORMAT, path, inputs, *imports or ())
     store = Store.open()
     _import(imports or [], store)
-    if model is None:
+    if path is None:
         if export:
             _export(export, list(stored_results(store)))
         return
 
-    opened = OpenModel(locate(model), store)
+    opened = OpenModel(path, store)
     feeds = choose_inputs(opened, inputs, shape)
     options = TuningOptions(Effort.SEARCH_AGAIN if again else Effort.SEARCH_HERE, budget)
     backend = _start(device, options, store, {"use_tf32": tf32, "precision": precision.value})
@@ -99,7 +100,8 @@ def _start(device: Device, tuning: TuningOptions, store: Store, cuda: dict[str, 
 
 def _import(paths: Sequence[Path], store: Store) -> None:
     """Nothing is stored unless every file can be read."""
-    for path, results in [(x, tuning_file.decode(x.read_bytes(), str(x))) for x in paths]:
+    files = [(x, tuning_file.decode(tuning_files.read_text(x).encode(), str(x))) for x in paths]
+    for path, results in files:
         for result in results:
             if not TuningTable(store, result.target, result.device).add(result):
                 raise Fail(f"Cannot import {path}: the cache in {store.folder} cannot be written.")
@@ -108,7 +110,7 @@ def _import(paths: Sequence[Path], store: Store) -> None:
 
 
 def _export(path: Path, results: Sequence[tuning_file.Result]) -> None:
-    exports.replace_text(path, tuning_file.encode(results))
+    tuning_files.write_text(path, tuning_file.encode(results))
     say(f"Exported {_results(len(results))} to {path}")
 
 

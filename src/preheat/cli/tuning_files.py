@@ -1,0 +1,36 @@
+"""The files of `--import` and `--export`, which are UTF-8 text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from preheat.cache.replacing import replacing
+from preheat.cli.outputs import check_output
+from preheat.errors import InvalidArgument
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(
+            f"{path} cannot be read: it is not UTF-8 text ({error.reason} at byte {error.start})."
+        ) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode("utf-8"))
+
+
+def check_export(path: Path, mark: str, model: Path | None, *inputs: Path | None) -> None:
+    """An export replaces only an earlier one, which is known by `mark` near its start."""
+    check_output(path, model, *inputs)
+    if path.exists() and not (path.is_file() and _may_replace(path, mark)):
+        raise InvalidArgument(f"Cannot export to {path}: it exists, and is not a tuning file.")
+
+
+def _may_replace(path: Path, mark: str) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or mark.encode() in start
