@@ -1,5 +1,6 @@
 """Tiny GenAI folders, and what ONNX Runtime makes of them."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -84,6 +85,37 @@ def write_concatenating_folder(folder):
     return folder
 
 
+def write_sentencepiece_tokenizer(folder, *, dummy_prefix):
+    """Of Llama's and Phi-3's kind, or without the dummy prefix, of Gemma's."""
+    decoders, normalizers = tokenizers.decoders, tokenizers.normalizers
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{x:02X}>" for x in range(256)), *"▁ab", "▁a", "▁b"]
+    vocabulary, merges = {x: n for n, x in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * dummy_prefix + [normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * dummy_prefix)
+    tokenizer.add_special_tokens([*pieces[:3], "<|user|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "LlamaTokenizer" if dummy_prefix else "GemmaTokenizer",
+        "clean_up_tokenization_spaces": False,
+        **dict(zip(("unk_token", "bos_token", "eos_token"), pieces, strict=False)),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@contextlib.contextmanager
+def edited_graph(folder):
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    yield model.graph
+    onnx.save(model, folder / "model.onnx")
+
+
 def open_model(folder, provider="cpu", og=preheat.genai, **overlay):
     config = og.Config(str(folder))
     config.overlay(json.dumps({"model": overlay}))
@@ -97,7 +129,8 @@ def start(model, prompt, og=preheat.genai, **options):
     params = og.GeneratorParams(model)
     params.set_search_options(**options)
     generator = og.Generator(model, params)
-    generator.append_tokens(np.asarray(prompt, np.int32))
+    is_batch = isinstance(prompt, og.Tensor)
+    generator.append_tokens(prompt if is_batch else np.asarray(prompt, np.int32))
     return generator
 
 
@@ -119,6 +152,9 @@ class Reference:
         self._decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
 
     def __call__(self, tokens):
+        return self.at_every_position(tokens)[-1]
+
+    def at_every_position(self, tokens):
         ids = np.array([tokens], np.int64)
         given = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         given["position_ids"] = np.arange(ids.size)[None]
@@ -127,7 +163,7 @@ class Reference:
             x.name: given.get(x.name, np.zeros(shape, "f2" if "float16" in x.type else "f4"))
             for x in self._session.get_inputs()
         }
-        return self._session.run(["logits"], feeds)[0][0, -1].astype(np.float32)
+        return self._session.run(["logits"], feeds)[0][0].astype(np.float32)
 
 
 def built(name):

@@ -12,7 +12,7 @@ from preheat.dtypes import Array
 from preheat.genai.generator import Generator
 from preheat.genai.model import Model
 from preheat.genai.params import GeneratorParams
-from preheat.genai.tokenizer import Tokenizer
+from preheat.genai.tokenizer import Tokenizer, TokenizerStream
 
 _USUAL_TOP_K = 50
 
@@ -69,7 +69,8 @@ class Conversation:
         self.pace = pace = Pace()
         messages = [*self._messages, {"role": "user", "content": question}]
         pace.prompt_tokens = self._read(self._tokenizer.apply_chat_template(messages))
-        stream, pieces = self._tokenizer.create_stream(), []
+        # An answer follows its role's token, so SentencePiece's first space is no part of it.
+        stream, pieces = TokenizerStream(self._tokenizer, follows_special=True), []
         try:
             while not generator.is_done() and pace.tokens != max_tokens:
                 before = generator.token_count()

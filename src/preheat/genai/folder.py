@@ -54,12 +54,19 @@ def member(folder: Path, name: str) -> Path:
     return path
 
 
-def read_json(folder: Path, name: str) -> dict[str, Any]:
+def read_text(folder: Path, name: str) -> str:
     path = member(folder, name)
-    return parse_object(path.read_bytes(), str(path))
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Misuse(f"{path} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
 
 
-def parse_object(text: str | bytes, subject: str) -> dict[str, Any]:
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    return parse_object(read_text(folder, name), str(folder / name))
+
+
+def parse_object(text: str, subject: str) -> dict[str, Any]:
     try:
         found = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from preheat.errors import Misuse
-from preheat.genai.folder import member, read_json
+from preheat.genai.folder import read_json, read_text
 
 _TEMPLATE, _SETTINGS = "chat_template.jinja", "tokenizer_config.json"
+
+
+class _GenerationTag(Extension):
+    """Transformers' `{% generation %}`, which marks the assistant's words for training."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 class ChatTemplates:
@@ -27,33 +41,39 @@ class ChatTemplates:
         }
         stated = settings.get("chat_template") or []
         if (folder / _TEMPLATE).exists():
-            stated = member(folder, _TEMPLATE).read_text("utf-8", "replace")
+            stated = read_text(folder, _TEMPLATE)
         listed = [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
         self._sources = {entry["name"]: entry["template"] for entry in listed}
         self._compiled: dict[str, jinja2.Template] = {}
         # As Hugging Face's templates expect.
         self._environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         self._environment.filters["tojson"] = _to_json
         self._environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
 
-    def render(self, messages: Any, source: str | None, tools: Any, prompts: bool) -> str:
+    def render(
+        self,
+        messages: Any,
+        source: str | None,
+        tools: Any,
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
         source = source or (tools and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise Misuse(
                 f"{self._folder} has no chat template, in {_TEMPLATE} or in {_SETTINGS}. "
                 "Add one, or pass it as template_str."
             )
-        values = {
-            "messages": _parsed("messages", messages),
-            "tools": _parsed("tools", tools or None),
-        }
+        values = {**variables, **self._special_tokens, "messages": _parsed("messages", messages)}
+        if tools:  # Otherwise it is undefined, which templates test for.
+            values["tools"] = _parsed("tools", tools)
         try:
             if source not in self._compiled:
                 self._compiled[source] = self._environment.from_string(source)
             template = self._compiled[source]
-            return template.render(self._special_tokens | values, add_generation_prompt=prompts)
+            return template.render(values, add_generation_prompt=add_generation_prompt)
         except jinja2.exceptions.SecurityError as error:
             raise Misuse(f"The chat template tries what no template may do: {error}") from None
         except Exception as error:  # noqa: BLE001 - a template can raise anything

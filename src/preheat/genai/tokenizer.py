@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib
 import os
 from collections.abc import Iterable, Sequence
@@ -13,16 +14,22 @@ import numpy as np
 from preheat.dtypes import Array
 from preheat.errors import Misuse
 from preheat.genai.config import Config, Description
-from preheat.genai.folder import member
+from preheat.genai.detokenizer import Detokenizer
+from preheat.genai.folder import parse_object, read_text
 
 if TYPE_CHECKING:
     from preheat.genai.model import Model
     from preheat.genai.templates import ChatTemplates
 
+_FILE = "tokenizer.json"
+_SWITCHES = {"true": True, "false": False, "1": True, "0": False}
+
 
 class Tensor:
     def __init__(self, array: Any) -> None:
         self._array = np.asarray(array)
+        self._lengths: Array | None = None
+        """For a batch from `encode_batch`: each row's count of tokens before its padding."""
 
     def as_numpy(self) -> Array:
         return self._array
@@ -40,17 +47,17 @@ class Tokenizer:
         self._description = (
             Description.of(given) if isinstance(given, Config) else given._description
         )
-        path, library = (
-            member(self._description.folder, "tokenizer.json"),
-            _from_extra("tokenizers"),
-        )
+        folder = self._description.folder
+        text, library = read_text(folder, _FILE), _from_extra("tokenizers")
         try:
-            self._inner = library.Tokenizer.from_file(str(path))
+            self._inner = library.Tokenizer.from_str(text)
         except Exception as error:  # noqa: BLE001 - the library has no class of its own
-            raise Misuse(f"Cannot read {path}: {error}. Download it again.") from None
+            raise Misuse(f"Cannot read {folder / _FILE}: {error}. Download it again.") from None
         self._inner.no_padding()
         self._inner.no_truncation()
         self._options = {"add_special_tokens": False, "skip_special_tokens": True}
+        self._template_variables: dict[str, Any] = {}
+        self._detokenizer = Detokenizer(self._inner)
 
     @property
     def bos_token_id(self) -> int:
@@ -65,12 +72,20 @@ class Tokenizer:
         return self._description.pad
 
     def update_options(self, **options: object) -> None:
-        """`add_special_tokens` and `skip_special_tokens`, each "true" or "false"."""
+        """`add_special_tokens` and `skip_special_tokens` are each "true" or "false".
+
+        `chat_template_kwargs` is a JSON object of variables for chat templates.
+        """
         for name, value in options.items():
-            if name not in self._options or str(value).lower() not in ("true", "false", "1", "0"):
-                known = " and ".join(self._options)
-                raise Misuse(f"Cannot set {name} to {value!r}. {known} are 'true' or 'false'.")
-            self._options[name] = str(value).lower() in ("true", "1")
+            if name == "chat_template_kwargs":
+                self._template_variables = parse_object(str(value), name)
+            elif name not in self._options:
+                known = ", ".join([*self._options, "chat_template_kwargs"])
+                raise Misuse(f"There is no tokenizer option {name!r}. There are: {known}.")
+            elif (is_on := _SWITCHES.get(str(value).lower())) is None:
+                raise Misuse(f"The tokenizer option {name} is 'true' or 'false', not {value!r}.")
+            else:
+                self._options[name] = is_on
 
     def encode(self, text: str) -> Array:
         encoded = self._inner.encode(text, add_special_tokens=self._options["add_special_tokens"])
@@ -82,23 +97,27 @@ class Tokenizer:
         padded = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
         for target, row in zip(padded, rows, strict=True):
             target[: len(row)] = row
-        return Tensor(padded)
+        batch = Tensor(padded)
+        batch._lengths = np.array([len(row) for row in rows])
+        return batch
 
     def decode(self, tokens: Any) -> str:
-        if ((ids := as_ids(tokens).ravel()) < 0).any():
-            raise Misuse(f"The token {ids.min()} is not in the vocabulary.")
-        return str(self._inner.decode(ids.tolist(), self._options["skip_special_tokens"]))
+        pieces = map(TokenizerStream(self)._bytes_of, as_ids(tokens).ravel().tolist())
+        return b"".join(pieces).decode(errors="replace")
 
     def decode_batch(self, tokens: Tensor | Iterable[Any]) -> list[str]:
         rows = np.atleast_2d(tokens.as_numpy()) if isinstance(tokens, Tensor) else tokens
         return list(map(self.decode, rows))
 
     def to_token_id(self, text: str) -> int:
-        if (token := self._inner.token_to_id(text)) is not None:
-            return int(token)
-        if len(ids := self._inner.encode(text, add_special_tokens=False).ids) != 1:
-            raise Misuse(f"{text!r} is {len(ids)} tokens, and not one.")
-        return int(ids[0])
+        """The one token that this text is, or -1 if there is none."""
+        token: int | None = self._inner.token_to_id(text)
+        if token is None and len(text) == 1 and text.isascii():
+            token = self._inner.token_to_id(f"<0x{ord(text):02X}>")
+        if token is not None:
+            return token
+        ids = self._inner.encode(text, add_special_tokens=False).ids
+        return int(ids[0]) if len(ids) == 1 and self.decode(ids) == text else -1
 
     def apply_chat_template(
         self,
@@ -109,7 +128,9 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> str:
         """`messages` and `tools` are JSON text. The messages may also be a list."""
-        return self._templates.render(messages, template_str, tools, add_generation_prompt)
+        return self._templates.render(
+            messages, template_str, tools, add_generation_prompt, self._template_variables
+        )
 
     def create_stream(self) -> TokenizerStream:
         return TokenizerStream(self)
@@ -123,24 +144,19 @@ class Tokenizer:
 
 
 class TokenizerStream:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._inner, self._skips = tokenizer._inner, tokenizer._options["skip_special_tokens"]
-        self._restart()
+    def __init__(self, tokenizer: Tokenizer, *, follows_special: bool = False) -> None:
+        self._detokenizer, self._follows_special = tokenizer._detokenizer, follows_special
+        self._skips_special = tokenizer._options["skip_special_tokens"]
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def decode(self, token: int) -> str:
-        """The text that this token adds, which is none in the middle of a character."""
-        if (token := int(token)) < 0:
-            raise Misuse(f"The token {token} is not in the vocabulary.")
-        try:
-            return self._step(self._inner, token) or ""
-        except Exception:  # noqa: BLE001 - bytes that are not UTF-8 have spoiled what went before
-            self._restart()
-            return "\N{REPLACEMENT CHARACTER}" + (self._step(self._inner, token) or "")
+        """The characters that this token completes."""
+        return self._utf8.decode(self._bytes_of(int(token)))
 
-    def _restart(self) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        self._step = DecodeStream(skip_special_tokens=self._skips).step
+    def _bytes_of(self, token: int) -> bytes:
+        found = self._detokenizer.bytes_of(token, self._follows_special)
+        self._follows_special = is_special = token in self._detokenizer.special
+        return b"" if is_special and self._skips_special else found
 
 
 def as_ids(tokens: Any) -> Array:
