@@ -1,6 +1,7 @@
-"""What surrounds generation: folders, options, the tokenizer and `preheat chat`."""
+"""What surrounds generation: folders, options and `preheat chat`."""
 
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -8,14 +9,20 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-import tokenizers
 
 import preheat.genai as og
 from preheat.cli import main
 from preheat.cli.hub import locate_folder
-from preheat.errors import NoSuchFile
+from preheat.errors import EPFail, NoSuchFile
+from preheat.genai import logs
 from preheat.genai.conversation import Conversation
-from tests.support.genai import END, finish, open_model, start, write_folder
+from tests.support.genai import (
+    finish,
+    open_model,
+    start,
+    write_folder,
+    write_sentencepiece_tokenizer,
+)
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
@@ -65,6 +72,11 @@ def edit_config(old, new):
             "'past_key_values.1.key'",
         ),
         (edit_config('"model.onnx"', '"../model.onnx"'), "outside its folder"),
+        (edit_config('"logits": "logits"', '"logits": ""'), "outputs.logits, which must be the"),
+        (edit_config('"input_ids": "input_ids"', '"input_ids": ""'), "inputs.input_ids, which"),
+        (edit_config('"present.%d.key"', '""'), "present_key_names, which must be the name"),
+        (edit_config('"present.%d.key"', '"logits"'), "the name 'logits' to two tensors"),
+        (edit_config('"num_hidden_layers": 1', '"num_hidden_layers": 0'), "must be from 1 to"),
     ],
 )
 def test_a_faulty_folder_is_explained(folder, tmp_path, damage, message):
@@ -108,43 +120,80 @@ def test_a_faulty_request_is_explained(model, prompt, options, message):
         start(model, prompt, **options)
 
 
+def test_an_unknown_search_option_in_a_configuration_is_refused_unless_it_is_off(folder):
+    config = og.Config(folder)
+    config.clear_providers()
+    config.overlay('{"search": {"blank_penalty": 0, "top_k": 0}}')
+    assert og.GeneratorParams(og.Model(config)).get_search_options()["top_k"] == 0
+    config.overlay('{"search": {"min_p": 0.1}}')
+    with pytest.raises(RuntimeError, match="no search option 'min_p'"):
+        og.GeneratorParams(og.Model(config))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_profiling": "run"}, "writes no profile"),
+        ({"ep.context_enable": "1"}, "EP context"),
+        ({"log_severity_level": 9}, "severity must be from 0"),
+    ],
+)
+def test_a_session_option_that_cannot_be_honoured_is_refused(folder, options, message):
+    with pytest.raises(RuntimeError, match=message):
+        open_model(folder, decoder={"session_options": options})
+
+
+def config_with(folder, session_options):
+    config = og.Config(folder)
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": session_options}}}))
+    return config
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    def refuse(ordinal):
+        raise EPFail("There is no driver.")
+
+    monkeypatch.setattr("preheat.runtime.cuda.open_device", refuse)
+
+
+def test_falling_back_to_the_cpu_can_be_logged_or_forbidden(folder, no_gpu, capsys):
+    og.Model(config_with(folder, {"log_id": "mine", "log_severity_level": 1}))
+    assert "[I:preheat:mine] The model runs on the CPU" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match=r"disable_cpu_ep_fallback is 1\. There is no driver"):
+        og.Model(config_with(folder, {"session.disable_cpu_ep_fallback": "1"}))
+
+
+def test_the_log_goes_where_it_is_sent(folder, no_gpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(logs, "_settings", logs._Settings())
+    og.set_log_callback((lines := []).append)
+    og.Model(folder)
+    assert not lines
+    og.set_log_options(enabled=True, model_logits=True)
+    og.Model(folder)
+    assert "no trace of model_logits" in lines[0]
+    assert "runs on the CPU" in lines[1]
+    og.set_log_options(filename=str(tmp_path / "log"))
+    og.Model(folder)
+    assert (tmp_path / "log").read_text() == lines[1]
+    assert not capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="no log option 'enable'"):
+        og.set_log_options(enable=True)
+
+
+@pytest.mark.parametrize("provider", ["cuda", "rocm", "NvTensorRtRtx", "cpu"])
+def test_every_providers_options_are_read(folder, fake_driver, provider):
+    config = og.Config(folder)
+    config.set_provider_option(provider, "tunable_op_enable", "perhaps")
+    with pytest.raises(RuntimeError, match="'tunable_op_enable' must be one of"):
+        og.Model(config)
+
+
 def test_generating_needs_a_prompt_and_room(model):
     with pytest.raises(RuntimeError, match="no prompt"):
         og.Generator(model, og.GeneratorParams(model)).generate_next_token()
     with pytest.raises(RuntimeError, match="reached max_length"):
         start(model, [1, 2], max_length=2).generate_next_token()
-
-
-def test_text_survives_the_tokenizer_and_its_stream(folder):
-    tokenizer = og.Tokenizer(folder)
-    ids = tokenizer.encode("<|user|>naïve 😀<|end|>")
-    stream = tokenizer.create_stream()
-    assert [x for x in map(stream.decode, ids) if x] == list("naïve 😀")
-    assert tokenizer.decode(ids) == "naïve 😀"
-    batch = tokenizer.encode_batch(["ab", "c"])
-    assert batch.as_numpy()[1].tolist() == [tokenizer.to_token_id("c"), END]
-    assert tokenizer.decode_batch(batch) == ["ab", "c"]
-
-
-def test_a_stream_outlives_bytes_that_are_not_text(folder, tmp_path):
-    vocabulary = {"<0x0A>": 0, "<0xF0>": 1, "a": 2}
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    inner.decoder = tokenizers.decoders.ByteFallback()
-    inner.save(str(tmp_path / "tokenizer.json"))
-    shutil.copy(folder / "genai_config.json", tmp_path)
-    stream = og.Tokenizer(tmp_path).create_stream()
-    assert "".join(map(stream.decode, [0, 1, 2, 2])) == "\n\ufffdaa"
-
-
-def test_chat_templates_are_rendered_in_a_sandbox(folder):
-    render, messages = og.Tokenizer(folder).apply_chat_template, '[{"role":"user","content":"Hi"}]'
-    assert render(messages) == "<|user|>Hi<|end|><|assistant|>"
-    assert render(messages, add_generation_prompt=False) == "<|user|>Hi<|end|>"
-    assert render(messages, template_str="{{ tools | tojson }}", tools='["<é>"]') == '["<é>"]'
-    with pytest.raises(RuntimeError, match="what no template may do"):
-        render(messages, template_str="{{ messages.__class__.__base__ }}")
-    with pytest.raises(RuntimeError, match="failed: No users"):
-        render(messages, template_str="{{ raise_exception('No users') }}")
 
 
 def test_a_second_start_compiles_nothing_and_stands_in_for_onnxruntime_genai(folder, model):
@@ -182,6 +231,15 @@ def test_a_later_turn_reads_only_what_is_new(model, monkeypatch):
         tokenizer.encode("<|end|><|user|>B?<|end|><|assistant|>")
     )
     assert tokenizer.decode(conversation._generator.get_sequence(0)) == "Be brief.A?YesB?No"
+
+
+def test_an_answer_does_not_start_with_sentencepieces_space(folder, tmp_path, monkeypatch):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    model = open_model(write_sentencepiece_tokenizer(copy, dummy_prefix=True))
+    (copy / "chat_template.jinja").write_text("<s>")
+    tokenizer = og.Tokenizer(model)
+    monkeypatch.setattr(og.Generator, "get_next_tokens", lambda _: tokenizer.encode("a"))
+    assert "".join(Conversation(model, tokenizer, None, None).reply("?", 2)) == "a a"
 
 
 def chat(*arguments):

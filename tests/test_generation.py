@@ -1,8 +1,11 @@
 """Generating text from tiny folders, against ONNX Runtime and onnxruntime-genai."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import preheat.genai as og
@@ -12,12 +15,14 @@ from benchmarks.records import BEST, Record
 from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
 from preheat.genai import cache
+from preheat.runtime import cgroups
 from preheat.runtime import cuda as runtime
 from tests.support.genai import (
     END,
     TINY,
     Reference,
     built,
+    edited_graph,
     finish,
     open_model,
     some_tokens,
@@ -144,6 +149,166 @@ def test_each_row_of_a_batch_is_as_if_alone(long_rope, beams):
         assert row == prompt + alone[len(bare) :]
 
 
+def assert_rows_as_alone(generator, texts, reference):
+    for logits, tokens in zip(generator.get_logits(), texts, strict=True):
+        assert worst_error([logits[0]], [reference(tokens)]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("texts", "is_clear_as_an_array"),
+    [
+        (["<|end|>ab", "<|end|>cd"], True),
+        (["<|end|>a", "<|end|>bcd"], True),
+        (["<|end|>a", "bcd"], True),
+        (["<|end|>a", "bc"], True),
+        (["a<|end|>b", "cd<|end|>ef"], True),
+        (["a<|end|>", "bcd<|end|>"], True),
+        (["<|end|>", "abc"], True),
+        (["a<|end|>", "bcd"], False),
+        (["<|end|><|end|>a", "bc<|end|><|end|>"], False),
+    ],
+    ids=str,
+)
+def test_an_encoded_batch_may_hold_the_pad_token_as_text(
+    folder, model, texts, is_clear_as_an_array
+):
+    tokenizer, reference = og.Tokenizer(model), Reference(folder)
+    batch, rows = tokenizer.encode_batch(texts), list(map(tokenizer.encode, texts))
+    for prompt in [batch, batch.as_numpy()][: 1 + is_clear_as_an_array]:
+        assert_rows_as_alone(start(model, prompt, batch_size=2), rows, reference)
+    params = og.GeneratorParams(model)
+    params.input_ids = batch
+    assert_rows_as_alone(og.Generator(model, params), rows, reference)
+
+
+@pytest.mark.parametrize(
+    ("pad", "prompts", "texts"),
+    [
+        (END, [[END, END, 5], [END, 6, 7], [8, 9, 10]], [[5], [6, 7], [8, 9, 10]]),
+        (END, [[END, END, 5], [END, 6, 7]], [[END, 5], [END, 6, 7]]),
+        (END, [[END, END, END, 5], [END, END, 6, 7]], [[5], [6, 7]]),
+        (0, [[0, 5, 6], [7, 8, 9]], [[5, 6], [7, 8, 9]]),
+        (-1, [[-1, 5, 6], [7, 8, -1]], [[5, 6], [7, 8]]),
+    ],
+    ids=["plain", "before a first token", "to a fixed width", "dedicated", "not a token"],
+)
+def test_padding_on_the_left_is_told_apart(folder, pad, prompts, texts):
+    generator = start(open_model(folder, pad_token_id=pad), prompts, batch_size=len(prompts))
+    assert_rows_as_alone(generator, texts, Reference(folder))
+
+
+def test_the_logits_output_is_onnxruntime_genais_after_each_call(folder, model, peer):
+    pair = start(model, PROMPT), start(open_model(folder, og=peer), PROMPT, peer)
+    forced = np.float32(np.arange(TINY.vocabulary) == 9)[None, None]
+    for call in (
+        lambda x: None,
+        lambda x: x.generate_next_token(),
+        lambda x: x.generate_next_token(),
+        lambda x: x.get_logits(),
+        lambda x: x.set_logits(forced),
+        lambda x: x.generate_next_token(),
+        lambda x: x.get_logits(),  # Without this, the peer's next logits are not a prefill's.
+        lambda x: x.append_tokens(np.int32([3, 4, 5])),
+        lambda x: x.get_output("present.0.key"),
+    ):
+        for generator in pair:
+            call(generator)
+        ours, theirs = (x.get_output("logits") for x in pair)
+        assert ours.shape == theirs.shape
+        assert worst_error([ours], [theirs]) < 1e-5
+    assert pair[0].get_sequence(0).tolist() == pair[1].get_sequence(0).tolist()
+
+
+def test_a_long_prompt_has_logits_for_every_position(long_rope):
+    _, model, reference = long_rope
+    tokens = some_tokens(300)
+    generator = start(model, tokens)
+    (logits,) = generator.get_output("logits")
+    assert worst_error([logits], [reference.at_every_position(tokens)]) < 1e-5
+    generator.generate_next_token()
+    assert_as_fresh(generator, reference)
+
+
+def test_a_ragged_batchs_logits_lie_where_its_tokens_do(long_rope):
+    _, model, reference = long_rope
+    prompts = np.array([PROMPT, [*PROMPT[:4], END, END], [END, END, *PROMPT[2:]]])
+    generator = start(model, prompts, batch_size=3, chunk_size=4)
+    logits = generator.get_output("logits")
+    for row, prompt in zip(logits, prompts, strict=True):
+        expected = reference.at_every_position(prompt[prompt != END])
+        assert worst_error([row[prompt != END], row[-1]], [expected, expected[-1]]) < 1e-5
+    generator.generate_next_token()
+    texts = [[x for x in generator.get_sequence(row) if x != END] for row in range(3)]
+    assert_rows_as_alone(generator, texts, reference)
+
+
+def test_a_head_that_was_pruned_gives_only_the_last_position(tmp_path):
+    with edited_graph(folder := write_folder(tmp_path)) as graph:
+        head = graph.node.pop()
+        graph.node.append(onnx.helper.make_node("Constant", [], ["end"], value_ints=[-1]))
+        graph.node.append(onnx.helper.make_node("Gather", [head.input[0], "end"], ["last"], axis=1))
+        graph.node.append(onnx.helper.make_node("MatMul", ["last", head.input[1]], ["logits"]))
+    generator = start(open_model(folder), PROMPT)
+    np.testing.assert_array_equal(generator.get_output("logits"), generator.get_logits())
+
+
+def test_prompt_logits_never_come_from_other_weights(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    generator, data = start(open_model(copy), PROMPT), copy / "model.onnx.data"
+    (tmp_path / "other").write_bytes(data.read_bytes()[:-4] + bytes(4))
+    (tmp_path / "other").replace(data)
+    with pytest.raises(RuntimeError, match="changed since it was loaded"):
+        generator.get_output("logits")
+
+
+def test_a_sliding_window_cache_is_kept_whole(tmp_path):
+    """The model builder writes such layers for Gemma."""
+    folder = write_folder(tmp_path)
+
+    def set_attribute(name, value):
+        with edited_graph(folder) as graph:
+            (node,) = (x for x in graph.node if x.op_type == "GroupQueryAttention")
+            node.attribute.append(onnx.helper.make_attribute(name, value))
+
+    set_attribute("local_window_size", 4)
+    reference = Reference(folder)
+    set_attribute("sliding_window_cache", 1)
+    generator = start(open_model(folder), some_tokens(11), chunk_size=6)
+    for _ in range(3):
+        assert_as_fresh(generator, reference)
+        generator.generate_next_token()
+    generator.rewind_to(2)
+    assert_as_fresh(generator, reference)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"webgpu": {"multiRotaryCacheConcatOffset": str(SWITCH)}},
+        {"NvTensorRtRtx": {"multi_rotary_cache_concat_offset": str(SWITCH)}},
+    ],
+    ids=["webgpu", "tensorrt"],
+)
+def test_a_provider_option_may_say_where_the_rotary_tables_meet(long_rope, tmp_path, options):
+    original, _, reference = long_rope
+    with edited_graph(folder := shutil.copytree(original, tmp_path / "copy")) as graph:
+        (choice,) = (x for x in graph.node if x.op_type == "If")
+        short, long = (
+            [onnx.numpy_helper.to_array(node.attribute[0].t) for node in branch.g.node]
+            for branch in sorted(choice.attribute, key=lambda x: x.name)
+        )
+        for name, *halves in zip(choice.output, short, long, strict=True):
+            graph.initializer.append(onnx.numpy_helper.from_array(np.concatenate(halves), name))
+        graph.node.remove(choice)
+    config = json.loads((folder / "genai_config.json").read_text())
+    config["model"]["decoder"]["session_options"]["provider_options"] = [options]
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    generator = start(open_model(folder), some_tokens(SWITCH - 1))
+    for _ in range(4):
+        assert_as_fresh(generator, reference)
+        generator.generate_next_token()
+
+
 @pytest.mark.parametrize("pieces", [[SWITCH + 3], [SWITCH, 1], [5, SWITCH], [SWITCH - 2]], ids=str)
 def test_logits_are_a_fresh_prefills_however_the_rotary_switch_is_crossed(long_rope, pieces):
     _, model, reference = long_rope
@@ -204,6 +369,22 @@ def test_appending_after_generating_and_rewinding(folder, model):
     assert generator.get_output("present.0.key").shape == (1, 1, 1, 32)
 
 
+@pytest.mark.parametrize("reads_logits", [False, True])
+@pytest.mark.parametrize("kept", [4, 5])
+def test_the_usual_loop_ends_at_max_length_after_a_rewind(model, kept, reads_logits):
+    generator = start(model, PROMPT, max_length=6)
+    generator.rewind_to(kept)
+    while not generator.is_done():
+        if reads_logits:
+            generator.get_logits()
+        generator.generate_next_token()
+    tokens = generator.get_sequence(0).tolist()
+    assert (tokens[: kept + 1], len(tokens)) == (PROMPT[: kept + 1], 6)
+    assert generator.get_next_tokens().tolist() == tokens[-1:]
+    with pytest.raises(RuntimeError, match="reached max_length"):
+        generator.generate_next_token()
+
+
 def test_generators_of_one_model_do_not_disturb_each_other(model):
     alone = [finish(start(model, x, max_length=15)) for x in (PROMPT, PROMPT[::-1])]
     both = [start(model, x, max_length=15) for x in (PROMPT, PROMPT[::-1])]
@@ -232,8 +413,9 @@ def test_the_older_forms_give_the_same_tokens(model):
     generator, new = og.Generator(model, params), []
     while not generator.is_done():
         generator.compute_logits()
+        new.append(generator.get_output("logits")[0, -1].argmax())
         generator.generate_next_token()
-        new.append(generator.get_next_tokens()[0])
+        assert generator.get_next_tokens()[0] == new[-1]
     assert PROMPT + new == expected
     params.input_ids = [PROMPT, PROMPT]
     assert model.generate(params) == [expected, expected]
@@ -320,10 +502,14 @@ def test_a_real_gpu_generates_as_the_cpu_does(folder, model, options):
     assert ours == theirs
 
 
-def test_too_little_memory_for_the_cache_loses_nothing(folder, monkeypatch):
+def test_too_little_memory_in_a_container_loses_nothing(folder, monkeypatch):
     generator = start(open_model(folder), PROMPT)
     with monkeypatch.context() as patch:
-        patch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 0}))
+        patch.setattr(cgroups, "_memory_left", lambda root: [1000])
+        with pytest.raises(RuntimeError, match="too little memory for the model's weights"):
+            open_model(folder)
+        with pytest.raises(RuntimeError, match="too little memory for the logits"):
+            generator.get_output("logits")
         with pytest.raises(RuntimeError, match="too little memory for a cache of 1 x 386 tokens"):
             generator.append_tokens(some_tokens(380))
     assert generator.get_sequence(0).tolist() == PROMPT

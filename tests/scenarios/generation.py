@@ -73,6 +73,11 @@ def check_beams_give_the_whole_models_texts():
     _as_the_whole_model(lambda x: _finish(_start(x, num_beams=2, num_return_sequences=2), 2))
 
 
+def check_a_prompts_logits_are_the_whole_models():
+    _compile_once()
+    _as_the_whole_model(lambda x: _start(x).get_output("logits").argmax(axis=2).tolist())
+
+
 def check_ranks_draw_the_same_tokens_without_a_seed():
     texts = [_finish(_start("sharded", do_sample=True, temperature=3.0)) for _ in range(3)]
     assert _everyones(texts) == [texts] * 2

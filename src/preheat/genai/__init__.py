@@ -11,10 +11,9 @@ from preheat.genai.environment import (
     is_rocm_available,
     is_webgpu_available,
     set_current_gpu_device_id,
-    set_log_callback,
-    set_log_options,
 )
 from preheat.genai.generator import Generator
+from preheat.genai.logs import set_log_callback, set_log_options
 from preheat.genai.model import Model
 from preheat.genai.params import GeneratorParams
 from preheat.genai.tokenizer import Tensor, Tokenizer, TokenizerStream

@@ -11,7 +11,7 @@ import numpy as np
 
 from preheat.errors import Misuse, RuntimeException
 from preheat.genai.config import Wiring
-from preheat.runtime import buffers
+from preheat.runtime import buffers, cgroups
 from preheat.runtime.buffers import Buffer, DeviceArray
 from preheat.runtime.memory import aligned_empty
 
@@ -111,7 +111,5 @@ def _rounded(tokens: int) -> int:
 
 def check_host_memory(needed: int) -> None:
     """The system would promise the memory, and end the process when it came to be used."""
-    import psutil
-
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := cgroups.available_memory()):
         raise MemoryError(f"{needed >> 20:,} MiB more are needed, and {free >> 20:,} MiB are free.")

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from preheat.api.option_text import OptionText
 from preheat.errors import Misuse
 from preheat.genai.folder import CONFIG, check_folder, parse_object, read_json
 
 _T = TypeVar("_T")
 _SESSION = "model.decoder.session_options"
+ROPE_OFFSET_OPTIONS = ("multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset")
+"""WebGPU's and TensorRT-RTX's names for `Wiring.long_rope_offset`."""
 _MOST_LAYERS, _MOST_HEADS, _WIDEST_HEAD, _MOST_THREADS, _MOST_TOKENS = (
     4096,
     4096,
@@ -67,6 +71,8 @@ class Wiring:
     presents: tuple[str, ...]
     kv_heads: int
     head_size: int
+    long_rope_offset: int = 0
+    """Where the long RoPE table starts, if the graph leaves the choice of table to a provider."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Description:
     pad: int
     wiring: Wiring
     search: Mapping[str, Any]
+    session: Mapping[str, Any]
     threads: int
     """Of the CPU. 0 leaves the choice to preheat."""
 
@@ -103,12 +110,15 @@ class Description:
                 raise refusal(value, path, f"from {least} to {most}")
             return int(value)
 
+        def name(path: str, default: str) -> str:
+            if not (value := field(f"model.decoder.{path}", str, default)):
+                raise refusal(value, f"model.decoder.{path}", "the name of a tensor")
+            return value
+
         def caches(role: str, prefix: str) -> tuple[str, ...]:
             parts = ("key", "value")
-            patterns = [
-                field(f"model.decoder.{role}_{x}_names", str, f"{prefix}.%d.{x}") for x in parts
-            ]
-            layers = range(number("model.decoder.num_hidden_layers", 0, _MOST_LAYERS))
+            patterns = [name(f"{role}_{x}_names", f"{prefix}.%d.{x}") for x in parts]
+            layers = range(number("model.decoder.num_hidden_layers", 1, _MOST_LAYERS))
             return tuple(x.replace("%d", str(layer)) for layer in layers for x in patterns)
 
         kind = field("model.type", str)
@@ -133,15 +143,21 @@ class Description:
             raise refusal(filename, "model.decoder.filename", "the name of an .onnx file")
         heads = number("model.decoder.num_attention_heads", 1, _MOST_HEADS, 1)
         wiring = Wiring(
-            ids=field("model.decoder.inputs.input_ids", str, "input_ids"),
-            mask=field("model.decoder.inputs.attention_mask", str, "attention_mask"),
-            positions=field("model.decoder.inputs.position_ids", str, "position_ids"),
-            logits=field("model.decoder.outputs.logits", str, "logits"),
+            ids=name("inputs.input_ids", "input_ids"),
+            # A model need not have these two, so their names may be blank.
+            mask=field("model.decoder.inputs.attention_mask", str, "") or "attention_mask",
+            positions=field("model.decoder.inputs.position_ids", str, "") or "position_ids",
+            logits=name("outputs.logits", "logits"),
             pasts=caches("inputs.past", "past_key_values"),
             presents=caches("outputs.present", "present"),
             kv_heads=number("model.decoder.num_key_value_heads", 1, _MOST_HEADS, heads),
             head_size=number("model.decoder.head_size", 1, _WIDEST_HEAD),
+            long_rope_offset=_long_rope_offset(config._provider_options),
         )
+        inputs = (wiring.ids, wiring.mask, wiring.positions, *wiring.pasts)
+        [(commonest, uses)] = Counter([*inputs, wiring.logits, *wiring.presents]).most_common(1)
+        if uses > 1:
+            raise Misuse(f"{config._folder / CONFIG} gives the name {commonest!r} to two tensors.")
         return cls(
             config._folder,
             kind,
@@ -153,6 +169,7 @@ class Description:
             pad=number("model.pad_token_id", -_MOST_TOKENS, _MOST_TOKENS, eos[0]),
             wiring=wiring,
             search=dict(field("search", dict, {})),
+            session=dict(field(_SESSION, dict, {})),
             threads=number(f"{_SESSION}.intra_op_num_threads", 0, _MOST_THREADS, 0),
         )
 
@@ -166,6 +183,15 @@ def _provider_options(tree: Any, subject: str) -> dict[str, dict[str, str]]:
         example = '[{"cuda": {"device_id": "0"}}]'
         raise Misuse(f"{subject} has {listed!r:.60} for {path}, which must be like {example}.")
     return {_provider_name(name): dict(x) for entry in listed for name, x in entry.items()}
+
+
+def _long_rope_offset(by_provider: Mapping[str, Mapping[str, str]]) -> int:
+    """It describes the graph, so it holds whichever provider runs the model."""
+    for provider, given in by_provider.items():
+        for key in ROPE_OFFSET_OPTIONS:
+            if offset := OptionText(provider, given).count(key):
+                return offset
+    return 0
 
 
 def _provider_name(name: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from preheat.dtypes import Array
+from preheat.engine import Engine
 from preheat.genai.cache import Cache
 from preheat.genai.contract import LAST_POSITIONS, Selection, held
 from preheat.genai.network import Network, invoke
@@ -74,7 +75,8 @@ class Decoder:
         if self._positions is not None:
             self._positions[:] = at + first_row
         if (run := self._steps.get(then)) is None:
-            invocations = [self._invocation(self._step_feeds), *([then.invocation] if then else [])]
+            own = self._invocation(self._engine, self._step_feeds, self.logits)
+            invocations = [own, then.invocation] if then else [own]
             run = self._steps[then] = routine.prepare(invocations, self._ordinal)
         run()
 
@@ -85,23 +87,37 @@ class Decoder:
             if len(self._prefills) == _MOST_PREFILLS:
                 del self._prefills[next(iter(self._prefills))]
             feeds = self._feeds(count)
-            found = routine.prepare([self._invocation(feeds)], self._ordinal), feeds
+            invocation = self._invocation(self._engine, feeds, self.logits)
+            found = routine.prepare([invocation], self._ordinal), feeds
         run, feeds = self._prefills[count] = found
+        self._fill(feeds, ids, start, first_row)
+        run()
+
+    def score(self, scorer: Engine, ids: Array, start: int, first_row: int) -> Array:
+        """A prefill that gives the logits of every position, and leaves `logits` alone."""
+        feeds = self._feeds(ids.shape[1])
+        self._fill(feeds, ids, start, first_row)
+        layout = ((*ids.shape, self.logits.shape[1]), self.logits.dtype)
+        logits = buffers.empty(layout, self._ordinal)
+        routine.prepare([self._invocation(scorer, feeds, logits)], self._ordinal)()
+        return buffers.to_host(logits)
+
+    def _fill(self, feeds: dict[str, Array], ids: Array, start: int, first_row: int) -> None:
+        count = ids.shape[1]
         feeds[self._wiring.ids][:] = ids
         feeds[LAST_POSITIONS][:] = start + count - 1
         if self._wiring.positions in feeds:
             feeds[self._wiring.positions][:] = np.arange(count) + (start + first_row)
-        run()
 
     def _feeds(self, count: int) -> dict[str, Array]:
         wiring, tokens = self._wiring, (self.rows, count)
         shapes = {wiring.ids: tokens, wiring.positions: tokens, LAST_POSITIONS: (self.rows,)}
         return {x: np.zeros(shapes[x], dtype) for x, dtype in self._types.items() if x in shapes}
 
-    def _invocation(self, feeds: dict[str, Array]) -> Invocation:
+    def _invocation(self, engine: Engine, feeds: dict[str, Array], logits: Buffer) -> Invocation:
         pasts = dict(zip(map(held, self._wiring.pasts), self.cache.tensors, strict=True))
-        outputs = [self.logits, *self.cache.tensors]
-        return invoke(self._engine, {**feeds, **pasts}, outputs, self._transport)
+        outputs = [logits, *self.cache.tensors]
+        return invoke(engine, {**feeds, **pasts}, outputs, self._transport)
 
 
 def _reshaped(buffer: Buffer, shape: tuple[int, ...]) -> Buffer:

@@ -33,11 +33,3 @@ def get_current_gpu_device_id() -> int:
 def set_current_gpu_device_id(device_id: int) -> None:
     """The GPU for later models whose configuration names none."""
     _current.gpu = operator.index(device_id)
-
-
-def set_log_options(**options: object) -> None:
-    """No effect: they trace onnxruntime-genai's own workings."""
-
-
-def set_log_callback(callback: object) -> None:
-    """No effect, as for `set_log_options`."""

@@ -11,6 +11,7 @@ from preheat.dtypes import Array
 from preheat.errors import Misuse
 from preheat.genai.beams import BeamSearch
 from preheat.genai.history import History
+from preheat.genai.prompts import read_prompt
 from preheat.genai.search import Sampling, Search
 from preheat.genai.tokenizer import as_ids
 from preheat.runtime import buffers
@@ -25,9 +26,9 @@ class Generator:
 
     def __init__(self, model: Model, params: GeneratorParams) -> None:
         self._description, options = model._description, params._options
-        prompt = None if params.input_ids is None else as_ids(params.input_ids)
-        if prompt is not None and prompt.ndim == 2:
-            options = options.changed({"batch_size": len(prompt)})
+        prompt = params.input_ids
+        if prompt is not None and (ids := as_ids(prompt)).ndim == 2:
+            options = options.changed({"batch_size": len(ids)})
         options.check(self._description.context_length)
         if team := model._network.team:
             options = team.with_one_seed(options)
@@ -35,6 +36,8 @@ class Generator:
         self._search: Search | None = None
         self._taken_back: Array | None = None
         """The token after a rewind's last, which comes back unless others are appended."""
+        self._ends_on_taken_back = False
+        """Whether that token reaches max_length, and so is all that the next step can give."""
         self._is_terminated = False
         if prompt is not None:
             self.append_tokens(prompt)
@@ -42,7 +45,7 @@ class Generator:
     def append_tokens(self, tokens: Any) -> None:
         """Add a prompt, or more of one, and run the model over it."""
         options, history = self._options, self._history
-        ids = self._as_rows(as_ids(tokens))
+        ids, is_padding = read_prompt(tokens, options.batch_size, self._description)
         if history.rows > 1 and history.length:
             raise Misuse(
                 "A batch or a beam search takes one prompt. Call rewind_to(0) to start again."
@@ -54,13 +57,13 @@ class Generator:
                 limit = f"max_length is {options.max_length}. Raise that, or shorten the text"
             raise Misuse(f"The prompt would make {total} tokens, but {limit}.")
         before = history.length
-        history.extend(ids.repeat(options.num_beams, axis=0))
+        history.extend(*(x.repeat(options.num_beams, axis=0) for x in (ids, is_padding)))
         try:
             history.compute()
         except BaseException:
             history.rewind(before)
             raise
-        self._taken_back = None
+        self._taken_back, self._ends_on_taken_back = None, False
         if self._search:
             self._search.restart()
         else:
@@ -69,10 +72,14 @@ class Generator:
         self._search.next_tokens[:] = history.tokens[:, total - 1]
 
     def generate_next_token(self) -> None:
-        search = self._started()
-        if self._history.length >= self._options.max_length:
+        search, history = self._started(), self._history
+        if history.length < self._options.max_length:
+            search.advance()
+        elif self._ends_on_taken_back:
+            search.next_tokens[:] = history.tokens[:, -1]
+            self._ends_on_taken_back = False
+        else:
             raise Misuse(f"The text has reached max_length, which is {self._options.max_length}.")
-        search.advance()
 
     def is_done(self) -> bool:
         has_ended = self._search is not None and self._search.has_ended
@@ -118,6 +125,7 @@ class Generator:
             raise Misuse("A batch or a beam search can only be rewound to 0.")
         if self._search and length < history.length:
             self._taken_back = history.tokens[:, length].copy() if length else None
+            self._ends_on_taken_back = length + 1 == self._options.max_length
             history.rewind(length)
             self._search.restart()
 
@@ -129,10 +137,20 @@ class Generator:
         return self._cached(name, wiring.pasts, wiring.ids)
 
     def get_output(self, name: str) -> Array:
-        """The last position's logits, or one of the cache's tensors."""
+        """An output of the model's latest pass: its logits, or one of the cache's tensors.
+
+        The logits are `[rows, tokens, vocabulary]`, for the tokens that were new in that pass.
+        """
         wiring = self._description.wiring
         if name == wiring.logits:
-            return self.get_logits()
+            self._started()
+            try:
+                return self._history.latest_logits()
+            except MemoryError as error:
+                raise Misuse(
+                    f"There is too little memory for the logits of every token. {error} "
+                    "Append the text in pieces, and read the logits after each."
+                ) from None
         return self._cached(name, wiring.presents, wiring.logits)
 
     def set_runtime_option(self, key: str, value: str) -> None:
@@ -143,6 +161,7 @@ class Generator:
     def compute_logits(self) -> None:
         """Older programs call this before each token. The logits are computed when needed."""
         self._started()
+        self._history.begin_pass()
 
     def set_model_input(self, *arguments: object) -> NoReturn:
         raise Misuse("preheat.genai takes only tokens: no other inputs, and no adapters.")
@@ -159,28 +178,13 @@ class Generator:
             self._taken_back = None
         return self._search
 
-    def _as_rows(self, ids: Array) -> Array:
-        batch, vocabulary = self._options.batch_size, self._description.vocabulary
-        if not ids.size:
-            raise Misuse("The prompt is empty.")
-        if ids.size % batch or ids.ndim > 2 or (ids.ndim == 2 and len(ids) != batch):
-            raise Misuse(
-                f"The prompt has shape {ids.shape}, but batch_size is {batch}. "
-                "Set that to its number of rows, with set_search_options."
-            )
-        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
-            raise Misuse(
-                f"The token {outside[0]} is not in the vocabulary, which has {vocabulary}."
-            )
-        return ids.reshape(batch, -1)
-
     def _cached(self, name: str, names: tuple[str, ...], other: str) -> Array:
         if name not in names:
             raise Misuse(f"Cannot give {name!r}, only {other!r} and the likes of {names[0]!r}.")
         self._started()
-        self._history.compute()
+        length = self._history.latest_pass().stop
         tensor = self._history.decoder.cache.tensors[names.index(name)]
-        return buffers.to_host(tensor)[:, :, : self._history.length].copy()
+        return buffers.to_host(tensor)[:, :, :length].copy()
 
 
 def _no_prompt() -> Misuse:

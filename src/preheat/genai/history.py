@@ -8,13 +8,17 @@ from functools import cached_property
 import numpy as np
 
 from preheat.dtypes import Array
+from preheat.genai.cache import check_host_memory
 from preheat.genai.contract import Selection
 from preheat.genai.decoder import Decoder, Selector
 from preheat.genai.network import Network
 from preheat.genai.options import SearchOptions
+from preheat.runtime import buffers
 
 _CHUNK_TOKENS = {"cpu": 512, "gpu": 2048}
 """Of all rows together: enough to fill the device, and few enough to keep scratch memory small."""
+_SCORED_TOKENS = 256
+"""The same, where each token has a whole row of logits."""
 _MOST_IDLE_BYTES = 2 << 30
 
 
@@ -31,10 +35,11 @@ class History:
         self._computed = 0
         """How many tokens are in the cache. If all are, the logits are those of the last."""
         self._first_row = 0
-        """Of the rotary table that the cache was made with."""
-        self._is_padding: Array | None = None
-        """For each token of a ragged batch's prompt."""
-        self._padding: Array | int = 0
+        """Offset into the RoPE table: 0, or the start of the long-context one."""
+        self._newest = 0
+        """Where the tokens that were added last begin."""
+        self._latest_pass: range | None = None
+        """The new tokens of the model's latest pass. A rewind or a failure leaves none."""
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -56,20 +61,23 @@ class History:
             decoder.selectors[selection] = Selector(self._network, selection, decoder.logits)
         return decoder.selectors[selection]
 
-    def extend(self, ids: Array) -> None:
-        if self.rows > 1 and not self.length:
-            self._note_padding(ids)
+    def extend(self, ids: Array, is_padding: Array) -> None:
+        """Only a first prompt can have padding."""
+        if not self.length:
+            is_ragged = is_padding.any()
+            self._is_padding = is_padding if is_ragged else None
+            self._padding = is_padding.sum(axis=1) if is_ragged else 0
         self.tokens[:, self.length : self.length + ids.shape[1]] = ids
-        self.length += ids.shape[1]
+        self._newest, self.length = self.length, self.length + ids.shape[1]
 
     def push(self, ids: Array) -> None:
         self.tokens[:, self.length] = ids
-        self.length += 1
+        self._newest, self.length = self.length, self.length + 1
 
     def rewind(self, length: int) -> None:
         if length < self.length:
             self._computed = max(0, min(self._computed, length - 1))
-            self.length = length
+            self._newest, self.length, self._latest_pass = length - 1, length, None
 
     def copy_rows(self, moves: Sequence[tuple[int, int]]) -> None:
         """Between beams of one prompt. No row may be both read and written."""
@@ -83,6 +91,8 @@ class History:
         first_row = network.long_rows if length > network.rotary_switch else 0
         if first_row != self._first_row:  # Every cached key was rotated with the other table.
             self._computed, self._first_row = 0, first_row
+        if self._computed < length:
+            self._latest_pass = None
         if length > decoder.cache.capacity:
             kept, self._computed = self._computed, 0
             self._computed = kept if decoder.grow(length, self._most, kept) else 0
@@ -95,30 +105,63 @@ class History:
                 self._catch_up()
             if then:
                 then.run()
-        self._computed = length
+        self._computed, self._latest_pass = length, range(self._newest, length)
+
+    def begin_pass(self) -> None:
+        """Count the next pass as the latest. It runs when its results are needed."""
+        self._latest_pass = None
+
+    def latest_pass(self) -> range:
+        """The positions that the model last ran over. If there are none, it runs now."""
+        if self._latest_pass is None:
+            self.compute()
+        assert self._latest_pass is not None
+        return self._latest_pass
+
+    def latest_logits(self) -> Array:
+        """The model's logits for each position of its latest pass: `[rows, tokens, vocabulary]`.
+
+        A pass keeps only those of its last position, so a longer one is run again.
+        """
+        span = self.latest_pass()
+        last = buffers.to_host(self.decoder.logits)
+        if len(span) == 1 or (scorer := self._network.scorer()) is None:
+            return last[:, None].copy()
+        check_host_memory(last.nbytes * len(span))
+        logits = np.empty((self.rows, len(span), last.shape[1]), last.dtype)
+        tokens = self._unpadded(span.stop)[:, span.start :]
+        most = min(self._chunk, max(_SCORED_TOKENS // self.rows, 1))
+        # Even chunks leave no single token over, which would need a variant of its own.
+        for chunk in np.array_split(np.arange(len(span)), -(-len(span) // most)):
+            ids, start = tokens[:, chunk], span.start + int(chunk[0])
+            if team := self._network.team:
+                team.check_same_run(ids, start, most)
+            logits[:, chunk] = self.decoder.score(scorer, ids, start, self._first_row)
+        if self._is_padding is not None:
+            # Padding repeats the token before it, so the last position always predicts the next.
+            places = np.maximum(np.cumsum(~self._is_padding, axis=1) - 1, 0)
+            for row, own in zip(logits, places, strict=True):
+                row[:] = row[own]
+        return logits
 
     def _catch_up(self) -> None:
-        tokens = self.tokens[:, : self.length]
+        tokens = self._unpadded(self.length)
         if self._is_padding is None:
             self._prefill(tokens, self._computed)
             return
-        # With the padding moved to the end, no real token sees it, and later ones overwrite it.
-        generated = self.length - self._is_padding.shape[1]
-        order = np.pad(self._is_padding, [(0, 0), (0, generated)]).argsort(axis=1, kind="stable")
-        tokens, last = np.take_along_axis(tokens, order, axis=1), self.length - 1 - self._padding
+        last = self.length - 1 - self._padding
         self._prefill(tokens[:, :-1], 0)
         self.decoder.step(tokens[np.arange(self.rows), last], last, self._first_row, None)
+
+    def _unpadded(self, length: int) -> Array:
+        """With the padding moved to the end, no real token sees it, and later ones overwrite it."""
+        tokens = self.tokens[:, :length]
+        if self._is_padding is None:
+            return tokens
+        generated = length - self._is_padding.shape[1]
+        order = np.pad(self._is_padding, [(0, 0), (0, generated)]).argsort(axis=1, kind="stable")
+        return np.take_along_axis(tokens, order, axis=1)
 
     def _prefill(self, tokens: Array, start: int) -> None:
         for at in range(start, tokens.shape[1], self._chunk):
             self.decoder.prefill(tokens[:, at : at + self._chunk], at, self._first_row)
-
-    def _note_padding(self, ids: Array) -> None:
-        """Only the runs at either end are padding: a prompt may hold that token for other ends."""
-        is_pad = ids == self._network.description.pad
-        leads = np.logical_and.accumulate(is_pad, axis=1)
-        trails = np.logical_and.accumulate(is_pad[:, ::-1], axis=1)[:, ::-1]
-        padding = leads | trails
-        padding[padding.all(axis=1), 0] = False
-        is_ragged = padding.any() and not (ids == ids[0]).all()
-        self._is_padding, self._padding = (padding, padding.sum(axis=1)) if is_ragged else (None, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from preheat import errors
+from preheat.cache import digest
+from preheat.dims import Dim
 from preheat.engine import Backend, Engine, OpenModel, Reading
 from preheat.engine.engine import Binding
 from preheat.genai.cache import check_host_memory
@@ -35,12 +38,14 @@ class Network:
     ) -> None:
         self.description = team.own_part(description, backend) if team else description
         self.ordinal, self._backend, self.team = backend.ordinal, backend, team
+        self._whole_wiring = description.wiring
         self._selectors: dict[Selection, Engine] = {}
+        self._scorer: Engine | None = None
         self._lock = threading.Lock()
         self.idle: list[Decoder] = []
         """What the last generator has left, whose cache and graphs the next one may take over."""
 
-        path, wiring = member(description.folder, description.filename), description.wiring
+        self._path = path = member(description.folder, description.filename)
         beside = (x.name for x in path.parent.glob("*data*") if x.name.startswith(path.name))
         files = [path, *(member(path.parent, name) for name in beside)]
         if self.ordinal is None:
@@ -48,15 +53,7 @@ class Network:
                 sum(x.stat().st_size for x in files) // (team.group.size if team else 1)
             )
 
-        def read(source: Source) -> Model:
-            from preheat.genai.graphs.decoder import read_decoder
-
-            return read_decoder(source, wiring)
-
-        reading = Reading(repr(wiring), read, self._shapes(_TYPICAL_PROMPT))
-        reading = team.sharded(reading, wiring) if team else reading
-        model = OpenModel(path, backend.store, reading=reading)
-        self.source = model.source
+        model = self._open(all_positions=False)
         model.preload(f"generation on {backend.target}")
         self.input_types = {x.name: x.dtype.numpy for x in model.interface.inputs}
         facts = model.interface.metadata.custom_metadata_map
@@ -66,9 +63,25 @@ class Network:
         with model.held():
             self.decoder = Engine(model, backend)
             for tokens in (_TYPICAL_PROMPT, 1):
-                shapes = self._shapes(tokens)
-                layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
-                self._check_width(_bind(self.decoder, layouts))
+                self._check_width(self._logits_shape(self.decoder, tokens)[-1])
+        self.contents = _digest_of(model.source)
+
+    def scorer(self) -> Engine | None:
+        """The decoder with logits for every position, or `None` if its graph keeps only the last.
+
+        Few programs want it, so it is compiled on first use.
+        """
+        with self._lock:
+            if self._scorer is None:
+                with self.team.loading() if self.team else contextlib.nullcontext():
+                    model = self._open(all_positions=True)
+                    if _digest_of(model.source) != self.contents:
+                        raise errors.Misuse(
+                            f"{self._path} has changed since it was loaded. Make a new Model."
+                        )
+                    self._scorer = Engine(model, self._backend)
+        is_pruned = self._logits_shape(self._scorer, _TYPICAL_PROMPT)[1] == 1
+        return None if is_pruned else self._scorer
 
     def selector(self, selection: Selection) -> Engine:
         def read(_: Source) -> Model:
@@ -83,15 +96,33 @@ class Network:
                 self._selectors[selection] = Engine(model, self._backend)
             return self._selectors[selection]
 
+    def _open(self, *, all_positions: bool) -> OpenModel:
+        wiring = self._whole_wiring
+
+        def read(source: Source) -> Model:
+            from preheat.genai.graphs.decoder import read_decoder
+
+            return read_decoder(source, wiring, all_positions=all_positions)
+
+        reading = Reading(repr((wiring, all_positions)), read, self._shapes(_TYPICAL_PROMPT))
+        reading = self.team.sharded(reading, wiring) if self.team else reading
+        return OpenModel(self._path, self._backend.store, reading=reading)
+
     def _shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         wiring = self.description.wiring
         cache = (1, wiring.kv_heads, _TYPICAL_CAPACITY, wiring.head_size)
         fed = {wiring.ids: (1, tokens), wiring.positions: (1, tokens), LAST_POSITIONS: (1,)}
         return fed | dict.fromkeys(map(held, wiring.pasts), cache)
 
-    def _check_width(self, binding: Binding) -> None:
-        assert binding.variant.program is not None
-        width = binding.variant.program.loaded.plan.outputs[0].shape[-1]
+    def _logits_shape(self, engine: Engine, tokens: int) -> Sequence[Dim]:
+        """Compiles the variant for one row of that many tokens."""
+        shapes = self._shapes(tokens)
+        layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
+        program = _bind(engine, layouts).variant.program
+        assert program is not None
+        return program.loaded.plan.outputs[0].shape
+
+    def _check_width(self, width: Dim) -> None:
         if width != self.description.vocabulary:
             raise errors.InvalidGraph(
                 f"The model gives logits for {width} tokens, but genai_config.json has a "
@@ -107,6 +138,10 @@ def invoke(
 ) -> Invocation:
     variant, sizes = _bind(engine, {name: (x.shape, x.dtype) for name, x in inputs.items()})
     return Invocation(variant.program, sizes, inputs, outputs, transport)
+
+
+def _digest_of(source: Source) -> str:
+    return digest(source.graph.digest, *(x.digest for x in source.externals.values()))
 
 
 def _bind(engine: Engine, layouts: Mapping[str, Layout]) -> Binding:

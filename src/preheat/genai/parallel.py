@@ -77,8 +77,7 @@ class Team:
                 yield
             self.group.agree("the end of loading")
 
-    def start(self, source: Source, ordinal: int | None) -> None:
-        contents = digest(source.graph.digest, *(x.digest for x in source.externals.values()))
+    def start(self, contents: str, ordinal: int | None) -> None:
         self.group.agree(f"the model {contents} on {'the CPU' if ordinal is None else 'a GPU'}")
         self.group.transport(ordinal)  # What is wrong with it should show now.
 

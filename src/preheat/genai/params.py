@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 class GeneratorParams:
     def __init__(self, model: Model) -> None:
         description = model._description
-        # A newer folder may have settings for features that are never asked for.
-        stated = {k: x for k, x in description.search.items() if k in TYPES and x is not None}
+        # A newer folder may name unknown features, which is harmless while they are off.
+        stated = {
+            k: x for k, x in description.search.items() if x or (k in TYPES and x is not None)
+        }
         self._options = SearchOptions().changed(stated)
         self._context_length = description.context_length
         self.set_search_options()
@@ -34,9 +36,9 @@ class GeneratorParams:
             raise Misuse("preheat.genai has no guidance. Constrain the output with set_logits.")
 
     def set_speculative_options(self, **options: Any) -> None:
-        """No effect: they tune a draft model, and preheat.genai runs none."""
+        """No effect: speculation changes only how fast the same tokens come."""
 
     def try_graph_capture_with_max_batch_size(self, max_batch_size: int) -> None:
-        """No effect: on a GPU, every step is a captured graph."""
+        """No effect: on a GPU, every step is one CUDA graph."""
 
     try_use_cuda_graph_with_max_batch_size = try_graph_capture_with_max_batch_size

@@ -1,12 +1,13 @@
 """Edits a folder's decoder so that one binding serves every token.
 
 The mask gives way to each row's length, so no shape changes as the text grows. The caches keep
-their capacity, and can be updated in place. Only the last position reaches the output head.
+their capacity, and can be updated in place. Only the last position reaches the output head, unless
+the logits of every position are asked for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -35,8 +36,9 @@ _Ends: TypeAlias = tuple[list[Node], list[Node]]
 """The nodes that go before the model's own, and those that go after."""
 
 
-def read_decoder(source: Source, wiring: Wiring) -> Model:
-    return _Editor(read_model(source), wiring).model()
+def read_decoder(source: Source, wiring: Wiring, *, all_positions: bool = False) -> Model:
+    """Logits are `[rows, vocabulary]`, or with `all_positions`, `[rows, tokens, vocabulary]`."""
+    return _Editor(read_model(source), wiring).model(all_positions)
 
 
 class _Editor:
@@ -50,14 +52,16 @@ class _Editor:
         self._facts: dict[str, str] = {}
         self._check_names()
 
-    def model(self) -> Model:
+    def model(self, all_positions: bool) -> Model:
         model, wiring = self._model, self._wiring
-        joined = self._take_over_long_rope()
-        self._narrow_head()
+        has_long_rope = self._take_over_long_rope()
+        if not all_positions:
+            self._narrow_head()
         attention = [node for node in model.nodes if node.operator == _ATTENTION]
-        before, after = self._in_place(attention, joined) if attention else self._padded()
+        before, after = self._in_place(attention, has_long_rope) if attention else self._padded()
         edited = (new for node in model.nodes for new in self._replaced.get(node, [node]))
-        nodes = [*before, *edited, *after, own_node(_last_logits, [wiring.logits], _LOGITS)]
+        logits = own_node(_all_logits if all_positions else _last_logits, [wiring.logits], _LOGITS)
+        nodes = [*before, *edited, *after, logits]
 
         outputs = (_LOGITS, *map(held, wiring.presents))
         needed = needed_for(outputs, nodes)
@@ -100,16 +104,16 @@ class _Editor:
             *(Declaration(held(name), dtype, cache) for name in wiring.pasts),
         ]
         outputs = [
-            Declaration(_LOGITS, DType.FLOAT32, ("rows", None)),
+            Declaration(_LOGITS, DType.FLOAT32, None),
             *(Declaration(held(name), dtype, cache) for name in wiring.presents),
         ]
         metadata = replace(self._model.interface.metadata, custom_metadata_map=self._facts)
         return Interface(tuple(inputs), (), tuple(outputs), metadata)
 
-    def _in_place(self, attention: Sequence[Node], joined: Collection[str]) -> _Ends:
+    def _in_place(self, attention: Sequence[Node], has_long_rope: bool) -> _Ends:
         """GroupQueryAttention is made for a cache of fixed capacity."""
         wiring = self._wiring
-        self._replaced |= {node: self._attention(node, joined) for node in attention}
+        self._replaced |= {node: self._attention(node, has_long_rope) for node in attention}
         return (
             [own_node(_same, [held(name)], name) for name in wiring.pasts],
             [own_node(_same, [name], held(name)) for name in wiring.presents],
@@ -131,20 +135,22 @@ class _Editor:
             after.append(own_node(updated_cache, [*own, present], held(present)))
         return before, after
 
-    def _attention(self, node: Node, joined: Collection[str]) -> list[Node]:
+    def _attention(self, node: Node, has_long_rope: bool) -> list[Node]:
         inputs = [*node.inputs, *[""] * (_POSITIONS + 1 - len(node.inputs))]
         capacity = own_node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
         inputs[_SEQLENS], inputs[_TOTAL] = LAST_POSITIONS, capacity.outputs[0]
-        if inputs[_COSINES] in joined and not inputs[_POSITIONS]:
+        if has_long_rope and inputs[_COSINES] and not inputs[_POSITIONS]:
             inputs[_POSITIONS] = self._wiring.positions
         while not inputs[-1]:
             inputs.pop()
-        return [capacity, replace(node, inputs=tuple(inputs))]
+        # Our cache keeps every token, so `local_window_size` alone gives the same attention.
+        attributes = {k: x for k, x in node.attributes.items() if k != "sliding_window_cache"}
+        return [capacity, replace(node, inputs=tuple(inputs), attributes=attributes)]
 
-    def _take_over_long_rope(self) -> Collection[str]:
-        """Gives the names of the tables that it has joined."""
+    def _take_over_long_rope(self) -> bool:
+        """Leaves the choice of RoPE table to the positions. False if the model has only one."""
         if (rope := find_long_rope(self._graph, self._wiring)) is None:
-            return ()
+            return False
         self._facts = {ROTARY_SWITCH: str(rope.switch), LONG_ROWS: str(rope.long_rows)}
         self._constants |= rope.tables
         self._replaced |= {self._producers[name]: [] for name in rope.tables}
@@ -152,7 +158,7 @@ class _Editor:
             self._replaced[self._producers[name]] = [
                 own_node(_same, [self._wiring.positions], name)
             ]
-        return rope.tables.keys()
+        return True
 
     def _check_independence(self, nodes: Sequence[Node]) -> None:
         """A choice that is made from the text's length would now be made from something else."""
@@ -195,6 +201,10 @@ def _capacity(cache: Value) -> Value:
 
 def _last_position(x: Value) -> Value:
     return ir.narrow(x, 1, x.shape[1] - 1, 1) if x.rank == 3 else x
+
+
+def _all_logits(logits: Value) -> Value:
+    return (logits if logits.rank == 3 else ir.insert_axes(logits, [1])).cast(DType.FLOAT32)
 
 
 def _last_logits(logits: Value) -> Value:

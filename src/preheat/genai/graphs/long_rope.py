@@ -1,4 +1,4 @@
-"""Finds where a LongRoPE model changes its rotary tables, in either of the ways that it is written.
+"""Finds where a LongRoPE model changes its rotary tables, in any of the ways that it is written.
 
 The graph would decide from the call in hand, which may be one chunk of a longer text. So the choice
 is taken out of it: the long tables follow the short, and the host offsets the positions.
@@ -48,7 +48,7 @@ class LongRope:
 
 
 def find_long_rope(graph: Definitions, wiring: Wiring) -> LongRope | None:
-    return _by_branches(graph, wiring) or _by_offset(graph, wiring)
+    return _by_branches(graph, wiring) or _by_offset(graph, wiring) or _by_option(wiring)
 
 
 def _by_branches(graph: Definitions, wiring: Wiring) -> LongRope | None:
@@ -78,6 +78,12 @@ def _by_offset(graph: Definitions, wiring: Wiring) -> LongRope | None:
             if graph.behind(highest, "ReduceMax") == wiring.positions and rows is not None:
                 return LongRope(limit + 1, int(rows.item()), offset_positions=node.outputs[0])
     return None
+
+
+def _by_option(wiring: Wiring) -> LongRope | None:
+    """The tables are joined already, and a provider's option says where they meet."""
+    offset = wiring.long_rope_offset
+    return LongRope(offset, offset) if offset else None
 
 
 def _other_operand(node: Node, name: str) -> str:

@@ -1,0 +1,64 @@
+"""Reading a prompt's tokens, and telling a batch's padding from its text."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.errors import Misuse
+from preheat.genai.config import Description
+from preheat.genai.tokenizer import Tensor, as_ids
+
+
+class Prompt(NamedTuple):
+    ids: Array
+    """`[batch, tokens]`."""
+    is_padding: Array
+    """Of the same shape. Every row has at least one token that is not padding."""
+
+
+def read_prompt(tokens: Any, batch: int, description: Description) -> Prompt:
+    ids = as_ids(tokens)
+    if not ids.size:
+        raise Misuse("The prompt is empty.")
+    if ids.size % batch or ids.ndim > 2 or (ids.ndim == 2 and len(ids) != batch):
+        raise Misuse(
+            f"The prompt has shape {ids.shape}, but batch_size is {batch}. "
+            "Set that to its number of rows, with set_search_options."
+        )
+    ids = ids.reshape(batch, -1)
+    is_pad = ids == description.pad
+    if isinstance(tokens, Tensor) and tokens._lengths is not None:
+        is_padding = is_pad & (np.arange(ids.shape[1]) >= tokens._lengths[:, None])
+    elif (ids == ids[0]).all():
+        is_padding = np.zeros_like(is_pad)
+    else:
+        is_padding = _infer_padding(is_pad, description.pad in (description.bos, *description.eos))
+    is_padding[is_padding.all(axis=1), 0] = False
+
+    is_outside = (ids < 0) | (ids >= description.vocabulary)
+    if (outside := ids[is_outside & ~is_padding]).size:
+        raise Misuse(
+            f"The token {outside[0]} is not in the vocabulary, which has {description.vocabulary}."
+        )
+    return Prompt(np.where(is_outside, 0, ids), is_padding)  # Padding is fed to the model too.
+
+
+def _infer_padding(is_pad: Array, pad_is_text: bool) -> Array:
+    """The padding of a plain array: the runs of the pad token at the ends of its rows.
+
+    Where that token also begins or ends texts, a doubt is settled as `encode_batch` would pad.
+    """
+    width, has_text = is_pad.shape[1], np.asarray(~is_pad.all(axis=1))
+    leading, trailing = is_pad.argmin(axis=1), is_pad[:, ::-1].argmin(axis=1)
+    if pad_is_text:
+        # The longest row has no padding, so a single one that all rows share is part of the text.
+        leading, trailing = (runs - (runs[has_text].min() == 1) for runs in (leading, trailing))
+        if not is_pad[has_text, :2].all(axis=1).any():  # Nothing shows padding on the left.
+            leading[:] = 0
+    places = np.arange(width)
+    is_outer: Array = (places < leading[:, None]) | (places >= width - trailing[:, None])
+    is_outer[~has_text] = True
+    return is_outer

@@ -1,0 +1,86 @@
+"""What a configuration's session and provider options mean, and the back end that they choose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from preheat import errors
+from preheat.api.amd_options import as_cuda_options
+from preheat.api.logs import Log
+from preheat.api.provider_options import read_cpu_options, read_cuda_options
+from preheat.api.session_options import SessionOptions
+from preheat.engine import Backend, CpuBackend, CudaBackend
+from preheat.genai import logs
+from preheat.genai.config import ROPE_OFFSET_OPTIONS, Config, Description
+from preheat.genai.environment import get_current_gpu_device_id
+from preheat.genai.parallel import Team
+
+_GPU_PROVIDERS = {"cuda", "nvtensorrtrtx", "rocm"}
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
+
+
+def backend_for(config: Config, description: Description, team: Team | None) -> Backend:
+    """The provider that the user has named, or else a GPU if one works."""
+    session, named = description.session, config._providers
+    _check_session(session)
+    log = Log.default().with_settings(
+        str(session.get("log_id", "")), session.get("log_severity_level", -1)
+    )
+
+    def report(message: str) -> None:
+        log.info(message)
+        logs.write(message)
+
+    if foreign := [name for name in named if name not in {*_GPU_PROVIDERS, "cpu"}]:
+        log.warn(f"Ignoring the provider {foreign[0]!r}: preheat has 'cuda' and 'cpu'.")
+    backend: Backend | None = None
+    if "cpu" not in named or _GPU_PROVIDERS.intersection(named):
+        try:
+            backend = _gpu_backend(config._provider_options, team)
+        except errors.EPFail as reason:
+            if _GPU_PROVIDERS.intersection(named):
+                raise errors.EPFail(f"The provider 'cuda' cannot start. {reason}") from None
+            if session.get(_NO_FALLBACK) == "1":
+                raise errors.EPFail(
+                    f"No GPU can start, and {_NO_FALLBACK} is 1. {reason}"
+                ) from None
+            report(f"The model runs on the CPU. {reason}")
+    backend = backend or CpuBackend(
+        description.threads or (team.threads if team else 0),
+        read_cpu_options(config._provider_options.get("cpu", {})),
+    )
+    backend.report = report
+    return backend
+
+
+def _check_session(session: Mapping[str, Any]) -> None:
+    if session.get("enable_profiling"):
+        raise errors.Misuse(
+            "preheat.genai writes no profile. Leave enable_profiling out of session_options."
+        )
+    # Other text is a configuration entry, which is refused where a session would refuse it.
+    entries = SessionOptions()
+    for key, value in session.items():
+        if isinstance(value, str):
+            entries.add_session_config_entry(key, value)
+
+
+def _gpu_backend(by_provider: Mapping[str, Mapping[str, str]], team: Team | None) -> Backend:
+    """The three GPU providers are one here. Where they disagree, the CUDA provider wins."""
+    rocm = as_cuda_options(by_provider["rocm"]) if "rocm" in by_provider else {}
+    # The `nv_` options steer TensorRT's builder, and the decoder's graph takes the RoPE offset.
+    tensorrt = {
+        key: value
+        for key, value in by_provider.get("nvtensorrtrtx", {}).items()
+        if not key.startswith("nv_") and key not in ROPE_OFFSET_OPTIONS
+    }
+    ordinal = team.group.own_gpu() if team else get_current_gpu_device_id()
+    gpu = read_cuda_options(
+        {"device_id": ordinal, **rocm, **tensorrt, **by_provider.get("cuda", {})}
+    )
+    backend = CudaBackend(
+        gpu.device_id, gpu.compile, gpu.tuning, memory=gpu.memory, stream=gpu.stream
+    )
+    backend.check_compiler()
+    return backend
