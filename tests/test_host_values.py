@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +13,8 @@ from typer.testing import CliRunner
 from preheat import errors
 from preheat.cli import app
 from preheat.compiler.frontend.onnx import read_model
-from tests.support.models import CPU, assert_close, noise, open_session, reference, run
+from preheat.host import OPERATORS
+from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 4, "com.microsoft": 1]>'
 CONSTANTS = """<int64[1] first = {0}, int64[1] second = {1}, int64[1] back = {-1}, int64 zero = {0},
@@ -322,3 +324,15 @@ def test_run_makes_up_and_saves_any_value(tmp_path, model, names):
     assert result.exit_code == 0, result.output
     with np.load(saved) as arrays:
         assert list(arrays) == names
+
+
+@pytest.mark.parametrize("bug", [TypeError, AttributeError, KeyError, IndexError, ValueError])
+def test_a_bug_in_a_host_operator_is_not_blamed_on_the_inputs(monkeypatch, bug):
+    def broken(x):
+        raise bug("oops")
+
+    monkeypatch.setitem(OPERATORS, "NonZero", replace(OPERATORS["NonZero"], function=broken))
+    model = parse_model("f (float[n] x) => (int64[1, ?] y) { y = NonZero(x) }")
+    with pytest.raises(errors.Fail, match=r"preheat has a bug.*NonZero.*oops") as raised:
+        run(model, {"x": np.ones(3, np.float32)}, CPU)
+    assert type(raised.value.__cause__) is bug

@@ -15,14 +15,14 @@ from typing import Any, TypeAlias
 from preheat.dtypes import Array
 from preheat.engine.control import Driven
 from preheat.engine.opening import OpenModel
-from preheat.engine.stages import LoadedCall, LoadedSegment, Start, misfit
+from preheat.engine.stages import LoadedCall, LoadedSegment, Start, blame
 from preheat.host import OPERATORS
 from preheat.plan import Segment, Stage
 from preheat.runtime.watch import WATCH, Timing, Watch
 
 LoadedStage: TypeAlias = LoadedSegment | LoadedCall | Driven
-_FAULTS = (ValueError, LookupError, OverflowError, TypeError, AttributeError)
-"""What a host operator raises for operands that do not suit it."""
+_FAULTS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
+"""The exceptions from a host operator that are reported with its node."""
 
 
 class LoadedGraph:
@@ -42,7 +42,7 @@ class LoadedGraph:
         source = "\n".join(writer.function(inputs, stages, outputs))
         scope = {
             "FAULTS": _FAULTS,
-            "misfit": misfit,
+            "blame": blame,
             "stages": stages,
             "current_watch": WATCH.get,
             "plain": [stage.run for stage in self.stages],
@@ -95,7 +95,7 @@ class _Writer:
         else:
             target = f"[{results}, *_]" if OPERATORS[stage.operator].gives_several else results
             yield f"try: {target} = {step}({self._values(stage.inputs)})"
-            yield f"except FAULTS as fault: raise misfit(stages[{number}], fault) from None"
+            yield f"except FAULTS as fault: raise blame(stages[{number}], fault) from fault"
 
     def _values(self, names: Sequence[str], blank: str = "None") -> str:
         return ", ".join(f"value{self.numbers[name]}" if name else blank for name in names)

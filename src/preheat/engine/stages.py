@@ -48,5 +48,12 @@ class LoadedCall:
         model.note_fixed_axes(call.outputs[0], call.inputs[0] if fixed is None else fixed)
 
 
+def blame(call: HostCall, fault: Exception) -> Exception:
+    """The error for a fault in a host operator: the user's only if the operator says so."""
+    if OPERATORS[call.operator].is_misfit(fault):
+        return misfit(call, fault)
+    return errors.Fail(f"preheat has a bug, which {call} has met: {fault!r}. Please report it.")
+
+
 def misfit(call: HostCall, reason: object) -> errors.InvalidArgument:
     return errors.InvalidArgument(f"The inputs do not fit {call}: {str(reason).rstrip('.')}.")

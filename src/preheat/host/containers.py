@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from preheat.dtypes import Array, DType
-from preheat.host.registry import defines, require
+from preheat.host.registry import Misfit, defines, require, scalar
 
 
 @defines("SequenceEmpty")
@@ -25,20 +25,20 @@ def construct(*items: Array) -> list[Array]:
 @defines("SequenceInsert", shares=True)
 def insert(items: list[Array], item: Array, position: Array | None = None) -> list[Array]:
     if items and items[0].dtype != item.dtype:
-        raise ValueError(f"it inserts {item.dtype} into a sequence of {items[0].dtype}")
-    at = len(items) if position is None else place(position.item(), len(items), len(items))
+        raise Misfit(f"it inserts {item.dtype} into a sequence of {items[0].dtype}")
+    at = len(items) if position is None else place(_index(position), len(items), len(items))
     return [*items[:at], item, *items[at:]]
 
 
 @defines("SequenceErase", shares=True)
 def erase(items: list[Array], position: Array | None = None) -> list[Array]:
-    at = place(-1 if position is None else position.item(), len(items), len(items) - 1)
+    at = place(-1 if position is None else _index(position), len(items), len(items) - 1)
     return items[:at] + items[at + 1 :]
 
 
 @defines("SequenceAt", shares=True)
 def element(items: list[Array], position: Array) -> Array:
-    return items[place(position.item(), len(items), len(items) - 1)]
+    return items[place(_index(position), len(items), len(items) - 1)]
 
 
 @defines("SequenceLength")
@@ -46,13 +46,17 @@ def length(items: list[Array]) -> Array:
     return np.array(len(items), np.int64)
 
 
+def _index(position: Array) -> int:
+    return int(scalar(position, "the position"))
+
+
 def place(position: int, count: int, last: int) -> int:
     if not -count <= position <= last:
-        raise ValueError(f"position {position} is out of range for a sequence of {count}")
+        raise Misfit(f"position {position} is out of range for a sequence of {count}")
     return position + count if position < 0 else position
 
 
-@defines("SplitToSequence", shares=True)
+@defines("SplitToSequence", shares=True, library_checks=True)
 def split(x: Array, lengths: Array | None = None, *, axis: int = 0, keepdims: int = 1) -> Any:
     extent = x.shape[axis := normalize_axis_index(axis, x.ndim)]
     if lengths is not None and lengths.ndim:
@@ -66,7 +70,7 @@ def split(x: Array, lengths: Array | None = None, *, axis: int = 0, keepdims: in
     return pieces if keepdims or step > 1 else [piece.squeeze(axis) for piece in pieces]
 
 
-@defines("ConcatFromSequence")
+@defines("ConcatFromSequence", library_checks=True)
 def join(items: list[Array], *, axis: int, new_axis: int = 0) -> Array:
     require(items, "its sequence is empty")
     return np.stack(items, axis) if new_axis else np.concatenate(items, axis)

@@ -8,7 +8,7 @@ import re
 import numpy as np
 
 from preheat.dtypes import Array, DType
-from preheat.host.registry import defines, each
+from preheat.host.registry import Misfit, defines, each
 
 _INTEGER = re.compile(r"\s*[+-]?\d+", re.ASCII)
 _REAL = re.compile(
@@ -17,7 +17,7 @@ _REAL = re.compile(
 )
 
 
-@defines("Cast", shares=True, fixed_axes=None)
+@defines("Cast", shares=True, fixed_axes=None, library_checks=True)
 def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Array:
     source = DType.of(x)
     if source is to:
@@ -38,7 +38,7 @@ def cast(x: Array, *, to: DType, saturate: int = 1, round_mode: str = "up") -> A
         return numbers.astype(to.numpy)
 
 
-@defines("CastLike", shares=True, fixed_axes=None)
+@defines("CastLike", shares=True, fixed_axes=None, library_checks=True)
 def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return cast(x, to=DType.of(like), saturate=saturate)
 
@@ -52,11 +52,11 @@ def _spell(number: float) -> str:
 def _integer(text: str) -> int:
     """The bits of the number that `text` starts with."""
     if not (found := _INTEGER.match(text)) or not -(2**63) <= int(found[0]) < 2**64:
-        raise ValueError(f"it cannot read {text!r} as an integer")
+        raise Misfit(f"it cannot read {text!r} as an integer")
     return int(found[0]) % 2**64
 
 
 def _real(text: str) -> float:
     if not (found := _REAL.match(text)):
-        raise ValueError(f"it cannot read {text!r} as a number")
+        raise Misfit(f"it cannot read {text!r} as a number")
     return float.fromhex(found[0]) if found["hex"] else float(found[0])

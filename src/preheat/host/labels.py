@@ -10,7 +10,7 @@ import numpy as np
 
 from preheat.dtypes import Array, DType
 from preheat.host.conversion import cast
-from preheat.host.registry import Function, defines, require
+from preheat.host.registry import Function, Misfit, defines, require
 
 _MOST_SPELLED_OUT = 128
 
@@ -25,7 +25,7 @@ def zip_map(
 
     def run(x: Array) -> list[dict[Any, float]]:
         if x.ndim not in (1, 2) or x.shape[-1] != count:
-            raise ValueError(f"it has {count} labels for scores of shape {x.shape}")
+            raise Misfit(f"it has {count} labels for scores of shape {x.shape}")
         # `zip` reuses one tuple, where a list for each row would wake the garbage collector.
         return as_dicts(zip(*[iter(x.ravel().tolist())] * count))  # noqa: B905 - a keyword is slow
 
@@ -98,7 +98,7 @@ def _look_up(keys: Array, values: Array, default: object) -> Function:
 
     def run(x: Array) -> Array:
         if x.dtype != keys.dtype:
-            raise ValueError(f"its keys are {DType.of(keys)}, but its input is {DType.of(x)}")
+            raise Misfit(f"its keys are {DType.of(keys)}, but its input is {DType.of(x)}")
         found = map(find, x.ravel().tolist(), itertools.repeat(default))
         result = np.fromiter(found, values.dtype, x.size).reshape(x.shape)
         if len(for_nan):
@@ -129,7 +129,7 @@ def dict_vectorizer(
     return lambda entries: np.array([list(map(entries.get, vocabulary, absent))], dtype.numpy)
 
 
-@defines("ai.onnx.ml.CastMap", factory=True, fixed_axes=[0])
+@defines("ai.onnx.ml.CastMap", factory=True, fixed_axes=[0], library_checks=True)
 def cast_map(*, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1) -> Function:
     types = {"TO_FLOAT": DType.FLOAT32, "TO_INT64": DType.INT64, "TO_STRING": DType.STRING}
     require(cast_to in types, f"cast_to is {cast_to!r}")

@@ -1,7 +1,7 @@
 """The table of host operators. Inputs are passed by position, and attributes by keyword.
 
-Several outputs come as a tuple. An operator raises `ValueError`, or lets NumPy raise, if its
-operands or attributes do not suit it. Its caller knows which node to blame.
+Several outputs come as a tuple. An operator raises `Misfit` if its operands or attributes do not
+suit it, and its caller knows which node to blame. Any other exception is a bug in preheat.
 """
 
 from __future__ import annotations
@@ -20,6 +20,10 @@ Function: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Function)
 
 
+class Misfit(ValueError):
+    """An operator's operands or attributes do not suit it. The message is a clause about it."""
+
+
 @dataclass(frozen=True)
 class Operator:
     function: Function
@@ -30,6 +34,14 @@ class Operator:
     fixed_axes: Sequence[int] | None
     """The axes of its result whose lengths never change. With `None`, those of its operand."""
     gives_several: bool = False
+    library_checks: bool = False
+    """Whether it leaves the checking of shapes and values to a library, such as NumPy."""
+
+    def is_misfit(self, fault: Exception) -> bool:
+        """Whether the operands are to blame for `fault`."""
+        if isinstance(fault, Misfit | UnicodeEncodeError):  # A string may hold a lone surrogate.
+            return True
+        return self.library_checks and isinstance(fault, ValueError | IndexError | OverflowError)
 
     @functools.cached_property
     def attributes(self) -> set[str]:
@@ -53,9 +65,10 @@ def defines(
     shares: bool = False,
     fixed_axes: Sequence[int] | None = (),
     several: bool = False,
+    library_checks: bool = False,
 ) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        OPERATORS[name] = Operator(function, factory, shares, fixed_axes, several)
+        OPERATORS[name] = Operator(function, factory, shares, fixed_axes, several, library_checks)
         return function
 
     return register
@@ -63,7 +76,13 @@ def defines(
 
 def require(holds: object, fault: str) -> None:
     if not holds:
-        raise ValueError(fault)
+        raise Misfit(fault)
+
+
+def scalar(x: Array, name: str) -> Any:
+    if x.size != 1:
+        raise Misfit(f"{name} has {x.size} elements, but must have 1")
+    return x.item()
 
 
 def each(function: Function, x: Array, dtype: Any = object) -> Array:

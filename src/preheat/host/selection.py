@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from preheat.dtypes import Array, DType
-from preheat.host.registry import defines, require
+from preheat.host.registry import defines, require, scalar
 
 
 @defines("NonZero", fixed_axes=[0])
@@ -17,13 +17,13 @@ def nonzero(x: Array) -> Array:
     return np.array(np.atleast_1d(x.astype(bool, copy=False)).nonzero(), np.int64)
 
 
-@defines("Compress")
+@defines("Compress", library_checks=True)
 def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     extent = x.size if axis is None else x.shape[normalize_axis_index(axis, x.ndim)]
     return x.compress(condition.ravel()[:extent], axis)
 
 
-@defines("Unique", several=True)
+@defines("Unique", several=True, library_checks=True)
 def unique(
     x: Array,
     *,
@@ -45,7 +45,7 @@ def unique(
 @defines("Range")
 def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     """For floats that are known only when the model runs. Other ranges are compiled."""
-    first, stop, step = (float(x.item()) for x in (start, limit, delta))
+    first, stop, step = (float(scalar(x, "a bound or step")) for x in (start, limit, delta))
     require(step and math.isfinite((stop - first) / step), "its length is not finite")
     count = max(math.ceil((stop - first) / step), 0)
     wide = DType.of(start).arithmetic.numpy

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from preheat.dtypes import Array
-from preheat.host.registry import defines, each, require
+from preheat.host.registry import Misfit, defines, each, require
 
 
 @defines("preheat.Encode", several=True)
@@ -36,13 +36,13 @@ def size_of(x: Array) -> Array:
     return np.array(x.size, np.int64)
 
 
-@defines("Reshape", shares=True)
+@defines("Reshape", shares=True, library_checks=True)
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     extents = shape.tolist()
     if 0 in extents and not allowzero:
         extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
     if extents and min(extents) < -1:
-        raise ValueError(f"it asks for the length {min(extents)}")
+        raise Misfit(f"it asks for the length {min(extents)}")
     return x.reshape(extents)
 
 
@@ -52,27 +52,27 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@defines("Squeeze", shares=True)
+@defines("Squeeze", shares=True, library_checks=True)
 def squeeze(x: Array, given: Array | None = None, *, axes: Sequence[int] = ()) -> Array:
     return x.squeeze(tuple(axes if given is None else given.ravel()) or None)
 
 
-@defines("Unsqueeze", shares=True)
+@defines("Unsqueeze", shares=True, library_checks=True)
 def unsqueeze(x: Array, given: Array | None = None, *, axes: Sequence[int] = ()) -> Array:
     return np.expand_dims(x, tuple(axes if given is None else given.ravel()))
 
 
-@defines("Transpose", shares=True)
+@defines("Transpose", shares=True, library_checks=True)
 def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
     return x.transpose(perm)
 
 
-@defines("Concat")
+@defines("Concat", library_checks=True)
 def concat(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
 
-@defines("Slice", shares=True)
+@defines("Slice", shares=True, library_checks=True)
 def strided_slice(
     x: Array,
     *bounds: Array | None,
@@ -91,26 +91,26 @@ def strided_slice(
     return x[(*index, ...)]
 
 
-@defines("Gather")
+@defines("Gather", library_checks=True)
 def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
     picked = x.take(indices, axis)
     return picked if type(picked) is np.ndarray else np.array(picked, x.dtype)
 
 
-@defines("ai.onnx.ml.ArrayFeatureExtractor")
+@defines("ai.onnx.ml.ArrayFeatureExtractor", library_checks=True)
 def extract_features(x: Array, features: Array) -> Array:
     picks = features.ravel()
     # This picks the labels of many classifiers. `argmin` is far quicker to call than `min`.
     if picks.size and picks[picks.argmin()] < 0:
-        raise ValueError("an index is negative")
+        raise Misfit("an index is negative")
     return (x[None] if x.ndim == 1 else x).take(picks, -1)
 
 
-@defines("Equal")
+@defines("Equal", library_checks=True)
 def equal(a: Array, b: Array) -> Array:
     return np.asarray(np.equal(a, b))
 
 
-@defines("Where")
+@defines("Where", library_checks=True)
 def where(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition, a, b)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from preheat.dtypes import Array
-from preheat.host.registry import defines, require
+from preheat.host.registry import Misfit, defines, require, scalar
 
 _BLOCK = 128
 """Candidates are compared this many at a time, and most calls never need a second block."""
@@ -22,11 +22,14 @@ def suppress(
     center_point_box: int = 0,
 ) -> Array:
     if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        raise ValueError(f"it has boxes of shape {boxes.shape} for scores of {scores.shape}")
-    quota = 0 if most is None else most.item()
-    limit = 0.0 if iou_threshold is None else iou_threshold.item()
+        raise Misfit(f"it has boxes of shape {boxes.shape} for scores of {scores.shape}")
+    quota = 0 if most is None else scalar(most, "max_output_boxes_per_class")
+    limit = 0.0 if iou_threshold is None else scalar(iou_threshold, "iou_threshold")
     require(0 <= limit <= 1, f"iou_threshold is {limit}, but must be from 0 to 1")
-    passes = ~np.isnan(scores) if score_threshold is None else scores > score_threshold.item()
+    if score_threshold is None:
+        passes = ~np.isnan(scores)
+    else:
+        passes = scores > scalar(score_threshold, "score_threshold")
 
     chosen: list[tuple[int, int, int]] = []
     for image, label in np.argwhere(passes.any(2) & (quota > 0)).tolist():

@@ -12,13 +12,13 @@ import numpy as np
 
 from preheat import errors
 from preheat.dtypes import Array
-from preheat.host.registry import Function, defines, each, padded, require
+from preheat.host.registry import Function, Misfit, defines, each, padded, require
 
 _RUN_OF_A_CLASS = re.compile(r"\[(\w-\w|\w)+\]\+", re.ASCII)
 """What the converters mostly write. Python's own engine agrees on it, and is quicker to call."""
 
 
-@defines("StringConcat")
+@defines("StringConcat", library_checks=True)
 def concatenate(a: Array, b: Array) -> Array:
     return np.asarray(a + b, object)
 
@@ -141,7 +141,7 @@ def _compile(pattern: str, *, longest: bool) -> Any:
     try:
         return re2.compile(pattern, options)
     except re2.error:
-        raise ValueError(f"{pattern!r} is not a regular expression") from None
+        raise Misfit(f"{pattern!r} is not a regular expression") from None
 
 
 @defines("com.microsoft.MurmurHash3", fixed_axes=None)
