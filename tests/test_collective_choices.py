@@ -70,7 +70,7 @@ def test_files_are_written_in_the_layout_of_mscclpp_and_read_back():
     conditions = {"sku": "H100", "scale": 8, "dtype": "float16", "topology": "nvlink"}
     profiles = [{**conditions, "collectives": {"allreduce": entries}}]
     assert json.loads(text) == {"version": 1, "profiles": profiles}
-    read = mscclpp.decode(text.encode("utf-16"), "t.json")
+    read = mscclpp.decode(text.encode("utf-8-sig"), "t.json")
     configs = [Config(8192, *packet.values()), Config(16384, "nccl", None, None)]
     assert mscclpp.configs_for(read, NODE, SUM, HALF) == configs
     assert not mscclpp.configs_for(read, NODE, SUM, DType.FLOAT32)

@@ -180,6 +180,12 @@ def test_an_export_replaces_an_earlier_one_but_not_an_import(preheat):
     assert "Exported 0 results" in preheat("tune --export old.json")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_file_that_is_not_utf8_is_refused(encoding):
+    with pytest.raises(InvalidArgument, match=r"t\.json is not UTF-8"):
+        tuning_file.decode(VERSION_1.replace("Some", "Söme").encode(encoding), "t.json")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [

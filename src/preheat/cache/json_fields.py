@@ -15,10 +15,14 @@ from preheat.errors import InvalidArgument
 
 
 def parse(data: bytes, source: str) -> Any:
-    if not data.strip():
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    if not text.strip():
         raise InvalidArgument(f"{source} is empty.")
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{source} cannot be read as JSON: {error}.") from None
 
