@@ -5,6 +5,7 @@ import os
 import sys
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ import pytest
 from preheat import InferenceSession, errors
 from preheat.cache import Store
 from preheat.cli import main
-from preheat.engine import CpuBackend, opening
+from preheat.engine import CpuBackend
 from preheat.plan import GpuTarget
 from preheat.runtime import cpu, cuda
-from tests.support.models import CUDA, assert_close, open_session, parse_model, reference
+from preheat.sources.bundle import Bundle
+from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 from tests.support.stored import assert_runs, feeds_for, last_words, python, save_model, weight
 
 pytestmark = pytest.mark.usefixtures("models_on_disk")
@@ -66,6 +68,11 @@ def write_archive(path, members, compression=zipfile.ZIP_STORED):
         for name, data in members.items():
             archive.writestr(name, data)
     return path
+
+
+def become_another_release(monkeypatch):
+    for module in ("engine.opening", "sources.bundle"):
+        monkeypatch.setattr(f"preheat.{module}.own_digest", lambda: "another release")
 
 
 def members_of(path):
@@ -161,9 +168,39 @@ def test_tuning_travels_in_the_bundle_and_beats_an_untuned_stored_plan(tmp_path,
 
 def test_another_release_recompiles(bundle_for, builds, monkeypatch):
     bundle = bundle_for(HERE, external=True)
-    monkeypatch.setattr(opening, "own_digest", lambda: "another release")
-    assert_runs(InferenceSession(bundle))
+    become_another_release(monkeypatch)
+    for _ in range(2):
+        assert_runs(InferenceSession(bundle))
     assert len(builds) == 1
+
+
+def test_another_release_finds_damage_to_the_weights(bundle_for, monkeypatch):
+    bundle = bundle_for(HERE, external=True)
+    bundle.write_bytes(bundle.read_bytes().replace(weight(0).tobytes(), weight(1).tobytes()))
+    become_another_release(monkeypatch)
+    with pytest.raises(errors.InvalidProtobuf, match="damaged"):
+        InferenceSession(bundle)
+
+
+def test_manifest_may_have_a_bom_but_must_be_utf8(tmp_path):
+    def bundle(encoding):
+        members = {"manifest.json": json.dumps(MANIFEST).encode(encoding), "graph.onnx": model}
+        return write_archive(tmp_path / "m.preheat", members)
+
+    model = save_model(tmp_path / "m.onnx").read_bytes()
+    assert_runs(InferenceSession(bundle("utf-8-sig")))
+    with pytest.raises(errors.InvalidProtobuf, match="utf-8"):
+        InferenceSession(bundle("utf-16"))
+
+
+def test_sizes_may_depend_on_a_random_operator(tmp_path, builds, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "f (float[n] x) => (int64[1, ?] y) { r = RandomUniformLike<low=1.0, high=2.0>(x)"
+    (tmp_path / "m.onnx").write_bytes(parse_model(text + " y = NonZero(r) }"))
+    assert command("build", "m.onnx", "--target", HERE) == 0
+    (y,) = InferenceSession("m.preheat").run(None, {"x": np.zeros(3, np.float32)})
+    assert y.tolist() == [[0, 1, 2]]
+    assert not builds
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
@@ -179,6 +216,27 @@ def test_version_1_as_documented_opens(tmp_path, compression):
     }
     (tmp_path / "w.bin").unlink()
     assert_runs(InferenceSession(write_archive(tmp_path / "m.preheat", members, compression)))
+
+
+@pytest.mark.parametrize("large_bytes", [100, 1 << 20], ids=["mapped", "in-memory"])
+def test_version_1_as_first_released_opens_whole(monkeypatch, large_bytes):
+    """Never rebuild this file: `preheat build --target avx2` of the first release wrote it."""
+    monkeypatch.setattr("preheat.sources.source.LARGE_BYTES", large_bytes)
+    read, entry = [], Bundle.entry
+
+    def spy(bundle, kind, key):
+        span = entry(bundle, kind, key)
+        read.append(kind)
+        return span
+
+    monkeypatch.setattr(Bundle, "entry", spy)
+    session = InferenceSession(Path(__file__).parent / "data" / "bundle-v1.preheat")
+    assert [(x.name, x.shape) for x in session.get_inputs()] == [("x", ["n", 24])]
+    assert session.get_modelmeta().graph_name == "layer"
+    x, w = noise(5, 24), np.arange(24 * 16).reshape(24, 16) % 7 - 3
+    want = np.maximum(x @ w + np.arange(16), 0).astype(np.float32)
+    assert_close(session.run(None, {"x": x}), [want], 1e-5)
+    assert not read, "only the release that wrote compiled/ may read it"
 
 
 def test_model_swapped_inside_a_bundle_gets_no_stale_plan(bundle_for, tmp_path):

@@ -92,3 +92,19 @@ def test_a_branch_on_a_draw_sees_the_number_that_the_rest_sees():
 def test_a_size_may_be_random():
     nodes = "r = RandomUniform<shape=[1], low=3.0, high=6.0>()  n = Cast<to=7>(r)"
     assert len(draw(f"{nodes}  y = ConstantOfShape(n)", CPU)[0]) in (3, 4, 5)
+
+
+@pytest.mark.parametrize("then", ["Identity(r)", "Unique<sorted=0>(r)"], ids=["plan", "script"])
+def test_a_seeded_series_goes_on_across_variants(provider, builds, then):
+    model = parse_model(f"""g (float[1, 1] x, int64[1] axes) => (float[8] y, float[?, ?] z) {{
+        z = ReduceSum(x, axes)  r = RandomUniform<shape=[8], seed=7.0>()  y = {then}
+    }}""")
+
+    def series(*axes):
+        session, x = open_session(model, provider), np.ones((1, 1), np.float32)
+        return [session.run(["y"], {"x": x, "axes": [axis]})[0].tobytes() for axis in axes]
+
+    switching = series(0, 1, 0, 1)
+    assert len(builds) >= 2
+    assert len({*switching}) == 4
+    assert switching == series(0, 0, 0, 0)

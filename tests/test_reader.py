@@ -52,6 +52,7 @@ def test_unreadable_path_is_named(tmp_path, name):
         (b"\n<!DOCTYPE html><html></html>", "HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS"),
         (b"PK\x03\x04 an archive", "it is a ZIP archive"),
+        (b"\x14\0\0\0ORTM\0\0", "the ORT format"),
         (b"\x89PNG an image", "other format"),
     ],
 )
@@ -241,6 +242,55 @@ def test_hub_cache_of_symlinks_loads(folder, tmp_path):
     (snapshot / "model.onnx").symlink_to(save(folder, location="weights"))
     (snapshot / "weights").symlink_to(folder / "w.bin")
     assert_loads(snapshot / "model.onnx")
+
+
+@pytest.fixture
+def download(tmp_path):
+    """Lays a file out as huggingface_hub does, and gives its path in the snapshot."""
+    store = tmp_path / "hub" / "blobs"
+    store.mkdir(parents=True)
+    (store / ".huggingface-shared-blobs").write_text("1")
+
+    def put(repository, name, data, blob, shared=True):
+        root = store.parent / f"models--a--{repository}"
+        own, link = root / "blobs" / blob, root / "snapshots" / "0" / "onnx" / name
+        for each in (own.parent, link.parent, store / blob[:2]):
+            each.mkdir(parents=True, exist_ok=True)
+        if shared:
+            own.symlink_to(f"../../blobs/{blob[:2]}/{blob}")
+        own.write_bytes(data)
+        link.symlink_to(f"../../../blobs/{blob}")
+        return link
+
+    return put
+
+
+@pytest.mark.parametrize("model_is_shared", [False, True])
+@pytest.mark.parametrize("data_is_shared", [False, True])
+def test_hub_cache_with_shared_blobs_loads(folder, download, model_is_shared, data_is_shared):
+    graph = save(folder, location="w.bin").read_bytes()
+    download("b", "w.bin", WEIGHTS.tobytes(), "bb01", data_is_shared)
+    assert_loads(download("b", "model.onnx", graph, "aa01", model_is_shared))
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "../../../../blobs/aa/aa02",
+        "../../../../models--a--other/blobs/aa02",
+        "../../../../models--a--other/snapshots/0/onnx/w.bin",
+        "to_the_store",
+        "through_a_blob",
+    ],
+)
+def test_hub_cache_gives_no_way_to_other_files(folder, download, location):
+    other = download("other", "w.bin", WEIGHTS.tobytes(), "aa02")
+    model = download("b", "model.onnx", save(folder, location=location).read_bytes(), "aa01")
+    (model.parent / "to_the_store").symlink_to(other.resolve())
+    (blob := model.parents[3] / "blobs" / "cc01").symlink_to(folder / "w.bin")
+    (model.parent / "through_a_blob").symlink_to(blob)
+    with pytest.raises(errors.InvalidGraph, match="outside the model's folder"):
+        read_model(model)
 
 
 def test_folder_that_an_installer_hard_linked_loads(folder, tmp_path):

@@ -258,6 +258,7 @@ def test_a_subclass_survives_pickling_without_compiling(provider, tmp_path, monk
     Path("model.onnx").write_bytes(MODEL)
     options = preheat.SessionOptions()
     options.add_initializer("w", preheat.OrtValue.ortvalue_from_numpy(2 * W))
+    options.add_session_config_entry("preheat.cache_weights", "1")
     session = Counting("model.onnx", sess_options=options, providers=EXACT[provider])
     check(session, w=2 * W, options=preheat.RunOptions())
     monkeypatch.chdir(tmp_path.parent)

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -14,10 +15,10 @@ import onnx
 import pytest
 
 from preheat import InferenceSession, errors
-from preheat.cache import KINDS, Store
+from preheat.cache import KINDS, Span, Store, digests
 from preheat.cache import store as store_module
 from preheat.engine import Backend, CpuBackend, Engine, OpenModel, opening
-from preheat.sources import stamps
+from preheat.sources import hashing
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 from tests.support.stored import (
     WIDTH,
@@ -100,6 +101,15 @@ def test_options_target_and_release_each_get_their_own_plan(model, cuda, builds,
     assert len(builds) == 4
 
 
+@pytest.mark.parametrize("has_source", [True, False])
+def test_the_version_is_in_every_key(monkeypatch, tmp_path, has_source):
+    if not has_source:
+        monkeypatch.setattr(digests, "__file__", str(tmp_path / "frozen/cache/digests.pyc"))
+    before = digests.own_digest.__wrapped__()
+    monkeypatch.setattr("preheat.__version__", "99.0")
+    assert digests.own_digest.__wrapped__() != before
+
+
 def test_plan_is_rebuilt_when_its_tuning_is_out_of_date(model, builds, monkeypatch):
     assert_runs(InferenceSession(model))
     monkeypatch.setattr(Backend, "is_current", lambda self, plan: False)
@@ -107,16 +117,17 @@ def test_plan_is_rebuilt_when_its_tuning_is_out_of_date(model, builds, monkeypat
     assert len(builds) == 2
 
 
-def test_segments_that_the_host_drives_are_stored(builds):
+def test_segments_that_the_host_drives_are_stored(builds, tmp_path):
     branching = parse_model("""f (float[n] x) => (float[?] y) {
         total = ReduceSum<keepdims=0>(x)  zero = Constant<value=float {0}>()
         up = Greater(total, zero)
         y = If(up) <then_branch = a () => (float[?] p) { p = Concat<axis=0>(x, x) },
                     else_branch = b () => (float[?] q) { q = Neg(x) }>
     }""")
+    (path := tmp_path / "model.onnx").write_bytes(branching)
     counts = []
     for _ in range(2):
-        session = InferenceSession(branching)
+        session = InferenceSession(path)
         for x in (np.ones(3, np.float32), -np.ones(3, np.float32)):
             assert_close(session.run(None, {"x": x}), reference(branching, {"x": x}))
         counts.append(len(builds))
@@ -155,21 +166,55 @@ def test_weights_of_the_last_run_are_read_ahead(model, monkeypatch):
 
 class TestChangedFiles:
     @pytest.mark.parametrize("external", [False, True])
-    @pytest.mark.parametrize("settled", [False, True])
-    def test_change_in_place_is_noticed(self, tmp_path, monkeypatch, external, settled):
-        """Size, inode and time of modification all stay the same."""
-        if settled:
-            monkeypatch.setattr(stamps, "_SETTLED_NS", -(10**9))
+    @pytest.mark.parametrize("mapped", [False, True])
+    def test_change_in_place_is_noticed(self, tmp_path, external, mapped):
+        """Size, inode and time of modification stay the same, and with a mapping all times do."""
         model = save_model(tmp_path / "model.onnx", external=external)
-        assert_runs(InferenceSession(model))
-        assert bool(Store.open().keys("files")) == (settled and os.name == "posix")
         changed = tmp_path / "w.bin" if external else model
+        old = changed.read_bytes()
+        new = old.replace(weight(0).tobytes(), weight(1).tobytes())
+        mapping = np.memmap(changed, np.uint8, "r+")
+        mapping[:] = np.frombuffer(old, np.uint8)  # Only a page's first write sets the times.
         before = changed.stat()
-        data = changed.read_bytes().replace(weight(0).tobytes(), weight(1).tobytes())
-        with changed.open("r+b") as file:
-            file.write(data)
-        os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert_runs(InferenceSession(model))
+        if mapped:
+            mapping[:] = np.frombuffer(new, np.uint8)
+        else:
+            with changed.open("r+b") as file:
+                file.write(new)
+            os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert_runs(InferenceSession(model), seed=1)
+
+    def test_every_block_of_a_large_file_counts(self):
+        block = hashing.BLOCK_BYTES
+        data = bytearray(2 * block + 5)
+
+        def digest_with_one_at(position):
+            data[position] = 1
+            found = hashing.Hashing(Span(memoryview(data), 0, len(data))).result()
+            data[position] = 0
+            return found
+
+        positions = 0, block - 1, block, 2 * block - 1, 2 * block + 4
+        assert len({*map(digest_with_one_at, positions * 2)}) == len(positions)
+
+    def test_weights_are_read_while_the_model_is_hashed(self, model, monkeypatch):
+        assert_runs(InferenceSession(model))
+        reading, fill, result = threading.Event(), Store.fill, hashing.Hashing.result
+        monkeypatch.setattr(Store, "fill", lambda *given: reading.set() or fill(*given))
+
+        def only_once_reading(self):
+            assert reading.wait(30)
+            return result(self)
+
+        monkeypatch.setattr(hashing.Hashing, "result", only_once_reading)
+        assert_runs(InferenceSession(model))
+
+    def test_file_cut_short_while_it_is_hashed_is_named(self, model):
+        opened = OpenModel(model, Store.open())
+        os.truncate(model, 100)
+        with pytest.raises(errors.NoSuchFile, match=r"model\.onnx.*ends too soon"):
+            Engine(opened, CpuBackend(1))
 
     @pytest.mark.parametrize("external", [False, True])
     @pytest.mark.parametrize("stored", [False, True])
@@ -255,6 +300,18 @@ class TestDamagedCache:
         )
         assert not [*cache_dir.rglob("*.partial"), *Store.open().keys("weights")]
 
+    @pytest.mark.skipif(os.name != "posix", reason="needs a user database")
+    @pytest.mark.parametrize("named", ["", "~/cache"])
+    def test_user_has_no_home(self, model, monkeypatch, named):
+        monkeypatch.setenv("PREHEAT_CACHE_DIR", named)
+        for name in ("HOME", "XDG_CACHE_HOME"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+        monkeypatch.chdir(model.parent)
+        assert_runs(InferenceSession(model))
+        assert Store.open().capacity == 0
+        assert [*model.parent.iterdir()] == [model]
+
     def test_folder_is_a_file(self, model, monkeypatch):
         monkeypatch.setenv("PREHEAT_CACHE_DIR", str(model))
         assert_runs(InferenceSession(model))
@@ -294,7 +351,8 @@ def test_memory_is_flat_over_5000_shapes():
 
 
 @pytest.mark.parametrize("external", [False, True])
-def test_original_weights_are_not_copied_into_memory(tmp_path, external):
+def test_original_weights_are_not_copied_into_memory(tmp_path, external, monkeypatch):
+    monkeypatch.setattr(hashing, "BLOCK_BYTES", 1 << 16)  # Each thread holds a block.
     layers = 40
     nodes = "  ".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(layers))
     text = f"f (float[n, {WIDTH}] x0) => (float[n, {WIDTH}] x{layers}) {{ {nodes} }}"

@@ -67,6 +67,16 @@ class MemoryOptions:
 
 
 @dataclass(frozen=True)
+class Requirements:
+    """What a session must guarantee. A model for which it cannot is refused."""
+
+    gpu_only: bool = False
+    """No operator may be computed on the host."""
+    deterministic: bool = False
+    """Equal inputs must give equal bits."""
+
+
+@dataclass(frozen=True)
 class Overrides:
     """Changes to a model, which apply as it is read."""
 
@@ -79,6 +89,8 @@ class Overrides:
     """Those that the model must have. The others may be meant for another model."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """External data, by location."""
+    data_folder: Path | None = None
+    """Where the rest of the external data is, if not beside the model."""
 
     @property
     def identity(self) -> list[str | memoryview]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from preheat.api.option_text import OptionText
 from preheat.api.provider_options import Options
 
@@ -22,8 +24,8 @@ _WITHOUT_EFFECT = (
     "migraphx_int8_calibration_table_name",
     "migraphx_int8_enable",
     "migraphx_int8_use_native_calibration_table",
-    "migraphx_model_cache_dir",
 )
+_CACHE_FOLDER = "migraphx_model_cache_dir"
 
 
 def as_cuda_options(given: Options) -> Options:
@@ -33,6 +35,10 @@ def as_cuda_options(given: Options) -> Options:
     others = {
         _RENAMED.get(name, name): value
         for name, value in given.items()
-        if name not in (*_SWITCHES, *_WITHOUT_EFFECT)
+        if name not in (*_SWITCHES, *_WITHOUT_EFFECT, _CACHE_FOLDER)
     }
     return {"use_tf32": 0} | others | turned_on
+
+
+def cache_folder(given: Options) -> Path | None:
+    return OptionText("MIGraphX", given).folder(_CACHE_FOLDER)

@@ -8,7 +8,7 @@ from typing import Any
 
 from preheat.api.providers import CPU, CUDA, MIGRAPHX, ROCM, TENSORRT, get_available_providers
 from preheat.api.values import OrtValue
-from preheat.errors import Misuse
+from preheat.errors import InvalidArgument, Misuse
 
 
 def get_all_providers() -> list[str]:
@@ -67,10 +67,16 @@ def enable_telemetry_events() -> None:
 
 
 class OrtArenaCfg:
-    """The settings of a shared allocator, which have no effect."""
+    """The settings of a shared allocator. They have no effect, so a limit is refused."""
 
     def __init__(self, *settings: Any) -> None:
-        pass
+        first = settings[0] if settings else 0
+        limit = first.get("max_mem", 0) if isinstance(first, dict) else first
+        if 0 < limit < sys.maxsize:
+            raise InvalidArgument(
+                "preheat has no shared allocator for `max_mem` to limit. Leave it at 0. On a GPU, "
+                "the provider option `gpu_mem_limit` limits a session."
+            )
 
 
 def create_and_register_allocator(*description: Any) -> None:

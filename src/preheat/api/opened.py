@@ -15,14 +15,15 @@ from preheat.api.examples import Shapes, example_feeds
 from preheat.api.logs import VERBOSE, Log
 from preheat.api.provider_options import Options
 from preheat.api.providers import Provider, start_provider
-from preheat.api.session_options import SessionOptions, overrides_of, thread_count
+from preheat.api.saving import check_format, save_graph
+from preheat.api.session_options import SessionOptions
 from preheat.engine import Backend, Engine
 from preheat.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from preheat.api.profiling import Profile
 
-_KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _NOT_PICKLED = {"_backend", "_engine", "_profile", "_profile_writer"}
 
 
@@ -62,9 +63,15 @@ class Session:
             raise TypeError(f"`sess_options` must be preheat.SessionOptions, not {sess_options!r}.")
         self._sess_options = sess_options or SessionOptions()
         self._open(providers, provider_options)
+        wants_config = str(kwargs.get("read_config_from_model")) in ("1", "True")
+        if wants_config and "ort_config" in self._engine.interface.metadata.custom_metadata_map:
+            raise InvalidArgument(
+                "preheat does not read options from the model's `ort_config`. Set them on "
+                "SessionOptions, and leave `read_config_from_model` out."
+            )
         if isinstance(self._origin, Path):
             self._origin = self._origin.absolute()  # It may be opened again from another folder.
-        for keyword in sorted(kwargs.keys() - _KEYWORDS_WITHOUT_EFFECT):
+        for keyword in sorted(kwargs.keys() - _KEYWORDS):
             self._log.warn(f"Ignoring the unknown argument {keyword!r}.")
 
     def set_providers(
@@ -168,13 +175,10 @@ class Session:
             from preheat.api import profiling
 
             profile = profiling.Profile(options.profile_file_prefix)
+        if options.optimized_model_filepath:
+            check_format(options.optimized_model_filepath, options._entries)
         started = start_provider(
-            self._origin,
-            providers or options._providers,
-            provider_options,
-            thread_count(options),
-            overrides_of(options),
-            log,
+            self._origin, providers or options._providers, provider_options, options, log
         )
         try:
             _warm_up(started.engine, started.profile)
@@ -182,8 +186,6 @@ class Session:
             # They only save time, and may name tensors inside the model, which TensorRT allows.
             log.warn(f"Ignoring the trt_profile shapes. {reason}")
         if options.optimized_model_filepath:
-            from preheat.api.saving import save_graph
-
             save_graph(started.model.source, options.optimized_model_filepath)
 
         self._backend, self._engine, self._log = started.backend, started.engine, log

@@ -41,6 +41,10 @@ class OptionText:
             raise self._invalid(key, "a number that is 0 or more")
         return int(match[1])
 
+    def names(self, key: str) -> set[str]:
+        """From `a,b`."""
+        return set(filter(None, map(str.strip, (self._text(key) or "").split(","))))
+
     def folder(self, key: str) -> Path | None:
         return Path(text) if (text := self._text(key)) else None
 

@@ -19,6 +19,8 @@ _GROWS_EXACTLY = {"kNextPowerOfTwo": False, "kSameAsRequested": True, "0": False
 _OPTIMIZATION_LEVELS = dict(
     zip("012345", [Effort.RULE, None, None, None, Effort.SEARCH, Effort.SEARCH], strict=True)
 )
+_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+"""The operators whose operands `precision` rounds."""
 
 # These choose among kernels and allocators that preheat does not use.
 _CUDA_WITHOUT_EFFECT = (
@@ -41,8 +43,6 @@ _TENSORRT_WITHOUT_EFFECT = (
     "trt_cuda_graph_enable",
     "trt_detailed_build_log",
     "trt_dla_core",
-    "trt_dla_enable",
-    "trt_dump_subgraphs",
     "trt_engine_cache_prefix",
     "trt_engine_hw_compatible",
     "trt_ep_context_embed_mode",
@@ -56,15 +56,16 @@ _TENSORRT_WITHOUT_EFFECT = (
     "trt_max_partition_iterations",
     "trt_max_workspace_size",
     "trt_min_subgraph_size",
-    "trt_op_types_to_exclude",
     "trt_sparsity_enable",
     "trt_tactic_sources",
 )
 
-# A caller relies on these for memory, secrecy or a file, so ignoring them would mislead.
+# A caller relies on these for memory, secrecy, a device or a file, so ignoring them would mislead.
 _CUDA_UNSUPPORTED = "gpu_external_alloc", "gpu_external_empty_cache", "gpu_external_free"
 _TENSORRT_UNSUPPORTED = (
+    "trt_dla_enable",
     "trt_dump_ep_context_model",
+    "trt_dump_subgraphs",
     "trt_engine_decryption_enable",
     "trt_engine_decryption_lib_path",
     "trt_extra_plugin_lib_paths",
@@ -80,6 +81,8 @@ class GpuSettings:
     memory: MemoryOptions
     stream: int = 0
     cache_folder: Path | None = None
+    cache_weights: bool = False
+    """Whether the caller has asked for the compiled model to be stored, weights and all."""
     profile: Sequence[Mapping[str, tuple[int, ...]]] = ()
     """The shapes to warm up when the session is created. A search uses the first."""
 
@@ -122,6 +125,8 @@ def read_tensorrt_options(given: Options, cuda: GpuSettings) -> GpuSettings:
     effort = options.one_of("trt_builder_optimization_level", _OPTIMIZATION_LEVELS)
     fp16, bf16 = map(options.switch, ("trt_fp16_enable", "trt_bf16_enable"))
     precision = DType.FLOAT16 if fp16 else DType.BFLOAT16 if bf16 else cuda.compile.precision
+    if options.names("trt_op_types_to_exclude") & _PRODUCTS:
+        precision = cuda.compile.precision  # What TensorRT leaves out runs on the CUDA provider.
     bounds = (options.shapes(f"trt_profile_{bound}_shapes") for bound in ("opt", "max", "min"))
     settings = replace(
         cuda,
@@ -132,6 +137,7 @@ def read_tensorrt_options(given: Options, cuda: GpuSettings) -> GpuSettings:
         ),
         stream=_read_stream(options) or cuda.stream,
         cache_folder=cache_folder("engine"),
+        cache_weights=bool(options.switch("trt_engine_cache_enable")),
         profile=[shapes for sets in bounds for shapes in sets],
     )
     options.check_rest(_TENSORRT_WITHOUT_EFFECT, _TENSORRT_UNSUPPORTED)

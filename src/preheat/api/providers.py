@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from preheat.api.config_entries import CACHE_WEIGHTS, NO_CPU_FALLBACK, switch
 from preheat.api.logs import Log
 from preheat.api.provider_options import (
     GpuSettings,
@@ -16,10 +18,16 @@ from preheat.api.provider_options import (
     read_cuda_options,
     read_tensorrt_options,
 )
+from preheat.api.session_options import (
+    SessionOptions,
+    overrides_of,
+    requirements_of,
+    thread_count,
+)
 from preheat.cache import Store
 from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
-from preheat.errors import EPFail, InvalidArgument
-from preheat.options import CompileOptions, Overrides
+from preheat.errors import EPFail, Fail, InvalidArgument
+from preheat.options import CompileOptions, Requirements
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -57,8 +65,7 @@ def start_provider(
     source: Path | bytes,
     providers: Sequence[Provider] | None,
     provider_options: Sequence[Options] | None,
-    threads: int,
-    overrides: Overrides,
+    options: SessionOptions,
     log: Log,
 ) -> Started:
     """Open the model on the first of `providers` that starts. With none listed that is the CPU."""
@@ -67,16 +74,27 @@ def start_provider(
     for name in requested:
         if name not in known:
             log.warn(f"Ignoring the provider {name!r}: preheat has {', '.join(PROVIDERS)}.")
+    threads, required = thread_count(options), requirements_of(options)
+    if required.gpu_only and CPU in known:
+        raise InvalidArgument(f"{NO_CPU_FALLBACK} is set, so `providers` must not list {CPU}.")
+    if required.gpu_only and not known:
+        raise Fail(f"{NO_CPU_FALLBACK} is set, but `providers` lists none for a GPU.")
     cpu_tuning = read_cpu_options(requested.get(CPU, {}))
     gpu_names = _for_this_machine(known, log)
     gpu = _gpu_settings(requested) if gpu_names else None
-    model = OpenModel(source, Store.open(gpu.cache_folder if gpu else None), overrides)
+    cache_weights = switch(options._entries, CACHE_WEIGHTS)
+    if cache_weights is None and gpu and gpu.cache_weights:
+        cache_weights = True
+    store = Store.open(gpu.cache_folder if gpu else None)
+    model = OpenModel(source, store, overrides_of(options), cache_weights=cache_weights)
     model.preload(repr(known))
     on_cpu = {CPU: {key: str(value) for key, value in requested.get(CPU, {}).items()}}
     if gpu:
         on_gpu = {name: in_effect(requested[name], gpu, is_cuda=name == CUDA) for name in gpu_names}
+        # A session must be able to open again with the providers that it reports.
+        listed = on_gpu if required.gpu_only else on_gpu | on_cpu
         try:
-            return Started(model, on_gpu | on_cpu, *_start_on_gpu(model, gpu, log), gpu.profile)
+            return Started(model, listed, *_start_on_gpu(model, gpu, required, log), gpu.profile)
         except EPFail as reason:
             if CPU not in requested:
                 raise EPFail(f"{gpu_names[0]} cannot start. {reason}") from None
@@ -111,19 +129,23 @@ def _for_this_machine(names: Sequence[str], log: Log) -> list[str]:
 
 def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
     if local_gpu_providers() == _AMD:
-        from preheat.api.amd_options import as_cuda_options
+        from preheat.api.amd_options import as_cuda_options, cache_folder
 
         given = {**requested.get(ROCM, {}), **requested.get(MIGRAPHX, {})}
-        return read_cuda_options(as_cuda_options(given))
+        settings = read_cuda_options(as_cuda_options(given))
+        folder = cache_folder(given)
+        return replace(settings, cache_folder=folder, cache_weights=folder is not None)
     cuda = read_cuda_options(requested.get(CUDA, {}))
     return read_tensorrt_options(requested[TENSORRT], cuda) if TENSORRT in requested else cuda
 
 
-def _start_on_gpu(model: OpenModel, gpu: GpuSettings, log: Log) -> tuple[Backend, Engine]:
+def _start_on_gpu(
+    model: OpenModel, gpu: GpuSettings, required: Requirements, log: Log
+) -> tuple[Backend, Engine]:
     backend = CudaBackend(
         gpu.device_id, gpu.compile, gpu.tuning, model.store, gpu.memory, gpu.stream
     )
-    backend.report = log.info
+    backend.report, backend.requirements = log.info, required
     engine = Engine(model, backend)
     if not (engine.variants or engine.is_bundle):
         backend.check_compiler()  # The first call would be too late to fall back.

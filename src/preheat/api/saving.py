@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
+from preheat.api.config_entries import SAVE_FORMAT, SAVED_DATA_FILE
 from preheat.cache.replacing import replacing
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Overrides
 from preheat.sources import Source
+
+
+def check_format(destination: str | os.PathLike[str], entries: Mapping[str, str]) -> None:
+    """Refuse a file that the caller would take for something else, before any work is done."""
+    by_name = "ORT" if Path(destination).suffix.lower() == ".ort" else "ONNX"
+    if (entries.get(SAVE_FORMAT) or by_name) == "ORT":
+        raise InvalidArgument(
+            f"preheat cannot write {destination} in the ORT format. Save it as .onnx, or use "
+            "`preheat build` to save a compiled model."
+        )
+    if entries.get(SAVED_DATA_FILE):
+        raise InvalidArgument(
+            f"preheat cannot honour {SAVED_DATA_FILE}: it saves a model unchanged, as one file."
+        )
 
 
 def save_graph(source: Source, destination: str | os.PathLike[str]) -> None:

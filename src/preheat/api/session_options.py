@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from preheat.api import config_entries
 from preheat.api.values import OrtValue
 from preheat.errors import InvalidArgument, Misuse
-from preheat.options import Overrides
+from preheat.options import Overrides, Requirements
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -65,8 +66,7 @@ class SessionOptions:
     )
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        if key == "ep.context_enable" and value == "1":
-            raise InvalidArgument("preheat writes no EP context. `preheat build` saves its plans.")
+        config_entries.check_entry(key, value)
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
@@ -140,6 +140,14 @@ def overrides_of(options: SessionOptions) -> Overrides:
         {name: value.numpy().copy() for name, value in options._initializers.items()},
         frozenset(options._required_initializers),
         dict(options._files),
+        config_entries.data_folder(options._entries),
+    )
+
+
+def requirements_of(options: SessionOptions) -> Requirements:
+    return Requirements(
+        gpu_only=bool(config_entries.switch(options._entries, config_entries.NO_CPU_FALLBACK)),
+        deterministic=bool(options.use_deterministic_compute),
     )
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -25,11 +27,13 @@ def digest(*parts: Bytes | str | int) -> str:
 
 @functools.cache
 def own_digest() -> str:
-    """Of preheat's source, so that neither a new release nor an edit meets an old plan."""
-    state = xxhash.xxh3_128()
-    for source in _sources(str(Path(__file__).parents[1])):
-        with open(source, "rb", buffering=0) as file:  # noqa: PTH123 - Path triples the time
-            state.update(file.readall())
+    """Of preheat's version and source, so that neither a release nor an edit meets an old plan."""
+    state = xxhash.xxh3_128(sys.modules["preheat"].__version__.encode())
+    # A frozen or zipped application has no source, and is known by its version alone.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for source in _sources(str(Path(__file__).parents[1])):
+            with open(source, "rb", buffering=0) as file:  # noqa: PTH123 - Path triples the time
+                state.update(file.readall())
     return state.hexdigest()
 
 

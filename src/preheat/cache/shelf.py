@@ -15,7 +15,7 @@ import xxhash
 from preheat.cache.digests import Bytes
 from preheat.cache.spans import Span
 
-Kind: TypeAlias = Literal["files", "models", "plans", "weights", "kernels", "tuning"]
+Kind: TypeAlias = Literal["models", "plans", "weights", "kernels", "tuning"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _CHECKSUM_BYTES = 16

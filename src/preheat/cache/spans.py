@@ -7,7 +7,7 @@ import io
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,7 +47,7 @@ class OpenFile:
 class Span:
     """Reading raises `OSError`, also if the file has become too short."""
 
-    source: OpenFile | bytes
+    source: OpenFile | bytes | memoryview
     start: int
     size: int
 
@@ -58,7 +58,7 @@ class Span:
 
     def fill(self, buffer: memoryview) -> None:
         """`buffer` has this span's size."""
-        if isinstance(self.source, bytes):
+        if not isinstance(self.source, OpenFile):
             buffer[:] = self.read()
             return
         done = 0
@@ -68,18 +68,24 @@ class Span:
             done += count
 
     def read(self) -> memoryview:
-        if isinstance(self.source, bytes):
+        if not isinstance(self.source, OpenFile):
             return memoryview(self.source)[self.start : self.start + self.size]
         self.fill(buffer := memoryview(bytearray(self.size)))
         return buffer.toreadonly()
 
-    def pieces(self) -> Iterator[memoryview]:
-        """Each is valid until the next is asked for."""
-        buffer = memoryview(bytearray(min(self.size, _PIECE_BYTES)))
-        for start in range(0, self.size, _PIECE_BYTES):
-            piece = buffer[: self.size - start]
-            self.part(start, len(piece)).fill(piece)
-            yield piece
+    def pieces(self, size: int = _PIECE_BYTES) -> Iterator[memoryview]:
+        """All of it, in order. Each piece is valid until the next is asked for."""
+        return (piece for _, piece in self.blocks(range(0, self.size, size), size))
+
+    def blocks(self, starts: Iterable[int], size: int) -> Iterator[tuple[int, memoryview]]:
+        """Each start, with up to `size` bytes from there, valid until the next is asked for."""
+        is_file = isinstance(self.source, OpenFile)
+        buffer = memoryview(bytearray(min(self.size, size) if is_file else 0))
+        for start in starts:
+            part = self.part(start, min(size, self.size - start))
+            if is_file:
+                part.fill(buffer[: part.size])
+            yield start, buffer[: part.size] if is_file else part.read()
 
 
 def _too_short() -> OSError:

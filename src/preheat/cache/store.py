@@ -58,7 +58,13 @@ class Store(Shelf):
     @classmethod
     def open(cls, folder: Path | None = None) -> Store:
         """In `folder`, or else in `PREHEAT_CACHE_DIR` or the platform's place for caches."""
-        return cls(folder or _default_folder(), _capacity())
+        capacity, folder = _capacity(), folder or _default_folder()
+        return cls(folder, capacity) if folder else cls.disabled()
+
+    @classmethod
+    def disabled(cls) -> Store:
+        """One that holds nothing and keeps nothing."""
+        return cls(Path(os.devnull), capacity=0)
 
     def entry(self, kind: Kind, key: str) -> Span:
         path = self._path(kind, key)
@@ -186,12 +192,17 @@ def _remove(path: Path) -> bool:
     return True
 
 
-def _default_folder() -> Path:
-    if named := os.environ.get("PREHEAT_CACHE_DIR"):
-        return Path(os.path.expanduser(named))  # noqa: PTH111 - Path's raises if there is no home
-    import platformdirs
+def _default_folder() -> Path | None:
+    """`None` if it would be in the home directory of a user who has none."""
+    try:
+        if named := os.environ.get("PREHEAT_CACHE_DIR"):
+            return Path(named).expanduser()
+        import platformdirs
 
-    return platformdirs.user_cache_path("preheat", appauthor=False)
+        # Older releases of platformdirs leave the `~` in place, where newer ones raise.
+        return platformdirs.user_cache_path("preheat", appauthor=False).expanduser()
+    except RuntimeError:
+        return None
 
 
 def _capacity() -> int:

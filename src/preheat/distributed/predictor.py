@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from preheat.engine.bundling import local_targets, target_named, write_bundle
 from preheat.engine.feeds import check_names
 from preheat.errors import EPFail, InvalidArgument
 from preheat.options import CompileOptions
+from preheat.sources import TrustedBundle
 
 _FILE = "model.preheat"
 
@@ -31,6 +33,8 @@ class SharedBundle:
     """A bundle in Ray's object store, which sends it to each machine once."""
 
     reference: Any
+    is_private: bool = False
+    """Whether the model was given as bytes, so that its weights must stay off the disk."""
 
 
 class Predictor:
@@ -61,10 +65,14 @@ class Predictor:
             sess_options = SessionOptions()
             sess_options.intra_op_num_threads = max(int(given.get("CPU", 1)), 1)
         providers = providers or [local_gpu_providers()[0] if given.get("GPU") else CPU]
-        # From a file a session reads only its own target's weights, and holds nothing else.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            ray.get(bundle.reference).tofile(path := Path(folder, _FILE))
-            self.session = InferenceSession(path, sess_options, providers)
+        if bundle.is_private:
+            contents = TrustedBundle(ray.get(bundle.reference).data)
+            self.session = InferenceSession(contents, sess_options, providers)
+        else:
+            # From a file a session reads only its own target's weights, and holds nothing else.
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                ray.get(bundle.reference).tofile(path := Path(folder, _FILE))
+                self.session = InferenceSession(path, sess_options, providers)
         known = [x.name for x in self.session.get_outputs()]
         self._outputs = list(outputs or known)
         check_names("output", self._outputs, known)
@@ -93,6 +101,10 @@ class Predictor:
         each = [shapes] if isinstance(shapes, Mapping) else shapes
         calls = [example_feeds(opened.interface, x) for x in each]
         devices = [*map(target_named, dict.fromkeys(targets or ()))] or local_targets()
+        if opened.source.is_private:
+            buffer = io.BytesIO()
+            write_bundle(opened, devices, calls, CompileOptions(), buffer, get_version_string())
+            return SharedBundle(ray.put(np.frombuffer(buffer.getvalue(), np.uint8)), True)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, _FILE)
             write_bundle(opened, devices, calls, CompileOptions(), path, get_version_string())

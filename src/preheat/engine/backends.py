@@ -17,9 +17,9 @@ from preheat.cache import Store
 from preheat.cache.tuning import TuningTable, fingerprint
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
-from preheat.options import CompileOptions, Effort, MemoryOptions, TuningOptions
+from preheat.options import CompileOptions, Effort, MemoryOptions, Requirements, TuningOptions
 from preheat.plan import DRAW, Compiled, GpuTarget, Plan, Signature, Target
-from preheat.runtime.draws import with_draws
+from preheat.runtime.draws import Draws, Run
 
 if TYPE_CHECKING:
     from preheat.compiler.codegen.assemble import Draft
@@ -70,6 +70,8 @@ class Backend(ABC):
         self.observe: Callable[[Subject], None] = lambda subject: None
         """Is shown each distinct step that a search comes to."""
         self.report: Callable[[str], None] = lambda news: None
+        self.requirements = Requirements()
+        self._draws = Draws()
 
     @property
     def identity(self) -> str:
@@ -119,6 +121,14 @@ class Backend(ABC):
     def open_rig(self) -> AbstractContextManager[Rig]:
         raise EPFail(f"A search needs a device that runs {self.target}.")
 
+    def _variant(self, plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
+        run = self._with_draws(plan, program.run)
+        return Variant(plan.signature, run, program.warm_up, serve=run, program=program)
+
+    def _with_draws(self, plan: Plan, run: Run) -> Run:
+        is_random = any(tensor.name == DRAW for tensor in plan.inputs)
+        return self._draws.feeding(run) if is_random else run
+
     def _search(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
         from preheat.compiler import pipeline
         from preheat.compiler.tuning.tuner import Tuner
@@ -149,7 +159,7 @@ class CpuBackend(Backend):
 
         program = cpu.Program(compiled.plan, compiled.binaries, self._threads)
         self._programs = [*(alive for alive in self._programs if alive()), weakref.ref(program)]
-        return _variant(compiled.plan, program)
+        return self._variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
         if "cpu:0" in devices:
@@ -185,7 +195,7 @@ class CudaBackend(Backend):
         from preheat.runtime import cuda
 
         program = cuda.Program(self._device, *compiled, self._allocator, self.stream)
-        return _variant(compiled.plan, program)
+        return self._variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
         if f"gpu:{self.ordinal}" in devices:
@@ -205,12 +215,6 @@ def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: 
     table = TuningTable.for_target(store, str(target))
     draft = pipeline.draft_for(lowered, target, options)
     return pipeline.finish(draft, Effort.STORED, table, store)
-
-
-def _variant(plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
-    draws = any(tensor.name == DRAW for tensor in plan.inputs)
-    run = with_draws(program.run) if draws else program.run
-    return Variant(plan.signature, run, program.warm_up, serve=run, program=program)
 
 
 def _check_compiler(target: Target) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 from preheat.cache import Shelf
 from preheat.cache.replacing import replacing
@@ -47,11 +48,16 @@ def write_bundle(
     targets: Sequence[Target],
     calls: Sequence[Mapping[str, Array]],
     options: CompileOptions,
-    path: Path,
+    destination: Path | IO[bytes],
     release: str,
 ) -> None:
     """For each target, the plans that the compiler's own guess and each of `calls` need."""
-    with replacing(path) as file, contextlib.closing(BundleWriter(file)) as writer:
+    output = (
+        replacing(destination)
+        if isinstance(destination, Path)
+        else contextlib.nullcontext(destination)
+    )
+    with output as file, contextlib.closing(BundleWriter(file)) as writer:
         model.write_outline(writer)
         for target in targets:
             own = options if isinstance(target, GpuTarget) else CompileOptions()

@@ -17,6 +17,7 @@ from preheat.engine.feeds import conform
 from preheat.engine.library import Library
 from preheat.engine.locks import ProcessLock
 from preheat.engine.opening import OpenModel
+from preheat.engine.requirements import check_requirements
 from preheat.plan import Compiled, Script
 
 if TYPE_CHECKING:
@@ -47,8 +48,8 @@ class Engine:
         """With a `destination`, every plan is compiled afresh and put there, not in the store."""
         model = source if isinstance(source, OpenModel) else OpenModel(source, backend.store)
         self._model, self._backend, self._destination = model, backend, destination
-        self._library = Library(model, backend, destination)
         self.interface = model.interface
+        self._library = Library(model, backend, destination)
         self.is_bundle = model.source.bundle is not None
         self.variants: tuple[Variant, ...] = ()
         self._bindings: dict[Hashable, Binding] = {}
@@ -185,6 +186,7 @@ class Engine:
         return compiled
 
     def _load(self, found: Compiled | Script) -> Variant:
+        check_requirements(found, self._backend.requirements)
         if isinstance(found, Compiled):
             for output in found.plan.outputs:
                 fixed = [axis for axis, n in enumerate(output.shape) if isinstance(n, int)]

@@ -36,15 +36,18 @@ class Reading(NamedTuple):
 
 
 class OpenModel:
+    """Large files are hashed in the background, until something needs their digests."""
+
     def __init__(
         self,
         origin: Path | bytes,
         store: Store,
         overrides: Overrides | None = None,
         reading: Reading | None = None,
+        cache_weights: bool | None = None,
     ) -> None:
         self.store, self.reading = store, reading
-        self.source = Source(origin, store, overrides)
+        self.source = Source(origin, store, overrides, cache_weights)
         self.weights = Weights()
         self.starting = ProcessLock()
         """Held while an engine is made for a part."""
@@ -54,21 +57,39 @@ class OpenModel:
         self._parsed: Model | None = None
         self._is_held = False
         changes = [*self.source.overrides.identity, *([reading.identity] if reading else [])]
-        self._outline_key = digest(own_digest(), "outline", self.source.graph.digest, *changes)
-        if interface := self._recall_outline():
-            self.interface = interface
-        else:
-            self.interface = self.parsed().interface
-            self.write_outline(store)
-        externals = (contents.digest for contents in self.source.externals.values())
-        self.key = digest(self._outline_key, *externals)
+        self._context = digest(own_digest(), *changes)
+        """All that the model depends on, apart from its files."""
+        self._interface: Interface | None = None
+        self._key = ""
+        self._declared: dict[str, Declaration] = {}
+        self._fixed_axes: dict[str, Collection[int] | str] = {}
+        if not self.source.is_large:
+            self._read_outline()  # It names the external data, whose hashing can then start.
+
+    @property
+    def interface(self) -> Interface:
+        return self._interface or self._read_outline()
+
+    @property
+    def declared(self) -> Mapping[str, Declaration]:
+        """The inputs of the whole model, even in a part."""
+        if self._interface is None:
+            self._read_outline()
+        return self._declared
+
+    @property
+    def key(self) -> str:
         """Stands for the graph, its external data and this release."""
-        self.declared = {x.name: x for x in self.interface.all_inputs}
-        """The inputs of the whole model."""
-        self._fixed_axes: dict[str, Collection[int] | str] = {
-            x.name: [axis for axis, length in enumerate(x.shape or ()) if isinstance(length, int)]
-            for x in self.interface.all_inputs
-        }
+        if not self._key:
+            if self._interface is None:
+                self._read_outline()
+            externals = (contents.digest for contents in self.source.externals.values())
+            self._key = digest(self._outline_key, *externals)
+        return self._key
+
+    def may_store_weights(self, shelf: Shelf) -> bool:
+        """A bundle is written because the user asked for one, but the cache is not."""
+        return not (self.source.is_private and isinstance(shelf, Store))
 
     @property
     def is_part(self) -> bool:
@@ -108,8 +129,13 @@ class OpenModel:
         return self._parsed is not None
 
     def preload(self, purpose: str) -> None:
-        """Start to read the weights that were last used for `purpose`, while a driver starts."""
-        self._last_used_key = digest(self.key, "last used", purpose)
+        """Start to read the weights that were last used for `purpose`, while a driver starts.
+
+        A file's digest is not known yet, so this goes by its path. Weights are stored under their
+        own digests, so a wrong guess only reads some that no plan will ask for.
+        """
+        name = str(self.source.path or self.source.graph.digest)
+        self._last_used_key = digest(self._context, "last used", name, purpose)
         if (references := recall(self.store, "plans", self._last_used_key)) is not None:
             self.weights.preload(references, self.store)
 
@@ -130,10 +156,10 @@ class OpenModel:
         outputs = tuple(x for x in whole.interface.outputs if x.name in segment.outputs)
         part = copy.copy(whole)
         part._cut_from, part._parsed = (whole, segment), None
-        part.interface = replace(
+        part._interface = replace(
             whole.interface, inputs=inputs, optional_inputs=(), outputs=outputs
         )
-        part.key = digest(whole.key, repr((inputs, segment.outputs)))
+        part._key = digest(whole.key, repr((inputs, segment.outputs)))
         return part
 
     def note_fixed_axes(self, name: str, axes: Collection[int] | str) -> None:
@@ -153,6 +179,22 @@ class OpenModel:
     def write_outline(self, shelf: Shelf) -> None:
         """All that must be known about the graph before its plans can be looked up."""
         shelf.put("plans", self._outline_key, encode((self.interface, [*self.source.externals])))
+
+    @property
+    def _outline_key(self) -> str:
+        return digest(self._context, "outline", self.source.graph.digest)
+
+    def _read_outline(self) -> Interface:
+        recalled = self._recall_outline()
+        self._interface = interface = recalled or self.parsed().interface
+        # Metadata often holds labels or a vocabulary, which are as private as the weights.
+        if not recalled and self.may_store_weights(self.store):
+            self.write_outline(self.store)
+        for x in interface.all_inputs:
+            self._declared[x.name] = x
+            fixed = [axis for axis, length in enumerate(x.shape or ()) if isinstance(length, int)]
+            self._fixed_axes[x.name] = fixed
+        return interface
 
     def _recall_outline(self) -> Interface | None:
         for shelf in filter(None, (self.store, self.source.bundle)):

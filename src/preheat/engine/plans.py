@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat.cache import Shelf, digest, encode, recall
+from preheat.cache import Shelf, Store, digest, encode, recall
 from preheat.dtypes import Array
 from preheat.engine.opening import OpenModel
 from preheat.engine.weights import Reference
@@ -60,15 +60,20 @@ class Plans:
     def add(self, compiled: Compiled) -> Compiled:
         """Packs the weights, and returns the plan with them, whether or not it can be kept."""
         plan, binaries = compiled
-        adopted = self._model.weights.adopt(self._makers(plan), self._shelf)
+        may_store = self._model.may_store_weights(self._shelf)
+        shelf = self._shelf if may_store else Store.disabled()
+        adopted = self._model.weights.adopt(self._makers(plan), shelf)
         references, weights = [x for x, _ in adopted], [x for _, x in adopted]
         bare = Compiled(replace(plan, weights=()), binaries)
-        if self._put(plan.signature, (bare, references)):
+        # A plan is of no use without its weights, and holds the small ones itself.
+        if (may_store or not references) and self._put(plan.signature, (bare, references)):
             self._model.note_weights(references, self._shelf)
         return Compiled(_with_weights(plan, weights, references), binaries)
 
     def add_script(self, script: Script) -> None:
-        self._put(script.signature, script)
+        """A script holds its host calls' constants and tables, which count as weights."""
+        if self._model.may_store_weights(self._shelf):
+            self._put(script.signature, script)
 
     def _put(self, signature: Signature, contents: object) -> bool:
         key = digest(self._key, encode(signature))

@@ -60,4 +60,5 @@ class Rehearsal(Backend):
             reach(sizes)
             return oracle.run(graph, feeds, sizes)
 
-        return Rehearsed(compiled.plan.signature, run, reach, plan=compiled.plan, calls=calls)
+        plan = compiled.plan
+        return Rehearsed(plan.signature, self._with_draws(plan, run), reach, plan=plan, calls=calls)

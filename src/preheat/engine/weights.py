@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from preheat.cache import Shelf, digest
+from preheat.cache.workers import MOST_THREADS, Workers
 from preheat.dtypes import Array
 from preheat.engine.locks import ProcessLock
 from preheat.plan import Recipe
@@ -22,7 +21,6 @@ Reference: TypeAlias = bytes | tuple[str, int]
 """A small weight itself, or the key and size of a large one."""
 
 _SMALL_BYTES = 64 << 10
-_MOST_THREADS = 8
 
 
 class Weights:
@@ -68,7 +66,7 @@ class Weights:
         from concurrent.futures import ThreadPoolExecutor
 
         adopted, writes = [], []
-        with ThreadPoolExecutor(_MOST_THREADS) as writers:
+        with ThreadPoolExecutor(MOST_THREADS) as writers:
             for make in makers:
                 reference, weight = self._obtain(make, shelf)
                 adopted.append((reference, weight))
@@ -141,24 +139,12 @@ def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
 
 def _fill(weights: Iterable[tuple[str, Array]], shelf: Shelf) -> bool:
     """Reading and checking release the GIL, and page faults are most of the cost."""
-    pending = deque(sorted(weights, key=lambda item: -item[1].size))
-    wanted, filled = len(pending), []
+    missing: list[str] = []
 
-    def read() -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                key, weight = pending.popleft()
-                if shelf.fill("weights", key, weight.data):
-                    filled.append(key)
-                else:
-                    pending.clear()
+    def read(taken: Iterator[tuple[str, Array]]) -> None:
+        for key, weight in taken:
+            if missing or not shelf.fill("weights", key, weight.data):
+                missing.append(key)
 
-    helpers = []
-    with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
-        for _ in range(min(wanted, _MOST_THREADS, os.cpu_count() or 1) - 1):
-            (helper := threading.Thread(target=read, daemon=True)).start()
-            helpers.append(helper)
-    read()
-    for helper in helpers:
-        helper.join()
-    return len(filled) == wanted
+    Workers(sorted(weights, key=lambda item: -item[1].size), read).join()
+    return not missing

@@ -22,10 +22,20 @@ def set_seed(seed: int) -> None:
     _entropy = np.random.default_rng(seed % 2**64).bytes
 
 
-def with_draws(run: Run) -> Run:
-    entropy, calls = int.from_bytes(_entropy(8)) >> 1, itertools.count()
+class Draws:
+    """One session's series of draws. All its plans share it, so that no variant restarts it."""
 
-    def drawing(feeds: Mapping[str, Any], *rest: Any) -> list[Any]:
-        return run({**feeds, DRAW: np.array([entropy, next(calls)], np.int64)}, *rest)
+    def __init__(self) -> None:
+        self._source, self._calls = _entropy, itertools.count()
+        self._entropy: int | None = None
 
-    return drawing
+    def feeding(self, run: Run) -> Run:
+        """`run`, with the next draw added to the feeds of each call."""
+        if self._entropy is None:  # Only a session that draws moves the process's seed on.
+            self._entropy = int.from_bytes(self._source(8)) >> 1
+        entropy, calls = self._entropy, self._calls
+
+        def drawing(feeds: Mapping[str, Any], *rest: Any) -> list[Any]:
+            return run({**feeds, DRAW: np.array([entropy, next(calls)], np.int64)}, *rest)
+
+        return drawing

@@ -1,6 +1,7 @@
 """Bundles: a model and its plans, in one ZIP archive. docs/bundles.md has the format.
 
-Every release must open the manifest and the model of every earlier one.
+Every release must open the manifest and the model of every earlier one. So every key under
+`compiled/` includes `own_digest`, and no release reads what another has put there.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from preheat.cache import Bytes, Kind, Shelf, Span, digest, sealed
+from preheat.cache import Bytes, Kind, Shelf, Span, digest, own_digest, sealed
 from preheat.errors import InvalidProtobuf
 from preheat.sources.contents import Contents
 
@@ -52,13 +53,24 @@ class Bundle(Shelf):
         with self._reading():
             return self._unpack(self._members[name])
 
-    def in_place(self, name: str) -> tuple[Span, str] | None:
-        """Where a member lies, and its digest, if it is still as `BundleWriter` left it."""
+    def in_place(self, name: str) -> Span | None:
+        """Where a member lies, if it is not compressed."""
         member = self._members.get(name)
         if member is None or member.compress_type != zipfile.ZIP_STORED:
             return None
-        known = self.get("files", _stamp(member))
-        return None if known is None else (self._locate(member), known.decode())
+        with self._reading():
+            return self._locate(member)
+
+    def recorded_digest(self, name: str) -> str | None:
+        """A member's digest, if it is still as this release's `BundleWriter` left it."""
+        known = self.get("plans", _digest_key(self._members[name]))
+        return None if known is None else known.decode()
+
+    def check(self, name: str) -> None:
+        """Raises `InvalidProtobuf` if a member does not match its CRC."""
+        with self._reading(), self._archive.open(self._members[name]) as file:
+            while file.read(_PIECE_BYTES):
+                pass
 
     def entry(self, kind: Kind, key: str) -> Span:
         if (member := self._members.get(_entry_name(kind, key))) is None:
@@ -96,7 +108,8 @@ class Bundle(Shelf):
 
     def _manifest(self) -> dict[str, Any]:
         with self._reading():
-            manifest = json.loads(self.read(_MANIFEST)) if _MANIFEST in self._members else None
+            text = self.read(_MANIFEST) if _MANIFEST in self._members else b"null"
+            manifest = json.loads(text.decode("utf-8-sig"))
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise InvalidProtobuf(
                 f"{self._subject} is not an ONNX model: it is a ZIP archive, but not a bundle."
@@ -154,7 +167,7 @@ class BundleWriter(Shelf):
         files = {"model.onnx": graph} | {names[x]: contents for x, contents in externals.items()}
         for name, contents in files.items():
             self._write(name, _pieces(contents))
-            self.put("files", _stamp(self._archive.getinfo(name)), contents.digest.encode())
+            self.put("plans", _digest_key(self._archive.getinfo(name)), contents.digest.encode())
         for name, data in self._plans.items():
             self._write(name, [data])
         manifest = {"format": FORMAT, "version": VERSION, "model": "model.onnx", "external": names}
@@ -207,5 +220,5 @@ def _entry_name(kind: Kind, key: str) -> str:
     return f"compiled/{kind}/{key}"
 
 
-def _stamp(member: zipfile.ZipInfo) -> str:
-    return digest(member.filename, member.file_size, member.CRC)
+def _digest_key(member: zipfile.ZipInfo) -> str:
+    return digest(own_digest(), "digest", member.filename, member.file_size, member.CRC)

@@ -7,14 +7,13 @@ import errno
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-import xxhash
-
 from preheat.cache import OpenFile, Span, Store, sealed
-from preheat.errors import Fail
+from preheat.errors import Fail, NoSuchFile
+from preheat.sources.hashing import Hashing, checked_blocks
 
 
 class Contents(Protocol):
@@ -37,7 +36,7 @@ class InMemory:
 
     @property
     def digest(self) -> str:
-        self._digest = self._digest or xxhash.xxh3_128_hexdigest(self._view)
+        self._digest = self._digest or Hashing(Span(self._view, 0, len(self._view))).result()
         return self._digest
 
     def view(self) -> memoryview:
@@ -58,16 +57,29 @@ class OnDisk:
     """
 
     def __init__(
-        self, original: Span, digest: str, reopen: Callable[[], Span], name: str, store: Store
+        self,
+        original: Span,
+        reopen: Callable[[], Span],
+        name: str,
+        store: Store,
+        digest: str = "",
     ) -> None:
-        self.digest, self._size = digest, original.size
+        """Without a `digest`, it is hashed in the background until it is first used."""
+        self._digest, self._size = digest, original.size
         self._reopen, self._name, self._store = reopen, name, store
         self._mapping: mmap.mmap | None = None
-        self._copy = store.unchecked("models", digest)
-        if self._copy is None or self._copy.size != original.size:
-            self._mapping = self._keep(original)
+        self._copy: Span | None = None
+        self._pending = None if digest else (original, Hashing(original))
+        if digest:
+            self._take_copy(original)
+
+    @property
+    def digest(self) -> str:
+        self._finish_hashing()
+        return self._digest
 
     def view(self) -> memoryview:
+        self._finish_hashing()
         mapping = self._mapping = self._mapping or self._map_again()
         return memoryview(mapping).toreadonly()
 
@@ -80,11 +92,26 @@ class OnDisk:
         if self._copy is not None:
             self._mapping = None
 
+    def _finish_hashing(self) -> None:
+        if self._pending:
+            original, hashing = self._pending
+            try:
+                self._digest = hashing.result()
+                self._take_copy(original)
+            except OSError as error:
+                raise NoSuchFile(f"Cannot read {self._name}: {error.strerror}.") from None
+            self._pending = None
+
+    def _take_copy(self, original: Span) -> None:
+        self._copy = self._store.unchecked("models", self._digest)
+        if self._copy is None or self._copy.size != original.size:
+            self._mapping = self._keep(original)
+
     def _keep(self, original: Span) -> mmap.mmap:
         mapping, file = self._map(original)
         self._copy = Span(file, 0, self._size) if file else None
         if file and self._size <= self._store.capacity // 2:
-            weakref.finalize(mapping, _hand_over, self._store, self.digest, file, os.getpid())
+            weakref.finalize(mapping, _hand_over, self._store, self._digest, file, os.getpid())
         return mapping
 
     def _map_again(self) -> mmap.mmap:
@@ -107,7 +134,7 @@ class OnDisk:
         for create in (partial(self._store.nameless_file, "models"), tempfile.TemporaryFile):
             try:
                 with create() as file:
-                    file.writelines(sealed(self.digest, self._checked(span)))
+                    file.writelines(sealed(self._digest, checked_blocks(span, self._digest)))
                     file.flush()
                     mapping = mmap.mmap(file.fileno(), self._size, access=mmap.ACCESS_READ)
                     return mapping, OpenFile(os.dup(file.fileno()))
@@ -116,17 +143,9 @@ class OnDisk:
                     raise
         # Python shares an anonymous mapping, so `release` cannot wipe it.
         mapping = mmap.mmap(-1, span.size or 1)
-        for piece in self._checked(span):
+        for piece in checked_blocks(span, self._digest):
             mapping.write(piece)
         return mapping, None
-
-    def _checked(self, span: Span) -> Iterator[memoryview]:
-        state = xxhash.xxh3_128()
-        for piece in span.pieces():
-            state.update(piece)
-            yield piece
-        if state.hexdigest() != self.digest:
-            raise OSError(errno.ESTALE, "it is damaged, or changed while it was being read")
 
 
 def _hand_over(store: Store, digest: str, file: OpenFile, owner: int) -> None:

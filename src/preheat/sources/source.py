@@ -11,8 +11,8 @@ from preheat.cache import OpenFile, Span, Store
 from preheat.errors import InvalidProtobuf, NoSuchFile
 from preheat.options import Overrides
 from preheat.sources.contents import Contents, InMemory, OnDisk
+from preheat.sources.hashing import Hashing
 from preheat.sources.locations import resolve
-from preheat.sources.stamps import file_digest
 
 if TYPE_CHECKING:
     from preheat.sources.bundle import Bundle
@@ -28,15 +28,28 @@ def is_bundle_name(path: Path) -> bool:
     return path.suffix.lower() == BUNDLE_SUFFIX
 
 
+class TrustedBundle(bytes):
+    """A bundle that preheat itself has built in memory. No other bytes may be one."""
+
+
 class Source:
-    """Each file is read as it was when first asked for. With no store, all are held in memory."""
+    """Each file is read as it was when first asked for. With no store, all are held in memory.
+
+    Args:
+        cache_weights: Whether the weights may be written to disk. By default they may only if
+            all of them came from files.
+    """
 
     def __init__(
-        self, origin: Path | bytes, store: Store | None = None, overrides: Overrides | None = None
+        self,
+        origin: Path | bytes,
+        store: Store | None = None,
+        overrides: Overrides | None = None,
+        cache_weights: bool | None = None,
     ) -> None:
         self.overrides = overrides or Overrides()
         given = origin if isinstance(origin, Path) else None
-        self._path, self._store = given and given.absolute(), store
+        self.path = given and given.absolute()
         self.subject = f"The file {given}" if given else "The data"
         self.bundle: Bundle | None = None
         self.externals: dict[str, Contents] = {}
@@ -45,8 +58,13 @@ class Source:
         """By path or member, since any number of locations can spell the same one."""
         try:
             span = _open(origin) if isinstance(origin, Path) else Span(origin, 0, len(origin))
+            may_copy = not _is_only_in_memory(span) if cache_weights is None else cache_weights
+            self._store = store if may_copy else None
+            is_edited = bool(self.overrides.initializers or self.overrides.files)
+            self.is_private = not (cache_weights or (may_copy and not is_edited))
+            """Whether its weights must stay off the disk, as they may have been decrypted."""
             if span.part(0, min(span.size, len(_ZIP))).read() == _ZIP:
-                if not (given and is_bundle_name(given)):
+                if not (isinstance(origin, TrustedBundle) or (given and is_bundle_name(given))):
                     raise InvalidProtobuf(
                         f"{self.subject} is not an ONNX model: it is a ZIP archive. If it is a "
                         "bundle, and you trust it as a program, open it from a file whose name "
@@ -57,7 +75,7 @@ class Source:
                 self.bundle = Bundle(span, self.subject)
                 self.graph = self._member(self.bundle.graph)
             else:
-                self.graph = self._file(span, self._path)
+                self.graph = self._file(span, self.path)
         except OSError as error:
             reason = "it is a directory" if isinstance(error, IsADirectoryError) else error.strerror
             raise NoSuchFile(f"Cannot read the model {given}: {reason}.") from None
@@ -68,9 +86,13 @@ class Source:
             try:
                 self.externals[location] = self._external(location)
             except OSError as error:
-                path = self._path.parent / location if self._path else location
+                path = self._folder / location if self._folder else location
                 raise NoSuchFile(f"cannot read {path}: {error.strerror}") from None
         return self.externals[location]
+
+    @property
+    def _folder(self) -> Path | None:
+        return self.overrides.data_folder or (self.path and self.path.parent)
 
     @property
     def is_large(self) -> bool:
@@ -93,12 +115,14 @@ class Source:
             if (name := self.bundle.externals[location]) not in self._opened:
                 self._opened[name] = self._member(name)
             return self._opened[name]
-        if self._path is None:
+        if (folder := self._folder) is None:
             raise NoSuchFile(
                 f"its data is in {location!r}, and a model given as bytes has no folder to look "
-                "in. Pass the model's path instead"
+                "in. Pass the model's path instead, or name the folder in the configuration entry "
+                "session.model_external_initializers_file_folder_path"
             )
-        if (path := resolve(self._path, location)) not in self._opened:
+        model = self.path if self.path and self.path.parent == folder else None
+        if (path := resolve(folder, location, model)) not in self._opened:
             self._opened[path] = self._file(_open(path), path)
         return self._opened[path]
 
@@ -106,28 +130,34 @@ class Source:
         if not (store := self._store_for(span)):
             return InMemory(span.read())
         assert path is not None
-        assert isinstance(span.source, OpenFile)
-        digest = file_digest(span.source, str(path), store)
-        return OnDisk(span, digest, lambda: _open(path), str(path), store)
+        return OnDisk(span, lambda: _open(path), str(path), store)
 
     def _member(self, name: str) -> Contents:
         assert self.bundle is not None
-        if found := self.bundle.in_place(name):
-            span, digest = found
-            if store := self._store_for(span):
-                return OnDisk(span, digest, lambda: span, str(self._path), store)
-            if (contents := InMemory(span.read())).digest == digest:
-                return contents
-        return InMemory(self.bundle.read(name))
+        span = self.bundle.in_place(name)
+        if span is None or not (store := self._store_for(span)):
+            return InMemory(self.bundle.read(name))
+        if (digest := self.bundle.recorded_digest(name)) is None:
+            digest = Hashing(span).result()
+            if store.unchecked("models", digest) is None:  # A stored copy was checked before.
+                self.bundle.check(name)
+        return OnDisk(span, lambda: span, str(self.path), store, digest)
 
     def _store_for(self, span: Span) -> Store | None:
         """The store, if this is better kept there than in memory."""
-        if span.size < LARGE_BYTES or isinstance(span.source, bytes):
+        if span.size < LARGE_BYTES or not isinstance(span.source, OpenFile):
             return None
         # Some exporters write a file for each tensor, and each takes up to two descriptors here.
         held = sum(isinstance(contents, OnDisk) for contents in self._opened.values())
         descriptors = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
         return self._store if held < descriptors // 8 else None
+
+
+def _is_only_in_memory(span: Span) -> bool:
+    """Whether it was given as bytes, through a pipe, or as a file with no name, such as a memfd."""
+    if isinstance(span.source, OpenFile):
+        return span.source.status().st_nlink == 0
+    return span.size > 0  # A `Reading` may make a model of nothing.
 
 
 def _open(path: Path) -> Span:

@@ -66,6 +66,8 @@ def _diagnose(data: bytes) -> str:
         return "it is a Git LFS pointer. Run `git lfs pull` to fetch the model itself"
     if start.startswith((b"<!doctype html", b"<html")):
         return "it is an HTML page. Download the raw file, not the page that shows it"
+    if data[4:8] == b"ORTM":
+        return "it is in the ORT format. Use the .onnx file that it was converted from"
     if data.startswith(b"\x08"):  # The tag of `ir_version`, which models begin with.
         return "it begins like one, but is truncated or damaged"
     return "it is in some other format"

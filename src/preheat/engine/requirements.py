@@ -1,0 +1,41 @@
+"""Refuses a variant that would break what the session's options require."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from preheat.errors import Fail, InvalidArgument
+from preheat.options import Requirements
+from preheat.plan import Compiled, HostCall, Script, Stage, Step
+
+
+def check_requirements(variant: Compiled | Script, required: Requirements) -> None:
+    if isinstance(variant, Script):
+        if required.gpu_only and (call := next(_computed_on_host(variant.stages), None)):
+            raise Fail(
+                f"session.disable_cpu_ep_fallback is set, but {call} runs on the CPU, because "
+                f"{call.reason}."
+            )
+    elif required.deterministic:
+        for step in filter(_adds_floats_atomically, variant.plan.steps):
+            nodes = ", ".join(f"{name!r} ({op_type})" for op_type, name in step.nodes)
+            raise InvalidArgument(
+                f"`use_deterministic_compute` is set, but on a GPU the scatter in {nodes} adds "
+                "floats in no fixed order. Turn the option off, or run the model on the CPU."
+            )
+
+
+def _computed_on_host(stages: Sequence[Stage]) -> Iterator[HostCall]:
+    """Control flow computes nothing itself, and ONNX Runtime drives it from the host too."""
+    for call in (x for x in stages if isinstance(x, HostCall)):
+        if not call.bodies:
+            yield call
+        for body in call.bodies.values():
+            yield from _computed_on_host(body.stages)
+
+
+def _adds_floats_atomically(step: Step) -> bool:
+    return any(
+        "tl.atomic_add(" in kernel.source and not {"*fp32", "*fp64"}.isdisjoint(kernel.parameters)
+        for kernel in (launch.kernel for launch in step.launches)
+    )
