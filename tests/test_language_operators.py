@@ -418,13 +418,14 @@ def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_variants_pack_their_weights_once(fake_driver, monkeypatch, is_stored):
+def test_variants_pack_their_weights_once(fake_driver, monkeypatch, tmp_path, is_stored):
     monkeypatch.setattr("tests.support.interpreter.run", lambda *_: None)
     packed, pack = [], Arranged._words
     monkeypatch.setattr(Arranged, "_words", lambda self: packed.append(self) or pack(self))
     if not is_stored:
         monkeypatch.setattr(Store, "fill", lambda *_: False)
-    session = open_session(layer(512), CUDA)
+    (path := tmp_path / "model.onnx").write_bytes(layer(512))
+    session = open_session(path, CUDA)
     session.run(None, layer_feeds(512, 1))
     assert len(session._engine.variants) == 2
     assert len(packed) == (2 if is_stored else 4)

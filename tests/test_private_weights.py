@@ -143,6 +143,13 @@ def test_tensorrts_engine_cache_opts_in(model, cuda):
     assert Store.open().keys("weights")
 
 
+def test_migraphxs_cache_folder_opts_in(model, fake_driver, monkeypatch, tmp_path):
+    monkeypatch.setattr("preheat.runtime.cuda.uses_amd", lambda: True)
+    provider = "MIGraphXExecutionProvider", {"migraphx_model_cache_dir": tmp_path / "named"}
+    assert_runs(InferenceSession(model.read_bytes(), providers=[provider]))
+    assert Store(tmp_path / "named").keys("weights")
+
+
 def test_a_file_may_opt_out(model, no_temporary_files):
     assert_runs(InferenceSession(model, cache_weights("0")))
     assert not numbers_on_disk(weight(0))
