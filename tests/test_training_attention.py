@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.attention_graphs import Layer
+from preheat import dims
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton
 from preheat.compiler.ir import oracle
@@ -102,6 +103,37 @@ def test_oracle_matches_pytorch(name):
     want = [x.detach().numpy() for x in (out, *(x.grad for x in (*given.values(), bias)))]
     lowered = layer.lower(feeds, ("out", "dq", "dk", "dv", "dscores"))
     assert_close(expected(lowered, feeds), want, layer)
+
+
+@pytest.mark.parametrize("device", ["oracle", "cpu", "cuda"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_finite_bias_of_any_size_may_cover_a_row(request, device, causal):
+    """With a gradient of ones, v's sums to the count of queries if each one's weights sum to 1."""
+    layer = Layer(1, 1, bias=DType.FLOAT32, causal=causal, rate=0.0)
+    feeds, limits = layer.feeds(1, 70), np.finfo(np.float32)
+    feeds["grad"][:] = 1
+    for row, level in enumerate([limits.min, -1e30, -1e9, -(2**24), -1e6, -1e4, 1e9, limits.max]):
+        # Under a causal mask the greatest bias of the row is one that is hidden.
+        feeds["bias"][0, 0, 60 + row, : 61 + row if causal else None] = level
+    lowered = layer.lower(feeds, ["dv"])
+    if device == "cuda":
+        request.getfixturevalue("cuda")
+        ((_, (dv,)),) = run_lowered(lowered, [feeds])
+    elif device == "cpu":
+        ((dv,),) = run_guarded(pipeline.plan_for_cpu(lowered, cpu.host_target()), [feeds])
+    else:
+        (dv,) = expected(lowered, feeds)
+    np.testing.assert_allclose(dv.sum(1), 70, rtol=1e-3 if device == "cuda" else 1e-5)
+
+
+def test_a_bias_that_repeats_along_an_empty_axis_is_not_read():
+    batch = dims.Symbol("batch", 0).expr
+    q = ir.Value(ir.Input("q"), (), DType.FLOAT32, (batch, 1, 4, 8))
+    rows = ir.Value(ir.Input("rows"), (), DType.FLOAT32, (batch, 4))
+    shape = (batch, 1, 4, 4)
+    first_row = ir.view(rows, shape, (0, ir.axes(shape)[3]))
+    out, _ = ir.attend(q, q, q, first_row, None, scale=1, causal=False, rate=0)
+    assert ir.Scoring(*out.inputs).bias.shape == (batch, 1, 1, 4)
 
 
 def test_gradients_under_dropout_are_those_of_the_result():

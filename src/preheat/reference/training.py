@@ -23,15 +23,16 @@ class Attention:
     """Takes the operands of an `Attend`, and ignores those that only sum up the mask."""
 
     def __init__(self, operands: Sequence[Array], scale: float, rate: float) -> None:
-        self._q, k, v, bias, mask, head_lots, query_lots, key_lots, *_ = operands
+        self._q, k, v, bias, mask, head_lots, query_lots, key_lots, bias_peak, *_ = operands
         self._scale, self._groups = scale, k.shape[1]
         self._k, self._v = (x.repeat(self._q.shape[1] // self._groups, 1) for x in (k, v))
-        self._scores = np.where(mask, self._q @ self._k.swapaxes(2, 3) * scale + bias, -np.inf)
+        scores = self._q @ self._k.swapaxes(2, 3) * scale + bias
+        self._scores = np.where(mask, scores - bias_peak, -np.inf)
         kept = head_lots * query_lots * key_lots >= threshold(rate)
         self._boost, self._dropout = boost(rate), (kept * boost(rate)).astype(k.dtype)
 
     def forward(self) -> tuple[Array, Array]:
-        """The result, and the logarithm of each softmax's sum."""
+        """The result, and the logarithm of each softmax's sum, less the peak of its bias."""
         logarithm = np.logaddexp.reduce(self._scores, 3, np.float64, initial=-np.inf)
         weights = self._weights(logarithm[..., None]).astype(self._v.dtype)
         return (weights * self._dropout) @ self._v, logarithm.astype(self._v.dtype)

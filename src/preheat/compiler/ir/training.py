@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ class Scoring(NamedTuple):
     query_lots: Value
     key_lots: Value
     """See `dropout.lots`."""
+    bias_peak: Value
+    """For each query, the greatest bias among the keys that it sees, or 0 if it sees none.
+
+    The log-sum-exp is kept relative to this. Added to a bias such as -1e9, it would be rounded
+    away, and the weights that the backward pass makes from it would not sum to 1.
+    """
     first: Value
     stop: Value
     clear_first: Value
@@ -112,7 +119,7 @@ def attend(
     causal: bool,
     rate: float,
 ) -> tuple[Value, Value]:
-    """The result, and the logarithm of each softmax's sum.
+    """The result, and the logarithm of each softmax's sum, less `Scoring.bias_peak`.
 
     q, k and v are `[batch, heads, length, depth]`, and heads may share keys and values in groups.
     `bias` is added to the scores or, if boolean, says which count. A query that sees nothing gives
@@ -187,8 +194,16 @@ def _scoring(
         )
         sights = [Sight(*ends, *ends, always) for ends in ranges]
     lots = [constant(1, DType.UINT32)] * 3 if seed is None else dropout.lots(shape, seed)
-    added = constant(0, q.dtype) if bias is None else _compact(bias, shape)
-    return Scoring._make([q, k, v, added, mask, *lots, *sights[0]]), sights[1]
+    added, peak = constant(0, q.dtype), constant(0, q.dtype.arithmetic)
+    if bias is not None:
+        added = _compact(bias, shape)
+        peak = _visible_peak(added.cast(peak.dtype), mask)
+    return Scoring._make([q, k, v, added, mask, *lots, peak, *sights[0]]), sights[1]
+
+
+def _visible_peak(bias: Value, mask: Value) -> Value:
+    peak = reduce(Op.MAX, where(mask, bias, -math.inf), [KEYS])
+    return insert_axes(apply(Op.COPY, where(peak.equals(-math.inf), 0, peak)), [KEYS])
 
 
 def _compact(x: Value, shape: Shape) -> Value:
@@ -198,7 +213,12 @@ def _compact(x: Value, shape: Shape) -> Value:
     while isinstance(source.op, Reindex) and not source.op.valid:
         index, source = at(source.op.index, source.shape, index), source.inputs[0]
     varies = (dims.indices(along) & dims.indices(*index) for along in axes(shape))
-    compact = [n if needed else 1 for n, needed in zip(shape, varies, strict=True)]
+    # A view may be in bounds only because one of its axes is empty. That axis has to stay.
+    is_inside = all(map(dims.proves_within, index, source.shape))
+    compact = [
+        n if needed or not (is_inside or dims.proves_at_least(n, 1)) else 1
+        for n, needed in zip(shape, varies, strict=True)
+    ]
     return view(x, compact, axes(compact))
 
 

@@ -70,13 +70,15 @@ def _forward(value: Value, op: ir.Attend) -> tuple[Value, Value]:
     mass = ir.reduce(Op.ADD, powers, [3])
     weights = powers * ir.insert_axes(ir.apply(Op.RECIPROCAL, mass.at_least(0.5)), [3])
     out = ir.matmul(_dropped(weights, scoring, op.rate), _for_each_head(scoring.v, scoring))
-    return out, peak + ir.apply(Op.LOG, mass)
+    relative = ir.insert_axes(peak, [3]) - scoring.bias_peak
+    return out, ir.select(relative, 3, 0) + ir.apply(Op.LOG, mass)
 
 
 def _backward(value: Value, op: ir.AttendBackward) -> tuple[Value, Value]:
     grad, scoring, _, log_sum_exp, mean_pull = ir.Backward.of(value)
     q, k, v, *_ = scoring
-    weights = ir.apply(Op.EXP, _scores(scoring, op.scale) - _finite(log_sum_exp))
+    relative = _scores(scoring, op.scale) - scoring.bias_peak
+    weights = ir.apply(Op.EXP, relative - _finite(log_sum_exp))
     pull = ir.matmul(grad.widened(), ir.move_axis(_for_each_head(v, scoring), 2, 3))
     dscores = weights * (_dropped(pull, scoring, op.rate) - mean_pull * boost(op.rate))
     dq = ir.matmul(dscores, _for_each_head(k, scoring)) * op.scale

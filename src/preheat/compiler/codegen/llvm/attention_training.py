@@ -71,5 +71,7 @@ class _Queries(QueryBlock):
         if byproduct := fused.group.byproduct:
             # Weights are twice the exponential.
             logarithm = fused.operation(Op.LOG, DType.FLOAT32, mass * 0.5)
-            fused.provide(byproduct, fused.read(self.peak, column) + logarithm)
+            position = (*fused.group.loops[:3], 0)
+            peak = fused.read(self.peak, column) - self._read(self._scoring.bias_peak, position)
+            fused.provide(byproduct, peak + logarithm)
         return mass.equals(0).select(0, boost(self._op.rate) / mass)

@@ -110,6 +110,12 @@ class Sweep:
             self.fused.source.line(f"{scores} = {scores} * {self.op.scale} + {bias}.to(tl.float32)")
         return scores
 
+    def relative(self, scores: Term, column: Dim = 0) -> Term:
+        """`scores` less the peak of the bias, which is what the log-sum-exp is measured from."""
+        if ir.uniform(self.scoring.bias) == 0:
+            return scores
+        return combine("subtract({}, {})", scores, self.read(self.scoring.bias_peak, column))
+
     def exponential(self, scores: Term, shift: str) -> str:
         """`exp(scores * unit - shift)`."""
         if self._scales_first:

@@ -11,7 +11,7 @@ from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton.attention import FlashTemplate, head_width
 from preheat.compiler.codegen.triton.attention_sweep import Sweep, Turn
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.source import Term
+from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.ir import Value
 from preheat.dims import Dim, Index
@@ -86,9 +86,8 @@ class Attend(_Training):
         result = f"total * tl.where(mass == 0, 0.0, {boost(anchor.op.rate)} / mass)"
         fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
         if self.group.byproduct:
-            fused.provide(
-                self.group.byproduct, source.let(Term("peak + tl.log(mass)", frozenset([row])))
-            )
+            peak = sweep.relative(Term("peak", frozenset([row])))
+            fused.provide(self.group.byproduct, source.let(combine("{} + tl.log(mass)", peak)))
         fused.finish()
         return dims.product(counts)
 
@@ -193,7 +192,8 @@ class AttendBackward(_Training):
         shift, mean = map(str, sweep.read_both(log_sum_exp, mean_pull, turn))
         if ir.uniform(sweep.scoring.bias) != 0:
             shift = f"tl.where({shift} == float('-inf'), 0.0, {shift})"
-        weights = sweep.variable("weights", sweep.exponential(scores, shift), *scores.lanes)
+        relative = sweep.relative(scores, turn.across.expr)
+        weights = sweep.variable("weights", sweep.exponential(relative, shift), *scores.lanes)
         sweep.hide(weights, "0.0", turn)
         kept = sweep.dropped(weights, turn)
         dscores = f"{kept} * {pull} - {weights} * {mean}"
