@@ -126,22 +126,29 @@ def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted, bound):
     assert (interpreted.captures, interpreted.replays) == (2, 4)
 
 
-def test_only_what_a_gradient_reaches_gets_one():
+@pytest.mark.parametrize("kind", ["plain", "changes an input", "gives views"])
+def test_only_what_a_gradient_reaches_gets_one(kind):
     def heads(x, *, a, b):
-        return (x * a).sum(), (x * b).tanh(), x > 0
+        if kind == "changes an input":
+            x.mul_(2)
+        y = (x * b).tanh()
+        return (x * a).sum(), *((y[1:], y[:1], x[0]) if kind == "gives views" else (y,)), x > 0
 
     eager, wrapped = twins(Calls(heads, a=torch.randn(4), b=torch.randn(4)))
     x = torch.randn(3, 4)
     for used in ([0], [1], [0, 1]):
         for model in (eager, wrapped):
             model.zero_grad()
-            results = model(x)
+            results = model(x.clone())
             sum(results[position].sum() for position in used).backward()
         assert_same_gradients(wrapped, eager)
 
 
-def test_an_unused_result_may_be_infinite_or_complex():
+@pytest.mark.parametrize("changes_input", [False, True])
+def test_an_unused_result_may_be_infinite_or_complex(changes_input):
     def heads(x, *, weight):
+        if changes_input:
+            x.mul_(2)
         used, unused = (y := x * weight).chunk(2, 1)
         spectrum = torch.fft.rfft(y)
         return used.sum() + spectrum.abs().sum(), (y * 0).log(), (unused * 0).log(), spectrum
@@ -149,8 +156,22 @@ def test_an_unused_result_may_be_infinite_or_complex():
     eager, wrapped = twins(Calls(heads, weight=torch.randn(4)))
     x = torch.randn(3, 4)
     for model in (eager, wrapped):
-        model(x)[0].backward()
+        model(x.clone())[0].backward()
     assert_same_gradients(wrapped, eager)
+
+
+def test_a_changed_input_passes_on_its_gradient():
+    def scale(x, *, a, b):
+        x.mul_(a)
+        return b.sin()
+
+    eager, wrapped = twins(Calls(scale, a=torch.randn(4), b=torch.randn(4)))
+    leaves = [torch.ones(3, 4, requires_grad=True) for _ in range(2)]
+    for model, leaf in zip((eager, wrapped), leaves, strict=True):
+        model(x := leaf * 2)
+        x.square().sum().backward()
+    assert_same_gradients(wrapped, eager)
+    assert distance(leaves[1].grad, leaves[0].grad) < TOLERANCE
 
 
 def test_a_gradient_may_be_sparse_or_have_no_memory():
@@ -215,9 +236,19 @@ def test_a_gradient_that_would_be_wrong_is_an_error():
     given = wrapped(ids, labels=ids)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(given["loss"], wrapped.out.weight, create_graph=True)
-    given["logits"].detach().zero_()  # They are saved, in place of a float32 log-softmax.
-    with pytest.raises(RuntimeError, match="inplace operation"):
+    given["logits"].retain_grad()
+    given["logits"].sum().backward(retain_graph=True)
+    assert given["logits"].grad.eq(1).all()
+    with pytest.raises(RuntimeError, match="retain_grad"):
         given["loss"].backward()
+    given = wrapped(ids, labels=ids)
+    given["logits"].register_hook(lambda _: None)
+    with pytest.raises(RuntimeError, match="a hook"):
+        given["loss"].backward()
+    loss = wrapped(ids, labels=ids)["loss"]
+    ids.zero_()
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
 
 
 def test_torch_compile_finds_the_back_end_and_passes_options(builds):

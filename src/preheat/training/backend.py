@@ -11,6 +11,7 @@ from torch._dynamo.exc import RestartAnalysis
 
 from preheat.errors import InvalidArgument
 from preheat.training.graphs import CompiledGraph
+from preheat.training.guards import guard_modules
 from preheat.training.settings import CompileFailure, Settings
 
 _OPTIONS = ("strict", "tune")
@@ -24,6 +25,7 @@ class Backend:
         self.graphs: list[CompiledGraph] = []
 
     def __call__(self, captured: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        guard_modules(captured)
         graph = CompiledGraph(captured, self.settings)
         try:
             graph.trace(examples)

@@ -14,20 +14,25 @@ from torch import fx
 from preheat.cache import Store
 from preheat.compiler.frontend import aten
 from preheat.plan import Ref, Trace
-from preheat.training import tracing
+from preheat.training import intermediates, operators, tracing
 from preheat.training.executable import Executable
 from preheat.training.names import Names
 from preheat.training.settings import CompileFailure, Settings, compiling
 from preheat.training.stored_traces import StoredTraces
-from preheat.training.tracing import Traces
+from preheat.training.tracing import Traces, Wrapped
+
+_ARRIVALS = "preheat.arrivals"
+"""In an autograd node's metadata: which inputs of the backward trace are absent, and present."""
 
 
 class CompiledGraph:
     """After any failure to compile, Dynamo's own graph runs in its place."""
 
     def __init__(self, captured: fx.GraphModule, settings: Settings) -> None:
+        operators.remove_idle_dropout(captured)
         self._captured, self._settings = captured, settings
         self._names = Names()
+        self._intermediates = intermediates.find(captured)
         self._run: Callable[..., Any] = captured
         self.forward: Executable | None = None
         self.backward: Executable | None = None
@@ -36,18 +41,24 @@ class CompiledGraph:
     def trace(self, examples: Sequence[Any]) -> None:
         with compiling():
             stored = StoredTraces(self._captured, examples, Store.open())
-            traced: Traces | Callable[..., Any] | None = stored.find()
+            traced: Traces | Wrapped | None = stored.find()
             if traced is None:
                 traced = tracing.trace(self._captured, examples, self._names, self._runner_for)
                 if isinstance(traced, Traces) and not self._names.numbered:
                     stored.add(traced)
-        self._run = self._function_of(traced) if isinstance(traced, Traces) else traced
+        if isinstance(traced, Traces):
+            self._run = self._function_of(traced)
+        else:
+            self._run = functools.partial(_run_wrapped, traced)
 
     def __call__(self, *inputs: Any) -> Any:
         try:
-            return self._run(*inputs)
+            results = self._run(*inputs)
         except CompileFailure as failure:
             self._give_up(failure)
+        else:
+            intermediates.refuse_hooks(results, self._intermediates)
+            return results
         return self._captured(*inputs)
 
     def _give_up(self, failure: CompileFailure) -> None:
@@ -56,11 +67,21 @@ class CompiledGraph:
 
     def _runner_for(self, trace: Trace) -> Callable[[list[Any]], list[Any]]:
         """The forward trace comes first."""
-        executable = Executable(trace, self._names, self._settings)
         if self.forward is None:
-            self.forward = executable
-            return executable
-        return functools.partial(self._run_backward, executable)
+            self.forward = Executable(trace, self._names, self._settings)
+            return self.forward
+
+        @functools.cache
+        def backward_for(absent: tuple[int, ...], present: tuple[int, ...]) -> Executable:
+            pruned = aten.without_gradients(trace, absent, present) if absent else trace
+            return Executable(pruned, self._names, self._settings)
+
+        def backward(inputs: list[Any]) -> list[Any]:
+            node = torch._C._current_autograd_node()
+            arrivals = node.metadata.get(_ARRIVALS, ((), ()))
+            return self._run_backward(backward_for(*arrivals), inputs)
+
+        return backward
 
     def _run_backward(self, executable: Executable, inputs: list[Any]) -> list[Any]:
         try:
@@ -100,6 +121,33 @@ class CompiledGraph:
             return self._run_backward(backward_for(present), inputs)
 
         return _Passes(forward, backward, differentiable, [not whole.types[n] for n in numbers])
+
+
+def _run_wrapped(wrapped: Wrapped, *inputs: Any) -> Any:
+    """AOTAutograd turns an absent gradient into zeros, so a pre-hook has to note which arrive."""
+    first = torch.autograd._get_sequence_nr()
+    results = wrapped.run(*inputs)
+    if wrapped.gradients and (node := _function_behind([*results, *inputs], first)):
+        node.register_prehook(functools.partial(_note_arrivals, wrapped.gradients, node.metadata))
+    return results
+
+
+def _function_behind(tensors: Sequence[Any], first: int) -> Any:
+    """The wrapper's autograd node, which views and copies made since `first` may hide."""
+    pending = [getattr(x, "grad_fn", None) for x in reversed(tensors)]
+    while pending:
+        node = pending.pop()
+        # A leaf's node has the greatest sequence number of all, and nothing behind it.
+        if node is not None and node._sequence_nr() >= first:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return node
+            pending += (earlier for earlier, _ in node.next_functions)
+    return None
+
+
+def _note_arrivals(gradients: dict[int, int], notes: dict[str, Any], grads: Sequence[Any]) -> None:
+    absent = tuple(n for n, output in gradients.items() if grads[output] is None)
+    notes[_ARRIVALS] = absent, tuple(n for n in gradients if n not in absent)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class ORTModule(nn.Module):  # type: ignore[misc]
         module, options = _original(module), debug_options or DebugOptions()
         if options.save_onnx:
             warnings.warn("save_onnx has no effect: preheat makes no ONNX graph.", stacklevel=2)
-        compiler = _Compiler(module.forward, Settings(strict, tune, options.log_level))
+        compiler = _Compiler(module, Settings(strict, tune, options.log_level))
         own = {
             "__dict__": vars(module),
             "_arguments": (module, debug_options, strict, tune),
@@ -125,20 +125,31 @@ class _WithHints(set[object]):
 class _Compiler:
     _made = 0
 
-    def __init__(self, forward: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
         _Compiler._made += 1
-        self.backend, self._eager = Backend(settings), forward
-        self._run = torch.compile(forward, backend=self.backend)
+        self.backend, self._module = Backend(settings), module
+        self._compile()
         self._ignored = _WithHints(torch._dynamo.config.ignore_logging_functions)
 
+    def _compile(self) -> None:
+        self._eager = self._module.forward
+        self._run = torch.compile(self._eager, backend=self.backend)
+
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._module.forward != self._eager:
+            self._compile()
         for argument in (*args, *kwargs.values()):
             _free_lengths(argument)
         # Dynamo counts compilations by function, which models share, and never forgets one.
         config = torch._dynamo.config
         limit = config.recompile_limit * _Compiler._made
         try:
-            with config.patch(ignore_logging_functions=self._ignored, recompile_limit=limit):
+            with config.patch(
+                ignore_logging_functions=self._ignored,
+                recompile_limit=limit,
+                # For code that gives no graph, and so never reaches `guard_modules`.
+                skip_nnmodule_hook_guards=False,
+            ):
                 return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -73,6 +74,18 @@ def dropout(x: Tensor, rate: float, train: bool | None) -> Any:
         return NotImplemented
     mask = ours.kept(x.shape, ours.seed(x), rate)
     return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask
+
+
+def remove_idle_dropout(captured: fx.GraphModule) -> None:
+    """In eager PyTorch it returns its input itself. Traced, it would return a copy."""
+    function = torch.nn.functional.dropout
+    for node in captured.graph.find_nodes(op="call_function", target=function):
+        given = inspect.signature(function).bind(*node.args, **node.kwargs)
+        given.apply_defaults()
+        if given.arguments["p"] == 0 or given.arguments["training"] is False:
+            node.replace_all_uses_with(given.arguments["input"])
+            captured.graph.erase_node(node)
+    captured.recompile()
 
 
 class _Attend(torch.autograd.Function):  # type: ignore[misc]

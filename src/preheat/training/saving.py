@@ -11,6 +11,7 @@ from torch import fx
 from torch._functorch.partitioners import default_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
+from preheat.training import aliasing
 from preheat.training.operators import draw_seeds_at_once, ours
 
 _aten = torch.ops.aten
@@ -28,6 +29,7 @@ _CHEAP = {
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     """The forward and the backward graph."""
     draw_seeds_at_once(joint.graph)
+    saved_anyway = aliasing.saved_by_eager(_forward_nodes(joint.graph))
     _merge_equal_casts(joint.graph)
     forward = _forward_nodes(joint.graph)
     # PyTorch refuses to recompute anything in a graph that has side effects.
@@ -35,7 +37,10 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     if forward and not any(x.is_impure(impure_random=False) for x in calls):
         for node in _worth_recomputing(forward, _changed_inputs(joint.graph)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-    return default_partition(joint, inputs, **options)
+    forward_pass, backward_pass = default_partition(joint, inputs, **options)
+    aliasing.protect_saved(forward_pass, options["num_fwd_outputs"], exempt=saved_anyway)
+    aliasing.separate_gradients(backward_pass)
+    return forward_pass, backward_pass
 
 
 def _merge_equal_casts(graph: fx.Graph) -> None:

@@ -35,12 +35,20 @@ class Traces(NamedTuple):
     """For each result."""
 
 
+class Wrapped(NamedTuple):
+    """Traces that only AOTAutograd's own wrapper can run."""
+
+    run: Callable[..., Any]
+    gradients: dict[int, int]
+    """For each gradient among the backward trace's inputs, its output of the autograd node."""
+
+
 def trace(
     captured: fx.GraphModule,
     examples: Sequence[Any],
     names: Names,
     runner_for: Callable[[Trace], Callable[[list[Any]], list[Any]]],
-) -> Traces | Callable[..., Any]:
+) -> Traces | Wrapped:
     """Where inputs change or results share memory, AOTAutograd's own wrapper has to run them."""
     from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
@@ -49,12 +57,14 @@ def trace(
 
     context = torch._guards.TracingContext.get()
     traces: list[Trace] = []
+    graphs: list[fx.Graph] = []
     facts: list[Any] = []
 
     def compiler(module: fx.GraphModule, _: object) -> Callable[[list[Any]], list[Any]]:
         if not traces:
             facts.append(context.fw_metadata)
             operators.draw_seeds_at_once(module.graph)
+        graphs.append(module.graph)
         traces.append(importing.read(module, names))
         run = functools.partial(runner_for(traces[-1]))
         run._boxed_call = True  # type: ignore[attr-defined]
@@ -75,7 +85,21 @@ def trace(
             partition_fn=partition,
             decompositions=_decompositions(),
         )
-    return _plain(traces, facts[0], examples) or wrapper
+    return _plain(traces, facts[0], examples) or Wrapped(wrapper, _gradients(graphs, facts[0]))
+
+
+def _gradients(graphs: Sequence[fx.Graph], facts: Any) -> dict[int, int]:
+    # Tokens and tensor subclasses give the node other outputs than the forward graph has.
+    if len(graphs) < 2 or facts.tokens or _has_subclass_outputs(facts):
+        return {}
+    outputs = graphs[0].output_node().meta["desc"]
+    inputs = (x.meta.get("desc") for x in graphs[1].find_nodes(op="placeholder"))
+    return {n: outputs.index(x.output) for n, x in enumerate(inputs) if x and x.is_tangent()}
+
+
+def _has_subclass_outputs(facts: Any) -> bool:
+    subclass = torch._functorch._aot_autograd.schemas.SubclassCreationMeta
+    return any(isinstance(x, subclass) for x in facts.subclass_fw_graph_out_meta)
 
 
 def _plain(traces: Sequence[Trace], facts: Any, examples: Sequence[Any]) -> Traces | None:
@@ -88,10 +112,7 @@ def _plain(traces: Sequence[Trace], facts: Any, examples: Sequence[Any]) -> Trac
         and all(map(is_plain_value, examples))
         and not any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
         and all(x.output_type.name in _OWN_MEMORY for x in facts.output_info)
-        and not any(
-            isinstance(x, torch._functorch._aot_autograd.schemas.SubclassCreationMeta)
-            for x in facts.subclass_fw_graph_out_meta
-        )
+        and not _has_subclass_outputs(facts)
         and not (facts.tokens or facts.num_graphsafe_rng_states)
         and facts.grad_enabled_mutation is None
         and (backward.inputs == saved + sum(differentiable) if backward else saved == 0)

@@ -1,0 +1,69 @@
+"""Guards that Dynamo leaves out to save time, and without which it ignores changes to a model."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import types
+
+from torch import fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import Guard, TracingContext
+from torch.nn.modules import module as nn_module
+
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_GLOBAL_HOOKS = (
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+
+
+def guard_modules(captured: fx.GraphModule) -> None:
+    """Have Dynamo compile again when hooks change, or a class is given another `forward`."""
+    _guard_hooks()
+    _guard_classes(captured)
+
+
+def _guard_hooks() -> None:
+    for guard in [*TracingContext.get().guards_context.dynamo_guards]:
+        source = guard.originating_source
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        elif isinstance(source, AttrSource) and source.member in _FORWARD_HOOKS:
+            install_guard(source.base.make_guard(_match_order))
+    for name in _GLOBAL_HOOKS:
+        source = AttrSource(_source_of(nn_module), name)
+        install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _match_order(builder: GuardBuilder, guard: Guard) -> None:
+    """Dynamo checks hooks in the order that they were added, which `prepend=True` departs from."""
+    expected = _order(builder.get(guard))
+    if any(len(positions) > 1 for positions in expected):
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda now: _order(now) == expected, [f"hooks of {guard.name}"], guard.user_stack
+        )
+
+
+def _order(module: object) -> list[list[int]]:
+    """For each sort of forward hook, when each was added, in the order that they run."""
+    tables = (getattr(module, name, {}) for name in _FORWARD_HOOKS)
+    return [[[*dict.keys(hooks)].index(key) for key in hooks] for hooks in tables]
+
+
+def _guard_classes(captured: fx.GraphModule) -> None:
+    stacks = (node.meta.get("nn_module_stack", {}) for node in captured.graph.nodes)
+    classes = {cls for stack in stacks for _, cls in stack.values()}
+    for cls, name in itertools.product(classes, ("forward", "__call__")):
+        # Another kind of attribute may be a new object each time that it is read.
+        if isinstance(inspect.getattr_static(cls, name, None), types.FunctionType):
+            install_guard(AttrSource(_source_of(cls), name).make_guard(GuardBuilder.ID_MATCH))
+
+
+def _source_of(thing: object) -> GlobalSource:
+    output = InstructionTranslator.current_tx().output
+    return GlobalSource(output.install_global_by_id("__preheat_guarded", thing))
