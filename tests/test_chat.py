@@ -135,12 +135,23 @@ def test_an_unknown_search_option_in_a_configuration_is_refused_unless_it_is_off
     [
         ({"enable_profiling": "run"}, "writes no profile"),
         ({"ep.context_enable": "1"}, "EP context"),
+        ({"session.model_external_initializers_file_folder_path": "x"}, "from its own folder"),
         ({"log_severity_level": 9}, "severity must be from 0"),
     ],
 )
 def test_a_session_option_that_cannot_be_honoured_is_refused(folder, options, message):
     with pytest.raises(RuntimeError, match=message):
         open_model(folder, decoder={"session_options": options})
+
+
+def test_a_folders_weights_can_be_kept_out_of_the_cache(folder, model, tmp_path, monkeypatch):
+    def stored_bytes(entry):
+        monkeypatch.setenv("PREHEAT_CACHE_DIR", str(store := tmp_path / entry))
+        opened = open_model(folder, decoder={"session_options": {"preheat.cache_weights": entry}})
+        assert finish(start(opened, [1], max_length=4)) == finish(start(model, [1], max_length=4))
+        return sum(x.stat().st_size for x in store.glob("**/weights/**/*") if x.is_file())
+
+    assert stored_bytes("0") == 0 < stored_bytes("1")
 
 
 def config_with(folder, session_options):

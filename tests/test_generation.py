@@ -1,5 +1,6 @@
 """Generating text from tiny folders, against ONNX Runtime and onnxruntime-genai."""
 
+import gc
 import json
 import shutil
 from dataclasses import replace
@@ -482,6 +483,58 @@ def test_a_gpu_generates_as_the_cpu_does_from_one_graph(long_rope, small_gpu, mo
         assert ours == theirs
 
 
+def open_on_gpu(folder, **options):
+    config = og.Config(folder)
+    for key, value in {"use_tf32": 0, **options}.items():
+        config.set_provider_option("cuda", key, str(value))
+    return og.Model(config)
+
+
+def test_gpu_mem_limit_covers_the_cache_and_scratch(long_rope, small_gpu):
+    folder, _, reference = long_rope
+
+    def held():
+        return sum(small_gpu.memory[x].size for x in on_device if x in small_gpu.memory)
+
+    on_device, allocate, peaks = set(), small_gpu.allocate, []
+
+    def counting(size):
+        on_device.add(address := allocate(size))
+        peaks.append(held())
+        return address
+
+    small_gpu.allocate = counting
+    open_on_gpu(folder)
+    gc.collect()
+    limit = max(peaks) + 100_000
+    model = open_on_gpu(folder, gpu_mem_limit=limit)
+    with pytest.raises(RuntimeError, match=r"cache of 8 x 6 tokens.*gpu_mem_limit"):
+        start(model, [PROMPT] * 8, batch_size=8)
+    gc.collect()
+    generator = start(model, PROMPT[:2], max_length=128)
+    with pytest.raises(RuntimeError, match=r"to run the model.*gpu_mem_limit.*chunk_size"):
+        generator.append_tokens(some_tokens(120))
+    assert_as_fresh(generator, reference)
+    assert max(peaks) <= limit
+
+
+def test_a_gpu_gives_a_prompts_logits_on_the_users_stream(long_rope, small_gpu, monkeypatch):
+    folder, _, reference = long_rope
+    model, waits, synchronize = (
+        open_on_gpu(folder, user_compute_stream=77),
+        [],
+        small_gpu.synchronize,
+    )
+    generator = start(model, PROMPT[:3], num_beams=2)
+    expected = reference.at_every_position(PROMPT[:3])
+    assert worst_error([generator.get_output("logits")[1]], [expected]) < 1e-5
+    monkeypatch.setattr(small_gpu, "synchronize", lambda x: (waits.append(x), synchronize(x)))
+    for _ in range(3):
+        generator.generate_next_token()
+    assert waits
+    assert all(stream is small_gpu.foreign_streams[77] for stream in waits)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",
@@ -500,6 +553,13 @@ def test_a_real_gpu_generates_as_the_cpu_does(folder, model, options):
         finish(start(x, prompts, **options), 2) for x in (open_model(folder, "cuda"), model)
     )
     assert ours == theirs
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_gives_a_prompts_logits(folder):
+    tokens = some_tokens(300)
+    (logits,) = start(open_model(folder, "cuda"), tokens).get_output("logits")
+    assert worst_error([logits], [Reference(folder).at_every_position(tokens)]) < 1e-4
 
 
 def test_too_little_memory_in_a_container_loses_nothing(folder, monkeypatch):

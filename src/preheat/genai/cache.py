@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from preheat.errors import Misuse, RuntimeException
 from preheat.genai.config import Wiring
-from preheat.runtime import buffers, cgroups
+from preheat.genai.memory import Memory, check_host_memory
 from preheat.runtime.buffers import Buffer, DeviceArray
-from preheat.runtime.memory import aligned_empty
 
 _GRAIN = 64
 _LEAST_ROOM = 256
@@ -22,10 +21,8 @@ _LEAST_ROOM = 256
 class Cache:
     """A tensor `[rows, heads, capacity, head size]` for each of the decoder's past inputs."""
 
-    def __init__(
-        self, wiring: Wiring, rows: int, dtype: np.dtype[Any], ordinal: int | None
-    ) -> None:
-        self._wiring, self._rows, self._dtype, self._ordinal = wiring, rows, dtype, ordinal
+    def __init__(self, wiring: Wiring, rows: int, dtype: np.dtype[Any], memory: Memory) -> None:
+        self._wiring, self._rows, self._dtype, self._memory = wiring, rows, dtype, memory
         self.capacity = 0
         self.tensors: list[Buffer] = []
 
@@ -34,7 +31,8 @@ class Cache:
 
     def grow(self, needed: int, most: int, kept: int) -> bool:
         """Make room for `needed` tokens and half as many more. True if `kept` of them survive."""
-        roomy = _rounded(min(most, needed + max(_LEAST_ROOM, needed // 2)))
+        wanted = min(most, needed + max(_LEAST_ROOM, needed // 2))
+        roomy = _rounded(self._memory.room(needed, wanted))
         for capacity, keeps in ((roomy, kept), (_rounded(needed), 0)):
             try:
                 self._move(capacity, keeps)
@@ -50,7 +48,7 @@ class Cache:
     def copy_rows(self, moves: Sequence[tuple[int, int]], tokens: int) -> None:
         """For each pair, overwrite the first row with the second."""
         tensors: list[Any] = self.tensors
-        if self._ordinal is None:
+        if self._memory.ordinal is None:
             for tensor, (to, of) in itertools.product(tensors, moves):
                 tensor[to, :, :tokens] = tensor[of, :, :tokens]
         else:
@@ -58,27 +56,20 @@ class Cache:
             pairs = [
                 (x.address + to * row, x.address + of * row) for x in tensors for to, of in moves
             ]
-            _copy_within(self._ordinal, pairs, row)
+            self._memory.copy_within(pairs, row)
 
     def _move(self, capacity: int, kept: int) -> None:
         """A tensor at a time, so that the old cache and the new never exist together."""
         extra = self.bytes_for(capacity - self.capacity)
         old, self.tensors, self.capacity = self.tensors if kept else [], [], 0
-        if self._ordinal is None:
+        if self._memory.ordinal is None:
             check_host_memory(extra)
         new = []
         for _ in self._wiring.pasts:
-            new.append(self._allocate(capacity))
+            new.append(self._memory.empty((self._shape(capacity), self._dtype)))
             if old:
                 self._copy_start(new[-1], old.pop(0), kept)
         self.tensors, self.capacity = new, capacity
-        if self._ordinal is not None:
-            buffers.gpu(self._ordinal).pool.shrink()
-
-    def _allocate(self, capacity: int) -> Buffer:
-        if self._ordinal is None:
-            return aligned_empty(self._shape(capacity), self._dtype)
-        return buffers.empty((self._shape(capacity), self._dtype), self._ordinal)
 
     def _copy_start(self, new: Any, old: Any, tokens: int) -> None:
         if not isinstance(new, DeviceArray):
@@ -87,29 +78,11 @@ class Cache:
         lines = self._rows * self._wiring.kv_heads
         starts = (range(x.address, x.address + x.nbytes, x.nbytes // lines) for x in (new, old))
         size = tokens * self._wiring.head_size * self._dtype.itemsize
-        _copy_within(new.ordinal, zip(*starts, strict=True), size)
+        self._memory.copy_within(zip(*starts, strict=True), size)
 
     def _shape(self, tokens: int) -> tuple[int, ...]:
         return self._rows, self._wiring.kv_heads, tokens, self._wiring.head_size
 
 
-def _copy_within(ordinal: int, pairs: Iterable[tuple[int, ...]], size: int) -> None:
-    """To the first address of each pair from the second."""
-    from preheat.runtime.cuda.driver import DEFAULT_STREAM
-
-    driver = buffers.gpu(ordinal).driver
-    driver.activate()
-    stream = driver.foreign_stream(DEFAULT_STREAM)
-    for destination, source in pairs:
-        driver.copy_within(destination, source, size, stream)
-    driver.synchronize(stream)
-
-
 def _rounded(tokens: int) -> int:
     return tokens + -tokens % _GRAIN
-
-
-def check_host_memory(needed: int) -> None:
-    """The system would promise the memory, and end the process when it came to be used."""
-    if needed > (free := cgroups.available_memory()):
-        raise MemoryError(f"{needed >> 20:,} MiB more are needed, and {free >> 20:,} MiB are free.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,9 @@ from preheat.dtypes import Array
 from preheat.engine import Engine
 from preheat.genai.cache import Cache
 from preheat.genai.contract import LAST_POSITIONS, Selection, held
+from preheat.genai.memory import explaining_shortage
 from preheat.genai.network import Network, invoke
-from preheat.runtime import buffers, routine
+from preheat.runtime import routine
 from preheat.runtime.buffers import Buffer, DeviceArray
 from preheat.runtime.routine import Invocation, Routine
 
@@ -40,7 +42,7 @@ class Selector:
         }
         outputs = [self.chosen, self.scores][: 1 + (beams > 1)]
         self.invocation = invoke(network.selector(selection), inputs, outputs)
-        self.run = routine.prepare([self.invocation], network.ordinal)
+        self.run = _prepare([self.invocation], network.ordinal)
 
 
 class Decoder:
@@ -51,9 +53,11 @@ class Decoder:
         self.rows, self._wiring, self._ordinal = rows, description.wiring, network.ordinal
         self._engine, self._types = network.decoder, types
         self._transport = network.team.group.transport(network.ordinal) if network.team else None
-        self.cache = Cache(self._wiring, rows, types[held(self._wiring.pasts[0])], network.ordinal)
+        self._memory = memory = network.memory
+        self.cache = Cache(self._wiring, rows, types[held(self._wiring.pasts[0])], memory)
         layout = ((rows, description.vocabulary), np.dtype(np.float32))
-        self.logits = buffers.empty(layout, network.ordinal)
+        with explaining_shortage():
+            self.logits = memory.empty(layout)
         self.selectors: dict[Selection, Selector] = {}
         self._steps: dict[Selector | None, Routine] = {}
         self._prefills: dict[int, tuple[Routine, dict[str, Array]]] = {}
@@ -61,6 +65,11 @@ class Decoder:
         self._ids, self._last = feeds[self._wiring.ids][:, 0], feeds[LAST_POSITIONS]
         positions = feeds.get(self._wiring.positions)
         self._positions = None if positions is None else positions[:, 0]
+        memory.register(self)
+
+    def shrink(self) -> None:
+        """Free the scratch of earlier prefills. Another generator's thread may call this."""
+        self._prefills = {}
 
     def grow(self, needed: int, most: int, kept: int) -> bool:
         """As `Cache.grow`."""
@@ -77,18 +86,17 @@ class Decoder:
         if (run := self._steps.get(then)) is None:
             own = self._invocation(self._engine, self._step_feeds, self.logits)
             invocations = [own, then.invocation] if then else [own]
-            run = self._steps[then] = routine.prepare(invocations, self._ordinal)
+            run = self._steps[then] = _prepare(invocations, self._ordinal)
         run()
 
     def prefill(self, ids: Array, start: int, first_row: int) -> None:
         """Several tokens for each row, all from the position `start`."""
         count = ids.shape[1]
         if (found := self._prefills.pop(count, None)) is None:
-            if len(self._prefills) == _MOST_PREFILLS:
-                del self._prefills[next(iter(self._prefills))]
+            self._prefills = dict([*self._prefills.items()][1 - _MOST_PREFILLS :])
             feeds = self._feeds(count)
             invocation = self._invocation(self._engine, feeds, self.logits)
-            found = routine.prepare([invocation], self._ordinal), feeds
+            found = _prepare([invocation], self._ordinal), feeds
         run, feeds = self._prefills[count] = found
         self._fill(feeds, ids, start, first_row)
         run()
@@ -98,9 +106,10 @@ class Decoder:
         feeds = self._feeds(ids.shape[1])
         self._fill(feeds, ids, start, first_row)
         layout = ((*ids.shape, self.logits.shape[1]), self.logits.dtype)
-        logits = buffers.empty(layout, self._ordinal)
-        routine.prepare([self._invocation(scorer, feeds, logits)], self._ordinal)()
-        return buffers.to_host(logits)
+        with explaining_shortage():
+            logits = self._memory.empty(layout)
+        _prepare([self._invocation(scorer, feeds, logits)], self._ordinal)()
+        return self._memory.read(logits)
 
     def _fill(self, feeds: dict[str, Array], ids: Array, start: int, first_row: int) -> None:
         count = ids.shape[1]
@@ -118,6 +127,11 @@ class Decoder:
         pasts = dict(zip(map(held, self._wiring.pasts), self.cache.tensors, strict=True))
         outputs = [logits, *self.cache.tensors]
         return invoke(engine, {**feeds, **pasts}, outputs, self._transport)
+
+
+def _prepare(invocations: Sequence[Invocation], ordinal: int | None) -> Routine:
+    with explaining_shortage():
+        return routine.prepare(invocations, ordinal)
 
 
 def _reshaped(buffer: Buffer, shape: tuple[int, ...]) -> Buffer:

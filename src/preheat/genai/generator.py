@@ -14,7 +14,6 @@ from preheat.genai.history import History
 from preheat.genai.prompts import read_prompt
 from preheat.genai.search import Sampling, Search
 from preheat.genai.tokenizer import as_ids
-from preheat.runtime import buffers
 
 if TYPE_CHECKING:
     from preheat.genai.model import Model
@@ -33,6 +32,7 @@ class Generator:
         if team := model._network.team:
             options = team.with_one_seed(options)
         self._options, self._history = options, History(model._network, options)
+        self._memory = model._network.memory
         self._search: Search | None = None
         self._taken_back: Array | None = None
         """The token after a rewind's last, which comes back unless others are appended."""
@@ -105,7 +105,7 @@ class Generator:
         """For the next token, before any penalty: float32 of shape (rows, 1, vocabulary)."""
         self._started()
         self._history.compute()
-        return buffers.to_host(self._history.decoder.logits)[:, None].copy()
+        return self._memory.read(self._history.decoder.logits)[:, None].copy()
 
     def set_logits(self, logits: Any) -> None:
         """The next token is chosen from these."""
@@ -114,7 +114,7 @@ class Generator:
         if given.size != target.size:
             raise Misuse(f"The logits have shape {given.shape}, but {target.shape} are needed.")
         self._history.compute()
-        buffers.copy(target, given.reshape(target.shape))
+        self._memory.write(target, given.reshape(target.shape))
 
     def rewind_to(self, new_length: int) -> None:
         """Keep that many tokens. Unless others are appended, generating restores the next one."""
@@ -184,7 +184,7 @@ class Generator:
         self._started()
         length = self._history.latest_pass().stop
         tensor = self._history.decoder.cache.tensors[names.index(name)]
-        return buffers.to_host(tensor)[:, :, :length].copy()
+        return self._memory.read(tensor)[:, :, :length].copy()
 
 
 def _no_prompt() -> Misuse:

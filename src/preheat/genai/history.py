@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from preheat.dtypes import Array
-from preheat.genai.cache import check_host_memory
 from preheat.genai.contract import Selection
 from preheat.genai.decoder import Decoder, Selector
+from preheat.genai.memory import check_host_memory
 from preheat.genai.network import Network
 from preheat.genai.options import SearchOptions
-from preheat.runtime import buffers
 
 _CHUNK_TOKENS = {"cpu": 512, "gpu": 2048}
 """Of all rows together: enough to fill the device, and few enough to keep scratch memory small."""
@@ -44,11 +44,11 @@ class History:
     @cached_property
     def decoder(self) -> Decoder:
         """Taken as late as can be, when the generator that this one replaces has let go of it."""
-        try:
-            idle = self._network.idle.pop()
-        except IndexError:
-            idle = None
-        return idle if idle and idle.rows == self.rows else Decoder(self._network, self.rows)
+        with contextlib.suppress(IndexError):
+            if (idle := self._network.idle.pop()).rows == self.rows:
+                return idle
+            del idle  # Its memory may be needed for the new one.
+        return Decoder(self._network, self.rows)
 
     def __del__(self) -> None:
         decoder = vars(self).get("decoder")
@@ -124,7 +124,7 @@ class History:
         A pass keeps only those of its last position, so a longer one is run again.
         """
         span = self.latest_pass()
-        last = buffers.to_host(self.decoder.logits)
+        last = self._network.memory.read(self.decoder.logits)
         if len(span) == 1 or (scorer := self._network.scorer()) is None:
             return last[:, None].copy()
         check_host_memory(last.nbytes * len(span))

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from preheat import errors
+from preheat.api.config_entries import CACHE_WEIGHTS, switch
 from preheat.cache import digest
 from preheat.dims import Dim
 from preheat.engine import Backend, Engine, OpenModel, Reading
 from preheat.engine.engine import Binding
-from preheat.genai.cache import check_host_memory
 from preheat.genai.config import Description
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection, held
 from preheat.genai.folder import member
+from preheat.genai.memory import Memory, check_host_memory
 from preheat.runtime.buffers import Buffer, Layout
 from preheat.runtime.ranks import Transport
 from preheat.runtime.routine import Invocation
@@ -44,6 +45,8 @@ class Network:
         self._lock = threading.Lock()
         self.idle: list[Decoder] = []
         """What the last generator has left, whose cache and graphs the next one may take over."""
+        self.memory = Memory(backend)
+        self.memory.register(self)
 
         self._path = path = member(description.folder, description.filename)
         beside = (x.name for x in path.parent.glob("*data*") if x.name.startswith(path.name))
@@ -65,6 +68,9 @@ class Network:
             for tokens in (_TYPICAL_PROMPT, 1):
                 self._check_width(self._logits_shape(self.decoder, tokens)[-1])
         self.contents = _digest_of(model.source)
+
+    def shrink(self) -> None:
+        self.idle.clear()
 
     def scorer(self) -> Engine | None:
         """The decoder with logits for every position, or `None` if its graph keeps only the last.
@@ -106,7 +112,8 @@ class Network:
 
         reading = Reading(repr((wiring, all_positions)), read, self._shapes(_TYPICAL_PROMPT))
         reading = self.team.sharded(reading, wiring) if self.team else reading
-        return OpenModel(self._path, self._backend.store, reading=reading)
+        may_store = switch(self.description.session, CACHE_WEIGHTS)
+        return OpenModel(self._path, self._backend.store, reading=reading, cache_weights=may_store)
 
     def _shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         wiring = self.description.wiring

@@ -7,9 +7,9 @@ from typing import Any
 
 from preheat import errors
 from preheat.api.amd_options import as_cuda_options
+from preheat.api.config_entries import DATA_FOLDER, NO_CPU_FALLBACK, check_entry
 from preheat.api.logs import Log
 from preheat.api.provider_options import read_cpu_options, read_cuda_options
-from preheat.api.session_options import SessionOptions
 from preheat.engine import Backend, CpuBackend, CudaBackend
 from preheat.genai import logs
 from preheat.genai.config import ROPE_OFFSET_OPTIONS, Config, Description
@@ -17,7 +17,6 @@ from preheat.genai.environment import get_current_gpu_device_id
 from preheat.genai.parallel import Team
 
 _GPU_PROVIDERS = {"cuda", "nvtensorrtrtx", "rocm"}
-_NO_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
 def backend_for(config: Config, description: Description, team: Team | None) -> Backend:
@@ -41,9 +40,9 @@ def backend_for(config: Config, description: Description, team: Team | None) -> 
         except errors.EPFail as reason:
             if _GPU_PROVIDERS.intersection(named):
                 raise errors.EPFail(f"The provider 'cuda' cannot start. {reason}") from None
-            if session.get(_NO_FALLBACK) == "1":
+            if session.get(NO_CPU_FALLBACK) == "1":
                 raise errors.EPFail(
-                    f"No GPU can start, and {_NO_FALLBACK} is 1. {reason}"
+                    f"No GPU can start, and {NO_CPU_FALLBACK} is 1. {reason}"
                 ) from None
             report(f"The model runs on the CPU. {reason}")
     backend = backend or CpuBackend(
@@ -59,11 +58,14 @@ def _check_session(session: Mapping[str, Any]) -> None:
         raise errors.Misuse(
             "preheat.genai writes no profile. Leave enable_profiling out of session_options."
         )
+    if session.get(DATA_FOLDER):
+        raise errors.Misuse(
+            f"preheat.genai reads a model's data from its own folder. Leave {DATA_FOLDER} out."
+        )
     # Other text is a configuration entry, which is refused where a session would refuse it.
-    entries = SessionOptions()
     for key, value in session.items():
         if isinstance(value, str):
-            entries.add_session_config_entry(key, value)
+            check_entry(key, value)
 
 
 def _gpu_backend(by_provider: Mapping[str, Mapping[str, str]], team: Team | None) -> Backend:
