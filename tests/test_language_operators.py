@@ -98,13 +98,18 @@ def test_fractional_zero_points_and_a_bias(provider):
     assert_close(run(model, feeds, provider), reference(model, feeds), ROUNDING)
 
 
-@pytest.mark.parametrize("groups", [np.arange(64) % 2, np.arange(64) // 50], ids=["even", "uneven"])
-def test_group_indices_choose_the_scales(groups):
-    constants, x = block_weights("w", 64, 5, 4, 32)[0], noise(3, 64)
+@pytest.mark.parametrize(
+    "groups",
+    [np.arange(64) % 2, np.arange(64) // 32, np.arange(64) // 50],
+    ids=["even", "sorted", "uneven"],
+)
+@pytest.mark.parametrize("depth", [64, 56], ids=["whole", "padded"])
+def test_group_indices_choose_the_scales(groups, depth):
+    constants, x = block_weights("w", depth, 5, 4, 32)[0], noise(3, depth)
     codes, zeros = (unpack(constants[name].reshape(5, -1), 4) for name in ("w_codes", "w_zeros"))
     dense = (codes - zeros[:, groups].astype(float)) * constants["w_scales"][:, groups]
-    (y,) = run(product(64, 5, groups=groups.astype(np.int32)), {"x": x}, CPU)
-    assert_close(y, (x @ dense.T).astype(np.float32), ROUNDING)
+    (y,) = run(product(depth, 5, groups=groups.astype(np.int32)), {"x": x}, CPU)
+    assert_close(y, (x @ dense[:, :depth].T).astype(np.float32), ROUNDING)
 
 
 @pytest.mark.parametrize("target", ["avx2", "neon-dot"])
@@ -161,7 +166,7 @@ def grouped(attributes="", inputs="", packed=False, **constants):
     declared = (
         "float[b, s, 128] q"
         if packed
-        else "float[b, s, 64] q, float[b, s, 32] k, float[b, s, 32] v"
+        else "float[b, s, 64] q, float[b, n, 32] k, float[b, n, 32] v"
     )
     angles = np.arange(40)[:, None] * 0.5 ** np.arange(8)
     tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
@@ -213,6 +218,65 @@ def test_grouped_attention_matches_onnx_runtime(form):
     for lengths, tokens, capacity in [([9, 4], 9, 0), ([20], 6, 14), ([5, 19], 1, 30)]:
         feeds = step(lengths, tokens, capacity, packed=form == "packed")
         assert_valid_rows_close(session.run(None, feeds), reference(model, feeds), lengths)
+
+
+@pytest.mark.parametrize("form", ["plain", "interleaved", "window", "not-causal"])
+def test_a_layer_with_no_keys_of_its_own_attends_to_the_past(provider, form):
+    model = grouped(**FORMS[form])
+    session = open_session(model, provider)
+    for lengths, tokens, capacity in [([20], 6, 20), ([5, 19], 1, 30)]:
+        feeds = without_keys(step(lengths, tokens, capacity))
+        assert_valid_rows_close(session.run(None, feeds), reference(model, feeds), lengths)
+
+
+def without_keys(feeds):
+    return feeds | {name: feeds[name][:, :0] for name in "kv"}
+
+
+@pytest.mark.parametrize("last", [-1, 8, 2**31 - 1])
+def test_a_length_outside_a_shared_cache_is_an_error(provider, last):
+    feeds = without_keys(step([8], 2, 8)) | {"last": np.array([last], np.int32)}
+    with pytest.raises(errors.InvalidArgument, match="seqlens_k"):
+        run(grouped(), feeds, provider)
+
+
+def test_a_window_of_no_keys_gives_zeros(provider):
+    model, feeds = grouped(", local_window_size=0"), step([11], 3, 8)
+    assert_valid_rows_close(run(model, feeds, provider), reference(model, feeds), [11])
+
+
+@pytest.mark.parametrize("past", [None, 3])
+def test_causal_attention_with_unequal_lengths_matches_onnx_runtime(provider, past):
+    cache = "" if past is None else ", float[b, 2, p, 8] past_k, float[b, 2, p, 8] past_v"
+    model = parse_model(
+        f"""causal (float[b, s, 16] q, float[b, t, 16] k, float[b, t, 16] v{cache})
+                => (float[b, s, 16] y, float[b, 2, ?, 8] present_k, float[b, 2, ?, 8] present_v) {{
+            y, present_k, present_v = com.microsoft.MultiHeadAttention<
+                num_heads=2, unidirectional=1
+            >(q, k, v{cache and ', "", "", "", past_k, past_v'})
+        }}"""
+    )
+    session = open_session(model, provider)
+    for queries, keys in [(2, 4), (4, 2), (1, 3), (5, 5), (70, 150), (150, 70)]:
+        lengths = {"q": queries, "k": keys, "v": keys}
+        feeds = {name: noise(2, n, 16, seed=ord(name)) for name, n in lengths.items()}
+        if past is not None:
+            feeds |= {f"past_{name}": noise(2, 2, past, 8, seed=ord(name)) for name in "kv"}
+        assert_close(session.run(None, feeds)[0], reference(model, feeds)[0], ROUNDING)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 24), (2, 2, 3, 12)])
+def test_a_partial_rotation_takes_tables_as_wide_as_the_head(provider, shape):
+    model = parse_model(
+        f"""rotate (float{list(shape)} x, int64[2, 3] places) => (float{list(shape)} y) {{
+            y = com.microsoft.RotaryEmbedding<num_heads=2, rotary_embedding_dim=8>(
+                x, places, cos, sin
+            )
+        }}""",
+        {"cos": noise(10, 6), "sin": noise(10, 6, seed=1)},
+    )
+    feeds = {"x": noise(*shape), "places": np.array([[0, 1, 2], [9, 4, 7]])}
+    assert_close(run(model, feeds, provider), reference(model, feeds))
 
 
 def test_a_bias_and_given_positions(provider):

@@ -129,7 +129,8 @@ def multi_head_attention(
         ]
     k, v = after_past(context, past_k, heads[1]), after_past(context, past_v, heads[2])
     settings = _Settings(num_heads, scale, unidirectional, mask_filter_value)
-    return _attend(context, heads[0], k, v, mask, score_bias, settings), k, v
+    past = 0 if past_k is None else past_k.shape[2]
+    return _attend(context, heads[0], k, v, past, mask, score_bias, settings), k, v
 
 
 @lowers("com.microsoft.RotaryEmbedding", types="T I T T")
@@ -153,6 +154,9 @@ def rotary_embedding(
         width = 2 * context.specialize(cos.shape[1])
         check(width, "cos_cache is empty")
         num_heads = context.specialize(exact_quotient(context, x.shape[2], width))
+    if rotary_embedding_dim > 0:
+        depth = x.shape[3] if x.rank == 4 else dims.floordiv(x.shape[2], max(num_heads, 1))
+        cos, sin = (_partial_table(context, y, rotary_embedding_dim, depth) for y in (cos, sin))
     if positions.rank < 2:
         positions = context.scalar(positions).cast(DType.INT64) + ir.positions([x.shape[-2]], 0)
     return rotary.rotary_embedding(
@@ -164,6 +168,21 @@ def rotary_embedding(
         interleaved=interleaved,
         num_heads=num_heads,
         rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+def _partial_table(context: Context, table: Value, width: int, depth: Dim) -> Value:
+    """A RoPE table for the first `width` channels, from one that may be as wide as the head.
+
+    ONNX Runtime reads such a table's memory as rows of `width / 2`, and so does this.
+    """
+    check_exact_rank("a table of angles", table, 2)
+    rows, columns = table.shape[0], context.specialize(table.shape[1])
+    if columns <= width // 2 or not context.assume(dims.equal(columns, dims.floordiv(depth, 2))):
+        return table
+    shape = (rows, width // 2)
+    return ir.view(
+        table, shape, dims.unflatten(dims.flatten(ir.axes(shape), shape), (rows, columns))
     )
 
 
@@ -186,7 +205,7 @@ def _self_attention(
         check_exact_rank("the past", past, 5)
         past = context.conform(past, (2, *past.shape[1:]), "the past")
         k, v = (after_past(context, ir.select(past, 0, n), x) for n, x in enumerate((k, v)))
-    y = _attend(context, q, k, v, mask, score_bias, settings)
+    y = _attend(context, q, k, v, k.shape[2] - q.shape[2], mask, score_bias, settings)
     if not context.wants(1):
         return [y]
     return y, ir.stack([k, context.conform(v, k.shape, "the value")], 0)
@@ -197,6 +216,7 @@ def _attend(
     q: Value,
     k: Value,
     v: Value,
+    past: Dim,
     mask: Value | None,
     bias: Value | None,
     settings: _Settings,
@@ -210,10 +230,21 @@ def _attend(
         )
         scores += context.broadcast_to(penalties, scores.shape)
     if settings.is_causal:
-        queries, keys = size = scores.shape[2:]
-        query, key = ir.axes(size)
-        scores = ir.where(ir.iota(size, query + keys - queries - key) < 0, -math.inf, scores)
+        scores = ir.where(_is_in_future(scores.shape[2], scores.shape[3], past), -math.inf, scores)
     return join_heads(weighted_values(context, softmax_over(scores, [3]).cast(q.dtype), v))
+
+
+def _is_in_future(queries: Dim, keys: Dim, past: Dim) -> Value:
+    """The causal mask `[queries, keys]` of ONNX Runtime's CPU kernel.
+
+    The first query is aligned with the first key after the past. The last query sees every key,
+    which matters only if there are more new keys than queries.
+    """
+    query, key = ir.axes((queries, keys))
+    last_seen = past + query
+    if not dims.proves_at_least(past + queries, keys):
+        last_seen += dims.maximum(query + 2 - queries, 0) * keys
+    return ir.iota((queries, keys), last_seen - key) < 0
 
 
 def _kept(context: Context, mask: Value, shape: Shape) -> Value:
@@ -221,6 +252,7 @@ def _kept(context: Context, mask: Value, shape: Shape) -> Value:
     check_exact_rank("the mask", mask, 1, 2, 3, 4)
     batch, _, queries, keys = shape
     if mask.rank == 4:
+        context.require(dims.at_least(keys, queries), "its mask has rows for {} queries, not {}")
         for extent in mask.shape[2:]:
             context.require(
                 dims.at_least(extent, keys), "its mask covers {} keys of {}", extent, keys

@@ -53,7 +53,9 @@ def matmul_n_bits(
         check(zeros.dtype in (DType.UINT8, a.dtype), f"its zero points are {zeros.dtype}")
         width = -(-count * bits // 8) if zeros.dtype is DType.UINT8 else count
         zeros = _shaped(context, zeros, "zero points", N, width)
-    groups = groups and _shaped(context, groups, "group indices", K)
+    if groups is not None:
+        is_padded = context.witness(groups.size) == count * block_size
+        groups = _shaped(context, groups, "group indices", count * block_size if is_padded else K)
 
     weights = _as_constant(packed, scales, zeros, bits)
     if weights and groups:
@@ -64,7 +66,7 @@ def matmul_n_bits(
     else:
         column, row = (ir.positions((N, K), axis) for axis in (0, 1))
         block = ir.iota((N, K), dims.floordiv(ir.axes((N, K))[1], block_size))
-        block = ir.broadcast(checked(groups), (N, K)) if groups else block
+        block = ir.broadcast(checked(ir.narrow(groups, 0, 0, K)), (N, K)) if groups else block
         codes = _codes(
             context, ir.reshape(packed, (N, dims.product(packed.shape[1:]))), [column, row], bits
         )
@@ -154,6 +156,7 @@ def _sorted_by_group(
     """Reorder the depth so that each group is a block, if all are of the right size."""
     if (numbers := _contents(groups)) is None:
         return a, None
+    numbers = numbers[: context.specialize(a.shape[-1])]
     order, bits = np.argsort(numbers, kind="stable"), weights.bits
     if (numbers[order] != np.arange(len(order)) // weights.block_size).any():
         return a, None

@@ -67,7 +67,7 @@ def group_query_attention(
         "query_seqlens": query_seqlens,
         "qk_output": qk_output,
         "sliding_window_cache": sliding_window_cache,
-        "a window without causal": local_window_size > 0 and not causal,
+        "a window without causal": local_window_size >= 0 and not causal,
         f"attention in {q.dtype}": q.dtype.arithmetic is not DType.FLOAT32,
     }
     for feature in filter(refused.__getitem__, refused):
@@ -86,6 +86,8 @@ def group_query_attention(
         DType.INT32
     )
 
+    # A layer that shares another's cache brings no keys or values, and attends to the past alone.
+    appends = k.shape[2] == tokens
     q = _normalised(context, q, q_gain, q_norm_epsilon or qk_norm_epsilon)
     k = _normalised(context, k, k_gain, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
@@ -97,16 +99,27 @@ def group_query_attention(
             else places
         )
         cos, sin = (_angles(table, at) for table in (cos, sin))
-        q, k = (
-            rotary.rotate(context, x, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
-            for x in (q, k)
-        )
+        q = rotary.rotate(context, q, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
+        if appends:
+            k = rotary.rotate(context, k, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
 
     check((past_k is None) == (past_v is None), "it has only one of past_key and past_value")
     past_k, past_v = _pasts(context, k, past_k, past_v)
-    length = dims.maximum(past_k.shape[2], _total(context, total_length, past_k.shape[2], tokens))
+    length, total = past_k.shape[2], _total(context, total_length, past_k.shape[2], tokens)
     site = f"{context.origin}: seqlens_k is negative, or beyond the cache"
-    k, v = (ir.append(old, new, starts, length, site) for old, new in ((past_k, k), (past_v, v)))
+    if appends:
+        length = dims.maximum(length, total)
+        k, v = (
+            ir.append(past_k, k, starts, length, site),
+            ir.append(past_v, v, starts, length, site),
+        )
+    else:
+        reason = "it has no new keys, and its past holds {} of {}"
+        context.require(dims.at_least(length, total), reason)
+        k, v = past_k, past_v
+        places, last_keys = (_within_cache(x, length, site) for x in (places, last_keys))
+    if local_window_size == 0:
+        return join_heads(ir.full(q.shape, 0, q.dtype)), k, v
 
     def by_rows(x: Value) -> Value:
         """From heads and tokens, to heads of keys and the rows that read them."""
@@ -144,11 +157,10 @@ def _heads(
         q, k, v = (ir.narrow(packed, 1, start, count) for start, count in spans)
     else:
         q = split_heads(context, q, heads)
-        shape = (q.shape[0], shared, *q.shape[2:])
-        k, v = (
-            context.conform(split_heads(context, x, shared), shape, "a key or value")
-            for x in (k, v)
-        )
+        k, v = (split_heads(context, x, shared) for x in (k, v))
+        has_none = k.shape[2] != q.shape[2] and context.assume(dims.equal(k.shape[2], 0))
+        shape = (q.shape[0], shared, 0 if has_none else q.shape[2], q.shape[3])
+        k, v = (context.conform(x, shape, "a key or value") for x in (k, v))
     if not 0 < (depth := context.specialize(q.shape[3])) <= _DEEPEST_HEAD:
         raise errors.NotImplemented(f"heads of {depth} channels")
     q, k, v = (context.conform(x, (*x.shape[:3], depth), "a head") for x in (q, k, v))
@@ -205,6 +217,11 @@ def _total(context: Context, total_length: Value, capacity: Dim, tokens: Dim) ->
     reason = "total_sequence_length is {}, and there are {} new tokens"
     context.require(dims.at_least(total, tokens), reason, total, tokens)
     return total
+
+
+def _within_cache(positions: Value, length: Dim, site: str) -> Value:
+    """The same positions. The call fails if one is outside the cache, as an append would."""
+    return ir.take(ir.positions([length], 0), checked(positions), 0, site).cast(positions.dtype)
 
 
 def _bias(context: Context, bias: Value, shape: Sequence[Dim]) -> Value:
