@@ -17,7 +17,7 @@ import pytest
 
 import preheat
 from preheat.dtypes import DType
-from preheat.errors import InvalidArgument
+from preheat.errors import Fail, InvalidArgument
 from preheat.plan import CPU_TARGETS, Buffer, Space
 from preheat.runtime import cpu
 from preheat.runtime.cpu import host, lane, pool
@@ -388,11 +388,14 @@ def test_no_integer_division_traps(element):
             f = Mod<fmod = 1>(a, b)
         }}""")
     least = np.iinfo(element).min
-    a, b = np.array([[7, 0, least, least, -7] * 7, [0, 0, 0, -1, 2] * 7], element)
-    quotient, modulus, remainder = open_session(model, CPU).run(None, {"a": a, "b": b})
-    assert quotient.tolist() == [0, 0, 0, least, -3] * 7
-    assert modulus.tolist() == [0, 0, 0, 0, 1] * 7
-    assert remainder.tolist() == [0, 0, 0, 0, -1] * 7
+    a, b = np.array([[7, least, -7] * 7, [1, -1, 2] * 7], element)
+    session = open_session(model, CPU)
+    quotient, modulus, remainder = session.run(None, {"a": a, "b": b})
+    assert quotient.tolist() == [7, least, -3] * 7
+    assert modulus.tolist() == [0, 0, 1] * 7
+    assert remainder.tolist() == [0, 0, -1] * 7
+    with pytest.raises(Fail, match="division by zero"):
+        session.run(None, {"a": a, "b": 0 * b})
 
 
 @pytest.mark.parametrize(("asked", "given"), [(3, 3), (0, 0), (-1, 0)])

@@ -31,6 +31,10 @@ class Misuse(InvalidArgument, RuntimeError):
     """A fault with an `OrtValue` or a binding, for which ONNX Runtime raises `RuntimeError`."""
 
 
+class DivisionByZero(Fail, InvalidArgument):
+    """An integer was divided by zero. The data is at fault, but ONNX Runtime raises `Fail`."""
+
+
 class NoSuchFile(_Error):
     """The model, or a file that it refers to, cannot be opened."""
 

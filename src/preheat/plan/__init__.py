@@ -1,6 +1,7 @@
 """The contract between the compiler and the runtime."""
 
 from preheat.plan.deferred import Deferred, Recipe
+from preheat.plan.faults import divisor_site, fault_error
 from preheat.plan.gpus import GpuTarget
 from preheat.plan.interface import Declaration, Interface, Metadata
 from preheat.plan.plan import DRAW, Compiled, Plan, Tensor
@@ -55,5 +56,7 @@ __all__ = [
     "Tensor",
     "TensorType",
     "Trace",
+    "divisor_site",
+    "fault_error",
     "size_class",
 ]

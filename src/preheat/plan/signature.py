@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from preheat.dims import Condition
 from preheat.dtypes import Array
 
@@ -42,7 +40,11 @@ class Signature:
                 return None
             sizes[symbol] = size
         fits = all(guard.holds(sizes) for guard in self.guards) and all(
-            np.array_equal(feeds[name], value, equal_nan=True)
-            for name, value in self.pinned.items()
+            _are_identical(feeds[name], value) for name, value in self.pinned.items()
         )
         return sizes if fits else None
+
+
+def _are_identical(a: Array, b: Array) -> bool:
+    """Bit for bit, so that -0.0 is not 0.0 and a NaN is itself."""
+    return a.shape == b.shape and a.tobytes() == b.tobytes()

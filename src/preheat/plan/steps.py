@@ -57,7 +57,7 @@ class Space(enum.Enum):
     WEIGHT = enum.auto()
     SCRATCH = enum.auto()
     FAULT = enum.auto()
-    """A word that a kernel sets when an index from data is out of range."""
+    """A word that a kernel sets when an index is out of range, or an integer divisor is 0."""
 
 
 @dataclass(frozen=True)

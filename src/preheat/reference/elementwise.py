@@ -28,7 +28,7 @@ class Op(enum.Enum):
     SUB = enum.auto()
     MUL = enum.auto()
     DIV = enum.auto()
-    """Correctly rounded. Integers round towards zero, and give 0 for a divisor of 0."""
+    """Correctly rounded. Integers round towards zero, and give 0 for an unchecked divisor of 0."""
     REM = enum.auto()
     """What DIV leaves, with the sign of the dividend."""
     POW = enum.auto()

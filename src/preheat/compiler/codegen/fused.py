@@ -168,21 +168,25 @@ class Fused(Terms[T]):
                 return self._first([n - offset for n in range(len(entries))], parts, dtype)
             case ir.Elementwise(rounds=False):
                 return self.element(value.inputs[0], position, conditions)
-            case ir.Elementwise(op):
+            case ir.Elementwise(op, check=check):
                 operands = [self.element(operand, position, conditions) for operand in value.inputs]
+                if check is not None:
+                    is_zero = self.operation(Op.EQUAL, dtype, operands[1], self.number(0, dtype))
+                    self._report(Fault(check.site), (*conditions, is_zero))
                 if op is Op.CAST:
                     return self._cast(operands[0], value.inputs[0].dtype, dtype)
                 if op is Op.BITCAST:
                     operands.append(self.number(0, dtype))  # Only its type matters.
                 return self.operation(op, value.inputs[-1].dtype, *operands)
-            case ir.Reindex(index, valid, fill):
+            case ir.Reindex(index, valid, fill) as view:
                 inside = self.tests(ir.at(valid, value.shape, position))
                 moved = ir.at(index, value.shape, position)
                 term = self.element(value.inputs[0], moved, (*conditions, *inside))
                 if not inside:
                     return term
                 is_loaded = value.inputs[0] in self._in_memory
-                if fill == 0 and is_loaded and not self.is_inside(value.inputs[0], moved):
+                is_masked = is_loaded and not self.is_inside(value.inputs[0], moved)
+                if is_masked and view.fills_with_zero_bits:
                     return term
                 outside = self.number(fill, dtype)
                 return self.operation(Op.WHERE, dtype, self.all_of(inside), term, outside)

@@ -20,6 +20,7 @@ from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
+from preheat.plan import fault_error
 from preheat.reference import (
     decoding,
     elementwise,
@@ -137,6 +138,8 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
         case prim.Elementwise(Op.CAST):
             rounded = indexing.unbroadcast(operands[0]).astype(value.dtype.numpy)
             return np.broadcast_to(rounded, shape)
+        case prim.Elementwise(check=prim.DivisorCheck(site)) if not np.all(operands[1]):
+            raise fault_error(site)
         case prim.Elementwise(op):
             result = elementwise.DEFINITIONS[op](*map(indexing.unbroadcast, operands))
             return np.broadcast_to(result, shape)

@@ -5,6 +5,8 @@ A *formula* is a `Dim` over the position in the result; see `value.axes`.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -43,23 +45,51 @@ class Iota:
 
 
 @dataclass(frozen=True)
+class DivisorCheck:
+    """Fails the call where an integer DIV or REM meets a divisor of 0."""
+
+    site: str = field(compare=False)
+    """The node to blame. Of equal divisions, the first."""
+
+
+@dataclass(frozen=True)
 class Elementwise:
     """The operands have the result's shape: broadcasts are explicit."""
 
     op: Op
     rounds: bool = field(default=True, repr=False)
     """Whether a cast to half precision rounds at once. If not, only a store does."""
+    check: DivisorCheck | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reindex:
     """Every view and pad: `source[index]` where all of `valid` are >= 0, else `fill`."""
 
     index: Shape
     valid: Shape = ()
     fill: Scalar = 0
-    inverse: Shape | None = field(default=None, compare=False, repr=False)
+    inverse: Shape | None = field(default=None, repr=False)
     """Where each source element lands, if the view only rearranges. Fusion runs it forwards."""
+
+    @property
+    def exact_fill(self) -> tuple[Scalar, float]:
+        """The fill and its sign, since `==` takes -0.0 for 0.0."""
+        return self.fill, math.copysign(1, self.fill)
+
+    @property
+    def fills_with_zero_bits(self) -> bool:
+        """Whether the fill is what a masked load gives."""
+        return self.exact_fill == (0, 1)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reindex) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> Hashable:
+        return self.index, self.valid, self.exact_fill
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ import numpy as np
 
 from preheat import dims
 from preheat.dtypes import Array
-from preheat.errors import InvalidArgument
-from preheat.plan import Kernel, Plan, Space
+from preheat.plan import Kernel, Plan, Space, fault_error
 from preheat.runtime.buffers import Layout, Request, overlapping
 from preheat.runtime.cpu.pool import Pool, RunLeg
 from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
@@ -127,8 +126,7 @@ class Lane:
         for leg in sequence.legs:
             run(sequence.address, objects, leg)
         if can_fault and self._faults.tobytes() != self._no_faults:
-            site = self._loaded.plan.faults[self._faults.argmax()]
-            raise InvalidArgument(f"An index is out of range in {site}.")
+            raise fault_error(self._loaded.plan.faults[self._faults.argmax()])
         return outputs
 
     def _remember(self, key: tuple[int, ...], sizes: Mapping[str, int]) -> _Binding:

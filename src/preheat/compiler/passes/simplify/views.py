@@ -47,7 +47,7 @@ def compose_views(value: Value, outer: ir.Reindex) -> Value | None:
     inner = middle.op
     if not isinstance(inner, ir.Reindex):
         return None
-    if outer.valid and inner.valid and repr(outer.fill) != repr(inner.fill):
+    if outer.valid and inner.valid and outer.exact_fill != inner.exact_fill:
         return None
     index = ir.at(inner.index, middle.shape, outer.index)
     valid = (*outer.valid, *ir.at(inner.valid, middle.shape, outer.index))

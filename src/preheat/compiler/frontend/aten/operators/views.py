@@ -113,7 +113,8 @@ def pad(x: Value, widths: Sequence[Dim], fill: Scalar = 0) -> Value:
     """The widths start with the last axis."""
     require(isinstance(fill, int | float))
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
-    return ir.pad(x, pairs[::-1], ir.uniform(spread(fill, (), x.dtype)) or 0)
+    rounded = ir.uniform(spread(fill, (), x.dtype))
+    return ir.pad(x, pairs[::-1], 0 if rounded is None else rounded)
 
 
 @lowers("slice_backward")

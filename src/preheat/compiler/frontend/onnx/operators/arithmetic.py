@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import check, check_choice
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
+from preheat.plan import divisor_site
 
 
 def unary(op: Op) -> Callable[[Value], Value]:
@@ -45,27 +48,60 @@ lowers("Sqrt")(unary(Op.SQRT))
 lowers("Tanh")(unary(Op.TANH))
 
 lowers("Add")(variadic(Op.ADD))
-lowers("Div")(variadic(Op.DIV))
 lowers("Max")(variadic(Op.MAX))
 lowers("Min")(variadic(Op.MIN))
 lowers("Mul")(variadic(Op.MUL))
 lowers("Sub")(variadic(Op.SUB))
-lowers("Sum")(variadic(Op.ADD))
 
 
-@lowers("Mean")
-def mean(context: Context, *operands: Value) -> Value:
-    return variadic(Op.ADD)(context, *operands) * (1 / len(operands))
+@lowers("Div")
+def div(context: Context, a: Value, b: Value) -> Value:
+    return _divided(context, Op.DIV, a, b)
 
 
 @lowers("Mod")
 def mod(context: Context, a: Value, b: Value, *, fmod: int = 0) -> Value:
-    a, b = context.broadcast(a, b)
-    remainder = ir.apply(Op.REM, a, b)
+    remainder = _divided(context, Op.REM, a, b)
+    b = context.broadcast_to(b, remainder.shape)
     if fmod or a.dtype.lowest == 0:
         return remainder
     opposes_divisor = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
     return ir.where(opposes_divisor, remainder + b, remainder)
+
+
+def _divided(context: Context, op: Op, a: Value, b: Value) -> Value:
+    """The quotient or remainder. An integer divisor is checked, unless it cannot be 0."""
+    result = ir.apply(op, *context.broadcast(a, b))
+    if b.dtype.is_float or _is_never_zero(b):
+        return result
+    divisor_check = ir.DivisorCheck(divisor_site(str(context.origin)))
+    return replace(result, op=ir.Elementwise(op, check=divisor_check))
+
+
+def _is_never_zero(x: Value) -> bool:
+    match x.op:
+        case ir.Constant(data):
+            return bool(data.all())
+        case ir.Sizes(entries):
+            return all(dims.proves_at_least(entry, 1) for entry in entries)
+        case ir.Iota(formula):
+            return dims.proves_at_least(formula, 1)
+        case ir.Reindex(valid=valid, fill=fill):
+            return (not valid or fill != 0) and _is_never_zero(x.inputs[0])
+    return False
+
+
+@lowers("Sum")
+def total(context: Context, *operands: Value) -> Value:
+    """A long sum spans kernels, so its partial sums must not be stored in half precision."""
+    terms = [x.widened() for x in operands] if len(operands) > 2 else operands
+    return variadic(Op.ADD)(context, *terms).held_as(operands[0].dtype)
+
+
+@lowers("Mean")
+def mean(context: Context, *operands: Value) -> Value:
+    wide = total(context, *(x.widened() for x in operands))
+    return (wide * (1 / len(operands))).held_as(operands[0].dtype)
 
 
 @lowers("Pow")
