@@ -7,6 +7,7 @@ import pytest
 from preheat.plan import Space
 from tests.support.layers import LAYERS
 from tests.support.models import (
+    CPU,
     assert_close,
     noise,
     parse_model,
@@ -219,3 +220,57 @@ def test_rounding_to_tf32_keeps_extreme_values(cuda):
     assert_close(
         run(model, {"x": x}, cuda, use_tf32=True), [-x * np.float32([0.5, 0.25] * 128)], 1e-3
     )
+
+
+def many_inputs(count, body, kind="float", output="float"):
+    inputs = ", ".join(f"{kind}[n, 2] x{n}" for n in range(count))
+    return parse_model(f"wide ({inputs}) => ({output}[?, ?] y) {{ {body} }}")
+
+
+def names(count, stem="x"):
+    return ", ".join(f"{stem}{n}" for n in range(count))
+
+
+def balanced_sum(count):
+    sums = (f"x{count + n} = Add(x{2 * n}, x{2 * n + 1})" for n in range(count - 1))
+    return many_inputs(count, f"{'  '.join(sums)}  y = Relu(x{2 * count - 2})")
+
+
+def concat_of_products(count):
+    products = "  ".join(f"p{n} = Mul(x{n}, x{count - 1 - n})" for n in range(count // 2))
+    return many_inputs(count, f"{products}  y = Concat<axis=1>({names(count // 2, 'p')})")
+
+
+def checked_divisions(count):
+    """Two buffers, but a fault word for each node."""
+    steps = "  ".join(f"d{n} = Mod(s{n}, x1)  s{n + 1} = Add(d{n}, x0)" for n in range(count))
+    return many_inputs(2, f"s0 = Neg(x0)  {steps}  y = Neg(s{count})", "int32", "int32")
+
+
+WIDE = {
+    "concat": lambda count: many_inputs(count, f"y = Concat<axis=1>({names(count)})"),
+    "sum": lambda count: many_inputs(count, f"y = Sum({names(count)})"),
+    "balanced sum": balanced_sum,
+    "concat of products": concat_of_products,
+    "checked divisions": checked_divisions,
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_no_kernel_has_hundreds_of_parameters(name):
+    plan = plan_for(WIDE[name](600), "sm_60")
+    assert max(len(kernel.parameters) for kernel in plan.kernels) < 100
+    assert len(plan.steps) < 40
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_work_that_is_split_for_its_operands_gives_the_same_result(name, provider):
+    model = WIDE[name](100)
+    feeds = {name: x + 1 for name, x in random_feeds(model, n=3).items()}
+    assert_close(run(model, feeds, provider), reference(model, feeds))
+
+
+def test_a_long_mean_of_float16_does_not_overflow_between_kernels():
+    model = many_inputs(100, f"y = Mean({names(100)})", "float16", "float16")
+    large = np.full((3, 2), 4096, np.float16)
+    assert_close(run(model, {f"x{n}": large for n in range(100)}, CPU), [large])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
+from preheat.compiler.schedule.operands import sets_a_fault_word
 from preheat.compiler.schedule.roots import is_row_reduction, is_stored_already
 from preheat.dims import Dim, Shape
 
@@ -39,6 +40,8 @@ class Group:
     """Why the anchor did not join the kernel that feeds it."""
     reads: list[Read] = field(default_factory=list)
     """What it loads from memory."""
+    operands: frozenset[Value] = frozenset()
+    """The values that it loads, and those that set a fault word. Each costs a parameter."""
     stores: list[Value] = field(default_factory=list)
 
     @property
@@ -169,3 +172,14 @@ def trace(root: Value, position: Shape, roots: Container[Value]) -> list[Read]:
             if not seen[read]:
                 pending += operand_reads(*read)
     return [read for read, is_leaf in seen.items() if is_leaf]
+
+
+def operands_with(group: Group, root: Value, roots: Container[Value]) -> frozenset[Value]:
+    """What `group.operands` would be if `root` were a member too."""
+
+    def is_loaded(value: Value) -> bool:
+        return value is not root and (value in roots or is_stored_already(value))
+
+    reached = ir.walk([root], lambda x: () if is_loaded(x) else x.inputs)
+    needed = (x for x in reached if is_loaded(x) or sets_a_fault_word(x))
+    return group.operands.union(x for x in needed if x not in group.members)

@@ -7,7 +7,8 @@ from collections.abc import Container
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
-from preheat.compiler.schedule.group import Group, extent, subject, trace
+from preheat.compiler.schedule.group import Group, extent, operands_with, subject, trace
+from preheat.compiler.schedule.operands import MOST_OPERANDS
 from preheat.compiler.schedule.roots import is_row_reduction, reduced_count
 from preheat.dims import Dim, Shape
 
@@ -22,6 +23,8 @@ def refusal(group: Group, root: Value, position: Shape, roots: Container[Value])
     reads = trace(root, position, roots)
     if any(group.members.get(value, wanted) != wanted for value, wanted in reads):
         return OTHER_LANES
+    if group.members and len(operands_with(group, root, roots)) > MOST_OPERANDS:
+        return "the kernel that feeds it would have too many operands"
     if subject(root) is root:
         return None
     if group.is_template:
@@ -34,6 +37,7 @@ def refusal(group: Group, root: Value, position: Shape, roots: Container[Value])
 
 def add(group: Group, root: Value, position: Shape, roots: Container[Value]) -> None:
     group.reads += [x for x in trace(root, position, roots) if x.value not in group.members]
+    group.operands = operands_with(group, root, roots)
     group.domains.setdefault(subject(root).shape, position)
     if subject(root) is not root:
         group.operand_positions[root] = position

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
@@ -92,7 +91,7 @@ class _Merger:
 
     def _build(self, like: Group, subjects: Mapping[Value, Shape]) -> Group | None:
         """A kernel with the loops of `like` that computes these, if one can."""
-        group = replace(like, members={}, operand_positions={}, domains={}, reads=[], spanned=())
+        group = Group(like.anchor, like.loops, like.reduced, refusal=like.refusal)
         for root in sorted(subjects, key=self._rank.__getitem__):
             if join.refusal(group, root, subjects[root], self._roots):
                 return None

@@ -6,6 +6,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.schedule.operands import MOST_OPERANDS, sets_a_fault_word
 
 _DEEPEST_INLINING = 24
 _TOLERATED_REPETITION = 1.5
@@ -47,7 +48,25 @@ def find_roots(graph: Graph) -> set[Value]:
         depth[value] = 1 + max((depth[x] for x in value.inputs if x not in roots), default=0)
         if depth[value] > _DEEPEST_INLINING and not isinstance(value.op, ir.Reindex):
             roots.add(value)
+    _bound_operands(graph, roots)
     return roots
+
+
+def _bound_operands(graph: Graph, roots: set[Value]) -> None:
+    """Add roots until no value needs too many operands, starting with its widest input."""
+    needs: dict[Value, set[Value]] = {}
+
+    def operands_of(value: Value) -> set[Value]:
+        parts = ({x} if x in roots or is_stored_already(x) else needs[x] for x in value.inputs)
+        return set([value] if sets_a_fault_word(value) else []).union(*parts)
+
+    for value in graph.values:
+        needs[value] = operands_of(value)
+        if len(needs[value]) > MOST_OPERANDS and not is_stored_already(value):
+            for x in sorted(value.inputs, key=lambda x: -len(needs[x])):
+                if len(needs[value]) > MOST_OPERANDS and not is_stored_already(x):
+                    roots.add(x)
+                    needs[value] = operands_of(value)
 
 
 def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:

@@ -13,6 +13,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.layout import Layout
 from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
+from preheat.compiler.schedule.operands import split_wide_concats
 from preheat.compiler.schedule.order import independent_runs
 from preheat.compiler.schedule.precision import only_multiplied
 from preheat.compiler.schedule.roots import is_stored_already
@@ -63,7 +64,7 @@ class Schedule:
 def schedule(
     graph: Graph, assumptions: Assumptions, *, use_tf32: bool, may_overlap: bool = False
 ) -> Schedule:
-    graph = _with_own_outputs(with_own_stores(graph))
+    graph = _with_own_outputs(with_own_stores(split_wide_concats(graph)))
     loops = Loops(graph)
     groups, repeats = fuse(graph, loops)
     overlaps = independent_runs(groups) if may_overlap and not repeats else []
