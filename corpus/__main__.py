@@ -2,13 +2,14 @@
 
 import argparse
 
-from corpus.cases import CASES, LANGUAGE, fetch
+from corpus.cases import CASES, CHAOTIC, LANGUAGE, fetch
 
 parser = argparse.ArgumentParser(prog="python -m corpus", description=__doc__)
-known = f"any of {', '.join(CASES)}; and, only when named, {', '.join(LANGUAGE)}"
+usual = CASES | CHAOTIC
+known = f"any of {', '.join(usual)}; and, only when named, {', '.join(LANGUAGE)}"
 parser.add_argument("names", nargs="*", metavar="NAME", help=known)
 names = parser.parse_args().names
-if unknown := [name for name in names if name not in CASES | LANGUAGE]:
+if unknown := [name for name in names if name not in usual | LANGUAGE]:
     parser.error(f"unknown case: {', '.join(unknown)}")
-for name in names or CASES:
+for name in names or usual:
     print(fetch(name), flush=True)

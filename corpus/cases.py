@@ -32,6 +32,8 @@ TABULAR: dict[str, Builder] = {
     "xgboost": tabular.xgboost,
 }
 CASES = NETWORKS | QUANTIZED | TABULAR
+# A last bit changes their whole output, so no limit on its error can hold them.
+CHAOTIC: dict[str, Builder] = {"kokoro": published.kokoro}
 # GenAI folders. They are slow to build, and so are built only when named.
 LANGUAGE: dict[str, Builder] = {
     "smollm2-int4": lambda path: language.smollm2(path, "cpu"),
@@ -65,5 +67,5 @@ def fetch(name: str) -> Path:
     """The case's folder, built if it is missing. `ImportError` means that a tool is absent."""
     folder = location(name)
     if not folder.exists():
-        write_case(folder, (CASES | LANGUAGE)[name])
+        write_case(folder, (CASES | CHAOTIC | LANGUAGE)[name])
     return folder

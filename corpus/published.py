@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import json
 import shutil
 from pathlib import Path
 
@@ -75,6 +76,24 @@ def basic_pitch(path: Path) -> list[Feeds]:
     _copy_from_wheel("basic-pitch", "basic_pitch/saved_models/icassp_2022/nmp.onnx", path)
     return [
         {"serving_default_input_2:0": voices(batch, 43844, 22050)[..., None]} for batch in (1, 8, 3)
+    ]
+
+
+def kokoro(path: Path) -> list[Feeds]:
+    """Phonemes, spoken in a seeded voice: the published ones are separate files."""
+    from huggingface_hub import hf_hub_download
+
+    repo = "onnx-community/Kokoro-82M-v1.0-ONNX"
+    shutil.copyfile(hf_hub_download(repo, "onnx/model.onnx"), path)
+    tokenizer = json.loads(Path(hf_hub_download(repo, "tokenizer.json")).read_bytes())
+    phonemes = "h\u0259l\u02c8o\u028a w\u02c8\u025c\u02d0ld."  # "Hello world."
+    tokens = [0, *(tokenizer["model"]["vocab"][phoneme] for phoneme in phonemes), 0]
+    return [
+        {
+            "input_ids": np.array([tokens], np.int64),
+            "style": np.random.default_rng(5).normal(0, 0.15, (1, 256)).astype(np.float32),
+            "speed": np.ones(1, np.float32),
+        }
     ]
 
 

@@ -3,7 +3,10 @@
 from collections import defaultdict
 from itertools import pairwise
 
+import numpy as np
+import onnx
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from corpus.cases import CASES, TABULAR, error_limit, fetch
 from corpus.layout import MODEL, read_inputs
@@ -48,13 +51,16 @@ def by_sample_rate(inputs):
     return list(groups.values())
 
 
-@pytest.mark.parametrize(
+on_each_device = pytest.mark.parametrize(
     "device",
     [
         pytest.param(CPU, id="cpu"),
         pytest.param((CUDA, {"use_tf32": False}), id="gpu", marks=pytest.mark.gpu),
     ],
 )
+
+
+@on_each_device
 def test_one_variant_matches_onnxruntime_on_every_input(case, device):
     inputs = read_inputs(case)
     expected = reference_outputs(case / MODEL, inputs)
@@ -62,6 +68,43 @@ def test_one_variant_matches_onnxruntime_on_every_input(case, device):
     for feeds, outputs in zip(inputs, expected, strict=True):
         assert worst_error(session.run(None, feeds), outputs) < error_limit(case.name)
     assert len(session._engine.variants) <= len(by_sample_rate(inputs))
+
+
+# The pitch, the decoder's features, the harmonics' phases, and the signal that the STFT reads.
+# The last is the sine of phases of up to 10**4, which magnifies their rounding.
+KOKORO_LIMITS = {
+    "/decoder/decoder/Unsqueeze_output_0": 1e-4,
+    "/decoder/decoder/generator/LeakyRelu_output_0": 1e-4,
+    "/decoder/decoder/generator/m_source/l_sin_gen/Mul_4_output_0": 1e-4,
+    "/decoder/decoder/generator/Reshape_3_output_0": 1e-2,
+}
+
+
+def spectral_distance(a, b):
+    """The mean difference between the log spectrograms of two waveforms."""
+    frames = sliding_window_view(np.concatenate([a, b]), 1024, axis=1)[:, ::256]
+    first, second = np.log(np.abs(np.fft.rfft(frames * np.hanning(1024))) + 1e-3)
+    return np.abs(first - second).mean()
+
+
+@on_each_device
+@pytest.mark.parametrize("case", ["kokoro"], indirect=True)
+def test_kokoro_speaks_as_it_does_in_onnxruntime(case, device, tmp_path):
+    """Its vocoder reads the phase of bins that hold only rounding, so no two waveforms agree."""
+    model, path = onnx.load(case / MODEL), tmp_path / MODEL
+    for name in KOKORO_LIMITS:
+        model.graph.output.add(name=name).type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    onnx.save(model, path)
+    (feeds,) = read_inputs(case)
+    nudged = feeds | {"style": feeds["style"] * np.float32(1 + 1e-5)}
+    (want, *wanted_tensors), (other, *_) = reference_outputs(path, [feeds, nudged])
+
+    audio, *tensors = InferenceSession(path, providers=[device]).run(None, feeds)
+    path.unlink()
+    for got, wanted, limit in zip(tensors, wanted_tensors, KOKORO_LIMITS.values(), strict=True):
+        assert worst_error([got], [wanted]) < limit
+    assert np.isfinite(audio).all()
+    assert spectral_distance(audio, want) < 1.25 * spectral_distance(other, want)
 
 
 @pytest.mark.parametrize("case", TABULAR, indirect=True)

@@ -11,7 +11,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from tests.support.models import assert_close, noise, open_session, parse_model, run
+from tests.support.models import assert_close, noise, open_session, parse_model, reference, run
 from tests.test_operators import Case, f32, i64, on
 
 
@@ -210,3 +210,47 @@ def test_products_too_small_for_tensor_cores_keep_full_precision(cuda):
         errors.append(np.abs(session.run(None, {"a": a, "b": b})[0] - a @ b).max())
     assert errors[1] < 1e-5
     assert 1e-4 < errors[0] == errors[2]
+
+
+def test_a_pad_keeps_the_sign_of_its_zero(outputs_of):
+    nodes = """a = Pad(x, pads, plus)  b = Pad(x, pads, minus)  c = Pad(b, pads, plus)
+        y = Reciprocal(a)  z = Reciprocal(b)  w = Reciprocal(c)"""
+    constants = {"pads": i64([0, 1]), "plus": f32(0), "minus": f32(-0.0)}
+    case = on(f32([2]), nodes, outputs="float[] y, float[] z, float[] w", **constants)
+    want = [[0.5, np.inf], [0.5, -np.inf], [0.5, -np.inf, np.inf]]
+    assert [x.tolist() for x in outputs_of(case)] == want
+
+
+def test_an_input_that_is_compiled_in_keeps_the_sign_of_its_zero(provider):
+    text = """g (float start) => (float[?] steps, float y) {
+        steps = Range(start, limit, delta)  y = Reciprocal(start) }"""
+    session = open_session(parse_model(text, {"limit": f32(3), "delta": f32(1)}), provider)
+    inverses = [session.run(None, {"start": f32(zero)})[1] for zero in (0.0, -0.0)]
+    assert inverses == [np.inf, -np.inf]
+
+
+# As PyTorch's exporters write it.
+ATAN2 = """slope = Div(im, re)  angle = Atan(slope)  up = Add(angle, pi)  down = Sub(angle, pi)
+    above = Greater(im, zero)  turned = Where(above, up, down)
+    left = Less(re, zero)  y = Where(left, turned, angle)"""
+ANGLES = {"zero": f32(0), "pi": f32(np.pi)}
+
+
+def test_an_exported_atan2_is_zero_at_the_origin_and_otherwise_as_written(provider):
+    im, re = (x.ravel() for x in np.meshgrid(*[f32([-2, -0.0, 0, 3, np.inf, np.nan])] * 2))
+    case = Case(ATAN2, {"im": im, "re": re}, ANGLES, outputs="float[] y, float[] angle")
+    y, angle = reference(case.model(True), case.feeds())
+    want = np.where((im == 0) & (re == 0), f32(0), y)
+    assert_close(run(case.model(True), case.feeds(), provider), [want, angle])
+
+
+def test_the_phase_of_a_spectrum_is_finite_and_pi_for_a_negative_mean(provider):
+    nodes = f"""s = STFT(x, step, window)
+        re = Gather<axis=3>(s, first)  im = Gather<axis=3>(s, second)  {ATAN2}"""
+    constants = {"step": 5, "window": f32(np.hanning(21)[:20]), "first": 0, "second": 1}
+    signal = f32([[0], [-0.03], [0.03]]).repeat(100, 1)[..., None]
+    case = on(signal, nodes, **constants, **ANGLES)
+    (phase,) = run(case.model(False), case.feeds(), provider)
+    assert np.isfinite(phase).all()
+    assert not phase[0].any()
+    assert_close(phase[1:, :, 0], f32([[np.pi], [0]]).repeat(17, 1))

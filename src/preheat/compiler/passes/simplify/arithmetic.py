@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from preheat import dims
@@ -89,3 +91,33 @@ def compute_before_broadcast(value: Value, op: ir.Elementwise) -> Value | None:
         return None
     once = [ir.view(operand, shape, ir.axes(shape)) for operand in value.inputs]
     return ir.broadcast(Value(op, tuple(once), value.dtype, shape), value.shape)
+
+
+@RULES.on(ir.Elementwise)
+def define_atan2_at_origin(value: Value, op: ir.Elementwise) -> Value | None:
+    """Give an exported atan2(0, 0) the value 0, which it had in the model's source.
+
+    ONNX has no atan2, so exporters write `where(x < 0, angle ± pi, angle)` with `angle =
+    atan(y / x)`. That is NaN at the origin, where a spectrum's silent bins lie or, by a last bit,
+    do not. No other rule turns NaN into a number.
+    """
+    if op.op is not Op.WHERE:
+        return None
+    is_left, turned, angle = value.inputs
+    if not (angle.applies(Op.ATAN) and angle.inputs[0].applies(Op.DIV)):
+        return None
+    y, x = angle.inputs[0].inputs
+    tests_x = is_left.applies(Op.LESS) and is_left.inputs[0] is x
+    if not (tests_x and ir.uniform(is_left.inputs[1]) == 0 and _is_half_a_turn_from(turned, angle)):
+        return None
+    return ir.where(is_left, turned, ir.where(x.equals(0) & y.equals(0), 0, angle))
+
+
+def _is_half_a_turn_from(value: Value, angle: Value) -> bool:
+    """Whether `value` chooses between `angle + pi` and `angle - pi`."""
+    return value.applies(Op.WHERE) and all(
+        side.applies(Op.ADD, Op.SUB)
+        and side.inputs[0] is angle
+        and math.isclose(abs(ir.uniform(side.inputs[1]) or 0), math.pi, rel_tol=1e-3)
+        for side in value.inputs[1:]
+    )

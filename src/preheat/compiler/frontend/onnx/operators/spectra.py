@@ -77,6 +77,8 @@ def dft(
     result = _transform(
         signal.map(lambda part: _fitted(part, length)), length, 1 if inverse else -1
     )
+    if not inverse and ir.uniform(signal.imaginary) == 0 and length.bit_count() > 1:
+        result = _with_dc_above_axis(result)
     if inverse:
         result = result.map(lambda part: part * (1 / length))
     elif onesided:
@@ -133,6 +135,18 @@ def _parts(context: Context, x: Value) -> Complex:
     if count == 1:
         return Complex(real, ir.full(real.shape, 0, real.dtype))
     return Complex(real, ir.select(x.widened(), x.rank - 1, 1))
+
+
+def _with_dc_above_axis(spectrum: Complex) -> Complex:
+    """Give a negative DC bin of a real signal the phase +pi, by far less than a rounding error.
+
+    The bin lies on atan2's branch cut. PyTorch gives +pi there, and vocoders are trained on that.
+    An exported atan2 gives -pi for an imaginary part of exactly 0. ONNX Runtime's rounding leaves
+    a positive one, except where the length is a power of two.
+    """
+    real, imaginary = spectrum
+    is_dc = ir.positions(real.shape, real.rank - 1) < 1
+    return Complex(real, ir.where(is_dc & (real < 0), real * -(2.0**-40), imaginary))
 
 
 def _fitted(x: Value, length: int) -> Value:
