@@ -19,7 +19,8 @@ from tests.test_operators import Case, i64
 
 
 def fails():
-    return pytest.raises(errors.InvalidArgument, match=r"the divisor of node .*\((Div|Mod)\)")
+    message = r"Integer division by zero: the divisor of node .*\((Div|Mod)\)"
+    return pytest.raises(errors.Fail, match=message)
 
 
 def counting(*shape, dtype=np.int32):
@@ -102,10 +103,35 @@ def test_no_template_checks_the_lanes_that_overhang_its_tiles(provider, name):
         session.run(None, feeds | {"divisor": divisor})
 
 
-def test_the_error_is_onnx_runtimes():
-    case = Case("y = Div(a, b)", {"a": i64([1]), "b": i64([0])}, outputs="int64[] y")
-    with pytest.raises(errors.Fail, match="Integer division by zero"):
-        run(case.model(False), case.feeds(), CPU)
+def test_a_bad_index_is_blamed_and_not_the_zero_that_stands_in_for_its_element(provider):
+    feeds = {"a": i64([1, 2]), "picks": i64([0, 5])}
+    case = Case("b = Gather(a, picks)  y = Div(a, b)", feeds, outputs="int64[] y")
+    with pytest.raises(errors.InvalidArgument, match=r"out of range in .*Gather"):
+        run(case.model(True), feeds, provider)
+
+
+@pytest.mark.parametrize(
+    "use", ["y = ReduceSum(q)", "y = ReduceSum(q, zero)", "y = Concat<axis=0>(q, a)"]
+)
+@pytest.mark.parametrize("divisor", ["b", "zero"])
+def test_a_zero_that_is_expanded_to_no_elements_does_not_fail(provider, divisor, use):
+    text = f"""g (int64[n, 40] x, int64[1, 40] a, int64[1, 40] b) => (int64[?, ?] y) {{
+        s = Shape(x)  p = Expand(a, s)  d = Expand({divisor}, s)  q = Div(p, d)  {use} }}"""
+    model, ones = parse_model(text, {"zero": i64([0])}), np.ones((1, 40), np.int64)
+    session, feeds = open_session(model, provider), {"x": ones[:0], "a": ones, "b": 0 * ones}
+    assert_close(session.run(None, feeds), reference(model, feeds))
+    with fails():
+        session.run(None, feeds | {"x": ones})
+
+
+def test_a_zero_in_a_branch_that_data_avoids_does_not_fail(provider):
+    text = """g (int64[n] a, int64[n] b) => (int64[?] y) {
+        least = ReduceMin<keepdims=0>(b)  safe = Greater(least, zero)
+        y = If<then_branch = t () => (int64[?] p) { p = Div(a, b) },
+               else_branch = e () => (int64[?] r) { r = Neg(a) }>(safe) }"""
+    session = open_session(parse_model(text, {"zero": i64(0)}), provider)
+    for b, want in [([2, 3], [3, 2]), ([2, 0], [-6, -6])]:
+        assert_close(session.run(None, {"a": i64([6, 6]), "b": i64(b)}), [i64(want)])
 
 
 @pytest.mark.parametrize("fed", ["", "a"])

@@ -172,7 +172,9 @@ class Fused(Terms[T]):
                 operands = [self.element(operand, position, conditions) for operand in value.inputs]
                 if check is not None:
                     is_zero = self.operation(Op.EQUAL, dtype, operands[1], self.number(0, dtype))
-                    self._report(Fault(check.site), (*conditions, is_zero))
+                    # A divisor that is broadcast along an empty axis may still be loaded.
+                    has_elements = self.tests(length - 1 for length in value.shape)
+                    self._report(Fault(check.site), (*conditions, *has_elements, is_zero))
                 if op is Op.CAST:
                     return self._cast(operands[0], value.inputs[0].dtype, dtype)
                 if op is Op.BITCAST:

@@ -21,7 +21,7 @@ Device = TypeVar("Device", bound=Target)
 
 @dataclass(frozen=True)
 class Fault:
-    """A pointer parameter: the word that blames `site` for an index out of range."""
+    """A pointer parameter: the word that blames `site` for a bad index or divisor."""
 
     site: str
 

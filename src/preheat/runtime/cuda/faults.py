@@ -1,11 +1,11 @@
-"""The words in which kernels report an index that is out of range."""
+"""The words in which kernels report an index out of range, or an integer divisor of 0."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from preheat.dtypes import Array
-from preheat.errors import InvalidArgument
+from preheat.plan import fault_error
 from preheat.runtime.cuda.placing import POINTER_ALIGNMENT
 
 FAULT_BYTES = POINTER_ALIGNMENT
@@ -33,5 +33,4 @@ class Faults:
 
     def check(self) -> None:
         if (words := self.memory.tobytes()) != self._none:
-            site = self._sites[words.index(1) // FAULT_BYTES]
-            raise InvalidArgument(f"An index is out of range in {site}.")
+            raise fault_error(self._sites[words.index(1) // FAULT_BYTES])

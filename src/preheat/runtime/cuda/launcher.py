@@ -40,7 +40,7 @@ class Launcher:
         self._lock = threading.Lock()
         resources_of(self, driver).callback(_destroy, driver, self._graphs)
         self.fault_bytes = FAULT_BYTES * len(program.loaded.plan.faults)
-        """Zeroed memory, which an index that is out of range makes otherwise."""
+        """The size of the fault words, which must start as zeros."""
 
     def at(self, sizes: Mapping[str, int]) -> Sized:
         loaded = self._program.loaded

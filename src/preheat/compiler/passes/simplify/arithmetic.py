@@ -11,6 +11,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.passes.rewrite import RuleSet
 from preheat.compiler.passes.simplify.formulas import needs_a_position, variables_of
+from preheat.dims import Dim
 from preheat.dtypes import DType
 
 RULES = RuleSet()
@@ -82,11 +83,14 @@ def compute_before_broadcast(value: Value, op: ir.Elementwise) -> Value | None:
     if op.op is Op.COPY or not all(isinstance(x.op, ir.Reindex | ir.Iota) for x in value.inputs):
         return None
     used = set().union(*map(variables_of, value.inputs))
-    position = ir.axes(value.shape)
-    shape = tuple(
-        n if dims.as_atom(i) in used or any(needs_a_position(x, n) for x in value.inputs) else 1
-        for i, n in zip(position, value.shape, strict=True)
-    )
+
+    def must_stay(axis: Dim, length: Dim) -> bool:
+        if op.check and not dims.proves_at_least(length, 1):
+            return True  # An empty division has no divisor that could fail the call.
+        return dims.as_atom(axis) in used or any(needs_a_position(x, length) for x in value.inputs)
+
+    pairs = zip(ir.axes(value.shape), value.shape, strict=True)
+    shape = tuple(length if must_stay(axis, length) else 1 for axis, length in pairs)
     if shape == value.shape:
         return None
     once = [ir.view(operand, shape, ir.axes(shape)) for operand in value.inputs]
