@@ -326,6 +326,26 @@ def test_run_makes_up_and_saves_any_value(tmp_path, model, names):
         assert list(arrays) == names
 
 
+@pytest.mark.parametrize(
+    ("inputs", "body", "feeds"),
+    [
+        ("int64 a", "y = Reshape(x, a)", {"a": np.array(6)}),
+        ("int64[?, ?] a", "y = Reshape(x, a)", {"a": [[6]]}),
+        ("int64 a", "y = Slice(x, a, a)", {"a": np.array(0)}),
+        ("int64[?, ?] a", "y = Slice(x, a, a)", {"a": [[0]]}),
+        ("float a, float b", "r = Range(naught, a, b)  y = Cast<to=8>(r)",
+         {"a": np.float32(1e30), "b": np.float32(1)}),
+        ("map(int64, int64) a",
+         "v = ai.onnx.ml.DictVectorizer<int64_vocabulary=[1]>(a)  y = Cast<to=8>(v)",
+         {"a": {1: 2**70}}),
+    ],
+)  # fmt: skip
+def test_bad_inputs_are_not_taken_for_a_bug(inputs, body, feeds):
+    model = model_of(f"(string[n, 3] x, {inputs}) => (string[] y)", body)
+    with pytest.raises(errors.InvalidArgument, match="The inputs do not fit"):
+        run(model, {"x": WORDS, **feeds}, CPU)
+
+
 @pytest.mark.parametrize("bug", [TypeError, AttributeError, KeyError, IndexError, ValueError])
 def test_a_bug_in_a_host_operator_is_not_blamed_on_the_inputs(monkeypatch, bug):
     def broken(x):

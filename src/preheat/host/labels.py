@@ -115,7 +115,7 @@ def _only(name: str, *forms: Any) -> Array:
     return given[0]
 
 
-@defines("ai.onnx.ml.DictVectorizer", factory=True, fixed_axes=[0, 1])
+@defines("ai.onnx.ml.DictVectorizer", factory=True, fixed_axes=[0, 1], library_checks=True)
 def dict_vectorizer(
     *,
     dtype: DType,

@@ -85,6 +85,12 @@ def scalar(x: Array, name: str) -> Any:
     return x.item()
 
 
+def vector(x: Array, name: str) -> list[Any]:
+    if x.ndim != 1:
+        raise Misfit(f"{name} has {x.ndim} axes, but must have 1")
+    return list(x.tolist())
+
+
 def each(function: Function, x: Array, dtype: Any = object) -> Array:
     return np.fromiter(map(function, x.ravel().tolist()), dtype, x.size).reshape(x.shape)
 

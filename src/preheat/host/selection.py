@@ -42,7 +42,7 @@ def unique(
     return x.take(firsts, axis), firsts, inverse.ravel(), counts
 
 
-@defines("Range")
+@defines("Range", library_checks=True)
 def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
     """For floats that are known only when the model runs. Other ranges are compiled."""
     first, stop, step = (float(scalar(x, "a bound or step")) for x in (start, limit, delta))

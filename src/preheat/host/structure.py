@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from preheat.dtypes import Array
-from preheat.host.registry import Misfit, defines, each, require
+from preheat.host.registry import Misfit, defines, each, require, vector
 
 
 @defines("preheat.Encode", several=True)
@@ -38,7 +38,7 @@ def size_of(x: Array) -> Array:
 
 @defines("Reshape", shares=True, library_checks=True)
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    extents = shape.tolist()
+    extents = vector(shape, "the shape")
     if 0 in extents and not allowzero:
         extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
     if extents and min(extents) < -1:
@@ -80,8 +80,8 @@ def strided_slice(
     ends: Sequence[int] = (),
     axes: Sequence[int] | None = None,
 ) -> Array:
-    given: list[Any] = [None if x is None else x.tolist() for x in bounds] or [starts, ends, axes]
-    given += None, None
+    given: list[Any] = [None if x is None else vector(x, "a bound, axis or step") for x in bounds]
+    given = [*(given or [starts, ends, axes]), None, None]
     along = normalize_axis_tuple(range(len(given[0])) if given[2] is None else given[2], x.ndim)
     steps = given[3] or [1] * len(along)
     index: Any = [slice(None)] * x.ndim
