@@ -18,7 +18,7 @@ from preheat import InferenceSession, errors
 from preheat.cache import KINDS, Span, Store, digests
 from preheat.cache import store as store_module
 from preheat.engine import Backend, CpuBackend, Engine, OpenModel, opening
-from preheat.sources import hashing
+from preheat.sources import Source, hashing
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 from tests.support.stored import (
     WIDTH,
@@ -209,6 +209,19 @@ class TestChangedFiles:
 
         monkeypatch.setattr(hashing.Hashing, "result", only_once_reading)
         assert_runs(InferenceSession(model))
+
+    def test_a_file_for_each_tensor_does_not_start_threads_for_each(self, tmp_path, monkeypatch):
+        started, start = [], hashing.Hashing.__init__
+        monkeypatch.setattr(
+            hashing.Hashing, "__init__", lambda *given: started.append(start(*given))
+        )
+        source = Source(save_model(tmp_path / "model.onnx", external=True), Store.open())
+        started.clear()
+        for seed in range(10):
+            weight(seed).tofile(tmp_path / f"{seed}.bin")
+        files = [source.external(f"{seed}.bin") for seed in range(10)]
+        assert len(started) == 2
+        assert len({x.digest for x in files}) == len(started) == 10
 
     def test_file_cut_short_while_it_is_hashed_is_named(self, model):
         opened = OpenModel(model, Store.open())

@@ -64,14 +64,20 @@ class OnDisk:
         store: Store,
         digest: str = "",
     ) -> None:
-        """Without a `digest`, it is hashed in the background until it is first used."""
+        """Without a `digest`, it is hashed when it is first used."""
         self._digest, self._size = digest, original.size
         self._reopen, self._name, self._store = reopen, name, store
         self._mapping: mmap.mmap | None = None
         self._copy: Span | None = None
-        self._pending = None if digest else (original, Hashing(original))
+        self._unhashed = None if digest else original
+        self._hashing: Hashing | None = None
         if digest:
             self._take_copy(original)
+
+    def start_hashing(self) -> None:
+        """In the background, so that the first use has less to wait for."""
+        if self._unhashed:
+            self._hashing = Hashing(self._unhashed)
 
     @property
     def digest(self) -> str:
@@ -93,14 +99,13 @@ class OnDisk:
             self._mapping = None
 
     def _finish_hashing(self) -> None:
-        if self._pending:
-            original, hashing = self._pending
+        if original := self._unhashed:
             try:
-                self._digest = hashing.result()
+                self._digest = (self._hashing or Hashing(original)).result()
                 self._take_copy(original)
             except OSError as error:
                 raise NoSuchFile(f"Cannot read {self._name}: {error.strerror}.") from None
-            self._pending = None
+            self._unhashed = self._hashing = None
 
     def _take_copy(self, original: Span) -> None:
         self._copy = self._store.unchecked("models", self._digest)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 LARGE_BYTES = 4 << 20
 """Smaller files are simply held in memory."""
 BUNDLE_SUFFIX = ".preheat"
+_MOST_HASHED_AHEAD = 2
+"""Each file takes threads and buffers of its own, and a model may have a file for each tensor."""
 _ZIP = b"PK\x03\x04"
 
 
@@ -130,7 +132,10 @@ class Source:
         if not (store := self._store_for(span)):
             return InMemory(span.read())
         assert path is not None
-        return OnDisk(span, lambda: _open(path), str(path), store)
+        contents = OnDisk(span, lambda: _open(path), str(path), store)
+        if self._files_on_disk < _MOST_HASHED_AHEAD:
+            contents.start_hashing()
+        return contents
 
     def _member(self, name: str) -> Contents:
         assert self.bundle is not None
@@ -148,9 +153,12 @@ class Source:
         if span.size < LARGE_BYTES or not isinstance(span.source, OpenFile):
             return None
         # Some exporters write a file for each tensor, and each takes up to two descriptors here.
-        held = sum(isinstance(contents, OnDisk) for contents in self._opened.values())
         descriptors = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-        return self._store if held < descriptors // 8 else None
+        return self._store if self._files_on_disk < descriptors // 8 else None
+
+    @property
+    def _files_on_disk(self) -> int:
+        return sum(isinstance(contents, OnDisk) for contents in self._opened.values())
 
 
 def _is_only_in_memory(span: Span) -> bool:
