@@ -119,13 +119,26 @@ def test_entries_at_their_defaults_are_accepted():
     assert session.run(None, {"x": [1.0]})[0].tolist() == [-1]
 
 
-def test_options_inside_a_model_are_refused_only_if_they_are_asked_for():
+def test_entries_that_change_no_result_are_accepted():
+    entries = {
+        "session.intra_op_thread_affinities": "1",
+        "session.strict_shape_type_inference": "1",
+    }
+    session = InferenceSession(NEGATE, options_with(entries, intra_op_num_threads=2))
+    assert session.run(None, {"x": [1.0]})[0].tolist() == [-1]
+
+
+def test_options_inside_a_model_are_refused_only_if_they_are_asked_for(monkeypatch):
     proto = onnx.load_from_string(NEGATE)
     onnx.helper.set_model_props(proto, {"ort_config": '{"session_options": {}}'})
     InferenceSession(NEGATE, read_config_from_model=True)
     InferenceSession(proto.SerializeToString())
     with pytest.raises(errors.InvalidArgument, match="ort_config"):
         InferenceSession(proto.SerializeToString(), read_config_from_model=True)
+    monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
+    InferenceSession(proto.SerializeToString(), read_config_from_model=False)
+    with pytest.raises(errors.InvalidArgument, match="ort_config"):
+        InferenceSession(proto.SerializeToString())
 
 
 def test_a_limit_on_a_shared_allocator_is_refused():

@@ -28,15 +28,13 @@ REFUSED = {
     "session.function_expansion_byte_limit": _FIXED_LIMITS,
     "session.function_expansion_node_limit": _FIXED_LIMITS,
     "session.gqa_value_layout": "Its value caches are BNSH",
-    "session.intra_op_thread_affinities": "Its threads keep to the process's affinity mask",
     "session.layer_assignment_settings": _ONE_DEVICE,
     "session.load_model_format": "It reads ONNX, and not the ORT format",
     "session.moe.offload.mode": _ONE_DEVICE,
     "session.name_based_layer_assignment": _ONE_DEVICE,
     "session.resource_cuda_partitioning_settings": _ONE_DEVICE,
-    "session.strict_shape_type_inference": "It does not check the shapes that a model declares",
 }
-"""A caller relies on each for a file, a check, a limit or a layout. With it is the reason."""
+"""A caller relies on each for a file, a limit, a device or a layout. Its value says why not."""
 
 
 def check_entry(key: str, value: str) -> None:

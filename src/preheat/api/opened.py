@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from preheat.api.profiling import Profile
 
 _KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+_READ_CONFIG = "ORT_LOAD_CONFIG_FROM_MODEL"
 _NOT_PICKLED = {"_backend", "_engine", "_profile", "_profile_writer"}
 
 
@@ -63,11 +64,12 @@ class Session:
             raise TypeError(f"`sess_options` must be preheat.SessionOptions, not {sess_options!r}.")
         self._sess_options = sess_options or SessionOptions()
         self._open(providers, provider_options)
-        wants_config = str(kwargs.get("read_config_from_model")) in ("1", "True")
-        if wants_config and "ort_config" in self._engine.interface.metadata.custom_metadata_map:
+        reads_config = kwargs.get("read_config_from_model", os.environ.get(_READ_CONFIG))
+        metadata = self._engine.interface.metadata.custom_metadata_map
+        if str(reads_config) in ("1", "True") and "ort_config" in metadata:
             raise InvalidArgument(
                 "preheat does not read options from the model's `ort_config`. Set them on "
-                "SessionOptions, and leave `read_config_from_model` out."
+                f"SessionOptions, and leave out `read_config_from_model` and {_READ_CONFIG}."
             )
         if isinstance(self._origin, Path):
             self._origin = self._origin.absolute()  # It may be opened again from another folder.

@@ -43,6 +43,7 @@ _TENSORRT_WITHOUT_EFFECT = (
     "trt_cuda_graph_enable",
     "trt_detailed_build_log",
     "trt_dla_core",
+    "trt_dla_enable",
     "trt_engine_cache_prefix",
     "trt_engine_hw_compatible",
     "trt_ep_context_embed_mode",
@@ -60,10 +61,9 @@ _TENSORRT_WITHOUT_EFFECT = (
     "trt_tactic_sources",
 )
 
-# A caller relies on these for memory, secrecy, a device or a file, so ignoring them would mislead.
+# A caller relies on these for memory, secrecy or a file, so ignoring them would mislead.
 _CUDA_UNSUPPORTED = "gpu_external_alloc", "gpu_external_empty_cache", "gpu_external_free"
 _TENSORRT_UNSUPPORTED = (
-    "trt_dla_enable",
     "trt_dump_ep_context_model",
     "trt_dump_subgraphs",
     "trt_engine_decryption_enable",
