@@ -52,7 +52,7 @@ def test_equal_results_have_their_own_memory():
 
 
 @pytest.mark.parametrize("options", [{"p": 0.0}, {"training": False}])
-def test_idle_dropout_gives_its_input_itself(options):
+def test_noop_dropout_gives_its_input_itself(options):
     def idle(x, *, weight):
         y = x * weight
         functional.dropout(y, **options).mul_(2)

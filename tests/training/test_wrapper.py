@@ -242,13 +242,44 @@ def test_a_gradient_that_would_be_wrong_is_an_error():
     with pytest.raises(RuntimeError, match="retain_grad"):
         given["loss"].backward()
     given = wrapped(ids, labels=ids)
-    given["logits"].register_hook(lambda _: None)
+    given.pop("logits").register_hook(lambda _: None)  # The hook outlives the tensor.
     with pytest.raises(RuntimeError, match="a hook"):
         given["loss"].backward()
     loss = wrapped(ids, labels=ids)["loss"]
     ids.zero_()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("library", ["torch.distributed.fsdp", "deepspeed.runtime.utils"])
+def test_a_sharding_library_may_hook_every_result(library):
+    eager, wrapped = twins(Decoder())
+    ids, calls = tokens(), []
+
+    def begin(_):
+        calls.append(1)
+
+    begin.__module__ = library
+    given = wrapped(ids, labels=ids)
+    for result in given.values():
+        result.register_hook(begin)
+    (given["loss"] + eager(ids, labels=ids)["loss"]).backward()
+    assert calls
+    assert_same_gradients(wrapped, eager)
+
+
+def test_a_forward_hook_may_retain_the_gradient_of_a_result():
+    class Network(torch.nn.Sequential):
+        def forward(self, x):
+            return (logits := self[0](x)), logits.sin().sum()
+
+    grads, x = [], torch.randn(3, 4)
+    for model in twins(Network(torch.nn.Linear(4, 4))):
+        model[0].register_forward_hook(lambda _module, _inputs, result: result.retain_grad())
+        logits, loss = model(x)
+        (loss + logits.sum()).backward()
+        grads.append(logits.grad)
+    assert distance(grads[1], grads[0]) < TOLERANCE
 
 
 def test_torch_compile_finds_the_back_end_and_passes_options(builds):

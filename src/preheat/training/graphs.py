@@ -21,7 +21,7 @@ from preheat.training.settings import CompileFailure, Settings, compiling
 from preheat.training.stored_traces import StoredTraces
 from preheat.training.tracing import Traces, Wrapped
 
-_ARRIVALS = "preheat.arrivals"
+_TANGENTS = "preheat.tangents"
 """In an autograd node's metadata: which inputs of the backward trace are absent, and present."""
 
 
@@ -29,7 +29,7 @@ class CompiledGraph:
     """After any failure to compile, Dynamo's own graph runs in its place."""
 
     def __init__(self, captured: fx.GraphModule, settings: Settings) -> None:
-        operators.remove_idle_dropout(captured)
+        operators.remove_noop_dropout(captured)
         self._captured, self._settings = captured, settings
         self._names = Names()
         self._intermediates = intermediates.find(captured)
@@ -78,8 +78,8 @@ class CompiledGraph:
 
         def backward(inputs: list[Any]) -> list[Any]:
             node = torch._C._current_autograd_node()
-            arrivals = node.metadata.get(_ARRIVALS, ((), ()))
-            return self._run_backward(backward_for(*arrivals), inputs)
+            absent, present = node.metadata.get(_TANGENTS, ((), ()))
+            return self._run_backward(backward_for(absent, present), inputs)
 
         return backward
 
@@ -128,7 +128,7 @@ def _run_wrapped(wrapped: Wrapped, *inputs: Any) -> Any:
     first = torch.autograd._get_sequence_nr()
     results = wrapped.run(*inputs)
     if wrapped.gradients and (node := _function_behind([*results, *inputs], first)):
-        node.register_prehook(functools.partial(_note_arrivals, wrapped.gradients, node.metadata))
+        node.register_prehook(functools.partial(_note_tangents, wrapped.gradients, node.metadata))
     return results
 
 
@@ -145,9 +145,9 @@ def _function_behind(tensors: Sequence[Any], first: int) -> Any:
     return None
 
 
-def _note_arrivals(gradients: dict[int, int], notes: dict[str, Any], grads: Sequence[Any]) -> None:
+def _note_tangents(gradients: dict[int, int], notes: dict[str, Any], grads: Sequence[Any]) -> None:
     absent = tuple(n for n, output in gradients.items() if grads[output] is None)
-    notes[_ARRIVALS] = absent, tuple(n for n in gradients if n not in absent)
+    notes[_TANGENTS] = absent, tuple(n for n in gradients if n not in absent)
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import fx
 
+_SHARDING_LIBRARIES = ("torch.distributed.", "deepspeed.")
+"""They hook every result, to learn that the backward pass has begun."""
+
 
 def find(captured: fx.GraphModule) -> dict[int, list[int]]:
     """The position of each such result, with those of the results that depend on it."""
-    examples = (
-        getattr(x, "meta", {}).get("example_value") for x in captured.graph.output_node().args[0]
-    )
+    results = captured.graph.output_node().args[0]
+    examples: list[Any] = [getattr(x, "meta", {}).get("example_value") for x in results]
     edges = {
         (x.grad_fn, x.output_nr): position
         for position, x in enumerate(examples)
@@ -43,31 +45,38 @@ def _edges_behind(node: Any) -> set[tuple[Any, int]]:
 
 
 def refuse_hooks(results: Sequence[Any], dependents: Mapping[int, Sequence[int]]) -> None:
-    """Have the backward pass raise an error where it would withhold a gradient that is watched."""
-    watched: dict[Any, list[tuple[weakref.ref[torch.Tensor], list[int]]]] = {}
+    """Have the backward pass raise an error where a hook would get only part of a gradient."""
+    by_node: dict[Any, list[_Intermediate]] = {}
     for position, later in dependents.items():
         if (node := (result := results[position]).grad_fn) is not None:
-            slots = [results[n].output_nr for n in later if results[n].grad_fn is node]
-            watched.setdefault(node, []).append((weakref.ref(result), slots))
-    for node, entries in watched.items():
-        node.register_prehook(functools.partial(_check, entries))
+            outputs = [results[n].output_nr for n in later if results[n].grad_fn is node]
+            by_node.setdefault(node, []).append(_Intermediate(result, outputs))
+    for node, intermediates in by_node.items():
+        node.register_prehook(functools.partial(_check, intermediates))
 
 
-def _check(
-    entries: Sequence[tuple[weakref.ref[torch.Tensor], Sequence[int]]], grads: Sequence[Any]
-) -> None:
-    for reference, slots in entries:
-        result = reference()
-        if result is not None and _is_watched(result) and any(grads[n] is not None for n in slots):
+class _Intermediate:
+    """Holds a result's hooks, which outlive it, but not the result, whose memory may be freed."""
+
+    def __init__(self, result: torch.Tensor, dependents: Sequence[int]) -> None:
+        self.dependents = dependents
+        """The outputs of the autograd node that are computed from this one."""
+        result.register_hook(lambda _: None).remove()  # The first hook makes the table.
+        self._result, self._hooks = weakref.ref(result), result._backward_hooks
+
+    def is_observed(self) -> bool:
+        if (result := self._result()) is not None and result.retains_grad:
+            return True
+        functions = (getattr(hook, "func", hook) for hook in self._hooks.values())
+        modules = (getattr(function, "__module__", None) or "" for function in functions)
+        return not all(name.startswith(_SHARDING_LIBRARIES) for name in modules)
+
+
+def _check(intermediates: Sequence[_Intermediate], grads: Sequence[Any]) -> None:
+    for each in intermediates:
+        if each.is_observed() and any(grads[n] is not None for n in each.dependents):
             raise RuntimeError(
                 "preheat cannot give a hook or retain_grad() the gradient of a tensor that the "
-                "model both hands out and goes on to use. Register it in a forward hook of the "
+                "model both returns and goes on to use. Register it in a forward hook of the "
                 "submodule that makes the tensor, or call the original model, `model.module`."
             )
-
-
-def _is_watched(result: torch.Tensor) -> bool:
-    """FSDP hooks every result, but only to learn that the backward pass has begun."""
-    hooks = (getattr(hook, "func", hook) for hook in (result._backward_hooks or {}).values())
-    modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
-    return result.retains_grad or any(not name.startswith("torch.distributed.") for name in modules)

@@ -76,8 +76,8 @@ def dropout(x: Tensor, rate: float, train: bool | None) -> Any:
     return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask
 
 
-def remove_idle_dropout(captured: fx.GraphModule) -> None:
-    """In eager PyTorch it returns its input itself. Traced, it would return a copy."""
+def remove_noop_dropout(captured: fx.GraphModule) -> None:
+    """Remove dropout that is off: eager PyTorch returns its input, but a trace returns a copy."""
     function = torch.nn.functional.dropout
     for node in captured.graph.find_nodes(op="call_function", target=function):
         given = inspect.signature(function).bind(*node.args, **node.kwargs)
