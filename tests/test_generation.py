@@ -1,5 +1,6 @@
 """Generating text from tiny folders, against ONNX Runtime and onnxruntime-genai."""
 
+import copy
 import gc
 import json
 import shutil
@@ -156,12 +157,12 @@ def assert_rows_as_alone(generator, texts, reference):
 
 
 @pytest.mark.parametrize(
-    ("texts", "is_clear_as_an_array"),
+    ("texts", "is_clear_without_lengths"),
     [
         (["<|end|>ab", "<|end|>cd"], True),
         (["<|end|>a", "<|end|>bcd"], True),
         (["<|end|>a", "bcd"], True),
-        (["<|end|>a", "bc"], True),
+        (["<|end|>a", "bc"], False),
         (["a<|end|>b", "cd<|end|>ef"], True),
         (["a<|end|>", "bcd<|end|>"], True),
         (["<|end|>", "abc"], True),
@@ -171,11 +172,15 @@ def assert_rows_as_alone(generator, texts, reference):
     ids=str,
 )
 def test_an_encoded_batch_may_hold_the_pad_token_as_text(
-    folder, model, texts, is_clear_as_an_array
+    folder, model, texts, is_clear_without_lengths
 ):
     tokenizer, reference = og.Tokenizer(model), Reference(folder)
     batch, rows = tokenizer.encode_batch(texts), list(map(tokenizer.encode, texts))
-    for prompt in [batch, batch.as_numpy()][: 1 + is_clear_as_an_array]:
+    array = batch.as_numpy()
+    assert type(array) is np.ndarray
+    for prompt in [batch, array, copy.deepcopy(batch), array.tolist()][
+        : 3 + is_clear_without_lengths
+    ]:
         assert_rows_as_alone(start(model, prompt, batch_size=2), rows, reference)
     params = og.GeneratorParams(model)
     params.input_ids = batch
@@ -186,16 +191,27 @@ def test_an_encoded_batch_may_hold_the_pad_token_as_text(
     ("pad", "prompts", "texts"),
     [
         (END, [[END, END, 5], [END, 6, 7], [8, 9, 10]], [[5], [6, 7], [8, 9, 10]]),
+        (END, [[END, 6, 7], [8, 9, 10]], [[6, 7], [8, 9, 10]]),
+        (END, [[END, 6, END], [8, 9, END]], [[6, END], [8, 9, END]]),
         (END, [[END, END, 5], [END, 6, 7]], [[END, 5], [END, 6, 7]]),
         (END, [[END, END, END, 5], [END, END, 6, 7]], [[5], [6, 7]]),
         (0, [[0, 5, 6], [7, 8, 9]], [[5, 6], [7, 8, 9]]),
         (-1, [[-1, 5, 6], [7, 8, -1]], [[5, 6], [7, 8]]),
     ],
-    ids=["plain", "before a first token", "to a fixed width", "dedicated", "not a token"],
+    ids=["plain", "by one", "ended texts", "first token", "fixed width", "dedicated", "no token"],
 )
 def test_padding_on_the_left_is_told_apart(folder, pad, prompts, texts):
     generator = start(open_model(folder, pad_token_id=pad), prompts, batch_size=len(prompts))
     assert_rows_as_alone(generator, texts, Reference(folder))
+
+
+def test_an_encoded_batch_may_be_rearranged(folder, model):
+    tokenizer, reference = og.Tokenizer(model), Reference(folder)
+    texts = ["a", "bcd"]
+    array, rows = tokenizer.encode_batch(texts).as_numpy(), list(map(tokenizer.encode, texts))
+    assert_rows_as_alone(start(model, array[::-1], batch_size=2), rows[::-1], reference)
+    array[0] = np.roll(array[0], 2)
+    assert_rows_as_alone(start(model, array, batch_size=2), rows, reference)
 
 
 def test_the_logits_output_is_onnxruntime_genais_after_each_call(folder, model, peer):
@@ -254,8 +270,8 @@ def test_a_head_that_was_pruned_gives_only_the_last_position(tmp_path):
 
 
 def test_prompt_logits_never_come_from_other_weights(folder, tmp_path):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    generator, data = start(open_model(copy), PROMPT), copy / "model.onnx.data"
+    own = shutil.copytree(folder, tmp_path / "copy")
+    generator, data = start(open_model(own), PROMPT), own / "model.onnx.data"
     (tmp_path / "other").write_bytes(data.read_bytes()[:-4] + bytes(4))
     (tmp_path / "other").replace(data)
     with pytest.raises(RuntimeError, match="changed since it was loaded"):

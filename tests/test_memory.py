@@ -42,7 +42,7 @@ def held(driver):
 
 
 def device_bytes(session):
-    return sum(session._backend._allocator._sizes.values()) - WEIGHTS.nbytes
+    return sum(session._backend.allocator._sizes.values()) - WEIGHTS.nbytes
 
 
 @pytest.fixture

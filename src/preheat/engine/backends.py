@@ -187,24 +187,24 @@ class CudaBackend(Backend):
         from preheat.runtime import cuda
 
         self.ordinal, self.stream, self._device = ordinal, stream, cuda.open_device(ordinal)
-        self._allocator = cuda.Allocator(self._device.driver, memory)
-        self._allocator.register(self._device.pool)
+        self.allocator = cuda.Allocator(self._device.driver, memory)
+        self.allocator.register(self._device.pool)
         super().__init__(self._device.target, self._device.name, options, tuning, store)
 
     def load(self, compiled: Compiled) -> Variant:
         from preheat.runtime import cuda
 
-        program = cuda.Program(self._device, *compiled, self._allocator, self.stream)
+        program = cuda.Program(self._device, *compiled, self.allocator, self.stream)
         return self._variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
         if f"gpu:{self.ordinal}" in devices:
-            self._allocator.shrink()
+            self.allocator.shrink()
 
     def open_rig(self) -> AbstractContextManager[Rig]:
         from preheat.runtime.cuda.rig import open_rig
 
-        return open_rig(self._device, self._allocator)
+        return open_rig(self._device, self.allocator)
 
 
 def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: Store) -> Compiled:

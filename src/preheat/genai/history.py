@@ -36,6 +36,10 @@ class History:
         """How many tokens are in the cache. If all are, the logits are those of the last."""
         self._first_row = 0
         """Offset into the RoPE table: 0, or the start of the long-context one."""
+        self._is_padding: Array | None = None
+        """`[rows, prompt tokens]`, if any row of the prompt is padded."""
+        self._padding: Array | int = 0
+        """Each row's count of padding tokens."""
         self._newest = 0
         """Where the tokens that were added last begin."""
         self._latest_pass: range | None = None

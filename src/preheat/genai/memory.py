@@ -23,7 +23,7 @@ class Memory:
 
     def __init__(self, backend: Backend) -> None:
         self.ordinal, self._stream = backend.ordinal, backend.stream
-        self._allocator = backend._allocator if isinstance(backend, CudaBackend) else None
+        self._allocator = backend.allocator if isinstance(backend, CudaBackend) else None
 
     def empty(self, layout: Layout) -> Buffer:
         shape, dtype = layout
@@ -72,7 +72,7 @@ class _Allocation:
 
 @contextlib.contextmanager
 def explaining_shortage() -> Iterator[None]:
-    """Programs that were written for onnxruntime-genai catch RuntimeError."""
+    """Raise a GPU's lack of memory as the `RuntimeError` that onnxruntime-genai's users catch."""
     try:
         yield
     except RuntimeException as error:

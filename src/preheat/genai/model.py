@@ -34,7 +34,7 @@ class Model:
                 backend = backend_for(config, self._description, team)
                 self._network = Network(self._description, backend, team)
             if team:
-                team.start(self._network.contents, self._network.ordinal)
+                team.start(self._network.digest, self._network.ordinal)
         except _FAULTS as error:
             # Programs that were written for onnxruntime-genai catch RuntimeError.
             raise errors.Misuse(_with_mend(error)) from None

@@ -67,7 +67,7 @@ class Network:
             self.decoder = Engine(model, backend)
             for tokens in (_TYPICAL_PROMPT, 1):
                 self._check_width(self._logits_shape(self.decoder, tokens)[-1])
-        self.contents = _digest_of(model.source)
+        self.digest = _digest_of(model.source)
 
     def shrink(self) -> None:
         self.idle.clear()
@@ -81,7 +81,7 @@ class Network:
             if self._scorer is None:
                 with self.team.loading() if self.team else contextlib.nullcontext():
                     model = self._open(all_positions=True)
-                    if _digest_of(model.source) != self.contents:
+                    if _digest_of(model.source) != self.digest:
                         raise errors.Misuse(
                             f"{self._path} has changed since it was loaded. Make a new Model."
                         )

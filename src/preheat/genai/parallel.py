@@ -77,8 +77,9 @@ class Team:
                 yield
             self.group.agree("the end of loading")
 
-    def start(self, contents: str, ordinal: int | None) -> None:
-        self.group.agree(f"the model {contents} on {'the CPU' if ordinal is None else 'a GPU'}")
+    def start(self, model_digest: str, ordinal: int | None) -> None:
+        device = "the CPU" if ordinal is None else "a GPU"
+        self.group.agree(f"the model {model_digest} on {device}")
         self.group.transport(ordinal)  # What is wrong with it should show now.
 
     def with_one_seed(self, options: SearchOptions) -> SearchOptions:

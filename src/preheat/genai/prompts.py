@@ -9,7 +9,7 @@ import numpy as np
 from preheat.dtypes import Array
 from preheat.errors import Misuse
 from preheat.genai.config import Description
-from preheat.genai.tokenizer import Tensor, as_ids
+from preheat.genai.tokenizer import as_ids, encoded_lengths
 
 
 class Prompt(NamedTuple):
@@ -29,13 +29,7 @@ def read_prompt(tokens: Any, batch: int, description: Description) -> Prompt:
             "Set that to its number of rows, with set_search_options."
         )
     ids = ids.reshape(batch, -1)
-    is_pad = ids == description.pad
-    if isinstance(tokens, Tensor) and tokens._lengths is not None:
-        is_padding = is_pad & (np.arange(ids.shape[1]) >= tokens._lengths[:, None])
-    elif (ids == ids[0]).all():
-        is_padding = np.zeros_like(is_pad)
-    else:
-        is_padding = _infer_padding(is_pad, description.pad in (description.bos, *description.eos))
+    is_padding = _find_padding(ids, encoded_lengths(tokens), description)
     is_padding[is_padding.all(axis=1), 0] = False
 
     is_outside = (ids < 0) | (ids >= description.vocabulary)
@@ -46,17 +40,29 @@ def read_prompt(tokens: Any, batch: int, description: Description) -> Prompt:
     return Prompt(np.where(is_outside, 0, ids), is_padding)  # Padding is fed to the model too.
 
 
-def _infer_padding(is_pad: Array, pad_is_text: bool) -> Array:
-    """The padding of a plain array: the runs of the pad token at the ends of its rows.
+def _find_padding(ids: Array, lengths: Array | None, description: Description) -> Array:
+    is_pad: Array = ids == description.pad
+    if lengths is not None:
+        is_past_end: Array = np.arange(ids.shape[1]) >= lengths[:, None]
+        if is_pad[is_past_end].all():  # Otherwise the caller has rewritten the array.
+            return is_past_end
+    if (ids == ids[0]).all():
+        return np.zeros_like(is_pad)
+    return _infer_padding(is_pad, description.pad in (description.bos, *description.eos))
 
-    Where that token also begins or ends texts, a doubt is settled as `encode_batch` would pad.
+
+def _infer_padding(is_pad: Array, pad_is_text: bool) -> Array:
+    """The runs of the pad token at the ends of the rows, less those that show themselves as text.
+
+    `pad_is_text` says that the token also begins or ends texts.
     """
     width, has_text = is_pad.shape[1], np.asarray(~is_pad.all(axis=1))
     leading, trailing = is_pad.argmin(axis=1), is_pad[:, ::-1].argmin(axis=1)
     if pad_is_text:
         # The longest row has no padding, so a single one that all rows share is part of the text.
         leading, trailing = (runs - (runs[has_text].min() == 1) for runs in (leading, trailing))
-        if not is_pad[has_text, :2].all(axis=1).any():  # Nothing shows padding on the left.
+        if trailing[has_text].any() and not is_pad[has_text, :2].all(axis=1).any():
+            # The batch is padded on the right, so a single one on the left is a first token.
             leading[:] = 0
     places = np.arange(width)
     is_outer: Array = (places < leading[:, None]) | (places >= width - trailing[:, None])

@@ -25,11 +25,20 @@ _FILE = "tokenizer.json"
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False}
 
 
+class _PaddedBatch(np.ndarray[Any, Any]):
+    """The `base` of the array that `encode_batch` makes, so that `as_numpy` keeps the lengths."""
+
+    lengths: Array
+
+
 class Tensor:
     def __init__(self, array: Any) -> None:
         self._array = np.asarray(array)
-        self._lengths: Array | None = None
-        """For a batch from `encode_batch`: each row's count of tokens before its padding."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the array alone would lose a batch's lengths."""
+        lengths = encoded_lengths(self)
+        return (Tensor, (self._array,)) if lengths is None else (_batch_of, (self._array, lengths))
 
     def as_numpy(self) -> Array:
         return self._array
@@ -97,9 +106,7 @@ class Tokenizer:
         padded = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
         for target, row in zip(padded, rows, strict=True):
             target[: len(row)] = row
-        batch = Tensor(padded)
-        batch._lengths = np.array([len(row) for row in rows])
-        return batch
+        return _batch_of(padded, np.array([len(row) for row in rows]))
 
     def decode(self, tokens: Any) -> str:
         pieces = map(TokenizerStream(self)._bytes_of, as_ids(tokens).ravel().tolist())
@@ -169,6 +176,18 @@ def as_ids(tokens: Any) -> Array:
     if ids.size and ids.dtype.kind not in "iu":
         raise Misuse(f"Tokens must be integers, not {ids.dtype}. Tokenizer.encode makes them.")
     return np.atleast_1d(ids).astype(np.int64)
+
+
+def _batch_of(ids: Array, lengths: Array) -> Tensor:
+    batch = ids.view(_PaddedBatch).copy()
+    batch.lengths = lengths
+    return Tensor(batch)
+
+
+def encoded_lengths(tokens: Any) -> Array | None:
+    """Each row's count of tokens before its padding, if `encode_batch` made this very array."""
+    base = np.asarray(tokens).base
+    return base.lengths if isinstance(base, _PaddedBatch) else None
 
 
 def _from_extra(module: str) -> Any:
