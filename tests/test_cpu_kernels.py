@@ -196,7 +196,7 @@ def test_half_precision_kernels_match_oracle(name, dtype):
 
 @pytest.mark.parametrize("name", ["pointwise", "embedding", "long-softmax", "conv", "attention"])
 def test_64_bit_offsets_match_oracle(name, monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGEST_32_BIT_TENSOR", -1)
+    monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
     check(name, "float32")
 
 

@@ -66,6 +66,24 @@ def test_simplifying_keeps_the_value(tree):
 
 
 @EXAMPLES
+@given(FORMULAS, FORMULAS)
+def test_an_envelope_of_magnitudes_bounds_every_partial_sum(first, second):
+    both = build(first), build(second)
+    bound = dims.envelope(map(dims.magnitude, both))
+    assert not dims.indices(bound)
+    for dim in both:
+        terms = [dims.polynomial([term]) for term in dims.terms(dim)]
+        for point in POINTS:
+            assert sum(abs(dims.evaluate(x, point)) for x in terms) <= dims.evaluate(bound, point)
+
+
+def test_an_envelope_stays_close_where_sizes_are_divided():
+    side = dims.floordiv(A + 7, 8)
+    bound = dims.envelope([8 * side * side * side * side])
+    assert 8 * 64**4 <= dims.evaluate(bound, {"a": 512}) <= 2 * 8 * 64**4
+
+
+@EXAMPLES
 @given(FORMULAS)
 def test_interval_and_content_hold_for_every_value(tree):
     dim = build(tree)

@@ -52,5 +52,5 @@ def test_every_candidate_of_a_search_passes_its_check(cuda, name):
 
 @pytest.mark.parametrize("name", ["pointwise", "embedding", "long-softmax", "conv", "attention"])
 def test_64_bit_offsets_match_oracle(cuda, name, monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGEST_32_BIT_TENSOR", -1)
+    monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
     check(name, "float32", ROUNDING["float32"])

@@ -88,7 +88,7 @@ def test_gpu_kernels_match_oracle(cuda, name):
 
 
 def test_64_bit_offsets_match_oracle(provider, monkeypatch):
-    monkeypatch.setattr(schedule, "_LARGEST_32_BIT_TENSOR", -1)
+    monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
     model, (feeds,), (expected,) = calls_of("by-target", [40])
     assert_close(open_session(model, provider).run(None, feeds), expected, 0)
 

@@ -69,7 +69,7 @@ def scalar_kernels():
         graph = ir.Graph((everything_on(dtype),))
         scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
         templates = templates_for(scheduled, HOPPER)
-        plan = assemble(Draft(scheduled, templates, HOPPER, lowered.signature, ["y"]))
+        plan = assemble(Draft(scheduled, templates, HOPPER, lowered.signature, ["y"], {}))
         kernels[dtype] = plan.kernels
     return kernels
 

@@ -25,16 +25,24 @@ from tests.random_graphs.case import Case, prune
 class Scale:
     lengths: tuple
     most_elements: int
+    least_elements: int = 0
+    """Of the first input."""
 
 
 SCALES = {
     "small": Scale((1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 20, 35, 64), 6000),
     # Several tiles, with ragged edges.
-    "medium": Scale((1, 2, 3, 8, 14, 16, 24, 33, 48, 64, 96, 127, 130, 256, 520), 80_000),
+    "medium": Scale((1, 2, 3, 8, 14, 16, 24, 33, 48, 64, 96, 127, 130, 256, 520), 80_000, 4000),
     # Sums that are split between blocks, and rows that do not fit in registers.
-    "large": Scale((1, 2, 4, 16, 64, 128, 136, 256, 384, 771, 1100, 4608, 9000, 70_001), 1_300_000),
+    "large": Scale(
+        (1, 2, 4, 16, 64, 128, 136, 256, 384, 771, 1100, 4608, 9000, 70_001), 1_300_000, 65_000
+    ),
+    # Images and sequences as models have them, where the terms of an address can pass 32 bits.
+    "real": Scale(
+        (1, 2, 3, 7, 12, 49, 64, 80, 128, 197, 224, 224, 384, 512, 768, 3000), 10**7, 10**5
+    ),
 }
-_SHARES = 16, 3, 1
+_SHARES = 16, 3, 1, 0
 _COMMON = [DType.FLOAT32] * 4 + [DType.INT32, DType.INT64]
 _MIXED = [DType.FLOAT32, DType.BFLOAT16, DType.BFLOAT16]
 _PALETTES = [_COMMON] * 3 + [_MIXED, [DType.FLOAT32, DType.FLOAT16], TYPES + _COMMON]
@@ -77,14 +85,15 @@ def _style(random, scale):
     steps += random.choice([[], excerpts.STEPS * 2, shuffles.STEPS * 2, layers.STEPS * 2])
     if random.random() < 0.4:
         steps = random.sample(steps, len(steps) // 3) + arithmetic.ELEMENTWISE[:3]
+    if scale == "real" and random.random() < 0.5:
+        steps = views.VIEWS * 3 + [views.transpose, views.merge_axes] * 3 + views.STEPS
     shares = random.choice([0, 0.3, 0.6]), random.choice([0, 0.6, 1])
     by_data = types is _COMMON and random.random() < 0.5
     return Style(SCALES[scale or drawn], types, steps, *shares, by_data)
 
 
 def _first_shape(g):
-    most = g.style.scale.most_elements
-    least = 0 if g.style.scale is SCALES["small"] else most // 20
+    least, most = g.style.scale.least_elements, g.style.scale.most_elements
     for _ in range(100):
         shape = [g.axis() for _ in range(g.random.choice([1, 2, 2, 3, 3, 4, 4]))]
         if least <= size_of(shape) <= most // 2:

@@ -3,6 +3,9 @@
 from preheat.dtypes import DType
 from tests.random_graphs.builder import SMALL, each, fixed
 
+FAR = 10**9
+"""Past the end of any axis."""
+
 
 def transpose(g, x):
     if x.rank < 2:
@@ -16,9 +19,9 @@ def cut(g, x):
         return None
     number, choose = g.random.randrange(x.rank), g.random.choice
     if g.chance(0.3):
-        bounds = -1, -1000, choose([-1, -2])
+        bounds = -1, -FAR, choose([-1, -2])
     else:
-        bounds = choose([0, 0, 1, 2, -3]), choose([1000, 1000, -1, 4]), choose([1, 1, 2, 3])
+        bounds = choose([0, 0, 1, 2, -3]), choose([FAR, FAR, -1, 4]), choose([1, 1, 2, 3])
     axis = each(lambda n: len(range(n)[slice(*bounds)]), x.shape[number])
     if 0 in axis[:-1]:
         return None

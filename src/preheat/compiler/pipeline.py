@@ -28,7 +28,7 @@ from preheat.compiler.passes.training import suit_attention_to_cpu, suit_attenti
 from preheat.compiler.passes.widen import widen_products
 from preheat.compiler.schedule.align import align_operands
 from preheat.compiler.schedule.precision import fills_tensor_cores
-from preheat.compiler.schedule.schedule import schedule
+from preheat.compiler.schedule.schedule import Schedule, schedule
 from preheat.compiler.schedule.split import split_products, split_reductions
 from preheat.compiler.schedule.unread_rows import skip_unread_rows
 from preheat.compiler.tuning.selection import select
@@ -59,16 +59,18 @@ def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions)
     graph = split_reductions(graph, target.processors)
     overlaps = target.overlaps_launches
     scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32, may_overlap=overlaps)
-    templates = templates_for(scheduled, target)
-    return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
+    return _draft(lowered, scheduled, target)
 
 
 def draft_for_cpu(lowered: Lowered, target: CpuTarget) -> Draft:
     graph = optimize(suit_attention_to_cpu(lowered.graph), llvm.activation_type(target))
     graph = decompose_products(widen_products(graph), vector_bytes=4)
-    scheduled = schedule(graph, lowered.assumptions, use_tf32=False)
-    templates = templates_for(scheduled, target)
-    return Draft(scheduled, templates, target, lowered.signature, lowered.output_names)
+    return _draft(lowered, schedule(graph, lowered.assumptions, use_tf32=False), target)
+
+
+def _draft(lowered: Lowered, scheduled: Schedule, target: Target) -> Draft:
+    templates, hints = templates_for(scheduled, target), lowered.assumptions.witness
+    return Draft(scheduled, templates, target, lowered.signature, lowered.output_names, hints)
 
 
 def draft_for(lowered: Lowered, target: Target, options: CompileOptions) -> Draft:

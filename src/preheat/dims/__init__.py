@@ -33,6 +33,7 @@ from preheat.dims.expr import (
     variables,
 )
 from preheat.dims.guards import Condition, at_least, equal
+from preheat.dims.magnitudes import envelope, magnitude
 
 __all__ = [
     "Assumptions",
@@ -50,6 +51,7 @@ __all__ = [
     "atoms",
     "ceildiv",
     "content",
+    "envelope",
     "equal",
     "evaluate",
     "flatten",
@@ -58,6 +60,7 @@ __all__ = [
     "indices",
     "interval",
     "is_nonnegative",
+    "magnitude",
     "maximum",
     "minimum",
     "mod",

@@ -14,8 +14,10 @@ from preheat.dims.expr import (
     Atom,
     Compound,
     Dim,
+    Index,
     Operator,
     Shape,
+    Symbol,
     as_atom,
     atoms,
     content,
@@ -27,6 +29,9 @@ from preheat.dims.expr import (
     variables,
     without,
 )
+
+_MOST_GROWTH = 16
+_LIKELY_SIZE = 1000
 
 
 def floordiv(top: Dim, bottom: Dim) -> Dim:
@@ -124,14 +129,37 @@ def _remainder_atom(top: Dim, bottom: Dim) -> Dim:
 
 @lru_cache(maxsize=1 << 14)
 def recombine(dim: Dim) -> Dim:
-    """Undo a split into digits: `(x // d) * d + x % d` is `x`."""
+    """Undo a split into digits: `(x // d) * d + x % d` is `x`.
+
+    Digits that a transpose has reordered stay apart. Joined, they would be the difference of two
+    terms that are far larger than the tensor, and would need 64-bit arithmetic.
+    """
     for atom in atoms(dim):
         if isinstance(atom, Compound) and atom.operator == "%":
             slope, rest = split_linear(dim, atom)
             expanded = slope * (atom.left - atom.right * floordiv(atom.left, atom.right)) + rest
-            if _division_count(expanded) < _division_count(dim):
+            is_simpler = _division_count(expanded) < _division_count(dim)
+            if is_simpler and _likely_magnitude(expanded) <= _MOST_GROWTH * _likely_magnitude(dim):
                 return recombine(expanded)
     return dim
+
+
+def _likely_magnitude(dim: Dim) -> float:
+    """An estimate of the largest partial sum of `dim`, where free sizes are `_LIKELY_SIZE`."""
+    return sum(abs(factor) * math.prod(map(_likely_value, m)) for m, factor in terms(dim))
+
+
+@lru_cache(maxsize=1 << 14)
+def _likely_value(atom: Atom) -> float:
+    if isinstance(atom, Symbol):
+        return max(atom.low, min(_LIKELY_SIZE, atom.high or _LIKELY_SIZE))
+    if isinstance(atom, Index):
+        return _likely_magnitude(atom.extent)
+    assert isinstance(atom, Compound)
+    left, right = _likely_magnitude(atom.left), _likely_magnitude(atom.right)
+    return {"//": left / max(right, 1), "%": right, "min": min(left, right)}.get(
+        atom.operator, max(left, right)
+    )
 
 
 def _division_count(dim: Dim) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from preheat.compiler import ir
 from preheat.compiler.codegen.equal_steps import Writer
+from preheat.compiler.codegen.index_width import IndexWidths
 from preheat.compiler.codegen.template import Emitted, Fault, Packed, SizeClasses, Template
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.schedule import Schedule
@@ -57,17 +58,20 @@ class Draft:
     target: Target
     signature: Signature
     output_names: Sequence[str]
+    hints: Mapping[str, int]
+    """A value for each symbol. The plan's guards must hold at these sizes."""
 
 
 def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = None) -> Plan:
     schedule = draft.schedule
     buffers = buffers or Buffers(schedule)
-    writer = Writer(draft.templates)
-    steps = tuple(_step(x, select(x), writer, buffers) for x in draft.templates)
+    widths = IndexWidths(schedule, draft.hints, Writer(draft.templates).emit)
+    steps = tuple(_step(x, select(x), widths, buffers) for x in draft.templates)
+    guards = dict.fromkeys([*draft.signature.guards, *widths.guards])
     outputs = zip(draft.output_names, schedule.graph.outputs, strict=True)
     return Plan(
         draft.target,
-        draft.signature,
+        replace(draft.signature, guards=tuple(guards)),
         inputs=tuple(buffers.inputs),
         outputs=tuple(Tensor(name, value.dtype, value.shape) for name, value in outputs),
         weights=Deferred(buffers.weights),
@@ -94,13 +98,13 @@ def launch_of(emitted: Emitted, buffers: Buffers, summary: str) -> Launch:
 
 
 def _step(
-    template: Template[Any, Any], selection: Selection, writer: Writer, buffers: Buffers
+    template: Template[Any, Any], selection: Selection, widths: IndexWidths, buffers: Buffers
 ) -> Step:
     classes = selection.classes
     launches = {}
     origins: set[ir.Origin] = set()
     for choice in dict.fromkeys(classes.choices):
-        emitted = writer.emit(template, choice)
+        emitted = widths.emit(template, choice)
         launches[choice] = launch_of(emitted, buffers, f"{template.problem}; {choice}")
         # Equal constants are merged, so theirs would name a node from some other layer.
         origins.update(*(x.origins for x in emitted.computed if _is_own_work(x)))

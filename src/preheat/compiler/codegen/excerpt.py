@@ -94,7 +94,7 @@ class Excerpt:
                 return twin._originals[number]
             if isinstance(part, _PLAIN):
                 return part
-            if isinstance(part, tuple | list | set):
+            if isinstance(part, tuple | list | set | frozenset):
                 return _like(part, [*map(translated, part)])
             if not is_dataclass(part) or isinstance(part, type):
                 raise Unknowable

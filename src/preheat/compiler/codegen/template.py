@@ -42,6 +42,8 @@ class Emitted:
     sizes: Sequence[Dim]
     computed: set[Value]
     cycles: Dim = 0
+    int32_formulas: frozenset[Dim] = frozenset()
+    """The index expressions that it evaluates in 32 bits."""
 
 
 @dataclass(frozen=True)

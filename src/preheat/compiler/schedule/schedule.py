@@ -20,7 +20,7 @@ from preheat.compiler.schedule.roots import is_stored_already
 from preheat.dims import Assumptions, Dim, Shape
 from preheat.plan import Repeat
 
-_LARGEST_32_BIT_TENSOR = 2**31 - 2**20
+INT32_INDEX_LIMIT = 2**31 - 2**20
 """Leaves room for the lanes that hang over the end of the last tile."""
 
 
@@ -97,7 +97,7 @@ def _offsets_fit_32_bits(graph: Graph, loops: Loops, assumptions: Assumptions) -
     for size in dict.fromkeys([*(value.size for value in graph.values), *shared, *counts]):
         if not any(dims.proves_at_least(other, size) for other in largest):
             largest = [*(other for other in largest if not dims.proves_at_least(size, other)), size]
-    conditions = [dims.at_least(_LARGEST_32_BIT_TENSOR, size) for size in largest]
+    conditions = [dims.at_least(INT32_INDEX_LIMIT, size) for size in largest]
     # 64-bit offsets serve every size, so only the 32-bit ones need guards.
     fit = all(condition.holds(assumptions.witness) for condition in conditions)
     return fit and all(map(assumptions.guard, conditions))

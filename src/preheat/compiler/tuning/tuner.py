@@ -13,6 +13,7 @@ from preheat import dims, errors
 from preheat.cache.tuning import TuningTable
 from preheat.cache.tuning_file import Result
 from preheat.compiler.codegen.assemble import Buffers, Draft, assemble, by_rule
+from preheat.compiler.codegen.index_width import IndexWidths
 from preheat.compiler.codegen.template import Emitted, Template
 from preheat.compiler.schedule.group import extent
 from preheat.compiler.tuning.keys import tuning_key
@@ -96,7 +97,7 @@ class Tuner:
         for at, call in enumerate(calls):
             kernels.append(call.kernel)
             if at in due and has_time():
-                kernels += _emit_candidates(due[at])
+                kernels += _emit_candidates(draft, due[at])
 
         with (
             contextlib.closing(self.build_each(list(dict.fromkeys(kernels)))) as built,
@@ -171,12 +172,12 @@ def _subjects(
     return subjects
 
 
-def _emit_candidates(subject: Subject) -> Iterator[Kernel]:
-    template = subject.template
+def _emit_candidates(draft: Draft, subject: Subject) -> Iterator[Kernel]:
+    template, widths = subject.template, IndexWidths(draft.schedule, subject.sizes)
     for choice in (template.safe_choice(), subject.rule, *template.shortlist(subject.sizes)):
         if choice not in subject.emitted:
             try:
-                subject.emitted[choice] = emitted = template.emit(choice)
+                subject.emitted[choice] = emitted = widths.emit(template, choice)
             except Exception as error:  # noqa: BLE001 - one bad candidate must not end the search
                 subject.emitted[choice] = f"it cannot be generated: {error!r}"
             else:

@@ -27,6 +27,7 @@ class Frame:
         self.stop_task = Val(self.fn, Type(_INDEX), "%stop")
         self.pointers: dict[Hashable, Pointer] = {}
         self.sizes: dict[Dim, Val] = {}
+        self.int32_formulas: set[Dim] = set()
         self.mask: Val | None = None
         """In the last vector of an axis, the lanes that are on it."""
         self.live_lanes: Dim
@@ -138,6 +139,8 @@ class Frame:
     def formula(self, formula: Dim, dtype: DType | None = None) -> Val:
         """A scalar is an int64. A vector is as narrow as offsets allow, unless `dtype` says."""
         dtype = dtype or (self._narrow if self.varies_by_lane(formula) else _INDEX)
+        if dtype is DType.INT32:
+            self.int32_formulas.add(formula)
         parts = self._parts(formula, dtype)
         return reduce(Val.__add__, parts) if parts else self.fn.constant(0, dtype)
 

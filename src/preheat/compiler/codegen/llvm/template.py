@@ -43,9 +43,9 @@ class LlvmTemplate(Template[CpuTarget, Choice]):
         tasks, cycles = self.write(choice, fused)
         frame = fused.frame
         kernel = frame.kernel(self.kind)
-        return Emitted(
-            kernel, tasks, list(frame.pointers), list(frame.sizes), fused.computed, cycles
-        )
+        pointers, sizes = list(frame.pointers), list(frame.sizes)
+        narrow = frozenset(frame.int32_formulas)
+        return Emitted(kernel, tasks, pointers, sizes, fused.computed, cycles, narrow)
 
     @cached_property
     def offsets(self) -> list[Dim]:

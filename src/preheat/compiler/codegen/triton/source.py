@@ -40,6 +40,7 @@ class Source:
         self.index_type = "int64" if wide_offsets else "int32"
         self.pointers: dict[Hashable, tuple[str, str]] = {}
         self.sizes: dict[Dim, str] = {}
+        self.int32_formulas: set[Dim] = set()
         self.closing: list[str] = []
         """Statements that follow all others."""
         self._scopes = [_Scope()]
@@ -183,6 +184,10 @@ class Source:
 
     def formula(self, dim: Dim, *, in_int64: bool = False) -> Term:
         """Terms are gathered by what they vary with, so most sums are of thin vectors."""
+        if self.index_type == "int32":
+            # Even a 64-bit formula receives its sizes as 32-bit arguments.
+            sizes_alone = (atom.expr for atom in dims.atoms(dim) if atom.is_size)
+            self.int32_formulas.update(sizes_alone if in_int64 else [dim])
         by_lanes: dict[frozenset[Index], list[str]] = defaultdict(list)
         for monomial, factor in dims.terms(dim):
             # As one argument, so that rows of `batch * length` and of `batch` share a kernel.

@@ -67,7 +67,14 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         text = respelled(source.text(name), self.target)
         types, registers = source.parameter_types, self.most_registers(choice)
         kernel = Kernel(name, text, types, choice.warps, choice.stages, registers=registers)
-        return Emitted(kernel, blocks, list(source.pointers), list(source.sizes), fused.computed)
+        return Emitted(
+            kernel,
+            blocks,
+            list(source.pointers),
+            list(source.sizes),
+            fused.computed,
+            int32_formulas=frozenset(source.int32_formulas),
+        )
 
     def uses_tensor_cores(self, operands: DType) -> bool:
         """If not, a product is scalar arithmetic, on operands that are widened to 32 bits."""
