@@ -266,7 +266,7 @@ def test_tensors_on_the_gpu_are_used_in_place_by_one_graph(fake_driver):
     binding, copies = bound(session, inputs, {"y": on("cuda", X), "z": "cuda"}), fake_driver.copies
     for _ in range(4):
         session.run_with_iobinding(binding)
-    assert (fake_driver.copies - copies, fake_driver.captures, fake_driver.replays) == (0, 1, 3)
+    assert (fake_driver.copies - copies, fake_driver.graphs, fake_driver.replays) == (0, 1, 3)
     assert_close(binding.copy_outputs_to_cpu(), expected())
 
 
@@ -284,9 +284,9 @@ def test_ever_new_addresses_share_a_graph_and_recurring_ones_get_their_own(fake_
         return made
 
     assert [call(n) for n in range(12)] == [0] + [3] * 11
-    assert (fake_driver.captures, fake_driver.replays) == (1, 10)
+    assert (fake_driver.graphs, fake_driver.replays) == (1, 10)
     assert [call(n) for n in (10, 11) * 3] == [0] * 6
-    assert (fake_driver.captures, fake_driver.replays) == (3, 14)
+    assert (fake_driver.graphs, fake_driver.replays) == (3, 14)
 
 
 @pytest.mark.parametrize(("own", "writer"), [(0, DEFAULT_STREAM), (77, 77), (77, DEFAULT_STREAM)])

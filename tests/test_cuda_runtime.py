@@ -32,10 +32,10 @@ def check(session, rows, seed=0):
 def test_first_call_launches_and_repeats_replay_a_graph(fake_driver):
     session = open_session(TWO_KERNELS, CUDA)
     check(session, 3)
-    assert (fake_driver.launches, fake_driver.captures, fake_driver.replays) == (2, 0, 0)
+    assert (fake_driver.launches, fake_driver.graphs, fake_driver.replays) == (2, 0, 0)
     for seed in range(4):
         check(session, 3, seed)
-    assert (fake_driver.launches, fake_driver.captures, fake_driver.replays) == (4, 1, 4)
+    assert (fake_driver.launches, fake_driver.graphs, fake_driver.replays) == (4, 1, 4)
 
 
 def test_replays_see_new_inputs_as_shapes_come_and_go(cuda):
@@ -52,7 +52,7 @@ def test_least_recently_used_graph_is_dropped(fake_driver, monkeypatch):
     handles = len(fake_driver.handles)
     for rows in [8, 5, 5, 8, 4, 4, 8]:
         check(session, rows)
-    assert (len(fake_driver.handles), fake_driver.captures) == (handles, 5)
+    assert (len(fake_driver.handles), fake_driver.graphs) == (handles, 5)
 
 
 def test_arena_grows_seldom_and_frees_what_it_outgrew(fake_driver):

@@ -6,7 +6,9 @@ import os
 import re
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,9 +17,10 @@ from preheat.errors import EPFail, InvalidArgument, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.runtime import cpu, cuda
 from preheat.runtime.cuda import device, hip
+from preheat.runtime.cuda.commands import Copy, KernelLaunch, LibraryCall
 from preheat.runtime.cuda.driver import resources_of
 from tests.support.fake_libraries import ANOTHER_DEVICE, forget_devices, install_cuda, install_hip
-from tests.support.models import CPU, CUDA, parse_model
+from tests.support.models import CPU, CUDA, parse_model, plan_for
 
 cu = pytest.importorskip("cuda.bindings.driver")
 
@@ -140,9 +143,71 @@ def test_an_older_driver_runs_the_same_kernels_in_turn(monkeypatch, version, ove
     calls = install_cuda(monkeypatch, version=version)
     driver = cuda.open_device(0).driver
     function = driver.load(KERNEL, binary_for("sm_90a"))
-    driver.launch(function, 5, [1 << 47, -3], cu.CUstream(9), True)
+    driver.enqueue([KernelLaunch(function, 5, [1 << 47, -3], pdl=True)], cu.CUstream(9))
     assert ("cuModuleLoadData", b"machine code") in calls
     assert calls[-1] == ("launch", overlaps, [1 << 47, -3, 0, 0])
+
+
+@pytest.mark.parametrize("version", [12020, 12030])
+def test_a_graph_is_a_chain_of_nodes_and_is_not_captured(monkeypatch, version):
+    calls = install_cuda(monkeypatch, version=version)
+    driver = cuda.open_device(0).driver
+    launch = KernelLaunch(driver.load(KERNEL, binary_for("sm_90a")), 5, [1 << 47, -3])
+    calls.clear()
+    driver.build_graph([Copy(1 << 40, 64, 3 << 30), launch, launch._replace(pdl=True)], 9)
+    assert not any("Capture" in call[0] for call in calls)
+    copy, first, second = (call[1:] for call in calls if call[0] == "node")
+    assert copy[1:] == ([], (1 << 40, 64, 3 << 30))
+    assert first[1:] == ([copy[0]], (5, [1 << 47, -3, 0, 0]))
+    edges = [call[1:] for call in calls if call[0] == "edge"]
+    port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    kind = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+    overlapped = [], [(first[0], second[0], port, 0, kind)]
+    assert (second[1], edges) == (overlapped if version >= 12030 else ([first[0]], []))
+
+
+def test_the_oldest_driver_can_time_kernels(monkeypatch):
+    install_cuda(monkeypatch, version=12000)
+    monkeypatch.delattr(cu, "cuEventElapsedTime")
+    driver = cuda.open_device(0).driver
+    launch = KernelLaunch(driver.load(KERNEL, binary_for("sm_90a")), 5, [0, 0])
+    assert driver.time_each([launch, launch], cu.CUstream(9)) == [0.5, 0.5]
+
+
+def test_asking_for_the_providers_opens_no_context(monkeypatch):
+    calls = install_cuda(monkeypatch)
+    assert CUDA in preheat.get_available_providers()
+    assert "cuDevicePrimaryCtxRetain" not in [call[0] for call in calls]
+
+
+def test_a_card_that_another_process_holds(monkeypatch):
+    install_cuda(monkeypatch)
+    refusal = (cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE,)
+    monkeypatch.setattr(cu, "cuDevicePrimaryCtxRetain", lambda _: refusal)
+    assert_refused(CUDA, "Test card cannot be opened.*DEVICE_UNAVAILABLE")
+
+
+@pytest.mark.parametrize("has_watchdog", [False, True])
+def test_a_displays_watchdog_is_named_as_a_cause(monkeypatch, has_watchdog):
+    install_cuda(monkeypatch, has_watchdog=has_watchdog)
+    monkeypatch.setattr(
+        cu, "cuStreamSynchronize", lambda _: (cu.CUresult.CUDA_ERROR_LAUNCH_FAILED,)
+    )
+    with pytest.raises(RuntimeException) as raised:
+        cuda.open_device(0).driver.synchronize(9)
+    assert ("TdrDelay" in str(raised.value)) == has_watchdog
+
+
+def test_a_tensor_is_exported_with_its_own_device_current(monkeypatch):
+    calls = install_cuda(monkeypatch)
+
+    def export(stream):
+        raise BufferError(next(x[1] for x in reversed(calls) if x[0] == "cuCtxSetCurrent"))
+
+    tensor = SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0))
+    with pytest.raises(BufferError, match=r"^7$"):
+        preheat.OrtValue.from_dlpack(tensor)
+    assert calls[-1] == ("cuCtxSetCurrent", ANOTHER_DEVICE)
 
 
 def test_code_that_is_too_new_for_the_driver(monkeypatch):
@@ -187,7 +252,7 @@ def test_a_target_that_the_card_cannot_run_is_refused(monkeypatch, arch, forced)
         preheat.InferenceSession(NEGATE, providers=[CUDA, CPU])
 
 
-def test_hip_launches_captures_and_times(monkeypatch):
+def test_hip_builds_replays_and_times_a_graph(monkeypatch):
     calls = install_hip(monkeypatch)
     card = cuda.open_device(0)
     driver = card.driver
@@ -195,17 +260,34 @@ def test_hip_launches_captures_and_times(monkeypatch):
     assert driver.cache_bytes == 4 << 20
     stream, function = driver.create_stream(), driver.load(KERNEL, binary_for(""))
     calls.clear()
-    graph = driver.capture(stream, lambda: driver.launch(function, 5, [1 << 47, -3], stream, False))
-    begin, launch, arguments, end, instantiate, destroy = calls
-    assert (begin, end[:2]) == (
-        ("hipStreamBeginCapture", stream, 2),
-        ("hipStreamEndCapture", stream),
-    )
-    assert launch[1:10] == (function.entry, 5, 1, 1, 128, 1, 1, 1024, stream)
-    assert arguments[1] == [1 << 47, -3, 0, 0]
+    graph = driver.build_graph([Copy(64, 128, 8), KernelLaunch(function, 5, [1 << 47, -3])], stream)
+    _create, copy, kernel, arguments, instantiate, destroy = calls
+    assert (copy[0], *copy[4:8]) == ("hipGraphAddMemcpyNode1D", 0, 64, 128, 8)
+    assert (kernel[0], kernel[4]) == ("hipGraphAddKernelNode", 1)
+    assert arguments[1:] == (5, [1 << 47, -3, 0, 0])
     assert destroy == ("hipGraphDestroy", instantiate[2])
     assert driver.time_replay(graph, stream, lambda: None) == 0.5
     assert ("hipGraphLaunch", graph, stream) in calls
+
+
+def test_hip_launches_a_huge_grid_in_pieces(monkeypatch):
+    calls = install_hip(monkeypatch)
+    driver = cuda.open_device(0).driver
+    function = driver.load(replace(KERNEL, takes_first_block=True), binary_for(""))
+    driver.enqueue([KernelLaunch(function, 70_000_000, [64])], 9)
+    most = 2**32 // 128 - 1
+    pieces = [(call[1], call[2][1]) for call in calls if call[0] == "arguments"]
+    assert pieces == [(most, 0), (most, most), (70_000_000 - 2 * most, 2 * most)]
+    (kernel, *_) = plan_for(NEGATE, "gfx942").kernels
+    assert kernel.takes_first_block
+    assert "block = (tl.program_id(0) + first_block)" in kernel.source
+
+
+def test_rocm_from_pip_comes_before_the_systems(monkeypatch):
+    sdk = SimpleNamespace(find_libraries=lambda name: [Path(f"/pip/lib{name}.so.7")])
+    monkeypatch.setitem(sys.modules, "rocm_sdk", sdk)
+    paths = list(hip._library_paths())
+    assert paths.index(Path("/pip/libamdhip64.so.7")) < paths.index("libamdhip64.so")
 
 
 def test_the_hip_binding_matches_the_header_that_triton_ships():
@@ -215,9 +297,7 @@ def test_the_hip_binding_matches_the_header_that_triton_ships():
     header = re.sub(r"(?s)/\*.*?\*/|//[^\n]*|__dparm\(\w+\)|= NULL", "", path.read_text("utf-8"))
     numbers = {"size_t": ctypes.c_size_t, "unsigned long long": ctypes.c_ulonglong}
     numbers |= dict.fromkeys(["unsigned", "unsigned int"], ctypes.c_uint)
-    numbers |= dict.fromkeys(
-        ["int", "hipError_t", "hipMemcpyKind", "hipStreamCaptureMode"], ctypes.c_int
-    )
+    numbers |= dict.fromkeys(["int", "hipError_t", "hipMemcpyKind"], ctypes.c_int)
     for name, parameters in hip.SIGNATURES.items():
         declared = re.search(rf"\b{name.removesuffix('R0600')}\(([^;{{]*)\);", header)[1]
         kinds = [" ".join(x.split()[:-1]) for x in declared.split(",") if x != "void"]
@@ -245,12 +325,12 @@ def test_freeing_and_taking_memory_leave_the_threads_device_as_it_was(monkeypatc
 
 
 def test_what_is_collected_during_a_capture_is_freed_after_it(monkeypatch):
-    calls = install_hip(monkeypatch)
+    calls = install_cuda(monkeypatch)
     driver, holders = cuda.open_device(0).driver, [Holder()]
     resources_of(holders[0], driver).callback(driver.synchronize_all)
-    (
-        thread := threading.Thread(target=driver.capture, args=(9, holders.clear), daemon=True)
-    ).start()
+    commands = [LibraryCall(lambda _: holders.clear())]
+    thread = threading.Thread(target=driver.build_graph, args=(commands, 9), daemon=True)
+    thread.start()
     thread.join(60)
     names = [call[0] for call in calls]
-    assert names.index("hipStreamEndCapture") < names.index("hipDeviceSynchronize")
+    assert names.index("cuStreamEndCapture") < names.index("cuCtxSynchronize")

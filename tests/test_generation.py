@@ -486,7 +486,7 @@ def test_a_gpu_generates_as_the_cpu_does_from_one_graph(long_rope, small_gpu, mo
     generator = start(model, PROMPT)
     for _ in range(4):
         generator.generate_next_token()
-    assert (small_gpu.captures, small_gpu.replays) == (1, 2)
+    assert (small_gpu.graphs, small_gpu.replays) == (1, 2)
     assert_as_fresh(generator, reference)
     generator.append_tokens([1, 2, 3])
     generator.append_tokens([4, 5, 6, 7])  # The cache grows.

@@ -54,10 +54,10 @@ def test_calls_at_warmed_shapes_only_replay(fake_driver, forbid_compiling):
     session = session_with({}, CUDA, MODEL)
     forbid_compiling()
     session.warm_up([{"x": (rows, 8)} for rows in (3, 200, 0, 40)])
-    before = fake_driver.launches, fake_driver.captures, list(fake_driver.memory)
+    before = fake_driver.launches, fake_driver.graphs, list(fake_driver.memory)
     for rows in (3, 200, 0, 40):
         check(session, rows)
-    assert (fake_driver.launches, fake_driver.captures, list(fake_driver.memory)) == before
+    assert (fake_driver.launches, fake_driver.graphs, list(fake_driver.memory)) == before
 
 
 def test_calls_at_warmed_shapes_bind_nothing_on_the_cpu(monkeypatch):
@@ -103,13 +103,13 @@ def test_bad_shapes_are_named(shapes, complaint):
         session_with({}, CPU, MODEL).warm_up(shapes)
 
 
-def test_a_new_shape_neither_compiles_nor_pins_nor_captures(fake_driver, forbid_compiling):
+def test_a_new_shape_neither_compiles_nor_pins_nor_builds_a_graph(fake_driver, forbid_compiling):
     session = session_with({}, CUDA, MODEL)
     forbid_compiling()
     session.warm_up({"x": (2, 8)})
-    before = held(fake_driver) - device_bytes(session), fake_driver.captures
+    before = held(fake_driver) - device_bytes(session), fake_driver.graphs
     check(session, 300)
-    assert (held(fake_driver) - device_bytes(session), fake_driver.captures) == before
+    assert (held(fake_driver) - device_bytes(session), fake_driver.graphs) == before
 
 
 @pytest.mark.parametrize("name", ["attention", "conv", "long-softmax"])

@@ -20,6 +20,7 @@ from preheat.distributed.group import Group
 from preheat.dtypes import DType
 from preheat.errors import RuntimeException
 from preheat.runtime import buffers
+from preheat.runtime.cuda.commands import KernelLaunch, LibraryCall
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
 from tests.scenarios.common import assert_same_bits, case, method, raises
 from tests.support.ranks import share_one_gpu
@@ -102,7 +103,8 @@ def check_our_kernels_give_the_ordered_sum_at_awkward_lengths():
                 result = source if kind is Kind.ALL_REDUCE else _on_gpu(np.zeros_like(wanted))
                 message = Message(kind, dtype, given.size, source.data_ptr(), result.data_ptr())
                 comm.barrier()
-                gpu.enqueue_as(Choice(algorithm, blocks, 256), message, stream, gpu.world.timeout)
+                choice = Choice(algorithm, blocks, 256)
+                gpu.driver.enqueue(gpu.commands_as(choice, message, gpu.world.timeout), stream)
                 gpu.wait(stream)
                 assert_same_bits(result.numpy(), wanted, (algorithm, dtype, length))
 
@@ -121,11 +123,17 @@ def check_a_graph_of_tuned_calls_can_be_replayed():
             driver.foreign_streams[int(stream)] = stream
         tensors = [_on_gpu(np.zeros(length, np.float16)) for length in lengths]
         comm.all_reduce(tensors[1])  # NCCL connects now, and not in the capture.
-        with mock.patch.object(driver, "launch", wraps=driver.launch) as launch:
-            graph = driver.capture(
-                stream, lambda: [comm.all_reduce(x, x, stream=int(stream)) for x in tensors]
-            )
-        assert [call.args[1] for call in launch.call_args_list] == [1, 2]
+
+        def as_a_user_captures(captured):
+            if _found["is_fake"]:
+                driver.foreign_streams[int(captured)] = captured
+            for x in tensors:
+                comm.all_reduce(x, x, stream=int(captured))
+
+        with mock.patch.object(driver, "enqueue", wraps=driver.enqueue) as enqueue:
+            graph = driver.build_graph([LibraryCall(as_a_user_captures)], stream)
+        commands = [x for call in enqueue.call_args_list for x in call.args[0]]
+        assert [x.blocks for x in commands if isinstance(x, KernelLaunch)] == [1, 2]
         for seed in range(3):
             cases = [case(comm, kind, n, dtype, seed=seed, whole=True) for n in lengths]
             for tensor, (given, _) in zip(tensors, cases, strict=True):
@@ -233,7 +241,7 @@ def _unannounced(comm, length):
     gpu, tensor = comm._group.gpu(0), _on_gpu(np.ones(length, np.float32))
     message = Message(Kind.ALL_REDUCE, DType.FLOAT32, length, tensor.data_ptr(), tensor.data_ptr())
     for _ in range(3):
-        gpu.enqueue(message, gpu.driver.foreign_stream(1))
+        gpu.driver.enqueue(gpu.commands(message), gpu.driver.foreign_stream(1))
     return tensor
 
 

@@ -56,7 +56,7 @@ def main(folder, device, results):
         found = {"logits": logits, "keys": generator.get_output("present.0.key")}
         if device == "fake":
             driver = buffers.gpu(0).driver
-            found["graphs"] = driver.captures, driver.replays
+            found["graphs"] = driver.graphs, driver.replays
         np.savez(Path(results, f"{comm.rank}.npz"), weight_bytes=max(weights), **found)
 
 

@@ -72,14 +72,14 @@ def check_calls_back_to_back():
     with connected(ranks, _VARIANTS) as (group, streams):
 
         def graph_of(first, rank):
-            def enqueue():
+            def commands():
                 for number in range(first, first + CALLS_IN_A_GRAPH):
                     choice, kind, dtype, sources, _ = calls[number]
                     source, result = sources[rank], logs[rank].address + ends[number]
                     message = Message(kind, dtype, source.size, source.address, result)
-                    group[rank].enqueue(choice, message, streams[rank], SECONDS)
+                    yield from group[rank].commands(choice, message, SECONDS)
 
-            return driver.capture(streams[rank], enqueue), streams[rank]
+            return driver.build_graph(list(commands()), streams[rank]), streams[rank]
 
         firsts = range(0, CALLS, CALLS_IN_A_GRAPH)
         graphs = [graph_of(first, rank) for first in firsts for rank in range(ranks)]

@@ -15,6 +15,7 @@ import numpy as np
 
 from preheat.errors import RuntimeException
 from preheat.plan import Kernel
+from preheat.runtime.cuda.commands import Copy, KernelLaunch
 from preheat.runtime.cuda.driver import DEFAULT_STREAM
 from tests.support import interpreter
 
@@ -50,7 +51,7 @@ class FakeDriver:
         self.copies = 0
         self.allocations = 0
         self.launches = 0
-        self.captures = 0
+        self.graphs = 0
         self.replays = 0
         self.timings = 0
         self.seconds_for = lambda kernel, blocks: 1e-3
@@ -84,7 +85,19 @@ class FakeDriver:
     def free_pinned(self, memory):
         self.free(memory.ctypes.data)
 
-    def copy_within(self, destination, source, size, stream):
+    def enqueue(self, commands, stream):
+        for ahead, command in zip([None, *commands], commands, strict=False):
+            if isinstance(command, KernelLaunch):
+                assert isinstance(ahead, KernelLaunch) or not command.pdl, (
+                    "only a kernel can be overlapped"
+                )
+                self._launch(*command[:3], stream)
+            elif isinstance(command, Copy):
+                self._copy_within(*command, stream)
+            else:
+                command.enqueue(stream)
+
+    def _copy_within(self, destination, source, size, stream):
         def copy():
             for address in (destination, source):
                 self._check(np.array([address, address + size - 1]), 1, is_store=False)
@@ -122,10 +135,9 @@ class FakeDriver:
         for stream in list(self.foreign_streams.values()):
             self.synchronize(stream)
 
-    def time_each(self, stream, enqueuers):
+    def time_each(self, commands, stream):
         self.synchronize(stream)
-        for enqueue in enqueuers:
-            enqueue()
+        self.enqueue(commands, stream)
         seconds = [self.seconds_for(launch.kernel, launch.blocks) for launch in stream.queue]
         self.synchronize(stream)
         return seconds
@@ -133,22 +145,20 @@ class FakeDriver:
     def load(self, kernel, binary):
         return self._open((kernel, object()))
 
-    def launch(self, function, blocks, arguments, stream, early):
+    def _launch(self, function, blocks, arguments, stream):
         kernel, _ = function
         assert function in self.handles
         assert 0 < blocks < 2**31
+        arguments = [*arguments, 0] if kernel.takes_first_block else arguments
         assert len(arguments) == len(kernel.parameters)
         pointers = [x for x, kind in zip(arguments, kernel.parameters, strict=True) if "*" in kind]
         assert all(pointer % 16 == 0 for pointer in pointers)
         self.launches += 1
         stream.queue.append(Launch(kernel, blocks, arguments, self._check))
 
-    def capture(self, stream, enqueue):
-        assert stream in self.handles, "a caller's stream must not be captured"
-        self.captures += 1
-        ahead, stream.queue = stream.queue, []
-        enqueue()
-        graph, stream.queue = Stream(stream.queue), ahead
+    def build_graph(self, commands, stream):
+        self.graphs += 1
+        self.enqueue(commands, graph := Stream())
         return self._open(graph)
 
     def replay(self, graph, stream):

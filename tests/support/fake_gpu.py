@@ -17,6 +17,7 @@ def install(monkeypatch):
         return device
 
     monkeypatch.setattr(runtime, "open_device", open_device)
+    monkeypatch.setattr(runtime, "has_usable_gpu", lambda: True)
     monkeypatch.setattr(runtime, "uses_amd", lambda: False)
     monkeypatch.setattr(pipeline, "build_kernels", lambda plan, *_: dict.fromkeys(plan.kernels))
     monkeypatch.setattr(triton, "build_each", lambda kernels, target: ((k, None) for k in kernels))

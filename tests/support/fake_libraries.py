@@ -15,7 +15,14 @@ def forget_devices():
     device._device.cache_clear()
 
 
-def install_cuda(monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", shared_kib=227):
+def _arguments_at(pointers):
+    addresses = (ctypes.c_void_p * 4).from_address(pointers)
+    return [ctypes.c_int64.from_address(address).value for address in addresses]
+
+
+def install_cuda(
+    monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", shared_kib=227, has_watchdog=False
+):
     """One card, with no memory to spare. Gives the list of the calls that are made."""
     from cuda.bindings import driver as cu
 
@@ -27,16 +34,40 @@ def install_cuda(monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", sha
         "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": shared_kib << 10,
         "MULTIPROCESSOR_COUNT": 100,
         "L2_CACHE_SIZE": 1 << 20,
+        "KERNEL_EXEC_TIMEOUT": has_watchdog,
     }
 
     def attribute(which, _):
         return ok, attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def launch(config, entry, pointers, extra):
-        addresses = (ctypes.c_void_p * 4).from_address(pointers)
-        values = [ctypes.c_int64.from_address(address).value for address in addresses]
-        calls.append(("launch", config.numAttrs, values))
+        calls.append(("launch", config.numAttrs, _arguments_at(pointers)))
         return (ok,)
+
+    def add_node(_graph, ahead, _count, parameters, *_context):
+        if isinstance(parameters, cu.CUDA_MEMCPY3D):
+            what = int(parameters.dstDevice), int(parameters.srcDevice), parameters.WidthInBytes
+        else:
+            what = parameters.gridDimX, _arguments_at(parameters.kernelParams)
+        calls.append(("node", number := 100 + len(calls), list(map(int, ahead)), what))
+        return ok, cu.CUgraphNode(number)
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4, ctypes.c_size_t)
+    def add_edge(_graph, ahead, node, data, _count):
+        ends = (ctypes.c_int64.from_address(x).value for x in (ahead, node))
+        edge = cu.CUgraphEdgeData(data)
+        calls.append(("edge", *ends, edge.from_port, edge.to_port, edge.type))
+        return 0
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_float), *[ctypes.c_void_p] * 2)
+    def elapsed(milliseconds, _start, _stop):
+        milliseconds[0] = 500
+        return 0
+
+    def entry_point(name, wanted, _flags):
+        assert wanted <= version
+        function = {b"cuGraphAddDependencies": add_edge, b"cuEventElapsedTime": elapsed}[name]
+        return ok, ctypes.cast(function, ctypes.c_void_p).value, 0
 
     def answer(name, result):
         monkeypatch.setattr(cu, name, lambda *given: calls.append((name, *given)) or result)
@@ -45,6 +76,13 @@ def install_cuda(monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", sha
         answer(name, (ok, 7))
     for name in ("cuModuleGetFunction", "cuCtxSetCurrent", "cuFuncSetAttribute", "cuModuleUnload"):
         answer(name, (ok, 7))
+    for name in ("Create", "Instantiate", "Upload", "Destroy"):
+        answer(f"cuGraph{name}", (ok, 8))
+    for name in ("cuEventCreate", "cuEventRecord", "cuEventDestroy", "cuStreamSynchronize"):
+        answer(name, (ok, 9))
+    for name in ("cuStreamCreate", "cuStreamBeginCapture", "cuStreamEndCapture", "cuStreamDestroy"):
+        answer(name, (ok, 10))
+    answer("cuCtxSynchronize", (ok,))
     answer("cuCtxGetCurrent", (ok, ANOTHER_DEVICE))
     answer("cuInit", (getattr(cu.CUresult, status),))
     answer("cuDriverGetVersion", (ok, version))
@@ -54,6 +92,9 @@ def install_cuda(monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", sha
     answer("cuMemGetInfo", (ok, 3 << 20, 16 << 30))
     monkeypatch.setattr(cu, "cuDeviceGetAttribute", attribute)
     monkeypatch.setattr(cu, "cuLaunchKernelEx", launch)
+    monkeypatch.setattr(cu, "cuGraphAddKernelNode", add_node)
+    monkeypatch.setattr(cu, "cuGraphAddMemcpyNode", add_node)
+    monkeypatch.setattr(cu, "cuGetProcAddress", entry_point)
     monkeypatch.setattr(device, "_has_only_amd", lambda: False)
     return calls
 
@@ -73,8 +114,16 @@ def install_hip(monkeypatch, arch=b"gfx942:sramecc+:xnack-", version=70125424, c
             put(address + offset, "i" if isinstance(value, int) else "256s", value)
 
     def launch(*given):
-        addresses = (ctypes.c_void_p * 4).from_address(given[9])
-        calls.append(("arguments", [ctypes.c_int64.from_address(x).value for x in addresses]))
+        calls.append(("arguments", given[1], _arguments_at(given[9])))
+
+    def add_kernel(address, _graph, _ahead, _count, node):
+        # The offsets of gridDim and kernelParams in hipKernelNodeParams.
+        blocks, pointers = (
+            ctypes.c_uint.from_address(node + 32),
+            ctypes.c_uint64.from_address(node + 48),
+        )
+        calls.append(("arguments", blocks.value, _arguments_at(pointers.value)))
+        handle(address)
 
     def handle(address, *_):
         put(address, "Q", (1 << 40) + len(calls))
@@ -88,7 +137,9 @@ def install_hip(monkeypatch, arch=b"gfx942:sramecc+:xnack-", version=70125424, c
         "hipMemGetInfo": lambda free, _: put(free, "Q", 3 << 20),
         "hipModuleLaunchKernel": launch,
         "hipEventElapsedTime": lambda address, *_: put(address, "f", 500),
-        "hipStreamEndCapture": lambda _, address: handle(address),
+        "hipGraphAddKernelNode": add_kernel,
+        "hipGraphAddMemcpyNode1D": handle,
+        "hipGraphCreate": handle,
         **{name: handle for name in hip.SIGNATURES if name.endswith(("Flags", "Data", "Function"))},
     }
 

@@ -91,9 +91,7 @@ class FakeNccl:
         count *= self._world.size if kind is Kind.REDUCE_SCATTER else 1
         message = Message(kind, dtype, count, source, destination)
         work = (
-            self._aborted.wait
-            if self.stalls
-            else lambda: HostTransport(self._world).enqueue(message)
+            self._aborted.wait if self.stalls else lambda: HostTransport(self._world).run(message)
         )
         _STREAMS[rest[-1]].queue.append(_Collective(work))
 

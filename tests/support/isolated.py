@@ -15,6 +15,7 @@ from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
 from preheat.plan import Space
 from preheat.runtime import cuda
+from preheat.runtime.cuda.commands import KernelLaunch
 
 
 def run_every_size_class(model, calls, use_tf32=False, **options):
@@ -77,7 +78,8 @@ def _run(driver, plan, functions, feeds, size_class):
         addresses = {space: list(map(upload, arrays)) for space, arrays in contents.items()}
         for call in _in_size_class(plan, size_class).calls(sizes):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
-            driver.launch(functions[call.kernel], call.blocks, pointers + call.sizes, stream, False)
+            launch = KernelLaunch(functions[call.kernel], call.blocks, pointers + call.sizes)
+            driver.enqueue([launch], stream)
         for space in (Space.OUTPUT, Space.FAULT):
             for array, address in zip(contents[space], addresses[space], strict=True):
                 if array.nbytes:

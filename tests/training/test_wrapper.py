@@ -123,7 +123,7 @@ def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted, bound):
     for turn in range(6):
         run([x.normal_().data_ptr()], [results[turn % 2].data_ptr()])
         assert distance(results[turn % 2], (x @ x.mT).softmax(-1)) < TOLERANCE
-    assert (interpreted.captures, interpreted.replays) == (2, 4)
+    assert (interpreted.graphs, interpreted.replays) == (2, 4)
 
 
 @pytest.mark.parametrize("kind", ["plain", "changes an input", "gives views"])

@@ -15,7 +15,7 @@ import numpy as np
 
 from preheat.dtypes import Array, DType
 from preheat.errors import Misuse
-from preheat.runtime.buffers import Buffer, DeviceArray, address_of, host_view
+from preheat.runtime.buffers import Buffer, DeviceArray, address_of, gpu, host_view
 
 _CPU, _CUDA, _PINNED, _ROCM, _MANAGED = 1, 2, 3, 10, 13
 _DEFAULT_STREAMS = {_CUDA: 1, _ROCM: 0}
@@ -93,10 +93,7 @@ def adopt(source: Any, reader: int = 0) -> Buffer:
         return source
     capsule = source
     if hasattr(source, "__dlpack__"):
-        # Every call follows the default stream, and this makes that follow the tensor's own.
-        stream = _DEFAULT_STREAMS.get(source.__dlpack_device__()[0])
-        options = {} if stream is None else {"stream": reader or stream}
-        capsule = source.__dlpack__(**options)
+        capsule = _capsule_of(source, reader)
     tensor = _tensor_in(capsule)
     device, ordinal, code = tensor.device_type, tensor.device_id, tensor.code
     if device not in (_CPU, _PINNED, _MANAGED) and device != _gpu_type():
@@ -114,6 +111,16 @@ def adopt(source: Any, reader: int = 0) -> Buffer:
     if not plain.flags.c_contiguous:
         raise Misuse("A tensor on a GPU must be contiguous. In PyTorch, call .contiguous().")
     return DeviceArray(ordinal, address_of(plain), plain.shape, dtype.numpy, plain)
+
+
+def _capsule_of(tensor: Any, reader: int) -> Any:
+    device, ordinal = tensor.__dlpack_device__()
+    if device not in _DEFAULT_STREAMS or device != _gpu_type():
+        return tensor.__dlpack__()
+    # PyTorch exports only from the current device. Every call follows the default stream, and
+    # the argument makes that follow the tensor's own.
+    with gpu(ordinal).driver.visit():
+        return tensor.__dlpack__(stream=reader or _DEFAULT_STREAMS[device])
 
 
 def _on_host(plain: Array, dtype: DType) -> Array:

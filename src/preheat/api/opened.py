@@ -143,7 +143,7 @@ class Session:
         """No effect: a running session never changes its provider."""
 
     def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
-        """No effect: graphs are captured and dropped as shapes and addresses come and go."""
+        """No effect: graphs are built and dropped as shapes and addresses come and go."""
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
         """No effect: the CPU and CUDA providers have none."""

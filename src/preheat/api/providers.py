@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +28,7 @@ from preheat.api.session_options import (
 from preheat.cache import Store
 from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
 from preheat.errors import EPFail, Fail, InvalidArgument
-from preheat.options import CompileOptions, Requirements
+from preheat.options import Requirements
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -54,11 +55,10 @@ class Started(NamedTuple):
 
 def get_available_providers() -> list[str]:
     """The providers that can start on this machine, fastest first."""
-    try:
-        CudaBackend(0, CompileOptions()).check_compiler()
-    except EPFail:
-        return [CPU]
-    return [*local_gpu_providers(), CPU]
+    from preheat.runtime import cuda
+
+    is_usable = cuda.has_usable_gpu() and importlib.util.find_spec("triton")
+    return [*local_gpu_providers(), CPU] if is_usable else [CPU]
 
 
 def start_provider(

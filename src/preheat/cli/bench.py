@@ -97,5 +97,5 @@ def _latencies_ms(call: Callable[[], object], seconds: float) -> list[float]:
             times.append((time.perf_counter() - start) * 1e3)
         return times
 
-    sample(seconds / 4)  # Lets the clocks rise and graphs be captured.
+    sample(seconds / 4)  # Lets the clocks rise and graphs be built.
     return sample(seconds)

@@ -29,7 +29,7 @@ def fault_of(provider: str, device_id: int) -> str | None:
 
         model = onnx.parser.parse_model(_TEXT).SerializeToString()
         session = preheat.InferenceSession(model, providers=[(provider, options)])
-        # A GPU launches a shape directly at first, then captures it, and then replays it.
+        # A GPU launches a shape directly at first, then builds a graph, and then replays that.
         results = [session.run(None, {"x": x, "w": w})[0] for _ in range(3)]
     except Exception as error:  # noqa: BLE001 - whatever it is, it is the finding
         return str(error) or type(error).__name__

@@ -9,6 +9,7 @@ import numpy as np
 from preheat.api import dlpack
 from preheat.api.values import OrtValue, described
 from preheat.distributed.group import DEFAULT_TIMEOUT, Group
+from preheat.distributed.host import HostTransport
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.runtime import buffers
@@ -90,12 +91,13 @@ class Communicator:
         dtype = DType[source.dtype.name.upper()]
         message = Message(kind, dtype, source.size, address_of(source), address_of(result))
         if ordinal is None:
-            group.transport(None).enqueue(message, None)
+            HostTransport(group.world).run(message)
             return result if out is None else out
         gpu = group.gpu(ordinal)
         gpu.check_kernels()
         gpu.driver.activate()
-        gpu.enqueue(message, queue := gpu.driver.foreign_stream(stream or DEFAULT_STREAM))
+        queue = gpu.driver.foreign_stream(stream or DEFAULT_STREAM)
+        gpu.driver.enqueue(gpu.commands(message), queue)
         if stream is None:
             gpu.wait(queue)
         return OrtValue(result) if out is None else out

@@ -7,6 +7,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import cast
 
 from preheat.cache import Store
@@ -19,6 +20,7 @@ from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
 from preheat.runtime import buffers
+from preheat.runtime.cuda.commands import Command, LibraryCall
 from preheat.runtime.cuda.driver import Handle, PeerDriver
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
 
@@ -48,20 +50,22 @@ class GpuTransport:
             self.node = Node(world, self.device, self.store)
             self._adopt_choices()
 
-    def enqueue(self, message: Message, stream: Handle) -> None:
+    def commands(self, message: Message) -> list[Command]:
         choice = choice_at(self._entries[message.kind, message.dtype], message.nbytes)
-        self.enqueue_as(choice, message, stream, self.world.timeout)
+        return self.commands_as(choice, message, self.world.timeout)
 
-    def enqueue_as(self, choice: Choice, message: Message, stream: Handle, seconds: float) -> None:
+    def commands_as(self, choice: Choice, message: Message, seconds: float) -> list[Command]:
         """`seconds` bounds the waits in our own kernels."""
         self.world.check_open()
         if not message.length:
-            return
+            return []
         if choice == NCCL:
-            with self.watched(_OPENING_SECONDS):  # It connects to peers when it first needs them.
-                self._nccl.enqueue(message, stream)
-        else:
-            self.node.peers.enqueue(choice, message, stream, seconds)
+            return [LibraryCall(partial(self._call_nccl, message))]
+        return list(self.node.peers.commands(choice, message, seconds))
+
+    def _call_nccl(self, message: Message, stream: Handle) -> None:
+        with self.watched(_OPENING_SECONDS):  # It connects to peers when it first needs them.
+            self._nccl.enqueue(message, stream)
 
     def wait(self, stream: Handle) -> None:
         with self.watched():

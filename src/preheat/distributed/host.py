@@ -7,6 +7,8 @@ of the ranks, and rounded once, as in our GPU kernels.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,10 @@ class HostTransport:
     def __init__(self, world: World) -> None:
         self._world = world
 
-    def enqueue(self, message: Message, stream: Any = None) -> None:
+    def commands(self, message: Message) -> list[Callable[[], None]]:
+        return [partial(self.run, message)]
+
+    def run(self, message: Message) -> None:
         self._world.check_open()
         kind, dtype, count, ranks = message.kind, message.dtype, message.length, self._world.size
         source = host_view(message.source, ((count,), dtype.numpy))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from preheat.distributed.kernels import kernel_for
 from preheat.distributed.region import VECTOR, Wait
 from preheat.dtypes import DType
 from preheat.plan import Binary, Kernel
+from preheat.runtime.cuda.commands import Command, Copy, KernelLaunch
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.ranks import Kind, Message
 
@@ -52,7 +53,7 @@ class Peers:
     def load(self, kernel: Kernel, binary: Binary) -> None:
         self._functions[kernel] = self._driver.load(kernel, binary)
 
-    def enqueue(self, choice: Choice, message: Message, stream: Handle, seconds: float) -> None:
+    def commands(self, choice: Choice, message: Message, seconds: float) -> Iterator[Command]:
         """A launch for each piece that fits the region. None waits for longer than `seconds`."""
         function = self._functions[self.kernel(choice, message.dtype)]
         identity = f"{choice.algorithm} {message.dtype} {message.length}"
@@ -60,9 +61,9 @@ class Peers:
         fixed = [self.address, self._report.ctypes.data, self._rank, flag]
         fixed.append(round(min(1000 * seconds, 2**31 - 1)))
 
-        def launch(source: int, result: int, size: int, stride: int) -> None:
+        def launch(source: int, result: int, size: int, stride: int) -> KernelLaunch:
             arguments = [source, result, *fixed, size // VECTOR, stride // VECTOR]
-            self._driver.launch(function, choice.blocks, arguments, stream, False)
+            return KernelLaunch(function, choice.blocks, arguments)
 
         sources = self._ranks if message.kind is Kind.REDUCE_SCATTER else 1
         results = self._ranks if message.kind is Kind.ALL_GATHER else 1
@@ -71,16 +72,16 @@ class Peers:
             source, result = message.source + start, message.destination + start
             size = min(capacity, row - start)
             if not (source | result | row) % VECTOR:
-                launch(source, result, size, row)
+                yield launch(source, result, size, row)
                 continue
             # Whether a rank's buffers are aligned must not change what its peers see.
             padded = size + -size % VECTOR
             staged = self.address + region.STAGED_SOURCE, self.address + region.STAGED_RESULT
             for n in range(sources):
-                self._driver.copy_within(staged[0] + n * padded, source + n * row, size, stream)
-            launch(*staged, padded, padded)
+                yield Copy(staged[0] + n * padded, source + n * row, size)
+            yield launch(*staged, padded, padded)
             for n in range(results):
-                self._driver.copy_within(result + n * row, staged[1] + n * padded, size, stream)
+                yield Copy(result + n * row, staged[1] + n * padded, size)
 
     def fault(self) -> str | None:
         """What went wrong in the launches that have finished."""

@@ -66,7 +66,7 @@ class CollectiveTrials:
             values = random.integers(-limit, limit, count, np.int16, True).astype(dtype.numpy)
             expected = np.empty(kind.result_count(count, ranks), dtype.numpy)
             on_host = Message(kind, dtype, count, address_of(values), address_of(expected))
-            HostTransport(self._world).enqueue(on_host)
+            HostTransport(self._world).run(on_host)
             source, result = (
                 buffers.empty((x.shape, x.dtype), ordinal) for x in (values, expected)
             )
@@ -80,7 +80,8 @@ class CollectiveTrials:
         self._world.agree(f"checking {candidate}")
         with self._transport.watched(2 * _PATIENCE_SECONDS):
             for message, *_ in self._calls:
-                self._transport.enqueue_as(candidate, message, self._stream, _PATIENCE_SECONDS)
+                commands = self._transport.commands_as(candidate, message, _PATIENCE_SECONDS)
+                self._driver.enqueue(commands, self._stream)
             self._driver.synchronize(self._stream)
         if fault := self._world.first(self._transport.node.fault() or self._difference()):
             self._transport.node.reset()
@@ -89,13 +90,9 @@ class CollectiveTrials:
     def time(self, candidate: Choice) -> float:
         """Of one call in a replayed graph, on the rank that took longest."""
         transport, driver, stream = self._transport, self._driver, self._stream
-
-        def enqueue(calls: int) -> None:
-            for _ in range(calls):
-                transport.enqueue_as(candidate, self._calls[0].message, stream, self._world.timeout)
-
         if candidate not in self._graphs:
-            self._graphs[candidate] = driver.capture(stream, lambda: enqueue(_CALLS_TIMED))
+            commands = transport.commands_as(candidate, self._calls[0].message, self._world.timeout)
+            self._graphs[candidate] = driver.build_graph(commands * _CALLS_TIMED, stream)
             self._acquired.callback(driver.destroy_graph, self._graphs[candidate])
         graph = self._graphs[candidate]
         self._world.agree(f"timing {candidate}")

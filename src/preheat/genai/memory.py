@@ -55,14 +55,14 @@ class Memory:
 
     def copy_within(self, pairs: Iterable[tuple[int, ...]], size: int) -> None:
         """On the GPU, to the first address of each pair from the second."""
+        from preheat.runtime.cuda.commands import Copy
         from preheat.runtime.cuda.driver import DEFAULT_STREAM
 
         assert self.ordinal is not None
         driver = buffers.gpu(self.ordinal).driver
         driver.activate()
         stream = driver.foreign_stream(self._stream or DEFAULT_STREAM)
-        for destination, source in pairs:
-            driver.copy_within(destination, source, size, stream)
+        driver.enqueue([Copy(destination, source, size) for destination, source in pairs], stream)
         driver.synchronize(stream)
 
 

@@ -27,6 +27,11 @@ class Kernel:
     """Memory of its own that each CPU thread needs."""
     registers: int = 0
     """Unless it is 0, the most that a GPU thread may use."""
+    takes_first_block: bool = False
+    """Whether the driver fills its last parameter with an offset for the block's number.
+
+    HIP launches fewer than 2^32 threads at once, so it takes a larger grid in several pieces.
+    """
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,8 @@ class Message(NamedTuple):
 class Transport(Protocol):
     """Collectives on one device. They run one at a time, in the same order on every rank."""
 
-    def enqueue(self, message: Message, stream: Any) -> None:
-        """On a GPU it does not wait, and a graph can capture it. On the host it finishes."""
+    def commands(self, message: Message) -> Sequence[Any]:
+        """What the device must run for it. On the host, each is a function of no arguments."""
 
     def wait(self, stream: Any) -> None:
         """For a stream that holds collectives. Raises, with the cause, rather than hang."""

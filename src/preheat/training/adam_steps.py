@@ -21,6 +21,7 @@ from preheat.dtypes import Array, DType
 from preheat.options import TuningOptions
 from preheat.reference.adam import Coefficients, Corrections
 from preheat.runtime import buffers
+from preheat.runtime.cuda.commands import KernelLaunch
 from preheat.runtime.cuda.driver import DEFAULT_STREAM
 from preheat.training import devices
 from preheat.training.arrays import OWN_TYPES
@@ -73,9 +74,10 @@ class GpuStep:
             uploaded, stream = self._upload(torch.from_numpy(table))
             self._driver.activate()
             queue, address = self._driver.foreign_stream(stream), uploaded.data_ptr()
-            self._driver.launch(self._advance, len(rows), [address, *scaler], queue, False)
+            launches = [KernelLaunch(self._advance, len(rows), [address, *scaler])]
             if total := int(blocks.sum()):
-                self._driver.launch(self._update, total, [address, len(rows)], queue, False)
+                launches.append(KernelLaunch(self._update, total, [address, len(rows)]))
+            self._driver.enqueue(launches, queue)
 
     def _current(self) -> torch.cuda.device:
         return torch.cuda.device(self._device)

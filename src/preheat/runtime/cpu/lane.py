@@ -95,7 +95,8 @@ class Lane:
     def _exchanging(self, sequence: Sequence, transport: Transport) -> RunLeg:
         def run(address: int, objects: bytes, leg: int) -> None:
             if message := sequence.messages.get(leg):
-                transport.enqueue(message, None)
+                for command in transport.commands(message):
+                    command()
             self._pool.run(address, objects, leg)
 
         return run

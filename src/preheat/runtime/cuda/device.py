@@ -14,6 +14,7 @@ from preheat.errors import EPFail, InvalidArgument
 from preheat.options import forced_target
 from preheat.plan.gpus import ARCHITECTURES, GpuTarget, architecture_of, capability
 from preheat.runtime.buffers import Buffer, DeviceArray
+from preheat.runtime.cuda.commands import Copy
 from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver
 from preheat.runtime.cuda.pool import Pool
 
@@ -44,7 +45,7 @@ class Device:
             driver.follow_default(queue)
         if isinstance(source, DeviceArray):
             if isinstance(destination, DeviceArray):
-                driver.copy_within(destination.address, source.address, source.nbytes, queue)
+                driver.enqueue([Copy(destination.address, source.address, source.nbytes)], queue)
             else:
                 driver.copy_out(destination, source.address, queue)
         else:
@@ -56,6 +57,15 @@ class Device:
 def open_device(ordinal: int) -> Device:
     """Raises `EPFail`, with the reason, if the device cannot be used."""
     return _device(open_driver(ordinal), forced_target(gpu=True))
+
+
+def has_usable_gpu() -> bool:
+    """Whether any GPU is of an architecture that we compile for. It opens none of them."""
+    try:
+        drivers = map(open_driver, range(open_driver(0).device_count))
+        return any(architecture_of(driver.target.name) for driver in drivers)
+    except EPFail:
+        return False
 
 
 def open_driver(ordinal: int) -> NvidiaDriver | HipDriver:
@@ -101,6 +111,8 @@ def _device(driver: NvidiaDriver | HipDriver, forced: str | None) -> Device:
     if architecture_of(own.name) is None:
         known = ", ".join(ARCHITECTURES)
         raise EPFail(f"{driver.name} is {own}, and preheat compiles for {known} and later sm.")
+    with driver.visit():
+        pass  # A card that another process holds exclusively fails here, and not in a later call.
     if forced in (None, own.name):
         return Device(driver.name, own, driver)
     limit = min(capability(own.name), _FIRST_UNPORTABLE)

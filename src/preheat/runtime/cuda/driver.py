@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, Kernel
+from preheat.runtime.cuda.commands import Command
 
 Handle: TypeAlias = Any
 
@@ -52,8 +53,6 @@ class Driver(Protocol):
 
     def copy_out(self, host: Array, address: int, stream: Handle) -> None: ...
 
-    def copy_within(self, destination: int, source: int, size: int, stream: Handle) -> None: ...
-
     def fill(self, address: int, byte: int, size: int, stream: Handle) -> None: ...
 
     def create_stream(self) -> Handle: ...
@@ -74,21 +73,22 @@ class Driver(Protocol):
 
     def unload(self, function: Handle) -> None: ...
 
-    def launch(
-        self, function: Handle, blocks: int, arguments: Sequence[int], stream: Handle, early: bool
-    ) -> None:
-        """With `early`, the kernel may start before the one ahead of it has finished."""
+    def enqueue(self, commands: Sequence[Command], stream: Handle) -> None: ...
 
-    def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
-        """A graph of what `enqueue` puts on the stream, which is not run."""
+    def build_graph(self, commands: Sequence[Command], stream: Handle) -> Handle:
+        """A graph that runs the commands in order, uploaded for a first replay on `stream`.
+
+        It is built node by node, since any thread's device-wide wait would invalidate a stream
+        capture. Only a `LibraryCall` makes that necessary.
+        """
 
     def replay(self, graph: Handle, stream: Handle) -> None: ...
 
     def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
         """Waits for a replay that follows what `lead_in` enqueues, and gives its seconds."""
 
-    def time_each(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
-        """Waits for what each of them enqueues, and gives the seconds of each."""
+    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
+        """Runs the commands, waits, and gives the seconds of each."""
 
     def destroy_graph(self, graph: Handle) -> None: ...
 
@@ -112,6 +112,7 @@ class PeerDriver(Driver, Protocol):
 class Function(NamedTuple):
     module: Handle
     entry: Handle
+    kernel: Kernel
     binary: Binary
 
 
@@ -132,7 +133,7 @@ _POSTPONED: ContextVar[contextlib.ExitStack | None] = ContextVar("postponed", de
 
 
 class CaptureLock:
-    """Held to capture, and to wait for the whole device, which would spoil a capture."""
+    """Held for a stream capture, and for a device-wide wait, which would invalidate one."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.util
 import itertools
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.runtime.cuda.commands import Command, Copy, KernelLaunch
 from preheat.runtime.cuda.driver import (
     DEFAULT_STREAM,
-    CaptureLock,
     Function,
     Handle,
     Owner,
@@ -44,6 +47,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipGetDevicePropertiesR0600": (c_void_p, c_int),
     "hipGetErrorName": (c_int,),
     "hipGetLastError": (),
+    "hipGraphAddKernelNode": (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p),
+    "hipGraphAddMemcpyNode1D": (*[c_void_p] * 3, c_size_t, c_void_p, c_void_p, c_size_t, c_int),
+    "hipGraphCreate": (c_void_p, c_uint),
     "hipGraphDestroy": (c_void_p,),
     "hipGraphExecDestroy": (c_void_p,),
     "hipGraphInstantiateWithFlags": (c_void_p, c_void_p, c_ulonglong),
@@ -61,27 +67,39 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipModuleUnload": (c_void_p,),
     "hipRuntimeGetVersion": (c_void_p,),
     "hipSetDevice": (c_int,),
-    "hipStreamBeginCapture": (c_void_p, c_int),
     "hipStreamCreateWithFlags": (c_void_p, c_uint),
     "hipStreamDestroy": (c_void_p,),
-    "hipStreamEndCapture": (c_void_p, c_void_p),
     "hipStreamSynchronize": (c_void_p,),
     "hipStreamWaitEvent": (c_void_p, c_void_p, c_uint),
 }
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-_TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = 1, 2, 3
-_NON_BLOCKING, _UNTIMED, _MAPPED, _RELAXED = 1, 2, 2, 2
+_TO_DEVICE, _TO_HOST, _BY_ADDRESS = 1, 2, 4
+_NON_BLOCKING, _UNTIMED, _MAPPED = 1, 2, 2
+_MOST_THREADS = 2**32 - 1
+"""In the grid of one launch."""
 _PROPERTIES = struct.Struct("=256s 40x Q 84x i 224x i 540x 256s 56x")
 """`hipDeviceProp_t`: name, sharedMemPerBlock, multiProcessorCount, l2CacheSize and gcnArchName."""
+_KERNEL_NODE = struct.Struct("=3I 4x Q Q 3I 4x Q I 4x")
+"""`hipKernelNodeParams`: blockDim, extra, func, gridDim, kernelParams and sharedMemBytes."""
+
+
+def _library_paths() -> Iterator[Path | str]:
+    """A copy that is loaded already comes first, since a process must have only one runtime."""
+    mapped = (Path(x.path) for x in psutil.Process().memory_maps())
+    yield from (path for path in mapped if path.name.startswith(_LIBRARIES[0]))
+    with contextlib.suppress(ImportError, FileNotFoundError):
+        yield from importlib.import_module("rocm_sdk").find_libraries("amdhip64")  # ROCm from pip.
+    if torch := importlib.util.find_spec("torch"):
+        yield from (Path(x, "lib", _LIBRARIES[0]) for x in torch.submodule_search_locations or ())
+    yield from _LIBRARIES
+    yield from (Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib", x) for x in _LIBRARIES)
 
 
 def _load_library() -> Any:
-    """The plain names come first, so that a copy that PyTorch has loaded is shared."""
-    installed = Path(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib")
-    for name in (*_LIBRARIES, *(installed / name for name in _LIBRARIES)):
+    for path in _library_paths():
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(str(name))
+            return ctypes.CDLL(str(path))
     raise EPFail(
         f"AMD's HIP runtime, {_LIBRARIES[0]}, could not be loaded. Install ROCm 6.2 or later, or "
         "say where it is with `export ROCM_PATH=...`."
@@ -114,7 +132,6 @@ class HipDriver:
         self.name: str = _text(title)
         # The architecture comes with its modes, as in gfx90a:sramecc+:xnack-.
         self.target = GpuTarget(_text(arch).partition(":")[0], shared_bytes, processors)
-        self._capturing = CaptureLock()
 
     def activate(self) -> None:
         self.owner.check(RuntimeException)
@@ -166,9 +183,6 @@ class HipDriver:
         destination, size = host.ctypes.data, host.nbytes
         self._check(self._hip.hipMemcpyAsync(destination, address, size, _TO_HOST, stream))
 
-    def copy_within(self, destination: int, source: int, size: int, stream: Handle) -> None:
-        self._check(self._hip.hipMemcpyAsync(destination, source, size, _WITHIN_DEVICE, stream))
-
     def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
         self._check(self._hip.hipMemsetAsync(address, byte, size, stream))
 
@@ -193,46 +207,57 @@ class HipDriver:
         self._check(self._hip.hipStreamSynchronize(stream))
 
     def synchronize_all(self) -> None:
-        with self._capturing.held():
-            self._check(self._hip.hipDeviceSynchronize())
+        self._check(self._hip.hipDeviceSynchronize())
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle:
         module = self._create(self._hip.hipModuleLoadData, binary.image)
         entry = self._create(self._hip.hipModuleGetFunction, module, kernel.name.encode())
-        return Function(module, entry, binary)
+        return Function(module, entry, kernel, binary)
 
     def unload(self, function: Handle) -> None:
         self._check(self._hip.hipModuleUnload(function.module))
 
-    def launch(
-        self, function: Handle, blocks: int, arguments: Sequence[int], stream: Handle, early: bool
-    ) -> None:
-        binary = function.binary
-        shape = blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes
-        pointers = pack_arguments(arguments, binary)
-        self._check(self._hip.hipModuleLaunchKernel(function.entry, *shape, stream, pointers, None))
+    def enqueue(self, commands: Sequence[Command], stream: Handle) -> None:
+        for command in commands:
+            if isinstance(command, Copy):
+                self._check(self._hip.hipMemcpyAsync(*command, _BY_ADDRESS, stream))
+                continue
+            for (_, entry, _, binary), blocks, pointers in _pieces(command):
+                shape = blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes
+                self._check(self._hip.hipModuleLaunchKernel(entry, *shape, stream, pointers, None))
 
-    def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
-        with self._capturing.held():
-            self._check(self._hip.hipStreamBeginCapture(stream, _RELAXED))
-            try:
-                enqueue()
-            finally:
-                status = self._hip.hipStreamEndCapture(stream, byref(graph := c_void_p()))
-        self._check(status)
+    def build_graph(self, commands: Sequence[Command], stream: Handle) -> Handle:
+        graph, ahead = self._create(self._hip.hipGraphCreate, 0), (c_void_p * 1)()
+
+        def add(adder: Callable[..., int], *details: object) -> None:
+            ahead[0] = self._create(adder, graph, ahead, int(bool(ahead[0])), *details)
+
         try:
-            return self._create(self._hip.hipGraphInstantiateWithFlags, graph.value, 0)
+            for command in commands:
+                if isinstance(command, Copy):
+                    add(self._hip.hipGraphAddMemcpyNode1D, *command, _BY_ADDRESS)
+                    continue
+                for (_, entry, _, binary), blocks, pointers in _pieces(command):
+                    fields = binary.threads, 1, 1, 0, entry, blocks, 1, 1
+                    node = _KERNEL_NODE.pack(
+                        *fields, ctypes.addressof(pointers), binary.shared_bytes
+                    )
+                    add(self._hip.hipGraphAddKernelNode, node)
+            return self._create(self._hip.hipGraphInstantiateWithFlags, graph, 0)
         finally:
-            self._hip.hipGraphDestroy(graph.value)
+            self._hip.hipGraphDestroy(graph)
 
     def replay(self, graph: Handle, stream: Handle) -> None:
         self._check(self._hip.hipGraphLaunch(graph, stream))
 
     def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
         lead_in()
-        return self.time_each(stream, [lambda: self.replay(graph, stream)])[0]
+        return self._time(stream, [partial(self.replay, graph, stream)])[0]
 
-    def time_each(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
+        return self._time(stream, [partial(self.enqueue, [x], stream) for x in commands])
+
+    def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
         with contextlib.ExitStack() as stack:
             events = []
             for _ in range(len(enqueuers) + 1):
@@ -261,6 +286,18 @@ class HipDriver:
             self._hip.hipGetLastError()  # Or PyTorch would take the error for its own.
             name = self._hip.hipGetErrorName(status).decode()
             raise RuntimeException(f"The HIP runtime reports {name}.")
+
+
+def _pieces(launch: Command) -> Iterator[tuple[Function, int, ctypes.Array[ctypes.c_int64]]]:
+    """The function, blocks and packed arguments of launches that each stay within HIP's limit."""
+    assert isinstance(launch, KernelLaunch), "no library is called on AMD's GPUs"
+    function = launch.function
+    if not function.kernel.takes_first_block:
+        yield function, launch.blocks, pack_arguments(launch.arguments, function.binary)
+        return
+    for first in range(0, launch.blocks, most := _MOST_THREADS // function.binary.threads):
+        arguments = pack_arguments([*launch.arguments, first], function.binary)
+        yield function, min(most, launch.blocks - first), arguments
 
 
 def _text(field: bytes) -> str:

@@ -1,4 +1,4 @@
-"""What one call at a time needs: a stream, an arena, pinned memory and captured graphs."""
+"""What one call at a time needs: a stream, an arena, pinned memory and graphs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -19,6 +18,7 @@ from preheat.plan import Kernel, Plan, Space
 from preheat.runtime.buffers import DeviceArray, Request
 from preheat.runtime.cuda import staging
 from preheat.runtime.cuda.allocator import Allocator
+from preheat.runtime.cuda.commands import Command, Copy, KernelLaunch
 from preheat.runtime.cuda.driver import Driver, Handle
 from preheat.runtime.cuda.faults import Faults, fault_addresses
 from preheat.runtime.cuda.frame import Frame, Region
@@ -59,14 +59,14 @@ class _Binding:
     """A plan at one set of sizes, with every address worked out."""
 
     frame: Frame
-    launches: list[tuple[Handle, int, list[int]]]
+    launches: list[KernelLaunch]
     steps: list[int]
     has_run: bool = False
     staged: _Staged | None = None
 
 
 class Lane:
-    """Capturing a graph and pinning memory pay off only later, so a new shape does neither."""
+    """Building a graph and pinning memory pay off only later, so a new shape does neither."""
 
     def __init__(self, driver: Driver, allocator: Allocator, loaded: Loaded) -> None:
         self._driver, self._allocator, self._loaded = driver, allocator, loaded
@@ -157,7 +157,7 @@ class Lane:
             if (feed := np.ascontiguousarray(feeds[region.tensor.name])).size:
                 driver.copy_in(self._arena + region.start, feed, stream)
         if timings is None:
-            self._launch(binding, stream)
+            driver.enqueue(binding.launches, stream)
         else:
             timings += self._launch_timed(binding, stream)
         if outputs is None:
@@ -173,42 +173,35 @@ class Lane:
         for region, stage in staged.inputs:
             for start, stop in stage.put(feeds[region.tensor.name]):
                 if staged.streams_inputs:
-                    self._copy_in(region.start + start, region.start + stop, stream)
+                    self._driver.enqueue(
+                        self._copy_in(region.start + start, region.start + stop), stream
+                    )
         if staged.graph is None and binding.has_run:
-            # Never on the caller's stream, which other threads may be adding to.
-            own = self._own_stream
-            staged.graph = self._driver.capture(own, lambda: self._enqueue(binding, staged, own))
-            if stream is not own:
-                self._driver.synchronize(own)
+            staged.graph = self._driver.build_graph(self._commands(binding, staged), stream)
         if staged.graph is None:
-            self._enqueue(binding, staged, stream)
+            self._driver.enqueue(self._commands(binding, staged), stream)
         else:
             self._driver.replay(staged.graph, stream)
 
-    def _enqueue(self, binding: _Binding, staged: _Staged, stream: Handle) -> None:
-        frame = binding.frame
+    def _commands(self, binding: _Binding, staged: _Staged) -> list[Command]:
+        frame, commands = binding.frame, list[Command](binding.launches)
         if frame.inputs and not staged.streams_inputs:
-            self._copy_in(0, frame.inputs[-1].stop, stream)
-        self._launch(binding, stream)
+            commands[:0] = self._copy_in(0, frame.inputs[-1].stop)
         if frame.outputs and (start := frame.outputs[0].start) < (stop := frame.outputs[-1].stop):
-            self._driver.copy_out(self._pinned[start:stop], self._arena + start, stream)
-
-    def _launch(self, binding: _Binding, stream: Handle) -> None:
-        launch, overlaps = self._driver.launch, self._loaded.overlaps_launches
-        for number, (function, blocks, arguments) in enumerate(binding.launches):
-            launch(function, blocks, arguments, stream, overlaps and number > 0)
+            host = self._pinned.ctypes.data
+            commands.append(Copy(host + start, self._arena + start, stop - start))
+        return commands
 
     def _launch_timed(self, binding: _Binding, stream: Handle) -> list[Timing]:
-        launches = [partial(self._driver.launch, *x, stream, False) for x in binding.launches]
         start = time.perf_counter()
-        seconds = self._driver.time_each(stream, launches)
+        seconds = self._driver.time_each([x._replace(pdl=False) for x in binding.launches], stream)
         starts = itertools.accumulate(seconds, initial=start)
         steps = (self._loaded.plan.steps[number] for number in binding.steps)
         return [Timing(x.kind, x.nodes, *t) for x, *t in zip(steps, starts, seconds, strict=False)]
 
-    def _copy_in(self, start: int, stop: int, stream: Handle) -> None:
-        if start < stop:
-            self._driver.copy_in(self._arena + start, self._pinned[start:stop], stream)
+    def _copy_in(self, start: int, stop: int) -> list[Copy]:
+        host = self._pinned.ctypes.data
+        return [Copy(self._arena + start, host + start, stop - start)] if start < stop else []
 
     def _copy_within(
         self, region: Region, array: DeviceArray, stream: Handle, *, inwards: bool
@@ -216,7 +209,7 @@ class Lane:
         ours, theirs = self._arena + region.start, array.address
         if size := region.stop - region.start:
             destination, source = (ours, theirs) if inwards else (theirs, ours)
-            self._driver.copy_within(destination, source, size, stream)
+            self._driver.enqueue([Copy(destination, source, size)], stream)
 
     # Binding
 
@@ -243,7 +236,8 @@ class Lane:
         launches, steps = [], []
         for call in loaded.plan.calls(sizes):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
-            launches.append((loaded.functions[call.kernel], call.blocks, pointers + call.sizes))
+            function, pdl = loaded.functions[call.kernel], loaded.overlaps_launches and bool(steps)
+            launches.append(KernelLaunch(function, call.blocks, pointers + call.sizes, pdl))
             steps.append(call.step)
         return _Binding(frame, launches, steps)
 

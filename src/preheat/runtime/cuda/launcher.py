@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from preheat.plan import Space
+from preheat.runtime.cuda.commands import KernelLaunch
 from preheat.runtime.cuda.driver import DEFAULT_STREAM, Driver, Handle, resources_of
 from preheat.runtime.cuda.faults import FAULT_BYTES
 from preheat.runtime.cuda.frame import lay_out
@@ -78,32 +79,32 @@ class Launcher:
         """`tensors` are the addresses of the plan's inputs, and then of its outputs."""
         driver, key = self._driver, (sized, tensors, scratch, faults)
 
-        def launch(queue: Handle) -> None:
+        def commands() -> list[KernelLaunch]:
             loaded = self._program.loaded
             table = [*tensors, *loaded.weights, *(scratch + offset for offset in sized.slots)]
             table += range(faults, faults + self.fault_bytes, FAULT_BYTES)
-            early = False
-            for function, blocks, places, sizes in sized.launches:
-                driver.launch(function, blocks, [table[n] for n in places] + sizes, queue, early)
-                early = loaded.overlaps_launches
+            return [
+                KernelLaunch(
+                    function,
+                    blocks,
+                    [table[n] for n in places] + sizes,
+                    loaded.overlaps_launches and number > 0,
+                )
+                for number, (function, blocks, places, sizes) in enumerate(sized.launches)
+            ]
 
         driver.activate()
         queue = driver.foreign_stream(stream or DEFAULT_STREAM)
         with self._lock:
             if not may_replay or len(sized.launches) < 2:
-                return launch(queue)
+                return driver.enqueue(commands(), queue)
             if key not in self._graphs:
                 if key not in self._recent:
                     self._recent.append(key)
-                    return launch(queue)
+                    return driver.enqueue(commands(), queue)
                 if len(self._graphs) == _MOST_GRAPHS:
                     driver.destroy_graph(self._graphs.popitem(last=False)[1])
-                own = driver.create_stream()  # Other threads may be adding to the caller's.
-                try:
-                    self._graphs[key] = driver.capture(own, lambda: launch(own))
-                    driver.synchronize(own)
-                finally:
-                    driver.destroy_stream(own)
+                self._graphs[key] = driver.build_graph(commands(), queue)
             self._graphs.move_to_end(key)
             return driver.replay(self._graphs[key], queue)
 

@@ -7,6 +7,8 @@ import ctypes
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_int, c_size_t, c_void_p
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from cuda.bindings import driver as cu
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.runtime.cuda.commands import Command, Copy, KernelLaunch, LibraryCall
 from preheat.runtime.cuda.driver import (
     DEFAULT_STREAM,
     FORKED,
@@ -33,21 +36,41 @@ _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _IPC_HANDLE_BYTES = 64
 _OLDEST_DRIVER = 12000
 """Machine code loads on any driver of its own major release, and Triton's is of CUDA 12."""
-_CAPTURES_OVERLAP = 12030
-"""Earlier drivers cannot hold overlapping launches in a graph."""
+_PDL_IN_GRAPHS = 12030
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
+"""`CUgraphEdgeData`: from a kernel's programmatic port, of the programmatic type."""
 _INSTALL = "On Ubuntu, run `sudo ubuntu-drivers install`."
 _TOO_NEW = (
     cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
     cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,
     cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
 )
+_AFTER_A_TIMEOUT = (
+    cu.CUresult.CUDA_ERROR_LAUNCH_TIMEOUT,
+    cu.CUresult.CUDA_ERROR_LAUNCH_FAILED,
+    cu.CUresult.CUDA_ERROR_UNKNOWN,
+)
+_WATCHDOG = (
+    " This GPU drives a display, so the system stops a kernel that runs for more than about 2 s. "
+    "Use smaller inputs or another GPU, or on Windows raise TdrDelay."
+)
 
 
-def _check(result: tuple[Any, ...]) -> Any:
+def _check(result: tuple[Any, ...], advice: str = "") -> Any:
     if result[0] != _SUCCESS:
         meaning = (cu.cuGetErrorString(result[0])[1] or b"unknown error").decode()
-        raise RuntimeException(f"The CUDA driver reports {result[0].name}: {meaning}.")
+        raise RuntimeException(f"The CUDA driver reports {result[0].name}: {meaning}.{advice}")
     return result[1] if len(result) > 1 else None
+
+
+def _entry_point(name: str, version: int, *parameters: Any) -> Callable[..., None]:
+    """A driver function as that release of CUDA defined it.
+
+    Each release of cuda-bindings binds only the newest definition, which older drivers lack.
+    """
+    address = _check(cu.cuGetProcAddress(name.encode(), version, 0))
+    function = ctypes.CFUNCTYPE(c_int, *parameters)(int(address))
+    return lambda *arguments: _check((cu.CUresult(function(*arguments)),))
 
 
 def _release(version: int) -> str:
@@ -84,7 +107,7 @@ def _start() -> int:
 class NvidiaDriver:
     def __init__(self, ordinal: int) -> None:
         version, self.owner = _start(), Owner()
-        self.version, self._may_overlap = _release(version), version >= _CAPTURES_OVERLAP
+        self.version, self._has_pdl = _release(version), version >= _PDL_IN_GRAPHS
         self.device_count: int = _check(cu.cuDeviceGetCount())
         check_ordinal(ordinal, self.device_count)
         self._device = device = _check(cu.cuDeviceGet(ordinal))
@@ -101,17 +124,20 @@ class NvidiaDriver:
             processors=attribute("MULTIPROCESSOR_COUNT"),
         )
         self.cache_bytes = attribute("L2_CACHE_SIZE")
-        try:
-            self._context = _check(cu.cuDevicePrimaryCtxRetain(device))
-        except RuntimeException as error:
-            raise EPFail(f"{self.name} cannot be opened. {error}") from None
+        self._has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))
         self._default_stream = self.foreign_stream(DEFAULT_STREAM)
         self._capturing = CaptureLock()
-        self._early = cu.CUlaunchAttribute()
-        self._early.id = (
-            cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        )
-        self._early.value.programmaticStreamSerializationAllowed = 1
+        self._pdl = cu.CUlaunchAttribute()
+        self._pdl.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._pdl.value.programmaticStreamSerializationAllowed = 1
+
+    @cached_property
+    def _context(self) -> Handle:
+        """It takes hundreds of megabytes, so merely asking about the device does not make one."""
+        try:
+            return _check(cu.cuDevicePrimaryCtxRetain(self._device))
+        except RuntimeException as error:
+            raise EPFail(f"{self.name} cannot be opened. {error}") from None
 
     def activate(self) -> None:
         self.owner.check(RuntimeException)
@@ -187,9 +213,6 @@ class NvidiaDriver:
     def copy_out(self, host: Array, address: int, stream: Handle) -> None:
         _check(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream))
 
-    def copy_within(self, destination: int, source: int, size: int, stream: Handle) -> None:
-        _check(cu.cuMemcpyDtoDAsync(destination, source, size, stream))
-
     def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
         _check(cu.cuMemsetD8Async(address, byte, size, stream))
 
@@ -211,7 +234,8 @@ class NvidiaDriver:
             cu.cuEventDestroy(event)
 
     def synchronize(self, stream: Handle) -> None:
-        _check(cu.cuStreamSynchronize(stream))
+        result = cu.cuStreamSynchronize(stream)
+        _check(result, _WATCHDOG if self._has_watchdog and result[0] in _AFTER_A_TIMEOUT else "")
 
     def synchronize_all(self) -> None:
         with self._capturing.held():
@@ -231,39 +255,83 @@ class NvidiaDriver:
         entry = _check(cu.cuModuleGetFunction(module, kernel.name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _check(cu.cuFuncSetAttribute(entry, limit, binary.shared_bytes))
-        return Function(module, entry, binary)
+        return Function(module, entry, kernel, binary)
 
     def unload(self, function: Handle) -> None:
         _check(cu.cuModuleUnload(function.module))
 
-    def launch(
-        self, function: Handle, blocks: int, arguments: Sequence[int], stream: Handle, early: bool
-    ) -> None:
-        pointers = pack_arguments(arguments, function.binary)
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = function.binary.threads, 1, 1
-        config.sharedMemBytes, config.hStream = function.binary.shared_bytes, stream
-        if early and self._may_overlap:
-            config.attrs, config.numAttrs = [self._early], 1
-        _check(cu.cuLaunchKernelEx(config, function.entry, ctypes.addressof(pointers), 0))
+    def enqueue(self, commands: Sequence[Command], stream: Handle) -> None:
+        for command in commands:
+            match command:
+                case KernelLaunch():
+                    self._launch(command, stream)
+                case Copy():
+                    _check(cu.cuMemcpyAsync(*command, stream))
+                case LibraryCall():
+                    command.enqueue(stream)
 
-    def capture(self, stream: Handle, enqueue: Callable[[], None]) -> Handle:
-        # Relaxed, so that other threads and libraries may go on allocating meanwhile.
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with self._capturing.held():
-            _check(cu.cuStreamBeginCapture(stream, relaxed))
-            try:
-                enqueue()
-            finally:
-                ended = cu.cuStreamEndCapture(stream)
-        graph = _check(ended)
-        try:
+    def _launch(self, launch: KernelLaunch, stream: Handle) -> None:
+        config = _shaped(cu.CUlaunchConfig(), launch)
+        config.hStream = stream
+        if launch.pdl and self._has_pdl:
+            config.attrs, config.numAttrs = [self._pdl], 1
+        pointers = pack_arguments(launch.arguments, launch.function.binary)
+        _check(cu.cuLaunchKernelEx(config, launch.function.entry, ctypes.addressof(pointers), 0))
+
+    def build_graph(self, commands: Sequence[Command], stream: Handle) -> Handle:
+        nodes = [command for command in commands if not isinstance(command, LibraryCall)]
+        with (
+            self._chain(nodes) if len(nodes) == len(commands) else self._capture(commands) as graph
+        ):
             ready = _check(cu.cuGraphInstantiate(graph, 0))
-        finally:
-            cu.cuGraphDestroy(graph)
         cu.cuGraphUpload(ready, stream)  # If this fails, the first replay does it.
         return ready
+
+    @contextlib.contextmanager
+    def _chain(self, commands: Sequence[KernelLaunch | Copy]) -> Iterator[Handle]:
+        graph = _check(cu.cuGraphCreate(0))
+        try:
+            ahead: list[Handle] = []
+            for command in commands:
+                if isinstance(command, Copy):
+                    node = cu.cuGraphAddMemcpyNode(
+                        graph, ahead, len(ahead), _copy_parameters(command), self._context
+                    )
+                    ahead = [_check(node)]
+                else:
+                    ahead = [self._add_kernel(graph, command, ahead)]
+            yield graph
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def _add_kernel(self, graph: Handle, launch: KernelLaunch, ahead: list[Handle]) -> Handle:
+        parameters = _shaped(cu.CUDA_KERNEL_NODE_PARAMS(), launch)
+        pointers = pack_arguments(launch.arguments, launch.function.binary)
+        parameters.func, parameters.kernelParams = launch.function.entry, ctypes.addressof(pointers)
+        if not (launch.pdl and self._has_pdl):
+            return _check(cu.cuGraphAddKernelNode(graph, ahead, len(ahead), parameters))
+        node = _check(cu.cuGraphAddKernelNode(graph, [], 0, parameters))
+        self._add_edges(int(graph), ahead[0].getPtr(), node.getPtr(), _PROGRAMMATIC_EDGE, 1)
+        return node
+
+    @cached_property
+    def _add_edges(self) -> Callable[..., None]:
+        return _entry_point("cuGraphAddDependencies", _PDL_IN_GRAPHS, *[c_void_p] * 4, c_size_t)
+
+    @contextlib.contextmanager
+    def _capture(self, commands: Sequence[Command]) -> Iterator[Handle]:
+        # Relaxed, so that other threads and libraries may go on allocating meanwhile.
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with contextlib.ExitStack() as stack:
+            stack.callback(cu.cuStreamDestroy, stream := self.create_stream())
+            with self._capturing.held():
+                _check(cu.cuStreamBeginCapture(stream, relaxed))
+                try:
+                    self.enqueue(commands, stream)
+                finally:
+                    ended = cu.cuStreamEndCapture(stream)
+            stack.callback(cu.cuGraphDestroy, graph := _check(ended))
+            yield graph
 
     def replay(self, graph: Handle, stream: Handle) -> None:
         _check(cu.cuGraphLaunch(graph, stream))
@@ -271,7 +339,8 @@ class NvidiaDriver:
     def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
         return self._time(stream, [lead_in, lambda: self.replay(graph, stream)])[0]
 
-    def time_each(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
+        enqueuers = [partial(self.enqueue, [command], stream) for command in commands]
         return self._time(stream, [lambda: None, *enqueuers])
 
     def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
@@ -286,7 +355,31 @@ class NvidiaDriver:
                 _check(cu.cuEventRecord(event, stream))
             self.synchronize(stream)
             pairs = itertools.pairwise(events)
-            return [float(_check(cu.cuEventElapsedTime(*pair))) / 1e3 for pair in pairs]
+            return [self._seconds_between(*pair) for pair in pairs]
+
+    def _seconds_between(self, start: Handle, stop: Handle) -> float:
+        self._elapsed_time(ctypes.byref(milliseconds := ctypes.c_float()), int(start), int(stop))
+        return milliseconds.value / 1e3
+
+    @cached_property
+    def _elapsed_time(self) -> Callable[..., None]:
+        return _entry_point("cuEventElapsedTime", _OLDEST_DRIVER, c_void_p, c_void_p, c_void_p)
 
     def destroy_graph(self, graph: Handle) -> None:
         _check(cu.cuGraphExecDestroy(graph))
+
+
+def _shaped(config: Any, launch: KernelLaunch) -> Any:
+    """A launch's configuration and a kernel node's parameters name these fields alike."""
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.function.binary.threads, 1, 1
+    config.sharedMemBytes = launch.function.binary.shared_bytes
+    return config
+
+
+def _copy_parameters(copy: Copy) -> Any:
+    parameters = cu.CUDA_MEMCPY3D()
+    parameters.dstMemoryType = parameters.srcMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    parameters.dstDevice, parameters.srcDevice, parameters.WidthInBytes = copy
+    parameters.Height = parameters.Depth = 1
+    return parameters

@@ -27,26 +27,24 @@ class Program(LanePool[Lane]):
     ) -> None:
         super().__init__()
         self._driver = device.driver
-        self._allocator = allocator or Allocator(device.driver)
+        self.allocator = allocator or Allocator(device.driver)
         self._resources = resources_of(self, self._driver)
 
         self._driver.activate()
         functions = {kernel: self._load(kernel, binaries[kernel]) for kernel in plan.kernels}
-        weights, self._blocks = upload(
-            self._driver, self._allocator, plan.weights, plan.weight_keys
-        )
+        weights, self._blocks = upload(self._driver, self.allocator, plan.weights, plan.weight_keys)
         plan, overlaps = replace(plan, weights=()), device.target.overlaps_launches
         self.loaded = Loaded(plan, functions, weights, overlaps, stream)
         self._lanes: set[Lane] = set()
         self._resources.callback(_close_all, self._lanes)
-        self._allocator.register(self)
+        self.allocator.register(self)
 
     def _take_lane(self) -> Lane:
         self._driver.activate()
         return super()._take_lane()
 
     def _open_lane(self) -> Lane:
-        self._lanes.add(lane := Lane(self._driver, self._allocator, self.loaded))
+        self._lanes.add(lane := Lane(self._driver, self.allocator, self.loaded))
         return lane
 
     def _close_lane(self, lane: Lane) -> None:

@@ -12,6 +12,7 @@ from preheat.dtypes import Array
 from preheat.errors import RuntimeException
 from preheat.plan import Kernel
 from preheat.runtime.cuda.allocator import Allocator
+from preheat.runtime.cuda.commands import KernelLaunch
 from preheat.runtime.cuda.device import Device
 from preheat.runtime.cuda.driver import Handle
 from preheat.runtime.rig import Job, Rig
@@ -66,25 +67,26 @@ class _CudaRig(Rig):
         return read
 
     def run(self, jobs: Sequence[Job]) -> None:
-        self._enqueue(jobs)
+        self._driver.enqueue(self._launches(jobs), self._stream)
         self._driver.synchronize(self._stream)
 
     def timer(self, lead_in: Job, jobs: Sequence[Job]) -> Callable[[], float]:
         driver, stream = self._driver, self._stream
-        graph = driver.capture(stream, lambda: self._enqueue(jobs))
+        graph = driver.build_graph(self._launches(jobs), stream)
         self._held(graph, driver.destroy_graph)
 
         def prepare() -> None:
             # This also keeps the device busy while the host submits the graph.
             self.fill(self._evictor, 0, _EVICTOR_CACHES * self.cache_bytes)
-            self._enqueue([lead_in])
+            driver.enqueue(self._launches([lead_in]), stream)
 
         return lambda: driver.time_replay(graph, stream, prepare)
 
-    def _enqueue(self, jobs: Sequence[Job]) -> None:
-        for number, job in enumerate(jobs):
-            function, early = self._functions[job.kernel], self._overlaps and number > 0
-            self._driver.launch(function, job.blocks, job.arguments, self._stream, early)
+    def _launches(self, jobs: Sequence[Job]) -> list[KernelLaunch]:
+        return [
+            KernelLaunch(self._functions[x.kernel], x.blocks, x.arguments, self._overlaps and n > 0)
+            for n, x in enumerate(jobs)
+        ]
 
     def _held(self, resource: Any, release: Callable[[Any], None]) -> Any:
         def release_when_idle() -> None:

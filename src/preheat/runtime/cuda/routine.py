@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from preheat.dtypes import Array
 from preheat.plan import Exchange, Space
 from preheat.runtime import buffers
 from preheat.runtime.buffers import DeviceArray
+from preheat.runtime.cuda.commands import Command, Copy, KernelLaunch
 from preheat.runtime.cuda.driver import Handle, resources_of
 from preheat.runtime.cuda.faults import FAULT_BYTES, Faults, fault_addresses
 from preheat.runtime.cuda.frame import lay_out
@@ -27,8 +27,7 @@ class GpuRoutine:
     """
 
     def __init__(self, invocations: Sequence[Invocation], ordinal: int) -> None:
-        device = buffers.gpu(ordinal)
-        self._driver = driver = device.driver
+        self._driver = driver = buffers.gpu(ordinal).driver
         self._invocations = invocations  # They keep the code and the buffers alive.
         self._resources = resources_of(self, self._driver)
 
@@ -49,9 +48,14 @@ class GpuRoutine:
         *bases, total = (scratch + at for at in lay_out(offsets[-1] for offsets in slots))
 
         driver.activate()
-        self._arena = device.pool.take(total)
-        self._stream = driver.create_stream()
-        self._resources.callback(driver.destroy_stream, self._stream)
+        program = invocations[0].program
+        arena = program.allocator.allocate(total)
+        self._resources.callback(program.allocator.free, arena)
+        if program.loaded.stream:
+            self._stream = driver.foreign_stream(program.loaded.stream)
+        else:
+            self._stream = driver.create_stream()
+            self._resources.callback(driver.destroy_stream, self._stream)
         pinned = driver.allocate_pinned(scratch)
         self._resources.callback(driver.free_pinned, pinned)
         pinned.fill(0)
@@ -60,16 +64,16 @@ class GpuRoutine:
             [(x, np.ndarray(x.shape, x.dtype, pinned, places[id(x)])) for x in arrays]
             for arrays in (reads, writes)
         )
-        self._inbound, self._outbound = pinned[:faults_end], pinned[faults:]
-        self._faults, self._faults_at = Faults(sites, pinned[faults:faults_end]), faults
+        self._faults, host = Faults(sites, pinned[faults:faults_end]), pinned.ctypes.data
+        copy_out = Copy(host + faults, arena + faults, scratch - faults)
 
-        arena = self._arena.address
-        self._launches: list[Callable[[], None]] = []
+        self._commands: list[Command] = [Copy(arena, host, faults_end)]
         self._follows_kernel = False
         for each, base, offsets in zip(invocations, bases, slots, strict=True):
             own = [arena + places[id(x)] if _on_host(x) else x.address for x in each.buffers]
             self._add_launches(each, own, [arena + base + at for at in offsets], arena + faults)
             faults += FAULT_BYTES * len(each.program.loaded.plan.faults)
+        self._commands.append(copy_out)
         transports = [each.transport for each in invocations if each.transport]
         self._wait = transports[0].wait if transports else driver.synchronize
         self._graph: Handle | None = None
@@ -82,12 +86,12 @@ class GpuRoutine:
         self._faults.clear()
         driver.activate()
         if self._graph is None and self._has_run:
-            self._graph = driver.capture(stream, self._enqueue)
+            self._graph = driver.build_graph(self._commands, stream)
             self._resources.callback(driver.destroy_graph, self._graph)
         try:
             if self._graph is None:
                 self._has_run = True
-                self._enqueue()
+                driver.enqueue(self._commands, stream)
             else:
                 driver.replay(self._graph, stream)
         finally:
@@ -114,19 +118,11 @@ class GpuRoutine:
             early = loaded.overlaps_launches and self._follows_kernel
             self._follows_kernel = not isinstance(call.kernel, Exchange)
             if self._follows_kernel:
-                launch = loaded.functions[call.kernel], call.blocks, arguments, self._stream, early
-                self._launches.append(partial(self._driver.launch, *launch))
+                function = loaded.functions[call.kernel]
+                self._commands.append(KernelLaunch(function, call.blocks, arguments, early))
             else:
                 assert invocation.transport
-                message = Message.of(call, arguments)
-                self._launches.append(partial(invocation.transport.enqueue, message, self._stream))
-
-    def _enqueue(self) -> None:
-        driver, arena = self._driver, self._arena.address
-        driver.copy_in(arena, self._inbound, self._stream)
-        for launch in self._launches:
-            launch()
-        driver.copy_out(self._outbound, arena + self._faults_at, self._stream)
+                self._commands += invocation.transport.commands(Message.of(call, arguments))
 
 
 def _on_host(buffer: Array | DeviceArray) -> bool:

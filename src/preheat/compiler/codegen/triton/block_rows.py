@@ -31,7 +31,7 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
     rows, tiles = group.anchor.shape[:-1], math.ceil(op.weights.columns / tile.columns)
     steps, runs = math.ceil(layout.depth / tile.depth), tile.depth // layout.run
     with source.ahead():
-        first_column = f"tl.program_id(0).to(tl.{source.index_type}) % {tiles} * {tile.columns}"
+        first_column = f"{source.block_number} % {tiles} * {tile.columns}"
         source.line(f"column = {first_column} + tl.arange(0, {tile.columns})[:, None]")
         source.line(f"words = tl.arange(0, {tile.depth // layout.planes})[None, :]")
         source.line(f"runs = tl.arange(0, {runs})[None, :]")

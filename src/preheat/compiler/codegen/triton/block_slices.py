@@ -139,7 +139,7 @@ class Sliced:
     def _declare_lanes(self, source: Source) -> Dim:
         """Returns where each thread's part of a round's first plane lies in the row."""
         tile, layout, scales = self.tile, self._layout, self._scales
-        first = f"tl.program_id(0).to(tl.{source.index_type}) % {self._tiles} * {tile.columns}"
+        first = f"{source.block_number} % {self._tiles} * {tile.columns}"
         source.line(f"lines = tl.arange(0, {tile.columns * tile.warps})[:, None]")
         source.line(f"column = {first} + lines // {8 * tile.warps} * 8 + lines % 8")
         source.line(f"warp = lines // 8 % {tile.warps}")

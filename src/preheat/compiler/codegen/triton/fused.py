@@ -22,7 +22,7 @@ WAIT, _RELEASE = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependent
 class TritonFused(Fused[Term]):
     def __init__(self, schedule: Schedule, group: Group, target: GpuTarget) -> None:
         super().__init__(schedule, group)
-        self.source = Source(wide_offsets=schedule.wide_offsets)
+        self.source = Source(wide_offsets=schedule.wide_offsets, takes_first_block=target.is_amd)
         self._epoch = 0
         if target.overlaps_launches:
             self._take_turn()

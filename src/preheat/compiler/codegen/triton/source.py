@@ -36,8 +36,9 @@ class _Scope:
 class Source:
     """Equal expressions are written once, in the outermost loop where they do not change."""
 
-    def __init__(self, *, wide_offsets: bool) -> None:
+    def __init__(self, *, wide_offsets: bool, takes_first_block: bool = False) -> None:
         self.index_type = "int64" if wide_offsets else "int32"
+        self._block_offset = ["first_block"] if takes_first_block else []
         self.pointers: dict[Hashable, tuple[str, str]] = {}
         self.sizes: dict[Dim, str] = {}
         self.int32_formulas: set[Dim] = set()
@@ -119,9 +120,14 @@ class Source:
 
     # Indices
 
+    @property
+    def block_number(self) -> str:
+        number = self._widened("tl.program_id(0)")
+        return f"({number} + first_block)" if self._block_offset else number
+
     def block(self, *counts: Dim) -> tuple[Dim, ...]:
         """This block's position in a grid of `counts`."""
-        self.line(f"block = {self._widened('tl.program_id(0)')}")
+        self.line(f"block = {self.block_number}")
         return dims.unflatten(self._declare(Index("block", dims.product(counts))).expr, counts)
 
     def lane(
@@ -228,10 +234,12 @@ class Source:
     @property
     def parameter_types(self) -> tuple[str, ...]:
         size_type = self.index_type.replace("int", "i")
-        return (*(kind for _, kind in self.pointers.values()), *[size_type] * len(self.sizes))
+        integers = len(self.sizes) + len(self._block_offset)
+        return (*(kind for _, kind in self.pointers.values()), *[size_type] * integers)
 
     def text(self, name: str) -> str:
         parameters = [*(name for name, _ in self.pointers.values()), *self.sizes.values()]
+        parameters += self._block_offset
         body = "".join(f"    {line}\n" for line in (*self._scopes[0].lines, *self.closing))
         return f"{prelude_for(body)}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
 

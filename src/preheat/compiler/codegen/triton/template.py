@@ -66,7 +66,15 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         source, name = fused.source, self.kind
         text = respelled(source.text(name), self.target)
         types, registers = source.parameter_types, self.most_registers(choice)
-        kernel = Kernel(name, text, types, choice.warps, choice.stages, registers=registers)
+        kernel = Kernel(
+            name,
+            text,
+            types,
+            choice.warps,
+            choice.stages,
+            registers=registers,
+            takes_first_block=self.target.is_amd,
+        )
         return Emitted(
             kernel,
             blocks,
