@@ -217,7 +217,7 @@ def test_code_that_is_too_new_for_the_driver(monkeypatch):
         cuda.open_device(0).driver.load(KERNEL, binary_for("sm_90a"))
 
 
-@pytest.mark.parametrize(("arch", "kib", "like"), [(60, 0, 60), (87, 163, 86), (121, 99, 120)])
+@pytest.mark.parametrize(("arch", "kib", "like"), [(60, 0, 60), (88, 163, 87), (122, 99, 121)])
 def test_the_driver_completes_the_table(monkeypatch, arch, kib, like):
     install_cuda(monkeypatch, arch=arch, shared_kib=kib)
     target = cuda.open_device(0).target

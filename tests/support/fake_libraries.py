@@ -83,6 +83,7 @@ def install_cuda(
     for name in ("cuStreamCreate", "cuStreamBeginCapture", "cuStreamEndCapture", "cuStreamDestroy"):
         answer(name, (ok, 10))
     answer("cuCtxSynchronize", (ok,))
+    answer("cuGetErrorString", (ok, b"a failure"))
     answer("cuCtxGetCurrent", (ok, ANOTHER_DEVICE))
     answer("cuInit", (getattr(cu.CUresult, status),))
     answer("cuDriverGetVersion", (ok, version))

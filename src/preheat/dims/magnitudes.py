@@ -70,7 +70,7 @@ def _atom_magnitude(atom: Atom, counters: Counters) -> Dim:
 
 def envelope(sizes: Iterable[Dim]) -> Dim:
     """One short polynomial in the symbols that is at least each of `sizes`."""
-    largest = reduce(_larger, map(_relaxed, sizes), {})
+    largest = reduce(_larger, map(_relaxed, sizes), _constant(0))
     parts = (_rounded_up(polynomial([(m, 1)]), factor) for m, factor in largest.items())
     return polynomial(term for part in parts for term in terms(part))
 
@@ -88,7 +88,7 @@ def _relaxed(size: Dim) -> _Rational:
     total: _Rational = {}
     for atoms, factor in terms(size):
         if factor > 0 or any(interval(atom.expr)[0] < 0 for atom in atoms):
-            term = reduce(_times, map(_relaxed_atom, atoms), {(): Fraction(abs(factor))})
+            term = reduce(_times, map(_relaxed_atom, atoms), _constant(abs(factor)))
             total |= {monomial: total.get(monomial, 0) + x for monomial, x in term.items()}
     return total
 
@@ -103,12 +103,16 @@ def _relaxed_atom(atom: Atom) -> _Rational:
     left, right = _relaxed(atom.left), _relaxed(atom.right)
     match atom.operator:
         case "//":
-            return _times(left, {(): Fraction(1, max(int(interval(atom.right)[0]), 1))})
+            return _times(left, _constant(Fraction(1, max(int(interval(atom.right)[0]), 1))))
         case "%":
             return right
         case "min":
             return left if interval(atom.left)[1] < interval(atom.right)[1] else right
     return _larger(left, right)
+
+
+def _constant(value: Fraction | int) -> _Rational:
+    return {(): Fraction(value)} if value else {}
 
 
 def _times(a: _Rational, b: _Rational) -> _Rational:

@@ -233,7 +233,7 @@ class Lane:
             Space.WEIGHT: loaded.weights,
             Space.FAULT: fault_addresses(self._faults.memory.ctypes.data),
         }
-        launches, steps = [], []
+        launches, steps = [], list[int]()
         for call in loaded.plan.calls(sizes):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
             function, pdl = loaded.functions[call.kernel], loaded.overlaps_launches and bool(steps)
