@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from preheat.compiler.tuning.trials import StepTrials
 from preheat.engine.backends import build_for
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions
-from preheat.plan import GpuTarget
+from preheat.plan import CPU_TARGETS, GpuTarget
 from tests.support.models import CPU, assert_close, noise, parse_model
 from tests.support.tuning import EXHAUSTIVE, NEGATE, Searches, session_with, unchanged
 
@@ -142,6 +143,14 @@ def test_ctrl_c_reports_and_exports_what_was_found(preheat, searches, monkeypatc
     assert "Unfinished: 1 of 2" in preheat(f"{TUNE} --export tuned.json", status=130)
     (result,) = tuning_file.decode(Path("tuned.json").read_bytes(), "")
     assert result.problem == "matmul 8x40 by 40x8"
+
+
+@pytest.mark.parametrize("target", [*CPU_TARGETS, "sm_90", "gfx90a"])
+def test_results_are_read_back_for_every_target(cache_dir, target):
+    result = replace(tuning_file.decode(VERSION_1.encode(), "")[0], target=target)
+    table = TuningTable(Store(cache_dir), target, result.device)
+    assert table.add(result)
+    assert table.results(result.kernel) == [result]
 
 
 def test_a_version_1_file_survives_import_and_export_whole(preheat):

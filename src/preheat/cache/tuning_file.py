@@ -71,8 +71,13 @@ def _choice(value: object) -> dict[str, int]:
         raise TypeError("an object of whole numbers") from None
 
 
+def _target(value: object) -> str:
+    """Such as sm_90 or avx512-vnni."""
+    return "-".join(map(fields.word, fields.text(value).split("-")))
+
+
 _REQUIRED: dict[str, Callable[[Any], Any]] = {
-    "target": fields.word,
+    "target": _target,
     "device": fields.text,
     "kernel": fields.word,
     "work": fields.count,
