@@ -176,10 +176,10 @@ def test_a_file_may_have_been_saved_by_another_tool(preheat, data):
     assert sorted(exported, key=str) == sorted(tuning_file.decode(VERSION_1.encode(), ""), key=str)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_a_file_that_is_not_utf_8_is_refused_by_name(preheat, encoding):
     Path("saved.json").write_text(VERSION_1.replace("{", '{"note": "in µs", ', 1), encoding)
-    preheat("tune --import saved.json", status="saved.json cannot be read: it is not UTF-8")
+    preheat("tune --import saved.json", status="saved.json is not UTF-8")
 
 
 def test_an_export_replaces_an_earlier_one_but_not_an_import(preheat):
@@ -187,12 +187,6 @@ def test_an_export_replaces_an_earlier_one_but_not_an_import(preheat):
     preheat(f"{TUNE} --import old.json --export old.json", status="an input of this command")
     assert Path("old.json").read_text() == VERSION_1
     assert "Exported 0 results" in preheat("tune --export old.json")
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-def test_a_file_that_is_not_utf8_is_refused(encoding):
-    with pytest.raises(InvalidArgument, match=r"t\.json is not UTF-8"):
-        tuning_file.decode(VERSION_1.replace("Some", "Söme").encode(encoding), "t.json")
 
 
 @pytest.mark.parametrize(

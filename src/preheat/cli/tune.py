@@ -13,7 +13,7 @@ from preheat.api.provider_options import read_cuda_options
 from preheat.api.providers import CPU
 from preheat.cache import Store, tuning_file
 from preheat.cache.tuning import TuningTable, stored_results
-from preheat.cli import tuning_files
+from preheat.cli import exports
 from preheat.cli.arguments import (
     Device,
     DeviceOption,
@@ -65,7 +65,7 @@ def tune(
         raise InvalidArgument("Give a MODEL to tune, or --import or --export.")
     path = locate(model) if model else None
     if export:
-        tuning_files.check_export(export, tuning_file.FORMAT, path, inputs, *imports or ())
+        exports.check_export(export, tuning_file.FORMAT, path, inputs, *imports or ())
     store = Store.open()
     _import(imports or [], store)
     if path is None:
@@ -100,8 +100,7 @@ def _start(device: Device, tuning: TuningOptions, store: Store, cuda: dict[str, 
 
 def _import(paths: Sequence[Path], store: Store) -> None:
     """Nothing is stored unless every file can be read."""
-    files = [(x, tuning_file.decode(tuning_files.read_text(x).encode(), str(x))) for x in paths]
-    for path, results in files:
+    for path, results in [(x, tuning_file.decode(x.read_bytes(), str(x))) for x in paths]:
         for result in results:
             if not TuningTable(store, result.target, result.device).add(result):
                 raise Fail(f"Cannot import {path}: the cache in {store.folder} cannot be written.")
@@ -110,7 +109,7 @@ def _import(paths: Sequence[Path], store: Store) -> None:
 
 
 def _export(path: Path, results: Sequence[tuning_file.Result]) -> None:
-    tuning_files.write_text(path, tuning_file.encode(results))
+    exports.write_text(path, tuning_file.encode(results))
     say(f"Exported {_results(len(results))} to {path}")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from preheat.cli import tuning_files
+from preheat.cli import exports
 from preheat.cli.arguments import Precision
 from preheat.cli.display import format_bytes, say, show_table
 from preheat.dtypes import DType
@@ -74,10 +74,10 @@ def _tune(
         raise InvalidArgument("--import takes its sizes from the file, so leave out --size.")
     sizes = sorted(set(map(parse_size, size))) if size else _SIZES
     if export and speaks:
-        tuning_files.check_export(export, '"profiles"', None, imported)
+        exports.check_export(export, '"profiles"', None, imported)
     if imported:
-        text = group.world.share(tuning_files.read_text(imported) if speaks else "")[0]
-        profiles = mscclpp.decode(text.encode(), str(imported))
+        data = group.world.share(imported.read_bytes().hex() if speaks else "")[0]
+        profiles = mscclpp.decode(bytes.fromhex(data), str(imported))
     if group.size == 1:
         raise InvalidArgument("Start a rank for each GPU: `mpiexec -n 2 preheat tune-collectives`.")
 
@@ -93,7 +93,7 @@ def _tune(
             _show(report)
     if export and speaks:
         tuned = tuner.stored(kinds, dtypes)
-        tuning_files.write_text(export, mscclpp.encode(tuner.hardware, tuned))
+        exports.write_text(export, mscclpp.encode(tuner.hardware, tuned))
         say(f"Exported to {export}")
 
 

@@ -1,4 +1,4 @@
-"""The files of `--import` and `--export`, which are UTF-8 text."""
+"""Saving tuning results, over nothing but an earlier file of their kind."""
 
 from __future__ import annotations
 
@@ -7,15 +7,6 @@ from pathlib import Path
 from preheat.cache.replacing import replacing
 from preheat.cli.outputs import check_output
 from preheat.errors import InvalidArgument
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(
-            f"{path} cannot be read: it is not UTF-8 text ({error.reason} at byte {error.start})."
-        ) from None
 
 
 def write_text(path: Path, text: str) -> None:
