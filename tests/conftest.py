@@ -1,6 +1,7 @@
 """One suite for every back end. CUDA cases use a real GPU where there is one."""
 
 import gc
+import sys
 import tempfile
 from pathlib import Path
 
@@ -67,6 +68,8 @@ def cache_dir():
 
 @pytest.fixture
 def fake_driver(monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("the fake GPU needs Triton's interpreter")
     from tests.support.fake_gpu import install
 
     return install(monkeypatch)

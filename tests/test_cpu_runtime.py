@@ -28,11 +28,16 @@ from tests.support.models import CPU, assert_close, noise, open_session, parse_m
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
+if sys.platform == "win32":
+    SLEEP, MOMENT, THREAD_ID = "@Sleep", 1, "@GetCurrentThreadId"
+else:
+    SLEEP, MOMENT, THREAD_ID = "@usleep", 500, "@pthread_self"
+
 ADDRESS = kernel("%at = ptrtoint ptr %a.base to i64  store i64 %at, ptr %b")
 # It sleeps, so that every thread gets some tasks however few cores there are.
 THREAD = kernel(
-    "call i32 @usleep(i32 500)  %id = call i64 @pthread_self()  store i64 %id, ptr %b",
-    "declare i32 @usleep(i32)  declare i64 @pthread_self()",
+    f"call void {SLEEP}(i32 {MOMENT})  %id = call i64 {THREAD_ID}()  store i64 %id, ptr %b",
+    f"declare void {SLEEP}(i32)  declare i64 {THREAD_ID}()",
 )
 
 
@@ -64,7 +69,6 @@ def test_concurrent_calls_keep_to_themselves():
         assert all(callers.map(call, range(300)))
 
 
-@linux_only
 @pytest.mark.parametrize(("threads", "cycles", "used"), [(1, 10**7, 1), (3, 10**7, 3), (3, 99, 1)])
 def test_a_step_uses_the_threads_that_it_is_worth(threads, cycles, used):
     who = program([step(THREAD, X, Y, cycles=cycles)], threads)
@@ -76,18 +80,17 @@ def test_a_step_uses_the_threads_that_it_is_worth(threads, cycles, used):
     assert len(seen) == used
 
 
-@linux_only
 def test_scratch_is_aligned_and_private_to_a_thread():
-    body = """
+    body = f"""
         %at = ptrtoint ptr %scratch to i64
         %misalignment = and i64 %at, 63
         %last = getelementptr i8, ptr %scratch, i64 92
         store volatile i64 %i, ptr %last, align 4
-        call i32 @usleep(i32 200)
+        call void {SLEEP}(i32 {MOMENT})
         %kept = load volatile i64, ptr %last, align 4
         %y = add i64 %kept, %misalignment
         store i64 %y, ptr %b"""
-    parks = kernel(body, "declare i32 @usleep(i32)", scratch_bytes=100)
+    parks = kernel(body, f"declare void {SLEEP}(i32)", scratch_bytes=100)
     x = np.arange(64)
     np.testing.assert_array_equal(run(program([step(parks, X, Y)], threads=4), x), x)
 
@@ -198,7 +201,6 @@ def test_ctrl_c_ends_a_long_run_and_leaves_the_program_usable():
     assert list(run(long_run, np.array([1, 2]))) == [1001, 1002]
 
 
-@linux_only
 def test_the_gil_is_released_while_kernels_run():
     body = "%held = call i32 @PyGILState_Check()  %y = zext i32 %held to i64  store i64 %y, ptr %b"
     address = ctypes.cast(ctypes.pythonapi.PyGILState_Check, ctypes.c_void_p).value

@@ -83,6 +83,8 @@ def preheat(server, tmp_path):
     settings = {name: x for name, x in os.environ.items() if not name.startswith("HF_")} | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HOME": str(tmp_path / "home"),
+        # Windows gives an ordinary user no symbolic links, and Wine only pretends to make them.
+        "HF_HUB_DISABLE_SYMLINKS": str(int(sys.platform == "win32")),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "NO_PROXY": "127.0.0.1",
     }
