@@ -162,7 +162,7 @@ def test_a_users_file_is_replaced_whole_or_not_at_all(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         interrupted()
     assert {x: x.read_bytes() for x in tmp_path.iterdir()} == {path: b"earlier"}
-    with pytest.raises(NotADirectoryError, match="kept/inner"), replacing(path / "inner"):
+    with pytest.raises(OSError, match=r"kept[/\\]+inner'$"), replacing(path / "inner"):
         pass
 
 
