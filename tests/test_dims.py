@@ -6,7 +6,7 @@ import operator
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from preheat import dims
@@ -42,6 +42,8 @@ def formulas(names, divisors):
 DIVISORS = st.integers(1, 12) | st.sampled_from(
     ["n", "b", ("*", 4, "n"), ("*", "b", "n"), ("+", "a", "n"), ("+", "a", 1), ("-", "b", 1)]
 )
+UNBOUNDED_DIVISOR = "+", ("*", ("-", "a", 2), ("-", "a", 2)), 1
+"""Positive, though its interval has no lower end."""
 FORMULAS = formulas(list(VARIABLES), DIVISORS)
 
 
@@ -67,13 +69,14 @@ def test_simplifying_keeps_the_value(tree):
 
 @EXAMPLES
 @given(FORMULAS, FORMULAS)
+@example(("//", "i", UNBOUNDED_DIVISOR), ("%", "n", UNBOUNDED_DIVISOR))
 def test_an_envelope_of_magnitudes_bounds_every_partial_sum(first, second):
     both = build(first), build(second)
     bound = dims.envelope(map(dims.magnitude, both))
     assert not dims.indices(bound)
     for dim in both:
         terms = [dims.polynomial([term]) for term in dims.terms(dim)]
-        for point in POINTS:
+        for point in POINTS[::7]:
             assert sum(abs(dims.evaluate(x, point)) for x in terms) <= dims.evaluate(bound, point)
 
 

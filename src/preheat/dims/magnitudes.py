@@ -103,7 +103,7 @@ def _relaxed_atom(atom: Atom) -> _Rational:
     left, right = _relaxed(atom.left), _relaxed(atom.right)
     match atom.operator:
         case "//":
-            return _times(left, _constant(Fraction(1, max(int(interval(atom.right)[0]), 1))))
+            return _times(left, _constant(Fraction(1, int(max(interval(atom.right)[0], 1)))))
         case "%":
             return right
         case "min":
