@@ -52,15 +52,15 @@ class Layer:
         If `out` and `lse` are among the feeds, the gradients start from those.
         """
         symbols = {"b": ("q", 0), "q": ("q", 1)} | ({"k": ("k", 1)} if self.cross else {})
-        witness = {name: feeds[x].shape[axis] for name, (x, axis) in symbols.items()}
-        sizes = {x: n if self.static else dims.Symbol(x, 1).expr for x, n in witness.items()}
+        hints = {name: feeds[x].shape[axis] for name, (x, axis) in symbols.items()}
+        sizes = {x: n if self.static else dims.Symbol(x, 1).expr for x, n in hints.items()}
         inputs = self._inputs(sizes["b"], sizes["q"], sizes.get("k", sizes["q"]))
         inputs["out"] = inputs["grad"]
         inputs["lse"] = DType.FLOAT32, (sizes["b"], self.heads, sizes["q"])
         results = self._results({x: ir.Value(ir.Input(x), (), *inputs[x]) for x in feeds})
         graph = simplifier().graph(ir.Graph(tuple(results[name] for name in outputs)))
         ranks = {name: feed.ndim for name, feed in feeds.items()}
-        return Lowered(graph, tuple(outputs), dims.Assumptions(witness), ranks, symbols, {})
+        return Lowered(graph, tuple(outputs), dims.Assumptions(hints), ranks, symbols, {})
 
     def _inputs(self, batch: Dim, queries: Dim, keys: Dim) -> dict[str, tuple[DType, Shape]]:
         inputs: dict[str, tuple[DType, Shape]] = {

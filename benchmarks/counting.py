@@ -75,7 +75,7 @@ class _Call:
     def multiplies(self, value: Value) -> int:
         """Only products count: other arithmetic can hide behind them."""
         match value.op, value.inputs:
-            case ir.Matmul() | ir.BlockMatmul(), (a, *_):
+            case ir.Matmul() | ir.QuantizedMatmul(), (a, *_):
                 return self._number(value.size * a.shape[-1])
             case ir.Conv(), (_, filters):
                 return self._number(value.size * dims.product(filters.shape[1:]))
@@ -87,12 +87,12 @@ class _Call:
 
     def bytes_written(self, output: Value) -> int:
         """A cache is updated in place."""
-        changed = output.inputs[1] if isinstance(output.op, ir.Append) else output
+        changed = output.inputs[1] if isinstance(output.op, ir.KVCacheUpdate) else output
         return self._number(changed.size) * changed.dtype.itemsize
 
     def bytes_read(self) -> int:
         """Of inputs and weights, each once, and only as much of each as is asked for."""
-        made = (x for x in self._graph.outputs if not isinstance(x.op, ir.Append))
+        made = (x for x in self._graph.outputs if not isinstance(x.op, ir.KVCacheUpdate))
         asked = Counter({x: self._number(x.size) for x in made})
         total = 0
         for value in reversed(self._graph.values):
@@ -101,7 +101,7 @@ class _Call:
                 asked[operand] += wanted
             if isinstance(value.op, ir.Input | ir.Constant):
                 total += elements * value.dtype.itemsize
-            elif isinstance(value.op, ir.BlockMatmul):
+            elif isinstance(value.op, ir.QuantizedMatmul):
                 total += _packed_bytes(value.op.weights)
         return total
 
@@ -111,7 +111,7 @@ class _Call:
         match value.op, value.inputs:
             case ir.Reindex() | ir.Gather(), (source, *_):
                 fewer = {source: elements}
-            case ir.Append(), (past, new, _):
+            case ir.KVCacheUpdate(), (past, new, _):
                 fewer = {past: max(0, elements - self._number(new.size))}
             case ir.CachedAttention(), (q, k, v, *_):
                 rows = int(self._keys_seen(value).max(axis=-1).sum())

@@ -18,14 +18,14 @@ from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
 from preheat.plan import Binary, Kernel, Plan
-from preheat.runtime import cuda
+from preheat.runtime import gpu
 
 _REPLAYS = 3
 
 
 def plan_for(source: Path | bytes) -> Plan:
     lowered = lower(read_model(source), None)
-    return pipeline.plan_for_cuda(lowered, cuda.open_device(0).target, CompileOptions())
+    return pipeline.plan_for_gpu(lowered, gpu.open_device(0).target, CompileOptions())
 
 
 def sizes_of(plan: Plan, feeds: Feeds) -> dict[str, int]:
@@ -43,7 +43,7 @@ def step_microseconds(
     """
     from torch.profiler import ProfilerActivity, profile
 
-    program = cuda.Program(cuda.open_device(0), plan, binaries)
+    program = gpu.Program(gpu.open_device(0), plan, binaries)
     runs = 2 + _REPLAYS
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The profiler drops kernels that the device's clock puts outside its window.

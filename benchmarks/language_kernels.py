@@ -24,7 +24,7 @@ from preheat.compiler.codegen.assemble import Buffers, assemble, launch_of
 from preheat.compiler.frontend.onnx import Model, lower
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.compiler.tuning.keys import tuning_key
-from preheat.engine import Backend, CpuBackend, CudaBackend
+from preheat.engine import Backend, CpuBackend, GpuBackend
 from preheat.errors import Fail
 from preheat.genai.config import Config, Description
 from preheat.genai.contract import LAST_POSITIONS, held
@@ -85,7 +85,7 @@ class Trial:
             Space.OUTPUT: outputs,
             Space.WEIGHT: [],
             Space.SCRATCH: list(map(rig.allocate, plan.slot_bytes(self.sizes))),
-            Space.FAULT: [rig.allocate(16) for _ in plan.faults],
+            Space.ERROR_FLAG: [rig.allocate(16) for _ in plan.faults],
         }
 
     def alike(self) -> list[list[int]]:
@@ -181,7 +181,7 @@ def main() -> None:
     add("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
-    backend = CudaBackend(0, CompileOptions()) if on_gpu else CpuBackend(0)
+    backend = GpuBackend(0, CompileOptions()) if on_gpu else CpuBackend(0)
     dtype = np.float16 if on_gpu else np.float32
     widths = {"heads": args.heads, "kv_heads": args.heads, "inner": 256 * args.heads}
     phi = Phi(args.layers, vocabulary=256, block=args.block, dtype=dtype, **widths)

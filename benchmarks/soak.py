@@ -97,9 +97,9 @@ def memory_in_use(on_gpu: bool) -> dict[str, int]:
     if on_gpu:
         from cuda.bindings import driver
 
-        from preheat.runtime import cuda
+        from preheat.runtime import gpu
 
-        cuda.open_device(0).driver.activate()
+        gpu.open_device(0).driver.activate()
         _, free, total = driver.cuMemGetInfo()
         found["device"] = total - free
     return found

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # The first of these that is in the name of any file on the stack says what the time is spent on.
 _ACTIVITIES = {
     "<frozen importlib": "imports",
-    "runtime/cuda/device": "starting the driver",
+    "runtime/gpu/device": "starting the driver",
     "preheat/sources": "the model's files",
     "cache/digests": "digests",
     "cache/encoding": "encoding plans",

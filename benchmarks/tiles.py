@@ -24,13 +24,14 @@ from preheat import dims
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton import tiling
-from preheat.compiler.codegen.triton.template import SlicedTile, Tile
+from preheat.compiler.codegen.triton.template import SlicedK, Tile
 from preheat.compiler.codegen.triton.tile_cost import FITTED, Costs, Size, predict
+from preheat.compiler.tuning.keys import stored_name
 from preheat.plan import GpuTarget
 
 _BATCHES = (64, 32, 16, 8, 4, 2, 1)
 _TARGET = GpuTarget.named("sm_90")
-_KINDS = {kind.__name__: kind for kind in (Tile, SlicedTile)}
+_KINDS = {stored_name(kind): kind for kind in (Tile, SlicedK)}
 _TRIALS = 500
 
 Record = dict[str, Any]
@@ -49,9 +50,9 @@ def subjects(folder: Path) -> Iterator[tuple[str, Path | bytes, dict[int, Feeds]
 
 
 def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iterator[Record]:
-    products: list[tuple[tiling.Product, list[Tile]]] = []
+    products: list[tuple[tiling.MatmulShape, list[Tile]]] = []
 
-    def every_tile(product: tiling.Product, target: GpuTarget) -> SizeClasses[Tile]:
+    def every_tile(product: tiling.MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
         products.append((product, tiling.usual_tiles(product, target)))
         return SizeClasses(tuple(products[-1][1]))
 
@@ -72,7 +73,7 @@ def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iter
                         "model": name,
                         "batch": batch,
                         "size": [dims.evaluate(x, sizes_of(plan, feeds)) for x in extents],
-                        "algorithm": type(tile).__name__,
+                        "algorithm": stored_name(type(tile)),
                         "tile": astuple(tile),
                         "microseconds": times[n],
                     }

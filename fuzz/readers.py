@@ -55,7 +55,7 @@ def model(data: bytes, _: Path) -> None:
 
 def _evaluate(lowered: onnx.Lowered) -> None:
     """Where the oracle would index out of bounds, so would a kernel."""
-    sizes, values = lowered.assumptions.witness, lowered.graph.values
+    sizes, values = lowered.assumptions.hints, lowered.graph.values
     counters = {x.op.counter.name: 0 for x in values if isinstance(x.op, ir.Loop)}
     shapes = {x: [dims.evaluate(n, {**sizes, **counters}) for n in x.shape] for x in values}
     assert all(n >= 0 for shape in shapes.values() for n in shape), "a length is negative"

@@ -10,7 +10,7 @@ import pytest
 from preheat.compiler import pipeline
 from preheat.engine import Backend
 from preheat.errors import EPFail
-from preheat.runtime import cuda as runtime
+from preheat.runtime import gpu as runtime
 from tests.support.isolated_cpu import compile_object
 from tests.support.models import CPU, CUDA
 

@@ -45,7 +45,7 @@ from preheat.api.session_options import (
     set_global_thread_pool_sizes,
 )
 from preheat.api.values import OrtValue
-from preheat.runtime.draws import set_seed
+from preheat.runtime.rng import set_seed
 from preheat.stand_in import replace_onnxruntime
 
 __version__ = "0.1.0.dev0"

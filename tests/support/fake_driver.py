@@ -15,8 +15,8 @@ import numpy as np
 
 from preheat.errors import RuntimeException
 from preheat.plan import Kernel
-from preheat.runtime.cuda.commands import Copy, KernelLaunch
-from preheat.runtime.cuda.driver import DEFAULT_STREAM
+from preheat.runtime.gpu.commands import Copy, KernelLaunch
+from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from tests.support import interpreter
 
 POISON = 0xFF  # NaN in every float type

@@ -4,7 +4,7 @@ from preheat.compiler import pipeline
 from preheat.compiler.codegen import triton
 from preheat.errors import EPFail
 from preheat.plan import GpuTarget
-from preheat.runtime import cuda as runtime
+from preheat.runtime import gpu as runtime
 from tests.support.fake_driver import FakeDriver
 
 

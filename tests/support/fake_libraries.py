@@ -4,7 +4,7 @@ import ctypes
 import struct
 from types import SimpleNamespace
 
-from preheat.runtime.cuda import device, hip
+from preheat.runtime.gpu import device, hip
 
 ANOTHER_DEVICE = 5
 """The one that the thread was using."""

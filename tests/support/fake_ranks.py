@@ -13,7 +13,7 @@ from preheat.distributed import nccl, region
 from preheat.distributed.host import HostTransport
 from preheat.distributed.world import World
 from preheat.plan import GpuTarget
-from preheat.runtime import cuda
+from preheat.runtime import gpu
 from preheat.runtime.ranks import Kind, Message
 from tests.support.fake_driver import FakeDriver, Stream
 
@@ -104,10 +104,10 @@ def install(rank):
         return id(stream)
 
     device, library = (
-        cuda.Device("Fake H100", GpuTarget.named("sm_90"), FakePeerDriver(rank)),
+        gpu.Device("Fake H100", GpuTarget.named("sm_90"), FakePeerDriver(rank)),
         FakeNccl(),
     )
     Stream.__int__ = address_of
-    cuda.open_device, cuda.uses_amd = lambda ordinal: device, lambda: False
+    gpu.open_device, gpu.uses_amd = lambda ordinal: device, lambda: False
     triton.build_each = lambda kernels, target: ((kernel, None) for kernel in kernels)
     nccl.library = lambda: library

@@ -14,8 +14,8 @@ from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
 from preheat.plan import Space
-from preheat.runtime import cuda
-from preheat.runtime.cuda.commands import KernelLaunch
+from preheat.runtime import gpu
+from preheat.runtime.gpu.commands import KernelLaunch
 
 
 def run_every_size_class(model, calls, use_tf32=False, **options):
@@ -24,8 +24,8 @@ def run_every_size_class(model, calls, use_tf32=False, **options):
 
 
 def run_lowered(lowered, calls, use_tf32=False, **options):
-    device = cuda.open_device(0)
-    plan = pipeline.plan_for_cuda(lowered, device.target, CompileOptions(use_tf32, **options))
+    device = gpu.open_device(0)
+    plan = pipeline.plan_for_gpu(lowered, device.target, CompileOptions(use_tf32, **options))
     driver, binaries = device.driver, pipeline.build_kernels(plan)
     driver.activate()
     functions = {kernel: driver.load(kernel, binaries[kernel]) for kernel in plan.kernels}
@@ -62,7 +62,7 @@ def _run(driver, plan, functions, feeds, size_class):
         Space.OUTPUT: outputs,
         Space.WEIGHT: list(plan.weights),
         Space.SCRATCH: list(map(poison, plan.slot_bytes(sizes))),
-        Space.FAULT: faults,
+        Space.ERROR_FLAG: faults,
     }
     with contextlib.ExitStack() as stack:
         stream = driver.create_stream()
@@ -80,7 +80,7 @@ def _run(driver, plan, functions, feeds, size_class):
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
             launch = KernelLaunch(functions[call.kernel], call.blocks, pointers + call.sizes)
             driver.enqueue([launch], stream)
-        for space in (Space.OUTPUT, Space.FAULT):
+        for space in (Space.OUTPUT, Space.ERROR_FLAG):
             for array, address in zip(contents[space], addresses[space], strict=True):
                 if array.nbytes:
                     driver.copy_out(array, address, stream)

@@ -13,13 +13,14 @@ import tempfile
 import traceback
 from pathlib import Path
 
-_ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 _SECONDS = 300
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # Open MPI, as root or with more ranks than cores.
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_ALLOW_RUN_ASROOT": "1",
+    "OMPI_ALLOW_RUN_ASROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -42,7 +43,7 @@ def mpiexec(ranks, *arguments, **environment):
         stdout=pipe,
         stderr=pipe,
         text=True,
-        cwd=_ROOT,
+        cwd=ROOT,
         env=variables,
     ) as job:
         try:

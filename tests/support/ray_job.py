@@ -16,8 +16,9 @@ import pytest
 
 from preheat.distributed import Predictor
 from preheat.errors import InvalidArgument
+from tests.support.paths import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples/embed_folder.py"
+EXAMPLE = ROOT / "examples/embed_folder.py"
 
 
 def start_cluster(home):

@@ -26,7 +26,7 @@ def best_device():
 @pytest.fixture
 def interpreted(fake_driver, monkeypatch):
     """Runs CUDA plans on the fake driver, over tensors that are really the host's."""
-    from preheat.runtime.cuda.driver import DEFAULT_STREAM
+    from preheat.runtime.gpu.driver import DEFAULT_STREAM
     from preheat.training import devices
 
     class Interpreted(devices.Gpu):

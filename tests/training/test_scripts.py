@@ -5,15 +5,14 @@ import runpy
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.paths import ROOT
 from tests.training import ranks
 from tests.training.support import TOLERANCE, distance
 
-ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 

@@ -59,7 +59,7 @@ def device_of(buffer: Buffer) -> tuple[int, int]:
 
 
 def _gpu_type() -> int:
-    from preheat.runtime import cuda
+    from preheat.runtime import gpu as cuda
 
     return _ROCM if cuda.uses_amd() else _CUDA
 

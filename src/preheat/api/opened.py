@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from preheat.api.descriptions import ModelMetadata, NodeArg, describe_model, describe_tensor
 from preheat.api.devices import OrtMemoryInfo, memory_of
-from preheat.api.examples import Shapes, example_feeds
+from preheat.api.example_feeds import Shapes, example_feeds
 from preheat.api.logs import VERBOSE, Log
+from preheat.api.optimized_model import check_format, save_graph
 from preheat.api.provider_options import Options
 from preheat.api.providers import Provider, start_provider
-from preheat.api.saving import check_format, save_graph
 from preheat.api.session_options import SessionOptions
 from preheat.engine import Backend, Engine
 from preheat.errors import InvalidArgument

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from preheat.errors import Fail
-from preheat.runtime.watch import Timing
+from preheat.runtime.hooks import Timing
 
 _MOST_EVENTS = 1_000_000
 

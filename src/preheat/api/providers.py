@@ -26,7 +26,7 @@ from preheat.api.session_options import (
     thread_count,
 )
 from preheat.cache import Store
-from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
+from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
 from preheat.errors import EPFail, Fail, InvalidArgument
 from preheat.options import Requirements
 
@@ -55,7 +55,7 @@ class Started(NamedTuple):
 
 def get_available_providers() -> list[str]:
     """The providers that can start on this machine, fastest first."""
-    from preheat.runtime import cuda
+    from preheat.runtime import gpu as cuda
 
     is_usable = cuda.has_usable_gpu() and importlib.util.find_spec("triton")
     return [*local_gpu_providers(), CPU] if is_usable else [CPU]
@@ -105,7 +105,7 @@ def start_provider(
 
 
 def local_gpu_providers() -> tuple[str, str]:
-    from preheat.runtime import cuda
+    from preheat.runtime import gpu as cuda
 
     return _AMD if cuda.uses_amd() else _NVIDIA
 
@@ -142,7 +142,7 @@ def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
 def _start_on_gpu(
     model: OpenModel, gpu: GpuSettings, required: Requirements, log: Log
 ) -> tuple[Backend, Engine]:
-    backend = CudaBackend(
+    backend = GpuBackend(
         gpu.device_id, gpu.compile, gpu.tuning, model.store, gpu.memory, gpu.stream
     )
     backend.report, backend.requirements = log.info, required

@@ -17,7 +17,7 @@ from preheat.engine.serving import serve
 from preheat.errors import InvalidArgument
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, Layout, Request
-from preheat.runtime.watch import Watch
+from preheat.runtime.hooks import RunHooks
 
 if TYPE_CHECKING:
     from preheat.api.background import Callback
@@ -139,7 +139,7 @@ class InferenceSession(Session):
             raise TypeError(f"`run_options` must be preheat.RunOptions, not {given!r}.")
         devices, profile = devices_to_shrink(options), self._profile
         log = self._log.with_settings(options.logid, options.log_severity_level)
-        watch = Watch(partial(check_not_terminated, options), [] if profile else None)
+        watch = RunHooks(partial(check_not_terminated, options), [] if profile else None)
         watch.check()
         start = time.perf_counter()
         try:

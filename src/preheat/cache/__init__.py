@@ -1,18 +1,18 @@
 """What is kept on disk between processes. All of it can be rebuilt."""
 
+from preheat.cache.blob_store import KINDS, BlobStore, Kind, sealed
 from preheat.cache.digests import Bytes, digest, own_digest
 from preheat.cache.encoding import decode, encode, recall
 from preheat.cache.kernels import each_stored_kernel, stored_kernels
-from preheat.cache.shelf import KINDS, Kind, Shelf, sealed
 from preheat.cache.spans import OpenFile, Span
 from preheat.cache.store import Store
 
 __all__ = [
     "KINDS",
+    "BlobStore",
     "Bytes",
     "Kind",
     "OpenFile",
-    "Shelf",
     "Span",
     "Store",
     "decode",

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from preheat import dims, plan
-from preheat.cache.shelf import Kind, Shelf
+from preheat.cache.blob_store import BlobStore, Kind
 from preheat.dtypes import Array, DType
 
 _LONG_TEXT = 64
@@ -51,10 +51,10 @@ def decode(data: bytes) -> Any:
         raise Undecodable(repr(fault)) from fault
 
 
-def recall(shelf: Shelf, kind: Kind, key: str) -> Any:
+def recall(blobs: BlobStore, kind: Kind, key: str) -> Any:
     """What was encoded there, or `None` if it is missing or damaged."""
     with contextlib.suppress(Undecodable):
-        return decode(data) if (data := shelf.get(kind, key)) else None
+        return decode(data) if (data := blobs.get(kind, key)) else None
     return None
 
 

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from preheat.cache.blob_store import KINDS, BlobStore, Kind, sealed
 from preheat.cache.digests import Bytes
-from preheat.cache.shelf import KINDS, Kind, Shelf, sealed
 from preheat.cache.spans import OpenFile, Span
 from preheat.errors import InvalidArgument
 
@@ -48,7 +48,7 @@ class _Tally:
 _TALLIES: defaultdict[Path, _Tally] = defaultdict(_Tally)
 
 
-class Store(Shelf):
+class Store(BlobStore):
     """Damage, or a disk that is full or read-only, only makes entries go missing."""
 
     def __init__(self, folder: Path, capacity: int = DEFAULT_CAPACITY) -> None:

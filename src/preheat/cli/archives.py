@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from preheat.cache.replacing import replacing
+from preheat.cache.atomic_write import replacing
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
 

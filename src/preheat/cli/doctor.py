@@ -12,7 +12,7 @@ from preheat.cli.arguments import Device
 from preheat.cli.display import format_bytes, say
 
 if TYPE_CHECKING:
-    from preheat.cli.findings import Report
+    from preheat.cli.diagnostics import Report
 
 
 def doctor(
@@ -22,7 +22,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check this machine, run a small model on each device, and say how to mend what is wrong."""
-    from preheat.cli.findings import examine
+    from preheat.cli.diagnostics import examine
 
     report = examine(
         cpu=device is not Device.CUDA, gpu=device is not Device.CPU, needs_gpu=device is Device.CUDA

@@ -24,14 +24,14 @@ from preheat.cli.inputs import choose_inputs
 from preheat.engine import Engine, OpenModel
 from preheat.engine.backends import Variant
 from preheat.engine.control import Driven
+from preheat.engine.dry_run import DryRunBackend, Rehearsed
 from preheat.engine.engine import Scripted
 from preheat.engine.graphs import LoadedGraph
-from preheat.engine.rehearsal import Rehearsal, Rehearsed
 from preheat.engine.stages import LoadedSegment
 from preheat.errors import EPFail
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, GpuTarget, Plan, Repeat, Signature, Step, Tensor
-from preheat.runtime import cuda
+from preheat.runtime import gpu
 
 _DEFAULT_TARGET = "sm_90"
 
@@ -56,9 +56,9 @@ def explain(
     feeds = choose_inputs(opened, inputs, shape)
 
     def plan_only(lowered: Lowered) -> Compiled:
-        return Compiled(pipeline.plan_for_cuda(lowered, chosen, options), {})
+        return Compiled(pipeline.plan_for_gpu(lowered, chosen, options), {})
 
-    rehearsal = Rehearsal(chosen, options, store, plan_only)
+    rehearsal = DryRunBackend(chosen, options, store, plan_only)
     engine = Engine(opened, rehearsal, Store(store.folder, capacity=0))
     engine.warm_up(feeds)
     _Tour().variant(engine.bind(feeds)[1].variant)
@@ -115,7 +115,7 @@ def _show_plan(plan: Plan, sizes: Mapping[str, int]) -> None:
 
 def _local_target() -> GpuTarget:
     try:
-        return cuda.open_device(0).target
+        return gpu.open_device(0).target
     except EPFail:
         return GpuTarget.named(_DEFAULT_TARGET)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from preheat.cache.replacing import replacing
+from preheat.cache.atomic_write import replacing
 from preheat.cli.outputs import check_output
 from preheat.errors import InvalidArgument
 

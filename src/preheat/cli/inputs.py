@@ -19,7 +19,7 @@ def choose_inputs(
     if isinstance(model, Path):
         model = OpenModel(model, Store.open())
     if file is None:
-        from preheat.cli.made_up import make_up_inputs
+        from preheat.cli.random_inputs import make_up_inputs
 
         return make_up_inputs(model.parsed(), parse_shapes(specs or []))
     if specs:

@@ -25,7 +25,7 @@ from preheat.cli.arguments import (
 from preheat.cli.display import say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
-from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
+from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Effort, TuningOptions
 
@@ -95,7 +95,7 @@ def tune(
 def _start(device: Device, tuning: TuningOptions, store: Store, cuda: dict[str, object]) -> Backend:
     if device.provider() == CPU:
         return CpuBackend(0, tuning, store)
-    return CudaBackend(0, read_cuda_options(cuda).compile, tuning, store)
+    return GpuBackend(0, read_cuda_options(cuda).compile, tuning, store)
 
 
 def _import(paths: Sequence[Path], store: Store) -> None:

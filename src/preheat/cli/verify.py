@@ -28,8 +28,8 @@ from preheat.cli.display import format_value, say, show_table
 from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.peer import import_onnxruntime, start_onnxruntime
-from preheat.engine import Backend, CpuBackend, CudaBackend, Engine, OpenModel
-from preheat.engine.rehearsal import Rehearsal
+from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
+from preheat.engine.dry_run import DryRunBackend
 from preheat.errors import Fail
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, Plan, Segment
@@ -68,7 +68,7 @@ def verify(
     if (provider := device.provider()) == CPU:
         backend = CpuBackend(0, store=opened.store)
     else:
-        backend = CudaBackend(0, CompileOptions(precision=precision.dtype), store=opened.store)
+        backend = GpuBackend(0, CompileOptions(precision=precision.dtype), store=opened.store)
     if against is Reference.AUTO:
         is_installed = importlib.util.find_spec("onnxruntime")
         against = Reference.ONNXRUNTIME if is_installed else Reference.ORACLE
@@ -138,4 +138,4 @@ def _oracle(like: Backend) -> Backend:
     def no_kernels(lowered: Lowered) -> Compiled:
         return Compiled(Plan(like.target, lowered.signature, (), (), (), (), (), ()), {})
 
-    return Rehearsal(like.target, like.options, like.store, no_kernels)
+    return DryRunBackend(like.target, like.options, like.store, no_kernels)

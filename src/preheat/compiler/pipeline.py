@@ -18,8 +18,8 @@ from preheat.compiler.ir import Graph
 from preheat.compiler.passes.attention import recognise_attention
 from preheat.compiler.passes.decoding import suit_decoding
 from preheat.compiler.passes.decompose import decompose_products
-from preheat.compiler.passes.merge_integer_products import merge_integer_products
-from preheat.compiler.passes.merge_products import merge_products
+from preheat.compiler.passes.merge_integer_matmuls import merge_integer_products
+from preheat.compiler.passes.merge_matmuls import merge_products
 from preheat.compiler.passes.one_hot import sum_one_hots
 from preheat.compiler.passes.precision import lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
@@ -49,7 +49,7 @@ def optimize(graph: Graph, activations: DType) -> Graph:
     return skip_unread_rows(scatter_into_sums(sum_one_hots(graph)))
 
 
-def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
+def draft_for_gpu(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
     graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
     graph = suit_attention_to_gpu(graph, triton.widest_head_bytes(target))
     may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
@@ -57,8 +57,8 @@ def draft_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions)
     graph = decompose_products(suit_decoding(graph, target.processors), vector_bytes=16)
     graph = split_products(align_operands(graph), target.processors)
     graph = split_reductions(graph, target.processors)
-    overlaps = target.overlaps_launches
-    scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32, may_overlap=overlaps)
+    overlaps = target.has_pdl
+    scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32, has_pdl=overlaps)
     return _draft(lowered, scheduled, target)
 
 
@@ -69,19 +69,19 @@ def draft_for_cpu(lowered: Lowered, target: CpuTarget) -> Draft:
 
 
 def _draft(lowered: Lowered, scheduled: Schedule, target: Target) -> Draft:
-    templates, hints = templates_for(scheduled, target), lowered.assumptions.witness
+    templates, hints = templates_for(scheduled, target), lowered.assumptions.hints
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names, hints)
 
 
 def draft_for(lowered: Lowered, target: Target, options: CompileOptions) -> Draft:
     if isinstance(target, GpuTarget):
-        return draft_for_cuda(lowered, target, options)
+        return draft_for_gpu(lowered, target, options)
     return draft_for_cpu(lowered, target)
 
 
-def plan_for_cuda(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Plan:
+def plan_for_gpu(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Plan:
     """By the rule alone. Needs neither a GPU nor Triton."""
-    return assemble(draft_for_cuda(lowered, target, options))
+    return assemble(draft_for_gpu(lowered, target, options))
 
 
 def plan_for_cpu(lowered: Lowered, target: CpuTarget) -> Plan:

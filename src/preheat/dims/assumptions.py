@@ -1,4 +1,4 @@
-"""Deciding conditions by a witness, and learning from each decision.
+"""Deciding conditions at example sizes (hints), and learning from each decision.
 
 What is learned about a symbol is written into the symbol itself: a tighter bound, or another
 size in its place. Work done with the old symbol is then stale, so `Refined` asks the caller to
@@ -23,10 +23,10 @@ class Refined(Exception):
 
 
 class Assumptions:
-    def __init__(self, witness: Mapping[str, int], *, guessed: bool = False) -> None:
-        self.witness = dict(witness)
+    def __init__(self, hints: Mapping[str, int], *, guessed: bool = False) -> None:
+        self.hints = dict(hints)
         self.guessed = guessed
-        self.sizes: dict[str, Dim] = {name: Symbol(name).expr for name in witness}
+        self.sizes: dict[str, Dim] = {name: Symbol(name).expr for name in hints}
         self._learned: list[Condition] = []
         self._assumed: dict[Condition, None] = {}
 
@@ -35,42 +35,42 @@ class Assumptions:
         return (*self._learned, *self._assumed)
 
     def introduce(self, name: str, value: int) -> None:
-        self.witness[name], self.sizes[name] = value, Symbol(name).expr
+        self.hints[name], self.sizes[name] = value, Symbol(name).expr
 
     def value(self, dim: Dim) -> int:
-        return int(evaluate(dim, self.witness))
+        return int(evaluate(dim, self.hints))
 
     def assume(self, condition: Condition) -> bool:
-        """Take the witness's side of `condition`, and learn from it. May raise `Refined`."""
+        """Take the hints' side of `condition`, and learn from it. May raise `Refined`."""
         if condition.decide() is None:
-            self._learn(condition if condition.holds(self.witness) else ~condition)
+            self._learn(condition if condition.holds(self.hints) else ~condition)
         return self.guard(condition)
 
     def guard(self, condition: Condition) -> bool:
-        """Take the witness's side of `condition`, and only record it."""
+        """Take the hints' side of `condition`, and only record it."""
         if (answer := condition.decide()) is None:
-            answer = condition.holds(self.witness)
+            answer = condition.holds(self.hints)
             self._assumed[condition if answer else ~condition] = None
         return answer
 
     def require(self, condition: Condition) -> bool:
-        """Like `assume`, but a guessed witness gives way where one symbol can satisfy it."""
-        if self.guessed and not condition.holds(self.witness) and (found := _solve(condition)):
+        """Like `assume`, but guessed hints give way where one symbol can satisfy it."""
+        if self.guessed and not condition.holds(self.hints) and (found := _solve(condition)):
             symbol, solution = found
             self._revise_guess(symbol, self.value(solution))
         return self.assume(condition)
 
     def specialize(self, dim: Dim) -> int:
-        """Fix `dim` at its value under the witness."""
+        """Fix `dim` at its value at the hints."""
         self.assume(equal(dim, self.value(dim)))
         return self.value(dim)
 
     def _revise_guess(self, symbol: Symbol, value: int) -> None:
-        """Move the witness, unless that would contradict what has been assumed already."""
-        moved = {**self.witness, symbol.name: value}
+        """Move the hints, unless that would contradict what has been assumed already."""
+        moved = {**self.hints, symbol.name: value}
         moved = {name: int(evaluate(size, moved)) for name, size in self.sizes.items()}
         if all(guard.holds(moved) for guard in self.guards):
-            self.witness = moved
+            self.hints = moved
 
     def _learn(self, fact: Condition) -> None:
         found = _solve(fact) or self._tighten(fact)
@@ -88,7 +88,7 @@ class Assumptions:
         if len(fact.symbols) != 1:
             return None
         (symbol,) = fact.symbols
-        seen = self.witness[symbol.name]
+        seen = self.hints[symbol.name]
 
         def verdict(low: int, high: int | None) -> bool | None:
             narrowed = _bounded(symbol.name, low, high)

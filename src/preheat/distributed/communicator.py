@@ -14,7 +14,7 @@ from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, DeviceArray, address_of, ordinal_of
-from preheat.runtime.cuda.driver import DEFAULT_STREAM
+from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
 
 

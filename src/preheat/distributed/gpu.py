@@ -20,8 +20,8 @@ from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
 from preheat.runtime import buffers
-from preheat.runtime.cuda.commands import Command, LibraryCall
-from preheat.runtime.cuda.driver import Handle, PeerDriver
+from preheat.runtime.gpu.commands import Command, LibraryCall
+from preheat.runtime.gpu.driver import Handle, PeerDriver
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
 
 _OPENING_SECONDS = 120

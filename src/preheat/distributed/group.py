@@ -11,7 +11,7 @@ from preheat.distributed.host import HostTransport
 from preheat.distributed.world import World, described
 from preheat.errors import EPFail, InvalidArgument
 from preheat.runtime import buffers
-from preheat.runtime.cuda.driver import DEFAULT_STREAM
+from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from preheat.runtime.ranks import Transport
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
-from preheat.runtime.cuda.driver import Handle
+from preheat.runtime.gpu.driver import Handle
 from preheat.runtime.ranks import Kind, Message
 
 

@@ -13,8 +13,8 @@ from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import Fail, RuntimeException
 from preheat.plan import Kernel
-from preheat.runtime.cuda import Device
-from preheat.runtime.cuda.driver import DEFAULT_STREAM, PeerDriver
+from preheat.runtime.gpu import Device
+from preheat.runtime.gpu.driver import DEFAULT_STREAM, PeerDriver
 
 _BUILDING_SECONDS = 600
 

@@ -13,8 +13,8 @@ from preheat.distributed.kernels import kernel_for
 from preheat.distributed.region import VECTOR, Wait
 from preheat.dtypes import DType
 from preheat.plan import Binary, Kernel
-from preheat.runtime.cuda.commands import Command, Copy, KernelLaunch
-from preheat.runtime.cuda.driver import Driver, Handle
+from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch
+from preheat.runtime.gpu.driver import Driver, Handle
 from preheat.runtime.ranks import Kind, Message
 
 _CAUSES = {

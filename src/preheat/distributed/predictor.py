@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from preheat.api.environment import get_version_string
-from preheat.api.examples import Shapes, example_feeds
+from preheat.api.example_feeds import Shapes, example_feeds
 from preheat.api.providers import CPU, Provider, local_gpu_providers
 from preheat.api.session import InferenceSession
 from preheat.api.session_options import SessionOptions

@@ -15,7 +15,7 @@ from preheat.distributed.host import HostTransport
 from preheat.dtypes import Array, DType
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, address_of
-from preheat.runtime.cuda.driver import Handle
+from preheat.runtime.gpu.driver import Handle
 from preheat.runtime.ranks import Kind, Message
 
 _CALLS_CHECKED = 3

@@ -18,14 +18,14 @@ from preheat.cache.tuning import TuningTable, fingerprint
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.options import CompileOptions, Effort, MemoryOptions, Requirements, TuningOptions
-from preheat.plan import DRAW, Compiled, GpuTarget, Plan, Signature, Target
-from preheat.runtime.draws import Draws, Run
+from preheat.plan import RNG_STATE, Compiled, GpuTarget, Plan, Signature, Target
+from preheat.runtime.rng import RngState, Run
 
 if TYPE_CHECKING:
     from preheat.compiler.codegen.assemble import Draft
     from preheat.compiler.frontend.onnx import Lowered
     from preheat.compiler.tuning.tuner import Subject
-    from preheat.runtime import cpu, cuda
+    from preheat.runtime import cpu, gpu
     from preheat.runtime.buffers import Request
     from preheat.runtime.rig import Rig
 
@@ -42,7 +42,7 @@ class Variant:
     last_used: int = 0
     serve: Callable[[Mapping[str, Any], Mapping[str, int], Request], list[Any]] | None = None
     """`run`, on the caller's own buffers. A variant without it needs arrays on the host."""
-    program: cpu.Program | cuda.Program | None = None
+    program: cpu.Program | gpu.Program | None = None
     """For routines. A variant that the host drives has none."""
 
 
@@ -71,7 +71,7 @@ class Backend(ABC):
         """Is shown each distinct step that a search comes to."""
         self.report: Callable[[str], None] = lambda news: None
         self.requirements = Requirements()
-        self._draws = Draws()
+        self._draws = RngState()
 
     @property
     def identity(self) -> str:
@@ -121,12 +121,12 @@ class Backend(ABC):
     def open_rig(self) -> AbstractContextManager[Rig]:
         raise EPFail(f"A search needs a device that runs {self.target}.")
 
-    def _variant(self, plan: Plan, program: cpu.Program | cuda.Program) -> Variant:
+    def _variant(self, plan: Plan, program: cpu.Program | gpu.Program) -> Variant:
         run = self._with_draws(plan, program.run)
         return Variant(plan.signature, run, program.warm_up, serve=run, program=program)
 
     def _with_draws(self, plan: Plan, run: Run) -> Run:
-        is_random = any(tensor.name == DRAW for tensor in plan.inputs)
+        is_random = any(tensor.name == RNG_STATE for tensor in plan.inputs)
         return self._draws.feeding(run) if is_random else run
 
     def _search(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
@@ -172,7 +172,7 @@ class CpuBackend(Backend):
         return open_rig(self._threads)
 
 
-class CudaBackend(Backend):
+class GpuBackend(Backend):
     """Runs generated kernels on one GPU. Creating it raises `EPFail` if that cannot work."""
 
     def __init__(
@@ -184,17 +184,15 @@ class CudaBackend(Backend):
         memory: MemoryOptions | None = None,
         stream: int = 0,
     ) -> None:
-        from preheat.runtime import cuda
 
-        self.ordinal, self.stream, self._device = ordinal, stream, cuda.open_device(ordinal)
-        self.allocator = cuda.Allocator(self._device.driver, memory)
+        self.ordinal, self.stream, self._device = ordinal, stream, gpu.open_device(ordinal)
+        self.allocator = gpu.Allocator(self._device.driver, memory)
         self.allocator.register(self._device.pool)
         super().__init__(self._device.target, self._device.name, options, tuning, store)
 
     def load(self, compiled: Compiled) -> Variant:
-        from preheat.runtime import cuda
 
-        program = cuda.Program(self._device, *compiled, self.allocator, self.stream)
+        program = gpu.Program(self._device, *compiled, self.allocator, self.stream)
         return self._variant(compiled.plan, program)
 
     def shrink(self, devices: Container[str]) -> None:
@@ -202,7 +200,7 @@ class CudaBackend(Backend):
             self.allocator.shrink()
 
     def open_rig(self) -> AbstractContextManager[Rig]:
-        from preheat.runtime.cuda.rig import open_rig
+        from preheat.runtime.gpu.rig import open_rig
 
         return open_rig(self._device, self.allocator)
 

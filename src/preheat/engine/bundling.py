@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from preheat.cache import Shelf
-from preheat.cache.replacing import replacing
+from preheat.cache import BlobStore
+from preheat.cache.atomic_write import replacing
 from preheat.dtypes import Array
 from preheat.engine.backends import build_for
+from preheat.engine.dry_run import DryRunBackend
 from preheat.engine.engine import Engine
 from preheat.engine.opening import OpenModel
-from preheat.engine.rehearsal import Rehearsal
 from preheat.errors import EPFail, InvalidArgument
 from preheat.options import CompileOptions
 from preheat.plan import CPU_TARGETS, GpuTarget, Target
@@ -35,10 +35,10 @@ def target_named(name: str) -> Target:
 
 def local_targets() -> list[Target]:
     """This machine's GPU, if it has one, and its CPU."""
-    from preheat.runtime import cpu, cuda
+    from preheat.runtime import cpu, gpu
 
     try:
-        return [cuda.open_device(0).target, cpu.host_target()]
+        return [gpu.open_device(0).target, cpu.host_target()]
     except EPFail:
         return [cpu.host_target()]
 
@@ -71,9 +71,9 @@ def _add_plans(
     target: Target,
     options: CompileOptions,
     calls: Sequence[Mapping[str, Array]],
-    destination: Shelf,
+    destination: BlobStore,
 ) -> None:
     build = functools.partial(build_for, target=target, options=options, store=model.store)
-    engine = Engine(model, Rehearsal(target, options, model.store, build), destination)
+    engine = Engine(model, DryRunBackend(target, options, model.store, build), destination)
     for feeds in calls:
         engine.warm_up(feeds)

@@ -166,7 +166,7 @@ class Driven:
             )
         except (onnx.NeedsHost, errors.InvalidArgument):
             return None
-        sizes = lowered.assumptions.witness
+        sizes = lowered.assumptions.hints
         return [
             np.empty([0, *(dims.evaluate(n, sizes) for n in x.shape)], x.dtype.numpy)
             for x in lowered.graph.outputs

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from preheat.cache import Shelf, encode
+from preheat.cache import BlobStore, encode
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
 from preheat.engine.feeds import conform
@@ -18,7 +18,7 @@ from preheat.engine.library import Library
 from preheat.engine.locks import ProcessLock
 from preheat.engine.opening import OpenModel
 from preheat.engine.requirements import check_requirements
-from preheat.plan import Compiled, Script
+from preheat.plan import Compiled, PartitionedModel
 
 if TYPE_CHECKING:
     from preheat.engine.script import LoadedScript
@@ -43,7 +43,10 @@ class Engine:
     """Runs one model on one back end, from any number of threads."""
 
     def __init__(
-        self, source: Path | bytes | OpenModel, backend: Backend, destination: Shelf | None = None
+        self,
+        source: Path | bytes | OpenModel,
+        backend: Backend,
+        destination: BlobStore | None = None,
     ) -> None:
         """With a `destination`, every plan is compiled afresh and put there, not in the store."""
         model = source if isinstance(source, OpenModel) else OpenModel(source, backend.store)
@@ -155,7 +158,7 @@ class Engine:
                 return Binding(variant, sizes)
         return None
 
-    def _compile(self, witness: Mapping[str, Array] | None) -> Compiled | Script:
+    def _compile(self, example: Mapping[str, Array] | None) -> Compiled | PartitionedModel:
         from preheat.compiler.frontend import onnx
 
         model = self._model
@@ -165,17 +168,17 @@ class Engine:
         parsed, shapes = model.parsed(), model.reading.shapes if model.reading else None
         try:
             lowered = onnx.lower(
-                parsed, witness, shapes, pin_switches=pin_switches, fixed_axes=model.fixed_axes()
+                parsed, example, shapes, pin_switches=pin_switches, fixed_axes=model.fixed_axes()
             )
         except onnx.NeedsHost as need:
-            if witness is None and need.so_far:
+            if example is None and need.so_far:
                 raise  # A real call may settle the node's course.
             self._library.own.add_script(script := onnx.cut(parsed, need))
             return script
         self._library.check_compiler()
         if model.reading and model.reading.rewrite:
             lowered = replace(lowered, graph=model.reading.rewrite(lowered.graph))
-        compiled = self._backend.build(lowered, witness)
+        compiled = self._backend.build(lowered, example)
         # Without the graph, each weight that it made goes as soon as it has been packed.
         del lowered, parsed
         if model.source.is_large and not model.is_part:
@@ -185,7 +188,7 @@ class Engine:
         self._backend.store.trim_if_due()
         return compiled
 
-    def _load(self, found: Compiled | Script) -> Variant:
+    def _load(self, found: Compiled | PartitionedModel) -> Variant:
         check_requirements(found, self._backend.requirements)
         if isinstance(found, Compiled):
             for output in found.plan.outputs:
@@ -199,7 +202,7 @@ class Engine:
             self._scripts[key] = LoadedScript(found, self._model, start)
         return Scripted(found.signature, self._scripts[key].run, script=self._scripts[key])
 
-    def _admit(self, found: Compiled | Script) -> Variant:
+    def _admit(self, found: Compiled | PartitionedModel) -> Variant:
         variant = self._load(found)
         variant.last_used = next(self._clock)
         if len(self.variants) >= MAX_VARIANTS:

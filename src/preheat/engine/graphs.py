@@ -18,7 +18,7 @@ from preheat.engine.opening import OpenModel
 from preheat.engine.stages import LoadedCall, LoadedSegment, Start, blame
 from preheat.host import OPERATORS
 from preheat.plan import Segment, Stage
-from preheat.runtime.watch import WATCH, Timing, Watch
+from preheat.runtime.hooks import RUN_HOOKS, RunHooks, Timing
 
 LoadedStage: TypeAlias = LoadedSegment | LoadedCall | Driven
 _FAULTS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
@@ -44,7 +44,7 @@ class LoadedGraph:
             "FAULTS": _FAULTS,
             "blame": blame,
             "stages": stages,
-            "current_watch": WATCH.get,
+            "current_watch": RUN_HOOKS.get,
             "plain": [stage.run for stage in self.stages],
             "watched": functools.partial(_watched, self.stages),
             **{f"name{n}": name for name, n in writer.numbers.items()},
@@ -113,7 +113,7 @@ def _last_reads(stages: Sequence[Stage], outputs: Sequence[str]) -> list[list[st
     return spent[::-1]
 
 
-def _watched(stages: Sequence[LoadedStage], watch: Watch) -> list[Callable[..., Any]]:
+def _watched(stages: Sequence[LoadedStage], watch: RunHooks) -> list[Callable[..., Any]]:
     """The steps of a call that may be stopped or timed. Plans time themselves."""
 
     def run(stage: LoadedStage, *operands: Any) -> Any:

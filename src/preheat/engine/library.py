@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from preheat.cache import Shelf
+from preheat.cache import BlobStore
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend
 from preheat.engine.opening import OpenModel
 from preheat.engine.plans import Plans
 from preheat.errors import EPFail
-from preheat.plan import Compiled, CpuTarget, GpuTarget, Plan, Script, Target
+from preheat.plan import Compiled, CpuTarget, GpuTarget, PartitionedModel, Plan, Target
 
 
 class Library:
     """The store and the model's bundle. Given a `destination`, it only adds plans, to that."""
 
-    def __init__(self, model: OpenModel, backend: Backend, destination: Shelf | None) -> None:
+    def __init__(self, model: OpenModel, backend: Backend, destination: BlobStore | None) -> None:
         self._backend, self._bundle = backend, model.source.bundle
         self._is_write_only = destination is not None
 
-        def portable(shelf: Shelf, target: str) -> Plans:
-            return Plans(model, shelf, f"{target} {backend.options!r}")
+        def portable(blobs: BlobStore, target: str) -> Plans:
+            return Plans(model, blobs, f"{target} {backend.options!r}")
 
         self._bundled: list[Plans] = []
         if destination is not None:
@@ -37,7 +37,7 @@ class Library:
     def waits_for_example(self) -> bool:
         return any(plans.waits_for_example for plans in (self.own, *self._bundled))
 
-    def find(self, feeds: Mapping[str, Array] | None) -> Compiled | Script | None:
+    def find(self, feeds: Mapping[str, Array] | None) -> Compiled | PartitionedModel | None:
         if self._is_write_only:
             return None
         is_current = self._backend.is_current

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from preheat import errors
-from preheat.cache import Shelf, Store, digest, encode, own_digest, recall
+from preheat.cache import BlobStore, Store, digest, encode, own_digest, recall
 from preheat.dtypes import DType
 from preheat.engine.locks import ProcessLock
 from preheat.engine.weights import Reference, Weights
@@ -87,9 +87,9 @@ class OpenModel:
             self._key = digest(self._outline_key, *externals)
         return self._key
 
-    def may_store_weights(self, shelf: Shelf) -> bool:
+    def may_store_weights(self, blobs: BlobStore) -> bool:
         """A bundle is written because the user asked for one, but the cache is not."""
-        return not (self.source.is_private and isinstance(shelf, Store))
+        return not (self.source.is_private and isinstance(blobs, Store))
 
     @property
     def is_part(self) -> bool:
@@ -139,12 +139,12 @@ class OpenModel:
         if (references := recall(self.store, "plans", self._last_used_key)) is not None:
             self.weights.preload(references, self.store)
 
-    def note_weights(self, references: Sequence[Reference], shelf: Shelf) -> None:
+    def note_weights(self, references: Sequence[Reference], blobs: BlobStore) -> None:
         """Of a plan that has been loaded, for the next process to preload."""
-        if self._last_used_key and shelf is self.store and not self.is_part:
+        if self._last_used_key and blobs is self.store and not self.is_part:
             data = encode([x for x in references if not isinstance(x, bytes)])
-            if data != shelf.get("plans", self._last_used_key):
-                shelf.put("plans", self._last_used_key, data)
+            if data != blobs.get("plans", self._last_used_key):
+                blobs.put("plans", self._last_used_key, data)
 
     def part(self, segment: Segment, feeds: Mapping[str, Any]) -> OpenModel:
         """Some of the model's nodes. `feeds` has an example of each input that is computed."""
@@ -176,9 +176,9 @@ class OpenModel:
             found[declared.name] = axes
         return found
 
-    def write_outline(self, shelf: Shelf) -> None:
+    def write_outline(self, blobs: BlobStore) -> None:
         """All that must be known about the graph before its plans can be looked up."""
-        shelf.put("plans", self._outline_key, encode((self.interface, [*self.source.externals])))
+        blobs.put("plans", self._outline_key, encode((self.interface, [*self.source.externals])))
 
     @property
     def _outline_key(self) -> str:
@@ -197,8 +197,8 @@ class OpenModel:
         return interface
 
     def _recall_outline(self) -> Interface | None:
-        for shelf in filter(None, (self.store, self.source.bundle)):
-            if stored := recall(shelf, "plans", self._outline_key):
+        for blobs in filter(None, (self.store, self.source.bundle)):
+            if stored := recall(blobs, "plans", self._outline_key):
                 outline: tuple[Interface, tuple[str, ...]] = stored
                 interface, locations = outline
                 # The reader will meet the same fault, and can name the tensor.

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Requirements
-from preheat.plan import Compiled, HostCall, Script, Stage, Step
+from preheat.plan import Compiled, HostCall, PartitionedModel, Stage, Step
 
 
-def check_requirements(variant: Compiled | Script, required: Requirements) -> None:
-    if isinstance(variant, Script):
+def check_requirements(variant: Compiled | PartitionedModel, required: Requirements) -> None:
+    if isinstance(variant, PartitionedModel):
         if required.gpu_only and (call := next(_computed_on_host(variant.stages), None)):
             raise Fail(
                 f"session.disable_cpu_ep_fallback is set, but {call} runs on the CPU, because "

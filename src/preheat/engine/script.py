@@ -14,13 +14,13 @@ from preheat.engine.graphs import LoadedGraph
 from preheat.engine.opening import OpenModel
 from preheat.engine.stages import LoadedSegment, Start
 from preheat.host import OPERATORS
-from preheat.plan import Declaration, Script, Segment
+from preheat.plan import Declaration, PartitionedModel, Segment
 
 _RENAMERS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class LoadedScript:
-    def __init__(self, script: Script, model: OpenModel, start: Start) -> None:
+    def __init__(self, script: PartitionedModel, model: OpenModel, start: Start) -> None:
         self._inputs = inputs = tuple(script.signature.ranks)
         self.graph = LoadedGraph(
             inputs, script.stages, script.outputs, script.constants, model, start
@@ -49,7 +49,7 @@ class LoadedScript:
         return outputs
 
 
-def _borrowed(script: Script) -> list[int]:
+def _borrowed(script: PartitionedModel) -> list[int]:
     """The outputs that may share memory with a feed, a constant or another output."""
     owners: dict[str, str] = {}
     for stage in script.stages:

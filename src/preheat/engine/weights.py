@@ -1,4 +1,4 @@
-"""Packed weights on their way to and from a shelf. A model's variants share them."""
+"""Packed weights on their way to and from a blobs. A model's variants share them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from preheat.cache import Shelf, digest
+from preheat.cache import BlobStore, digest
 from preheat.cache.workers import MOST_THREADS, Workers
 from preheat.dtypes import Array
 from preheat.engine.locks import ProcessLock
@@ -34,13 +34,13 @@ class Weights:
         self._loading = ProcessLock()
         self._preloaded: list[object] = []
 
-    def preload(self, references: Sequence[Reference], shelf: Shelf) -> None:
+    def preload(self, references: Sequence[Reference], blobs: BlobStore) -> None:
         """Load them in the background, and hold them until `end_preload`."""
         held = self._preloaded
 
         def load() -> None:
             with contextlib.suppress(MemoryError):
-                held.append(self.load(references, shelf))
+                held.append(self.load(references, blobs))
 
         with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
             threading.Thread(target=load, daemon=True).start()
@@ -60,7 +60,7 @@ class Weights:
             self._held = None
 
     def adopt(
-        self, makers: Iterable[Callable[[], Array]], shelf: Shelf
+        self, makers: Iterable[Callable[[], Array]], blobs: BlobStore
     ) -> list[tuple[Reference, Array]]:
         """Shelve each weight while the next is packed, and return it in memory of its own."""
         from concurrent.futures import ThreadPoolExecutor
@@ -68,24 +68,24 @@ class Weights:
         adopted, writes = [], []
         with ThreadPoolExecutor(MOST_THREADS) as writers:
             for make in makers:
-                reference, weight = self._obtain(make, shelf)
+                reference, weight = self._obtain(make, blobs)
                 adopted.append((reference, weight))
                 if not isinstance(reference, bytes):
                     try:
-                        writes.append(writers.submit(_shelve, reference[0], weight, shelf))
+                        writes.append(writers.submit(_shelve, reference[0], weight, blobs))
                     except RuntimeError:  # The system refuses a thread, or Python is exiting.
-                        _shelve(reference[0], weight, shelf)
+                        _shelve(reference[0], weight, blobs)
         for write in writes:
             write.result()
         return adopted
 
-    def load(self, references: Sequence[Reference], shelf: Shelf) -> list[Array] | None:
+    def load(self, references: Sequence[Reference], blobs: BlobStore) -> list[Array] | None:
         """`None` if any is missing or damaged."""
         sizes = dict(x for x in references if not isinstance(x, bytes))
         with self._loading():
             found = {key: x for key in sizes if (x := self._in_use.get(key)) is not None}
             read = _allocate({key: size for key, size in sizes.items() if key not in found})
-            if not _fill(read.items(), shelf):
+            if not _fill(read.items(), blobs):
                 return None
             self._note(read)
         found |= read
@@ -93,7 +93,7 @@ class Weights:
             np.frombuffer(x, np.uint8) if isinstance(x, bytes) else found[x[0]] for x in references
         ]
 
-    def _obtain(self, make: Callable[[], Array], shelf: Shelf) -> tuple[Reference, Array]:
+    def _obtain(self, make: Callable[[], Array], blobs: BlobStore) -> tuple[Reference, Array]:
         """An earlier variant may have made it."""
         if not isinstance(make, Recipe):
             return self._own(make())
@@ -101,7 +101,7 @@ class Weights:
             return self._own(make())
         contents = given.reshape(-1).view(np.uint8).data
         recipe = digest(make.method, f"{given.dtype}{given.shape}", contents)
-        if (known := self._made.get(recipe)) and (found := self.load([known], shelf)):
+        if (known := self._made.get(recipe)) and (found := self.load([known], blobs)):
             return known, found[0]
         self._made[recipe], weight = self._own(make())
         return self._made[recipe], weight
@@ -125,9 +125,9 @@ class Weights:
             held += weights.values()
 
 
-def _shelve(key: str, weight: Array, shelf: Shelf) -> None:
-    if not shelf.holds("weights", key):
-        shelf.put("weights", key, weight.data)
+def _shelve(key: str, weight: Array, blobs: BlobStore) -> None:
+    if not blobs.holds("weights", key):
+        blobs.put("weights", key, weight.data)
 
 
 def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
@@ -137,13 +137,13 @@ def _allocate(sizes: Mapping[str, int]) -> dict[str, Array]:
     return {key: block[at : at + sizes[key]] for key, at in zip(sizes, offsets, strict=True)}
 
 
-def _fill(weights: Iterable[tuple[str, Array]], shelf: Shelf) -> bool:
+def _fill(weights: Iterable[tuple[str, Array]], blobs: BlobStore) -> bool:
     """Reading and checking release the GIL, and page faults are most of the cost."""
     missing: list[str] = []
 
     def read(taken: Iterator[tuple[str, Array]]) -> None:
         for key, weight in taken:
-            if missing or not shelf.fill("weights", key, weight.data):
+            if missing or not blobs.fill("weights", key, weight.data):
                 missing.append(key)
 
     Workers(sorted(weights, key=lambda item: -item[1].size), read).join()

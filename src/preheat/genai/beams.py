@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from preheat.dtypes import Array
-from preheat.genai.contract import Selection
-from preheat.genai.marks import needs_marks
+from preheat.genai.contract import SamplerConfig
 from preheat.genai.search import Search
+from preheat.genai.token_mask import needs_marks
 
 _UNSTARTED = -1e9
 """The score of all of a prompt's beams but one, which would otherwise all choose alike."""
@@ -68,11 +68,11 @@ class BeamSearch(Search):
             )
         return found[rank].tokens.copy()
 
-    def _selection(self) -> Selection:
+    def _selection(self) -> SamplerConfig:
         beams, vocabulary = self._options.num_beams, self._vocabulary
         # Enough to leave a continuation for each beam, however many of the best are ends.
         candidates = beams * min(1 + len(self._eos), vocabulary)
-        return Selection(vocabulary, needs_marks(self._options), beams, candidates)
+        return SamplerConfig(vocabulary, needs_marks(self._options), beams, candidates)
 
     def _continuations(self, prompt: int) -> list[_Continuation]:
         """The best that go on. Those that end are put aside."""

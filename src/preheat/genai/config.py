@@ -16,7 +16,7 @@ from preheat.genai.folder import CONFIG, check_folder, parse_object, read_json
 _T = TypeVar("_T")
 _SESSION = "model.decoder.session_options"
 ROPE_OFFSET_OPTIONS = ("multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset")
-"""WebGPU's and TensorRT-RTX's names for `Wiring.long_rope_offset`."""
+"""WebGPU's and TensorRT-RTX's names for `DecoderIO.long_rope_offset`."""
 _MOST_LAYERS, _MOST_HEADS, _WIDEST_HEAD, _MOST_THREADS, _MOST_TOKENS = (
     4096,
     4096,
@@ -60,7 +60,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class DecoderIO:
     """The names of the decoder's inputs and outputs, and the sizes that its graph leaves free."""
 
     ids: str
@@ -87,7 +87,7 @@ class Description:
     bos: int
     eos: tuple[int, ...]
     pad: int
-    wiring: Wiring
+    wiring: DecoderIO
     search: Mapping[str, Any]
     session: Mapping[str, Any]
     threads: int
@@ -142,7 +142,7 @@ class Description:
         if not (filename.lower().endswith(".onnx") and filename.isprintable()):
             raise refusal(filename, "model.decoder.filename", "the name of an .onnx file")
         heads = number("model.decoder.num_attention_heads", 1, _MOST_HEADS, 1)
-        wiring = Wiring(
+        wiring = DecoderIO(
             ids=name("inputs.input_ids", "input_ids"),
             # A model need not have these two, so their names may be blank.
             mask=field("model.decoder.inputs.attention_mask", str, "") or "attention_mask",

@@ -23,7 +23,7 @@ class Mark(enum.IntFlag):
     BARRED = 2
 
 
-class Selection(NamedTuple):
+class SamplerConfig(NamedTuple):
     """A way to choose tokens, without the settings that are data. Each is compiled once."""
 
     vocabulary: int

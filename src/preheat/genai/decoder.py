@@ -9,8 +9,8 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.engine import Engine
-from preheat.genai.cache import Cache
-from preheat.genai.contract import LAST_POSITIONS, Selection, held
+from preheat.genai.contract import LAST_POSITIONS, SamplerConfig, held
+from preheat.genai.kv_cache import KVCache
 from preheat.genai.memory import explaining_shortage
 from preheat.genai.network import Network, invoke
 from preheat.runtime import routine
@@ -20,10 +20,10 @@ from preheat.runtime.routine import Invocation, Routine
 _MOST_PREFILLS = 3
 
 
-class Selector:
+class Sampler:
     """The host's side of a selection: what it is told at each step, and what it answers."""
 
-    def __init__(self, network: Network, selection: Selection, logits: Buffer) -> None:
+    def __init__(self, network: Network, selection: SamplerConfig, logits: Buffer) -> None:
         rows, beams = logits.shape[0], selection.beams
         batch, width = rows // beams, selection.candidates if beams > 1 else 1
         self.marks = np.zeros(logits.shape, np.uint8)
@@ -54,12 +54,12 @@ class Decoder:
         self._engine, self._types = network.decoder, types
         self._transport = network.team.group.transport(network.ordinal) if network.team else None
         self._memory = memory = network.memory
-        self.cache = Cache(self._wiring, rows, types[held(self._wiring.pasts[0])], memory)
+        self.cache = KVCache(self._wiring, rows, types[held(self._wiring.pasts[0])], memory)
         layout = ((rows, description.vocabulary), np.dtype(np.float32))
         with explaining_shortage():
             self.logits = memory.empty(layout)
-        self.selectors: dict[Selection, Selector] = {}
-        self._steps: dict[Selector | None, Routine] = {}
+        self.selectors: dict[SamplerConfig, Sampler] = {}
+        self._steps: dict[Sampler | None, Routine] = {}
         self._prefills: dict[int, tuple[Routine, dict[str, Array]]] = {}
         self._step_feeds = feeds = self._feeds(1)
         self._ids, self._last = feeds[self._wiring.ids][:, 0], feeds[LAST_POSITIONS]
@@ -72,12 +72,12 @@ class Decoder:
         self._prefills = {}
 
     def grow(self, needed: int, most: int, kept: int) -> bool:
-        """As `Cache.grow`."""
+        """As `KVCache.grow`."""
         self._steps.clear()
         self._prefills.clear()
         return self.cache.grow(needed, most, kept)
 
-    def step(self, ids: Array, at: Array | int, first_row: int, then: Selector | None) -> None:
+    def step(self, ids: Array, at: Array | int, first_row: int, then: Sampler | None) -> None:
         """One token for each row, at its own position. `first_row` is of the rotary table."""
         self._ids[:] = ids
         self._last[:] = at

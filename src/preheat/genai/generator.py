@@ -10,9 +10,9 @@ import numpy as np
 from preheat.dtypes import Array
 from preheat.errors import Misuse
 from preheat.genai.beams import BeamSearch
-from preheat.genai.history import History
 from preheat.genai.prompts import read_prompt
 from preheat.genai.search import Sampling, Search
+from preheat.genai.sequence import TokenSequence
 from preheat.genai.tokenizer import as_ids
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Generator:
         options.check(self._description.context_length)
         if team := model._network.team:
             options = team.with_one_seed(options)
-        self._options, self._history = options, History(model._network, options)
+        self._options, self._history = options, TokenSequence(model._network, options)
         self._memory = model._network.memory
         self._search: Search | None = None
         self._taken_back: Array | None = None
@@ -149,7 +149,7 @@ class Generator:
             except MemoryError as error:
                 raise Misuse(
                     f"There is too little memory for the logits of every token. {error} "
-                    "Append the text in pieces, and read the logits after each."
+                    "KVCacheUpdate the text in pieces, and read the logits after each."
                 ) from None
         return self._cached(name, wiring.presents, wiring.logits)
 

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from preheat.dtypes import Array
-from preheat.engine import Backend, CudaBackend
+from preheat.engine import Backend, GpuBackend
 from preheat.errors import Misuse, RuntimeException
 from preheat.runtime import buffers, cgroups
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout
 from preheat.runtime.memory import aligned_empty
 
 if TYPE_CHECKING:
-    from preheat.runtime.cuda.allocator import Holder
+    from preheat.runtime.gpu.allocator import Holder
 
 
 class Memory:
@@ -23,13 +23,13 @@ class Memory:
 
     def __init__(self, backend: Backend) -> None:
         self.ordinal, self._stream = backend.ordinal, backend.stream
-        self._allocator = backend.allocator if isinstance(backend, CudaBackend) else None
+        self._allocator = backend.allocator if isinstance(backend, GpuBackend) else None
 
     def empty(self, layout: Layout) -> Buffer:
         shape, dtype = layout
         if self._allocator is None or self.ordinal is None:
             return aligned_empty(shape, dtype)
-        from preheat.runtime.cuda.driver import resources_of
+        from preheat.runtime.gpu.driver import resources_of
 
         driver, owner = buffers.gpu(self.ordinal).driver, _Allocation()
         driver.activate()
@@ -55,8 +55,8 @@ class Memory:
 
     def copy_within(self, pairs: Iterable[tuple[int, ...]], size: int) -> None:
         """On the GPU, to the first address of each pair from the second."""
-        from preheat.runtime.cuda.commands import Copy
-        from preheat.runtime.cuda.driver import DEFAULT_STREAM
+        from preheat.runtime.gpu.commands import Copy
+        from preheat.runtime.gpu.driver import DEFAULT_STREAM
 
         assert self.ordinal is not None
         driver = buffers.gpu(self.ordinal).driver

@@ -10,9 +10,9 @@ from preheat.distributed import Communicator
 from preheat.genai.config import Config, Description
 from preheat.genai.generator import Generator
 from preheat.genai.network import Network
-from preheat.genai.parallel import Team
 from preheat.genai.params import GeneratorParams
 from preheat.genai.providers import backend_for
+from preheat.genai.tensor_parallel import TensorParallel
 
 _FAULTS: tuple[type[Exception], ...] = (*errors.ALL, MemoryError)
 
@@ -26,7 +26,7 @@ class Model:
     ) -> None:
         """With a communicator, the model is sharded among its ranks, which all make every call."""
         try:
-            team = Team.of(communicator)
+            team = TensorParallel.of(communicator)
             with team.loading() if team else contextlib.nullcontext():
                 given = path_or_config
                 config = given if isinstance(given, Config) else Config(given)

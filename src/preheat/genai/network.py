@@ -17,7 +17,7 @@ from preheat.dims import Dim
 from preheat.engine import Backend, Engine, OpenModel, Reading
 from preheat.engine.engine import Binding
 from preheat.genai.config import Description
-from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, Selection, held
+from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, SamplerConfig, held
 from preheat.genai.folder import member
 from preheat.genai.memory import Memory, check_host_memory
 from preheat.runtime.buffers import Buffer, Layout
@@ -28,19 +28,19 @@ from preheat.sources import Source
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Model
     from preheat.genai.decoder import Decoder
-    from preheat.genai.parallel import Team
+    from preheat.genai.tensor_parallel import TensorParallel
 
 _TYPICAL_PROMPT, _TYPICAL_CAPACITY = 128, 512
 
 
 class Network:
     def __init__(
-        self, description: Description, backend: Backend, team: Team | None = None
+        self, description: Description, backend: Backend, team: TensorParallel | None = None
     ) -> None:
         self.description = team.own_part(description, backend) if team else description
         self.ordinal, self._backend, self.team = backend.ordinal, backend, team
         self._whole_wiring = description.wiring
-        self._selectors: dict[Selection, Engine] = {}
+        self._selectors: dict[SamplerConfig, Engine] = {}
         self._scorer: Engine | None = None
         self._lock = threading.Lock()
         self.idle: list[Decoder] = []
@@ -89,9 +89,9 @@ class Network:
         is_pruned = self._logits_shape(self._scorer, _TYPICAL_PROMPT)[1] == 1
         return None if is_pruned else self._scorer
 
-    def selector(self, selection: Selection) -> Engine:
+    def selector(self, selection: SamplerConfig) -> Engine:
         def read(_: Source) -> Model:
-            from preheat.genai.graphs.selection import selection_model
+            from preheat.genai.graphs.sampler import selection_model
 
             return selection_model(selection)
 

@@ -10,16 +10,16 @@ from preheat.api.amd_options import as_cuda_options
 from preheat.api.config_entries import DATA_FOLDER, NO_CPU_FALLBACK, check_entry
 from preheat.api.logs import Log
 from preheat.api.provider_options import read_cpu_options, read_cuda_options
-from preheat.engine import Backend, CpuBackend, CudaBackend
+from preheat.engine import Backend, CpuBackend, GpuBackend
 from preheat.genai import logs
 from preheat.genai.config import ROPE_OFFSET_OPTIONS, Config, Description
 from preheat.genai.environment import get_current_gpu_device_id
-from preheat.genai.parallel import Team
+from preheat.genai.tensor_parallel import TensorParallel
 
 _GPU_PROVIDERS = {"cuda", "nvtensorrtrtx", "rocm"}
 
 
-def backend_for(config: Config, description: Description, team: Team | None) -> Backend:
+def backend_for(config: Config, description: Description, team: TensorParallel | None) -> Backend:
     """The provider that the user has named, or else a GPU if one works."""
     session, named = description.session, config._providers
     _check_session(session)
@@ -68,7 +68,9 @@ def _check_session(session: Mapping[str, Any]) -> None:
             check_entry(key, value)
 
 
-def _gpu_backend(by_provider: Mapping[str, Mapping[str, str]], team: Team | None) -> Backend:
+def _gpu_backend(
+    by_provider: Mapping[str, Mapping[str, str]], team: TensorParallel | None
+) -> Backend:
     """The three GPU providers are one here. Where they disagree, the CUDA provider wins."""
     rocm = as_cuda_options(by_provider["rocm"]) if "rocm" in by_provider else {}
     # The `nv_` options steer TensorRT's builder, and the decoder's graph takes the RoPE offset.
@@ -81,7 +83,7 @@ def _gpu_backend(by_provider: Mapping[str, Mapping[str, str]], team: Team | None
     gpu = read_cuda_options(
         {"device_id": ordinal, **rocm, **tensorrt, **by_provider.get("cuda", {})}
     )
-    backend = CudaBackend(
+    backend = GpuBackend(
         gpu.device_id, gpu.compile, gpu.tuning, memory=gpu.memory, stream=gpu.stream
     )
     backend.check_compiler()

@@ -8,14 +8,16 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.genai.config import Description
-from preheat.genai.contract import Selection
-from preheat.genai.history import History
-from preheat.genai.marks import Marks, needs_marks
+from preheat.genai.contract import SamplerConfig
 from preheat.genai.options import SearchOptions
+from preheat.genai.sequence import TokenSequence
+from preheat.genai.token_mask import TokenMask, needs_marks
 
 
 class Search(ABC):
-    def __init__(self, history: History, options: SearchOptions, description: Description) -> None:
+    def __init__(
+        self, history: TokenSequence, options: SearchOptions, description: Description
+    ) -> None:
         self._history, self._options = history, options
         self._eos, self._vocabulary = frozenset(description.eos), description.vocabulary
         # Finished rows go on being fed, so it has to be a token.
@@ -23,7 +25,7 @@ class Search(ABC):
         self._selector = selector = history.selector(self._selection())
         selector.settings[:] = options.repetition_penalty, options.temperature, options.top_p
         self._marks = (
-            Marks(selector.marks, options, description.eos) if needs_marks(options) else None
+            TokenMask(selector.marks, options, description.eos) if needs_marks(options) else None
         )
         self.next_tokens = np.zeros(history.rows, np.int32)
         self.has_ended = False
@@ -44,7 +46,7 @@ class Search(ABC):
         return self._history.tokens[index, : self._history.length].copy()
 
     @abstractmethod
-    def _selection(self) -> Selection: ...
+    def _selection(self) -> SamplerConfig: ...
 
     def _select(self) -> None:
         history = self._history
@@ -56,7 +58,9 @@ class Search(ABC):
 class Sampling(Search):
     """A greedy search is a draw among one candidate."""
 
-    def __init__(self, history: History, options: SearchOptions, description: Description) -> None:
+    def __init__(
+        self, history: TokenSequence, options: SearchOptions, description: Description
+    ) -> None:
         super().__init__(history, options, description)
         seed = None if options.random_seed == -1 else options.random_seed % 2**64
         self._random = np.random.default_rng(seed) if options.samples else None
@@ -80,8 +84,8 @@ class Sampling(Search):
         if not self.has_ended:
             self._history.push(tokens)
 
-    def _selection(self) -> Selection:
+    def _selection(self) -> SamplerConfig:
         options, vocabulary = self._options, self._vocabulary
         candidates = min(options.top_k or vocabulary, vocabulary) if options.samples else 1
         has_nucleus = options.samples and 0 < options.top_p < 1
-        return Selection(vocabulary, needs_marks(options), 1, candidates, has_nucleus)
+        return SamplerConfig(vocabulary, needs_marks(options), 1, candidates, has_nucleus)

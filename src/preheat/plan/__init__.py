@@ -1,17 +1,18 @@
 """The contract between the compiler and the runtime."""
 
+from preheat.plan.aten_graph import AtenGraph, Named, Operation, Ref, TensorType
 from preheat.plan.deferred import Deferred, Recipe
-from preheat.plan.faults import divisor_site, fault_error
+from preheat.plan.error_flags import divisor_site, error_at
 from preheat.plan.gpus import GpuTarget
 from preheat.plan.interface import Declaration, Interface, Metadata
-from preheat.plan.plan import DRAW, Compiled, Plan, Tensor
-from preheat.plan.script import Body, HostCall, Script, Segment, Stage
+from preheat.plan.partitioned import Body, HostCall, PartitionedModel, Segment, Stage
+from preheat.plan.plan import RNG_STATE, Compiled, Plan, Tensor
 from preheat.plan.signature import Signature
 from preheat.plan.steps import (
     Binary,
     Buffer,
     Call,
-    Exchange,
+    CollectiveKernel,
     Kernel,
     Launch,
     Repeat,
@@ -20,20 +21,20 @@ from preheat.plan.steps import (
     size_class,
 )
 from preheat.plan.target import CPU_TARGETS, CpuTarget, Target
-from preheat.plan.trace import Named, Operation, Ref, TensorType, Trace
 
 __all__ = [
     "CPU_TARGETS",
-    "DRAW",
+    "RNG_STATE",
+    "AtenGraph",
     "Binary",
     "Body",
     "Buffer",
     "Call",
+    "CollectiveKernel",
     "Compiled",
     "CpuTarget",
     "Declaration",
     "Deferred",
-    "Exchange",
     "GpuTarget",
     "HostCall",
     "Interface",
@@ -42,11 +43,11 @@ __all__ = [
     "Metadata",
     "Named",
     "Operation",
+    "PartitionedModel",
     "Plan",
     "Recipe",
     "Ref",
     "Repeat",
-    "Script",
     "Segment",
     "Signature",
     "Space",
@@ -55,8 +56,7 @@ __all__ = [
     "Target",
     "Tensor",
     "TensorType",
-    "Trace",
     "divisor_site",
-    "fault_error",
+    "error_at",
     "size_class",
 ]

@@ -28,14 +28,14 @@ class Architecture:
     has_eviction_hints: bool = True
     has_async_copies: bool = False
     """Whether loads go straight to shared memory, so that a deep pipeline costs no registers."""
-    overlaps_launches: bool = False
+    has_pdl: bool = False
     """Whether a kernel may start before the one ahead of it has finished."""
 
 
 _NARROW = DType.INT8, DType.FLOAT16, DType.BFLOAT16
 _PASCAL = Architecture(48, 56, has_atomics=False, has_eviction_hints=False)
 _AMPERE = Architecture(163, 108, (*_NARROW, DType.FLOAT32), has_async_copies=True)
-_HOPPER = replace(_AMPERE, shared_kib=227, processors=132, float8="OCP", overlaps_launches=True)
+_HOPPER = replace(_AMPERE, shared_kib=227, processors=132, float8="OCP", has_pdl=True)
 
 ARCHITECTURES = {
     "sm_60": _PASCAL,
@@ -102,8 +102,8 @@ class GpuTarget:
         return self.name.startswith("gfx")
 
     @property
-    def overlaps_launches(self) -> bool:
-        return self.architecture.overlaps_launches
+    def has_pdl(self) -> bool:
+        return self.architecture.has_pdl
 
     def has_tensor_cores(self, operands: DType) -> bool:
         return operands in self.architecture.matrix_types

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from preheat import dims
 from preheat.dims import Dim, Shape
 from preheat.dtypes import Array, DType
+from preheat.plan.launch_table import LaunchTable
 from preheat.plan.signature import Signature
-from preheat.plan.steps import Call, Exchange, Kernel, Repeat, Step
+from preheat.plan.steps import Call, CollectiveKernel, Kernel, Repeat, Step
 from preheat.plan.target import Target
-from preheat.plan.timetable import Timetable
 
-DRAW = "\0draw"
+RNG_STATE = "\0draw"
 """The hidden input of random operators: two int64s, some entropy and the number of the call."""
 
 
@@ -39,7 +39,7 @@ class Plan:
     slots: tuple[tuple[Dim, ...], ...]
     """For each scratch slot, the bytes of every value that lives in it at some time."""
     faults: tuple[str, ...]
-    """The node that each fault word blames."""
+    """The node that each error flag blames."""
     steps: tuple[Step, ...]
     repeats: tuple[Repeat, ...] = ()
     """The outermost loops, in order."""
@@ -52,18 +52,18 @@ class Plan:
     def kernels(self) -> list[Kernel]:
         """Those that must be built."""
         distinct = dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches)
-        return [kernel for kernel in distinct if not isinstance(kernel, Exchange)]
+        return [kernel for kernel in distinct if not isinstance(kernel, CollectiveKernel)]
 
     def calls(self, sizes: Mapping[str, int]) -> Iterator[Call]:
         """What to run, in order, with loops unrolled. Launches with no work are left out."""
-        return self._timetable.calls(sizes)
+        return self._launch_table.calls(sizes)
 
     def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
         return [max(dims.evaluate(need, sizes) for need in slot) for slot in self.slots]
 
     @cached_property
-    def _timetable(self) -> Timetable:
-        return Timetable(self.steps, self.repeats)
+    def _launch_table(self) -> LaunchTable:
+        return LaunchTable(self.steps, self.repeats)
 
 
 class Compiled(NamedTuple):

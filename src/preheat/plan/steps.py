@@ -35,7 +35,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Exchange(Kernel):
+class CollectiveKernel(Kernel):
     """A collective, which only a routine can run. It has no source, and its name is its kind.
 
     A launch has a block for each element that is sent, and two buffers: from, and to.
@@ -61,7 +61,7 @@ class Space(enum.Enum):
     OUTPUT = enum.auto()
     WEIGHT = enum.auto()
     SCRATCH = enum.auto()
-    FAULT = enum.auto()
+    ERROR_FLAG = enum.auto()
     """A word that a kernel sets when an index is out of range, or an integer divisor is 0."""
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from preheat.dtypes import Array
 
 if TYPE_CHECKING:
-    from preheat.runtime.cuda import Device
+    from preheat.runtime.gpu import Device
 
 Layout: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 
@@ -112,6 +112,6 @@ def overlapping(
 
 
 def gpu(ordinal: int) -> Device:
-    from preheat.runtime import cuda
+    from preheat.runtime import gpu as cuda
 
     return cuda.open_device(ordinal)

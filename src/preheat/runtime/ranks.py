@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from preheat.dtypes import DType
-from preheat.plan import Call, Exchange
+from preheat.plan import Call, CollectiveKernel
 
 ELEMENT_TYPES = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 
@@ -38,7 +38,7 @@ class Message(NamedTuple):
     @classmethod
     def of(cls, call: Call, addresses: Sequence[int]) -> Message:
         """A plan's collective, given the addresses of its buffers."""
-        assert isinstance(call.kernel, Exchange)
+        assert isinstance(call.kernel, CollectiveKernel)
         return cls(Kind(call.kernel.name), call.kernel.dtype, call.blocks, *addresses)
 
     @property

@@ -39,6 +39,6 @@ def prepare(invocations: Sequence[Invocation], ordinal: int | None) -> Routine:
         from preheat.runtime.cpu.routine import CpuRoutine
 
         return CpuRoutine(invocations).run
-    from preheat.runtime.cuda.routine import GpuRoutine
+    from preheat.runtime.gpu.routine import GpuRoutine
 
     return GpuRoutine(invocations, ordinal).run

@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from preheat.cache import Bytes, Kind, Shelf, Span, digest, own_digest, sealed
+from preheat.cache import BlobStore, Bytes, Kind, Span, digest, own_digest, sealed
 from preheat.errors import InvalidProtobuf
 from preheat.sources.contents import Contents
 
@@ -31,7 +31,7 @@ _FREE_BYTES, _MOST_EXPANSION = 64 << 20, 20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
-class Bundle(Shelf):
+class Bundle(BlobStore):
     def __init__(self, span: Span, subject: str) -> None:
         self._span, self._subject = span, subject
         with self._reading():
@@ -134,7 +134,7 @@ class Bundle(Shelf):
         )
 
 
-class BundleWriter(Shelf):
+class BundleWriter(BlobStore):
     """Unlike a store, it raises if the disk is full."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -21,8 +21,8 @@ from preheat.dtypes import Array, DType
 from preheat.options import TuningOptions
 from preheat.reference.adam import Coefficients, Corrections
 from preheat.runtime import buffers
-from preheat.runtime.cuda.commands import KernelLaunch
-from preheat.runtime.cuda.driver import DEFAULT_STREAM
+from preheat.runtime.gpu.commands import KernelLaunch
+from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from preheat.training import devices
 from preheat.training.arrays import OWN_TYPES
 
@@ -123,7 +123,7 @@ _UPDATED = ("weights", "means", "squares")
 
 
 def _lowered(dtype: DType) -> Lowered:
-    # With a witness this large, no guard limits the count.
+    # With a hint this large, no guard limits the count.
     assumptions = dims.Assumptions({"count": 2**32})
     shape, fields = (assumptions.sizes["count"],), len(Coefficients._fields)
     names = adam.ADDRESSES[:4]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from preheat import dims
-from preheat.engine import Backend, CpuBackend, CudaBackend
+from preheat.engine import Backend, CpuBackend, GpuBackend
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions, TuningOptions
 from preheat.plan import Compiled
@@ -70,10 +70,10 @@ class Gpu(Device):
         self._device = device
         options = CompileOptions(use_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
         with self._current():
-            self.backend = CudaBackend(device.index or 0, options, tuning)
+            self.backend = GpuBackend(device.index or 0, options, tuning)
 
     def load(self, compiled: Compiled) -> Loaded:
-        from preheat.runtime.cuda.launcher import Launcher
+        from preheat.runtime.gpu.launcher import Launcher
 
         with self._current():
             program: Any = self.backend.load(compiled).program

@@ -10,8 +10,8 @@ import torch
 
 from preheat import dims
 from preheat.compiler.frontend import aten
-from preheat.plan import Named, Operation, Ref, Trace
-from preheat.plan.trace import CONSTANT, mapped, references
+from preheat.plan import AtenGraph, Named, Operation, Ref
+from preheat.plan.aten_graph import CONSTANT, mapped, references
 from preheat.training import operators
 from preheat.training.arrays import to_array, to_tensor
 from preheat.training.importing import ITSELF
@@ -30,7 +30,7 @@ class Executable:
     """It compiles at its first call. With `in_pytorch`, nothing is compiled."""
 
     def __init__(
-        self, trace: Trace, names: Names, settings: Settings, *, in_pytorch: bool = False
+        self, trace: AtenGraph, names: Names, settings: Settings, *, in_pytorch: bool = False
     ) -> None:
         self.trace, self._names, self._settings = trace, names, settings
         self._in_pytorch = in_pytorch

@@ -13,7 +13,7 @@ from torch import fx
 
 from preheat.cache import Store
 from preheat.compiler.frontend import aten
-from preheat.plan import Ref, Trace
+from preheat.plan import AtenGraph, Ref
 from preheat.training import intermediates, operators, tracing
 from preheat.training.executable import Executable
 from preheat.training.names import Names
@@ -65,7 +65,7 @@ class CompiledGraph:
         self._settings.fall_back(failure)
         self._run, self.forward, self.backward = self._captured, None, None
 
-    def _runner_for(self, trace: Trace) -> Callable[[list[Any]], list[Any]]:
+    def _runner_for(self, trace: AtenGraph) -> Callable[[list[Any]], list[Any]]:
         """The forward trace comes first."""
         if self.forward is None:
             self.forward = Executable(trace, self._names, self._settings)
@@ -108,7 +108,9 @@ class CompiledGraph:
 
         return run
 
-    def _passes(self, forward: Executable, whole: Trace, differentiable: Sequence[bool]) -> _Passes:
+    def _passes(
+        self, forward: Executable, whole: AtenGraph, differentiable: Sequence[bool]
+    ) -> _Passes:
         numbers = range(whole.inputs - sum(differentiable), whole.inputs)
 
         @functools.cache
@@ -203,6 +205,6 @@ def _own(result: Any) -> Any:
     return result.detach() if isinstance(result, torch.Tensor) and result._is_view() else result
 
 
-def _free_axes(trace: Trace, output: object) -> list[int]:
+def _free_axes(trace: AtenGraph, output: object) -> list[int]:
     kind = trace.types[output.number] if isinstance(output, Ref) else None
     return [axis for axis, n in enumerate(kind.shape) if not isinstance(n, int)] if kind else []

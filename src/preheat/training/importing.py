@@ -13,8 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from preheat import dims
 from preheat.dims import Dim
-from preheat.plan import Named, Operation, Ref, TensorType, Trace
-from preheat.plan.trace import CONSTANT
+from preheat.plan import AtenGraph, Named, Operation, Ref, TensorType
+from preheat.plan.aten_graph import CONSTANT
 from preheat.training.arrays import OWN_TYPES, to_array
 from preheat.training.names import Names
 
@@ -41,7 +41,7 @@ class _Unknown(Exception):
     """A size depends on data, or on arithmetic that `dims` lacks."""
 
 
-def read(module: fx.GraphModule, names: Names) -> Trace:
+def read(module: fx.GraphModule, names: Names) -> AtenGraph:
     return _Reader(module, names).trace()
 
 
@@ -55,7 +55,7 @@ class _Reader:
         self._sizes: dict[object, Dim] = {}
         """By SymPy expression."""
 
-    def trace(self) -> Trace:
+    def trace(self) -> AtenGraph:
         graph = self._module.graph
         inputs = graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in inputs]
@@ -70,7 +70,7 @@ class _Reader:
             if node.op in ("get_attr", "call_function"):
                 self._read[node] = self._node(node, node.meta.get("val"))
         outputs = self._argument(graph.output_node().args[0])
-        return Trace((*self._types,), len(inputs), (*self._operations,), outputs, self._symbols)
+        return AtenGraph((*self._types,), len(inputs), (*self._operations,), outputs, self._symbols)
 
     def _declare(self, size: object, position: int, axis: int | None) -> None:
         if not isinstance(size, torch.SymInt):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from preheat.training.backend import Backend
-from preheat.training.explaining import explain
+from preheat.training.explain import explain
 from preheat.training.settings import CompileFailure, DebugOptions, Settings
 
 

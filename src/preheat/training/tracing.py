@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from preheat.plan import Trace
+from preheat.plan import AtenGraph
 from preheat.training import importing, operators
 from preheat.training.names import Names
 
@@ -29,8 +29,8 @@ class Traces(NamedTuple):
     The backward one takes those numbers, those tensors, and the results' gradients.
     """
 
-    forward: Trace
-    backward: Trace | None
+    forward: AtenGraph
+    backward: AtenGraph | None
     differentiable: tuple[bool, ...]
     """For each result."""
 
@@ -47,16 +47,16 @@ def trace(
     captured: fx.GraphModule,
     examples: Sequence[Any],
     names: Names,
-    runner_for: Callable[[Trace], Callable[[list[Any]], list[Any]]],
+    runner_for: Callable[[AtenGraph], Callable[[list[Any]], list[Any]]],
 ) -> Traces | Wrapped:
     """Where inputs change or results share memory, AOTAutograd's own wrapper has to run them."""
     from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
 
-    from preheat.training.saving import partition
+    from preheat.training.rematerialization import partition
 
     context = torch._guards.TracingContext.get()
-    traces: list[Trace] = []
+    traces: list[AtenGraph] = []
     graphs: list[fx.Graph] = []
     facts: list[Any] = []
 
@@ -102,7 +102,7 @@ def _has_subclass_outputs(facts: Any) -> bool:
     return any(isinstance(x, subclass) for x in facts.subclass_fw_graph_out_meta)
 
 
-def _plain(traces: Sequence[Trace], facts: Any, examples: Sequence[Any]) -> Traces | None:
+def _plain(traces: Sequence[AtenGraph], facts: Any, examples: Sequence[Any]) -> Traces | None:
     forward, backward = (*traces, None)[:2]
     assert forward is not None
     differentiable = tuple(bool(backward and x.requires_grad) for x in facts.output_info)

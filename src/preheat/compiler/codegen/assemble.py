@@ -12,7 +12,7 @@ import numpy as np
 from preheat.compiler import ir
 from preheat.compiler.codegen.equal_steps import Writer
 from preheat.compiler.codegen.index_width import IndexWidths
-from preheat.compiler.codegen.template import Emitted, Fault, Packed, SizeClasses, Template
+from preheat.compiler.codegen.template import Emitted, ErrorFlag, Packed, SizeClasses, Template
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dtypes import Array
@@ -85,7 +85,7 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
 
 def _updates_in_place(graph: ir.Graph, buffers: Buffers) -> Iterator[tuple[int, int]]:
     for number, output in enumerate(graph.outputs):
-        if isinstance(output.op, ir.Append):
+        if isinstance(output.op, ir.KVCacheUpdate):
             past, *others = output.inputs
             is_spent = graph.sole_user(past) is output and past not in others
             if is_spent and isinstance(past.op, ir.Input):
@@ -126,7 +126,7 @@ def _is_own_work(value: Value) -> bool:
 
 
 class Buffers:
-    """Numbers the inputs, weights and fault words as kernels come to need them."""
+    """Numbers the inputs, weights and error flags as kernels come to need them."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.inputs: list[Tensor] = []
@@ -147,9 +147,9 @@ class Buffers:
 
     def _add(self, key: Hashable) -> Buffer:
         match key:
-            case Fault(site):
+            case ErrorFlag(site):
                 self.faults.append(site)
-                return Buffer(Space.FAULT, len(self.faults) - 1)
+                return Buffer(Space.ERROR_FLAG, len(self.faults) - 1)
             case Packed():
                 self.weights.append(key.pack)
                 return Buffer(Space.WEIGHT, len(self.weights) - 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import Emitted, SizeClasses, Template
-from preheat.plan import Exchange, Target
+from preheat.plan import CollectiveKernel, Target
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Collective(Template[Target, Delegated]):
         return Emitted(self._exchange, sent.size, [sent, result], [], {result})
 
     @property
-    def _exchange(self) -> Exchange:
+    def _exchange(self) -> CollectiveKernel:
         result = self.group.anchor
         assert isinstance(result.op, ir.Collective)
-        return Exchange(result.op.kind.value, "", (), dtype=result.dtype)
+        return CollectiveKernel(result.op.kind.value, "", (), dtype=result.dtype)

@@ -12,7 +12,7 @@ from functools import reduce
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import Fault
+from preheat.compiler.codegen.template import ErrorFlag
 from preheat.compiler.codegen.terms import T, Terms
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.group import Group, Read, concat_parts, extent, reduction_input
@@ -126,7 +126,7 @@ class Fused(Terms[T]):
         inside = self.all_of(
             [above, self.operation(Op.LESS, DType.INT64, given, self._integer(extent))]
         )
-        self._report(Fault(site), (self.operation(Op.NOT, DType.BOOL, inside),))
+        self._report(ErrorFlag(site), (self.operation(Op.NOT, DType.BOOL, inside),))
         return self._as_index(given, extent), inside
 
     def cached_scores(self, products: T, position: Shape) -> T:
@@ -174,7 +174,7 @@ class Fused(Terms[T]):
                     is_zero = self.operation(Op.EQUAL, dtype, operands[1], self.number(0, dtype))
                     # A divisor that is broadcast along an empty axis may still be loaded.
                     has_elements = self.tests(length - 1 for length in value.shape)
-                    self._report(Fault(check.site), (*conditions, *has_elements, is_zero))
+                    self._report(ErrorFlag(check.site), (*conditions, *has_elements, is_zero))
                 if op is Op.CAST:
                     return self._cast(operands[0], value.inputs[0].dtype, dtype)
                 if op is Op.BITCAST:
@@ -246,7 +246,7 @@ class Fused(Terms[T]):
             above = self.operation(Op.LESS_EQUAL, DType.INT64, zero, wrapped)
             inside = self.all_of([above, self.operation(Op.LESS, DType.INT64, wrapped, limit)])
             checks.append(inside)
-            self._report(Fault(site), (*conditions, self.operation(Op.NOT, DType.BOOL, inside)))
+            self._report(ErrorFlag(site), (*conditions, self.operation(Op.NOT, DType.BOOL, inside)))
             if target is self.group.anchor:
                 wrapped = self.operation(Op.WHERE, DType.INT64, inside, wrapped, zero)
             picked.append(self._as_index(wrapped, length))

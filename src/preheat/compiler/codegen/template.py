@@ -20,7 +20,7 @@ Device = TypeVar("Device", bound=Target)
 
 
 @dataclass(frozen=True)
-class Fault:
+class ErrorFlag:
     """A pointer parameter: the word that blames `site` for a bad index or divisor."""
 
     site: str
@@ -38,7 +38,7 @@ class Emitted:
     kernel: Kernel
     blocks: Dim
     pointers: Sequence[Hashable]
-    """What each pointer parameter refers to: a `Value`, a `Fault` or something `Packed`."""
+    """What each pointer parameter refers to: a `Value`, a `ErrorFlag` or something `Packed`."""
     sizes: Sequence[Dim]
     computed: set[Value]
     cycles: Dim = 0

@@ -6,30 +6,30 @@ from typing import Any
 
 from preheat.compiler import ir
 from preheat.compiler.codegen.collective import Collective
-from preheat.compiler.codegen.llvm.append import Append as CpuAppend
 from preheat.compiler.codegen.llvm.attention import Attention as CpuAttention
 from preheat.compiler.codegen.llvm.attention_training import Attend as CpuAttend
-from preheat.compiler.codegen.llvm.block_matmul import BlockMatmul as CpuBlockMatmul
 from preheat.compiler.codegen.llvm.cached_attention import CachedAttention as CpuCachedAttention
+from preheat.compiler.codegen.llvm.kv_cache_update import KVCacheUpdate as CpuAppend
 from preheat.compiler.codegen.llvm.matmul import Matmul as CpuMatmul
 from preheat.compiler.codegen.llvm.pointwise import Pointwise as CpuPointwise
+from preheat.compiler.codegen.llvm.quantized_matmul import QuantizedMatmul as CpuQuantizedMatmul
 from preheat.compiler.codegen.llvm.reduction import Reduction as CpuReduction
 from preheat.compiler.codegen.llvm.scan import Scan as CpuScan
 from preheat.compiler.codegen.llvm.scatter import Scatter as CpuScatter
 from preheat.compiler.codegen.llvm.top_k import TopK as CpuTopK
 from preheat.compiler.codegen.llvm.trees import Trees as CpuTrees
 from preheat.compiler.codegen.template import Template
-from preheat.compiler.codegen.triton.append import Append as GpuAppend
 from preheat.compiler.codegen.triton.attention import Attention as GpuAttention
 from preheat.compiler.codegen.triton.attention_training import Attend as GpuAttend
 from preheat.compiler.codegen.triton.attention_training import AttendBackward as GpuAttendBackward
-from preheat.compiler.codegen.triton.block_matmul import BlockMatmul as GpuBlockMatmul
 from preheat.compiler.codegen.triton.cached_attention import CachedAttention as GpuCachedAttention
+from preheat.compiler.codegen.triton.kv_cache_update import KVCacheUpdate as GpuAppend
 from preheat.compiler.codegen.triton.matmul import Matmul as GpuMatmul
 from preheat.compiler.codegen.triton.partial_reduction import (
     PartialReduction as GpuPartialReduction,
 )
 from preheat.compiler.codegen.triton.pointwise import Pointwise as GpuPointwise
+from preheat.compiler.codegen.triton.quantized_matmul import QuantizedMatmul as GpuQuantizedMatmul
 from preheat.compiler.codegen.triton.reduction import Reduction as GpuReduction
 from preheat.compiler.codegen.triton.scan import Scan as GpuScan
 from preheat.compiler.codegen.triton.scatter import Scatter as GpuScatter
@@ -40,11 +40,11 @@ from preheat.compiler.schedule.schedule import Schedule
 from preheat.plan import GpuTarget, Target
 
 _TEMPLATES: dict[type, tuple[type[Template[Any, Any]] | None, type[Template[Any, Any]]]] = {
-    ir.Append: (CpuAppend, GpuAppend),
+    ir.KVCacheUpdate: (CpuAppend, GpuAppend),
     ir.Attend: (CpuAttend, GpuAttend),
     ir.AttendBackward: (None, GpuAttendBackward),
     ir.Attention: (CpuAttention, GpuAttention),
-    ir.BlockMatmul: (CpuBlockMatmul, GpuBlockMatmul),
+    ir.QuantizedMatmul: (CpuQuantizedMatmul, GpuQuantizedMatmul),
     ir.CachedAttention: (CpuCachedAttention, GpuCachedAttention),
     ir.Collective: (Collective, Collective),
     ir.Elementwise: (CpuPointwise, GpuPointwise),

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from functools import reduce
 from typing import Generic, TypeVar
 
-from preheat.compiler.codegen.template import Fault
+from preheat.compiler.codegen.template import ErrorFlag
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import DType, Scalar
@@ -51,7 +51,7 @@ class Terms(ABC, Generic[T]):
     def _store(self, value: Value, offset: Dim, term: T, conditions: tuple[T, ...]) -> None: ...
 
     @abstractmethod
-    def _report(self, fault: Fault, conditions: tuple[T, ...]) -> None:
+    def _report(self, fault: ErrorFlag, conditions: tuple[T, ...]) -> None:
         """Set the fault's word if all of `conditions` hold anywhere."""
 
     @abstractmethod

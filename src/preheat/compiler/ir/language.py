@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from preheat.compiler.ir.primitives import Append, BlockMatmul, CachedAttention
+from preheat.compiler.ir.primitives import CachedAttention, KVCacheUpdate, QuantizedMatmul
 from preheat.compiler.ir.value import Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
@@ -11,7 +11,9 @@ from preheat.reference.blocks import BlockWeights
 
 def block_matmul(a: Value, weights: BlockWeights, *, may_round: bool) -> Value:
     assert (a.shape[-1], a.dtype.numpy) == (weights.depth, weights.scales.dtype)
-    return Value(BlockMatmul(weights, may_round), (a,), a.dtype, (*a.shape[:-1], weights.columns))
+    return Value(
+        QuantizedMatmul(weights, may_round), (a,), a.dtype, (*a.shape[:-1], weights.columns)
+    )
 
 
 def append(past: Value, new: Value, starts: Value, length: Dim, site: str) -> Value:
@@ -19,7 +21,7 @@ def append(past: Value, new: Value, starts: Value, length: Dim, site: str) -> Va
     batch, heads, _, depth = new.shape
     assert (past.dtype, *past.shape[:2], past.shape[3]) == (new.dtype, batch, heads, depth)
     assert (starts.dtype, starts.shape) == (DType.INT32, (batch,))
-    return Value(Append(site), (past, new, starts), new.dtype, (batch, heads, length, depth))
+    return Value(KVCacheUpdate(site), (past, new, starts), new.dtype, (batch, heads, length, depth))
 
 
 def cached_attention(

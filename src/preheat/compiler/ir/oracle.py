@@ -20,7 +20,7 @@ from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
 from preheat.errors import InvalidArgument
-from preheat.plan import fault_error
+from preheat.plan import error_at
 from preheat.reference import (
     decoding,
     elementwise,
@@ -139,7 +139,7 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
             rounded = indexing.unbroadcast(operands[0]).astype(value.dtype.numpy)
             return np.broadcast_to(rounded, shape)
         case prim.Elementwise(check=prim.DivisorCheck(site)) if not np.all(operands[1]):
-            raise fault_error(site)
+            raise error_at(site)
         case prim.Elementwise(op):
             result = elementwise.DEFINITIONS[op](*map(indexing.unbroadcast, operands))
             return np.broadcast_to(result, shape)
@@ -168,12 +168,12 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
         case prim.Attention(steps, nan_to_zero):
             q, k, v, *extras = operands
             return products.attention(q, k, v, lambda s: _adjust(s, steps, extras), nan_to_zero)
-        case prim.BlockMatmul(weights, _, epsilon):
+        case prim.QuantizedMatmul(weights, _, epsilon):
             a = operands[0]
             if epsilon is not None:
                 a = a * operands[1] / np.sqrt(np.square(a).mean(-1, keepdims=True) + epsilon)
             return np.asarray(a @ weights.dense())
-        case prim.Append(site):
+        case prim.KVCacheUpdate(site):
             with _blaming(site):
                 return decoding.append(operands[0], operands[1], operands[2], shape[2])
         case prim.CachedAttention() as op:

@@ -159,7 +159,7 @@ class WalkTrees:
 
 
 @dataclass(frozen=True)
-class Append:
+class KVCacheUpdate:
     """A cache `[batch, heads, length, depth]`: the past, then zeros, with new rows written over it.
 
     Operands: the past, the new rows, and where they start in each row of the batch. If the result
@@ -210,7 +210,9 @@ class Byproduct:
     """
 
 
-Solitary: TypeAlias = Scatter | Scan | TopK | WalkTrees | Append | Collective | AttendBackward
+Solitary: TypeAlias = (
+    Scatter | Scan | TopK | WalkTrees | KVCacheUpdate | Collective | AttendBackward
+)
 """These write their results in an order of their own, so nothing can be fused after them."""
 
 
@@ -223,7 +225,7 @@ class Matmul:
 
 
 @dataclass(frozen=True)
-class BlockMatmul:
+class QuantizedMatmul:
     """`[*rows, K]` times quantised weights gives `[*rows, N]`."""
 
     weights: BlockWeights
@@ -295,7 +297,7 @@ class CachedAttention:
     part has a result of its own, whose spare channels hold the logarithm of its softmax's sum."""
 
 
-Tiled: TypeAlias = Matmul | BlockMatmul | Attention | CachedAttention | Attend
+Tiled: TypeAlias = Matmul | QuantizedMatmul | Attention | CachedAttention | Attend
 """These work in tiles, and what follows element by element can be fused after them."""
 
 

@@ -26,7 +26,7 @@ def suit_decoding(graph: Graph, processors: int) -> Graph:
     for value in graph.values:
         if isinstance(value.op, ir.CachedAttention):
             replacements[value] = _split_keys(value, value.op, processors)
-        elif isinstance(value.op, ir.BlockMatmul):
+        elif isinstance(value.op, ir.QuantizedMatmul):
             replacements[value] = _absorb_norm(value, value.op, narrowed)
     return simplify.replace(graph, {old: new for old, new in replacements.items() if new})
 
@@ -60,7 +60,7 @@ def _split_keys(value: Value, op: ir.CachedAttention, processors: int) -> Value 
 
 
 def _absorb_norm(
-    product: Value, op: ir.BlockMatmul, narrowed: Callable[[Value, DType], Value]
+    product: Value, op: ir.QuantizedMatmul, narrowed: Callable[[Value, DType], Value]
 ) -> Value | None:
     """Every block of a product with one row reads all of it, and so can take its norm."""
     (normalised,) = product.inputs

@@ -11,7 +11,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value, oracle
 from preheat.compiler.passes import simplify
 from preheat.compiler.passes.conversions import spell_out_conversions
-from preheat.compiler.passes.integer_products import as_integer_product
+from preheat.compiler.passes.integer_matmuls import as_integer_product
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
 from preheat.compiler.passes.signs import flipped, flipped_number, shift_to, unflipped
 from preheat.dtypes import DType, Scalar

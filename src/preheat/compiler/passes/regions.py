@@ -56,7 +56,7 @@ def computable(value: Value, wanted: Region) -> Region:
         case ir.Reindex() | ir.Gather():  # Formulas can be shifted, but not cut.
             return box(wanted)
     free = {axis for passed in _passed_axes(value) for axis in passed.values()}
-    if isinstance(value.op, ir.BlockMatmul):
+    if isinstance(value.op, ir.QuantizedMatmul):
         free.add(value.rank - 1)
     return {axis: x for axis, x in wanted.items() if axis in free}
 
@@ -97,9 +97,9 @@ def _passed_axes(value: Value) -> list[dict[int, int]]:
             shared = every
         case ir.Concat(joined):
             shared = [axis for axis in every if axis != joined]
-        case ir.BlockMatmul():
+        case ir.QuantizedMatmul():
             shared = every[:-1]
-        case ir.Append() | ir.CachedAttention():
+        case ir.KVCacheUpdate() | ir.CachedAttention():
             shared = every[:2]
     return [{axis: axis for axis in shared if axis < x.rank} for x in value.inputs]
 

@@ -18,7 +18,7 @@ from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.regions import Region
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
 from preheat.compiler.passes.runs import Run
-from preheat.compiler.passes.trimming import trim
+from preheat.compiler.passes.slice_pushdown import trim
 from preheat.runtime.ranks import ELEMENT_TYPES, Kind
 
 
@@ -65,7 +65,7 @@ def _has_weights(value: Value, varying: Container[Value], shard: Shard) -> bool:
         weights = value.inputs[1]
         if weights in varying or weights.rank != 2 or not weights.is_static:
             return False
-    elif not isinstance(value.op, ir.BlockMatmul):
+    elif not isinstance(value.op, ir.QuantizedMatmul):
         return False
     return value in varying and value.dtype in ELEMENT_TYPES and _depth(value) >= shard.ranks
 
@@ -113,7 +113,7 @@ def _summed(product: Value, shard: Shard, after: Sequence[Value]) -> Value:
     depth, op = _depth(product), product.op
     start, stop = (depth * n // shard.ranks for n in (shard.rank, shard.rank + 1))
     x = ir.narrow(product.inputs[0], product.rank - 1, start, stop - start)
-    if not isinstance(op, ir.BlockMatmul):
+    if not isinstance(op, ir.QuantizedMatmul):
         rows = ir.narrow(product.inputs[1], 0, start, stop - start)
         return ir.all_reduce(ir.matmul(x, rows), after)
     # Two ranks keep a block that is cut, and each multiplies the other's half by zeros.
@@ -128,7 +128,7 @@ def _depth(product: Value) -> int:
     x = product.inputs[0]
     tests = x.op.valid if isinstance(x.op, ir.Reindex) and x.op.fill == 0 else ()
     stops = [test + ir.axes(x.shape)[-1] + 1 for test in tests]
-    is_padded = isinstance(product.op, ir.BlockMatmul)
+    is_padded = isinstance(product.op, ir.QuantizedMatmul)
     own = [stop for stop in stops if is_padded and isinstance(stop, int)]
     return min([dims.evaluate(x.shape[-1], {}), *own])
 

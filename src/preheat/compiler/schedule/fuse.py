@@ -140,9 +140,9 @@ class _Fuser:
 def _likeness(root: Value) -> Hashable:
     """What two templates' roots must have in common for one kernel to compute both."""
     match root.op:
-        case ir.BlockMatmul(weights, may_round, epsilon):
+        case ir.QuantizedMatmul(weights, may_round, epsilon):
             return root.inputs, root.shape, repr(weights), may_round, epsilon
-        case ir.Append():
+        case ir.KVCacheUpdate():
             past, new, starts = root.inputs
             return starts, root.dtype, root.shape, past.shape, new.shape
     return None

@@ -41,7 +41,7 @@ class Group:
     reads: list[Read] = field(default_factory=list)
     """What it loads from memory."""
     operands: frozenset[Value] = frozenset()
-    """The values that it loads, and those that set a fault word. Each costs a parameter."""
+    """The values that it loads, and those that set a error flag. Each costs a parameter."""
     stores: list[Value] = field(default_factory=list)
 
     @property
@@ -116,7 +116,7 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
             return [Read(source, reduction_input(value, position, folded))]
         case ir.Byproduct():
             return []
-        case ir.Append() | ir.CachedAttention():
+        case ir.KVCacheUpdate() | ir.CachedAttention():
             return [
                 Read(
                     x,
@@ -126,7 +126,7 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
                 )
                 for x in value.inputs
             ]
-        case ir.BlockMatmul(weights):
+        case ir.QuantizedMatmul(weights):
             inner = dims.index("inner", weights.depth)
             return [Read(x, (*position[:-1], inner)) for x in value.inputs]
         case ir.Matmul():

@@ -10,7 +10,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 
 MOST_OPERANDS = 64
-"""Buffers that a kernel reads, and fault words that it sets."""
+"""Buffers that a kernel reads, and error flags that it sets."""
 _PARTS_IN_A_RUN = 32
 
 

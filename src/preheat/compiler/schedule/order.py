@@ -69,7 +69,7 @@ def independent_runs(groups: Sequence[Group]) -> list[range]:
 
 def _is_plain(group: Group) -> bool:
     """Whether it does nothing but fill buffers of its own."""
-    return not isinstance(group.anchor.op, ir.Scatter | ir.Append | ir.Collective)
+    return not isinstance(group.anchor.op, ir.Scatter | ir.KVCacheUpdate | ir.Collective)
 
 
 def _longest_blocks_first(group: Group) -> tuple[int, int]:

@@ -23,7 +23,13 @@ def tile_operands(value: Value) -> tuple[Value, ...]:
     """The operands that a template feeds to tensor cores."""
     if isinstance(value.op, ir.CachedAttention):
         return value.inputs[1:3]  # Queries are read once, and so may be computed on the way.
-    counts = {ir.BlockMatmul: 1, ir.Matmul: 2, ir.Attention: 3, ir.Attend: 3, ir.AttendBackward: 4}
+    counts = {
+        ir.QuantizedMatmul: 1,
+        ir.Matmul: 2,
+        ir.Attention: 3,
+        ir.Attend: 3,
+        ir.AttendBackward: 4,
+    }
     return value.inputs[: counts.get(type(value.op), 0)]
 
 

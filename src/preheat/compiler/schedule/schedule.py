@@ -40,7 +40,7 @@ class Schedule:
     @cached_property
     def streams_weights(self) -> bool:
         """Whether its products have one row, and so do little but wait for their weights."""
-        products = [x for x in self.graph.values if isinstance(x.op, ir.BlockMatmul)]
+        products = [x for x in self.graph.values if isinstance(x.op, ir.QuantizedMatmul)]
         return bool(products) and all(dims.product(x.shape[:-1]) == 1 for x in products)
 
     @cached_property
@@ -62,12 +62,12 @@ class Schedule:
 
 
 def schedule(
-    graph: Graph, assumptions: Assumptions, *, use_tf32: bool, may_overlap: bool = False
+    graph: Graph, assumptions: Assumptions, *, use_tf32: bool, has_pdl: bool = False
 ) -> Schedule:
     graph = _with_own_outputs(with_own_stores(split_wide_concats(graph)))
     loops = Loops(graph)
     groups, repeats = fuse(graph, loops)
-    overlaps = independent_runs(groups) if may_overlap and not repeats else []
+    overlaps = independent_runs(groups) if has_pdl and not repeats else []
     return Schedule(
         graph,
         groups,
@@ -99,5 +99,5 @@ def _offsets_fit_32_bits(graph: Graph, loops: Loops, assumptions: Assumptions) -
             largest = [*(other for other in largest if not dims.proves_at_least(size, other)), size]
     conditions = [dims.at_least(INT32_INDEX_LIMIT, size) for size in largest]
     # 64-bit offsets serve every size, so only the 32-bit ones need guards.
-    fit = all(condition.holds(assumptions.witness) for condition in conditions)
+    fit = all(condition.holds(assumptions.hints) for condition in conditions)
     return fit and all(map(assumptions.guard, conditions))

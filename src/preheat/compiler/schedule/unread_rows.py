@@ -16,10 +16,10 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes import regions
 from preheat.compiler.passes.regions import WHOLE, Region
-from preheat.compiler.passes.trimming import keep, regions_read
+from preheat.compiler.passes.slice_pushdown import keep, regions_read
 from preheat.compiler.schedule.estimate import typical
 
-_PRODUCTS = (ir.Matmul, ir.BlockMatmul, ir.Attention)
+_PRODUCTS = (ir.Matmul, ir.QuantizedMatmul, ir.Attention)
 _LEAST_SAVING = 4
 """With less, a product might fill as many tiles as before."""
 _LEAST_WORK = 1 << 20
@@ -40,7 +40,7 @@ def skip_unread_rows(graph: Graph) -> Graph:
 
 
 def _whole_rows(value: Value, wanted: Region, uncut: Container[Value]) -> Region:
-    if not wanted or value in uncut or isinstance(value.op, ir.Append | ir.CachedAttention):
+    if not wanted or value in uncut or isinstance(value.op, ir.KVCacheUpdate | ir.CachedAttention):
         return WHOLE
     region = regions.box(regions.computable(value, wanted))
     return _without(region, value.rank - 1) if isinstance(value.op, _PRODUCTS) else region

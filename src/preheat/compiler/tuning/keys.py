@@ -1,4 +1,8 @@
-"""What makes two steps the same to the tuner, whichever layers or models they come from."""
+"""What makes two steps the same to the tuner, whichever layers or models they come from.
+
+Users keep tuning files, which find their results by these keys. So what goes into a key is part of
+the file's format, and must not change when the code is renamed or rearranged.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,21 @@ from preheat.compiler.codegen.template import Template
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 
+_STORED_NAMES = {
+    "KVCacheUpdate": "Append",
+    "QuantizedMatmul": "BlockMatmul",
+    "SlicedK": "SlicedTile",
+}
+
+
+def stored_name(kind: type) -> str:
+    """What tuning files call a template, a primitive or a type of configuration."""
+    return _STORED_NAMES.get(kind.__name__, kind.__name__)
+
 
 def tuning_key(template: Template[Any, Any]) -> str:
     kind = type(template)
-    return digest(kind.__name__, kind.version, *map(repr, _structure(template)))
+    return digest(stored_name(kind), kind.version, *map(repr, _structure(template)))
 
 
 def _structure(template: Template[Any, Any]) -> Iterator[object]:
@@ -47,10 +62,11 @@ def _computed(members: list[Value], loaded: set[Value]) -> list[Value]:
 
 
 def _operation(value: Value) -> str:
-    if isinstance(value.op, ir.Elementwise | ir.Reduce | ir.PartialReduce):
-        return f"{type(value.op).__name__} {value.op.op.name}"
-    if isinstance(value.op, ir.Attention):
-        return " ".join(["Attention", *(step.op.name for step in value.op.steps)])
-    if isinstance(value.op, ir.BlockMatmul | ir.CachedAttention | ir.Attend | ir.AttendBackward):
-        return repr(value.op)
-    return type(value.op).__name__
+    op, name = value.op, stored_name(type(value.op))
+    if isinstance(op, ir.Elementwise | ir.Reduce | ir.PartialReduce):
+        return f"{name} {op.op.name}"
+    if isinstance(op, ir.Attention):
+        return " ".join([name, *(step.op.name for step in op.steps)])
+    if isinstance(op, ir.QuantizedMatmul | ir.CachedAttention | ir.Attend | ir.AttendBackward):
+        return name + repr(op).removeprefix(type(op).__name__)
+    return name

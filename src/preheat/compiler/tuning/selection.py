@@ -14,7 +14,7 @@ from preheat.cache.tuning_file import Result
 from preheat.compiler.codegen.assemble import Selection
 from preheat.compiler.codegen.template import Choice, SizeClasses, Template, reachable
 from preheat.compiler.schedule.group import extent
-from preheat.compiler.tuning.keys import tuning_key
+from preheat.compiler.tuning.keys import stored_name, tuning_key
 from preheat.dims import Dim
 from preheat.options import Effort
 
@@ -51,7 +51,7 @@ def applicable(
         (result, choice)
         for result in results
         for choice in template.candidates()
-        if type(choice).__name__ == result.algorithm and fields_of(choice) == result.choice
+        if stored_name(type(choice)) == result.algorithm and fields_of(choice) == result.choice
     ]
 
 

@@ -12,8 +12,8 @@ from preheat import dims, errors
 from preheat.compiler.codegen.template import Emitted, Template
 from preheat.compiler.ir import Value
 from preheat.compiler.tuning.expected import POISON, Expected
+from preheat.compiler.tuning.replay import Replay
 from preheat.compiler.tuning.search import Rejected
-from preheat.compiler.tuning.stage import Stage
 from preheat.dtypes import Array, DType
 from preheat.plan import Buffer, Space
 from preheat.runtime.rig import Job
@@ -40,7 +40,7 @@ class StepTrials:
     """
 
     def __init__(
-        self, stage: Stage, template: Template[Any, Any], emitted: Mapping[Any, Emitted | str]
+        self, stage: Replay, template: Template[Any, Any], emitted: Mapping[Any, Emitted | str]
     ) -> None:
         self._stage, self._rig, self._template, self._emitted = stage, stage.rig, template, emitted
         self._timers: dict[Any, Callable[[], float]] = {}

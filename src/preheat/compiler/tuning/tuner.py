@@ -16,11 +16,11 @@ from preheat.compiler.codegen.assemble import Buffers, Draft, assemble, by_rule
 from preheat.compiler.codegen.index_width import IndexWidths
 from preheat.compiler.codegen.template import Emitted, Template
 from preheat.compiler.schedule.group import extent
-from preheat.compiler.tuning.keys import tuning_key
+from preheat.compiler.tuning.keys import stored_name, tuning_key
 from preheat.compiler.tuning.progress import progress
+from preheat.compiler.tuning.replay import Replay
 from preheat.compiler.tuning.search import Outcome, Rejected, search
 from preheat.compiler.tuning.selection import applicable, fields_of, reaches, work_of
-from preheat.compiler.tuning.stage import Stage
 from preheat.compiler.tuning.trials import StepTrials
 from preheat.dtypes import Array
 from preheat.options import Effort, TuningOptions
@@ -104,7 +104,7 @@ class Tuner:
             self.open_rig() as rig,
             progress(len(due)) as begin,
         ):
-            stage = Stage(rig, plan, buffers, feeds, sizes, _waiting_on(built))
+            stage = Replay(rig, plan, buffers, feeds, sizes, _waiting_on(built))
             for at, call in enumerate(calls):
                 if not has_time():
                     break
@@ -125,7 +125,7 @@ class Tuner:
                     return False
         return True
 
-    def _search(self, subject: Subject, stage: Stage, has_time: Callable[[], bool]) -> None:
+    def _search(self, subject: Subject, stage: Replay, has_time: Callable[[], bool]) -> None:
         template, rule = subject.template, subject.rule
         with stage.rig.scope():
             try:
@@ -142,7 +142,7 @@ class Tuner:
             self.table.device,
             subject.key,
             subject.work,
-            type(outcome.winner).__name__,
+            stored_name(type(outcome.winner)),
             fields_of(outcome.winner),
             subject.name,
             rule_microseconds=round(1e6 * outcome.seconds.get(rule, 0), 3),

@@ -15,11 +15,11 @@ from preheat import errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx import Model, read_model
 from preheat.compiler.frontend.onnx.model import Node, needed_for
+from preheat.compiler.frontend.onnx.node_builder import UNCHECKED
 from preheat.compiler.frontend.onnx.registry import Lowering
-from preheat.compiler.frontend.onnx.rewriting import UNCHECKED
 from preheat.compiler.ir import Value
 from preheat.dtypes import DType
-from preheat.genai.config import Wiring
+from preheat.genai.config import DecoderIO
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, held
 from preheat.genai.graphs.long_rope import Definitions, find_long_rope
 from preheat.genai.graphs.padding import padded_mask, padded_past, updated_cache
@@ -36,13 +36,13 @@ _Ends: TypeAlias = tuple[list[Node], list[Node]]
 """The nodes that go before the model's own, and those that go after."""
 
 
-def read_decoder(source: Source, wiring: Wiring, *, all_positions: bool = False) -> Model:
+def read_decoder(source: Source, wiring: DecoderIO, *, all_positions: bool = False) -> Model:
     """Logits are `[rows, vocabulary]`, or with `all_positions`, `[rows, tokens, vocabulary]`."""
     return _Editor(read_model(source), wiring).model(all_positions)
 
 
 class _Editor:
-    def __init__(self, model: Model, wiring: Wiring) -> None:
+    def __init__(self, model: Model, wiring: DecoderIO) -> None:
         self._model, self._wiring = model, wiring
         self._constants = dict(model.initializers)
         self._graph = Definitions(model)

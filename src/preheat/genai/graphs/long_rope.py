@@ -12,9 +12,9 @@ import numpy as np
 
 from preheat.compiler.frontend.onnx import Model
 from preheat.compiler.frontend.onnx.model import Block, Node
-from preheat.compiler.frontend.onnx.rewriting import literal_of
+from preheat.compiler.frontend.onnx.node_builder import literal_of
 from preheat.dtypes import Array
-from preheat.genai.config import Wiring
+from preheat.genai.config import DecoderIO
 
 
 class Definitions:
@@ -47,11 +47,11 @@ class LongRope:
     """The value in which the graph offsets the positions itself."""
 
 
-def find_long_rope(graph: Definitions, wiring: Wiring) -> LongRope | None:
+def find_long_rope(graph: Definitions, wiring: DecoderIO) -> LongRope | None:
     return _by_branches(graph, wiring) or _by_offset(graph, wiring) or _by_option(wiring)
 
 
-def _by_branches(graph: Definitions, wiring: Wiring) -> LongRope | None:
+def _by_branches(graph: Definitions, wiring: DecoderIO) -> LongRope | None:
     """`If(mask.shape[1] > switch)`, whose branches hold the tables."""
     found = None
     for node in (x for x in graph.model.nodes if x.operator == "If"):
@@ -66,7 +66,7 @@ def _by_branches(graph: Definitions, wiring: Wiring) -> LongRope | None:
     return found
 
 
-def _by_offset(graph: Definitions, wiring: Wiring) -> LongRope | None:
+def _by_offset(graph: Definitions, wiring: DecoderIO) -> LongRope | None:
     """`positions + (max(positions) >= switch) * long_rows`, into tables that are joined already."""
     for node in graph.model.nodes:
         if node.operator != "Add" or wiring.positions not in node.inputs:
@@ -80,7 +80,7 @@ def _by_offset(graph: Definitions, wiring: Wiring) -> LongRope | None:
     return None
 
 
-def _by_option(wiring: Wiring) -> LongRope | None:
+def _by_option(wiring: DecoderIO) -> LongRope | None:
     """The tables are joined already, and a provider's option says where they meet."""
     offset = wiring.long_rope_offset
     return LongRope(offset, offset) if offset else None

@@ -10,7 +10,7 @@ from preheat.compiler import ir
 from preheat.compiler.frontend.onnx import Model
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.sharding import Shard, take_shard
-from preheat.genai.config import Wiring
+from preheat.genai.config import DecoderIO
 from preheat.genai.contract import held
 from preheat.genai.graphs.decoder import own_node
 from preheat.plan import Declaration
@@ -19,7 +19,7 @@ _HEADS = 1
 """The axis of a cache."""
 
 
-def with_own_heads(model: Model, wiring: Wiring, shard: Shard) -> Model:
+def with_own_heads(model: Model, wiring: DecoderIO, shard: Shard) -> Model:
     """It gathers the whole cache, and keeps its part of the new one. Sharding undoes both."""
     pasts, presents = ([*map(held, names)] for names in (wiring.pasts, wiring.presents))
     whole = {name: f"{name}\0whole" for name in (*pasts, *presents)}
@@ -55,7 +55,9 @@ def with_own_heads(model: Model, wiring: Wiring, shard: Shard) -> Model:
 def shard_decoder(graph: Graph, shard: Shard) -> Graph:
     graph = take_shard(graph, shard)
     for cache in graph.outputs[1:]:
-        if not (isinstance(cache.op, ir.Append) and isinstance(cache.inputs[0].op, ir.Input)):
+        if not (
+            isinstance(cache.op, ir.KVCacheUpdate) and isinstance(cache.inputs[0].op, ir.Input)
+        ):
             raise errors.NotImplemented(
                 "The model cannot be sharded by head: some attention does not lead straight to a "
                 "product with float or block-quantised weights, whose rows are in the heads' order."

@@ -1,4 +1,4 @@
-"""What one call at a time needs: an arena, fault words and sequences that point into them."""
+"""What one call at a time needs: an arena, error flags and sequences that point into them."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ import numpy as np
 
 from preheat import dims
 from preheat.dtypes import Array
-from preheat.plan import Kernel, Plan, Space, fault_error
+from preheat.plan import Kernel, Plan, Space, error_at
 from preheat.runtime.buffers import Layout, Request, overlapping
 from preheat.runtime.cpu.pool import Pool, RunLeg
 from preheat.runtime.cpu.sequence import LEG_CYCLES, Memory, Sequence
+from preheat.runtime.hooks import RUN_HOOKS, RunHooks, Timing
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
 from preheat.runtime.ranks import Transport
-from preheat.runtime.watch import WATCH, Timing, Watch
 
 _MOST_BINDINGS = 128
 
@@ -57,7 +57,7 @@ class Lane:
     def run(
         self, feeds: Mapping[str, Array], sizes: Mapping[str, int], request: Request | None
     ) -> list[Any]:
-        if watch := WATCH.get():
+        if watch := RUN_HOOKS.get():
             binding, run = self._watched(sizes, watch)
         else:
             key = tuple(sizes.values())
@@ -101,7 +101,7 @@ class Lane:
 
         return run
 
-    def _watched(self, sizes: Mapping[str, int], watch: Watch) -> tuple[_Binding, RunLeg]:
+    def _watched(self, sizes: Mapping[str, int], watch: RunHooks) -> tuple[_Binding, RunLeg]:
         def run(sequence: int, objects: bytes, leg: int) -> None:
             watch.check()
             start = time.perf_counter()
@@ -127,7 +127,7 @@ class Lane:
         for leg in sequence.legs:
             run(sequence.address, objects, leg)
         if can_fault and self._faults.tobytes() != self._no_faults:
-            raise fault_error(self._loaded.plan.faults[self._faults.argmax()])
+            raise error_at(self._loaded.plan.faults[self._faults.argmax()])
         return outputs
 
     def _remember(self, key: tuple[int, ...], sizes: Mapping[str, int]) -> _Binding:
@@ -146,7 +146,11 @@ class Lane:
         first_fault = self._faults.ctypes.data
         faults = range(first_fault, first_fault + self._faults.nbytes, self._faults.itemsize)
         memory = Memory(
-            {Space.WEIGHT: self._loaded.weights, Space.SCRATCH: slots, Space.FAULT: list(faults)},
+            {
+                Space.WEIGHT: self._loaded.weights,
+                Space.SCRATCH: slots,
+                Space.ERROR_FLAG: list(faults),
+            },
             {Space.INPUT: 0, Space.OUTPUT: len(plan.inputs)},
             thread_scratch,
             self._thread_stride,

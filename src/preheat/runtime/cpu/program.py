@@ -10,9 +10,9 @@ from preheat.plan import Kernel, Plan
 from preheat.runtime.cpu.jit import Linker
 from preheat.runtime.cpu.lane import Lane, Loaded
 from preheat.runtime.cpu.pool import shared_pool
+from preheat.runtime.hooks import RunHooks, Timing
 from preheat.runtime.lanes import LanePool
 from preheat.runtime.memory import as_aligned
-from preheat.runtime.watch import Timing, Watch
 
 
 class Program(LanePool[Lane]):
@@ -42,7 +42,7 @@ class Program(LanePool[Lane]):
     def time_calls(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[float]:
         """Runs the plan once, and gives the seconds that each of `plan.calls(sizes)` took."""
         timings: list[Timing] = []
-        with Watch(lambda: None, timings).on():
+        with RunHooks(lambda: None, timings).on():
             self.run(feeds, sizes)
         return [timing.seconds for timing in timings]
 

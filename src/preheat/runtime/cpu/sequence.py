@@ -6,7 +6,7 @@ import array
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from preheat.plan import Call, Exchange, Kernel, Space
+from preheat.plan import Call, CollectiveKernel, Kernel, Space
 from preheat.runtime.cpu.pool import Pool
 from preheat.runtime.ranks import Message
 
@@ -49,7 +49,7 @@ class Sequence:
         messages: dict[int, Message] = {}
         self.needs_workers = False
         for call in calls:
-            is_exchange = isinstance(call.kernel, Exchange)
+            is_exchange = isinstance(call.kernel, CollectiveKernel)
             if is_exchange or (words and elapsed >= leg_cycles):
                 words.append(0)
                 legs.append(len(words))

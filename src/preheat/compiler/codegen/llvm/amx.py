@@ -12,8 +12,8 @@ from preheat import dims
 from preheat.compiler.codegen.llvm.byte_panels import Words
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.scopes import Function
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.dtypes import DType
@@ -27,7 +27,7 @@ _SHAPES = bytes([1, *[0] * 15, *[_BYTES, 0] * 8, *[0] * 16, *[_ROWS] * 8, *[0] *
 """What `ldtilecfg` reads: the palette, then the width and the height of each register."""
 
 
-def suits(product: Product) -> bool:
+def suits(product: MatmulProblem) -> bool:
     if not product.has_constant_weights or product.runs.stride != 1:
         return False
     depth, columns = (dims.evaluate(size, {}) for size in (product.depth, product.columns))
@@ -42,7 +42,7 @@ class ByTileRegisters:
     def __str__(self) -> str:
         return f"AMX tiles, {self.panels} panels to a task"
 
-    def write(self, product: Product, fused: LlvmFused) -> Work:
+    def write(self, product: MatmulProblem, fused: LlvmFused) -> Work:
         frame, fn = fused.frame, fused.fn
         steps = dims.evaluate(dims.ceildiv(product.depth, _BYTES), {})
         depth, pitch = steps * _BYTES, (steps + 1 | 1) * _BYTES  # Odd, for the cache's sake.
@@ -70,7 +70,9 @@ class ByTileRegisters:
         return Work(dims.product(counts), product.batch * squares * panels * (100 * steps + 400))
 
 
-def _copy_rows(product: Product, fused: LlvmFused, first: Val, copy: Pointer, pitch: int) -> None:
+def _copy_rows(
+    product: MatmulProblem, fused: LlvmFused, first: Val, copy: Pointer, pitch: int
+) -> None:
     """A tile's rows must be evenly spaced. What lies beyond them meets zeros, or is not stored."""
     frame, run_length = fused.frame, product.runs.length
     with (

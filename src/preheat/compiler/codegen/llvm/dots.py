@@ -10,15 +10,15 @@ from preheat import dims
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.packing import Panels
-from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.compiler.ir import Op
 from preheat.dims import Dim
 from preheat.dtypes import DType
 
 
-def pays(product: Product, lanes: int) -> bool:
+def pays(product: MatmulProblem, lanes: int) -> bool:
     """By a rough count of cycles for each row, of which a sum across lanes takes a few."""
     if not product.has_constant_weights or product.runs.stride != 1:
         return False
@@ -35,7 +35,7 @@ class ByDots:
     def __str__(self) -> str:
         return f"dot products, {self.rows} rows by {self.columns} columns at once"
 
-    def write(self, product: Product, fused: LlvmFused) -> Work:
+    def write(self, product: MatmulProblem, fused: LlvmFused) -> Work:
         frame = fused.frame
         totals = frame.scratch(self.rows * frame.lanes)
         counts = product.batch, dims.ceildiv(product.rows, self.rows)
@@ -55,7 +55,12 @@ class ByDots:
         return Work(dims.product(counts), dims.product(counts) * per_tile)
 
     def _sum(
-        self, product: Product, fused: LlvmFused, group: Dim, first: Val, columns: Sequence[Dim]
+        self,
+        product: MatmulProblem,
+        fused: LlvmFused,
+        group: Dim,
+        first: Val,
+        columns: Sequence[Dim],
     ) -> list[tuple[tuple[int, Dim], Val]]:
         frame, run_length = fused.frame, product.runs.length
         packed = frame.pointer(Panels(product.right, width=1), DType.FLOAT32)

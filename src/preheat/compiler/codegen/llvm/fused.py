@@ -8,10 +8,10 @@ from contextlib import contextmanager, nullcontext
 from preheat import dims
 from preheat.compiler.codegen.fused import Fused
 from preheat.compiler.codegen.llvm import scalars
+from preheat.compiler.codegen.llvm.builder import KernelBuilder
 from preheat.compiler.codegen.llvm.dsl import Val, vector_of
-from preheat.compiler.codegen.llvm.frame import Frame
 from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
-from preheat.compiler.codegen.template import Fault
+from preheat.compiler.codegen.template import ErrorFlag
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.group import Group, Read
 from preheat.compiler.schedule.schedule import Schedule
@@ -26,7 +26,7 @@ _WIDEST_SHUFFLE = 4
 class LlvmFused(Fused[Val]):
     def __init__(self, schedule: Schedule, group: Group, target: CpuTarget) -> None:
         super().__init__(schedule, group)
-        self.frame = Frame(target.lanes, wide_offsets=schedule.wide_offsets)
+        self.frame = KernelBuilder(target.lanes, wide_offsets=schedule.wide_offsets)
         self.fn = self.frame.fn
         self._roomy: dict[Pointer, Pointer] = {}
         self.has_masks = target.has_mask_registers
@@ -177,7 +177,7 @@ class LlvmFused(Fused[Val]):
         with self.fn.when(self.all_of(conditions)) if conditions else nullcontext():
             self.write(self.buffer(value), offset, scalars.to_storage(term, value.dtype))
 
-    def _report(self, fault: Fault, conditions: tuple[Val, ...]) -> None:
+    def _report(self, fault: ErrorFlag, conditions: tuple[Val, ...]) -> None:
         mask = self.frame.mask
         with self.fn.when(self.all_of([*conditions, *([mask] if mask else [])]).any()):
             self.frame.pointer(fault, DType.INT32).store(self.fn.constant(1, DType.INT32))

@@ -15,9 +15,9 @@ from preheat.compiler.codegen.llvm.byte_dots import ByteDot, byte_dot
 from preheat.compiler.codegen.llvm.byte_panels import BytePacking
 from preheat.compiler.codegen.llvm.dots import ByDots
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.microkernel import most_rows, most_vectors
 from preheat.compiler.codegen.llvm.panels import ByPanels, Packing
-from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
 from preheat.compiler.codegen.llvm.winograd import ByWinograd
 from preheat.compiler.codegen.template import SizeClasses, reachable
@@ -57,8 +57,8 @@ class Matmul(LlvmTemplate[Algorithm]):
         )
 
     @cached_property
-    def _product(self) -> Product:
-        return Product(self.schedule, self.group)
+    def _product(self) -> MatmulProblem:
+        return MatmulProblem(self.schedule, self.group)
 
     def size_classes(self) -> SizeClasses[Algorithm]:
         product, vectors = self._product, self._vectors

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from preheat import dims
+from preheat.compiler.codegen.llvm.builder import KernelBuilder
 from preheat.compiler.codegen.llvm.dsl import Val
-from preheat.compiler.codegen.llvm.frame import Frame
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import Tile
@@ -68,7 +68,7 @@ def _is_even(count: Dim) -> bool:
 class Sums:
     """Rows of vectors. In memory, they lie one after another."""
 
-    def __init__(self, frame: Frame, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
+    def __init__(self, frame: KernelBuilder, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
         self._frame, self._lanes, self._tile = frame, frame.lanes, tile
         self.width = tile.vectors * frame.lanes
         zero = frame.fn.constant(0, dtype).spread(frame.lanes)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
 from preheat.compiler.codegen.llvm.packing import Panels
-from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.template import Tile, Work
 from preheat.dims import Dim
 from preheat.dtypes import DType
@@ -25,7 +25,7 @@ _PARTS = 4
 class Packing:
     """How the right operand is laid out and multiplied: here, a line of floats for each depth."""
 
-    product: Product
+    product: MatmulProblem
     dtype = DType.FLOAT32
     """Of the sums, and of a panel's 32-bit entries."""
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Lookahead, Sums
 from preheat.compiler.codegen.llvm.packing import Panels
-from preheat.compiler.codegen.llvm.product import Product
 from preheat.compiler.codegen.llvm.template import Tile, Work
 from preheat.compiler.codegen.llvm.winograd_transforms import (
     OUTPUTS,
@@ -46,7 +46,7 @@ class Image(NamedTuple):
     channel: dims.Index
 
 
-def image_of(product: Product) -> Image | None:
+def image_of(product: MatmulProblem) -> Image | None:
     """If the left operand is the 3x3 patches of an image, at every pixel, then that image."""
     if not product.has_constant_weights or len(product.row_loops) < 2:
         return None
@@ -72,7 +72,7 @@ def image_of(product: Product) -> Image | None:
     return Image(stored, formulas[0], tuple(formulas[1:]), y, x, channel)
 
 
-def patch_grid(product: Product) -> Shape:
+def patch_grid(product: MatmulProblem) -> Shape:
     *outer, y, x = map(extent, product.row_loops)
     return dims.product(outer), dims.ceildiv(y, OUTPUTS), dims.ceildiv(x, OUTPUTS)
 
@@ -86,7 +86,7 @@ class ByWinograd(Tile):
     def __str__(self) -> str:
         return f"Winograd, {super().__str__()}, {self.block} to a block"
 
-    def write(self, product: Product, fused: LlvmFused) -> Work:
+    def write(self, product: MatmulProblem, fused: LlvmFused) -> Work:
         frame, fn, image = fused.frame, fused.fn, image_of(product)
         assert image is not None
         fused.computed.add(product.left)
@@ -122,7 +122,7 @@ class _Task:
     def __init__(
         self,
         tile: ByWinograd,
-        product: Product,
+        product: MatmulProblem,
         fused: LlvmFused,
         image: Image,
         first: Val,

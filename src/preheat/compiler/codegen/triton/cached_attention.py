@@ -112,7 +112,7 @@ class CachedAttention(TritonTemplate):
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         if tile == self._one_warp:
-            return cached_parts.Part(fused, tile).write(overlaps=self.target.overlaps_launches)
+            return cached_parts.Part(fused, tile).write(overlaps=self.target.has_pdl)
         source, anchor, op = fused.source, self.group.anchor, self._op
         q, k, v, last, _, sinks = anchor.inputs
         (batch, heads, queries, depth), keys = q.shape, k.shape[2]

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.triton.append import has_moved
 from preheat.compiler.codegen.triton.fused import WAIT, TritonFused
+from preheat.compiler.codegen.triton.kv_cache_update import has_moved
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.ir import Value
@@ -123,7 +123,9 @@ class Part:
             elif not isinstance(value.op, ir.Input | ir.Constant):
                 return False
         return all(
-            isinstance(x.op, ir.Append) and x.inputs[2] is k.inputs[2] and x.inputs[2] in sources
+            isinstance(x.op, ir.KVCacheUpdate)
+            and x.inputs[2] is k.inputs[2]
+            and x.inputs[2] in sources
             for x in (k, v)
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 
 from preheat import dims
 from preheat.compiler.codegen.fused import Fused
-from preheat.compiler.codegen.template import Fault
+from preheat.compiler.codegen.template import ErrorFlag
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.ir import Op, Value
@@ -24,7 +24,7 @@ class TritonFused(Fused[Term]):
         super().__init__(schedule, group)
         self.source = Source(wide_offsets=schedule.wide_offsets, takes_first_block=target.is_amd)
         self._epoch = 0
-        if target.overlaps_launches:
+        if target.has_pdl:
             self._take_turn()
 
     def _take_turn(self) -> None:
@@ -94,7 +94,7 @@ class TritonFused(Fused[Term]):
         stored = self._apply(scalars.before_store(value.dtype), term)
         self._store_block(pointer, offset, stored, conditions)
 
-    def _report(self, fault: Fault, conditions: tuple[Term, ...]) -> None:
+    def _report(self, fault: ErrorFlag, conditions: tuple[Term, ...]) -> None:
         self._store_block(self.source.pointer(fault, "i32"), 0, Term("1"), conditions)
 
     def _remember(self, key: Hashable, term: Term) -> object:

@@ -41,10 +41,10 @@ class Matmul(TritonTemplate):
         return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns}){how}"
 
     @cached_property
-    def product(self) -> tiling.Product:
+    def product(self) -> tiling.MatmulShape:
         a, b = self.group.anchor.inputs
         groups = b.rank - 2
-        return tiling.Product(
+        return tiling.MatmulShape(
             groups=dims.product(b.shape[:groups]),
             rows=dims.product(a.shape[groups:-1]),
             columns=b.shape[-1],

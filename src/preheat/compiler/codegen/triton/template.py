@@ -37,7 +37,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class SlicedTile(Tile):
+class SlicedK(Tile):
     """Each warp takes the whole tile through a slice of the depth, and their sums are added.
 
     A small tile that warps shared would leave each with one long chain of dependent products.

@@ -16,7 +16,7 @@ import numpy as np
 
 from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses, covering_width
-from preheat.compiler.codegen.triton.template import SlicedTile, Tile
+from preheat.compiler.codegen.triton.template import SlicedK, Tile
 from preheat.compiler.codegen.triton.tile_cost import Size, predict, shared_bytes
 from preheat.compiler.schedule.estimate import typical
 from preheat.dims import Dim
@@ -59,7 +59,7 @@ _TILES_OF_OLDER_CARDS = ((16, 32, 128, 4, 2), (64, 64, 64, 4, 2), (128, 64, 64, 
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulShape:
     groups: Dim
     rows: Dim
     columns: Dim
@@ -78,7 +78,7 @@ class Product:
         return 32 if self.itemsize == 1 else 16
 
 
-def usual_tiles(product: Product, target: GpuTarget) -> list[Tile]:
+def usual_tiles(product: MatmulShape, target: GpuTarget) -> list[Tile]:
     """Those that the rule chooses from. They fit the device, and are cut down to the product."""
     shapes: list[tuple[int, int, int, int, int]] = list(_SCALAR_TILES)
     if not target.architecture.matrix_types:
@@ -87,25 +87,25 @@ def usual_tiles(product: Product, target: GpuTarget) -> list[Tile]:
         shapes = [*_TENSOR_CORE_TILES, *[_WIDE_TILE] * (typical(product.depth) >= _GREAT_DEPTH)]
     tiles = [_cut_down(product, target, Tile, *shape) for shape in shapes]
     if product.tensor_cores and target.architecture.has_async_copies and not product.is_turned:
-        sliced = (_cut_down(product, target, SlicedTile, *shape) for shape in _SLICED_TILES)
+        sliced = (_cut_down(product, target, SlicedK, *shape) for shape in _SLICED_TILES)
         tiles += (tile for tile in sliced if tile.depth < typical(product.depth))
     fitting = (x for x in tiles if shared_bytes(x, product.itemsize) <= target.shared_bytes)
     return list(dict.fromkeys(fitting))
 
 
-def safe_tile(product: Product, target: GpuTarget) -> Tile:
+def safe_tile(product: MatmulShape, target: GpuTarget) -> Tile:
     """It takes 48 KiB of shared memory at most, which every device has."""
     return _cut_down(product, target, Tile, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
 
 
 @lru_cache(maxsize=1024)
-def candidates(product: Product, target: GpuTarget) -> tuple[Tile, ...]:
+def candidates(product: MatmulShape, target: GpuTarget) -> tuple[Tile, ...]:
     usual = usual_tiles(product, target)
     near = (other for tile in usual for other in _neighbours(tile, product, target))
     return tuple(dict.fromkeys([*usual, safe_tile(product, target), *near]))
 
 
-def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
+def shortlist(product: MatmulShape, size: Size, target: GpuTarget) -> list[Tile]:
     """The usual tiles, and the neighbours of those that are predicted to do best."""
     usual = sorted(usual_tiles(product, target), key=lambda tile: predict(size, tile, target))
     near = (x for tile in usual[:_WORTH_VARYING] for x in _neighbours(tile, product, target))
@@ -113,7 +113,7 @@ def shortlist(product: Product, size: Size, target: GpuTarget) -> list[Tile]:
 
 
 def _cut_down(
-    product: Product,
+    product: MatmulShape,
     target: GpuTarget,
     kind: type[Tile],
     rows: int,
@@ -126,7 +126,7 @@ def _cut_down(
         stages = 2  # Loads in flight wait in registers.
     if product.is_turned and product.itemsize == 2 and (rows, columns) == (128, 128):
         warps = 4  # Measured on Hopper: eight take a third longer.
-    least = product.least_depth * (warps if kind is SlicedTile else 1)
+    least = product.least_depth * (warps if kind is SlicedK else 1)
     depth = covering_width(product.depth, least, depth_bytes // product.itemsize)
     if isinstance(product.depth, int):
         # Buffers that no turn would fill only keep other blocks out.
@@ -134,7 +134,7 @@ def _cut_down(
     return kind(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
 
 
-def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Tile]:
+def _neighbours(tile: Tile, product: MatmulShape, target: GpuTarget) -> Iterator[Tile]:
     """The tiles one step away that neither spill registers nor leave threads idle."""
     scaled = (
         replace(tile, **{name: int(getattr(tile, name) * factor)})
@@ -159,7 +159,7 @@ def _neighbours(tile: Tile, product: Product, target: GpuTarget) -> Iterator[Til
 
 
 @lru_cache(maxsize=1024)
-def choose(product: Product, target: GpuTarget) -> SizeClasses[Tile]:
+def choose(product: MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
     work = product.groups * product.rows
     low, high = dims.interval(work)
     # Rows come in whole images, or whatever else is their common factor.

@@ -12,14 +12,14 @@ from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph, Op, Origin, Value, oracle
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array
-from preheat.plan import Operation, Ref, TensorType, Trace
-from preheat.plan.trace import CONSTANT, mapped
+from preheat.plan import AtenGraph, Operation, Ref, TensorType
+from preheat.plan.aten_graph import CONSTANT, mapped
 
 SIZES = "sizes"
 """For the tuner: an input that no kernel reads, with the value of each symbol."""
 
 
-def lower(trace: Trace, sizes: Mapping[str, int]) -> Lowered:
+def lower(trace: AtenGraph, sizes: Mapping[str, int]) -> Lowered:
     """Inputs and outputs are named by position, and are the memory of PyTorch's tensors."""
     simplify = simplifier()
     values = {n: simplify(_tensor(str(n), trace.tensor(n))) for n in range(trace.inputs)}
@@ -44,7 +44,7 @@ def lower(trace: Trace, sizes: Mapping[str, int]) -> Lowered:
     )
 
 
-def can_lower(trace: Trace, operation: Operation) -> bool:
+def can_lower(trace: AtenGraph, operation: Operation) -> bool:
     try:
         _apply(trace, operation, _stand_ins(trace, operation))
     except Declined:
@@ -53,7 +53,7 @@ def can_lower(trace: Trace, operation: Operation) -> bool:
 
 
 def evaluate(
-    trace: Trace, operation: Operation, operands: Sequence[Array], sizes: Mapping[str, int]
+    trace: AtenGraph, operation: Operation, operands: Sequence[Array], sizes: Mapping[str, int]
 ) -> dict[int, Array]:
     """Slowly, in NumPy. `operands` are what the operation reads."""
     results = _apply(trace, operation, _stand_ins(trace, operation))
@@ -61,7 +61,7 @@ def evaluate(
     return dict(zip(results, oracle.run(Graph((*results.values(),)), feeds, sizes), strict=True))
 
 
-def _apply(trace: Trace, operation: Operation, values: Mapping[int, Value]) -> dict[int, Value]:
+def _apply(trace: AtenGraph, operation: Operation, values: Mapping[int, Value]) -> dict[int, Value]:
     if operation.operator == CONSTANT:
         return {operation.results[0]: ir.constant(operation.arguments[0])}
     if (lowering := LOWERINGS.get(operation.operator)) is None:
@@ -84,7 +84,7 @@ def _apply(trace: Trace, operation: Operation, values: Mapping[int, Value]) -> d
     return results
 
 
-def _stand_ins(trace: Trace, operation: Operation) -> dict[int, Value]:
+def _stand_ins(trace: AtenGraph, operation: Operation) -> dict[int, Value]:
     require(all(trace.types[number] for number in operation.reads))
     types = {number: trace.tensor(number) for number in operation.reads}
     return {n: Value(ir.Input(str(n)), (), kind.dtype, kind.shape) for n, kind in types.items()}

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from preheat.plan import Named, Operation, Ref, TensorType, Trace
-from preheat.plan.trace import references
+from preheat.plan import AtenGraph, Named, Operation, Ref, TensorType
+from preheat.plan.aten_graph import references
 
 _ADD = "aten.add.Tensor"
 _JOINS = (
@@ -17,7 +17,9 @@ _JOINS = (
 """How autograd brings together the gradients of a value's several uses."""
 
 
-def without_gradients(trace: Trace, absent: Collection[int], present: Collection[int]) -> Trace:
+def without_gradients(
+    trace: AtenGraph, absent: Collection[int], present: Collection[int]
+) -> AtenGraph:
     """As in PyTorch, what only the `absent` inputs reach is not computed, and is `None` or zeros.
 
     So a model that returns its loss and its logits pays nothing for the logits' gradient, and an
@@ -48,7 +50,7 @@ def _zeros(kind: TensorType, number: int) -> Operation:
     return Operation("aten.zeros.default", (kind.shape,), where, (number,))
 
 
-def _other_summand(trace: Trace, operation: Operation, lost: set[int]) -> Ref | None:
+def _other_summand(trace: AtenGraph, operation: Operation, lost: set[int]) -> Ref | None:
     """If it is the whole of the sum."""
     if operation.operator != _ADD or operation.keywords or len(operation.reads) != 2:
         return None

@@ -1,9 +1,9 @@
 """The ONNX front end: `read_model` checks a file once, and `lower` makes each variant's IR."""
 
 from preheat.compiler.frontend.lowered import Lowered, NeedsExample
-from preheat.compiler.frontend.onnx.cutting import cut
 from preheat.compiler.frontend.onnx.lowering import NeedsHost, lower
 from preheat.compiler.frontend.onnx.model import Model
+from preheat.compiler.frontend.onnx.partition import cut
 from preheat.compiler.frontend.onnx.reader import read_model
 
 __all__ = [

@@ -13,7 +13,7 @@ from preheat.compiler.frontend.onnx.limits import MOST_EVALUATED
 from preheat.compiler.ir import Origin, Value, oracle, symbolic
 from preheat.dims import Condition, Dim, Shape
 from preheat.dtypes import Array, DType
-from preheat.plan import DRAW
+from preheat.plan import RNG_STATE
 
 
 class Misfit(Exception):
@@ -57,7 +57,7 @@ class Context:
 
     # Sizes
 
-    def witness(self, size: Dim) -> int:
+    def hint(self, size: Dim) -> int:
         """`size` in the example call. It may choose what to assume, but proves nothing."""
         return self._assumptions.value(dims.substitute(size, dict.fromkeys(self._counts, 0)))
 
@@ -91,7 +91,7 @@ class Context:
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         """Whichever is smaller in the example, so that later sizes stay polynomials."""
-        low, high = sorted((a, b), key=lambda size: (self.witness(size), isinstance(size, int)))
+        low, high = sorted((a, b), key=lambda size: (self.hint(size), isinstance(size, int)))
         if dims.proves_at_least(low, high):
             return high
         self.assume(dims.at_least(high, low))
@@ -113,9 +113,9 @@ class Context:
     def _common_extent(self, a: Dim, b: Dim, axis: int) -> Dim:
         if a == 1 or b == 1:
             return a * b
-        if self.witness(a) != self.witness(b):
+        if self.hint(a) != self.hint(b):
             for one, other in ((a, b), (b, a)):
-                if self.witness(one) == 1 and self.assume(dims.equal(one, 1)):
+                if self.hint(one) == 1 and self.assume(dims.equal(one, 1)):
                     return other
         return self.unify(a, b, f"it combines lengths {{}} and {{}} along axis {axis}")
 
@@ -132,7 +132,7 @@ class Context:
         position = ir.axes(shape)
         index: list[Dim] = []
         for axis, extent in enumerate(x.shape, len(shape) - x.rank):
-            repeats = extent == 1 or self.witness(extent) == 1 != self.witness(shape[axis])
+            repeats = extent == 1 or self.hint(extent) == 1 != self.hint(shape[axis])
             reason = f"it has length {{}} along axis {axis}, where it needs {{}}"
             self.unify(extent, 1 if repeats else shape[axis], reason)
             index.append(0 if repeats else position[axis])
@@ -165,9 +165,9 @@ class Context:
         for symbol in symbols:
             self.specialize(symbol.expr)
         computed = (x for x in graph.values if not isinstance(x.op, ir.Constant))
-        if any(self.witness(x.size) > MOST_EVALUATED for x in computed):
+        if any(self.hint(x.size) > MOST_EVALUATED for x in computed):
             raise errors.NotImplemented("a size or setting computed from over 2**22 elements")
-        return oracle.run(graph, {}, self._assumptions.witness)[0]
+        return oracle.run(graph, {}, self._assumptions.hints)[0]
 
     def numbers(self, value: Value) -> list[Any]:
         return list(self.known(value).astype(value.dtype.arithmetic.numpy).reshape(-1).tolist())
@@ -187,9 +187,9 @@ class Context:
 
     def _could_be_sizes(self, part: Value, whole: Value) -> bool:
         """A vector of free length is data, unless all of it is needed."""
-        most = symbolic.MOST_ENTRIES if part.is_static else self.witness(whole.size)
-        is_few = self.witness(part.size) <= min(most, symbolic.MOST_ENTRIES)
-        is_drawn = part.op == ir.Input(DRAW)
+        most = symbolic.MOST_ENTRIES if part.is_static else self.hint(whole.size)
+        is_few = self.hint(part.size) <= min(most, symbolic.MOST_ENTRIES)
+        is_drawn = part.op == ir.Input(RNG_STATE)
         is_whole = part.dtype in (DType.INT64, DType.INT32) or (
             part.dtype is DType.BOOL and bool(part.inputs)
         )

@@ -12,7 +12,7 @@ from preheat.compiler.frontend.lowered import NeedsExample
 from preheat.compiler.ir import Value
 from preheat.dims import Assumptions, Dim
 from preheat.dtypes import Array
-from preheat.plan import DRAW, Declaration, Interface
+from preheat.plan import RNG_STATE, Declaration, Interface
 
 _GUESSED_BATCH = 2
 _GUESSED_LENGTH = 64
@@ -26,14 +26,14 @@ class Inputs:
         self,
         interface: Interface,
         feeds: Mapping[str, Array] | None,
-        hints: Mapping[str, tuple[int, ...]],
+        guesses: Mapping[str, tuple[int, ...]],
         *,
         pin_switches: bool,
         fixed_axes: Mapping[str, Collection[int]],
     ) -> None:
         self._feeds = feeds
         self._pin_switches = pin_switches and feeds is not None
-        examples = hints if feeds is None else {name: x.shape for name, x in feeds.items()}
+        examples = guesses if feeds is None else {name: x.shape for name, x in feeds.items()}
         overridden = [x for x in interface.optional_inputs if x.name in examples]
         self._declarations = (*interface.inputs, *overridden)
         self._axes: dict[str, list[int | str]] = {}
@@ -45,7 +45,7 @@ class Inputs:
         self.ranks_may_vary = any(x.shape is None for x in self._declarations)
         """Whether another call could give some tensor in the model another rank."""
 
-        witness: dict[str, int] = {}
+        hints: dict[str, int] = {}
         labels: dict[str, str] = {}
         examples = guess_shapes(self._declarations, examples)
         for declared in self._declarations:
@@ -53,12 +53,12 @@ class Inputs:
             self._axes[declared.name] = list(example)
             for axis, label in enumerate(declared.shape or [None] * len(example)):
                 if not isinstance(label, int):
-                    symbol = self._axes[declared.name][axis] = f"s{len(witness)}"
+                    symbol = self._axes[declared.name][axis] = f"s{len(hints)}"
                     self.symbols[symbol] = declared.name, axis
-                    witness[symbol] = example[axis]
+                    hints[symbol] = example[axis]
                     if _is_name(label):
                         labels[symbol] = str(label)
-        self.assumptions = Assumptions(witness, guessed=feeds is None)
+        self.assumptions = Assumptions(hints, guessed=feeds is None)
         self._merge_namesakes(labels)
         for name, axes in fixed_axes.items():
             self._fix(name, axes)
@@ -75,7 +75,7 @@ class Inputs:
         """Equal names promise nothing, but are a good reason to try one symbol for both."""
         first: dict[tuple[str, int], str] = {}
         for symbol, label in labels.items():
-            namesake = first.setdefault((label, self.assumptions.witness[symbol]), symbol)
+            namesake = first.setdefault((label, self.assumptions.hints[symbol]), symbol)
             sizes = self.assumptions.sizes
             with suppress(dims.Refined):
                 self.assumptions.assume(dims.equal(sizes[symbol], sizes[namesake]))
@@ -107,8 +107,8 @@ class Inputs:
         return f"{name!r} has shape {self.example_shape(name)}"
 
     def example_shape(self, name: str) -> tuple[int, ...]:
-        witness = self.assumptions.witness
-        return tuple(witness[n] if isinstance(n, str) else n for n in self._axes[name])
+        hints = self.assumptions.hints
+        return tuple(hints[n] if isinstance(n, str) else n for n in self._axes[name])
 
     def specialize(self, size: Dim) -> int:
         self.ranks_may_vary |= not isinstance(size, int)
@@ -137,7 +137,7 @@ class Inputs:
 
     def pin(self, names: Sequence[str]) -> NoReturn:
         """Start again with these inputs as constants."""
-        if DRAW in names:
+        if RNG_STATE in names:
             raise errors.NotImplemented("a size or setting that is drawn at random")
         for name in names:
             if self._feeds is None:

@@ -231,7 +231,7 @@ def _check_limits(context: Context, results: Sequence[Value]) -> None:
             raise errors.InvalidGraph(
                 f"it gives {x.rank} axes, and the limit is {limits.MOST_AXES}"
             )
-        if not limits.is_countable(map(context.witness, x.shape)):
+        if not limits.is_countable(map(context.hint, x.shape)):
             shape = ", ".join(["{}"] * x.rank)
             raise Misfit(
                 f"it gives the shape ({shape}), past the limit of 2**48 elements", *x.shape

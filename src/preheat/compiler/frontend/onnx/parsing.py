@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto
 
-from preheat.compiler.frontend.onnx.lifting import lift_tensors
+from preheat.compiler.frontend.onnx.large_tensors import lift_tensors
 from preheat.errors import InvalidProtobuf
 from preheat.sources import Source
 

@@ -14,16 +14,16 @@ import onnx
 
 from preheat import errors
 from preheat.compiler.frontend.onnx import functions, limits, strings
+from preheat.compiler.frontend.onnx.host_placement import place
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
+from preheat.compiler.frontend.onnx.node_builder import UNCHECKED
 from preheat.compiler.frontend.onnx.operators import find_lowering
-from preheat.compiler.frontend.onnx.ordering import sort_nodes
-from preheat.compiler.frontend.onnx.overriding import override_lengths, replacements
+from preheat.compiler.frontend.onnx.overrides import override_lengths, replacements
 from preheat.compiler.frontend.onnx.parsing import TensorData, parse
-from preheat.compiler.frontend.onnx.placing import place
-from preheat.compiler.frontend.onnx.rewriting import UNCHECKED
 from preheat.compiler.frontend.onnx.schemas import NEWEST_OPSET, definition, find_schema
 from preheat.compiler.frontend.onnx.subgraphs import check_subgraphs
 from preheat.compiler.frontend.onnx.tensors import read_attribute, read_tensor, read_type
+from preheat.compiler.frontend.onnx.topological_order import sort_nodes
 from preheat.dtypes import Array
 from preheat.host import OPERATORS
 from preheat.plan import Declaration, Interface, Metadata

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from preheat.compiler.frontend.onnx.model import Node
-from preheat.compiler.frontend.onnx.rewriting import UNCHECKED, Rewriter
+from preheat.compiler.frontend.onnx.node_builder import UNCHECKED, NodeBuilder
 
 ATTRIBUTES = frozenset({"cats_strings", "classlabels_strings", "value_string", "value_strings"})
 """Those that no lowering has to accept."""
@@ -35,7 +35,7 @@ _MOVERS = frozenset(
 )
 
 
-def without_strings(make: Rewriter, node: Node, strings: Collection[str]) -> list[Node]:
+def without_strings(make: NodeBuilder, node: Node, strings: Collection[str]) -> list[Node]:
     """What stands for `node`, of whose inputs `strings` are strings."""
     attributes: Mapping[str, Any] = node.attributes
     if node.lowering and "classlabels_strings" in attributes:
@@ -47,7 +47,7 @@ def without_strings(make: Rewriter, node: Node, strings: Collection[str]) -> lis
     return [node]
 
 
-def _numbered_classes(make: Rewriter, node: Node, labels: list[str]) -> list[Node]:
+def _numbered_classes(make: NodeBuilder, node: Node, labels: list[str]) -> list[Node]:
     attributes = {k: v for k, v in node.attributes.items() if k != "classlabels_strings"}
     if not labels:
         return [replace(node, attributes=attributes)]
@@ -60,7 +60,7 @@ def _numbered_classes(make: Rewriter, node: Node, labels: list[str]) -> list[Nod
     ]
 
 
-def _numbered_categories(make: Rewriter, node: Node, categories: list[str]) -> list[Node]:
+def _numbered_categories(make: NodeBuilder, node: Node, categories: list[str]) -> list[Node]:
     attributes = {k: v for k, v in node.attributes.items() if k != "cats_strings"}
     if not categories:
         return [replace(node, attributes=attributes)]
@@ -70,7 +70,7 @@ def _numbered_categories(make: Rewriter, node: Node, categories: list[str]) -> l
     return [look_up, replace(node, attributes=attributes, inputs=look_up.outputs)]
 
 
-def _on_codes(make: Rewriter, node: Node, strings: Collection[str]) -> list[Node]:
+def _on_codes(make: NodeBuilder, node: Node, strings: Collection[str]) -> list[Node]:
     table, codes = make.name(node), {name: make.name(node) for name in strings}
     moved = [make.name(node) for _ in node.outputs]
     inputs = tuple(codes.get(name, name) for name in node.inputs)

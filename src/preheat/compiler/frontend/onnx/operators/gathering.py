@@ -70,13 +70,13 @@ def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
 
     What this learns usually lets the gather become a view. Otherwise it checks as it runs.
     """
-    if not isinstance(indices.op, ir.Iota) or context.witness(indices.size) == 0:
+    if not isinstance(indices.op, ir.Iota) or context.hint(indices.size) == 0:
         return
     (last,) = ir.at([indices.op.formula], indices.shape, [n - 1 for n in indices.shape])
     reason = "it reads {} entries along an axis that has {}"
     fits = dims.at_least(extent, last + 1)
     both_vary = not isinstance(extent, int) and not isinstance(last, int)
-    if both_vary and not fits.is_proven() and context.witness(last + 1 - extent) >= 0:
+    if both_vary and not fits.is_proven() and context.hint(last + 1 - extent) >= 0:
         context.unify(last + 1, extent, reason)
     else:
         context.require(fits, reason, last + 1, extent)
@@ -85,7 +85,7 @@ def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
 def _assume_ends_exist(context: Context, indices: Value, extent: Dim) -> None:
     """So that picking the first or last token is a view, and the others need not be computed."""
     is_an_end = indices.size == 1 and symbolic.entries(indices) in ([0], [-1], [extent - 1])
-    if is_an_end and not context.varies(extent) and context.witness(extent) > 0:
+    if is_an_end and not context.varies(extent) and context.hint(extent) > 0:
         context.assume(dims.at_least(extent, 1))
 
 

@@ -24,7 +24,7 @@ from preheat.compiler.frontend.onnx.registry import Int, lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.plan import DRAW
+from preheat.plan import RNG_STATE
 
 RANDOM_OPERATORS = frozenset(
     {
@@ -136,7 +136,7 @@ def _uniform(
 ) -> Value:
     """From 0 up to 1, with as many bits as the arithmetic on `dtype` has."""
     require_lengths(context, shape)
-    draw = Value(ir.Input(DRAW), (), DType.INT64, (2,))
+    draw = Value(ir.Input(RNG_STATE), (), DType.INT64, (2,))
     entropy, call = (ir.select(draw, 0, n) for n in (0, 1))
     if seed is None:
         key = entropy + context.origin.position

@@ -88,11 +88,11 @@ def split(
 def concat(context: Context, *parts: Value, axis: int) -> Value:
     axis = normalize_axis(axis, parts[0].rank)
     check(len({part.rank for part in parts}) == 1, "its inputs differ in rank")
-    leader = next((part for part in parts if context.witness(part.shape[axis])), parts[0])
+    leader = next((part for part in parts if context.hint(part.shape[axis])), parts[0])
     fitted = []
     for part in parts:
         shape = (*leader.shape[:axis], part.shape[axis], *leader.shape[axis + 1 :])
-        fits = list(map(context.witness, shape)) == list(map(context.witness, part.shape))
+        fits = list(map(context.hint, shape)) == list(map(context.hint, part.shape))
         # Like ONNX Runtime, overlook the other lengths of a part that adds nothing.
         if fits or not context.assume(dims.equal(part.shape[axis], 0)):
             fitted.append(context.conform(part, shape, "an input"))

@@ -262,10 +262,10 @@ def _kept(context: Context, mask: Value, shape: Shape) -> Value:
         return ir.insert_axes(mask, [1, 2][: 4 - mask.rank]) > 0
     key = ir.positions([keys], 0)
     bounds = ir.insert_axes(mask.cast(DType.INT64), [1, 2, 3])
-    if context.witness(mask.size) == 2 * context.witness(batch):
+    if context.hint(mask.size) == 2 * context.hint(batch):
         context.unify(mask.size, 2 * batch, "its mask has {} entries, but needs {}")
         return (key < ir.narrow(bounds, 0, 0, batch)) & (key >= ir.narrow(bounds, 0, batch, batch))
-    with_offsets = context.witness(mask.size) == 3 * context.witness(batch) + 2
+    with_offsets = context.hint(mask.size) == 3 * context.hint(batch) + 2
     context.unify(
         mask.size, 3 * batch + 2 if with_offsets else batch, "its mask has {} entries, but needs {}"
     )

@@ -54,7 +54,7 @@ def matmul_n_bits(
         width = -(-count * bits // 8) if zeros.dtype is DType.UINT8 else count
         zeros = _shaped(context, zeros, "zero points", N, width)
     if groups is not None:
-        is_padded = context.witness(groups.size) == count * block_size
+        is_padded = context.hint(groups.size) == count * block_size
         groups = _shaped(context, groups, "group indices", count * block_size if is_padded else K)
 
     weights = _as_constant(packed, scales, zeros, bits)

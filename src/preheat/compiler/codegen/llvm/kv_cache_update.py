@@ -1,0 +1,67 @@
+"""Adds rows to a cache. The past is copied only if the result is somewhere else."""
+
+from __future__ import annotations
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm.dsl import Type, Val
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.ir import Value
+from preheat.dims import Shape
+from preheat.dtypes import DType
+
+
+class KVCacheUpdate(LlvmTemplate[Tile]):
+    @property
+    def kind(self) -> str:
+        return "append"
+
+    @property
+    def problem(self) -> str:
+        return " x ".join(map(str, (len(self.group.twins), *self.group.anchor.inputs[1].shape)))
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        return SizeClasses((Tile(1, 1),))
+
+    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+        frame, anchor = fused.frame, self.group.anchor
+        assert isinstance(anchor.op, ir.KVCacheUpdate)
+        _, new, starts = anchor.inputs
+        batch, heads, tokens, depth = new.shape
+        with frame.tasks(batch, heads) as head:
+            for cache in self.group.twins:
+                with fused.fn.when(_has_moved(fused, cache)):
+                    _copy_past(fused, cache, head)
+            room = anchor.shape[2] - tokens + 1
+            start, fits = fused.checked_index(fused.element(starts, head[:1]), room, anchor.op.site)
+            with fused.fn.when(fits), frame.loop(tokens) as token:
+                for channel in frame.vectors(depth):
+                    for cache in self.group.twins:
+                        element = fused.element(cache.inputs[1], (*head, token, channel))
+                        fused.put(cache, (*head, start + token, channel), element)
+        return Work(batch * heads, new.size * len(self.group.twins))
+
+
+def _has_moved(fused: LlvmFused, cache: Value) -> Val:
+    past, fn = cache.inputs[0], fused.fn
+    if not isinstance(past.op, ir.Input):
+        return fn.constant(True, DType.BOOL)
+    old, new = fused.buffer(past), fused.buffer(cache)
+    elsewhere = fn.pure(Type(DType.BOOL), f"icmp ne {old}, {new.address.name}")
+    return elsewhere | (fused.frame.formula(cache.shape[2] - past.shape[2]) > 0)
+
+
+def _copy_past(fused: LlvmFused, cache: Value, head: Shape) -> None:
+    frame, past = fused.frame, cache.inputs[0]
+    kept, depth = past.shape[2:]
+    if kept != 0:
+        with frame.loop(kept) as row:
+            for channel in frame.vectors(depth):
+                position = (*head, row, channel)
+                fused.put(cache, position, fused.element(past, position))
+    if not dims.proves_at_least(kept, cache.shape[2]):
+        with frame.loop(cache.shape[2], frame.formula(kept)) as row:
+            for channel in frame.vectors(depth):
+                fused.put(cache, (*head, row, channel), fused.number(0, cache.dtype))

@@ -1,0 +1,239 @@
+"""Products with weights of a few bits, which are unpacked in registers.
+
+Each lane of a vector has a column of its own, so nothing is summed across lanes. The depth goes
+by in short *runs*. A run is multiplied by the bare codes, and the zero point and the scale are
+applied to its sum.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.llvm import byte_dots, scalars
+from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
+from preheat.compiler.codegen.llvm.scopes import Variable
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.template import SizeClasses, reachable
+from preheat.compiler.ir import Op, Value
+from preheat.dims import Dim
+from preheat.dtypes import Array, DType
+from preheat.reference.blocks import BlockWeights
+from preheat.runtime.memory import aligned_empty
+
+_LONGEST_RUN = 32
+_STREAMS = 4
+"""One core needs about this many streams to fill its memory pipeline."""
+_PREFETCH_WORDS = 256
+_PREPARED_WORDS = 32768
+"""Rows are prepared in blocks of about this size, which stay in the second-level cache."""
+_LEAST_PEAK = 0x08000000
+"""The bits of a float so small that it changes nothing, and that 127 can be divided by."""
+
+
+@dataclass(frozen=True)
+class _Panels:
+    """By panel and block: each word of codes, the scales and any zero points, a vector of each.
+
+    Panels are dealt out to `_STREAMS` long streams, which a tile reads side by side.
+    """
+
+    weights: BlockWeights
+    lanes: int
+
+    def pack(self) -> Array:
+        weights, columns = self.weights, self.weights.columns
+        settings = (x for x in (weights.scales, weights.zeros) if x is not None)
+        parts = [weights.packed, *(x.astype(np.float32, order="C")[..., None] for x in settings)]
+        words = np.concatenate([np.ascontiguousarray(x).view(np.int32) for x in parts], -1)
+        if spare := -columns % (self.lanes * _STREAMS):
+            words = np.pad(words, [(0, spare), (0, 0), (0, 0)])
+        by_panel = words.reshape(-1, _STREAMS, self.lanes, words[0].size).transpose(1, 0, 3, 2)
+        np.copyto(packed := aligned_empty(by_panel.shape, np.int32), by_panel)
+        return packed
+
+
+def _weights_of(product: Value) -> BlockWeights:
+    assert isinstance(product.op, ir.QuantizedMatmul)
+    return product.op.weights
+
+
+class QuantizedMatmul(LlvmTemplate[Tile]):
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
+    @property
+    def problem(self) -> str:
+        weights, copies = self._weights, "2 of " * (len(self.group.twins) - 1)
+        shapes = (
+            f"({self._rows} x {weights.depth}) by {copies}({weights.depth} x {weights.columns})"
+        )
+        return f"{shapes}, {weights}{', rounded to int8' * self._rounds}"
+
+    @property
+    def _weights(self) -> BlockWeights:
+        return _weights_of(self.group.anchor)
+
+    @property
+    def _rows(self) -> Dim:
+        return length(self.group.loops[:-1])
+
+    @cached_property
+    def _rounds(self) -> bool:
+        op = self.group.anchor.op
+        assert isinstance(op, ir.QuantizedMatmul)
+        return op.may_round and op.weights.bits <= 4 and byte_dots.has_nibble_dot(self.target)
+
+    @property
+    def _run(self) -> int:
+        return min(self._weights.block_size, _LONGEST_RUN)
+
+    @property
+    def _run_words(self) -> int:
+        """A prepared run: its elements, then the term for the zero point, then its scale."""
+        return self._run // (4 if self._rounds else 1) + 2
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        many = Tile(4, 2) if self.target.registers == 16 else Tile(6, 2)
+        return reachable(self._rows, [(2, Tile(1, _STREAMS)), (math.inf, many)])
+
+    def candidates(self) -> Sequence[Tile]:
+        shapes = (1, 2), (2, 2), (2, 4), (3, 2), (4, 2), (4, 1), (8, 1)
+        return list(dict.fromkeys([*self.size_classes().choices, *itertools.starmap(Tile, shapes)]))
+
+    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+        frame, fn, weights, products = fused.frame, fused.fn, self._weights, self.group.twins
+        width, stride = tile.vectors * frame.lanes, weights.depth // self._run * self._run_words
+        height = tile.rows * min(max(_PREPARED_WORDS // (stride * tile.rows), 1), 16)
+        blocks, panels = dims.ceildiv(self._rows, height), math.ceil(weights.columns / width)
+        prepared = frame.scratch(height * stride)
+        results = [frame.scratch(tile.rows * width) for _ in products]
+        with frame.shares(blocks, parts=panels) as ((block,), first_panel, stop_panel):
+            first, rows = frame.formula(block * height), frame.formula(self._rows)
+            count = (rows - first).at_most(height)
+            with fn.loop(0, (count + (tile.rows - 1)) / tile.rows * tile.rows) as row:
+                source = frame.index((first + row).at_most(rows - 1), self._rows)
+                self._prepare(fused, source, prepared + row * stride)
+            with (
+                frame.loop(panels, first_panel, stop_panel) as panel,
+                fn.loop(0, count, tile.rows) as top,
+            ):
+                left = [prepared + top * stride + row * stride for row in range(tile.rows)]
+                for product, result in zip(products, results, strict=True):
+                    totals = self._multiply(fused, tile, left, product, frame.formula(panel))
+                    for number, total in enumerate(totals):
+                        (result + number * frame.lanes).store(total.get())
+                with frame.loop(self._rows, first + top, first + top + tile.rows) as row_at:
+                    start = (frame.formula(row_at) - first - top) * width
+                    self._finish(fused, tile, row_at, panel, [x + start for x in results])
+        each = weights.depth * weights.columns * len(products) // frame.lanes
+        return Work(blocks * panels, (self._rows + 1) * (each // (4 if self._rounds else 1)))
+
+    def _prepare(self, fused: LlvmFused, row: Dim, prepared: Pointer) -> None:
+        frame, run, weights = fused.frame, self._run, self._weights
+        (a,), plain = self.group.anchor.inputs, frame.scratch(weights.depth)
+        position = dims.unflatten(row, a.shape[:-1])
+        for k in frame.vectors(weights.depth):
+            fused.write(plain, k, fused.element(a, (*position, k)))
+        with fused.fn.loop(0, weights.depth // run) as number:
+            x, record = (plain + number * run).load(run), prepared + number * self._run_words
+            if self._rounds:
+                sizes = x.intrinsic("fabs").bits_as(DType.INT32)
+                peak = scalars.fold_lanes(Op.MAX, sizes).at_least(_LEAST_PEAK).bits_as(x.dtype)
+                x, scale = (x * (127 / peak)).intrinsic("rint"), peak * (1 / 127)
+                codes = x.to(DType.INT8)
+                record.store(codes.shuffle(codes, _order_of_codes(run, weights.bits)))
+                (record + (self._run_words - 1)).store(scale)
+                total = scalars.fold_lanes(Op.ADD, x) * scale
+            else:
+                record.store(x)
+                total = scalars.fold_lanes(Op.ADD, x)
+            zero = weights.middle if weights.zeros is None else 1
+            (record + (self._run_words - 2)).store(total * -zero)
+
+    def _multiply(
+        self, fused: LlvmFused, tile: Tile, left: list[Pointer], product: Value, panel: Val
+    ) -> list[Variable]:
+        fn, lanes, weights = fused.fn, fused.frame.lanes, _weights_of(product)
+        runs, words = weights.block_size // self._run, self._run * weights.bits // 32
+        block_size = (runs * words + 1 + (weights.zeros is not None)) * lanes
+        panel_size = weights.blocks * block_size
+        stream_size = math.ceil(weights.columns / (_STREAMS * lanes)) * panel_size
+        turn, stream = (
+            (panel * tile.vectors).instruction(part, _STREAMS) for part in ("udiv", "urem")
+        )
+        base = fused.frame.pointer(_Panels(weights, lanes), DType.INT32)
+        base += stream * stream_size + turn * panel_size
+        zeros = fused.number(0, DType.FLOAT32).spread(lanes)
+        totals = [fn.variable(zeros) for _ in range(tile.rows * tile.vectors)]
+        with fn.loop(0, weights.blocks * runs) as run:
+            block = base + run.instruction("udiv", runs) * block_size
+            first = block + run.instruction("urem", runs) * (words * lanes)
+            right = [first + vector * stream_size for vector in range(tile.vectors)]
+            for pointer, at in itertools.product(
+                right, range(0, (words + 1) * lanes, FLOATS_IN_A_LINE)
+            ):
+                if tile.rows == 1:
+                    (pointer + (_PREFETCH_WORDS + at)).prefetch(cache_level=1)
+            records = [row + run * self._run_words for row in left]
+            codes = [[(x + word * lanes).load(lanes) for x in right] for word in range(words)]
+            sums = (self._integer_sums if self._rounds else self._float_sums)(records, codes)
+            cells = itertools.product(records, range(tile.vectors))
+            for total, part, (record, vector) in zip(totals, sums, cells, strict=True):
+                settings = block + (vector * stream_size + runs * words * lanes)
+                shift = (record + (self._run_words - 2)).load()
+                if weights.zeros is not None:
+                    shift *= (settings + lanes).load(lanes).bits_as(DType.FLOAT32)
+                scales = settings.load(lanes).bits_as(DType.FLOAT32)
+                total.set(total.get() + (part + shift) * scales)
+        return totals
+
+    def _float_sums(self, records: list[Pointer], codes: list[list[Val]]) -> list[Val]:
+        bits, sums = self._weights.bits, list[Val]()
+        for k, (word, shift) in enumerate(itertools.product(codes, range(0, 32, bits))):
+            numbers = [(x >> shift & (1 << bits) - 1).to(DType.FLOAT32) for x in word]
+            elements = [(record + k).load() for record in records]
+            terms = [x * number for x in elements for number in numbers]
+            sums = list(map(Val.__add__, sums, terms)) if sums else terms
+        return sums
+
+    def _integer_sums(self, records: list[Pointer], codes: list[list[Val]]) -> list[Val]:
+        bits = self._weights.bits
+        dots = [[byte_dots.NibbleDot(self.target) for _ in codes[0]] for _ in records]
+        for k, (word, shift) in enumerate(itertools.product(codes, range(0, 8, bits))):
+            planes = [x >> shift & 0x01010101 * ((1 << bits) - 1) for x in word]
+            for record, row in zip(records, dots, strict=True):
+                four = (record + k).load().bits_as(DType.INT32).spread(self.target.lanes)
+                for dot, plane in zip(row, planes, strict=True):
+                    dot.add(plane, four)
+        scales = [(record + (self._run_words - 1)).load() for record in records]
+        pairs = zip(dots, scales, strict=True)
+        return [dot.total().to(DType.FLOAT32) * scale for row, scale in pairs for dot in row]
+
+    def _finish(
+        self, fused: LlvmFused, tile: Tile, row: Dim, panel: Dim, results: list[Pointer]
+    ) -> None:
+        frame = fused.frame
+        fused.bind(self.group.loops[:-1], row)
+        for column in frame.vectors(self._weights.columns, panel * tile.vectors, tile.vectors):
+            fused.bind(self.group.loops[-1:], column)
+            within = column - panel * tile.vectors * frame.lanes
+            for product, result in zip(self.group.twins, results, strict=True):
+                fused.provide(product, fused.read(result, within))
+            fused.finish()
+
+
+def _order_of_codes(run: int, bits: int) -> list[int]:
+    """A shift and a mask pick one code from each byte of a word. The operand follows suit."""
+    return list(np.arange(run).reshape(-1, 4, 8 // bits).swapaxes(1, 2).reshape(-1).tolist())

@@ -1,0 +1,74 @@
+"""Adds rows to a cache. The past is copied only if the result is somewhere else."""
+
+from __future__ import annotations
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.triton import scalars
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.ir import Op, Value
+from preheat.dims import Dim
+from preheat.dtypes import DType
+
+
+class KVCacheUpdate(TritonTemplate):
+    """A tile's rows are tokens and its columns are channels."""
+
+    @property
+    def kind(self) -> str:
+        return "append"
+
+    @property
+    def problem(self) -> str:
+        return " x ".join(map(str, (len(self.group.twins), *self.group.anchor.inputs[1].shape)))
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        *_, tokens, depth = self.group.anchor.inputs[1].shape
+        rows = covering_width(tokens, 1, 16)
+        return SizeClasses((Tile(rows, covering_width(depth, 1, 512), warps=min(rows, 4)),))
+
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        source, anchor, caches = fused.source, self.group.anchor, self.group.twins
+        assert isinstance(anchor.op, ir.KVCacheUpdate)
+        _, new, starts = anchor.inputs
+        (batch, heads, tokens, depth), length = new.shape, anchor.shape[2]
+        tiles = dims.maximum(dims.ceildiv(tokens, tile.rows), 1)
+        *head, share = source.block(batch, heads, tiles)
+        channel = source.lane("channel", 1, tile.columns, 0, depth).expr
+        token = source.lane("token", 0, tile.rows, share, tokens).expr
+        given = fused.element(starts, (head[0],))
+        rows = [fused.element(cache.inputs[1], (*head, token, channel)) for cache in caches]
+        start, fits = fused.checked_index(given, length - tokens + 1, anchor.op.site)
+        for cache, row in zip(caches, rows, strict=True):
+            fused.put(cache, (*head, start + token, channel), row, (fits,))
+
+        # A head's blocks take turns at the rest, and leave out the rows that any of them adds.
+        moved = " | ".join(has_moved(fused, cache) for cache in caches)
+        with source.loop("turn", dims.ceildiv(length, 16 * tiles), needed=moved) as turn:
+            old = source.lane("old", 0, 16, turn * tiles + share, length).expr
+            earlier, later = (fused.test(x) for x in (start - 1 - old, old - start - tokens))
+            wanted = (
+                fused.operation(Op.OR, DType.BOOL, earlier, later),
+                fused.test(length - 1 - old),
+            )
+            for cache in caches:
+                past, position = cache.inputs[0], (*head, old, channel)
+                kept = fused.test(past.shape[2] - 1 - old)
+                element = fused.element(past, position, (kept,))
+                element = fused.operation(
+                    Op.WHERE, cache.dtype, kept, element, fused.number(0, cache.dtype)
+                )
+                fused.put(cache, position, element, wanted)
+        return batch * heads * tiles
+
+
+def has_moved(fused: TritonFused, cache: Value) -> str:
+    """Whether the kernel that adds to `cache` also has to copy its past."""
+    past, source = cache.inputs[0], fused.source
+    if not isinstance(past.op, ir.Input):
+        return "(block >= 0)"
+    old, new = (source.pointer(x, scalars.element_type(x.dtype)) for x in (past, cache))
+    growth = source.formula(cache.shape[2] - past.shape[2])
+    return f"({old}.to(tl.int64) != {new}.to(tl.int64)) | ({growth} > 0)"

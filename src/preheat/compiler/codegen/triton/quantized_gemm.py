@@ -1,0 +1,133 @@
+"""Many rows times weights of a few bits, which are unpacked in registers.
+
+Tensor cores take only their left operand from registers. So the weights go on the left, and a
+tile of the result is transposed. Twins share that operand, eight *lines* each by turns, so that a
+thread ends with the same column of both.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from preheat import dims
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.quantized_weights import Arranged, plane_by_pairs
+from preheat.compiler.codegen.triton.source import Source, Term, combine
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.ir import Value
+from preheat.dims import Dim
+from preheat.dtypes import DType
+from preheat.plan import GpuTarget
+
+_ORIGIN, _ORIGIN_BITS = 1024, 0x6400
+"""The last place of this float16 is 1, so a code in its low bits needs no conversion."""
+
+
+def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
+    source, products, loops = fused.source, fused.group.twins, fused.group.loops
+    (a,), weights = products[0].inputs, Arranged.of(products[0]).weights
+    rows = dims.product(a.shape[:-1])
+    # Neighbouring blocks share weights, so those come from memory once.
+    counts = math.ceil(weights.columns / tile.columns), dims.ceildiv(rows, tile.rows)
+    column_tile, row_tile = source.block(*counts)
+    n = source.lane("n", 0, tile.columns, column_tile, weights.columns)
+    m = source.lane("m", 1, tile.rows, row_tile, rows)
+    down = source.lane("down", 0, tile.depth, 0, tile.depth)
+    fused.bind(loops[:-1], m.expr)
+    fused.bind(loops[-1:], n.expr)
+
+    twins, height = len(products), len(products) * tile.columns
+    source.line(f"line = tl.arange(0, {height})[:, None]")
+    first = source.formula(column_tile * tile.columns)
+    source.line(f"column = {first} + line // {8 * twins} * 8 + line % 8")
+    source.line(f"total = tl.zeros(({height}, {tile.rows}), tl.float32)")
+    with source.loop("step", math.ceil(weights.depth / tile.depth)) as step:
+        start = step * tile.depth
+        if weights.depth % tile.depth:
+            left_over = source.formula(weights.depth - start)
+            source.bound(down, combine("{} < {}", source.formula(down.expr), left_over))
+        right = fused.tile(a, (*loops[:-1], start + down.expr), (down, m))
+        left = _unpacked(source, products, replace(tile, columns=height), start, template.target)
+        source.line(f"total = {template.multiply_add(left, right, 'total', a.dtype)}")
+
+    totals = ["total"]
+    if twins > 1:
+        by_twin = f"tl.reshape(total, {tile.columns // 8, twins, 8, tile.rows})"
+        paired = (
+            f"tl.reshape(tl.permute({by_twin}, (0, 2, 3, 1)), {tile.columns, tile.rows, twins})"
+        )
+        totals = ["total0", "total1"]
+        source.line(f"{', '.join(totals)} = tl.split({paired})")
+    for product, total in zip(products, totals, strict=True):
+        fused.provide(product, Term(total, frozenset([n, m])))
+    fused.finish()
+    return dims.product(counts)
+
+
+def _by_line(pointers: Sequence[str | None]) -> str | None:
+    """Each line's own, of the twins' pointers."""
+    if len(pointers) == 1 or pointers[0] is None:
+        return pointers[0]
+    return f"tl.where(line % 16 < 8, {pointers[0]}, {pointers[1]})"
+
+
+def _unpacked(
+    source: Source, products: Sequence[Value], tile: Tile, start: Dim, target: GpuTarget
+) -> Term:
+    """The weights of each line, from `start` on."""
+    product, layout = products[0], Arranged.of(products[0])
+    pointers = zip(*(Arranged.of(x).pointers(source) for x in products), strict=True)
+    (words, scales, zeros), weights = map(_by_line, pointers), layout.weights
+    first = source.formula(dims.floordiv(start, layout.planes))
+    along = f"{first} + tl.arange(0, {tile.depth // layout.planes})[None, :]"
+    by_run = tile.columns, tile.depth // layout.run, layout.run_words
+    address = f"{words} + {layout.offset('column', along)}"
+    source.line(f"codes = tl.reshape(tl.load({address}), {by_run})")
+
+    is_exact = layout.has_whole_zeros and product.dtype is DType.FLOAT16
+    in_float16 = _plane_in_float16 if target.is_amd else _plane_by_pairs
+    spell = in_float16 if is_exact else _plane_in_float32
+    planes = [spell(shift, (1 << weights.bits) - 1) for shift in range(0, 16, weights.bits)]
+    while (half := len(planes) // 2) > 0:
+        planes = [f"tl.join({planes[at]}, {planes[at + half]})" for at in range(half)]
+    source.line(f"planes = tl.reshape({planes[0]}, {(*by_run, layout.planes)})")
+
+    # Triton pipelines a load only if each thread has four bytes of it, so scales may repeat.
+    spans = max(tile.depth // weights.block_size, 64 * tile.warps // tile.columns, 1)
+    by_span = tile.columns, spans, tile.depth // spans
+    source.line(f"steps = tl.reshape(tl.permute(planes, (0, 1, 3, 2)), {by_span})")
+    starts = f"{source.formula(start)} + tl.arange(0, {spans})[None, :] * {by_span[2]}"
+    source.line(f"setting = ({starts}) // {weights.block_size} * {layout.columns} + column")
+    scale, zero = (f"tl.load({x} + setting).to(steps.dtype)" for x in (scales, zeros))
+    zero = f"{zero}[:, :, None]" if zeros else str(weights.middle)
+    source.line(f"steps -= {zero} + {_ORIGIN * is_exact}")
+    if target.name == "sm_90":
+        scale = _after_earlier_products(scale, is_half=is_exact)
+    source.line(f"weights = tl.reshape(steps * {scale}[:, :, None], {tile.columns, tile.depth})")
+    return Term(f"weights.to(tl.{product.dtype})")
+
+
+def _after_earlier_products(block: str, *, is_half: bool) -> str:
+    """The same block, but not before the last turn's products have ended.
+
+    They read their left operand from registers while they run. Triton lets the next turn write
+    over those too soon, which gives wrong sums whenever the tensor cores fall behind.
+    """
+    bits, kind = (16, "h") if is_half else (32, "r")
+    text = f"wgmma.wait_group.sync.aligned 0; mov.b{bits} $0,$1;"
+    operands = f"'={kind},{kind}', [{block}]"
+    return f"tl.inline_asm_elementwise('{text}', {operands}, steps.dtype, False, 1)"
+
+
+def _plane_in_float32(shift: int, mask: int) -> str:
+    return f"(codes >> {shift} & {mask}).to(tl.float32)"
+
+
+def _plane_in_float16(shift: int, mask: int) -> str:
+    return f"(codes >> {shift} & {mask} | {_ORIGIN_BITS}).to(tl.float16, bitcast=True)"
+
+
+def _plane_by_pairs(shift: int, mask: int) -> str:
+    return plane_by_pairs(shift, mask, _ORIGIN_BITS)

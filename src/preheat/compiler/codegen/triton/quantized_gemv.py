@@ -1,0 +1,122 @@
+"""One row times weights of a few bits. Reading the weights is all that should take time.
+
+Each thread takes a run of every column in the tile. It asks for its weights before the kernel
+ahead has finished, since only the row depends on that.
+"""
+
+from __future__ import annotations
+
+import math
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.quantized_weights import Arranged
+from preheat.compiler.codegen.triton.source import Source, Term
+from preheat.compiler.codegen.triton.template import Tile
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType
+
+_LIFT = 64
+"""A masked word, read as a float32, is a subnormal number: the code times 2**-149, and times a
+power of two for its plane. That saves a shift and a conversion for each weight. The row is
+multiplied by two to this power, which keeps every product with a float16 normal."""
+
+
+def write(tile: Tile, fused: TritonFused) -> Dim:
+    """A tile has `tile.depth` of the depth in each step, and `tile.stages` steps are read early."""
+    source, group = fused.source, fused.group
+    layout, op = Arranged.of(group.anchor), group.anchor.op
+    assert isinstance(op, ir.QuantizedMatmul)
+    rows, tiles = group.anchor.shape[:-1], math.ceil(op.weights.columns / tile.columns)
+    steps, runs = math.ceil(layout.depth / tile.depth), tile.depth // layout.run
+    with source.ahead():
+        first_column = f"{source.block_number} % {tiles} * {tile.columns}"
+        source.line(f"column = {first_column} + tl.arange(0, {tile.columns})[:, None]")
+        source.line(f"words = tl.arange(0, {tile.depth // layout.planes})[None, :]")
+        source.line(f"runs = tl.arange(0, {runs})[None, :]")
+        for step in range(min(steps, tile.stages)):
+            _load(source, tile, group.twins, step)
+
+    row, column_tile = source.block(dims.product(rows), tiles)
+    n = source.lane("n", 0, tile.columns, column_tile, op.weights.columns)
+    word = source.lane("word", 1, tile.depth // layout.planes, 0, tile.depth // layout.planes)
+    run, within = dims.unflatten(word.expr, (runs, layout.run_words))
+    for number in range(len(group.twins)):
+        source.line(f"total{number} = tl.zeros(({tile.columns}, {runs}), tl.float32)")
+    source.line(f"squares = tl.zeros((1, {runs}), tl.float32)")
+    for step in range(steps):
+        if step + tile.stages < steps:
+            _load(source, tile, group.twins, step + tile.stages)
+        first = step * tile.depth + run * layout.run + within
+        _multiply(fused, tile, (*dims.unflatten(row, rows), first), step)
+
+    factor = ""
+    if op.epsilon is not None:
+        mean = f"tl.sum(squares, 1)[:, None] / {op.weights.depth}"
+        factor = f" * {source.let(Term(f'libdevice.rsqrt({mean} + {op.epsilon})'))}"
+    fused.bind(group.loops[:-1], row)
+    fused.bind(group.loops[-1:], n.expr)
+    for number, product in enumerate(group.twins):
+        total = Term(f"tl.sum(total{number}, 1)[:, None]{factor}", frozenset([n]))
+        fused.provide(product, source.let(total))
+    fused.finish()
+    return dims.product(rows) * tiles
+
+
+def _load(source: Source, tile: Tile, products: list[ir.Value], step: int) -> None:
+    for number, layout in enumerate(map(Arranged.of, products)):
+        words, scales, zeros = layout.pointers(source)
+        start, name = step * tile.depth, f"{number}_{step}"
+        left = layout.depth - start
+        word_mask = f", words < {left // layout.planes}, 0" * (left < tile.depth)
+        run_mask = f", runs < {left // layout.run}, 0" * (left < tile.depth)
+        offset = layout.offset("column", f"{start // layout.planes} + words")
+        source.line(
+            f"codes{name} = tl.load({words} + {offset}{word_mask}, eviction_policy='evict_first')"
+        )
+        block = f"({start} + runs * {layout.run}) // {layout.weights.block_size}"
+        for stem, table in (("scales", scales), ("zeros", zeros)):
+            if table:
+                address = f"{table} + {block} * {layout.columns} + column"
+                source.line(f"{stem}{name} = tl.load({address}{run_mask})")
+
+
+def _multiply(fused: TritonFused, tile: Tile, first: Shape, step: int) -> None:
+    source, products = fused.source, fused.group.twins
+    (a, *gains), layout = products[0].inputs, Arranged.of(products[0])
+    bits, runs, lifts = layout.weights.bits, tile.depth // layout.run, a.dtype is DType.FLOAT16
+
+    def by_run(block: str, height: int) -> str:
+        return f"tl.sum(tl.reshape({block}, ({height}, {runs}, {layout.run_words})), 2)"
+
+    sums: list[list[str]] = [[] for _ in products]
+    row_sums = []
+    for plane in range(layout.planes):
+        position = (*first[:-1], first[-1] + plane * layout.run_words)
+        inside = fused.tests([a.shape[-1] - 1 - position[-1]])
+        x = source.fresh("x")
+        source.line(f"{x} = tl.broadcast_to({fused.element(a, position, inside)}, words.shape)")
+        if inside:
+            source.line(f"{x} = tl.where({inside[0]}, {x}, 0.0)")
+        for gain in gains:
+            source.line(f"squares += {by_run(f'{x} * {x}', 1)}")
+            source.line(f"{x} *= {fused.element(gain, position, inside)}")
+        row_sums.append(by_run(x, 1))
+        for number, terms in enumerate(sums):
+            codes, mask = f"codes{number}_{step}.to(tl.int32)", (1 << bits) - 1
+            if lifts:
+                codes = f"({codes} & {mask << plane * bits}).to(tl.float32, bitcast=True)"
+                terms.append(
+                    by_run(f"{codes} * ({x} * {2.0 ** (_LIFT - plane * bits)})", tile.columns)
+                )
+            else:
+                codes = f"({codes} >> {plane * bits} & {mask}).to(tl.float32)"
+                terms.append(by_run(f"{codes} * {x}", tile.columns))
+    source.line(f"row_sum = {' + '.join(row_sums)}")
+    for number, terms in enumerate(sums):
+        name, drop = f"{number}_{step}", f" * {2.0 ** (149 - _LIFT)}" * lifts
+        has_zeros = layout.weights.zeros is not None
+        zero = f"zeros{name}.to(tl.float32)" if has_zeros else layout.weights.middle
+        source.line(f"part = ({' + '.join(terms)}){drop} - {zero} * row_sum")
+        source.line(f"total{number} += part * scales{name}.to(tl.float32)")

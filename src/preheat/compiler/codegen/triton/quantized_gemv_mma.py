@@ -1,0 +1,253 @@
+"""One row of float16 times weights of a few bits, on tensor cores.
+
+Unpacking is half of the time of `block_rows`, and this takes a third of the instructions. Codes go
+to the tensor cores almost as they were loaded: a masked word is a subnormal float16, the code times
+a power of two. The other operand has eight columns. Each holds the part of the row that one scale
+applies to, and zeros elsewhere, so scales and zero points meet the sums and not each weight.
+
+Every block is loaded as eight *lines* to a warp and four threads to a line, which is how tensor
+cores hold their operands. The reshapes then move nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.quantized_weights import SLICE_WORDS, Arranged, plane_by_pairs
+from preheat.compiler.codegen.triton.source import Source, Term
+from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.schedule.group import Group
+from preheat.dims import Dim, Shape
+
+_LINES, _RUNS = 8, 4
+_SUBNORMAL = 2.0**24
+_REGISTERS = 1 << 16
+"""Of a multiprocessor."""
+_LEFT_FREE = 12 << 10
+"""Of those, so that a block of the next kernel can start, and fetch its own weights."""
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """In a *turn*, each warp takes a slice of the tile's columns. `tile.stages` turns are read
+    early. A *round* is as many turns as the eight columns have room for."""
+
+    group: Group
+    tile: Tile
+
+    @staticmethod
+    def can_take(group: Group) -> bool:
+        return Arranged.of(group.anchor).run_words * _RUNS == SLICE_WORDS
+
+    @classmethod
+    def of(cls, group: Group, columns: int, warps: int, stages: int) -> Sliced:
+        layout = Arranged.of(group.anchor)
+        depth = warps * layout.slice
+        return cls(group, Tile(1, columns, depth, warps, min(stages, -(-layout.depth // depth))))
+
+    def resident(self, processors: int) -> Tile:
+        """Reading as far ahead as leaves room for all blocks at once, if that can be done."""
+        for stages in range(self.tile.stages, 1, -1):
+            if self._registers_for(stages) < self._share_of_registers(processors):
+                return replace(self.tile, stages=stages)
+        return replace(self.tile, stages=min(self.tile.stages, 4))
+
+    def registers(self, processors: int) -> int:
+        """With no limit, ptxas would read every turn at once, and few blocks would fit."""
+        left_free = _LEFT_FREE if len(self.group.twins) == 1 else 0  # Twins would spill.
+        spared = min(self._share_of_registers(processors, left_free), 128)
+        most = min(_REGISTERS // (32 * self.tile.warps), 255)
+        return min(max(self._registers_for(self.tile.stages), spared), most)
+
+    def _registers_for(self, stages: int) -> int:
+        is_gained = len(self.group.anchor.inputs) > 1
+        others = 48 + 16 * is_gained + 24 * (len(self._rounds) > 1)
+        return others + len(self.group.twins) * self.tile.columns // 2 * stages
+
+    def _share_of_registers(self, processors: int, left_free: int = 0) -> int:
+        threads = math.ceil(self._tiles / processors) * 32 * self.tile.warps
+        return (_REGISTERS - left_free) // threads // 8 * 8
+
+    @property
+    def _layout(self) -> Arranged:
+        return Arranged.of(self.group.anchor)
+
+    @property
+    def _tiles(self) -> int:
+        return math.ceil(self._layout.weights.columns / self.tile.columns)
+
+    @property
+    def _scales(self) -> int:
+        """In a slice."""
+        return max(self._layout.slice // self._layout.weights.block_size, 1)
+
+    @property
+    def _rounds(self) -> list[range]:
+        turns, most = math.ceil(self._layout.depth / self.tile.depth), _LINES // self._scales
+        return [range(first, min(first + most, turns)) for first in range(0, turns, most)]
+
+    def write(self, fused: TritonFused) -> Dim:
+        source, group, tile, rounds = fused.source, self.group, self.tile, self._rounds
+        (a, *gains), rows = group.anchor.inputs, group.anchor.shape[:-1]
+        with source.ahead():
+            place = self._declare_lanes(source)
+            for turn in range(tile.stages):
+                self._load(source, turn)
+            for gain in gains:
+                self._planes(fused, gain, (*[0] * len(rows), place))
+
+        row, column_tile = source.block(dims.product(rows), self._tiles)
+        n = source.lane("n", 0, tile.columns, column_tile, self._layout.weights.columns)
+        fused.bind(group.loops[:-1], row)
+        fused.bind(group.loops[-1:], n.expr)
+        for read in group.reads:  # Whatever else the result needs is on its way meanwhile.
+            if dims.indices(*read.position) <= dims.indices(*group.loops):
+                fused.element(*read)
+
+        source.line("squares = 0.0")
+        for number in range(len(group.twins)):
+            source.line(f"total{number} = 0.0")
+        for turns in rounds:
+            position = (*dims.unflatten(row, rows), turns.start * tile.depth + place)
+            planes = self._planes(fused, a, position)
+            for gain in gains:
+                source.line("keep_order()")
+                planes = self._gained(source, planes, self._planes(fused, gain, position))
+            self._multiply(source, turns, [self._operand(source, x) for x in planes])
+
+        self._add_warps(source)
+        factor = f" * {self._inverse_root('squares')}" * len(gains)
+        for number, product in enumerate(group.twins):
+            total = f"(total{number}{factor})[:, None]"
+            fused.provide(product, source.let(Term(total, frozenset([n]))))
+        fused.finish()
+        return dims.product(rows) * self._tiles
+
+    def _add_warps(self, source: Source) -> None:
+        """All sums cross the warps together, since a crossing costs two barriers."""
+        sums = {f"total{n}": f"tl.sum(total{n}, 2)" for n in range(len(self.group.twins))}
+        if len(self.group.anchor.inputs) > 1:
+            shape = self.tile.warps, self.tile.columns
+            sums["squares"] = f"tl.broadcast_to(squares[:, None], {shape})"
+        add = ("fold_add", "add_pairs", "add_triples")[len(sums) - 1]
+        source.line(f"{', '.join(sums)} = tl.reduce(({', '.join(sums.values())}), 0, {add})")
+
+    def _declare_lanes(self, source: Source) -> Dim:
+        """Returns where each thread's part of a round's first plane lies in the row."""
+        tile, layout, scales = self.tile, self._layout, self._scales
+        first = f"{source.block_number} % {self._tiles} * {tile.columns}"
+        source.line(f"lines = tl.arange(0, {tile.columns * tile.warps})[:, None]")
+        source.line(f"column = {first} + lines // {8 * tile.warps} * 8 + lines % 8")
+        source.line(f"warp = lines // 8 % {tile.warps}")
+        source.line(f"runs = tl.arange(0, {_RUNS})[None, :]")
+        source.line(f"turn = tl.arange(0, 8)[None, None, :] // {scales}")
+        line = source.lane("line", 0, tile.warps * _LINES, 0, tile.warps * _LINES)
+        word = source.lane("word", 1, SLICE_WORDS, 0, SLICE_WORDS)
+        if scales > 1:
+            is_own = f"line % {scales} == word // {SLICE_WORDS // scales}"
+            source.bound(word, Term(is_own, frozenset([line, word])))
+        warp, turn, _ = dims.unflatten(line.expr, (tile.warps, _LINES // scales, scales))
+        run, within = dims.unflatten(word.expr, (_RUNS, layout.run_words))
+        return turn * tile.depth + warp * layout.slice + run * layout.run + within
+
+    def _load(self, source: Source, turn: int) -> None:
+        """A turn's codes. The first of a round brings the scales and zero points of them all."""
+        start = turn * self.tile.depth
+        for number, layout in enumerate(map(Arranged.of, self.group.twins)):
+            words, scales, zeros = layout.pointers(source)
+            along = f"{start // layout.planes} + warp * {SLICE_WORDS} + word"
+            address = f"{words} + {layout.offset('column', along)}"
+            if (left := layout.depth - start) < self.tile.depth:
+                address += f", warp < {left // layout.slice}, 0"
+            source.line(f"codes{number}_{turn} = tl.load({address}, eviction_policy='evict_first')")
+            for stem, table in (("scales", scales), ("zeros", zeros)):
+                if table and turn % len(self._rounds[0]) == 0:
+                    even, odd = (self._setting(table, start, f"(2 * runs + {x})") for x in (0, 1))
+                    source.line(f"{stem}{number}_{turn} = tl.join({even}, {odd})")
+
+    def _setting(self, table: str, start: int, line: str) -> str:
+        """The scale or zero point of the part of the row that a line holds."""
+        layout, scales = self._layout, self._scales
+        at = f"{start} + {line} // {scales} * {self.tile.depth} + warp * {layout.slice}"
+        at += f" + {line} % {scales} * {layout.slice // scales}"
+        block = f"tl.minimum({at}, {layout.depth - 1}) // {layout.weights.block_size}"
+        # With two axes, Triton would load along the columns, and then pass the values around.
+        count = self.tile.columns * self.tile.warps * _RUNS
+        return f"tl.load({table} + tl.reshape({block} * {layout.columns} + column, [{count}]))"
+
+    def _planes(self, fused: TritonFused, x: ir.Value, position: Shape) -> list[str]:
+        """They are zero past the end of the row, and in a line that has another scale."""
+        layout, shape, planes = self._layout, (self.tile.warps * _LINES, SLICE_WORDS), []
+        for plane in range(layout.planes):
+            at = position[-1] + plane * layout.run_words
+            element = fused.element(x, (*position[:-1], at), fused.tests([x.shape[-1] - 1 - at]))
+            planes.append(f"tl.broadcast_to({element}, {shape}).to(tl.{x.dtype})")
+        return planes
+
+    def _gained(self, source: Source, planes: list[str], gains: list[str]) -> list[str]:
+        """Each warp's `fit` keeps them within float16's range, and is taken out of its sums."""
+        warps, each = self.tile.warps, _LINES * SLICE_WORDS
+        squares = " + ".join(f"{x}.to(tl.float32) * {x}" for x in planes)
+        source.line(f"more = tl.sum(tl.reshape({squares}, {warps, each}), 1)")
+        source.line("squares += more")
+        source.line(f"fit = tl.minimum({self._inverse_root('more')}, 32768.0).to(tl.float16)")
+        spread = f"tl.broadcast_to(fit[:, None], {warps, each})"
+        source.line(f"fits = tl.reshape({spread}, {warps * _LINES, SLICE_WORDS})")
+        return [f"({x} * fits * {y}).to(tl.float16)" for x, y in zip(planes, gains, strict=True)]
+
+    def _inverse_root(self, squares: str) -> str:
+        op = self.group.anchor.op
+        assert isinstance(op, ir.QuantizedMatmul)
+        return f"libdevice.rsqrt({squares} / {op.weights.depth} + {op.epsilon})"
+
+    def _operand(self, source: Source, plane: str) -> str:
+        """From lines to columns, with the depth in the order of the codes."""
+        warps, name = self.tile.warps, source.fresh("x")
+        pairs = f"tl.permute(tl.reshape({plane}, {warps, _LINES, _RUNS, 4, 2}), (0, 3, 2, 4, 1))"
+        source.line(f"{name} = tl.reshape({pairs}, {warps, SLICE_WORDS, _LINES})")
+        return name
+
+    def _multiply(self, source: Source, turns: range, planes: list[str]) -> None:
+        tile, weights, twins = self.tile, self._layout.weights, range(len(self.group.twins))
+        ones = f"tl.full({tile.warps, tile.columns, SLICE_WORDS}, 1, tl.float16)"
+        for number, plane in enumerate(planes):
+            source.line(f"row_sum = tl.dot({ones}, {plane}, {'row_sum' if number else None})")
+        for turn in turns:
+            for number in twins:
+                self._sum_codes(source, f"codes{number}_{turn}", planes)
+                kept = f"tl.where(turn == {turn - turns.start}, part, sums{number})"
+                source.line(f"sums{number} = {'part' if turn == turns.start else kept}")
+            if turn + tile.stages < self._rounds[-1].stop:
+                self._load(source, turn + tile.stages)
+                source.line("keep_order()")
+        unfit = " * (1 / fit.to(tl.float32))[:, None, None]" * len(self.group.anchor.inputs[1:])
+        for number in twins:
+            scale, zero = (
+                f"{self._by_warp(f'{stem}{number}_{turns.start}', _LINES)}.to(tl.float32)"
+                for stem in ("scales", "zeros")
+            )
+            zero = str(weights.middle) if weights.zeros is None else zero
+            steps = f"(sums{number} * {_SUBNORMAL} - {zero} * row_sum)"
+            source.line(f"total{number} += {steps} * {scale}{unfit}")
+
+    def _sum_codes(self, source: Source, codes: str, planes: list[str]) -> None:
+        """Sets `part`. A code stays at its place in its byte, and the sum is scaled to match."""
+        bits, tile, total = self._layout.weights.bits, self.tile, "None"
+        pairs = f"tl.permute({self._by_warp(codes, _RUNS, 4, 2)}, (0, 1, 3, 2, 4))"
+        source.line(f"codes = tl.reshape({pairs}, {tile.warps, tile.columns, SLICE_WORDS})")
+        for place in reversed(range(0, 8, bits)):
+            for byte in (0, 8):
+                left = plane_by_pairs(byte, (1 << bits) - 1 << place, 0)
+                source.line(f"part = tl.dot({left}, {planes[(byte + place) // bits]}, {total})")
+                total = "part"
+            total = f"part * {2.0**-bits}"
+
+    def _by_warp(self, block: str, *rest: int) -> str:
+        """From lines, to warps and columns."""
+        warps, columns = self.tile.warps, self.tile.columns
+        lines = f"tl.reshape({block}, {columns // _LINES, warps, _LINES, math.prod(rest)})"
+        return f"tl.reshape(tl.permute({lines}, (1, 0, 2, 3)), {(warps, columns, *rest)})"

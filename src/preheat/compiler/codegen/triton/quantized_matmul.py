@@ -1,0 +1,158 @@
+"""Products with weights of a few bits: which of three kernels serves a size, and its tile."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from preheat import dims
+from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.triton import quantized_gemm, quantized_gemv
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.quantized_gemv_mma import Sliced
+from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, Arranged
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.dims import Dim
+from preheat.dtypes import DType
+
+
+class QuantizedMatmul(TritonTemplate):
+    """A tile's columns are those of each twin."""
+
+    version = 3
+
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
+    @property
+    def problem(self) -> str:
+        weights, copies = self._layout.weights, "2 of " * (len(self.group.twins) - 1)
+        shapes = (
+            f"({self._rows} x {weights.depth}) by {copies}({weights.depth} x {weights.columns})"
+        )
+        return f"{'normalised ' * self._normalises}{shapes}, {weights}"
+
+    @cached_property
+    def _layout(self) -> Arranged:
+        return Arranged.of(self.group.anchor)
+
+    @cached_property
+    def _rows(self) -> Dim:
+        return dims.product(self.group.anchor.shape[:-1])
+
+    @property
+    def _normalises(self) -> bool:
+        return len(self.group.anchor.inputs) > 1
+
+    @property
+    def _slices(self) -> bool:
+        """Whether one row goes to the tensor cores."""
+        is_half = self.group.anchor.dtype is DType.FLOAT16 and self.uses_tensor_cores(DType.FLOAT16)
+        return is_half and not self.target.is_amd and Sliced.can_take(self.group)
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        twins, one = len(self.group.twins), self._one_row()
+        if self._normalises or dims.proves_at_least(1, self._rows):
+            return SizeClasses((one,))
+        if not self.uses_tensor_cores(self.group.anchor.dtype):
+            return reachable(
+                self._rows, [(8, one), (math.inf, self._fitted(Tile(32, 32, 32, 4, 2)))]
+            )
+        few, some = Tile(16, 64 // twins, 256, 4, 4), Tile(64, 64, 128, 4, 3)
+        # Unpacking a weight costs the same however many rows it then meets.
+        many = Tile(128, 128 // twins, 64, 4, 3)
+        if self.target.name == "sm_90":
+            many = Tile(256, 128 // twins, 64, 8, 4)
+        sizes = {
+            s.name: max(s.low, 1) for s in dims.variables(self._rows) if isinstance(s, dims.Symbol)
+        }
+        ladder = [(16, few), (256, some), (math.inf, many)]
+        ladder = [(limit, self._fitted(tile)) for limit, tile in ladder]
+        if dims.evaluate(self._rows, sizes) == 1:
+            ladder = [(1, one), ladder[0], ladder[2]]
+        return reachable(self._rows, ladder)
+
+    def candidates(self) -> Sequence[Tile]:
+        return self._candidates
+
+    @cached_property
+    def _candidates(self) -> list[Tile]:
+        twins, tiles = len(self.group.twins), self._one_row_candidates()
+        is_one_row = self._normalises or dims.proves_at_least(1, self._rows)
+        if not is_one_row and self.uses_tensor_cores(self.group.anchor.dtype):
+            shapes = [(16, 16, 256, 1), (16, 32, 256, 2), (16, 64, 128, 4), (16, 64, 256, 4)]
+            shapes += [(32, 64, 128, 4), (64, 64, 128, 4), (128, 64, 64, 4), (128, 64, 128, 4)]
+            shapes += [(rows, 128 // twins, n, 8) for rows in (128, 256) for n in (64, 128)]
+            shapes += [(256, 64 // twins, 64, 4), (128, 128 // twins, 64, 4)]
+            tiles += (self._fitted(Tile(*shape, stages)) for shape in shapes for stages in (3, 4))
+        return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
+
+    def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
+        rows = dims.evaluate(self._rows, sizes)
+        least, most = (1, 1) if rows == 1 else (min(rows // 4, 128), max(16, 2 * rows))
+        return [tile for tile in self._candidates if least <= tile.rows <= most] or self._candidates
+
+    def _one_row(self) -> Tile:
+        layout = self._layout
+        if self._slices:
+            warps = covering_width(math.ceil(layout.depth / (8 * layout.slice)), 4, 8)
+            return Sliced.of(self.group, 16, warps, stages=6).resident(self.target.processors)
+        steps = math.ceil(layout.depth / (32 * layout.run))
+        # A thread has registers for four runs of four columns. Each block works out the norm
+        # for itself, so blocks that normalise are wider.
+        runs, columns = (1, 8) if self._normalises else (4 // len(self.group.twins), 4)
+        return self._by_runs(columns, covering_width(math.ceil(steps / runs), 1, 8))
+
+    def _one_row_candidates(self) -> list[Tile]:
+        if self._slices:
+            shapes = itertools.product([16], (2, 4, 8), (2, 4, 8))
+            return [Sliced.of(self.group, *shape).tile for shape in shapes]
+        runs = self._layout.depth // self._layout.run
+        return [
+            self._by_runs(columns // len(self.group.twins), warps)
+            for columns, warps in itertools.product((2, 4, 8, 16), (1, 2, 4, 8))
+            if 16 * (warps - 1) < runs and columns * math.ceil(runs / (32 * warps)) <= 48
+        ]
+
+    def _by_runs(self, columns: int, warps: int) -> Tile:
+        return Tile(1, columns, 32 * warps * self._layout.run, warps, stages=4)
+
+    def _fitted(self, tile: Tile) -> Tile:
+        """Shrink `tile` until it divides the depth and its operands fit in shared memory."""
+        layout, dtype, twins = self._layout, self.group.anchor.dtype, len(self.group.twins)
+        least = max(layout.run, 16 * self._layout.planes // 2)
+        tile = replace(tile, depth=max(tile.depth, least))
+        if layout.depth % tile.depth:
+            tile = replace(tile, depth=TILE_MULTIPLE)
+        itemsize = dtype.itemsize if self.uses_tensor_cores(dtype) else 4
+        while True:
+            streamed = tile.rows * itemsize + twins * tile.columns * (layout.weights.bits + 2) / 8
+            unpacked = twins * tile.columns * itemsize
+            need = max(
+                tile.depth * (tile.stages * streamed + unpacked), 2 * tile.rows * tile.columns
+            )
+            if need <= self.target.shared_bytes:
+                return tile
+            if tile.stages > 2:
+                tile = replace(tile, stages=tile.stages - 1)
+            elif tile.depth > least:
+                tile = replace(tile, depth=tile.depth // 2)
+            else:
+                tile = replace(
+                    tile, rows=max(tile.rows // 2, 16), columns=max(tile.columns // 2, 16)
+                )
+
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        if tile.rows > 1:
+            return quantized_gemm.write(self, tile, fused)
+        if self._slices:
+            return Sliced(self.group, tile).write(fused)
+        return quantized_gemv.write(tile, fused)
+
+    def most_registers(self, tile: Tile) -> int:
+        is_sliced = tile.rows == 1 and self._slices
+        return Sliced(self.group, tile).registers(self.target.processors) if is_sliced else 0

@@ -1,0 +1,152 @@
+"""Weights of a few bits, as the GPU's kernels read them. One arrangement serves every size.
+
+A column is cut into *runs* of up to 16 bytes, which share a scale. A run is a few 16-bit words,
+and its codes are dealt out to them in turn. So one shift and one mask of all its words give a
+*plane* of neighbouring weights, two to a register, which is how tensor cores want them.
+
+Those also want eight columns at once. So a *slice* of 64 bytes lies beside the same slice of the
+next seven columns, and a warp reads all eight from neighbouring addresses.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from preheat.compiler import ir
+from preheat.compiler.codegen.triton import scalars
+from preheat.compiler.codegen.triton.source import Source
+from preheat.compiler.ir import Value
+from preheat.dtypes import Array, DType
+from preheat.plan import Recipe
+from preheat.reference.blocks import BlockWeights
+from preheat.runtime.memory import aligned_empty
+
+TILE_MULTIPLE = 128
+"""Columns and depth are padded to a multiple of this, with scales of zero."""
+SLICE_WORDS = 32
+_BYTES_AT_ONCE = 1 << 19
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Arranged:
+    weights: BlockWeights
+
+    @classmethod
+    def of(cls, product: Value) -> Arranged:
+        assert isinstance(product.op, ir.QuantizedMatmul)
+        return cls(product.op.weights)
+
+    @property
+    def planes(self) -> int:
+        return 16 // self.weights.bits
+
+    @property
+    def run(self) -> int:
+        return min(self.weights.block_size, 8 * self.planes)
+
+    @property
+    def run_words(self) -> int:
+        return self.run // self.planes
+
+    @property
+    def slice(self) -> int:
+        return SLICE_WORDS * self.planes
+
+    @property
+    def depth(self) -> int:
+        return self.weights.depth + -self.weights.depth % max(TILE_MULTIPLE, self.slice)
+
+    @property
+    def columns(self) -> int:
+        return self.weights.columns + -self.weights.columns % TILE_MULTIPLE
+
+    @property
+    def has_whole_zeros(self) -> bool:
+        return self.weights.zeros is None or self.weights.zeros.dtype == np.uint8
+
+    def pointers(self, source: Source) -> tuple[str, str, str | None]:
+        """To the words, and to the scales and any zero points, by block."""
+        real = scalars.element_type(DType.of(self.weights.scales))
+        words, scales = source.pointer(self, "u16"), source.pointer(_ByBlock(self, "scales"), real)
+        if self.weights.zeros is None:
+            return words, scales, None
+        return words, scales, source.pointer(_ByBlock(self, "zeros"), real)
+
+    def offset(self, column: str, word: str) -> str:
+        """Of a column's word, in Triton."""
+        down = f"{column} // 8 * {8 * self.depth // self.planes} + {column} % 8 * {SLICE_WORDS}"
+        along = f"({word}) // {SLICE_WORDS} * {8 * SLICE_WORDS} + ({word}) % {SLICE_WORDS}"
+        return f"({down}) + ({along})"
+
+    @property
+    def pack(self) -> Recipe:
+        return Recipe(self._words, f"runs of {self.weights.bits} bits", self.weights.packed)
+
+    def _words(self) -> Array:
+        given, width = self.weights.packed, self.depth * self.weights.bits // 8
+        words = aligned_empty((self.columns // 8, width // 64, 8, 64), np.uint8)
+        groups = max(_BYTES_AT_ONCE // (8 * width), 1)
+
+        def deal(start: int) -> None:
+            some = words[start : start + groups]
+            columns = given[8 * start : 8 * (start + groups)].reshape(-1, given[0].size)
+            if columns.shape != (8 * len(some), width):
+                spare = 8 * len(some) - len(columns), width - columns.shape[1]
+                columns = np.pad(columns, [(0, n) for n in spare])
+            some[...] = columns.reshape(len(some), 8, -1, 64).swapaxes(1, 2)
+            for low, high in self._exchanges():
+                _exchange(some.reshape(-1).view(np.uint64), low, high)
+
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            list(pool.map(deal, range(0, len(words), groups)))
+        return words.view(np.uint16)
+
+    def _exchanges(self) -> Iterator[tuple[int, int]]:
+        """Dealing rotates the binary digits of a code's place in its run, two at a time."""
+        places = [self.weights.bits << digit for digit in range(self.run.bit_length() - 1)]
+        turn = self.run_words.bit_length() - 1
+        wanted, now = places[turn:] + places[:turn], places.copy()
+        for at, place in enumerate(wanted):
+            if (other := now.index(place)) != at:
+                now[at], now[other] = place, now[at]
+                yield places[at], places[other]
+
+
+def _exchange(numbers: Array, low: int, high: int) -> None:
+    """Swap each bit whose position has the digit `low` and not `high` with its opposite."""
+    first, second = (numbers[::2], numbers[1::2]) if high == 64 else (numbers, numbers)
+    mask = sum(1 << at for at in range(64) if not at & (low | high))
+    differing = first >> low
+    differing ^= second >> high % 64
+    differing &= mask
+    first ^= differing << low
+    second ^= differing << high % 64
+
+
+def plane_by_pairs(shift: int, mask: int, origin: int) -> str:
+    """`codes >> shift & mask | origin` as float16, on both halves of a register at once.
+
+    LLVM would take them apart, at four times the cost.
+    """
+    mask, origin = (half * 0x10001 for half in (mask, origin))
+    text = f"shr.b32 $0,$1,{shift}; lop3.b32 $0,$0,{mask},{origin},0xEA;"
+    return f"tl.inline_asm_elementwise('{text}', '=r,r', [codes], tl.float16, True, 2)"
+
+
+@dataclass(frozen=True)
+class _ByBlock:
+    arranged: Arranged
+    field: str
+
+    def pack(self) -> Array:
+        weights = self.arranged.weights
+        shape = self.arranged.depth // weights.block_size, self.arranged.columns
+        table = np.zeros(shape, weights.scales.dtype)
+        table[: weights.blocks, : weights.columns] = getattr(weights, self.field).T
+        return table

@@ -1,0 +1,95 @@
+"""Integer products of one input become one wider product, with all that rescales their sums."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Value
+from preheat.compiler.passes import simplify
+from preheat.compiler.passes.merge_matmuls import has_epilogue
+from preheat.dims import Dim
+
+
+def merge_integer_products(graph: Graph) -> Graph:
+    siblings: dict[Value, list[Value]] = defaultdict(list)
+    for value in graph.values:
+        if isinstance(value.op, ir.Matmul) and value.inputs[1].dtype in ir.BYTES:
+            siblings[value.inputs[0]].append(value)
+
+    replacements: dict[Value, Value] = {}
+    for products in siblings.values():
+        results = [_end_of_epilogue(graph, product) for product in products]
+        if len(results) == 1 or any(has_epilogue(graph, result) for result in results):
+            continue
+        if (wide := _Joiner().join(results)) is not None:
+            start: Dim = 0
+            for result in results:
+                replacements[result] = ir.narrow(wide, wide.rank - 1, start, result.shape[-1])
+                start += result.shape[-1]
+    return simplify.replace(graph, replacements)
+
+
+def _end_of_epilogue(graph: Graph, value: Value) -> Value:
+    while (user := graph.sole_user(value)) and isinstance(user.op, ir.Elementwise):
+        value = user
+    return value
+
+
+class _Joiner:
+    """Puts values side by side along their last axis, by joining the constants that they read."""
+
+    def __init__(self) -> None:
+        self._joined: dict[tuple[Value, ...], Value | None] = {}
+
+    def join(self, parts: Sequence[Value]) -> Value | None:
+        key = tuple(parts)
+        if key not in self._joined:
+            alike = len({(x.dtype, x.shape[:-1]) for x in parts}) == 1
+            if wide := self._join(parts) if alike and parts[0].rank else None:
+                wide.origins = frozenset().union(*(x.origins for x in parts))
+            self._joined[key] = wide
+        return self._joined[key]
+
+    def _join(self, parts: Sequence[Value]) -> Value | None:
+        first = parts[0]
+        shape = (*first.shape[:-1], sum(x.shape[-1] for x in parts))
+        if all(isinstance(x.op, ir.Constant) for x in parts):
+            return ir.concat(parts, first.rank - 1)
+        if all(isinstance(x.op, ir.Reindex) and not x.op.valid for x in parts):
+            return self._join_views(parts, shape)
+        if any(x.op != first.op for x in parts):
+            return None
+        operands = list(zip(*(x.inputs for x in parts), strict=True))
+        if isinstance(first.op, ir.Matmul) and len(set(operands[0])) == 1:
+            are_weights = all(isinstance(x.op, ir.Constant) for x in operands[1])
+            weights = self.join(operands[1]) if are_weights else None
+            return weights and ir.matmul(first.inputs[0], weights)
+        if not isinstance(first.op, ir.Elementwise):
+            return None
+        joined = tuple(filter(None, map(self.join, operands)))
+        return Value(first.op, joined, first.dtype, shape) if len(joined) == len(operands) else None
+
+    def _join_views(self, parts: Sequence[Value], shape: Sequence[Dim]) -> Value | None:
+        sources = [x.inputs[0] for x in parts]
+        if len(set(sources)) == 1 and sources[0].size == 1:
+            return ir.view(sources[0], shape, [0] * sources[0].rank)
+        rows = list(filter(None, map(_repeated_row, parts)))
+        row = self.join(rows) if len(rows) == len(parts) else None
+        return row and ir.view(row, shape, (*[0] * (row.rank - 1), ir.axes(shape)[-1]))
+
+
+def _repeated_row(view: Value) -> Value | None:
+    assert isinstance(view.op, ir.Reindex)
+    (source,), width = view.inputs, view.shape[-1]
+    if (number := ir.uniform(view)) is not None and isinstance(width, int):
+        return ir.constant(np.full(width, number), view.dtype)
+    is_row = dims.flatten(view.op.index, source.shape) == ir.axes(view.shape)[-1]
+    if not is_row or source.shape[-1:] != (width,) or source.size != width:
+        return None
+    is_constant = isinstance(source.op, ir.Constant)
+    return simplify.simplifier()(ir.reshape(source, [width])) if is_constant else source

@@ -1,0 +1,109 @@
+"""Generation by several ranks, each of which holds a shard of the decoder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from preheat.cache import digest
+from preheat.distributed import Communicator
+from preheat.distributed.group import Group
+from preheat.dtypes import Array
+from preheat.engine import Backend, Reading
+from preheat.errors import Misuse
+from preheat.genai.config import DecoderIO, Description
+from preheat.genai.options import SearchOptions
+from preheat.sources import Source
+
+if TYPE_CHECKING:
+    from preheat.compiler.frontend.onnx import Model
+    from preheat.compiler.ir import Graph
+
+
+class TensorParallel:
+    """Every rank runs the same program on the same tokens, and gets the same logits."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self._world = group, group.world
+        self.threads = self._share_of_cores()
+
+    @classmethod
+    def of(cls, communicator: Communicator | None) -> TensorParallel | None:
+        if not isinstance(communicator, Communicator | None):
+            raise TypeError(f"Expected a preheat.distributed.Communicator, not {communicator!r}.")
+        return cls(communicator._group) if communicator and communicator.size > 1 else None
+
+    def own_part(self, description: Description, backend: Backend) -> Description:
+        """The model, with as many heads in its cache as this rank holds."""
+        wiring, ranks = description.wiring, self.group.size
+        if wiring.kv_heads % ranks:
+            counts = [n for n in range(1, wiring.kv_heads + 1) if wiring.kv_heads % n == 0]
+            raise Misuse(
+                f"The model's key and value heads, of which it has {wiring.kv_heads}, cannot be "
+                f"shared equally among {ranks} ranks. The counts of ranks that work are: "
+                f"{', '.join(map(str, counts))}."
+            )
+        if backend.tuning.effort.searches:
+            raise Misuse("A sharded model cannot search for kernels. Turn tuning off for it.")
+        return replace(description, wiring=replace(wiring, kv_heads=wiring.kv_heads // ranks))
+
+    def sharded(self, whole: Reading, wiring: DecoderIO) -> Reading:
+        shard = self.group.rank, self.group.size
+
+        def read(source: Source) -> Model:
+            from preheat.compiler.passes.sharding import Shard
+            from preheat.genai.graphs.sharded import with_own_heads
+
+            return with_own_heads(whole.read(source), wiring, Shard(*shard))
+
+        def rewrite(graph: Graph) -> Graph:
+            from preheat.compiler.passes.sharding import Shard
+            from preheat.genai.graphs.sharded import shard_decoder
+
+            return shard_decoder(graph, Shard(*shard))
+
+        return Reading(f"{whole.identity} {shard}", read, whole.shapes, rewrite)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """If one rank fails, all do. One may compile for long, while another has its plans."""
+        with self._world.patiently():
+            with self._world.together():
+                yield
+            self.group.agree("the end of loading")
+
+    def start(self, model_digest: str, ordinal: int | None) -> None:
+        device = "the CPU" if ordinal is None else "a GPU"
+        self.group.agree(f"the model {model_digest} on {device}")
+        self.group.transport(ordinal)  # What is wrong with it should show now.
+
+    def with_one_seed(self, options: SearchOptions) -> SearchOptions:
+        if options.random_seed != -1 or not options.samples:
+            return options
+        seeds = self._world.share(int(np.random.default_rng().integers(2**31)))
+        return options.changed({"random_seed": seeds[0]})
+
+    def check_same_run(self, tokens: Array, start: int, chunk: int) -> None:
+        """Ranks with different tokens would add up sums that have nothing to do with each other."""
+        rows, count = tokens.shape
+        self.group.agree(
+            f"the model's run over {rows} x {count} tokens with the digest "
+            f"{digest(tokens.tobytes())[:8]}, from position {start}, in chunks of {chunk}"
+        )
+
+    def _share_of_cores(self) -> int:
+        """Unless the launcher has bound them apart, the ranks on a machine want the same cores."""
+        from preheat.runtime.cpu.cores import usable_cores
+
+        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        hosts, everyones = self._world.hosts, self._world.share(sorted(own))
+        rivals = sum(
+            host == hosts[self.group.rank] and not own.isdisjoint(cores)
+            for host, cores in zip(hosts, everyones, strict=True)
+        )
+        return max(usable_cores() // rivals, 1)

@@ -1,7 +1,0 @@
-"""Runs a plan on an NVIDIA or AMD GPU, with nothing but the driver."""
-
-from preheat.runtime.cuda.allocator import Allocator
-from preheat.runtime.cuda.device import Device, has_usable_gpu, open_device, uses_amd
-from preheat.runtime.cuda.program import Program
-
-__all__ = ["Allocator", "Device", "Program", "has_usable_gpu", "open_device", "uses_amd"]

@@ -1,0 +1,204 @@
+"""All that the runtime asks of a GPU. Handles and addresses are opaque to it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from preheat.dtypes import Array
+from preheat.errors import EPFail, RuntimeException
+from preheat.plan import Binary, Kernel
+from preheat.runtime.gpu.commands import Command
+
+Handle: TypeAlias = Any
+
+DEFAULT_STREAM = 1
+"""The address of the legacy default stream, which PyTorch and CuPy use unless told otherwise."""
+FORKED = (
+    "This process was forked from one that had already opened a GPU, so it cannot use one. Start "
+    "workers with `multiprocessing.get_context('spawn')`, or fork before the first session and "
+    "before `get_available_providers`."
+)
+
+
+class Driver(Protocol):
+    cache_bytes: int
+    """The size of the L2 cache."""
+
+    def activate(self) -> None:
+        """Make the device current. Each thread calls this before anything else."""
+
+    def visit(self) -> contextlib.AbstractContextManager[None]:
+        """The same for a while, for what may happen in the middle of another device's work."""
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def knows(self, address: int) -> bool:
+        """Whether some library in this process got that memory from the driver."""
+
+    def allocate_pinned(self, size: int) -> Array:
+        """Bytes of host memory that the device can reach, at the same address."""
+
+    def free_pinned(self, memory: Array) -> None: ...
+
+    def copy_in(self, address: int, host: Array, stream: Handle) -> None: ...
+
+    def copy_out(self, host: Array, address: int, stream: Handle) -> None: ...
+
+    def fill(self, address: int, byte: int, size: int, stream: Handle) -> None: ...
+
+    def create_stream(self) -> Handle: ...
+
+    def destroy_stream(self, stream: Handle) -> None: ...
+
+    def foreign_stream(self, address: int) -> Handle:
+        """A stream that belongs to the caller."""
+
+    def follow_default(self, stream: Handle) -> None:
+        """Make the stream's later work wait for what the default stream holds now."""
+
+    def synchronize(self, stream: Handle) -> None: ...
+
+    def synchronize_all(self) -> None: ...
+
+    def load(self, kernel: Kernel, binary: Binary) -> Handle: ...
+
+    def unload(self, function: Handle) -> None: ...
+
+    def enqueue(self, commands: Sequence[Command], stream: Handle) -> None: ...
+
+    def build_graph(self, commands: Sequence[Command], stream: Handle) -> Handle:
+        """A graph that runs the commands in order, uploaded for a first replay on `stream`.
+
+        It is built node by node, since any thread's device-wide wait would invalidate a stream
+        capture. Only a `LibraryCall` makes that necessary.
+        """
+
+    def replay(self, graph: Handle, stream: Handle) -> None: ...
+
+    def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
+        """Waits for a replay that follows what `lead_in` enqueues, and gives its seconds."""
+
+    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
+        """Runs the commands, waits, and gives the seconds of each."""
+
+    def destroy_graph(self, graph: Handle) -> None: ...
+
+
+class PeerDriver(Driver, Protocol):
+    """One whose memory other processes can map. Only NVIDIA's is."""
+
+    def bus_id(self) -> str: ...
+
+    def link_to(self, bus_id: str) -> str:
+        """`same`, `nvlink`, `pcie`, `none`, or `hidden` if this process cannot see that GPU."""
+
+    def export_memory(self, address: int) -> bytes:
+        """A name for a whole allocation, which other processes on this machine can import."""
+
+    def import_memory(self, name: bytes) -> int: ...
+
+    def release_import(self, address: int) -> None: ...
+
+
+class Function(NamedTuple):
+    module: Handle
+    entry: Handle
+    kernel: Kernel
+    binary: Binary
+
+
+class Owner:
+    """The process that opened a device. In its children, a driver may hang or crash."""
+
+    def __init__(self) -> None:
+        self._is_forked = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+
+    def check(self, error: type[Exception]) -> None:
+        if self._is_forked:
+            raise error(FORKED)
+
+
+_POSTPONED: ContextVar[contextlib.ExitStack | None] = ContextVar("postponed", default=None)
+
+
+class CaptureLock:
+    """Held for a stream capture, and for a device-wide wait, which would invalidate one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """What the collector finds on this thread may want the lock too, so it is freed later."""
+        with contextlib.ExitStack() as later:
+            token = _POSTPONED.set(later)
+            try:
+                with self._lock:
+                    yield
+            finally:
+                _POSTPONED.reset(token)
+
+
+def resources_of(holder: object, driver: Driver) -> contextlib.ExitStack:
+    """A stack that is closed, with the device current, when `holder` is collected."""
+    resources, owner = contextlib.ExitStack(), os.getpid()
+
+    def release() -> None:
+        # A forked child has no right to the context, and a failed device has nothing to free.
+        if os.getpid() == owner:
+            with contextlib.suppress(RuntimeException), driver.visit():
+                resources.close()
+
+    # The driver frees everything at exit, and may be gone by then.
+    weakref.finalize(holder, _now_or_later, release).atexit = False
+    return resources
+
+
+def _now_or_later(release: Callable[[], None]) -> None:
+    if later := _POSTPONED.get():
+        later.callback(release)
+    else:
+        release()
+
+
+def pack_arguments(arguments: Sequence[int], binary: Binary) -> ctypes.Array[ctypes.c_int64]:
+    """A pointer to each argument, and then the arguments themselves.
+
+    Each gets 8 bytes. A 32-bit parameter reads the low half, which comes first.
+    """
+    count = len(arguments) + binary.hidden_pointers
+    block = (ctypes.c_int64 * (2 * count))()
+    first = ctypes.addressof(block) + 8 * count
+    block[: count + len(arguments)] = [*range(first, first + 8 * count, 8), *arguments]
+    return block
+
+
+def check_ordinal(ordinal: int, count: int) -> None:
+    if not 0 <= ordinal < count:
+        raise EPFail(f"device_id is {ordinal}, and the number of visible GPUs is {count}.")
+
+
+def no_device(variable: str, lister: str) -> EPFail:
+    if (visible := os.environ.get(variable)) is not None:
+        return EPFail(f"No GPU is visible, and {variable} is {visible!r}. Try `unset {variable}`.")
+    return EPFail(
+        f"The driver finds no GPU. Check that `{lister}` lists one. A container has to be given it."
+    )
+
+
+def out_of_memory(device: str, size: int, free: int) -> RuntimeException:
+    return RuntimeException(
+        f"{device} is out of memory: {size >> 20} MiB are needed, and {free >> 20} MiB are free. "
+        "Use smaller inputs, or end other work on it."
+    )

@@ -1,0 +1,385 @@
+"""The driver interface, on NVIDIA's driver."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_int, c_size_t, c_void_p
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from preheat.dtypes import Array
+from preheat.errors import EPFail, RuntimeException
+from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch, LibraryCall
+from preheat.runtime.gpu.driver import (
+    DEFAULT_STREAM,
+    FORKED,
+    CaptureLock,
+    Function,
+    Handle,
+    Owner,
+    check_ordinal,
+    no_device,
+    out_of_memory,
+    pack_arguments,
+)
+
+_SUCCESS = cu.CUresult.CUDA_SUCCESS
+_UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+_IPC_HANDLE_BYTES = 64
+_OLDEST_DRIVER = 12000
+"""Machine code loads on any driver of its own major release, and Triton's is of CUDA 12."""
+_PDL_IN_GRAPHS = 12030
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
+"""`CUgraphEdgeData`: from a kernel's programmatic port, of the programmatic type."""
+_INSTALL = "On Ubuntu, run `sudo ubuntu-drivers install`."
+_TOO_NEW = (
+    cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
+    cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+)
+_AFTER_A_TIMEOUT = (
+    cu.CUresult.CUDA_ERROR_LAUNCH_TIMEOUT,
+    cu.CUresult.CUDA_ERROR_LAUNCH_FAILED,
+    cu.CUresult.CUDA_ERROR_UNKNOWN,
+)
+_WATCHDOG = (
+    " This GPU drives a display, so the system stops a kernel that runs for more than about 2 s. "
+    "Use smaller inputs or another GPU, or on Windows raise TdrDelay."
+)
+
+
+def _check(result: tuple[Any, ...], advice: str = "") -> Any:
+    if result[0] != _SUCCESS:
+        meaning = (cu.cuGetErrorString(result[0])[1] or b"unknown error").decode()
+        raise RuntimeException(f"The CUDA driver reports {result[0].name}: {meaning}.{advice}")
+    return result[1] if len(result) > 1 else None
+
+
+def _entry_point(name: str, version: int, *parameters: Any) -> Callable[..., None]:
+    """A driver function as that release of CUDA defined it.
+
+    Each release of cuda-bindings binds only the newest definition, which older drivers lack.
+    """
+    address = _check(cu.cuGetProcAddress(name.encode(), version, 0))
+    function = ctypes.CFUNCTYPE(c_int, *parameters)(int(address))
+    return lambda *arguments: _check((cu.CUresult(function(*arguments)),))
+
+
+def _release(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _start() -> int:
+    """Gives the driver's version."""
+    try:
+        (status,) = cu.cuInit(0)
+        version: int = cu.cuDriverGetVersion()[1] or 0
+    except Exception as error:  # noqa: BLE001 - each release of cuda-bindings has its own
+        raise EPFail(
+            f"NVIDIA's driver could not be loaded ({str(error).strip()}). Install release 525 or "
+            f"later. {_INSTALL} Docker needs `--gpus all`."
+        ) from None
+    if 0 < version < _OLDEST_DRIVER:
+        raise EPFail(
+            f"The driver supports {_release(version)}, and {_release(_OLDEST_DRIVER)} or later is "
+            f"needed. Update the NVIDIA driver to release 525 or later. {_INSTALL}"
+        )
+    match status:
+        case cu.CUresult.CUDA_SUCCESS:
+            return version
+        case cu.CUresult.CUDA_ERROR_NO_DEVICE:
+            raise no_device("CUDA_VISIBLE_DEVICES", "nvidia-smi")
+        case cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+            raise EPFail(f"NVIDIA's driver cannot start, most likely for this reason. {FORKED}")
+        case cu.CUresult.CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
+            raise EPFail("NVIDIA's library and module differ, as after an update: `sudo reboot`.")
+    raise EPFail(f"NVIDIA's driver cannot start: {status.name}. Check it with `nvidia-smi`.")
+
+
+class NvidiaDriver:
+    def __init__(self, ordinal: int) -> None:
+        version, self.owner = _start(), Owner()
+        self.version, self._has_pdl = _release(version), version >= _PDL_IN_GRAPHS
+        self.device_count: int = _check(cu.cuDeviceGetCount())
+        check_ordinal(ordinal, self.device_count)
+        self._device = device = _check(cu.cuDeviceGet(ordinal))
+
+        def attribute(name: str) -> int:
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_check(cu.cuDeviceGetAttribute(which, device)))
+
+        self.name: str = _check(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode()
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.target = GpuTarget(
+            name=f"sm_{major}{minor}",
+            shared_bytes=max(attribute(f"MAX_SHARED_MEMORY_PER_BLOCK{x}") for x in ("", "_OPTIN")),
+            processors=attribute("MULTIPROCESSOR_COUNT"),
+        )
+        self.cache_bytes = attribute("L2_CACHE_SIZE")
+        self._has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))
+        self._default_stream = self.foreign_stream(DEFAULT_STREAM)
+        self._capturing = CaptureLock()
+        self._pdl = cu.CUlaunchAttribute()
+        self._pdl.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._pdl.value.programmaticStreamSerializationAllowed = 1
+
+    @cached_property
+    def _context(self) -> Handle:
+        """It takes hundreds of megabytes, so merely asking about the device does not make one."""
+        try:
+            return _check(cu.cuDevicePrimaryCtxRetain(self._device))
+        except RuntimeException as error:
+            raise EPFail(f"{self.name} cannot be opened. {error}") from None
+
+    def activate(self) -> None:
+        self.owner.check(RuntimeException)
+        _check(cu.cuCtxSetCurrent(self._context))
+
+    @contextlib.contextmanager
+    def visit(self) -> Iterator[None]:
+        self.owner.check(RuntimeException)
+        earlier = _check(cu.cuCtxGetCurrent())
+        try:
+            self.activate()
+            yield
+        finally:
+            _check(cu.cuCtxSetCurrent(earlier))
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        _check(result := cu.cuMemGetInfo())
+        return int(result[1]), int(result[2])
+
+    def allocate(self, size: int) -> int:
+        result = cu.cuMemAlloc(size)
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise out_of_memory(self.name, size, self.free_and_total_bytes()[0])
+        return int(_check(result))
+
+    def free(self, address: int) -> None:
+        _check(cu.cuMemFree(address))
+
+    def knows(self, address: int) -> bool:
+        kind = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        return bool(cu.cuPointerGetAttribute(kind, address)[0] == _SUCCESS)
+
+    def bus_id(self) -> str:
+        return str(_check(cu.cuDeviceGetPCIBusId(32, self._device)).partition(b"\0")[0].decode())
+
+    def link_to(self, bus_id: str) -> str:
+        if bus_id == self.bus_id():
+            return "same"
+        status, other = cu.cuDeviceGetByPCIBusId(bus_id.encode())
+        if status != _SUCCESS:
+            return "hidden"
+        if not _check(cu.cuDeviceCanAccessPeer(self._device, other)):
+            return "none"
+        # The driver does not name the link, but only NVLink carries atomics.
+        atomics = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        return (
+            "nvlink" if _check(cu.cuDeviceGetP2PAttribute(atomics, self._device, other)) else "pcie"
+        )
+
+    def export_memory(self, address: int) -> bytes:
+        handle = _check(cu.cuIpcGetMemHandle(address))
+        return ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+    def import_memory(self, name: bytes) -> int:
+        handle = cu.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), name, _IPC_HANDLE_BYTES)
+        enabling_access = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(_check(cu.cuIpcOpenMemHandle(handle, enabling_access)))
+
+    def release_import(self, address: int) -> None:
+        _check(cu.cuIpcCloseMemHandle(address))
+
+    def allocate_pinned(self, size: int) -> Array:
+        address = int(_check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+        return np.asarray((ctypes.c_uint8 * size).from_address(address))
+
+    def free_pinned(self, memory: Array) -> None:
+        _check(cu.cuMemFreeHost(memory.ctypes.data))
+
+    def copy_in(self, address: int, host: Array, stream: Handle) -> None:
+        _check(cu.cuMemcpyHtoDAsync(address, host.ctypes.data, host.nbytes, stream))
+
+    def copy_out(self, host: Array, address: int, stream: Handle) -> None:
+        _check(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream))
+
+    def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
+        _check(cu.cuMemsetD8Async(address, byte, size, stream))
+
+    def create_stream(self) -> Handle:
+        return _check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def destroy_stream(self, stream: Handle) -> None:
+        _check(cu.cuStreamDestroy(stream))
+
+    def foreign_stream(self, address: int) -> Handle:
+        return cu.CUstream(address)
+
+    def follow_default(self, stream: Handle) -> None:
+        event = _check(cu.cuEventCreate(_UNTIMED))
+        try:
+            _check(cu.cuEventRecord(event, self._default_stream))
+            _check(cu.cuStreamWaitEvent(stream, event, 0))
+        finally:
+            cu.cuEventDestroy(event)
+
+    def synchronize(self, stream: Handle) -> None:
+        result = cu.cuStreamSynchronize(stream)
+        _check(result, _WATCHDOG if self._has_watchdog and result[0] in _AFTER_A_TIMEOUT else "")
+
+    def synchronize_all(self) -> None:
+        with self._capturing.held():
+            _check(cu.cuCtxSynchronize())
+
+    def load(self, kernel: Kernel, binary: Binary) -> Handle:
+        # Machine code serves only its own architecture. An older one's PTX is translated.
+        is_own = re.search(rf"\.target {self.target}a?\b", binary.ptx)
+        loaded = cu.cuModuleLoadData(binary.image if is_own else binary.ptx.encode() + b"\0")
+        if loaded[0] in _TOO_NEW:
+            raise RuntimeException(
+                f"The driver, for {self.version}, cannot load what this Triton builds "
+                f"({loaded[0].name}). Update the driver, or run `pip install 'triton==3.6.*'` and "
+                "`preheat cache clear`."
+            )
+        module = _check(loaded)
+        entry = _check(cu.cuModuleGetFunction(module, kernel.name.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _check(cu.cuFuncSetAttribute(entry, limit, binary.shared_bytes))
+        return Function(module, entry, kernel, binary)
+
+    def unload(self, function: Handle) -> None:
+        _check(cu.cuModuleUnload(function.module))
+
+    def enqueue(self, commands: Sequence[Command], stream: Handle) -> None:
+        for command in commands:
+            match command:
+                case KernelLaunch():
+                    self._launch(command, stream)
+                case Copy():
+                    _check(cu.cuMemcpyAsync(*command, stream))
+                case LibraryCall():
+                    command.enqueue(stream)
+
+    def _launch(self, launch: KernelLaunch, stream: Handle) -> None:
+        config = _shaped(cu.CUlaunchConfig(), launch)
+        config.hStream = stream
+        if launch.pdl and self._has_pdl:
+            config.attrs, config.numAttrs = [self._pdl], 1
+        pointers = pack_arguments(launch.arguments, launch.function.binary)
+        _check(cu.cuLaunchKernelEx(config, launch.function.entry, ctypes.addressof(pointers), 0))
+
+    def build_graph(self, commands: Sequence[Command], stream: Handle) -> Handle:
+        nodes = [command for command in commands if not isinstance(command, LibraryCall)]
+        with (
+            self._chain(nodes) if len(nodes) == len(commands) else self._capture(commands) as graph
+        ):
+            ready = _check(cu.cuGraphInstantiate(graph, 0))
+        cu.cuGraphUpload(ready, stream)  # If this fails, the first replay does it.
+        return ready
+
+    @contextlib.contextmanager
+    def _chain(self, commands: Sequence[KernelLaunch | Copy]) -> Iterator[Handle]:
+        graph = _check(cu.cuGraphCreate(0))
+        try:
+            ahead: list[Handle] = []
+            for command in commands:
+                if isinstance(command, Copy):
+                    node = cu.cuGraphAddMemcpyNode(
+                        graph, ahead, len(ahead), _copy_parameters(command), self._context
+                    )
+                    ahead = [_check(node)]
+                else:
+                    ahead = [self._add_kernel(graph, command, ahead)]
+            yield graph
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def _add_kernel(self, graph: Handle, launch: KernelLaunch, ahead: list[Handle]) -> Handle:
+        parameters = _shaped(cu.CUDA_KERNEL_NODE_PARAMS(), launch)
+        pointers = pack_arguments(launch.arguments, launch.function.binary)
+        parameters.func, parameters.kernelParams = launch.function.entry, ctypes.addressof(pointers)
+        if not (launch.pdl and self._has_pdl):
+            return _check(cu.cuGraphAddKernelNode(graph, ahead, len(ahead), parameters))
+        node = _check(cu.cuGraphAddKernelNode(graph, [], 0, parameters))
+        self._add_edges(int(graph), ahead[0].getPtr(), node.getPtr(), _PROGRAMMATIC_EDGE, 1)
+        return node
+
+    @cached_property
+    def _add_edges(self) -> Callable[..., None]:
+        return _entry_point("cuGraphAddDependencies", _PDL_IN_GRAPHS, *[c_void_p] * 4, c_size_t)
+
+    @contextlib.contextmanager
+    def _capture(self, commands: Sequence[Command]) -> Iterator[Handle]:
+        # Relaxed, so that other threads and libraries may go on allocating meanwhile.
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with contextlib.ExitStack() as stack:
+            stack.callback(cu.cuStreamDestroy, stream := self.create_stream())
+            with self._capturing.held():
+                _check(cu.cuStreamBeginCapture(stream, relaxed))
+                try:
+                    self.enqueue(commands, stream)
+                finally:
+                    ended = cu.cuStreamEndCapture(stream)
+            stack.callback(cu.cuGraphDestroy, graph := _check(ended))
+            yield graph
+
+    def replay(self, graph: Handle, stream: Handle) -> None:
+        _check(cu.cuGraphLaunch(graph, stream))
+
+    def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
+        return self._time(stream, [lead_in, lambda: self.replay(graph, stream)])[0]
+
+    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
+        enqueuers = [partial(self.enqueue, [command], stream) for command in commands]
+        return self._time(stream, [lambda: None, *enqueuers])
+
+    def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+        """The seconds of each but the first."""
+        with contextlib.ExitStack() as stack:
+            events = []
+            for _ in enqueuers:
+                events.append(_check(cu.cuEventCreate(0)))
+                stack.callback(cu.cuEventDestroy, events[-1])
+            for enqueue, event in zip(enqueuers, events, strict=True):
+                enqueue()
+                _check(cu.cuEventRecord(event, stream))
+            self.synchronize(stream)
+            pairs = itertools.pairwise(events)
+            return [self._seconds_between(*pair) for pair in pairs]
+
+    def _seconds_between(self, start: Handle, stop: Handle) -> float:
+        self._elapsed_time(ctypes.byref(milliseconds := ctypes.c_float()), int(start), int(stop))
+        return milliseconds.value / 1e3
+
+    @cached_property
+    def _elapsed_time(self) -> Callable[..., None]:
+        return _entry_point("cuEventElapsedTime", _OLDEST_DRIVER, c_void_p, c_void_p, c_void_p)
+
+    def destroy_graph(self, graph: Handle) -> None:
+        _check(cu.cuGraphExecDestroy(graph))
+
+
+def _shaped(config: Any, launch: KernelLaunch) -> Any:
+    """A launch's configuration and a kernel node's parameters name these fields alike."""
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.function.binary.threads, 1, 1
+    config.sharedMemBytes = launch.function.binary.shared_bytes
+    return config
+
+
+def _copy_parameters(copy: Copy) -> Any:
+    parameters = cu.CUDA_MEMCPY3D()
+    parameters.dstMemoryType = parameters.srcMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    parameters.dstDevice, parameters.srcDevice, parameters.WidthInBytes = copy
+    parameters.Height = parameters.Depth = 1
+    return parameters

@@ -1,0 +1,154 @@
+"""The benchmarks, rehearsed on the CPU with tiny models: GPU time is too scarce to debug them."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from benchmarks.measure import Measurement
+from benchmarks.models import Model
+from benchmarks.processes import Failure, isolated
+from benchmarks.report import render
+from corpus.layout import MODEL, read_inputs, write_case
+from corpus.reference import reference_outputs, worst_error
+from tests.support.models import noise, parse_model
+from tests.support.paths import ROOT
+
+
+def write_stand_in(folder, element, operator):
+    """A tiny model with ResNet-50's interface."""
+
+    def build(path):
+        path.write_bytes(
+            parse_model(f"""
+                tiny ({element}[batch, 3, 224, 224] pixel_values) => ({element}[batch, 3] logits) {{
+                    axes = Constant<value_ints = [2, 3]>()
+                    logits = {operator}<keepdims = 0>(pixel_values, axes)
+                }}""")
+        )
+        return [Model("resnet50", "float32").feeds((2,))]
+
+    write_case(folder, build)
+
+
+def benchmark(module, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--device", "cpu"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def wait_for_ever():
+    threading.Event().wait()
+
+
+def test_a_wrong_result_fails_its_rows_and_no_others(tmp_path):
+    write_stand_in(tmp_path / "resnet50-float32", "float", "ReduceMax")
+    write_stand_in(tmp_path / "resnet50-float16", "float16", "ReduceMin")
+    record = tmp_path / "results.json"
+    done = benchmark("gpu", tmp_path, "--only", "resnet50", "--seconds", "0", "--json", record)
+    assert done.returncode == 1, done.stderr
+    cases = json.loads(record.read_text())["cases"]
+    for batch in (1, 32):
+        for side in ("preheat", "ort-default", "ort-best"):
+            assert cases[f"resnet50-float32 {batch}"][side]["error"] == 0
+            assert "wrong" in cases[f"resnet50-float16 {batch}"][side]["reason"]
+    assert "| resnet50-float16 32 | failed | failed | failed |" in done.stdout
+    if find_spec("torch"):  # It measures the ceilings.
+        assert "| resnet50-float32 32 | 0.0 | 19 | 19.3 | " in done.stdout
+
+
+def test_the_sweep_prints_every_row_and_times_only_right_answers(tmp_path):
+    for name, operator in (("swin", "ReduceMean"), ("beit", "ReduceMax")):
+        write_stand_in(case := tmp_path / f"{name}.dynamo", "float", operator)
+        np.savez(case / "expected.npz", read_inputs(case)[0]["pixel_values"].mean((2, 3)))
+    arguments = [
+        "--only",
+        "swin",
+        "beit",
+        "gru",
+        "--exporters",
+        "dynamo",
+        "--jobs",
+        "1",
+        "--seconds",
+        "0",
+    ]
+    done = benchmark("unseen", "measure", str(tmp_path), *arguments)
+    header, _, wrong, missing, right, _, summary, *reasons = done.stdout.splitlines()
+    assert done.returncode == 1
+    assert header == "| Model | CPU, dynamo | Ratio |"
+    assert (wrong, missing) == ("| beit | Failed |  |", "| gru | Not run |  |")
+    assert summary.startswith("- CPU: 1 of 3 ran and were right")
+    assert f"mean is {right.split()[-2]}," in summary
+    assert reasons[0].startswith("- beit, CPU, dynamo: wrong: relative L2")
+
+
+def test_quantised_models_are_made_checked_and_timed(tmp_path):
+    def build(path):
+        text = """tiny (float[batch, 3, 224, 224] pixel_values) => (float[batch, 4, 7, 7] logits) {
+            logits = Conv<strides = [32, 32]>(pixel_values, w)
+        }"""
+        path.write_bytes(parse_model(text, {"w": noise(4, 3, 2, 2)}))
+        return [Model("resnet50", "float32").feeds((2,))]
+
+    write_case(tmp_path / "resnet50-float32", build)
+    done = benchmark("quantised", tmp_path, "--only", "qdq-from-float16", "--seconds", "0.001")
+    assert done.returncode == 0, done.stderr
+    assert "| resnet50-qdq-from-float16 | 32 |" in done.stdout
+
+
+def test_accuracy_checks_both_precisions(tmp_path):
+    write_stand_in(tmp_path / "resnet50-float32", "float", "ReduceMax")
+    done = benchmark("accuracy", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "| resnet50-float32 | 1 | 1e-02 | 0.0e+00 | 1 | ok |" in done.stdout
+    assert "| resnet50-float32 | 0 | 1e-04 | 0.0e+00 | 1 | ok |" in done.stdout
+
+
+def test_the_fused_bert_computes_what_the_exported_one_does(tmp_path):
+    for tool in ("torch", "transformers", "onnxscript"):
+        pytest.importorskip(tool)
+    tiny = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    results = []
+    for model in (Model("bert", "float32"), Model("bert", "float32", fused=True)):
+        folder = tmp_path / model.name
+        write_case(folder, partial(model.write, **tiny))
+        results.append(reference_outputs(folder / MODEL, read_inputs(folder)))
+    assert max(map(worst_error, *results)) < 1e-5
+
+
+def test_the_mean_is_geometric_and_needs_every_case():
+    def row(*medians):
+        results = (Measurement(ms, 0, 0, 0, 0) if ms else Failure("broke") for ms in medians)
+        return dict(zip(sides, results, strict=True))
+
+    sides = ["preheat", "ort-default", "ort-best"]
+    text = render({"small": row(1, 2, 1), "large": row(2, 16, None)}, sides, {})
+    assert "| Geometric mean |  |  |  | 4.00 |  |" in text
+    assert "- large, ort-best: broke" in text
+
+
+@pytest.mark.parametrize(
+    ("work", "timeout", "reason"),
+    [
+        (partial(int, "one"), 60, "ValueError"),
+        (partial(os._exit, 3), 60, "ended with status 3"),
+        (wait_for_ever, 0.1, "no result within"),
+    ],
+)
+def test_a_failing_process_is_a_result(work, timeout, reason):
+    assert reason in isolated(work, timeout).reason
+
+
+@pytest.mark.parametrize(
+    ("got", "error"), [([3, 4], 0), ([3, 5], 0.2), ([3, np.nan], math.inf), ([[3, 4]], math.inf)]
+)
+def test_the_worst_output_sets_the_error(got, error):
+    want = np.float32([3, 4])
+    assert worst_error([want, np.float32(got)], [want, want]) == error

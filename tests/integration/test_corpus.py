@@ -1,0 +1,135 @@
+"""Real models: their results on each device, and the shape of their CUDA plans."""
+
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+from corpus.cases import CASES, TABULAR, error_limit, fetch
+from corpus.layout import MODEL, read_inputs
+from corpus.reference import reference_outputs, worst_error
+from preheat import InferenceSession
+from preheat.compiler import pipeline
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.options import CompileOptions
+from preheat.plan import GpuTarget
+from tests.support.models import CPU, CUDA
+
+pytestmark = pytest.mark.corpus
+
+ATTENTION_LAYERS = {
+    "bert-base": 12,
+    "distilbert-sst2": 6,
+    "distilgpt2": 6,
+    "minilm": 6,
+    "minilm-int8": 6,
+    "ppocr-rec": 2,
+    "vit-base": 12,
+    "whisper-tiny-encoder": 4,
+}
+WITH_STRINGS = {"sklearn-pipeline"}
+BERTS = {"bert-base", "distilbert-sst2", "minilm"}
+READ_ONE_TOKEN = {"distilbert-sst2", "vit-base"}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    try:
+        return fetch(request.param)
+    except ImportError as missing:
+        pytest.skip(f"the corpus is not built, and a tool is missing (docs/testing.md): {missing}")
+
+
+def by_sample_rate(inputs):
+    """silero-vad holds a network for each rate, so each may have a variant of its own."""
+    groups = defaultdict(list)
+    for feeds in inputs:
+        groups[int(feeds.get("sr", 0))].append(feeds)
+    return list(groups.values())
+
+
+on_each_device = pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param(CPU, id="cpu"),
+        pytest.param((CUDA, {"use_tf32": False}), id="gpu", marks=pytest.mark.gpu),
+    ],
+)
+
+
+@on_each_device
+def test_one_variant_matches_onnxruntime_on_every_input(case, device):
+    inputs = read_inputs(case)
+    expected = reference_outputs(case / MODEL, inputs)
+    session = InferenceSession(case / MODEL, providers=[device])
+    for feeds, outputs in zip(inputs, expected, strict=True):
+        assert worst_error(session.run(None, feeds), outputs) < error_limit(case.name)
+    assert len(session._engine.variants) <= len(by_sample_rate(inputs))
+
+
+# The pitch, the decoder's features, the harmonics' phases, and the signal that the STFT reads.
+# The last is the sine of phases of up to 10**4, which magnifies their rounding.
+KOKORO_LIMITS = {
+    "/decoder/decoder/Unsqueeze_output_0": 1e-4,
+    "/decoder/decoder/generator/LeakyRelu_output_0": 1e-4,
+    "/decoder/decoder/generator/m_source/l_sin_gen/Mul_4_output_0": 1e-4,
+    "/decoder/decoder/generator/Reshape_3_output_0": 1e-2,
+}
+
+
+def spectral_distance(a, b):
+    """The mean difference between the log spectrograms of two waveforms."""
+    frames = sliding_window_view(np.concatenate([a, b]), 1024, axis=1)[:, ::256]
+    first, second = np.log(np.abs(np.fft.rfft(frames * np.hanning(1024))) + 1e-3)
+    return np.abs(first - second).mean()
+
+
+@on_each_device
+@pytest.mark.parametrize("case", ["kokoro"], indirect=True)
+def test_kokoro_speaks_as_it_does_in_onnxruntime(case, device, tmp_path):
+    """Its vocoder reads the phase of bins that hold only rounding, so no two waveforms agree."""
+    model, path = onnx.load(case / MODEL), tmp_path / MODEL
+    for name in KOKORO_LIMITS:
+        model.graph.output.add(name=name).type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    onnx.save(model, path)
+    (feeds,) = read_inputs(case)
+    nudged = feeds | {"style": feeds["style"] * np.float32(1 + 1e-5)}
+    (want, *wanted_tensors), (other, *_) = reference_outputs(path, [feeds, nudged])
+
+    audio, *tensors = InferenceSession(path, providers=[device]).run(None, feeds)
+    path.unlink()
+    for got, wanted, limit in zip(tensors, wanted_tensors, KOKORO_LIMITS.values(), strict=True):
+        assert worst_error([got], [wanted]) < limit
+    assert np.isfinite(audio).all()
+    assert spectral_distance(audio, want) < 1.25 * spectral_distance(other, want)
+
+
+@pytest.mark.parametrize("case", TABULAR, indirect=True)
+def test_tables_match_onnxruntime_through_the_cuda_provider(case, cuda):
+    feeds = read_inputs(case)[0]
+    (expected,) = reference_outputs(case / MODEL, [feeds])
+    session = InferenceSession(case / MODEL, providers=[cuda])
+    assert worst_error(session.run(None, feeds), expected) < error_limit(case.name)
+
+
+@pytest.mark.parametrize(
+    "case", [name for name in CASES if name not in WITH_STRINGS], indirect=True
+)
+def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
+    model, groups = read_model(case / MODEL), by_sample_rate(read_inputs(case))
+    for inputs in groups:
+        lowered = lower(model, inputs[0] if len(groups) > 1 else None)
+        plan = pipeline.plan_for_gpu(lowered, GpuTarget.named("sm_90"), CompileOptions())
+        for feeds in inputs:
+            assert plan.signature.bind(feeds) is not None
+        attention = [number for number, step in enumerate(plan.steps) if step.kind == "attention"]
+        assert len(attention) == ATTENTION_LAYERS.get(case.name, 0)
+        if case.name in BERTS:
+            assert max(later - earlier for earlier, later in pairwise(attention)) <= 7
+        if case.name in READ_ONE_TOKEN:
+            products = [step for step in plan.steps[attention[-1] :] if step.kind == "matmul"]
+            assert len(products) > 3
+            assert all(step.launches[0].summary.startswith("(s0 x ") for step in products)
