@@ -184,6 +184,7 @@ class GpuBackend(Backend):
         memory: MemoryOptions | None = None,
         stream: int = 0,
     ) -> None:
+        from preheat.runtime import gpu
 
         self.ordinal, self.stream, self._device = ordinal, stream, gpu.open_device(ordinal)
         self.allocator = gpu.Allocator(self._device.driver, memory)
@@ -191,6 +192,7 @@ class GpuBackend(Backend):
         super().__init__(self._device.target, self._device.name, options, tuning, store)
 
     def load(self, compiled: Compiled) -> Variant:
+        from preheat.runtime import gpu
 
         program = gpu.Program(self._device, *compiled, self.allocator, self.stream)
         return self._variant(compiled.plan, program)

@@ -1,4 +1,4 @@
-"""One rank of sharded generation, whose logits a test checks. Run it under mpiexec."""
+"""One rank of a sharded model, run as a module with the arguments `FOLDER DEVICE RESULTS`.
 
 It reads the pieces of a text in turn, and saves what it got for the test to judge.
 """
