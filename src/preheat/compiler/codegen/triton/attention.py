@@ -124,9 +124,9 @@ class Attention(FlashTemplate):
 
         counts = dims.product(q.shape[:-2]), dims.ceildiv(queries, tile.rows)
         head, query_tile = source.block(*counts)
-        row = source.lane("row", 0, tile.rows, query_tile, queries)
-        inner = source.lane("inner", 1, key_width, 0, k.shape[-1])
-        outer = source.lane("outer", 1, value_width, 0, v.shape[-1])
+        row = source.tile_axis("row", 0, tile.rows, query_tile, queries)
+        inner = source.tile_axis("inner", 1, key_width, 0, k.shape[-1])
+        outer = source.tile_axis("outer", 1, value_width, 0, v.shape[-1])
         fused.bind(batch, head)
         fused.bind([query], row.expr)
         fused.bind([channel], outer.expr)
@@ -134,8 +134,8 @@ class Attention(FlashTemplate):
         q_tile = fused.tile(q, (*batch, query, inner.expr), (row, inner))
         self.start_softmax(source, tile, value_width)
         with source.loop("step", dims.ceildiv(keys, tile.columns)) as step:
-            down = source.lane("down", 0, tile.columns, step, keys)
-            across = source.lane("across", 1, tile.columns, step, keys)
+            down = source.tile_axis("down", 0, tile.columns, step, keys)
+            across = source.tile_axis("across", 1, tile.columns, step, keys)
             k_tile = fused.tile(k, (*batch, down.expr, inner.expr), (down, inner))
             v_tile = fused.tile(v, (*batch, down.expr, channel), (down, outer))
             product = f"tl.dot({q_tile}, tl.trans({k_tile}), None, '{self.dot_precision}')"

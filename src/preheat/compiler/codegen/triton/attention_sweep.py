@@ -29,7 +29,7 @@ _BY_THREAD = 0b110
 
 
 class Turn(NamedTuple):
-    """One tile of columns, as lanes for the operands and for the scores."""
+    """One tile of columns, as axes for the operands and for the scores."""
 
     step: Dim
     down: Index
@@ -72,8 +72,8 @@ class Sweep:
             source.line(f"tl.assume(tl.cast({start}, tl.int32) < {stop})")
         counter = Index(source.fresh("step"), steps)
         with source.nested(f"for {counter} in range({start}, {stop}):", counter) as step:
-            down = source.lane(source.fresh("down"), 0, width, step, self.columns)
-            across = source.lane(source.fresh("across"), 1, width, step, self.columns)
+            down = source.tile_axis(source.fresh("down"), 0, width, step, self.columns)
+            across = source.tile_axis(source.fresh("across"), 1, width, step, self.columns)
             left = source.formula(step * width)
             outside = f"({{0}} < {{1}}) | ({{0}} + {width} > {{2}})"
             is_edge = combine(outside, left, clear_first, clear_stop)
@@ -92,9 +92,9 @@ class Sweep:
         rounded = Term(f"{weights}.to({passing}.dtype)")
         return self.template.multiply_add(rounded, passing, total, self.scoring.q.dtype)
 
-    def variable(self, stem: str, code: str, *lanes: Index) -> Term:
+    def variable(self, stem: str, code: str, *axes: Index) -> Term:
         """One that may be assigned again."""
-        name = Term(self.fused.source.fresh(stem), frozenset(lanes))
+        name = Term(self.fused.source.fresh(stem), frozenset(axes))
         self.fused.source.line(f"{name} = {code}")
         return name
 
@@ -180,7 +180,7 @@ class Sweep:
         one, limit = (self.fused.number(x, DType.UINT32) for x in (1, threshold(self.op.rate)))
         moved = self.read(of_columns, turn.step * width)
         kept = f"{held} * {moved} * {factor(_BY_THREAD)} * {factor(~_BY_THREAD)} >= {limit}"
-        return self.variable("dropped", f"tl.where({kept}, {block}, {zero})", *block.lanes)
+        return self.variable("dropped", f"tl.where({kept}, {block}, {zero})", *block.axes)
 
     def read_both(self, first: Value, second: Value, turn: Turn) -> tuple[Term, Term]:
         """Two numbers for each query.

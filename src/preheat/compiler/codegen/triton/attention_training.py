@@ -59,9 +59,9 @@ class Attend(_Training):
         batch, head, order = source.block(*counts)
         # Under a causal mask the last queries have the most work, so they start first.
         row_tile = counts[2] - 1 - order
-        row = source.lane("row", 0, tile.rows, row_tile, q.shape[2])
-        inner = source.lane("inner", 1, head_width(k), 0, k.shape[3])
-        outer = source.lane("outer", 1, head_width(v), 0, v.shape[3])
+        row = source.tile_axis("row", 0, tile.rows, row_tile, q.shape[2])
+        inner = source.tile_axis("inner", 1, head_width(k), 0, k.shape[3])
+        outer = source.tile_axis("outer", 1, head_width(v), 0, v.shape[3])
         for loop, place in zip(self.group.loops, (batch, head, row.expr, outer.expr), strict=True):
             fused.bind([loop], place)
 
@@ -80,7 +80,7 @@ class Attend(_Training):
             highest = f"tl.max({scores}, 1)[:, None] * {sweep.unit}"
             self.update_softmax(source, highest, sweep.exponential(scores, "shift"))
             # A constant zero would be selected after rounding, from the halves of registers.
-            weights = sweep.dropped(Term("weights", scores.lanes), turn, zero="decay * 0")
+            weights = sweep.dropped(Term("weights", scores.axes), turn, zero="decay * 0")
             source.line(f"total = {sweep.accumulate('total * decay', weights, v_tile)}")
 
         result = f"total * tl.where(mass == 0, 0.0, {boost(anchor.op.rate)} / mass)"
@@ -128,18 +128,18 @@ class AttendBackward(_Training):
         length = self.group.anchor.shape[1]
         counts = (*k.shape[:2], dims.ceildiv(length, tile.rows))
         batch, group, row_tile = source.block(*counts)
-        row = source.lane("row", 0, tile.rows, row_tile, length)
-        lanes = (
-            source.lane("inner", 1, head_width(k), 0, k.shape[3]),
-            source.lane("outer", 1, head_width(v), 0, v.shape[3]),
+        row = source.tile_axis("row", 0, tile.rows, row_tile, length)
+        axes = (
+            source.tile_axis("inner", 1, head_width(k), 0, k.shape[3]),
+            source.tile_axis("outer", 1, head_width(v), 0, v.shape[3]),
         )
         sweep = Sweep(self, tile, fused, op, scoring, scoring.sight, (batch, group), row_tile, row)
         if op.of_keys and self.group.anchor in self.group.stores:
-            self._write_keys(sweep, *lanes)
+            self._write_keys(sweep, *axes)
         if op.of_queries:
             with source.loop("sharer", self.sharers) as sharer:
                 head = group * self.sharers + sharer
-                self._write_queries(replace(sweep, head=(batch, head)), group, *lanes)
+                self._write_queries(replace(sweep, head=(batch, head)), group, *axes)
         return dims.product(counts)
 
     def _write_keys(self, by_group: Sweep, inner: Index, outer: Index) -> None:
@@ -193,20 +193,20 @@ class AttendBackward(_Training):
         if ir.uniform(sweep.scoring.bias) != 0:
             shift = f"tl.where({shift} == float('-inf'), 0.0, {shift})"
         relative = sweep.relative(scores, turn.across.expr)
-        weights = sweep.variable("weights", sweep.exponential(relative, shift), *scores.lanes)
+        weights = sweep.variable("weights", sweep.exponential(relative, shift), *scores.axes)
         sweep.hide(weights, "0.0", turn)
         kept = sweep.dropped(weights, turn)
         dscores = f"{kept} * {pull} - {weights} * {mean}"
         if kept is weights:
             dscores = f"{weights} * ({pull} - {mean})"
-        return kept, sweep.variable("dscores", dscores, *scores.lanes)
+        return kept, sweep.variable("dscores", dscores, *scores.axes)
 
     def _zeros(self, sweep: Sweep, stem: str, like: Value, channel: Index) -> Term:
         zeros = f"tl.zeros(({sweep.tile.rows}, {head_width(like)}), tl.float32)"
         return sweep.variable(stem, zeros, sweep.row, channel, *dims.indices(*sweep.head))
 
     def _boosted(self, sweep: Sweep, total: Term, factor: float) -> Term:
-        return sweep.variable("result", f"{total} * {factor * boost(self._op.rate)}", *total.lanes)
+        return sweep.variable("result", f"{total} * {factor * boost(self._op.rate)}", *total.axes)
 
     def _put(self, sweep: Sweep, head: Dim, channel: Index, total: Term, factor: float) -> None:
         position = (sweep.head[0], sweep.row.expr, head, channel.expr)

@@ -119,18 +119,18 @@ class CachedAttention(TritonTemplate):
         counts = dims.ceildiv(queries, tile.rows), batch, heads, op.parts
         from_the_end, *head, part = source.block(*counts)
         # Later queries see more keys, so their blocks start first.
-        row = source.lane("row", 0, tile.rows, counts[0] - 1 - from_the_end, queries)
+        row = source.tile_axis("row", 0, tile.rows, counts[0] - 1 - from_the_end, queries)
         panels = [
-            source.lane(f"channel{number}", 1, width, number * self._panels[0] // width, depth)
+            source.tile_axis(f"channel{number}", 1, width, number * self._panels[0] // width, depth)
             for number, width in enumerate(self._panels)
         ]
-        down = source.lane("down", 0, tile.columns, 0, tile.columns)
-        across = source.lane("across", 1, tile.columns, 0, tile.columns)
+        down = source.tile_axis("down", 0, tile.columns, 0, tile.columns)
+        across = source.tile_axis("across", 1, tile.columns, 0, tile.columns)
         query = (*head, row.expr)
 
         def for_each_row(term: Term, columns: int = 1) -> Term:
             shape = (tile.rows, columns)
-            return source.let(Term(f"tl.broadcast_to({term}, {shape})", term.lanes | {row}))
+            return source.let(Term(f"tl.broadcast_to({term}, {shape})", term.axes | {row}))
 
         end = combine("tl.minimum({} + 1, {})", fused.element(last, query), source.formula(keys))
         ends = for_each_row(source.let(end))
@@ -152,8 +152,8 @@ class CachedAttention(TritonTemplate):
         source.line("mass = tl.where(peak == float('-inf'), 0.0, 1.0)")
         with source.loop("step", dims.ceildiv(count, tile.columns)) as step:
             start, left_over = first + step * tile.columns, count - step * tile.columns
-            for lane in (down, across):
-                source.bound(lane, combine("{} < {}", *map(source.formula, (lane.expr, left_over))))
+            for axis in (down, across):
+                source.bound(axis, combine("{} < {}", *map(source.formula, (axis.expr, left_over))))
             k_tiles, v_tiles = (
                 [fused.tile(x, (*head, start + down.expr, c.expr), (down, c)) for c in panels]
                 for x in (k, v)
@@ -162,7 +162,7 @@ class CachedAttention(TritonTemplate):
             for q_tile, k_tile in zip(q_tiles, k_tiles, strict=True):
                 turned = combine("tl.trans({})", k_tile)
                 products = self.multiply_add(q_tile, turned, products, q.dtype)
-            scores = source.let(Term(products, k_tiles[0].lanes - {down, *panels} | {row, across}))
+            scores = source.let(Term(products, k_tiles[0].axes - {down, *panels} | {row, across}))
             scores = fused.cached_scores(scores, (*query, start + across.expr))
             key = source.formula(start + across.expr)
             seen = f"{source.mask([across])}" if op.parts > 1 else f"({key} < {ends})"
@@ -188,7 +188,7 @@ class CachedAttention(TritonTemplate):
             fused.finish()
             source.forget(channel)
         if op.parts > 1:
-            spare = source.lane("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
+            spare = source.tile_axis("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
             logarithm = Term("peak + tl.log(mass)", frozenset([row]))
             fused.put(anchor, (*query, part, depth + spare.expr), source.let(logarithm))
         return dims.product(counts)

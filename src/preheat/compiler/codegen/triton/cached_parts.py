@@ -93,7 +93,7 @@ class Part:
             ends = fused.element(last, (*self._head, 0)), source.formula(k.shape[2])
             end = source.let(combine("tl.minimum({} + 1, {})", *ends)).code
             self._first, self._count = visited(source, self._anchor, end, end, part)
-            self._declare_lanes()
+            self._declare_axes()
             if is_early:
                 start = fused.element(k.inputs[2], (self._head[0],))
                 is_new = f"(first + tl.minimum(count, {tile.columns}) > {start}) & (count > 0)"
@@ -129,16 +129,16 @@ class Part:
             for x in (k, v)
         )
 
-    def _declare_lanes(self) -> None:
+    def _declare_axes(self) -> None:
         source = self._source
 
-        def lane(name: str, axis: int, width: int) -> Index:
-            return source.lane(name, axis, width, 0, width)
+        def whole(name: str, axis: int, width: int) -> Index:
+            return source.tile_axis(name, axis, width, 0, width)
 
-        self._row = source.lane("row", 0, LINES, 0, self._anchor.shape[2])
-        self._down, self._across = lane("down", 0, _KEYS), lane("across", 1, _KEYS)
-        self._channel, self._line = lane("channel", 1, _CHANNELS), lane("line", 0, 4 * LINES)
-        self._words = {at: lane(f"word{at}", 1, width // 2) for at, width in self._panels.items()}
+        self._row = source.tile_axis("row", 0, LINES, 0, self._anchor.shape[2])
+        self._down, self._across = whole("down", 0, _KEYS), whole("across", 1, _KEYS)
+        self._channel, self._line = whole("channel", 1, _CHANNELS), whole("line", 0, 4 * LINES)
+        self._words = {at: whole(f"word{at}", 1, width // 2) for at, width in self._panels.items()}
 
     def _load(self, start: Dim, count: int) -> list[_Turn]:
         starts = [start + at for at in range(0, count, _KEYS)]
@@ -147,11 +147,11 @@ class Part:
 
     def _keys(self, start: Dim) -> list[Term]:
         """A line is a key."""
-        k, lanes = self._anchor.inputs[1], (self._down, self._channel)
+        k, axes = self._anchor.inputs[1], (self._down, self._channel)
         self._source.bound(self._down, self._is_inside(start, self._down.expr))
         key = (*self._head, self._first + start + self._down.expr)
         return [
-            self._fused.tile(k, (*key, at + self._channel.expr), lanes)
+            self._fused.tile(k, (*key, at + self._channel.expr), axes)
             for at in range(0, self._depth, _CHANNELS)
         ]
 
@@ -180,12 +180,12 @@ class Part:
         return source.let(Term(f"twice(as_dealt({block}))"))
 
     def _attend(self, queries: list[Term], turns: list[_Turn], *, is_first: bool) -> None:
-        source, lanes = self._source, frozenset([self._row, self._across])
+        source, axes = self._source, frozenset([self._row, self._across])
         for number, (start, keys, _) in enumerate(turns):
             for panel, (q, k) in enumerate(zip(queries, keys, strict=True)):
                 so_far = "products" if panel else None
                 source.line(f"products = tl.dot({q}, tl.trans(as_dealt({k})), {so_far})")
-            products = Term(source.fresh("products"), lanes | source.formula(start).lanes)
+            products = Term(source.fresh("products"), axes | source.formula(start).axes)
             source.line(f"{products} = upper_half(products)")
             is_inside = self._is_inside(start, self._across.expr)
             source.bound(self._across, is_inside)
@@ -212,15 +212,15 @@ class Part:
     def _store(self, part: Dim) -> None:
         fused, source, op = self._fused, self._source, self._op
 
-        def put(lane: Index, at: Dim, block: str) -> None:
-            result = source.let(Term(block, frozenset([self._row, lane])))
-            fused.put(self._anchor, (*self._query, part, at + lane.expr), result)
+        def put(axis: Index, at: Dim, block: str) -> None:
+            result = source.let(Term(block, frozenset([self._row, axis])))
+            fused.put(self._anchor, (*self._query, part, at + axis.expr), result)
 
         source.line("mass = tl.sum(mass, 1)[:, None] + tl.exp(sink - shift)")
         for at, width in self._panels.items():
             mean = f"total{at} * tl.where(mass == 0, 0.0, 1 / mass)"
             in_order = f"tl.permute(tl.reshape({mean}, {LINES, width // 8, 8}), (0, 2, 1))"
-            lane = source.lane(f"result{at}", 1, width, 0, width)
-            put(lane, at, f"tl.reshape({in_order}, {LINES, width})")
-        spare = source.lane("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
+            axis = source.tile_axis(f"result{at}", 1, width, 0, width)
+            put(axis, at, f"tl.reshape({in_order}, {LINES, width})")
+        spare = source.tile_axis("spare", 1, op.SPARE_CHANNELS, 0, op.SPARE_CHANNELS)
         put(spare, self._depth, "peak + tl.log(mass)")

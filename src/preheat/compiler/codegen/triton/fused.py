@@ -1,4 +1,4 @@
-"""Fused values in Triton: each is a block, whose shape follows from the lanes it varies with."""
+"""Fused values in Triton: each is a block, whose shape follows from the axes it varies with."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ class TritonFused(Fused[Term]):
         if self.group is not run[-1]:
             source.line(_RELEASE)
 
-    def tile(self, operand: Value, position: Shape, lanes: Iterable[Index]) -> Term:
+    def tile(self, operand: Value, position: Shape, axes: Iterable[Index]) -> Term:
         """A block for tensor cores: in its storage type, and zero wherever it overhangs."""
         stored, offset, valid = self.locate(operand, position)
-        return self._load_block(stored, self.bound(offset), self.tests(valid), lanes)
+        return self._load_block(stored, self.bound(offset), self.tests(valid), axes)
 
     def load_ahead(self, reads: Iterable[Read]) -> None:
         """Start these loads now. Nothing waits for them until their elements are asked for."""
@@ -54,7 +54,7 @@ class TritonFused(Fused[Term]):
                 self._load_block(value, offset, (), ())
 
     def forget_elements(self) -> None:
-        """Call this before binding the loops to other lanes."""
+        """Call this before binding the loops to other axes."""
         self._epoch += 1
 
     def number(self, number: Scalar, dtype: DType) -> Term:
@@ -104,10 +104,10 @@ class TritonFused(Fused[Term]):
         return self.source.recall((self._epoch, key))
 
     def _load_block(
-        self, value: Value, offset: Dim, conditions: tuple[Term, ...], lanes: Iterable[Index]
+        self, value: Value, offset: Dim, conditions: tuple[Term, ...], axes: Iterable[Index]
     ) -> Term:
         pointer = self.source.pointer(value, scalars.element_type(value.dtype))
-        address, mask = self._address(pointer, offset, lanes, conditions)
+        address, mask = self._address(pointer, offset, axes, conditions)
         if mask is None:
             return self._apply("tl.load({})", address)
         return self._apply("tl.load({}, {}, 0)", address, mask)
@@ -115,16 +115,16 @@ class TritonFused(Fused[Term]):
     def _store_block(
         self, pointer: str, offset: Dim, term: Term, conditions: tuple[Term, ...]
     ) -> None:
-        address, mask = self._address(pointer, offset, term.lanes, conditions)
+        address, mask = self._address(pointer, offset, term.axes, conditions)
         operands = [address, term, *([mask] if mask else [])]
         statement = combine(f"tl.store({', '.join(['{}'] * len(operands))})", *operands)
-        self.source.line(statement.code, statement.lanes)
+        self.source.line(statement.code, statement.axes)
 
     def _address(
-        self, pointer: str, offset: Dim, lanes: Iterable[Index], conditions: tuple[Term, ...]
+        self, pointer: str, offset: Dim, axes: Iterable[Index], conditions: tuple[Term, ...]
     ) -> tuple[Term, Term | None]:
         term = self.source.formula(offset)
-        wanted = term.lanes.union(lanes, *(condition.lanes for condition in conditions))
+        wanted = term.axes.union(axes, *(condition.axes for condition in conditions))
         address = combine(f"{pointer} + {{}}", self.source.spread(term, wanted))
         return address, self.source.mask(wanted, conditions)
 

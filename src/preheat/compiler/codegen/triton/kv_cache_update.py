@@ -36,8 +36,8 @@ class KVCacheUpdate(TritonTemplate):
         (batch, heads, tokens, depth), length = new.shape, anchor.shape[2]
         tiles = dims.maximum(dims.ceildiv(tokens, tile.rows), 1)
         *head, share = source.block(batch, heads, tiles)
-        channel = source.lane("channel", 1, tile.columns, 0, depth).expr
-        token = source.lane("token", 0, tile.rows, share, tokens).expr
+        channel = source.tile_axis("channel", 1, tile.columns, 0, depth).expr
+        token = source.tile_axis("token", 0, tile.rows, share, tokens).expr
         given = fused.element(starts, (head[0],))
         rows = [fused.element(cache.inputs[1], (*head, token, channel)) for cache in caches]
         start, fits = fused.checked_index(given, length - tokens + 1, anchor.op.site)
@@ -47,7 +47,7 @@ class KVCacheUpdate(TritonTemplate):
         # A head's blocks take turns at the rest, and leave out the rows that any of them adds.
         moved = " | ".join(has_moved(fused, cache) for cache in caches)
         with source.loop("turn", dims.ceildiv(length, 16 * tiles), needed=moved) as turn:
-            old = source.lane("old", 0, 16, turn * tiles + share, length).expr
+            old = source.tile_axis("old", 0, 16, turn * tiles + share, length).expr
             earlier, later = (fused.test(x) for x in (start - 1 - old, old - start - tokens))
             wanted = (
                 fused.operation(Op.OR, DType.BOOL, earlier, later),

@@ -114,8 +114,8 @@ class Matmul(TritonTemplate):
         group, row_tile, column_tile = _place_block(source, *counts)
         # Loads are wide only if a whole vector is in or out, so they go on into any padding.
         last_row = readable_length(a, -2) if len(rows) == 1 else p.rows
-        m = source.lane("m", 0, tile.rows, row_tile, p.rows, last_row)
-        n = source.lane("n", 1, tile.columns, column_tile, p.columns, readable_length(b, -1))
+        m = source.tile_axis("m", 0, tile.rows, row_tile, p.rows, last_row)
+        n = source.tile_axis("n", 1, tile.columns, column_tile, p.columns, readable_length(b, -1))
         pieces = self._pieces(tile, column_tile, source)
         fused.bind(batch, group)
         fused.bind(rows, m.expr)
@@ -154,17 +154,17 @@ class Matmul(TritonTemplate):
         shape, width, slices = [tile.rows, tile.columns], tile.depth // tile.slices, []
         if tile.slices > 1:
             shape.insert(0, tile.slices)
-            slices.append(source.lane("slice", -1, tile.slices, 0, tile.slices))
+            slices.append(source.tile_axis("slice", -1, tile.slices, 0, tile.slices))
 
-        # The depth is a counter plus a lane, so a filter's tap comes out as scalar arithmetic.
-        across = source.lane("across", 1, width, 0, width)
-        down = source.lane("down", 0, width, 0, width)
+        # The depth is a counter plus an axis, so a filter's tap comes out as scalar arithmetic.
+        across = source.tile_axis("across", 1, width, 0, width)
+        down = source.tile_axis("down", 0, width, 0, width)
         source.line(f"total = tl.zeros({tuple(shape)}, {scalars.register_type(anchor.dtype)})")
         with source.loop("step", dims.ceildiv(self.product.depth, tile.depth)) as step:
-            start = step * tile.depth + sum(lane.expr * width for lane in slices)
-            for lane, depth in ((across, readable_length(a, -1)), (down, readable_length(b, -2))):
+            start = step * tile.depth + sum(axis.expr * width for axis in slices)
+            for axis, depth in ((across, readable_length(a, -1)), (down, readable_length(b, -2))):
                 if dims.content(depth) % tile.depth:
-                    source.limit(lane, depth - start)
+                    source.limit(axis, depth - start)
             left = fused.tile(a, (*loops[:-1], start + across.expr), (*slices, m, across))
             position = (*loops[: b.rank - 2], start + down.expr, loops[-1])
             right = fused.tile(b, position, (*slices, down, n))
@@ -174,17 +174,19 @@ class Matmul(TritonTemplate):
 
     def _pieces(self, tile: Tile, column_tile: Dim, source: Source) -> list[Index]:
         """A few columns at a time, where all at once would take the registers of a second block."""
-        columns, count, lanes = self.product.columns, 1, []
+        columns, count, axes = self.product.columns, 1, []
         each = self._sums_per_thread(tile)
         most = 16 if self._is_heavy else 32 if self.product.itemsize == 4 else each
         while each > most * count and tile.columns > _NARROWEST_PIECE * count:
             count *= 2
         for number in range(count):
             piece = column_tile * count + number
-            lanes.append(source.lane(f"column{number}", 1, tile.columns // count, piece, columns))
+            axes.append(
+                source.tile_axis(f"column{number}", 1, tile.columns // count, piece, columns)
+            )
             if dims.content(columns) % tile.columns:
-                source.limit(lanes[-1], columns)
-        return lanes
+                source.limit(axes[-1], columns)
+        return axes
 
     def _finish(self, m: Index, pieces: Sequence[Index], fused: TritonFused) -> None:
         source, totals = fused.source, ["total"]

@@ -72,7 +72,7 @@ class PartialReduction(Reduction):
         source, partials = fused.source, self.group.partials
         counts = partials[0].shape[0], dims.ceildiv(self._length, tile.columns)
         part, column_tile = source.block(*counts)
-        self._column = source.lane("column", 1, tile.columns, column_tile, self._length)
+        self._column = source.tile_axis("column", 1, tile.columns, column_tile, self._length)
         fused.bind(self._folded, self._column.expr)
         fused.bind(self.group.members[partials[0]][:1], part)
 
@@ -85,7 +85,7 @@ class PartialReduction(Reduction):
         turns = dims.floordiv(self._run, tile.rows)
         left = dims.ceildiv(self._rows, tile.rows) - part * turns
         with source.loop("turn", dims.minimum(turns, left)) as turn:
-            row = source.lane("row", 0, tile.rows, part * turns + turn, self._rows)
+            row = source.tile_axis("row", 0, tile.rows, part * turns + turn, self._rows)
             fused.bind(self._kept, row.expr)
             self._reduce_rows(tile, row, fused)
             terms = [self._term(member, row, tile, fused) for member in partials]
@@ -111,8 +111,8 @@ class PartialReduction(Reduction):
             identity = fused.number(_identity(member), member.dtype)
             term = source.let(combine("tl.where({}, {}, {})", inside, term, identity))
         whole = f"tl.broadcast_to({term}, ({tile.rows}, {tile.columns}))"
-        lanes = frozenset([row, self._column])
-        return term if lanes <= term.lanes else source.let(Term(whole, term.lanes | lanes))
+        axes = frozenset([row, self._column])
+        return term if axes <= term.axes else source.let(Term(whole, term.axes | axes))
 
 
 def _op(partial: Value) -> ir.Op:

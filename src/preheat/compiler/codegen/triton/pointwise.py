@@ -82,7 +82,7 @@ class Pointwise(TritonTemplate):
         counts = list(map(dims.ceildiv, extents, widths))
         block = fused.source.block(*counts)
         for axis, name in enumerate(("row", "column")):
-            lane = fused.source.lane(name, axis, widths[axis], block[axis], extents[axis])
-            fused.bind(self._loops[axis], lane.expr)
+            index = fused.source.tile_axis(name, axis, widths[axis], block[axis], extents[axis])
+            fused.bind(self._loops[axis], index.expr)
         fused.finish()
         return dims.product(counts)

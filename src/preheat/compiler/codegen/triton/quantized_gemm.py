@@ -32,9 +32,9 @@ def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
     # Neighbouring blocks share weights, so those come from memory once.
     counts = math.ceil(weights.columns / tile.columns), dims.ceildiv(rows, tile.rows)
     column_tile, row_tile = source.block(*counts)
-    n = source.lane("n", 0, tile.columns, column_tile, weights.columns)
-    m = source.lane("m", 1, tile.rows, row_tile, rows)
-    down = source.lane("down", 0, tile.depth, 0, tile.depth)
+    n = source.tile_axis("n", 0, tile.columns, column_tile, weights.columns)
+    m = source.tile_axis("m", 1, tile.rows, row_tile, rows)
+    down = source.tile_axis("down", 0, tile.depth, 0, tile.depth)
     fused.bind(loops[:-1], m.expr)
     fused.bind(loops[-1:], n.expr)
 

@@ -39,8 +39,8 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
             _load(source, tile, group.twins, step)
 
     row, column_tile = source.block(dims.product(rows), tiles)
-    n = source.lane("n", 0, tile.columns, column_tile, op.weights.columns)
-    word = source.lane("word", 1, tile.depth // layout.planes, 0, tile.depth // layout.planes)
+    n = source.tile_axis("n", 0, tile.columns, column_tile, op.weights.columns)
+    word = source.tile_axis("word", 1, tile.depth // layout.planes, 0, tile.depth // layout.planes)
     run, within = dims.unflatten(word.expr, (runs, layout.run_words))
     for number in range(len(group.twins)):
         source.line(f"total{number} = tl.zeros(({tile.columns}, {runs}), tl.float32)")

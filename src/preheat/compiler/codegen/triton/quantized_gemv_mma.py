@@ -94,14 +94,14 @@ class Sliced:
         source, group, tile, rounds = fused.source, self.group, self.tile, self._rounds
         (a, *gains), rows = group.anchor.inputs, group.anchor.shape[:-1]
         with source.ahead():
-            place = self._declare_lanes(source)
+            place = self._declare_axes(source)
             for turn in range(tile.stages):
                 self._load(source, turn)
             for gain in gains:
                 self._planes(fused, gain, (*[0] * len(rows), place))
 
         row, column_tile = source.block(dims.product(rows), self._tiles)
-        n = source.lane("n", 0, tile.columns, column_tile, self._layout.weights.columns)
+        n = source.tile_axis("n", 0, tile.columns, column_tile, self._layout.weights.columns)
         fused.bind(group.loops[:-1], row)
         fused.bind(group.loops[-1:], n.expr)
         for read in group.reads:  # Whatever else the result needs is on its way meanwhile.
@@ -136,7 +136,7 @@ class Sliced:
         add = ("fold_add", "add_pairs", "add_triples")[len(sums) - 1]
         source.line(f"{', '.join(sums)} = tl.reduce(({', '.join(sums.values())}), 0, {add})")
 
-    def _declare_lanes(self, source: Source) -> Dim:
+    def _declare_axes(self, source: Source) -> Dim:
         """Returns where each thread's part of a round's first plane lies in the row."""
         tile, layout, scales = self.tile, self._layout, self._scales
         first = f"{source.block_number} % {self._tiles} * {tile.columns}"
@@ -145,8 +145,8 @@ class Sliced:
         source.line(f"warp = lines // 8 % {tile.warps}")
         source.line(f"runs = tl.arange(0, {_RUNS})[None, :]")
         source.line(f"turn = tl.arange(0, 8)[None, None, :] // {scales}")
-        line = source.lane("line", 0, tile.warps * _LINES, 0, tile.warps * _LINES)
-        word = source.lane("word", 1, SLICE_WORDS, 0, SLICE_WORDS)
+        line = source.tile_axis("line", 0, tile.warps * _LINES, 0, tile.warps * _LINES)
+        word = source.tile_axis("word", 1, SLICE_WORDS, 0, SLICE_WORDS)
         if scales > 1:
             is_own = f"line % {scales} == word // {SLICE_WORDS // scales}"
             source.bound(word, Term(is_own, frozenset([line, word])))

@@ -78,7 +78,7 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         blocks = dims.ceildiv(self._rows, tile.rows)
-        row = fused.source.lane("row", 0, tile.rows, fused.source.block(blocks)[0], self._rows)
+        row = fused.source.tile_axis("row", 0, tile.rows, fused.source.block(blocks)[0], self._rows)
         fused.bind(self._kept, row.expr)
         self._reduce_rows(tile, row, fused)
         along_row = dims.indices(*self._folded)
@@ -97,7 +97,7 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
         with source.loop(
             "part", 1 if resident else dims.ceildiv(self._length, tile.columns)
         ) as part:
-            column = source.lane("column", 1, tile.columns, part, self._length)
+            column = source.tile_axis("column", 1, tile.columns, part, self._length)
             fused.bind(self._folded, column.expr)
             yield column
 

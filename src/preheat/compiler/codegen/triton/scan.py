@@ -41,11 +41,11 @@ class Scan(TritonTemplate):
         source, anchor, loops = fused.source, self.group.anchor, self.group.loops
         op, axis, dtype = self._op.op, self._op.axis, anchor.dtype
         blocks, length = dims.ceildiv(self._lines, tile.rows), anchor.shape[axis]
-        row = source.lane("row", 0, tile.rows, source.block(blocks)[0], self._lines)
+        row = source.tile_axis("row", 0, tile.rows, source.block(blocks)[0], self._lines)
         fused.bind((*loops[:axis], *loops[axis + 1 :]), row.expr)
         source.line(f"carry = {scalars.filled(ir.identity_of(op, dtype), dtype, (tile.rows, 1))}")
         with source.loop("part", dims.ceildiv(length, tile.columns)) as part:
-            column = source.lane("column", 1, tile.columns, part, length)
+            column = source.tile_axis("column", 1, tile.columns, part, length)
             fused.bind([loops[axis]], column.expr)
             term = fused.element(anchor.inputs[0], loops)
             source.line(f"terms = tl.broadcast_to({term}, ({tile.rows}, {tile.columns}))")

@@ -57,7 +57,7 @@ class Scatter(TritonTemplate):
         in_order = tuple(loop for loop in self._position if loop not in self._at_once)
         width = _length(self._at_once)
         blocks = dims.ceildiv(width, tile.columns)
-        column = source.lane("column", 1, tile.columns, source.block(blocks)[0], width)
+        column = source.tile_axis("column", 1, tile.columns, source.block(blocks)[0], width)
         fused.bind(self._at_once, column.expr)
         with source.loop("turn", _length(in_order)) as turn:
             fused.bind(in_order, turn)

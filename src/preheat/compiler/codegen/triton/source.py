@@ -14,17 +14,17 @@ from preheat.dims import Dim, Index
 
 @dataclass(frozen=True)
 class Term:
-    """A Triton expression, and the lanes and counters that it varies with."""
+    """A Triton expression, and the axes and counters that it varies with."""
 
     code: str
-    lanes: frozenset[Index] = frozenset()
+    axes: frozenset[Index] = frozenset()
 
     def __str__(self) -> str:
         return self.code
 
 
 def combine(template: str, *terms: Term) -> Term:
-    return Term(template.format(*terms), frozenset().union(*(term.lanes for term in terms)))
+    return Term(template.format(*terms), frozenset().union(*(term.axes for term in terms)))
 
 
 @dataclass
@@ -53,16 +53,16 @@ class Source:
 
     # Statements
 
-    def line(self, text: str, lanes: Iterable[Index] | None = None) -> None:
-        """Add a statement here, or as far out as `lanes` allow."""
-        (self._scopes[-1] if lanes is None else self._scope_for(lanes)).lines.append(text)
+    def line(self, text: str, axes: Iterable[Index] | None = None) -> None:
+        """Add a statement here, or as far out as `axes` allow."""
+        (self._scopes[-1] if axes is None else self._scope_for(axes)).lines.append(text)
 
     def let(self, term: Term) -> Term:
         if term.code.isidentifier() or term.code.isdigit():
             return term
         if (named := self.recall(term)) is None:
-            named = self.remember(term, Term(self.fresh("v"), term.lanes))
-            self.line(f"{named} = {term}", term.lanes)
+            named = self.remember(term, Term(self.fresh("v"), term.axes))
+            self.line(f"{named} = {term}", term.axes)
         return named
 
     def fresh(self, stem: str) -> str:
@@ -70,16 +70,16 @@ class Source:
         return f"{stem}{self._names}"
 
     def remember(self, key: Hashable, term: Term) -> Term:
-        self._scope_for(term.lanes).known[key] = term
+        self._scope_for(term.axes).known[key] = term
         return term
 
     def recall(self, key: Hashable) -> Term | None:
         return next((scope.known[key] for scope in self._scopes if key in scope.known), None)
 
-    def forget(self, lane: Index) -> None:
-        """Let what varies with `lane` be worked out anew, for another lane in its place."""
-        known = self._scope_for([lane]).known
-        for key in [key for key, term in known.items() if lane in term.lanes]:
+    def forget(self, axis: Index) -> None:
+        """Let what varies with `axis` be worked out anew, for another axis in its place."""
+        known = self._scope_for([axis]).known
+        for key in [key for key, term in known.items() if axis in term.axes]:
             del known[key]
 
     @contextmanager
@@ -112,11 +112,11 @@ class Source:
         yield
         outermost.lines += later
 
-    def _scope_for(self, lanes: Iterable[Index]) -> _Scope:
-        return self._scopes[self._depth(lanes)]
+    def _scope_for(self, axes: Iterable[Index]) -> _Scope:
+        return self._scopes[self._depth(axes)]
 
-    def _depth(self, lanes: Iterable[Index]) -> int:
-        return max((self._depths[lane] for lane in lanes), default=0)
+    def _depth(self, axes: Iterable[Index]) -> int:
+        return max((self._depths[axis] for axis in axes), default=0)
 
     # Indices
 
@@ -130,51 +130,51 @@ class Source:
         self.line(f"block = {self.block_number}")
         return dims.unflatten(self._declare(Index("block", dims.product(counts))).expr, counts)
 
-    def lane(
-        self, name: str, axis: int, width: int, tile: Dim, extent: Dim, end: Dim | None = None
+    def tile_axis(
+        self, name: str, dimension: int, width: int, tile: Dim, extent: Dim, end: Dim | None = None
     ) -> Index:
-        """Tile number `tile` of `extent` positions, along `axis` of a two-dimensional block.
+        """A `tl.arange` over tile number `tile` of `extent` positions, in a 2-D block.
 
-        Axis -1 is a third, ahead of those two.
+        Dimension -1 is a third, ahead of those two.
         With `end`, the positions up to there are visited too.
         """
         first, end = self.formula(tile * width), extent if end is None else end
-        shape = ("[:, None]", "[None, :]", "[:, None, None]")[axis]
+        shape = ("[:, None]", "[None, :]", "[:, None, None]")[dimension]
         offsets = self._widened(f"tl.arange(0, {width}){shape}")
-        lane = self._declare(Index(name, extent), self._depth(first.lanes))
-        self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [lane])
-        self._vectors[lane] = None
+        axis = self._declare(Index(name, extent), self._depth(first.axes))
+        self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [axis])
+        self._vectors[axis] = None
         if dims.content(end) % width or (tile == 0 and not dims.proves_at_least(end, width)):
-            self.limit(lane, end)
-        return lane
+            self.limit(axis, end)
+        return axis
 
-    def limit(self, lane: Index, end: Dim) -> None:
-        self.bound(lane, combine("{} < {}", self._variables[lane], self.formula(end)))
+    def limit(self, axis: Index, end: Dim) -> None:
+        self.bound(axis, combine("{} < {}", self._variables[axis], self.formula(end)))
 
-    def bound(self, lane: Index, in_range: Term) -> None:
-        self._bounds[lane] = self.let(in_range)
+    def bound(self, axis: Index, in_range: Term) -> None:
+        self._bounds[axis] = self.let(in_range)
 
     def define(self, index: Index, term: Term) -> Dim:
         """Let formulas refer to a position that came from data."""
         self._variables[index] = term
         return index.expr
 
-    def mask(self, lanes: Iterable[Index], conditions: Iterable[Term] = ()) -> Term | None:
-        """True where `conditions` hold, on lanes that do not hang over the end of an axis."""
+    def mask(self, axes: Iterable[Index], conditions: Iterable[Term] = ()) -> Term | None:
+        """True where `conditions` hold, on axes that do not overhang."""
         tests = list(dict.fromkeys(conditions))
-        wanted = set(lanes).union(*(test.lanes for test in tests))
-        tests += [in_range for lane, in_range in self._bounds.items() if lane in wanted]
-        tests.sort(key=lambda test: self._depth(test.lanes))
+        wanted = set(axes).union(*(test.axes for test in tests))
+        tests += [in_range for axis, in_range in self._bounds.items() if axis in wanted]
+        tests.sort(key=lambda test: self._depth(test.axes))
         joined = None
         for test in tests:
             joined = test if joined is None else self.let(combine("{} & {}", joined, test))
         return joined
 
-    def spread(self, offset: Term, lanes: Iterable[Index]) -> Term:
-        """Give `offset` the shape of a block that has `lanes`."""
-        missing = set(lanes) - offset.lanes
-        for lane in (lane for lane in self._vectors if lane in missing):
-            offset = self.let(combine("{} + 0 * {}", offset, self._variables[lane]))
+    def spread(self, offset: Term, axes: Iterable[Index]) -> Term:
+        """Give `offset` the shape of a block that has `axes`."""
+        missing = set(axes) - offset.axes
+        for axis in (axis for axis in self._vectors if axis in missing):
+            offset = self.let(combine("{} + 0 * {}", offset, self._variables[axis]))
         return offset
 
     def _declare(self, index: Index, depth: int | None = None) -> Index:
@@ -194,7 +194,7 @@ class Source:
             # Even a 64-bit formula receives its sizes as 32-bit arguments.
             sizes_alone = (atom.expr for atom in dims.atoms(dim) if atom.is_size)
             self.int32_formulas.update(sizes_alone if in_int64 else [dim])
-        by_lanes: dict[frozenset[Index], list[str]] = defaultdict(list)
+        by_axes: dict[frozenset[Index], list[str]] = defaultdict(list)
         for monomial, factor in dims.terms(dim):
             # As one argument, so that rows of `batch * length` and of `batch` share a kernel.
             sizes = [] if in_int64 else [atom for atom in monomial if atom.is_size]
@@ -203,9 +203,9 @@ class Source:
             if factor != 1 or not factors:
                 factors.append(Term(str(factor)))
             product = combine(" * ".join(["{}"] * len(factors)), *factors)
-            by_lanes[product.lanes].append(product.code)
-        parts = [Term(" + ".join(codes), lanes) for lanes, codes in by_lanes.items()]
-        parts.sort(key=lambda part: (self._depth(part.lanes), len(part.lanes)))
+            by_axes[product.axes].append(product.code)
+        parts = [Term(" + ".join(codes), axes) for axes, codes in by_axes.items()]
+        parts.sort(key=lambda part: (self._depth(part.axes), len(part.axes)))
         total = None
         for part in parts:
             named = part if part.code.lstrip("-").isdigit() else self.let(part)

@@ -60,8 +60,8 @@ class Trees(TritonTemplate):
         (parts, rows, width), trees = anchor.shape, forest.roots.shape[1]
         counts = parts, dims.ceildiv(width, tile.depth), dims.ceildiv(rows, tile.rows)
         part, targets, row_tile = source.block(*counts)
-        row = source.lane("row", 0, tile.rows, row_tile, rows)
-        target = source.lane("target", 1, tile.depth, targets, width)
+        row = source.tile_axis("row", 0, tile.rows, row_tile, rows)
+        target = source.tile_axis("target", 1, tile.depth, targets, width)
         padded = forest.weights.shape[1] + -forest.weights.shape[1] % tile.depth
         weights = source.pointer(LeafWeights(forest, padded), "fp64")
 
