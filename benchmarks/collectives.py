@@ -15,14 +15,14 @@ from preheat.distributed.gpu import GpuTransport
 from preheat.distributed.group import Group
 from preheat.distributed.trials import open_trials
 from preheat.dtypes import DType
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 _SIZES = "1K", "6K", "24K", "96K", "384K", "1536K", "6M", "24M"
 """From the second on, Phi-3.5's all-reduce in float16 for 1, 4, ... 4,096 tokens."""
 _ROUNDS = 15
 
 
-def compare(gpu: GpuTransport, kind: Kind, dtype: DType, size: int) -> list[str]:
+def compare(gpu: GpuTransport, kind: CollectiveKind, dtype: DType, size: int) -> list[str]:
     """The best of our kernels is timed afresh, since a search favours the lucky."""
     ours = candidates(kind, size, gpu.world.size)
     if unusable := gpu.node.prepare([(choice, dtype) for choice in ours]):
@@ -41,8 +41,13 @@ def compare(gpu: GpuTransport, kind: Kind, dtype: DType, size: int) -> list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--collective", type=Kind, choices=list(Kind), default=Kind.ALL_REDUCE)
-    parser.add_argument("--dtype", choices=list(map(str, ELEMENT_TYPES)), default="float16")
+    parser.add_argument(
+        "--collective",
+        type=CollectiveKind,
+        choices=list(CollectiveKind),
+        default=CollectiveKind.ALL_REDUCE,
+    )
+    parser.add_argument("--dtype", choices=list(map(str, COLLECTIVE_TYPES)), default="float16")
     parser.add_argument("--size", nargs="+", default=_SIZES, help="bytes in each rank's source")
     options = parser.parse_args()
     dtype, rows, failures = DType[options.dtype.upper()], [], []

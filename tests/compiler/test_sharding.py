@@ -21,13 +21,12 @@ from preheat.genai.graphs.decoder import read_decoder
 from preheat.genai.graphs.sharded import shard_decoder, with_own_heads
 from preheat.genai.tensor_parallel import TensorParallel
 from preheat.options import CompileOptions, Effort, TuningOptions
-from preheat.plan import GpuTarget
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind, GpuTarget
 from preheat.sources import Source
 from tests.support.genai import TINY, write_folder
 from tests.support.models import assert_close, noise, parse_model
 
-SUM, GATHER = Kind.ALL_REDUCE, Kind.ALL_GATHER
+SUM, GATHER = CollectiveKind.ALL_REDUCE, CollectiveKind.ALL_GATHER
 
 
 def run_in_step(graphs, feeds, sizes):

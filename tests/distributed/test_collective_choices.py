@@ -12,12 +12,12 @@ from preheat.distributed.choices import Entry, Hardware, StoredChoices, choice_a
 from preheat.distributed.mscclpp import Config
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 
 NODE = Hardware("sm_90", "NVIDIA H100 80GB HBM3", 8, "nvlink")
 ONE_SHOT, TWO_SHOT = Choice(Algorithm.ONE_SHOT, 3, 256), Choice(Algorithm.TWO_SHOT, 16, 512)
 ENTRIES = [Entry(1024, ONE_SHOT, 2.5, 9.0), Entry(8192, TWO_SHOT, 4.0, 9.5), Entry(16384, NCCL)]
-SUM, HALF = Kind.ALL_REDUCE, DType.FLOAT16
+SUM, HALF = CollectiveKind.ALL_REDUCE, DType.FLOAT16
 
 
 def decoded(*profiles, **fields):
@@ -41,7 +41,7 @@ def test_results_are_kept_apart_by_device_ranks_topology_type_and_collective():
         assert StoredChoices(store, NODE).add(SUM, HALF, entry)
     assert StoredChoices(store, NODE).entries(SUM, HALF) == ENTRIES
     assert not StoredChoices(store, NODE).entries(SUM, DType.BFLOAT16)
-    assert not StoredChoices(store, NODE).entries(Kind.ALL_GATHER, HALF)
+    assert not StoredChoices(store, NODE).entries(CollectiveKind.ALL_GATHER, HALF)
     for change in ({"device": "NVIDIA H200"}, {"ranks": 4}, {"topology": "pcie"}):
         assert not StoredChoices(store, NODE._replace(**change)).entries(SUM, HALF)
 
@@ -55,13 +55,15 @@ def test_candidates_have_no_idle_blocks_and_suit_the_size():
 
 
 def test_an_algorithm_is_not_taken_for_another_collective():
-    assert Choice.nearest(Kind.ALL_GATHER, Algorithm.ONE_SHOT.value, 1, 256) is None
-    assert Choice.nearest(Kind.ALL_GATHER, "nccl", 1, 256) == NCCL
+    assert Choice.nearest(CollectiveKind.ALL_GATHER, Algorithm.ONE_SHOT.value, 1, 256) is None
+    assert Choice.nearest(CollectiveKind.ALL_GATHER, "nccl", 1, 256) == NCCL
     assert Choice.nearest(SUM, "default_allreduce_packet", 0, None) == TWO_SHOT
 
 
 def test_files_are_written_in_the_layout_of_mscclpp_and_read_back():
-    text = mscclpp.encode(NODE, {HALF: {SUM: ENTRIES[1:], Kind.ALL_GATHER: []}, DType.FLOAT32: {}})
+    text = mscclpp.encode(
+        NODE, {HALF: {SUM: ENTRIES[1:], CollectiveKind.ALL_GATHER: []}, DType.FLOAT32: {}}
+    )
     packet = {"algorithm": "default_allreduce_packet", "nblocks": 16, "nthreads": 512}
     entries = [
         {"message_size": 8192, **packet, "time_us": 4.0},
@@ -89,7 +91,7 @@ def test_the_most_specific_profile_that_has_the_collective_wins():
         return mscclpp.configs_for(profiles, NODE._replace(**changes), kind, HALF)[0].algorithm
 
     assert [chosen(), chosen(ranks=2), chosen(device="NVIDIA L4")] == ["exact", "family", "any"]
-    assert chosen(Kind.ALL_GATHER) == "wrapped"
+    assert chosen(CollectiveKind.ALL_GATHER) == "wrapped"
     assert mscclpp.sku_of("NVIDIA GeForce RTX 4090 (x)") == "NVIDIA_GEFORCE_RTX_4090_X"
 
 

@@ -12,9 +12,9 @@ from preheat.compiler.codegen import triton
 from preheat.distributed import nccl, region
 from preheat.distributed.host import HostTransport
 from preheat.distributed.world import World
-from preheat.plan import GpuTarget
+from preheat.plan import CollectiveKind, GpuTarget
 from preheat.runtime import gpu
-from preheat.runtime.ranks import Kind, Message
+from preheat.runtime.ranks import Message
 from tests.support.fake_driver import FakeDriver, Stream
 
 _STREAMS = {}
@@ -76,9 +76,9 @@ class FakeNccl:
         """Whether a collective waits until it is aborted, as if a rank were missing."""
         self._aborted, self._world = threading.Event(), World(None, 60)
         effects = {
-            "ncclAllGather": lambda *x: self._enqueue(Kind.ALL_GATHER, *x),
-            "ncclAllReduce": lambda *x: self._enqueue(Kind.ALL_REDUCE, *x),
-            "ncclReduceScatter": lambda *x: self._enqueue(Kind.REDUCE_SCATTER, *x),
+            "ncclAllGather": lambda *x: self._enqueue(CollectiveKind.ALL_GATHER, *x),
+            "ncclAllReduce": lambda *x: self._enqueue(CollectiveKind.ALL_REDUCE, *x),
+            "ncclReduceScatter": lambda *x: self._enqueue(CollectiveKind.REDUCE_SCATTER, *x),
             "ncclCommAbort": lambda _: self._aborted.set(),
         }
         for name, parameters in nccl.SIGNATURES.items():
@@ -88,7 +88,7 @@ class FakeNccl:
 
     def _enqueue(self, kind, source, destination, count, code, *rest):
         dtype = next(dtype for dtype, x in nccl.TYPES.items() if x == code)
-        count *= self._world.size if kind is Kind.REDUCE_SCATTER else 1
+        count *= self._world.size if kind is CollectiveKind.REDUCE_SCATTER else 1
         message = Message(kind, dtype, count, source, destination)
         work = (
             self._aborted.wait if self.stalls else lambda: HostTransport(self._world).run(message)

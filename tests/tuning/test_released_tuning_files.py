@@ -17,8 +17,7 @@ from preheat.distributed.algorithms import NCCL, Algorithm, Choice
 from preheat.distributed.choices import Hardware
 from preheat.dtypes import DType
 from preheat.options import CompileOptions
-from preheat.plan import CPU_TARGETS, GpuTarget
-from preheat.runtime.ranks import Kind
+from preheat.plan import CPU_TARGETS, CollectiveKind, GpuTarget
 from tests.support.models import noise, parse_model
 from tests.support.paths import DATA
 
@@ -84,11 +83,13 @@ def test_each_collective_gives_the_choices_that_were_exported(dtype):
         configs = mscclpp.configs_for(profiles, node, kind, dtype)
         return {x.size: Choice.nearest(kind, x.algorithm, x.blocks, x.threads) for x in configs}
 
-    assert choices(Kind.ALL_REDUCE) == {
+    assert choices(CollectiveKind.ALL_REDUCE) == {
         1 << 10: Choice(Algorithm.ONE_SHOT, 1, 256),
         1 << 16: Choice(Algorithm.TWO_SHOT, 16, 512),
         1 << 22: Choice(Algorithm.TWO_SHOT_PLAIN, 64, 1024),
         1 << 26: NCCL,
     }
-    assert choices(Kind.ALL_GATHER) == {1 << 10: Choice(Algorithm.ALL_GATHER, 4, 256)}
-    assert choices(Kind.REDUCE_SCATTER) == {1 << 10: Choice(Algorithm.REDUCE_SCATTER, 8, 512)}
+    assert choices(CollectiveKind.ALL_GATHER) == {1 << 10: Choice(Algorithm.ALL_GATHER, 4, 256)}
+    assert choices(CollectiveKind.REDUCE_SCATTER) == {
+        1 << 10: Choice(Algorithm.REDUCE_SCATTER, 8, 512)
+    }

@@ -14,7 +14,7 @@ from preheat.cli.arguments import Precision
 from preheat.cli.display import format_bytes, say, show_table
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 
 if TYPE_CHECKING:
     from preheat.distributed.choices import Entry
@@ -26,7 +26,7 @@ _SIZES = [1 << power for power in range(10, 25)]
 
 def tune_collectives(
     collective: Annotated[
-        list[Kind] | None, typer.Option(help="Repeatable. By default, all three.")
+        list[CollectiveKind] | None, typer.Option(help="Repeatable. By default, all three.")
     ] = None,
     dtype: Annotated[
         list[Precision] | None, typer.Option(help="Repeatable. By default, all three.")
@@ -46,7 +46,7 @@ def tune_collectives(
     """Find the fastest collectives for these GPUs. Run it under mpiexec, a rank for each."""
     from preheat.distributed.group import Group
 
-    kinds = list(dict.fromkeys(collective or Kind))
+    kinds = list(dict.fromkeys(collective or CollectiveKind))
     dtypes = [x.dtype for x in dict.fromkeys(dtype or Precision)]
     group = Group()
     try:
@@ -60,7 +60,7 @@ def tune_collectives(
 
 def _tune(
     group: Group,
-    kinds: Sequence[Kind],
+    kinds: Sequence[CollectiveKind],
     dtypes: Sequence[DType],
     size: Sequence[str] | None,
     imported: Path | None,

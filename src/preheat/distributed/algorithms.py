@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 
 BLOCKS = 1, 4, 8, 16, 32, 64
 THREADS = 256, 512, 1024
@@ -24,7 +24,7 @@ class Algorithm(enum.StrEnum):
     ALL_GATHER = "preheat_allgather_packet"
     REDUCE_SCATTER = "preheat_reducescatter_packet"
 
-    def serves(self, kind: Kind) -> bool:
+    def serves(self, kind: CollectiveKind) -> bool:
         return self is Algorithm.NCCL or f"_{kind}_" in self.value
 
     @property
@@ -48,7 +48,7 @@ class Choice(NamedTuple):
 
     @classmethod
     def nearest(
-        cls, kind: Kind, name: str, blocks: int | None, threads: int | None
+        cls, kind: CollectiveKind, name: str, blocks: int | None, threads: int | None
     ) -> Choice | None:
         """What can be launched in place of a stored choice, if there is such an algorithm here."""
         algorithm = next((x for x in Algorithm if x == name and x.serves(kind)), None)
@@ -72,12 +72,12 @@ _SIZES_TRIED = {
 """Each is right at any size. Packets double the bytes, and signals cost a fence."""
 
 
-def candidates(kind: Kind, nbytes: int, ranks: int) -> list[Choice]:
+def candidates(kind: CollectiveKind, nbytes: int, ranks: int) -> list[Choice]:
     """Our own kernels that are worth timing, with no more blocks than have work."""
     found = []
     for algorithm, sizes in _SIZES_TRIED.items():
         if algorithm.serves(kind) and nbytes in sizes:
-            is_cut = algorithm.is_two_shot or kind is Kind.REDUCE_SCATTER
+            is_cut = algorithm.is_two_shot or kind is CollectiveKind.REDUCE_SCATTER
             for threads in THREADS:
                 tiles = -(
                     -nbytes // (threads * algorithm.bytes_per_thread * (ranks if is_cut else 1))

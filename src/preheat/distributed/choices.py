@@ -10,7 +10,7 @@ from preheat.cache.tuning import TuningTable
 from preheat.cache.tuning_file import Result
 from preheat.distributed.algorithms import NCCL, Choice
 from preheat.dtypes import DType
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 
 _VERSION = 1
 """To be raised when old results would mislead."""
@@ -51,11 +51,11 @@ class StoredChoices:
         self._table = TuningTable(store, hardware.target, hardware.device)
         self._hardware = hardware
 
-    def entries(self, kind: Kind, dtype: DType) -> list[Entry]:
+    def entries(self, kind: CollectiveKind, dtype: DType) -> list[Entry]:
         """Smallest first."""
         return [_entry(kind, result) for result in self._table.results(self._key(kind, dtype))]
 
-    def add(self, kind: Kind, dtype: DType, entry: Entry) -> bool:
+    def add(self, kind: CollectiveKind, dtype: DType, entry: Entry) -> bool:
         """Whether it reached the disk."""
         table, choice, hardware = self._table, entry.choice, self._hardware
         result = Result(
@@ -71,11 +71,11 @@ class StoredChoices:
         )
         return table.add(result)
 
-    def _key(self, kind: Kind, dtype: DType) -> str:
+    def _key(self, kind: CollectiveKind, dtype: DType) -> str:
         return digest(_VERSION, kind, str(dtype), self._hardware.ranks, self._hardware.topology)
 
 
-def _entry(kind: Kind, result: Result) -> Entry:
+def _entry(kind: CollectiveKind, result: Result) -> Entry:
     """A result may have been imported from a release that has other algorithms."""
     shape = result.choice.get("blocks"), result.choice.get("threads")
     choice = Choice.nearest(kind, result.algorithm, *shape) or NCCL

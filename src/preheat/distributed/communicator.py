@@ -12,10 +12,11 @@ from preheat.distributed.group import DEFAULT_TIMEOUT, Group
 from preheat.distributed.host import HostTransport
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, DeviceArray, address_of, ordinal_of
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
+from preheat.runtime.ranks import Message
 
 
 class Communicator:
@@ -47,15 +48,15 @@ class Communicator:
 
     def all_reduce(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:
         """The sum of the ranks' tensors. `out` may be `tensor`."""
-        return self._run(Kind.ALL_REDUCE, tensor, out, stream)
+        return self._run(CollectiveKind.ALL_REDUCE, tensor, out, stream)
 
     def all_gather(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:
         """The ranks' tensors, joined along the first axis."""
-        return self._run(Kind.ALL_GATHER, tensor, out, stream)
+        return self._run(CollectiveKind.ALL_GATHER, tensor, out, stream)
 
     def reduce_scatter(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:
         """This rank's part of the sum, which is cut evenly along the first axis."""
-        return self._run(Kind.REDUCE_SCATTER, tensor, out, stream)
+        return self._run(CollectiveKind.REDUCE_SCATTER, tensor, out, stream)
 
     def synchronize(self, stream: int = 0) -> None:
         """Waits for a stream with collectives on it, and raises if one failed or is overdue."""
@@ -73,7 +74,7 @@ class Communicator:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._group.close(error)
 
-    def _run(self, kind: Kind, tensor: Any, out: Any, stream: int | None) -> Any:
+    def _run(self, kind: CollectiveKind, tensor: Any, out: Any, stream: int | None) -> Any:
         group = self._group
         with group.world.together():
             source = _source(tensor, stream or 0)
@@ -85,7 +86,7 @@ class Communicator:
             result = (
                 buffers.empty(layout, ordinal) if out is None else dlpack.adopt(out, stream or 0)
             )
-            _check_result(result, layout, source, may_be_source=kind is Kind.ALL_REDUCE)
+            _check_result(result, layout, source, may_be_source=kind is CollectiveKind.ALL_REDUCE)
         place = "the CPU" if ordinal is None else "a GPU"
         group.agree(f"{kind.name.lower()} of {described(source)} on {place}")
         dtype = DType[source.dtype.name.upper()]
@@ -102,11 +103,11 @@ class Communicator:
             gpu.wait(queue)
         return OrtValue(result) if out is None else out
 
-    def _shape(self, kind: Kind, source: Buffer) -> tuple[int, ...]:
-        if kind is Kind.ALL_REDUCE:
+    def _shape(self, kind: CollectiveKind, source: Buffer) -> tuple[int, ...]:
+        if kind is CollectiveKind.ALL_REDUCE:
             return source.shape
         rows, *rest = source.shape or (1,)
-        if kind is Kind.REDUCE_SCATTER and rows % self.size:
+        if kind is CollectiveKind.REDUCE_SCATTER and rows % self.size:
             raise InvalidArgument(
                 f"reduce_scatter cuts the first axis into {self.size} equal parts, one for each "
                 f"rank, but the shape is {source.shape}. Pad that axis."
@@ -116,7 +117,7 @@ class Communicator:
 
 def _source(tensor: Any, stream: int) -> Buffer:
     source = dlpack.adopt(np.asarray(tensor) if isinstance(tensor, np.generic) else tensor, stream)
-    if source.dtype.name not in map(str, ELEMENT_TYPES):
+    if source.dtype.name not in map(str, COLLECTIVE_TYPES):
         raise InvalidArgument(
             f"The tensor is {source.dtype}, and must be float32, float16 or bfloat16."
         )

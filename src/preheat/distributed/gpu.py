@@ -19,10 +19,11 @@ from preheat.distributed.waiting import Watchdog, within
 from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 from preheat.runtime import buffers
 from preheat.runtime.gpu.commands import Command, LibraryCall
 from preheat.runtime.gpu.driver import Handle, PeerDriver
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
+from preheat.runtime.ranks import Message
 
 _OPENING_SECONDS = 120
 """Starting NCCL and building kernels may take this long, however short the timeout."""
@@ -34,7 +35,7 @@ _GRACE_SECONDS = 0.5
 class GpuTransport:
     def __init__(self, world: World, ordinal: int) -> None:
         self.world, self.ordinal, self.store = world, ordinal, Store.open()
-        self._entries: dict[tuple[Kind, DType], list[Entry]] = {}
+        self._entries: dict[tuple[CollectiveKind, DType], list[Entry]] = {}
         with world.patiently(_OPENING_SECONDS):
             with world.together():
                 self.device = buffers.gpu(ordinal)
@@ -147,7 +148,7 @@ class GpuTransport:
 
     def _adopt_choices(self) -> None:
         """All take rank 0's, as another machine's cache may hold others."""
-        keys = list(itertools.product(Kind, ELEMENT_TYPES))
+        keys = list(itertools.product(CollectiveKind, COLLECTIVE_TYPES))
         stored = StoredChoices(self.store, self.hardware)
         own = [stored.entries(*key) for key in keys] if self.world.rank == 0 else []
         for key, rows in zip(keys, self.world.share(own)[0], strict=True):

@@ -15,8 +15,9 @@ import numpy as np
 
 from preheat.distributed.world import World
 from preheat.dtypes import Array
+from preheat.plan import CollectiveKind
 from preheat.runtime.buffers import host_view
-from preheat.runtime.ranks import Kind, Message
+from preheat.runtime.ranks import Message
 
 _ONE_SHOT_BYTES = 1 << 14
 _PIECE = 1 << 22
@@ -38,11 +39,11 @@ class HostTransport:
         for start in range(0, min(source.size, result.size), step := max(_PIECE // ranks, 1)):
             piece = slice(start, start + step)
             match kind:
-                case Kind.ALL_REDUCE:
+                case CollectiveKind.ALL_REDUCE:
                     self._all_reduce(source[piece], result[piece])
-                case Kind.ALL_GATHER:
+                case CollectiveKind.ALL_GATHER:
                     result.reshape(ranks, -1)[:, piece] = self._gathered(source[piece])
-                case Kind.REDUCE_SCATTER:
+                case CollectiveKind.REDUCE_SCATTER:
                     parts = source.reshape(ranks, -1)[:, piece]
                     result[piece] = self._own_sum(parts.ravel(), [parts.shape[1]] * ranks)
 

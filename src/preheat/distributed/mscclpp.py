@@ -12,7 +12,7 @@ from preheat.distributed.algorithms import NCCL
 from preheat.distributed.choices import Entry, Hardware
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 VERSION = 1
 _FAMILIES = "GB300", "GB200", "MI300X", "H100", "A100"
@@ -39,7 +39,7 @@ def sku_of(device: str) -> str:
 
 
 def configs_for(
-    profiles: Sequence[Profile], hardware: Hardware, kind: Kind, dtype: DType
+    profiles: Sequence[Profile], hardware: Hardware, kind: CollectiveKind, dtype: DType
 ) -> list[Config]:
     """Those of the most specific profile that has any. Of equals, the last counts."""
     here = _conditions(hardware, dtype).items()
@@ -56,7 +56,9 @@ def summary(profiles: Sequence[Profile]) -> str:
     return "; ".join(map(described, profiles)) or "no profiles"
 
 
-def encode(hardware: Hardware, tuned: Mapping[DType, Mapping[Kind, Sequence[Entry]]]) -> str:
+def encode(
+    hardware: Hardware, tuned: Mapping[DType, Mapping[CollectiveKind, Sequence[Entry]]]
+) -> str:
     profiles = [
         _conditions(hardware, dtype) | {"collectives": collectives}
         for dtype, by_kind in tuned.items()
@@ -133,7 +135,7 @@ def _positive(value: object) -> int:
 
 
 def _dtype(value: object) -> object:
-    if value not in [str(dtype) for dtype in ELEMENT_TYPES]:
+    if value not in [str(dtype) for dtype in COLLECTIVE_TYPES]:
         raise TypeError("float32, float16 or bfloat16")
     return value
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
+from preheat.plan import CollectiveKind
 from preheat.runtime.gpu.driver import Handle
-from preheat.runtime.ranks import Kind, Message
+from preheat.runtime.ranks import Message
 
 
 class UniqueId(ctypes.Structure):
@@ -70,11 +71,11 @@ class Nccl:
         kind, dtype, count, *buffers = message
         where = self._comm, int(stream)
         match kind:
-            case Kind.ALL_REDUCE:
+            case CollectiveKind.ALL_REDUCE:
                 _check(self._nccl.ncclAllReduce(*buffers, count, TYPES[dtype], _SUM, *where))
-            case Kind.ALL_GATHER:
+            case CollectiveKind.ALL_GATHER:
                 _check(self._nccl.ncclAllGather(*buffers, count, TYPES[dtype], *where))
-            case Kind.REDUCE_SCATTER:
+            case CollectiveKind.REDUCE_SCATTER:
                 part = count // self._ranks
                 _check(self._nccl.ncclReduceScatter(*buffers, part, TYPES[dtype], _SUM, *where))
 

@@ -12,10 +12,10 @@ from preheat.distributed.algorithms import Algorithm, Choice
 from preheat.distributed.kernels import kernel_for
 from preheat.distributed.region import VECTOR, Wait
 from preheat.dtypes import DType
-from preheat.plan import Binary, Kernel
+from preheat.plan import Binary, CollectiveKind, Kernel
 from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch
 from preheat.runtime.gpu.driver import Driver, Handle
-from preheat.runtime.ranks import Kind, Message
+from preheat.runtime.ranks import Message
 
 _CAUSES = {
     Wait.LATE: "sent nothing in time",
@@ -65,8 +65,8 @@ class Peers:
             arguments = [source, result, *fixed, size // VECTOR, stride // VECTOR]
             return KernelLaunch(function, choice.blocks, arguments)
 
-        sources = self._ranks if message.kind is Kind.REDUCE_SCATTER else 1
-        results = self._ranks if message.kind is Kind.ALL_GATHER else 1
+        sources = self._ranks if message.kind is CollectiveKind.REDUCE_SCATTER else 1
+        results = self._ranks if message.kind is CollectiveKind.ALL_GATHER else 1
         row, capacity = message.nbytes // sources, self._capacity(choice.algorithm)
         for start in range(0, row, capacity):
             source, result = message.source + start, message.destination + start

@@ -13,10 +13,11 @@ from preheat.distributed.algorithms import Choice
 from preheat.distributed.gpu import GpuTransport
 from preheat.distributed.host import HostTransport
 from preheat.dtypes import Array, DType
+from preheat.plan import CollectiveKind
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, address_of
 from preheat.runtime.gpu.driver import Handle
-from preheat.runtime.ranks import Kind, Message
+from preheat.runtime.ranks import Message
 
 _CALLS_CHECKED = 3
 """Back to back, so that each side of the scratch memory is used, and one again."""
@@ -35,7 +36,7 @@ class _Call(NamedTuple):
 
 @contextlib.contextmanager
 def open_trials(
-    transport: GpuTransport, kind: Kind, dtype: DType, size: int
+    transport: GpuTransport, kind: CollectiveKind, dtype: DType, size: int
 ) -> Iterator[CollectiveTrials]:
     """For a source of that many bytes, and candidates that the transport's node has prepared."""
     with contextlib.ExitStack() as acquired:
@@ -46,7 +47,7 @@ class CollectiveTrials:
     def __init__(
         self,
         transport: GpuTransport,
-        kind: Kind,
+        kind: CollectiveKind,
         dtype: DType,
         size: int,
         acquired: contextlib.ExitStack,
@@ -60,7 +61,7 @@ class CollectiveTrials:
 
         ranks, ordinal = self._world.size, transport.ordinal
         count = -(-size // dtype.itemsize)
-        count += -count % ranks if kind is Kind.REDUCE_SCATTER else 0
+        count += -count % ranks if kind is CollectiveKind.REDUCE_SCATTER else 0
         random, limit = np.random.default_rng(self._world.rank), max(_EXACT // ranks, 1)
         for _ in range(_CALLS_CHECKED):
             values = random.integers(-limit, limit, count, np.int16, True).astype(dtype.numpy)

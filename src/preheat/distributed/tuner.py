@@ -13,14 +13,14 @@ from preheat.distributed.gpu import GpuTransport
 from preheat.distributed.trials import open_trials
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 
 _MOST_BYTES_CHECKED = 32 << 20
 """Every algorithm cuts a message of this size into pieces, so a larger one would show no more."""
 
 
 class Report(NamedTuple):
-    kind: Kind
+    kind: CollectiveKind
     dtype: DType
     entries: list[Entry]
     notes: list[str]
@@ -31,7 +31,7 @@ class Tuner:
         self._transport, self.hardware = transport, transport.hardware
         self._stored = StoredChoices(transport.store, self.hardware)
 
-    def search(self, kind: Kind, dtype: DType, sizes: Sequence[int]) -> Report:
+    def search(self, kind: CollectiveKind, dtype: DType, sizes: Sequence[int]) -> Report:
         """NCCL wins unless it is clearly beaten. Each size's result is stored once it is known."""
         report = Report(kind, dtype, [], [])
         ours = {size: candidates(kind, size, self.hardware.ranks) for size in sizes}
@@ -52,7 +52,7 @@ class Tuner:
     def adopt(
         self,
         profiles: Sequence[mscclpp.Profile],
-        kinds: Sequence[Kind],
+        kinds: Sequence[CollectiveKind],
         dtypes: Sequence[DType],
         source: str,
     ) -> Iterator[Report]:
@@ -69,15 +69,15 @@ class Tuner:
                 f"{mscclpp.sku_of(self.hardware.device)}, scale {self.hardware.ranks} and topology "
                 f"{self.hardware.topology}. It has: {mscclpp.summary(profiles)}."
             )
-        unknown = {name for x in profiles for name in x.collectives} - set(Kind)
+        unknown = {name for x in profiles for name in x.collectives} - set(CollectiveKind)
         notes = [f"preheat has no collective named {name}." for name in sorted(unknown)]
         for (kind, dtype), configs in found.items():
             yield self._adopt(Report(kind, dtype, [], notes), configs)
             notes = []
 
     def stored(
-        self, kinds: Sequence[Kind], dtypes: Sequence[DType]
-    ) -> dict[DType, dict[Kind, list[Entry]]]:
+        self, kinds: Sequence[CollectiveKind], dtypes: Sequence[DType]
+    ) -> dict[DType, dict[CollectiveKind, list[Entry]]]:
         return {x: {kind: self._stored.entries(kind, x) for kind in kinds} for x in dtypes}
 
     def _adopt(self, report: Report, configs: Sequence[mscclpp.Config]) -> Report:

@@ -1,6 +1,7 @@
 """The contract between the compiler and the runtime."""
 
 from preheat.plan.aten_graph import AtenGraph, Named, Operation, Ref, TensorType
+from preheat.plan.collectives import COLLECTIVE_TYPES, CollectiveKind
 from preheat.plan.deferred import Deferred, Recipe
 from preheat.plan.error_flags import divisor_site, error_at
 from preheat.plan.gpus import GpuTarget
@@ -23,6 +24,7 @@ from preheat.plan.steps import (
 from preheat.plan.target import CPU_TARGETS, CpuTarget, Target
 
 __all__ = [
+    "COLLECTIVE_TYPES",
     "CPU_TARGETS",
     "RNG_STATE",
     "AtenGraph",
@@ -31,6 +33,7 @@ __all__ = [
     "Buffer",
     "Call",
     "CollectiveKernel",
+    "CollectiveKind",
     "Compiled",
     "CpuTarget",
     "Declaration",

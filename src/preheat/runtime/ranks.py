@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from preheat.dtypes import DType
-from preheat.plan import Call, CollectiveKernel
-
-ELEMENT_TYPES = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
-
-
-class Kind(enum.StrEnum):
-    ALL_REDUCE = "allreduce"
-    ALL_GATHER = "allgather"
-    """The destination holds each rank's source, in the order of the ranks."""
-    REDUCE_SCATTER = "reducescatter"
-    """The source is cut into equal parts, and each rank gets the sum of one."""
-
-    def result_count(self, count: int, ranks: int) -> int:
-        if self is Kind.REDUCE_SCATTER:
-            return count // ranks
-        return count * ranks if self is Kind.ALL_GATHER else count
+from preheat.plan import Call, CollectiveKernel, CollectiveKind
 
 
 class Message(NamedTuple):
     """One rank's part in a collective. The buffers are apart, or for an all-reduce the same."""
 
-    kind: Kind
+    kind: CollectiveKind
     dtype: DType
     length: int
     """The elements in the source."""
@@ -39,7 +23,7 @@ class Message(NamedTuple):
     def of(cls, call: Call, addresses: Sequence[int]) -> Message:
         """A plan's collective, given the addresses of its buffers."""
         assert isinstance(call.kernel, CollectiveKernel)
-        return cls(Kind(call.kernel.name), call.kernel.dtype, call.blocks, *addresses)
+        return cls(CollectiveKind(call.kernel.name), call.kernel.dtype, call.blocks, *addresses)
 
     @property
     def nbytes(self) -> int:

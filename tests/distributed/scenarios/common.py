@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 
 
 def values(rank, count, dtype, seed=0, whole=False):
@@ -16,16 +16,16 @@ def values(rank, count, dtype, seed=0, whole=False):
 
 
 def expected(kind, rank, inputs):
-    if kind is Kind.ALL_GATHER:
+    if kind is CollectiveKind.ALL_GATHER:
         return np.concatenate(inputs)
     total = sum((x.astype(np.float32) for x in inputs[1:]), inputs[0].astype(np.float32))
     total = total.astype(inputs[0].dtype)
-    return total if kind is Kind.ALL_REDUCE else np.split(total, len(inputs))[rank]
+    return total if kind is CollectiveKind.ALL_REDUCE else np.split(total, len(inputs))[rank]
 
 
 def case(comm, kind, length, dtype, **options):
     """This rank's input, and the result that it should get."""
-    count = length * (comm.size if kind is Kind.REDUCE_SCATTER else 1)
+    count = length * (comm.size if kind is CollectiveKind.REDUCE_SCATTER else 1)
     inputs = [values(rank, count, dtype, **options) for rank in range(comm.size)]
     return inputs[comm.rank], expected(kind, comm.rank, inputs)
 

@@ -19,9 +19,10 @@ from preheat.distributed.choices import Entry, StoredChoices
 from preheat.distributed.group import Group
 from preheat.dtypes import DType
 from preheat.errors import RuntimeException
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 from preheat.runtime import buffers
 from preheat.runtime.gpu.commands import KernelLaunch, LibraryCall
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
+from preheat.runtime.ranks import Message
 from tests.distributed.scenarios.common import assert_same_bits, case, method, raises
 from tests.support.ranks import share_one_gpu
 
@@ -45,7 +46,7 @@ def set_up(device):
 
 
 def _kind_of(algorithm):
-    return next(kind for kind in Kind if algorithm.serves(kind))
+    return next(kind for kind in CollectiveKind if algorithm.serves(kind))
 
 
 def _stored():
@@ -77,7 +78,9 @@ def _on_gpu(array, skew=0):
 
 def check_nccl_serves_until_something_is_tuned():
     with communicator() as comm:
-        for kind, dtype, length in itertools.product(Kind, ELEMENT_TYPES, (0, 1, 1001)):
+        for kind, dtype, length in itertools.product(
+            CollectiveKind, COLLECTIVE_TYPES, (0, 1, 1001)
+        ):
             given, wanted = case(comm, kind, length, dtype, whole=True)
             result = method(comm, kind)(_on_gpu(given))
             assert result.device_name() == "cuda"
@@ -90,7 +93,7 @@ def check_our_kernels_give_the_ordered_sum_at_awkward_lengths():
     with mock.patch.multiple(region, SLOT_DATA=4 << 10, AREA=24 << 10), communicator() as comm:
         gpu, stream = comm._group.gpu(0), buffers.gpu(0).driver.foreign_stream(1)
         shapes = itertools.cycle([(1, 0), (3, 1), (2, 0), (5, 0)])
-        cases = list(itertools.product(OURS, ELEMENT_TYPES))
+        cases = list(itertools.product(OURS, COLLECTIVE_TYPES))
         assert not gpu.node.prepare([(Choice(x, 1, 256), dtype) for x, dtype in cases])
         for algorithm, dtype in cases:
             pieces = gpu.node.peers._capacity(algorithm) // dtype.itemsize + 8
@@ -100,7 +103,9 @@ def check_our_kernels_give_the_ordered_sum_at_awkward_lengths():
                 (blocks, skew), kind = next(shapes), _kind_of(algorithm)
                 given, wanted = case(comm, kind, length, dtype)
                 source = _on_gpu(given, skew * comm.rank)
-                result = source if kind is Kind.ALL_REDUCE else _on_gpu(np.zeros_like(wanted))
+                result = (
+                    source if kind is CollectiveKind.ALL_REDUCE else _on_gpu(np.zeros_like(wanted))
+                )
                 message = Message(kind, dtype, given.size, source.data_ptr(), result.data_ptr())
                 comm.barrier()
                 choice = Choice(algorithm, blocks, 256)
@@ -110,7 +115,7 @@ def check_our_kernels_give_the_ordered_sum_at_awkward_lengths():
 
 
 def check_a_graph_of_tuned_calls_can_be_replayed():
-    dtype, kind = DType.FLOAT16, Kind.ALL_REDUCE
+    dtype, kind = DType.FLOAT16, CollectiveKind.ALL_REDUCE
     table = {
         64: Choice(Algorithm.ONE_SHOT, 1, 256),
         512: NCCL,
@@ -175,7 +180,7 @@ def check_the_tuner_rejects_a_wrong_algorithm_and_goes_by_the_slowest_rank():
         assert not output
         return
     assert "Dropped one-shot, 1 x 256 at 1024 bytes: On rank 1, element 0 is" in output, output
-    (entry,) = _stored().entries(Kind.ALL_REDUCE, DType.FLOAT32)
+    (entry,) = _stored().entries(CollectiveKind.ALL_REDUCE, DType.FLOAT32)
     (profile,) = json.loads(path.read_text())["profiles"]
     (saved,) = profile["collectives"]["allreduce"]
     assert (saved["message_size"], saved["algorithm"]) == (1024, entry.choice.algorithm)
@@ -219,7 +224,7 @@ def check_a_file_from_mscclpp_is_adopted_as_far_as_it_can_be():
         assert "preheat has no default_allreduce_nvls_packet" in output
         assert "preheat has no collective named alltoall" in output
         assert "two-shot, 2 x 512 is the nearest launch" in output
-        stored = _stored().entries(Kind.ALL_REDUCE, DType.FLOAT32)
+        stored = _stored().entries(CollectiveKind.ALL_REDUCE, DType.FLOAT32)
         assert stored == [Entry(512, Choice(Algorithm.TWO_SHOT, 2, 512)), Entry(2048, NCCL)]
 
 
@@ -229,23 +234,27 @@ def check_nccl_serves_if_one_rank_cannot_map_the_others():
     with (
         mock.patch.object(driver, "import_memory", wraps=driver.import_memory, side_effect=refusal),
         mock.patch("warnings.warn") as warn,
-        communicator([(Kind.ALL_REDUCE, DType.FLOAT32, Entry(64, choice))]) as comm,
+        communicator([(CollectiveKind.ALL_REDUCE, DType.FLOAT32, Entry(64, choice))]) as comm,
     ):
         assert "cannot share memory. On rank 1, No peer access." in warn.call_args.args[0]
-        given, wanted = case(comm, Kind.ALL_REDUCE, 16, DType.FLOAT32, whole=True)
+        given, wanted = case(comm, CollectiveKind.ALL_REDUCE, 16, DType.FLOAT32, whole=True)
         assert_same_bits(comm.all_reduce(_on_gpu(given)).numpy(), wanted)
 
 
 def _unannounced(comm, length):
     """An all-reduce that the ranks have not agreed on, as in a graph. Gives its tensor."""
     gpu, tensor = comm._group.gpu(0), _on_gpu(np.ones(length, np.float32))
-    message = Message(Kind.ALL_REDUCE, DType.FLOAT32, length, tensor.data_ptr(), tensor.data_ptr())
+    message = Message(
+        CollectiveKind.ALL_REDUCE, DType.FLOAT32, length, tensor.data_ptr(), tensor.data_ptr()
+    )
     for _ in range(3):
         gpu.driver.enqueue(gpu.commands(message), gpu.driver.foreign_stream(1))
     return tensor
 
 
-_ONE_SHOT = [(Kind.ALL_REDUCE, DType.FLOAT32, Entry(64, Choice(Algorithm.ONE_SHOT, 1, 256)))]
+_ONE_SHOT = [
+    (CollectiveKind.ALL_REDUCE, DType.FLOAT32, Entry(64, Choice(Algorithm.ONE_SHOT, 1, 256)))
+]
 
 
 def check_our_kernels_notice_another_size():

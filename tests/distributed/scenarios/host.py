@@ -10,7 +10,7 @@ from preheat import OrtValue
 from preheat.distributed import Communicator, host
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument, RuntimeException
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 from tests.distributed.scenarios.common import assert_same_bits, case, method, raises
 
 
@@ -28,17 +28,19 @@ def _ones(*shape):
 def check_each_collective_type_and_length_among_one_to_four_ranks():
     for ranks in (2, 3, 4):
         with _first(ranks) as comm:
-            for kind, dtype, length in itertools.product(Kind, ELEMENT_TYPES, (0, 1, 7, 10_007)):
+            for kind, dtype, length in itertools.product(
+                CollectiveKind, COLLECTIVE_TYPES, (0, 1, 7, 10_007)
+            ):
                 given, wanted = case(comm, kind, length, dtype)
                 assert_same_bits(method(comm, kind)(given), wanted, (ranks, kind, dtype, length))
 
 
 def check_long_messages_go_in_pieces():
     with Communicator() as comm, mock.patch.object(host, "_PIECE", 40_000):
-        for kind in Kind:
+        for kind in CollectiveKind:
             given, wanted = case(comm, kind, 20_003, DType.FLOAT32)
             assert_same_bits(method(comm, kind)(given), wanted, kind)
-        given, wanted = case(comm, Kind.ALL_REDUCE, 20_003, DType.FLOAT16)
+        given, wanted = case(comm, CollectiveKind.ALL_REDUCE, 20_003, DType.FLOAT16)
         assert comm.all_reduce(given, out=given) is given
         assert_same_bits(given, wanted)
 
@@ -53,7 +55,7 @@ def check_shapes_layouts_and_dlpack():
         assert_same_bits(comm.reduce_scatter(grid.T), np.split(4 * grid.T, 4)[comm.rank])
         assert comm.all_gather(np.float16(comm.rank)).tolist() == [0, 1, 2, 3]
 
-        given, wanted = case(comm, Kind.ALL_REDUCE, 9, DType.BFLOAT16)
+        given, wanted = case(comm, CollectiveKind.ALL_REDUCE, 9, DType.BFLOAT16)
         wrapped = OrtValue.ortvalue_from_numpy(given)
         assert comm.all_reduce(wrapped, out=wrapped) is wrapped
         assert_same_bits(given, wanted)

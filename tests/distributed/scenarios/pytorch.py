@@ -5,7 +5,7 @@ import torch
 from preheat.distributed.algorithms import Algorithm, Choice
 from preheat.distributed.choices import Entry
 from preheat.dtypes import DType
-from preheat.runtime.ranks import Kind
+from preheat.plan import CollectiveKind
 from tests.distributed.scenarios.gpu import communicator, set_up
 
 __all__ = ["set_up"]
@@ -21,7 +21,11 @@ def check_results_follow_the_work_that_made_the_tensor():
 
 
 def check_pytorch_captures_our_kernels_and_nccl():
-    tuned = Kind.ALL_REDUCE, DType.FLOAT16, Entry(6144, Choice(Algorithm.ONE_SHOT, 3, 256))
+    tuned = (
+        CollectiveKind.ALL_REDUCE,
+        DType.FLOAT16,
+        Entry(6144, Choice(Algorithm.ONE_SHOT, 3, 256)),
+    )
     x = torch.ones(3072, device="cuda", dtype=torch.float16)
     gathered, graph = torch.cat([x, x]), torch.cuda.CUDAGraph()
     x * 2  # Its kernel loads now, and not while the other rank waits.

@@ -9,17 +9,18 @@ import numpy as np
 from preheat.compiler.codegen import triton
 from preheat.distributed.algorithms import THREADS, Algorithm, Choice
 from preheat.distributed.peers import Peers
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 from preheat.runtime import buffers
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind, Message
+from preheat.runtime.ranks import Message
 from tests.distributed.scenarios.common import assert_same_bits, expected, values
 
 CALLS, CALLS_IN_A_GRAPH = 10_000, 100
 SECONDS = 3
 _DISTINCT = 211
 _VARIANTS = [
-    (algorithm, THREADS[(number + turn) % 3], ELEMENT_TYPES[turn])
+    (algorithm, THREADS[(number + turn) % 3], COLLECTIVE_TYPES[turn])
     for number, algorithm in enumerate(list(Algorithm)[1:])
-    for turn in (range(3) if algorithm.serves(Kind.ALL_REDUCE) else [number % 3])
+    for turn in (range(3) if algorithm.serves(CollectiveKind.ALL_REDUCE) else [number % 3])
 ]
 
 
@@ -54,9 +55,15 @@ def _distinct_calls(ranks):
     random = np.random.default_rng(ranks)
     for seed in range(_DISTINCT):
         algorithm, threads, dtype = _VARIANTS[random.integers(len(_VARIANTS))]
-        kind = next(kind for kind in Kind if algorithm.serves(kind))
-        most = (40_000 if seed % 50 == 0 else 500) // (1 if kind is Kind.ALL_REDUCE else ranks)
-        count = 8 * int(random.integers(1, most)) * (ranks if kind is Kind.REDUCE_SCATTER else 1)
+        kind = next(kind for kind in CollectiveKind if algorithm.serves(kind))
+        most = (40_000 if seed % 50 == 0 else 500) // (
+            1 if kind is CollectiveKind.ALL_REDUCE else ranks
+        )
+        count = (
+            8
+            * int(random.integers(1, most))
+            * (ranks if kind is CollectiveKind.REDUCE_SCATTER else 1)
+        )
         inputs = [values(rank, count, dtype, seed) for rank in range(ranks)]
         results = [expected(kind, rank, inputs) for rank in range(ranks)]
         choice = Choice(algorithm, int(random.integers(1, 5)), threads)

@@ -12,10 +12,10 @@ from typing import ClassVar, TypeAlias
 
 from preheat.dims import Dim, Shape, Symbol
 from preheat.dtypes import Array, Scalar
+from preheat.plan import CollectiveKind
 from preheat.reference.blocks import BlockWeights
 from preheat.reference.elementwise import Op
 from preheat.reference.forest import Forest
-from preheat.runtime.ranks import Kind
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Collective:
     to one order, further operands are values that must be ready first.
     """
 
-    kind: Kind
+    kind: CollectiveKind
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from preheat.compiler.passes.regions import Region
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
 from preheat.compiler.passes.runs import Run
 from preheat.compiler.passes.slice_pushdown import trim
-from preheat.runtime.ranks import ELEMENT_TYPES, Kind
+from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 
 class Shard(NamedTuple):
@@ -67,7 +67,7 @@ def _has_weights(value: Value, varying: Container[Value], shard: Shard) -> bool:
             return False
     elif not isinstance(value.op, ir.QuantizedMatmul):
         return False
-    return value in varying and value.dtype in ELEMENT_TYPES and _depth(value) >= shard.ranks
+    return value in varying and value.dtype in COLLECTIVE_TYPES and _depth(value) >= shard.ranks
 
 
 def _nearest_users(graph: Graph, products: Container[Value]) -> dict[Value, set[Value]]:
@@ -102,7 +102,7 @@ def _embeddings(graph: Graph, look_ups: Iterator[Value]) -> Iterator[Value]:
     for value in look_ups:
         while (user := graph.sole_user(value)) and isinstance(user.op, ir.Elementwise):
             value = user  # noqa: PLW2901
-        if value.dtype in ELEMENT_TYPES and value.rank and isinstance(value.shape[-1], int):
+        if value.dtype in COLLECTIVE_TYPES and value.rank and isinstance(value.shape[-1], int):
             yield value
 
 
@@ -145,7 +145,7 @@ def _gathered(value: Value, shard: Shard, after: Sequence[Value]) -> Value:
 def _own_parts(graph: Graph, shard: Shard) -> Iterator[tuple[Value, tuple[Region, Value]]]:
     own = {0: (Run(shard.rank, 1),)}
     for value in graph.values:
-        if value.op == ir.Collective(Kind.ALL_GATHER):
+        if value.op == ir.Collective(CollectiveKind.ALL_GATHER):
             (sent,) = value.inputs[0].inputs
             if isinstance(sent.op, ir.Input):
                 yield value, (own, ir.insert_axes(sent, [0]))
