@@ -39,9 +39,8 @@ def reference(case: Path) -> tuple[dict[str, int], list[Array]]:
 def run(case: Path, target: str, device: str, lengths: dict[str, int]) -> list[list[Array]]:
     os.environ["PREHEAT_TARGET"] = target
     import preheat
-    from preheat.compiler.codegen.triton import builder
 
-    builder._cores = lambda: _COMPILERS_EACH
+    preheat.machine.logical_cores = lambda: _COMPILERS_EACH
     # Fixed sizes need one kernel a step, where free ones need up to three.
     options = preheat.SessionOptions()
     for name, length in lengths.items():

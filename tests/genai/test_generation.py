@@ -16,8 +16,8 @@ from benchmarks.floors import Ceilings
 from benchmarks.records import BEST, Record
 from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
+from preheat import machine
 from preheat.genai import kv_cache
-from preheat.runtime import cgroups
 from preheat.runtime import gpu as runtime
 from tests.support.genai import (
     END,
@@ -581,7 +581,7 @@ def test_a_real_gpu_gives_a_prompts_logits(folder):
 def test_too_little_memory_in_a_container_loses_nothing(folder, monkeypatch):
     generator = start(open_model(folder), PROMPT)
     with monkeypatch.context() as patch:
-        patch.setattr(cgroups, "_memory_left", lambda root: [1000])
+        patch.setattr(machine, "_memory_left", lambda root: [1000])
         with pytest.raises(RuntimeError, match="too little memory for the model's weights"):
             open_model(folder)
         with pytest.raises(RuntimeError, match="too little memory for the logits"):

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import signal
 import subprocess
 import sys
@@ -15,12 +14,12 @@ import numpy as np
 import pytest
 
 import preheat
+from preheat import machine
 from preheat.dtypes import DType
 from preheat.errors import Fail, InvalidArgument
 from preheat.plan import CPU_TARGETS, Buffer, Space
 from preheat.runtime import cpu
 from preheat.runtime.cpu import host, lane, pool
-from preheat.runtime.cpu.cores import usable_cores
 from preheat.runtime.memory import aligned_empty
 from tests.support.handmade import COPY, INCREMENT, X, Y, counter, kernel, program, run, step
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model
@@ -276,44 +275,8 @@ def test_the_interpreter_exits_cleanly_in_the_middle_of_calls():
     assert printed == ["100", "2"]
 
 
-V1, V2 = "sys/fs/cgroup/cpu", "sys/fs/cgroup"
-SIBLINGS = {
-    f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 6},{n % 6 + 6}"
-    for n in range(12)
-}
-
-
-def v1_quota(group, quota):
-    return {f"{group}/cpu.cfs_quota_us": quota, f"{group}/cpu.cfs_period_us": "100000"}
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("", {}, 8),
-        ("", SIBLINGS, 6),
-        ("0::/", {f"{V2}/cpu.max": "max 100000"}, 8),
-        ("0::/", {f"{V2}/cpu.max": "250000 100000"}, 2),
-        ("0::/", {f"{V2}/cpu.max": "10000 100000"}, 1),
-        ("0::/", {f"{V2}/cpu.max": "6400000 100000"}, 8),
-        ("0::/a/b", {f"{V2}/a/b/cpu.max": "50 10", f"{V2}/a/cpu.max": "30 10"}, 3),
-        ("0::/a", {f"{V2}/b/cpu.max": "10 10"}, 8),
-        ("2:cpuset:/b\n1:cpu,cpuacct:/a", v1_quota(f"{V1}/a", "400000"), 4),
-        ("2:cpuset:/b\n1:cpu,cpuacct:/a", v1_quota(f"{V1}/b", "400000"), 8),
-        ("1:cpu:/docker/a:b", v1_quota(V1, "300000"), 3),
-        ("1:cpu:/", v1_quota(V1, "-1"), 8),
-    ],
-)
-def test_usable_cores_are_physical_and_within_limits(tmp_path, monkeypatch, groups, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, text in {"proc/self/cgroup": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert usable_cores(tmp_path) == cores
-
-
 def test_programs_get_as_many_pools_as_fit_the_machine(monkeypatch):
-    monkeypatch.setattr(pool, "usable_cores", lambda: 13)
+    monkeypatch.setattr(machine, "physical_cores", lambda: 13)
     assert len({pool.shared_pool(4) for _ in range(9)}) == 3
     assert [each.threads for each in {pool.shared_pool(0) for _ in range(9)}] == [13]
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
+
+from preheat import machine
 
 Job = TypeVar("Job")
 MOST_THREADS = 8
@@ -23,8 +24,9 @@ class Workers(Generic[Job]):
         self._pending, self._work = deque(jobs), work
         self._errors: list[BaseException] = []
         self._threads: list[threading.Thread] = []
+        cores = machine.logical_cores() if len(jobs) > 1 else 1
         with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
-            for _ in range(min(len(jobs), MOST_THREADS, os.cpu_count() or 1) - 1):
+            for _ in range(min(len(jobs), MOST_THREADS, cores) - 1):
                 (thread := threading.Thread(target=self._run, daemon=True)).start()
                 self._threads.append(thread)
 

@@ -14,14 +14,13 @@ from importlib import metadata
 from pathlib import Path
 
 import preheat
-from preheat import errors
+from preheat import errors, machine
 from preheat.api.providers import CPU, local_gpu_providers
 from preheat.cache import Store
 from preheat.cli.display import format_bytes
 from preheat.cli.self_test import failure_of
 from preheat.dtypes import DType
 from preheat.options import forced_target
-from preheat.runtime import cgroups
 from preheat.runtime import gpu as cuda
 from preheat.runtime.gpu.device import open_driver
 
@@ -72,7 +71,7 @@ class Report:
 
 
 def examine(*, cpu: bool, gpu: bool, needs_gpu: bool) -> Report:
-    report = Report(memory_bytes=cgroups.available_memory())
+    report = Report(memory_bytes=machine.available_memory())
     if report.memory_bytes < _LEAST_MEMORY:
         what = f"Only {format_bytes(report.memory_bytes)} of memory is free for compiling."
         report.problems.append(Problem(what, "preheat build MODEL  # on a larger machine"))
@@ -132,13 +131,12 @@ def _cache(report: Report) -> Iterator[Problem]:
 def _cpu(report: Report) -> Iterator[Problem]:
     try:
         from preheat.runtime import cpu
-        from preheat.runtime.cpu.cores import usable_cores
 
         target = cpu.host_target()
     except (ImportError, OSError, errors.EPFail, errors.InvalidArgument) as error:
         yield _problem(f"The CPU cannot be used. {error}", "llvmlite", is_fatal=True)
         return
-    supports: dict[str, object] = {"cores": usable_cores(), "float32_lanes": target.lanes}
+    supports: dict[str, object] = {"cores": machine.physical_cores(), "float32_lanes": target.lanes}
     yield from _tried(report, Device(CPU, 0, cpu.host_name(), str(target), supports), is_fatal=True)
 
 

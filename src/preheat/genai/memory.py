@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from preheat import machine
 from preheat.dtypes import Array
 from preheat.engine import Backend, GpuBackend
 from preheat.errors import Misuse, RuntimeException
-from preheat.runtime import buffers, cgroups
+from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout
 from preheat.runtime.memory import aligned_empty
 
@@ -86,5 +87,5 @@ def explaining_shortage() -> Iterator[None]:
 
 def check_host_memory(needed: int) -> None:
     """The system would promise the memory, and end the process when it came to be used."""
-    if needed > (free := cgroups.available_memory()):
+    if needed > (free := machine.available_memory()):
         raise MemoryError(f"{needed >> 20:,} MiB more are needed, and {free >> 20:,} MiB are free.")

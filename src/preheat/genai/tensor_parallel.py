@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from preheat import machine
 from preheat.cache import digest
 from preheat.distributed import Communicator
 from preheat.distributed.group import Group
@@ -98,12 +98,10 @@ class TensorParallel:
 
     def _share_of_cores(self) -> int:
         """Unless the launcher has bound them apart, the ranks on a machine want the same cores."""
-        from preheat.runtime.cpu.cores import usable_cores
-
-        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        own = machine.affinity()
         hosts, everyones = self._world.hosts, self._world.share(sorted(own))
         rivals = sum(
             host == hosts[self.group.rank] and not own.isdisjoint(cores)
             for host, cores in zip(hosts, everyones, strict=True)
         )
-        return max(usable_cores() // rivals, 1)
+        return max(machine.physical_cores() // rivals, 1)

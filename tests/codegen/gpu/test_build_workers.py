@@ -10,7 +10,6 @@ import pytest
 from preheat.compiler.codegen.triton import builder
 from preheat.errors import Fail
 from preheat.plan import Binary, GpuTarget, Kernel
-from preheat.runtime import cgroups
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="workers are killed by signal")
 
@@ -49,8 +48,8 @@ def machine(monkeypatch, tmp_path):
         text = WORKER.format(ledger=str(tmp_path), need=need * MIB, cap=cap * MIB)
         script.write_text(textwrap.dedent(text))
         monkeypatch.setattr(builder, "_SCRIPT", script)
-        monkeypatch.setattr(builder, "_cores", lambda: 8)
-        monkeypatch.setattr(cgroups, "available_memory", lambda: (reported or cap) * MIB)
+        monkeypatch.setattr("preheat.machine.logical_cores", lambda: 8)
+        monkeypatch.setattr("preheat.machine.available_memory", lambda: (reported or cap) * MIB)
         return lambda: [int(n) // MIB for n in (tmp_path / "totals").read_text().split()]
 
     return arrange
@@ -124,34 +123,3 @@ def test_closing_ends_the_workers(machine):
     next(results)
     results.close()
     assert psutil.Process().children() == before
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        (
-            "0::/pod/app",
-            {
-                "pod/app/memory.max": "max",
-                "pod/memory.max": 90 * MIB,
-                "pod/memory.current": 50 * MIB,
-                "pod/memory.stat": f"anon 1\ninactive_file {10 * MIB}",
-            },
-        ),
-        (
-            "4:memory:/docker/hidden\n3:cpu:/",
-            {
-                "memory/memory.limit_in_bytes": 90 * MIB,
-                "memory/memory.usage_in_bytes": 50 * MIB,
-                "memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {10 * MIB}",
-            },
-        ),
-    ],
-    ids=["v2", "v1"],
-)
-def test_available_memory_obeys_cgroups(tmp_path, membership, files):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert cgroups.available_memory(tmp_path) == 50 * MIB

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from preheat import machine
 from preheat.dtypes import Array, DType
 
 POISON = 0x7B
@@ -50,7 +50,7 @@ class Expected:
     def fault_in(self, content: Array) -> str | None:
         bits = self._as_bits(content)[: len(self._bits)]
         starts = range(0, len(bits), _PIECE)
-        with ThreadPoolExecutor(min(len(starts), os.cpu_count() or 1, 8)) as pool:
+        with ThreadPoolExecutor(min(len(starts), machine.logical_cores(), 8)) as pool:
             faults = pool.map(lambda at: self._fault(bits, slice(at, at + _PIECE)), starts)
             return next(filter(None, faults), None)
 

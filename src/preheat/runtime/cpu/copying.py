@@ -8,9 +8,9 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from preheat import machine
 from preheat.dtypes import Array
 from preheat.plan import Buffer, Call, Kernel, Space
-from preheat.runtime.cpu.cores import usable_cores
 from preheat.runtime.cpu.pool import Pool, load_for_ever, shared_pool, stored_object
 from preheat.runtime.cpu.sequence import CYCLES_PER_THREAD, Memory, Sequence
 
@@ -62,7 +62,7 @@ def load() -> tuple[Pool, dict[Kernel, int]]:
         (_COPY, _STREAM),
     )
     addresses = load_for_ever(build, [kernel.name for kernel in kernels])
-    pool = shared_pool(min(usable_cores(), _MOST_THREADS))
+    pool = shared_pool(min(machine.physical_cores(), _MOST_THREADS))
     pool.start()
     return pool, dict(zip(kernels, addresses, strict=True))
 

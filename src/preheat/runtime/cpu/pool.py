@@ -14,9 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from preheat import machine
 from preheat.cache import Store, stored_kernels
 from preheat.plan import CpuTarget, Kernel
-from preheat.runtime.cpu.cores import usable_cores
 from preheat.runtime.cpu.host import architecture, runnable_targets
 from preheat.runtime.cpu.jit import Linker, compile_object
 from preheat.runtime.memory import aligned_empty
@@ -80,7 +80,7 @@ class Pool:
 
 def shared_pool(threads: int) -> Pool:
     """A pool of that many threads, or of one for each usable core if `threads` is 0."""
-    cores = usable_cores()
+    cores = machine.physical_cores()
     return next(_pools(threads or cores, cores))
 
 

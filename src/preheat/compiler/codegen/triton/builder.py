@@ -21,11 +21,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from preheat import machine
 from preheat.compiler.codegen.triton.worker import OUT_OF_MEMORY
 from preheat.errors import Fail
 from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.plan.gpus import capability
-from preheat.runtime import cgroups
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _UNMEASURED_BYTES = 1 << 30
@@ -84,8 +84,9 @@ class _Crew:
         self.results: queue.SimpleQueue[tuple[Kernel, Binary | Fail] | Exception]
         self.results = queue.SimpleQueue()
         self._pending, self._target = deque(kernels), target
-        self._ceiling = max(1, min(_cores(), len(kernels) // _KERNELS_WORTH_A_WORKER))
-        self._room, self._peak = cgroups.available_memory(), 0
+        cores = machine.logical_cores()
+        self._ceiling = max(1, min(cores, len(kernels) // _KERNELS_WORTH_A_WORKER))
+        self._room, self._peak = machine.available_memory(), 0
         self._workers = [_Worker(folder) for _ in range(self._ceiling)]
         self._threads: list[threading.Thread] = []
         self._killed_alone: Counter[Kernel] = Counter()
@@ -192,11 +193,6 @@ class _Worker:
             with contextlib.suppress(OSError), process:
                 process.kill()
             process.wait()
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(min([cores or 1, *cgroups.core_quotas(Path("/"))]))
 
 
 def _outcome(kernel: Kernel, target: GpuTarget, reply: dict[str, Any]) -> Binary | Fail:

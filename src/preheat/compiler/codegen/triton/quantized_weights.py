@@ -10,13 +10,13 @@ next seven columns, and a warp reads all eight from neighbouring addresses.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from preheat import machine
 from preheat.compiler import ir
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source
@@ -103,7 +103,7 @@ class Arranged:
             for low, high in self._exchanges():
                 _exchange(some.reshape(-1).view(np.uint64), low, high)
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(machine.logical_cores(), _MOST_THREADS)) as pool:
             list(pool.map(deal, range(0, len(words), groups)))
         return words.view(np.uint16)
 
