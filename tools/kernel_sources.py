@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import cut_down
 from corpus.layout import MODEL, read_inputs
+from corpus.synthetic import cut_down
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import Draft, assemble
 from preheat.compiler.frontend.onnx import NeedsHost, lower, read_model

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.attention_graphs import Layer
+from corpus.synthetic.attention_graphs import Layer
 from preheat import dims
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton

@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import preheat.genai as og
-from benchmarks import language
-from benchmarks.floors import Ceilings
-from benchmarks.records import BEST, Record
+from benchmarks.generation import language
+from benchmarks.harness.floors import Ceilings
+from benchmarks.harness.records import BEST, Record
 from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
 from preheat import machine

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -12,12 +13,14 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from benchmarks.measure import Measurement
-from benchmarks.models import Model
-from benchmarks.processes import Failure, isolated
-from benchmarks.report import render
+from benchmarks import __main__ as entry_point
+from benchmarks.harness.measure import Measurement
+from benchmarks.harness.processes import Failure, isolated
+from benchmarks.harness.report import render
+from benchmarks.inference.call import APIS
 from corpus.layout import MODEL, read_inputs, write_case
 from corpus.reference import reference_outputs, worst_error
+from corpus.synthetic.models import Model
 from tests.support.models import noise, parse_model
 from tests.support.paths import ROOT
 
@@ -38,8 +41,8 @@ def write_stand_in(folder, element, operator):
     write_case(folder, build)
 
 
-def benchmark(module, *arguments):
-    command = [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--device", "cpu"]
+def benchmark(name, *arguments):
+    command = [sys.executable, "-m", "benchmarks", name, *arguments, "--device", "cpu"]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
 
 
@@ -109,6 +112,22 @@ def test_accuracy_checks_both_precisions(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "| resnet50-float32 | 1 | 1e-02 | 0.0e+00 | 1 | ok |" in done.stdout
     assert "| resnet50-float32 | 0 | 1e-04 | 0.0e+00 | 1 | ok |" in done.stdout
+
+
+def test_a_call_is_checked_and_timed_through_each_api():
+    done = benchmark("call", "--seconds", "0")
+    assert done.returncode == 0, done.stderr
+    assert [row.split(" | ")[0] for row in done.stdout.splitlines()[2:]] == [f"| {x}" for x in APIS]
+
+
+def test_the_entry_point_lists_the_benchmarks_that_the_manual_names(capsys):
+    assert entry_point.main() == 0
+    listing, manual = capsys.readouterr().out, (ROOT / "benchmarks/README.md").read_text("utf-8")
+    for name in entry_point.BENCHMARKS:
+        assert re.search(rf"\n  {name} +[A-Z]", listing)
+        assert re.search(rf"`{name}[ `]", manual)
+    assert entry_point.main("gpus") == 2
+    assert "no benchmark named 'gpus'" in capsys.readouterr().err
 
 
 def test_the_fused_bert_computes_what_the_exported_one_does(tmp_path):

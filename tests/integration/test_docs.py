@@ -51,7 +51,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.fixture(scope="module")
 def sources():
-    folders = ("src", "tests", "benchmarks", "corpus", "fuzz", "examples")
+    folders = ("src", "tests", "benchmarks", "corpus", "fuzz", "examples", "tools")
     found = (x for folder in folders for x in (ROOT / folder).rglob("*.*"))
     return "".join(f"/{x.relative_to(ROOT).as_posix()}\n" for x in found)
 

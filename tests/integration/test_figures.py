@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import chart, publish
-from benchmarks.counting import count, count_passes
-from benchmarks.floors import Ceilings, Demand, Floor
-from benchmarks.measure import Measurement
-from benchmarks.processes import Failure
-from benchmarks.records import BEST, DEFAULT, DOCS, OURS, read_published, write_record
+from benchmarks.harness.counting import count, count_passes
+from benchmarks.harness.floors import Ceilings, Demand, Floor
+from benchmarks.harness.measure import Measurement
+from benchmarks.harness.processes import Failure
+from benchmarks.harness.records import BEST, DEFAULT, DOCS, OURS, read_published, write_record
 from preheat.compiler.frontend.onnx import read_model
 from tests.support.genai import TINY
 from tests.support.models import noise, parse_model, random_feeds
+from tools import chart, publish
 
 CEILINGS = Ceilings({"float16": 8e12, "float32": 4e12}, 2e9, 1e9)
 
@@ -106,7 +106,7 @@ def test_a_run_with_a_failure_is_not_published(docs):
 
 
 class TestPublished:
-    """If one fails, run `python -m benchmarks.publish`."""
+    """If one fails, run `python -m tools.publish`."""
 
     def test_the_pages_agree_with_the_records(self):
         for page, text in publish.rewritten_pages(DOCS).items():

@@ -1,8 +1,8 @@
-"""`benchmarks.startup`, rehearsed on a tiny model."""
+"""`benchmarks startup`, rehearsed on a tiny model."""
 
 import sys
 
-from benchmarks import startup
+from benchmarks.startup import first_result
 from corpus.layout import write_case
 from tests.support.stored import feeds_for, save_model
 
@@ -14,7 +14,7 @@ def test_it_reports_each_side_and_who_imported_the_compiler(tmp_path, monkeypatc
 
     write_case(tmp_path / "tiny", build)
     monkeypatch.setattr(sys, "argv", ["startup", "--corpus", str(tmp_path), "--repeats", "1"])
-    assert startup.main() == 0
+    assert first_result.main() == 0
     lines = capsys.readouterr().out.splitlines()
     rows = [line[2:-2].split(" | ") for line in lines if line.startswith("| tiny")]
     assert [(row[1], row[-1]) for row in rows] == [

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import preheat
-from benchmarks import cut_down
 from corpus.layout import write_case
+from corpus.synthetic import cut_down
 from preheat.compiler import pipeline
 from preheat.errors import Fail
 from preheat.options import Effort
@@ -91,7 +91,7 @@ def check_targets(*arguments, before="", first_path=()):
     """In a process of its own, since Triton cannot both interpret and compile in one."""
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    program = f"from benchmarks import targets\n{before}\nraise SystemExit(targets.main())"
+    program = f"from tools import targets\n{before}\nraise SystemExit(targets.main())"
     return subprocess.run(
         [sys.executable, "-c", program, "--quick", *arguments],
         cwd=ROOT,

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import cut_down
+from corpus.synthetic import cut_down
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen import triton
 from preheat.compiler.codegen.assemble import Draft, assemble

@@ -16,7 +16,7 @@ _WARPGROUP_ROWS = 64
 
 
 class Costs(NamedTuple):
-    """Microseconds on one multiprocessor, fitted on an H100. `benchmarks/tiles.py` refits them."""
+    """Microseconds on one multiprocessor, fitted on an H100. `benchmarks tiles` refits them."""
 
     launch: float
     block: float

@@ -1,0 +1,59 @@
+"""The one entry point: `python -m benchmarks NAME [ARGUMENT...]`."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import sys
+from pathlib import Path
+
+BENCHMARKS = {
+    "gpu": "inference.gpu",
+    "cpu": "inference.cpu",
+    "call": "inference.call",
+    "quantised": "inference.quantised",
+    "tabular": "inference.tabular",
+    "unseen": "inference.unseen.sweep",
+    "accuracy": "inference.accuracy",
+    "soak": "inference.soak",
+    "startup": "startup.first_result",
+    "compile_time": "startup.compile_time",
+    "language": "generation.language",
+    "language_kernels": "generation.kernels",
+    "training": "training.step",
+    "training_kernels": "training.kernels",
+    "attention": "training.attention",
+    "adam": "training.adam",
+    "collectives": "distributed.collectives",
+    "gpu_kernels": "kernels.gpu",
+    "cpu_kernels": "kernels.cpu",
+    "tiles": "kernels.tiles",
+    "tuning": "kernels.tuning",
+}
+"""The module whose `main` runs each."""
+
+
+def summary(module: str) -> str:
+    """The first line of a module's docstring. Importing it might need PyTorch or MPI."""
+    path = Path(__file__).parent / f"{module.replace('.', '/')}.py"
+    return (ast.get_docstring(ast.parse(path.read_text("utf-8"))) or "").partition("\n")[0]
+
+
+def usage() -> str:
+    lines = [f"  {name:<18}{summary(module)}" for name, module in BENCHMARKS.items()]
+    return "\n".join(["usage: python -m benchmarks NAME [--help | ARGUMENT...]", "", *lines])
+
+
+def main(name: str = "--help", *arguments: str) -> int:
+    if name in ("-h", "--help"):
+        print(usage())
+        return 0
+    if name not in BENCHMARKS:
+        print(f"There is no benchmark named {name!r}.\n\n{usage()}", file=sys.stderr)
+        return 2
+    sys.argv = [f"python -m benchmarks {name}", *arguments]  # argparse shows the first as `prog`.
+    return importlib.import_module(f"benchmarks.{BENCHMARKS[name]}").main() or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

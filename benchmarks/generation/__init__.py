@@ -1,0 +1,1 @@
+"""Prefill and decode of language models."""

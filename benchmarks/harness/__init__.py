@@ -1,0 +1,1 @@
+"""What the benchmarks share: processes, timing, the sides that are compared, and reports."""

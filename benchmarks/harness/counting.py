@@ -1,0 +1,135 @@
+"""Counts what a call asks of any device, from the model's graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import starmap
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness.floors import Demand
+from corpus.layout import Array, Feeds
+from preheat import dims
+from preheat.compiler import ir, pipeline
+from preheat.compiler.frontend.onnx import Model, lower
+from preheat.compiler.ir import Graph, Value, oracle
+from preheat.dims import Dim
+from preheat.dtypes import DType
+from preheat.genai.config import Config, Description
+from preheat.genai.contract import LAST_POSITIONS, held
+from preheat.genai.graphs.decoder import read_decoder
+from preheat.reference.blocks import BlockWeights
+from preheat.sources import Source
+
+
+def count(model: Model, feeds: Feeds, on_host: Collection[str] | None = None) -> Demand:
+    """`on_host` names the inputs and outputs that cross the bus. By default all do."""
+    lowered = lower(model, feeds)
+    graph = pipeline.optimize(lowered.graph, DType.INT8)
+    if any(isinstance(x.op, ir.Loop) for x in graph.values):
+        raise NotImplementedError("The turns of a loop are not counted.")
+    sizes = lowered.signature.bind(feeds)
+    assert sizes is not None
+    call = _Call(graph, feeds, sizes)
+
+    operations: Counter[str] = Counter()
+    for value in graph.values:
+        if multiplies := call.multiplies(value):
+            operations[value.inputs[0].dtype.numpy.name] += 2 * multiplies
+    written = dict(zip(lowered.output_names, map(call.bytes_written, graph.outputs), strict=True))
+    fed = {name: array.nbytes for name, array in feeds.items()}
+    each_way = [
+        sum(size for name, size in way.items() if on_host is None or name in on_host)
+        for way in (fed, written)
+    ]
+    return Demand(dict(operations), call.bytes_read() + sum(written.values()), max(each_way))
+
+
+def count_passes(folder: Path, capacity: int, passes: Iterable[tuple[int, int]]) -> list[Demand]:
+    """Of a GenAI folder's decoder, for each count of past and new tokens in one row.
+
+    Only the last token gets logits, and they stay on the device with the cache.
+    """
+    description = Description.of(Config(folder))
+    wiring = description.wiring
+    model = read_decoder(Source(folder / description.filename), wiring)
+    types = {x.name: x.dtype.numpy for x in model.interface.inputs}
+    shape = (1, wiring.kv_heads, capacity, wiring.head_size)
+    cache = {x: np.broadcast_to(np.zeros((), types[x]), shape) for x in map(held, wiring.pasts)}
+
+    def count_pass(past: int, new: int) -> Demand:
+        places = np.arange(past, past + new)[None]
+        fed = {wiring.ids: places * 0, wiring.positions: places, LAST_POSITIONS: places[:, -1]}
+        fed = {name: x.astype(types[name]) for name, x in fed.items() if name in types}
+        return count(model, fed | cache, on_host=fed)
+
+    return list(starmap(count_pass, passes))
+
+
+class _Call:
+    def __init__(self, graph: Graph, feeds: Feeds, sizes: dict[str, int]) -> None:
+        self._graph, self._feeds, self._sizes = graph, feeds, sizes
+
+    def multiplies(self, value: Value) -> int:
+        """Only products count: other arithmetic can hide behind them."""
+        match value.op, value.inputs:
+            case ir.Matmul() | ir.QuantizedMatmul(), (a, *_):
+                return self._number(value.size * a.shape[-1])
+            case ir.Conv(), (_, filters):
+                return self._number(value.size * dims.product(filters.shape[1:]))
+            case ir.Attention(), (q, k, *_):
+                return self._number((q.size + value.size) * k.shape[-2])
+            case ir.CachedAttention(), (q, *_):
+                return 2 * int(self._keys_seen(value).sum()) * self._number(q.shape[-1])
+        return 0
+
+    def bytes_written(self, output: Value) -> int:
+        """A cache is updated in place."""
+        changed = output.inputs[1] if isinstance(output.op, ir.KVCacheUpdate) else output
+        return self._number(changed.size) * changed.dtype.itemsize
+
+    def bytes_read(self) -> int:
+        """Of inputs and weights, each once, and only as much of each as is asked for."""
+        made = (x for x in self._graph.outputs if not isinstance(x.op, ir.KVCacheUpdate))
+        asked = Counter({x: self._number(x.size) for x in made})
+        total = 0
+        for value in reversed(self._graph.values):
+            elements = min(asked[value], self._number(value.size))
+            for operand, wanted in self._asks(value, elements):
+                asked[operand] += wanted
+            if isinstance(value.op, ir.Input | ir.Constant):
+                total += elements * value.dtype.itemsize
+            elif isinstance(value.op, ir.QuantizedMatmul):
+                total += _packed_bytes(value.op.weights)
+        return total
+
+    def _asks(self, value: Value, elements: int) -> Iterator[tuple[Value, int]]:
+        """How much of each operand it takes to make that many of the value's elements."""
+        fewer = {}
+        match value.op, value.inputs:
+            case ir.Reindex() | ir.Gather(), (source, *_):
+                fewer = {source: elements}
+            case ir.KVCacheUpdate(), (past, new, _):
+                fewer = {past: max(0, elements - self._number(new.size))}
+            case ir.CachedAttention(), (q, k, v, *_):
+                rows = int(self._keys_seen(value).max(axis=-1).sum())
+                fewer = dict.fromkeys((k, v), rows * self._number(q.shape[-1]))
+        return ((x, fewer.get(x, self._number(x.size))) for x in value.inputs)
+
+    def _keys_seen(self, attention: Value) -> Array:
+        """By each query. The data says so, and not the cache's capacity."""
+        assert isinstance(attention.op, ir.CachedAttention)
+        (last,) = oracle.run(Graph((attention.inputs[3],)), self._feeds, self._sizes)
+        return np.clip(last.astype(np.int64) + 1, 0, attention.op.window or None)
+
+    def _number(self, size: Dim) -> int:
+        return int(dims.evaluate(size, self._sizes))
+
+
+def _packed_bytes(weights: BlockWeights) -> int:
+    total = weights.packed.nbytes + weights.scales.nbytes
+    if (zeros := weights.zeros) is None:
+        return total
+    return total + (zeros.size * weights.bits // 8 if zeros.dtype == np.uint8 else zeros.nbytes)

@@ -1,0 +1,139 @@
+"""preheat and ONNX Runtime on the CPU, each in a process of its own, taking turns."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchmarks.harness.processes import Failure, attempt
+from corpus.layout import Array, Feeds
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 300
+_TURNS = 6
+
+
+class Runner:
+    """A session of either library. It lives in the side's process."""
+
+    def __init__(self, library: str, model: Path, threads: int, provider: str, cache: str) -> None:
+        os.environ["PREHEAT_CACHE_DIR"] = cache
+        self.library = importlib.import_module(library)
+        if library == "onnxruntime" and provider.startswith("CUDA"):
+            self.library.preload_dlls()
+        options = self.library.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        started = time.perf_counter()
+        self.session = self.library.InferenceSession(str(model), options, [provider])
+        if self.session.get_providers()[0] != provider:
+            raise RuntimeError(f"it fell back from {provider}")
+        self._creation_seconds = time.perf_counter() - started
+        self._first_call_seconds = 0.0
+        self.call: Callable[[], Any]
+        """What `take_turn` times."""
+
+    def feed(self, feeds: Feeds) -> list[Array]:
+        """Makes the first call with these inputs, which later turns repeat."""
+        self.call = partial(self.session.run, None, feeds)
+        started = time.perf_counter()
+        outputs: list[Array] = self.call()
+        self._first_call_seconds = time.perf_counter() - started
+        wait_until_quiet()
+        return outputs
+
+    def take_turn(self, seconds: float) -> list[float]:
+        call, clock = self.call, time.perf_counter
+        times: list[float] = []
+        deadline = clock() + seconds
+        while (start := clock()) < deadline or not times:
+            call()
+            times.append(clock() - start)
+        wait_until_quiet()
+        return times
+
+    def start_seconds(self) -> float:
+        """The session and its first call, since compiling may wait for that."""
+        return self._creation_seconds + self._first_call_seconds
+
+    def peak_mib(self) -> float:
+        # Not getrusage, whose peak starts at the parent's.
+        status = Path("/proc/self/status")
+        peak = re.search(r"VmHWM:\s*(\d+)", status.read_text() if status.exists() else "")
+        return int(peak[1]) / 1024 if peak else float("nan")
+
+
+class Side:
+    """A `Runner` in a fresh process with an empty cache, which ends with `close`."""
+
+    def __init__(
+        self, library: str, model: Path, threads: int, provider: str = "CPUExecutionProvider"
+    ) -> None:
+        self._library = library
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._cache = tempfile.TemporaryDirectory(prefix="preheat-")
+        create = partial(Runner, library, model, threads, provider, self._cache.name)
+        self._process = context.Process(target=_serve, args=(create, far_end), daemon=True)
+        self._process.start()
+        far_end.close()
+
+    def ask(self, method: Callable[..., T], *arguments: object) -> T:
+        try:
+            self._pipe.send((method, arguments))
+            if not self._pipe.poll(_TIMEOUT_SECONDS):
+                raise TimeoutError(f"{self._library} gave no answer in {_TIMEOUT_SECONDS} s")
+            answer: T | Failure = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            answer = Failure(f"the process ended with status {self._process.exitcode}")
+        if isinstance(answer, Failure):
+            raise RuntimeError(f"{self._library}: {answer.reason}")
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        self._cache.cleanup()
+
+
+def median_seconds(sides: Sequence[Side], seconds: float) -> list[float]:
+    """Each side gets `seconds` in short turns, so that both meet the same noise."""
+    times: list[list[float]] = [[] for _ in sides]
+    for _ in range(_TURNS):
+        for side, samples in zip(sides, times, strict=True):
+            samples.extend(side.ask(Runner.take_turn, seconds / _TURNS))
+    return [statistics.median(samples) for samples in times]
+
+
+def _serve(create: Callable[[], Runner], pipe: Connection) -> None:
+    runner: Any = None
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments = pipe.recv()
+            # Not before it is asked for, so that it does not compete with the other side.
+            runner = runner or attempt(create)
+            failed = isinstance(runner, Failure)
+            pipe.send(runner if failed else attempt(partial(method, runner, *arguments)))
+
+
+def wait_until_quiet(interval: float = 0.005) -> None:
+    """Workers that still spin would take cores from the other side's turn."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(interval)
+        if time.process_time() - before < interval / 5:
+            return

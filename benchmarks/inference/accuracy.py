@@ -1,0 +1,87 @@
+"""Check preheat on the GPU, with and without TF32, against ONNX Runtime on the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness.processes import Failure, in_parallel
+from benchmarks.harness.report import table
+from benchmarks.harness.sides import PROVIDERS, open_onnxruntime
+from corpus.layout import MODEL, read_inputs
+from corpus.reference import reference_outputs, worst_error
+
+LIMITS = {True: 1e-2, False: 1e-4}
+"""The relative L2 error allowed with TF32 and without."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    error: float
+    variants: int
+
+
+def check(folder: Path, use_tf32: bool, device: str) -> Accuracy:
+    import preheat
+
+    inputs = read_inputs(folder)
+    options = {"use_tf32": use_tf32}
+    session = preheat.InferenceSession(folder / MODEL, providers=[(PROVIDERS[device], options)])
+    error = max(
+        worst_error(session.run(None, feeds), expected)
+        for feeds, expected in zip(inputs, reference_outputs(folder / MODEL, inputs), strict=True)
+        for _ in range(3)  # A shape is launched directly at first, then captured and replayed.
+    )
+    return Accuracy(error, len(session._engine.variants))
+
+
+def check_peer(folder: Path, use_tf32: bool, device: str) -> float:
+    """ONNX Runtime's own error on the device, which shows how sensitive the model is."""
+    inputs = read_inputs(folder)
+    session = open_onnxruntime(folder / MODEL, device, {"use_tf32": str(int(use_tf32))})
+    outputs = [session.run(None, feeds) for feeds in inputs]
+    return max(map(worst_error, outputs, reference_outputs(folder / MODEL, inputs)))
+
+
+def find_cases(folder: Path) -> list[Path]:
+    """The folder itself, or the float32 models that `tools.export_models` wrote into it."""
+    cases = [folder] if (folder / MODEL).exists() else sorted(folder.glob("*-float32"))
+    if not cases:
+        sys.exit(f"{folder} holds neither {MODEL} nor exported float32 models.")
+    return cases
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="FOLDER")
+    add("--timeout", type=float, default=240, help="seconds allowed to one check")
+    add("--device", default="cuda", choices=PROVIDERS, help="cpu rehearses the check")
+    args = parser.parse_args()
+
+    runs = [(case, tf32) for root in args.folders for case in find_cases(root) for tf32 in LIMITS]
+    results = in_parallel([partial(check, *run, args.device) for run in runs], args.timeout)
+    rows, inaccurate = [], []
+    for (case, tf32), result in zip(runs, results, strict=True):
+        if isinstance(result, Failure):
+            cells = ["", "", result.reason]
+        elif result.error < LIMITS[tf32]:
+            cells = [f"{result.error:.1e}", str(result.variants), "ok"]
+        else:
+            cells = [f"{result.error:.1e}", str(result.variants), "over the limit"]
+            inaccurate.append((case, tf32))
+        rows.append([case.name, str(int(tf32)), f"{LIMITS[tf32]:.0e}", *cells])
+        print(*rows[-1], file=sys.stderr, flush=True)
+    header = ["Model", "use_tf32", "Limit", "Worst relative L2", "Variants", "Result"]
+    print(table(header, rows), flush=True)
+
+    peers = in_parallel(
+        [partial(check_peer, *run, args.device) for run in inaccurate], args.timeout
+    )
+    for (case, tf32), error in zip(inaccurate, peers, strict=True):
+        shown = error.reason if isinstance(error, Failure) else f"{error:.1e}"
+        print(f"ONNX Runtime's own error on {case.name} with use_tf32={int(tf32)}: {shown}")
+    return int(any(row[-1] != "ok" for row in rows))

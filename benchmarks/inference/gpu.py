@@ -1,0 +1,98 @@
+"""Time preheat beside ONNX Runtime, from host arrays to host arrays."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmarks.harness.floors import Ceilings, Demand, Floor, measure_ceilings
+from benchmarks.harness.measure import Measurement, describe_device, measure, store_expected
+from benchmarks.harness.processes import Failure, in_parallel, isolated
+from benchmarks.harness.records import write_record
+from benchmarks.harness.report import render
+from benchmarks.harness.sides import PROVIDERS, SIDES
+from corpus.layout import MODEL
+from corpus.synthetic.models import TIMED, Model, select
+from corpus.synthetic.networks import NETWORKS, Shape
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="filled by tools.export_models")
+    add("--json", type=Path, metavar="FILE", help="also keep the results here, as they arrive")
+    add("--only", nargs="+", default=[], metavar="NAME", help="part of a name, such as float16")
+    add("--sides", nargs="+", default=list(SIDES), choices=SIDES)
+    add("--seconds", type=float, default=0.4, help="how long each case is timed")
+    add("--timeout", type=float, default=120, help="seconds allowed to one side on one model")
+    add("--no-floors", action="store_true", help="saves a few seconds, and needs no PyTorch")
+    add("--device", default="cuda", choices=PROVIDERS, help="cpu rehearses the benchmark")
+    return parser.parse_args()
+
+
+def case_name(model: Model, shape: Shape) -> str:
+    return f"{model.name} {'x'.join(map(str, shape))}"
+
+
+def count_cases(folder: Path, model: Model) -> dict[str, Demand]:
+    # Each side's process imports this file, and must not find the compiler already loaded.
+    from benchmarks.harness.counting import count
+    from preheat.compiler.frontend.onnx import read_model
+
+    read, shapes = read_model(folder / model.name / MODEL), NETWORKS[model.network].timed
+    return {case_name(model, shape): count(read, model.feeds(shape)) for shape in shapes}
+
+
+def find_floors(
+    folder: Path, models: Sequence[Model], device: str, timeout: float
+) -> tuple[Ceilings | None, dict[str, Floor]]:
+    """Whatever fails is left out."""
+    ceilings = isolated(partial(measure_ceilings, device), timeout)
+    if isinstance(ceilings, Failure):
+        print(f"No ceilings: {ceilings.reason}", file=sys.stderr)
+        return None, {}
+    floors: dict[str, Floor] = {}
+    for counted in in_parallel([partial(count_cases, folder, x) for x in models], timeout):
+        if isinstance(counted, Failure):
+            print(f"A model was not counted: {counted.reason}", file=sys.stderr)
+        else:
+            floors |= {case: Floor.of(demand, ceilings) for case, demand in counted.items()}
+    return ceilings, floors
+
+
+def main() -> int:
+    args = parse_arguments()
+    models = select(TIMED, args.only)
+    device = describe_device(args.device)
+    networks = dict.fromkeys(model.network for model in models)
+    references = [partial(store_expected, args.folder, network) for network in networks]
+    for failure in filter(None, in_parallel(references, args.timeout)):
+        print(f"No reference results: {failure.reason}", file=sys.stderr)
+    ceilings, floors = (
+        (None, {})
+        if args.no_floors
+        else find_floors(args.folder, models, args.device, args.timeout)
+    )
+
+    rows: dict[str, dict[str, Measurement | Failure]] = defaultdict(dict)
+    for model in models:
+        shapes = NETWORKS[model.network].timed
+        for side in args.sides:
+            work = partial(measure, args.folder, model, side, args.device, args.seconds)
+            outcome = isolated(work, args.timeout)
+            results = [outcome] * len(shapes) if isinstance(outcome, Failure) else outcome
+            for shape, result in zip(shapes, results, strict=True):
+                case = case_name(model, shape)
+                rows[case][side] = result
+                brief = result.reason if isinstance(result, Failure) else f"{result.median_ms:.3f}"
+                print(f"{case}, {side}: {brief}", file=sys.stderr, flush=True)
+            if args.json:
+                write_record(args.json, device, rows, ceilings, floors)
+
+    print(f"{device}: {ceilings}" if ceilings else device, end="\n\n")
+    print(render(rows, args.sides, floors))
+    return int(any(isinstance(result, Failure) for row in rows.values() for result in row.values()))

@@ -1,0 +1,102 @@
+"""Time the tabular cases beside ONNX Runtime, which runs trees only on the CPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness.cases import find_cases
+from benchmarks.harness.cpu_sides import Runner, Side, median_seconds
+from benchmarks.harness.processes import Failure, attempt
+from benchmarks.harness.report import table
+from benchmarks.harness.sides import PROVIDERS
+from benchmarks.inference.cpu import describe_machine
+from corpus import tabular
+from corpus.cases import error_limit
+from corpus.layout import MODEL, Feeds, read_inputs
+from corpus.reference import worst_error
+
+_HEADER = ["Model", "Rows", "preheat, ms", "ORT, ms", "ORT / preheat", "Relative L2"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    ours_ms: float
+    theirs_ms: float
+    error: float
+
+
+def compare(
+    folder: Path, counts: Sequence[int], threads: int, provider: str, seconds: float
+) -> Iterator[Timing | Failure]:
+    example = read_inputs(folder)[0]
+    with (
+        closing(Side("preheat", folder / MODEL, threads, provider)) as ours,
+        closing(Side("onnxruntime", folder / MODEL, threads)) as theirs,
+    ):
+        for rows in counts:
+            feeds = _with_rows(example, rows)
+            yield attempt(partial(_duel, [ours, theirs], feeds, error_limit(folder.name), seconds))
+
+
+def _with_rows(example: Feeds, rows: int) -> Feeds:
+    """One matrix of features is drawn afresh. Columns of several types repeat the example's."""
+    if len(example) == 1:
+        return {name: tabular.table(rows, x.shape[1])[0] for name, x in example.items()}
+    return {name: np.resize(x, (rows, *x.shape[1:])) for name, x in example.items()}
+
+
+def _duel(sides: list[Side], feeds: Feeds, limit: float, seconds: float) -> Timing | Failure:
+    got, want = (side.ask(Runner.feed, feeds) for side in sides)
+    if (error := worst_error(got, want)) >= limit:
+        return Failure(f"the result is wrong: relative L2 {error:.1e}")
+    ours, theirs = median_seconds(sides, seconds)
+    return Timing(ours * 1e3, theirs * 1e3, error)
+
+
+def _cells(result: Timing | Failure) -> list[str]:
+    if isinstance(result, Failure):
+        return [f"failed: {' '.join(result.reason.split())}", "", "", ""]
+    ours, theirs = result.ours_ms, result.theirs_ms
+    return [f"{ours:.4f}", f"{theirs:.4f}", f"{theirs / ours:.1f}", f"{result.error:.1e}"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", default=["lightgbm", "xgboost", "sklearn-pipeline"], metavar="NAME")
+    add("--rows", nargs="+", type=int, default=[1, 100, 1_000, 100_000])
+    add("--threads", nargs="+", type=int, default=[1, 0], help="0 leaves it to each library")
+    add("--device", default="cpu", choices=PROVIDERS, help="preheat's")
+    add("--corpus", type=Path, metavar="DIR", help="a folder of models, in place of the corpus")
+    add("--json", type=Path, metavar="FILE", help="also keep the results here, as they arrive")
+    add("--seconds", type=float, default=0.3, help="how long each side is timed on each case")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    folders, machine = find_cases(args.names, args.corpus), describe_machine()
+    results: dict[int, dict[str, Timing | Failure]] = {threads: {} for threads in args.threads}
+    print(f"{machine}; preheat on {args.device}", flush=True)
+    for threads, cases in results.items():
+        lines = []
+        for folder in folders:
+            timings = compare(folder, args.rows, threads, PROVIDERS[args.device], args.seconds)
+            for rows, result in zip(args.rows, timings, strict=True):
+                cases[f"{folder.name} x {rows}"] = result
+                lines.append([folder.name, f"{rows:,}", *_cells(result)])
+                print(*lines[-1], file=sys.stderr, flush=True)
+                if args.json:
+                    record = {"machine": machine, "device": args.device, "threads": results}
+                    args.json.write_text(json.dumps(record, indent=2, default=asdict))
+        print(f"\nThreads: {threads or 'automatic'}\n\n{table(_HEADER, lines)}", flush=True)
+    return int(any(isinstance(r, Failure) for cases in results.values() for r in cases.values()))

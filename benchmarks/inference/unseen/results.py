@@ -1,0 +1,63 @@
+"""The sweep's results as Markdown: a row for each model, and columns for each way of running it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from benchmarks.harness.processes import Failure
+from benchmarks.harness.report import table
+
+NOT_EXPORTED = Failure("not exported")
+_LABELS = {"cuda": "GPU", "cpu": "CPU", "torchscript": "TorchScript"}
+
+
+class Result(NamedTuple):
+    ours_ms: float
+    theirs_ms: float
+    error: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs_ms / self.ours_ms
+
+
+Outcomes: TypeAlias = Mapping[Path, Result | Failure]
+"""Of the cases on one device."""
+
+
+def render(by_device: Mapping[str, Outcomes]) -> str:
+    columns: dict[str, None] = {}
+    rows: dict[str, list[str]] = {}
+    failures = []
+    for device, outcomes in by_device.items():
+        for case, outcome in outcomes.items():
+            column = ", ".join(_LABELS.get(name, name) for name in (device, case.suffix[1:]))
+            columns[column] = None
+            rows.setdefault(case.stem, []).extend(cells(outcome))
+            if isinstance(outcome, Failure):
+                failures.append(f"- {case.stem}, {column}: {outcome.reason.splitlines()[0]}")
+    header = ["Model", *(title for column in columns for title in (column, "Ratio"))]
+    body = table(header, ([name, *rows[name]] for name in sorted(rows)))
+    summaries = (_summary(device, outcomes) for device, outcomes in by_device.items())
+    return "\n".join([body, "", *summaries, *failures])
+
+
+def cells(outcome: Result | Failure) -> list[str]:
+    if isinstance(outcome, Failure):
+        return ["Not run" if outcome == NOT_EXPORTED else "Failed", ""]
+    return [f"{outcome.ours_ms:.2f} / {outcome.theirs_ms:.2f}", f"{outcome.ratio:.2f}"]
+
+
+def _summary(device: str, outcomes: Outcomes) -> str:
+    results = [outcome for outcome in outcomes.values() if isinstance(outcome, Result)]
+    counted = f"- {_LABELS[device]}: {len(results)} of {len(outcomes)} ran and were right"
+    if not results:
+        return counted
+    ratios = [result.ratio for result in results]
+    return (
+        f"{counted}, to {max(result.error for result in results):.0e} in relative L2. The geometric"
+        f" mean is {statistics.geometric_mean(ratios):.2f}, and the least ratio {min(ratios):.2f}."
+    )

@@ -1,0 +1,138 @@
+"""Check and time preheat beside ONNX Runtime on architectures that are not in the corpus."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from benchmarks.harness.processes import CORES, Failure, Worker
+from benchmarks.harness.sides import PROVIDERS
+from benchmarks.inference.unseen import contest
+from benchmarks.inference.unseen.architectures import ARCHITECTURES
+from benchmarks.inference.unseen.contest import Times
+from benchmarks.inference.unseen.exporting import EXPORTERS, export_case
+from benchmarks.inference.unseen.results import NOT_EXPORTED, Outcomes, Result, cells, render
+
+T = TypeVar("T")
+
+_TIMEOUT = 600
+_CASES_TO_A_WORKER = 3
+"""How many are open at once, on average."""
+_TURNS = 3
+
+
+def share_out(workers: Sequence[Worker], jobs: Sequence[Callable[[Worker], T]]) -> list[T]:
+    """Each job goes to the first worker that is free."""
+    waiting, results = deque(enumerate(jobs)), {}
+
+    def serve(worker: Worker) -> None:
+        with suppress(IndexError):
+            while True:
+                number, job = waiting.popleft()
+                results[number] = job(worker)
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(serve, workers))
+    return [results[number] for number in range(len(jobs))]
+
+
+def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[str]) -> bool:
+    """Export and compile whatever is not there yet. Returns whether all went well."""
+    exported: dict[Path, Future[Failure | None]] = {case: Future() for case in cases}
+
+    def on_one_core(worker: Worker, work: Callable[[], T]) -> T | Failure:
+        worker.run(partial(contest.keep_to_core, workers.index(worker)), _TIMEOUT)
+        return worker.run(work, _TIMEOUT)
+
+    def export(case: Path, worker: Worker) -> bool:
+        exported[case].set_result(failure := on_one_core(worker, partial(export_case, case)))
+        return not failure
+
+    def build(case: Path, device: str, worker: Worker) -> bool:
+        work = partial(contest.compile_case, case, device)
+        outcome: str | Failure = exported[case].result() or on_one_core(worker, work)
+        said = outcome.reason if isinstance(outcome, Failure) else outcome
+        print(f"{case.name}, {device}: {said}", flush=True)
+        return not isinstance(outcome, Failure)
+
+    # The slow jobs go first. Dynamo exports slowly, and a second export finds its kernels built.
+    cases = sorted(cases, key=lambda case: case.suffix != ".dynamo")
+    jobs = [partial(export, case) for case in cases]
+    jobs += [partial(build, case, device) for case in cases for device in devices]
+    return all(share_out(workers, jobs))
+
+
+def race(workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float) -> Outcomes:
+    """The workers open the cases side by side, and then time one at a time.
+
+    Every case has a turn before any has another. So a disturbance spoils at most one of a case's
+    turns, and the median leaves that out.
+    """
+
+    def enter(case: Path, worker: Worker) -> tuple[Worker, float | Failure]:
+        work = partial(contest.enter, case, device)
+        return worker, worker.run(work, _TIMEOUT) if case.exists() else NOT_EXPORTED
+
+    entries = dict(zip(cases, share_out(workers, [partial(enter, x) for x in cases]), strict=True))
+    turns: dict[Path, list[Times | Failure]] = {case: [] for case in cases}
+    for _ in range(_TURNS):
+        for case, (worker, error) in entries.items():
+            work = partial(contest.take_turn, case, seconds / _TURNS)
+            turns[case].append(error if isinstance(error, Failure) else worker.run(work, _TIMEOUT))
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(lambda worker: worker.run(contest.leave, _TIMEOUT), workers))
+    return {case: _outcome(error, turns[case]) for case, (_, error) in entries.items()}
+
+
+def _outcome(error: float | Failure, turns: Sequence[Times | Failure]) -> Result | Failure:
+    timed = [turn for turn in turns if isinstance(turn, Times)]
+    if isinstance(error, Failure) or len(timed) < len(turns):
+        return next(turn for turn in turns if isinstance(turn, Failure))
+    ours, theirs = map(statistics.median, zip(*timed, strict=True))
+    return Result(ours, theirs, error)
+
+
+def measure(
+    workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[str], seconds: float
+) -> bool:
+    """Print the table. Returns whether every case ran, and was right."""
+    by_device: dict[str, dict[Path, Result | Failure]] = {device: {} for device in devices}
+    at_once = _CASES_TO_A_WORKER * len(workers)
+    for device, outcomes in by_device.items():
+        for first in range(0, len(cases), at_once):
+            wave = cases[first : first + at_once]
+            for case, outcome in race(workers, wave, device, seconds).items():
+                outcomes[case] = outcome
+                print(f"{case.name}, {device}:", *cells(outcome), file=sys.stderr, flush=True)
+    print(render(by_device))
+    return all(isinstance(x, Result) for outcomes in by_device.values() for x in outcomes.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("step", choices=("prepare", "measure"), help="export and compile, or check and time")
+    add("folder", type=Path, metavar="DIR", help="where the models are kept")
+    add("--only", nargs="+", default=list(ARCHITECTURES), choices=ARCHITECTURES, metavar="NAME")
+    add("--exporters", nargs="+", default=["torchscript", "dynamo"], choices=EXPORTERS)
+    add("--devices", nargs="+", default=["cpu"], choices=PROVIDERS)
+    add("--jobs", type=int, default=CORES, help="how many processes")
+    add("--seconds", type=float, default=0.5, help="how long each side is timed on each case")
+    args = parser.parse_args()
+    cases = [args.folder / f"{name}.{by}" for by in args.exporters for name in args.only]
+    workers = [Worker() for _ in range(args.jobs)]
+    try:
+        if args.step == "prepare":
+            return int(not prepare(workers, cases, args.devices))
+        return int(not measure(workers, cases, args.devices, args.seconds))
+    finally:
+        with ThreadPoolExecutor(len(workers)) as pool:
+            pool.map(Worker.close, workers)

@@ -1,0 +1,1 @@
+"""Per-kernel profiles, and how well the rules choose configurations."""

@@ -1,0 +1,159 @@
+"""Compare the safe default, the rule and a search, on whole models and kernel by kernel."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchmarks.harness.cases import find_cases
+from benchmarks.harness.processes import Failure, isolated
+from benchmarks.harness.report import table
+from corpus.layout import MODEL, Feeds, read_inputs
+from corpus.reference import reference_outputs, worst_error
+
+if TYPE_CHECKING:
+    from preheat import InferenceSession
+    from preheat.compiler.tuning.tuner import Subject
+
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_LIMITS = {"cpu": 1e-4, "cuda": 1e-2}
+_MODES = "EXHAUSTIVE", "HEURISTIC", "DEFAULT"
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Comparison:
+    milliseconds: Mapping[str, float]
+    error: float
+    search_seconds: float
+    kernel_ratio: float
+    """The time in kernels with the rule over that with the search, as the tuner measured it."""
+    records: list[dict[str, Any]]
+
+
+def open_session(
+    folder: Path, device: str, mode: str, cache: str
+) -> tuple[InferenceSession, list[Subject]]:
+    """With the list that will hold the steps which a search comes to."""
+    import preheat
+
+    os.environ["PREHEAT_CACHE_DIR"] = cache
+    provider = _PROVIDERS[device], {"cudnn_conv_algo_search": mode}
+    session = preheat.InferenceSession(folder / MODEL, providers=[provider])
+    subjects: list[Subject] = []
+    session._backend.observe = subjects.append
+    return session, subjects
+
+
+def compare(folder: Path, feeds: Feeds, device: str, cache: str, seconds: float) -> Comparison:
+    searched, subjects = open_session(folder, device, "EXHAUSTIVE", cache)
+    started = time.perf_counter()
+    searched.run(None, feeds)
+    search_seconds = time.perf_counter() - started
+    others = (open_session(folder, device, mode, cache)[0] for mode in _MODES[1:])
+    sessions = dict(zip(_MODES, (searched, *others), strict=True))
+
+    (expected,) = reference_outputs(folder / MODEL, [feeds], threads=0)
+    error = max(worst_error(x.run(None, feeds), expected) for x in [*sessions.values()] * 3)
+    if error > _LIMITS[device]:
+        raise ValueError(f"the relative L2 error is {error:.1e}")
+    times: dict[str, list[float]] = {mode: [] for mode in _MODES}
+    for mode in _MODES * _ROUNDS:
+        times[mode] += _call_seconds(sessions[mode], feeds, seconds / _ROUNDS)
+    results = [(x.launches, x.result) for x in subjects if x.result]
+    before = sum(launches * result.rule_microseconds for launches, result in results)
+    after = sum(launches * result.microseconds for launches, result in results)
+    return Comparison(
+        {mode: 1e3 * statistics.median(times[mode]) for mode in _MODES},
+        error,
+        search_seconds,
+        before / after if after else 1,
+        [record for subject in subjects for record in _records(subject)],
+    )
+
+
+def timed_again(folder: Path, feeds: Feeds, device: str, cache: str) -> int:
+    session, subjects = open_session(folder, device, "EXHAUSTIVE", cache)
+    session.run(None, feeds)
+    return sum(len(subject.outcome.seconds) for subject in subjects if subject.outcome)
+
+
+def _call_seconds(session: InferenceSession, feeds: Feeds, seconds: float) -> Iterator[float]:
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline:
+        session.run(None, feeds)
+        yield time.perf_counter() - start
+
+
+def _records(subject: Subject) -> Iterator[dict[str, Any]]:
+    if (outcome := subject.outcome) is None:
+        return
+    common: dict[str, Any] = {"kernel": subject.name, "launches": subject.launches}
+    for choice in (*outcome.seconds, *outcome.rejected):
+        record = common | {"algorithm": type(choice).__name__, "tile": astuple(choice)}
+        record |= {"is_rule": choice == subject.rule, "is_chosen": choice == outcome.winner}
+        if choice in outcome.rejected:
+            yield record | {"rejected": outcome.rejected[choice]}
+        else:
+            yield record | {"microseconds": 1e6 * outcome.seconds[choice] * subject.launches}
+
+
+def _cells(found: Comparison, again: int) -> list[str]:
+    search, rule, safe = (found.milliseconds[mode] for mode in _MODES)
+    return [
+        *(f"{milliseconds:.3f}" for milliseconds in (safe, rule, search)),
+        f"{rule / search:.2f}",
+        f"{found.kernel_ratio:.2f}",
+        f"{found.search_seconds:.1f}",
+        f"{len(found.records)} ({sum('rejected' in record for record in found.records)})",
+        str(again),
+        f"{found.error:.1e}",
+    ]
+
+
+_HEADER = [
+    *("Case", "DEFAULT, ms", "Rule, ms", "Search, ms", "Rule / search", "In kernels"),
+    *("Search, s", "Candidates (dropped)", "Timed again", "Relative L2"),
+]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="part of a name, such as bert")
+    add("--models", type=Path, metavar="DIR", help="folders of models; by default the corpus")
+    add("--device", choices=_PROVIDERS, default="cuda")
+    add("--inputs", type=int, nargs="+", default=[0], metavar="N", help="which inputs_N.npz")
+    add("--seconds", type=float, default=1, help="how long to call each session")
+    add("--json", type=Path, metavar="FILE", help="add a line for each candidate of each kernel")
+    args = parser.parse_args()
+    rows, failed = [], False
+    for folder in find_cases(args.names, args.models):
+        for feeds in (x for n, x in enumerate(read_inputs(folder)) if n in args.inputs):
+            case = f"{folder.name} {'x'.join(map(str, next(iter(feeds.values())).shape))}"
+            with tempfile.TemporaryDirectory(prefix="preheat-") as cache:
+                place = folder, feeds, args.device, cache
+                found = isolated(partial(compare, *place, args.seconds), timeout=1800)
+                is_failure = isinstance(found, Failure)
+                again = found if is_failure else isolated(partial(timed_again, *place), 600)
+            failed |= again != 0
+            if isinstance(found, Comparison) and isinstance(again, int):
+                rows.append([case, *_cells(found, again)])
+                print(" | ".join(rows[-1]), file=sys.stderr, flush=True)
+            else:
+                print(f"{case}: {again}", flush=True)
+            if args.json and isinstance(found, Comparison):
+                with args.json.open("a") as file:
+                    file.writelines(f"{json.dumps({'case': case} | x)}\n" for x in found.records)
+    print(table(_HEADER, rows))
+    return int(failed)

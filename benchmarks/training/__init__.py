@@ -1,0 +1,1 @@
+"""Training steps, beside eager PyTorch and torch.compile."""

@@ -1,0 +1,137 @@
+"""A step of training, beside eager PyTorch and torch.compile. See README.md."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.harness.processes import Failure, isolated
+from benchmarks.harness.report import table
+from benchmarks.training.sides import CASES, EAGER, OURS, SIDES, build, prepare
+
+_CHECKED_STEPS = 12
+_LOSS_TOLERANCE = 0.005
+"""The sides draw different dropout masks."""
+_ROUNDS, _STEPS_IN_A_ROUND = 5, 8
+_CACHES = ("PREHEAT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+@dataclass(frozen=True)
+class Job:
+    case: str
+    side: str
+    device: str
+    layers: int
+    caches: Path
+
+
+class Steady(NamedTuple):
+    first_seconds: float
+    losses: list[float]
+    step_ms: float
+    peak_gib: float
+    reserved_gib: float
+    """This includes the pools of CUDA graphs, which the peak does not."""
+
+
+def first_step(job: Job) -> tuple[float, float, Callable[[], Any]]:
+    """The seconds from wrapping the model to its first loss, that loss, and the step."""
+    for variable in _CACHES:
+        os.environ[variable] = str(job.caches / f"{job.case}-{job.side}-{variable}")
+    model, batch = build(CASES[job.case], job.device, job.layers)
+    start = time.perf_counter()
+    _, step = prepare(job.side, model, batch)
+    loss = step().item()
+    return time.perf_counter() - start, loss, step
+
+
+def cold(job: Job) -> float:
+    return first_step(job)[0]
+
+
+def warm(job: Job, all_ready: Any, turn: Any) -> Steady:
+    """Steps are timed by one process at a time, once all have started."""
+    import torch
+
+    try:
+        seconds, loss, step = first_step(job)
+        losses = [loss, *(step().item() for _ in range(_CHECKED_STEPS - 1))]
+    finally:
+        all_ready.wait()
+    with turn:
+        if job.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        rounds = []
+        for _ in range(_ROUNDS):
+            start = time.perf_counter()
+            [step() for _ in range(_STEPS_IN_A_ROUND)][-1].item()
+            rounds.append((time.perf_counter() - start) / _STEPS_IN_A_ROUND)
+        peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else 0
+        held = torch.cuda.max_memory_reserved() if job.device == "cuda" else 0
+    all_ready.wait()  # A process that exits would disturb the next.
+    return Steady(seconds, losses, statistics.median(rounds) * 1e3, peak / 2**30, held / 2**30)
+
+
+def measure(jobs: Sequence[Job], timeout: float) -> list[tuple[float | Failure, Steady | Failure]]:
+    """The jobs start side by side: first with empty caches, and then with what that left."""
+    with ThreadPoolExecutor(len(jobs)) as pool, multiprocessing.Manager() as shared:
+        colds = [*pool.map(lambda job: isolated(partial(cold, job), timeout), jobs)]
+        alive = [job for job, x in zip(jobs, colds, strict=True) if not isinstance(x, Failure)]
+        together = shared.Barrier(max(1, len(alive)), timeout=timeout), shared.Lock()
+        results = pool.map(lambda job: isolated(partial(warm, job, *together), timeout), alive)
+        return [(x, x if isinstance(x, Failure) else next(results)) for x in colds]
+
+
+def report(results: dict[Job, tuple[float | Failure, Steady | Failure]]) -> bool:
+    """Whether all went well."""
+    rows, faults = [], []
+    good = {(x.case, x.side): y for x, (_, y) in results.items() if isinstance(y, Steady)}
+    for job, (empty, steady) in results.items():
+        if isinstance(steady, Failure):
+            faults.append(f"{job.case}, {job.side}: {steady.reason}")
+            continue
+        pairs = zip(steady.losses, good.get((job.case, EAGER), steady).losses, strict=True)
+        if not (error := max(abs(ours / eager - 1) for ours, eager in pairs)) < _LOSS_TOLERANCE:
+            faults.append(f"{job.case}, {job.side}: the loss strays {error:.1%} from eager's")
+            continue
+        ratio = steady.step_ms / good.get((job.case, OURS), steady).step_ms
+        memory = steady.peak_gib, steady.reserved_gib
+        figures = steady.step_ms, ratio, *memory, empty, steady.first_seconds
+        rows.append([job.case, job.side, *(f"{x:.2f}" for x in figures), f"{error:.2%}"])
+    header = ["Case", "Side", "Step, ms", "Over preheat", "Peak GiB", "Reserved GiB"]
+    print(table([*header, "First step, caches empty, s", "Filled", "Loss error"], rows))
+    print(*faults, sep="\n")
+    return not faults
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--together", action="store_true", help="start all processes at once")
+    parser.add_argument("--caches", type=Path, help="keep the caches in this empty folder")
+    parser.add_argument("--timeout", type=float, default=900)
+    given = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        caches = given.caches or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        jobs = [
+            Job(case, side, given.device, given.layers, caches)
+            for case in given.cases
+            for side in given.sides
+        ]
+        groups = [jobs] if given.together else [[job] for job in jobs]
+        measured = [result for group in groups for result in measure(group, given.timeout)]
+    return 0 if report(dict(zip(jobs, measured, strict=True))) else 1

@@ -1,0 +1,1 @@
+"""Models with seeded random weights, for benchmarks and tests that download nothing."""
