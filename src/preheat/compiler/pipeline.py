@@ -50,8 +50,11 @@ def optimize(graph: Graph, activations: DType) -> Graph:
 
 
 def draft_for_gpu(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
+    # Imported here, so that a CPU's compile loads no Triton template.
+    from preheat.compiler.codegen.triton.attention_training import widest_head_bytes
+
     graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
-    graph = suit_attention_to_gpu(graph, triton.widest_head_bytes(target))
+    graph = suit_attention_to_gpu(graph, widest_head_bytes(target))
     may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
     use_tf32 = may_use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
     graph = decompose_products(suit_decoding(graph, target.processors), vector_bytes=16)

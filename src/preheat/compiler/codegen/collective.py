@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import Emitted, SizeClasses, Template
+from preheat.compiler.codegen.template import Emitted, SizeClasses, Template, implements
 from preheat.plan import CollectiveKernel, Target
 
 
@@ -15,6 +15,7 @@ class Delegated:
         return "the transport chooses how"
 
 
+@implements(ir.Collective, on=Target)
 class Collective(Template[Target, Delegated]):
     @property
     def kind(self) -> str:

@@ -1,11 +1,13 @@
-"""What every kind of kernel provides, on any device."""
+"""The interface of a kernel template on any device, and the registry of templates."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+from types import UnionType
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from preheat import dims
 from preheat.compiler.ir import Value
@@ -58,6 +60,16 @@ class SizeClasses(Generic[Choice]):
         return self.choices[size_class(self.limits, work)]
 
 
+@dataclass(frozen=True)
+class Declined:
+    """Why a template cannot run a group. It is false."""
+
+    reason: str
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
 class Template(ABC, Generic[Device, Choice]):
     """A way to run a group. It does not time, build, allocate or launch.
 
@@ -70,6 +82,10 @@ class Template(ABC, Generic[Device, Choice]):
     def __init__(self, schedule: Schedule, group: Group, target: Device) -> None:
         self.schedule, self.group, self.target = schedule, group, target
 
+    def can_run(self) -> Literal[True] | Declined:
+        """Whether it is right for this group at every size. No other member is used if not."""
+        return True
+
     @property
     @abstractmethod
     def kind(self) -> str: ...
@@ -81,7 +97,14 @@ class Template(ABC, Generic[Device, Choice]):
 
     @abstractmethod
     def size_classes(self) -> SizeClasses[Choice]:
-        """At most three configurations that between them serve every size."""
+        """The rule's choices: a few configurations that between them serve every size."""
+
+    def size_classes_over(self, fallback: SizeClasses[Any]) -> SizeClasses[Any]:
+        """The rule's choices where a template of lower priority would choose `fallback`.
+
+        A template that wins only at some sizes keeps the fallback's choices for the others.
+        """
+        return self.size_classes()
 
     def safe_choice(self) -> Choice:
         """A plain configuration for every size. A search checks the others against its result."""
@@ -97,6 +120,37 @@ class Template(ABC, Generic[Device, Choice]):
 
     @abstractmethod
     def emit(self, choice: Choice) -> Emitted: ...
+
+
+class Registration(NamedTuple):
+    template: type[Template[Any, Any]]
+    targets: type[Target] | UnionType
+    priority: int
+
+
+_REGISTRY: dict[type, list[Registration]] = defaultdict(list)
+_Class = TypeVar("_Class", bound=type[Template[Any, Any]])
+
+
+def implements(
+    primitive: type, *, on: type[Target] | UnionType, priority: int = 0
+) -> Callable[[_Class], _Class]:
+    """Registers a template for the groups that `primitive` leads, on a kind of target.
+
+    The general template has priority 0, and more specialised ones have higher priorities.
+    """
+
+    def register(template: _Class) -> _Class:
+        _REGISTRY[primitive].append(Registration(template, on, priority))
+        return template
+
+    return register
+
+
+def registered(primitive: type, target: Target) -> list[type[Template[Any, Any]]]:
+    """The primitive's templates for this target, from the general one to the most specialised."""
+    found = (x for x in _REGISTRY[primitive] if isinstance(target, x.targets))
+    return [x.template for x in sorted(found, key=lambda x: x.priority)]
 
 
 def covering_width(extent: Dim, least: int, most: int) -> int:

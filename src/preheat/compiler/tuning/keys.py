@@ -15,6 +15,7 @@ from preheat import dims
 from preheat.cache import digest
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import Template
+from preheat.compiler.codegen.templates import Alternatives
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 
@@ -31,7 +32,7 @@ def stored_name(kind: type) -> str:
 
 
 def tuning_key(template: Template[Any, Any]) -> str:
-    kind = type(template)
+    kind = type(template.general if isinstance(template, Alternatives) else template)
     return digest(stored_name(kind), kind.version, *map(repr, _structure(template)))
 
 

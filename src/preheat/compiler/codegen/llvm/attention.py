@@ -23,13 +23,15 @@ from preheat.compiler.codegen.llvm.microkernel import (
     most_vectors,
 )
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
-from preheat.compiler.codegen.template import SizeClasses, reachable
+from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
+from preheat.plan import CpuTarget
 
 _KEYS_IN_A_BLOCK = 48
 
 
+@implements(ir.Attention, on=CpuTarget)
 class Attention(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:

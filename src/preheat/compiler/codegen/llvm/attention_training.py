@@ -9,12 +9,15 @@ from preheat.compiler.codegen.llvm.attention import Attention, QueryBlock
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.codegen.template import implements
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
+from preheat.plan import CpuTarget
 from preheat.reference.training import boost, threshold
 
 
+@implements(ir.Attend, on=CpuTarget)
 class Attend(Attention):
     """Each head must have keys and values of its own, if only as a view."""
 

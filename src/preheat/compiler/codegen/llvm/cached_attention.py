@@ -12,15 +12,17 @@ from preheat.compiler.codegen.llvm.attention import Attention, QueryBlock
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import Tile, Work
-from preheat.compiler.codegen.template import SizeClasses, reachable
+from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir import Op
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
+from preheat.plan import CpuTarget
 
 _ONE_QUERY = Tile(1, 1)
 _KEYS_IN_A_BLOCK = 64
 
 
+@implements(ir.CachedAttention, on=CpuTarget)
 class CachedAttention(Attention):
     """With many queries, vectors run along those. With few, they run along the channels."""
 

@@ -7,12 +7,14 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Value
 from preheat.dims import Shape
 from preheat.dtypes import DType
+from preheat.plan import CpuTarget
 
 
+@implements(ir.KVCacheUpdate, on=CpuTarget)
 class KVCacheUpdate(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:

@@ -20,9 +20,10 @@ from preheat.compiler.codegen.llvm.microkernel import most_rows, most_vectors
 from preheat.compiler.codegen.llvm.panels import ByPanels, Packing
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
 from preheat.compiler.codegen.llvm.winograd import ByWinograd
-from preheat.compiler.codegen.template import SizeClasses, reachable
+from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.schedule.estimate import typical
 from preheat.dims import Dim
+from preheat.plan import CpuTarget
 
 Algorithm: TypeAlias = ByPanels | ByDots | ByWinograd | ByTileRegisters
 
@@ -33,6 +34,7 @@ _FEWEST_WINOGRAD_PATCHES = 9
 """Transformed filters are four times as large, and fewer patches would only wait for them."""
 
 
+@implements(ir.Matmul, on=CpuTarget)
 class Matmul(LlvmTemplate[Algorithm]):
     @property
     def kind(self) -> str:

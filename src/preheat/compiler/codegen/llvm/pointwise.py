@@ -5,19 +5,22 @@ from __future__ import annotations
 from functools import cached_property
 
 from preheat import dims
+from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.overrun import with_and_without_room
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.schedule.estimate import typical
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
+from preheat.plan import CpuTarget
 
 _VECTORS_IN_A_TASK = 256
 _TRANSPOSED_TILE = Tile(rows=256, vectors=2)
 """Narrow, so that the cache lines which one row gathers from are still there for the next."""
 
 
+@implements(ir.Elementwise, on=CpuTarget)
 class Pointwise(LlvmTemplate[Tile]):
     """A task is a tile: some turns of one loop, by some vectors of the innermost."""
 

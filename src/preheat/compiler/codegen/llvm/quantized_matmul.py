@@ -24,10 +24,11 @@ from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
 from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
-from preheat.compiler.codegen.template import SizeClasses, reachable
+from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
+from preheat.plan import CpuTarget
 from preheat.reference.blocks import BlockWeights
 from preheat.runtime.memory import aligned_empty
 
@@ -68,6 +69,7 @@ def _weights_of(product: Value) -> BlockWeights:
     return product.op.weights
 
 
+@implements(ir.QuantizedMatmul, on=CpuTarget)
 class QuantizedMatmul(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:

@@ -17,7 +17,7 @@ from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.reduction import RowTemplate
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.estimate import typical
 from preheat.compiler.schedule.roots import is_row_reduction
@@ -58,6 +58,7 @@ class _Parking:
                 fused.write(buffer, fused.bound(offset), term)
 
 
+@implements(ir.Reduce, on=CpuTarget)
 class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
     @cached_property
     def _lanes(self) -> Shape:

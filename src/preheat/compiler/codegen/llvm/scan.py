@@ -9,12 +9,14 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op
 from preheat.dims import Dim
 from preheat.dtypes import DType
+from preheat.plan import CpuTarget
 
 
+@implements(ir.Scan, on=CpuTarget)
 class Scan(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:

@@ -10,10 +10,12 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.dims import Dim, Shape
+from preheat.plan import CpuTarget
 
 
+@implements(ir.Scatter, on=CpuTarget)
 class Scatter(LlvmTemplate[Tile]):
     """The result's buffer already holds the base."""
 

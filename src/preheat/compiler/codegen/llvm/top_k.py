@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from preheat import dims
+from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
+from preheat.plan import CpuTarget
 
 
+@implements(ir.TopK, on=CpuTarget)
 class TopK(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:

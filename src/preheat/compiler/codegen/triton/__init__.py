@@ -1,6 +1,5 @@
 """The GPU code generator. It writes Triton source; only `worker` imports Triton."""
 
-from preheat.compiler.codegen.triton.attention_training import widest_head_bytes
 from preheat.compiler.codegen.triton.builder import build, build_each
 
-__all__ = ["build", "build_each", "widest_head_bytes"]
+__all__ = ["build", "build_each"]

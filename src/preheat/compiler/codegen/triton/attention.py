@@ -11,11 +11,12 @@ from typing import ClassVar
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.dims import Dim, Index
+from preheat.plan import GpuTarget
 
 LOG2_E = math.log2(math.e)
 
@@ -113,6 +114,7 @@ class FlashTemplate(TritonTemplate):
         source.line("peak = new_peak")
 
 
+@implements(ir.Attention, on=GpuTarget)
 class Attention(FlashTemplate):
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, anchor = fused.source, self.group.anchor

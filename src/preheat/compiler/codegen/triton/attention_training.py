@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.codegen.triton.attention import FlashTemplate, head_width
 from preheat.compiler.codegen.triton.attention_sweep import Sweep, Turn
 from preheat.compiler.codegen.triton.fused import TritonFused
@@ -44,6 +44,7 @@ class _Training(FlashTemplate):
         return dims.floordiv(self.scoring.q.shape[1], self.scoring.k.shape[1])
 
 
+@implements(ir.Attend, on=GpuTarget)
 class Attend(_Training):
     TALL = Tile(64, 64, stages=3)
 
@@ -92,6 +93,7 @@ class Attend(_Training):
         return dims.product(counts)
 
 
+@implements(ir.AttendBackward, on=GpuTarget)
 class AttendBackward(_Training):
     """A block takes a tile of keys past the queries, then a tile of queries past the keys.
 

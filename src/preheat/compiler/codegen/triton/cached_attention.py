@@ -10,12 +10,13 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton import cached_parts
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.dims import Dim
+from preheat.plan import GpuTarget
 
 _UPDATE = f"""\
 new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
@@ -26,6 +27,7 @@ mass = mass * decay + tl.sum(weights, 1)[:, None]
 peak = new_peak"""
 
 
+@implements(ir.CachedAttention, on=GpuTarget)
 class CachedAttention(TritonTemplate):
     """A tile's rows are queries, of all the heads that share keys. Its columns are keys."""
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
+from preheat.plan import GpuTarget
 
 
+@implements(ir.KVCacheUpdate, on=GpuTarget)
 class KVCacheUpdate(TritonTemplate):
     """A tile's rows are tokens and its columns are channels."""
 

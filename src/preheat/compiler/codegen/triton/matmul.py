@@ -8,7 +8,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.codegen.triton import scalars, tiling
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
@@ -18,6 +18,7 @@ from preheat.compiler.schedule.align import readable_length
 from preheat.compiler.schedule.estimate import typical
 from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim, Index, Shape
+from preheat.plan import GpuTarget
 
 _WIDEST_PATCH = 24
 _NARROWEST_PIECE = 32
@@ -25,6 +26,7 @@ _SPARE_BYTES = {32: 192, 64: 64}
 """By the sums that a thread holds: the registers that it can fill without keeping a block out."""
 
 
+@implements(ir.Matmul, on=GpuTarget)
 class Matmul(TritonTemplate):
     version = 2
 

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.reduction import Reduction
@@ -20,12 +20,14 @@ from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.join import LONGEST_RESIDENT_ROW
 from preheat.dims import Dim, Index, Shape
+from preheat.plan import GpuTarget
 
 _VECTOR = 4
 _ELEMENTS = 4096
 """Of one turn. Blocks are few, so each needs many loads in flight."""
 
 
+@implements(ir.PartialReduce, on=GpuTarget)
 class PartialReduction(Reduction):
     @property
     def problem(self) -> str:

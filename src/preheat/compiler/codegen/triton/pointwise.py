@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from preheat import dims
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
+from preheat.plan import GpuTarget
 
 _THREADS = 128
 _BYTES_PER_BLOCK = 16 * _THREADS
@@ -20,6 +22,7 @@ _LONG_ROW = 8192
 """The last tile of such a row may hang over its end: few lanes are wasted."""
 
 
+@implements(ir.Elementwise, on=GpuTarget)
 class Pointwise(TritonTemplate):
     @property
     def kind(self) -> str:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from preheat import dims
-from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton import quantized_gemm, quantized_gemv
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.quantized_gemv_mma import Sliced
@@ -17,8 +18,10 @@ from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, Arr
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.dims import Dim
 from preheat.dtypes import DType
+from preheat.plan import GpuTarget
 
 
+@implements(ir.QuantizedMatmul, on=GpuTarget)
 class QuantizedMatmul(TritonTemplate):
     """A tile's columns are those of each twin."""
 

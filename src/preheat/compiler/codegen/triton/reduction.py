@@ -14,7 +14,7 @@ from functools import cached_property
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.reduction import RowTemplate
-from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
@@ -30,6 +30,7 @@ from preheat.plan import GpuTarget
 _MOST_LOADS_AHEAD = 12
 
 
+@implements(ir.Reduce, on=GpuTarget)
 class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
     @cached_property
     def _rows(self) -> Dim:

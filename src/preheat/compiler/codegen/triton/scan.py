@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.dims import Dim
+from preheat.plan import GpuTarget
 
 
+@implements(ir.Scan, on=GpuTarget)
 class Scan(TritonTemplate):
     @property
     def kind(self) -> str:

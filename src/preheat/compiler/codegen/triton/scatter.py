@@ -6,7 +6,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
@@ -14,8 +14,10 @@ from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Op
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
+from preheat.plan import GpuTarget
 
 
+@implements(ir.Scatter, on=GpuTarget)
 class Scatter(TritonTemplate):
     """The result's buffer already holds the base."""
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from preheat import dims
-from preheat.compiler.codegen.template import SizeClasses, covering_width
+from preheat.compiler import ir
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
+from preheat.plan import GpuTarget
 
 
+@implements(ir.TopK, on=GpuTarget)
 class TopK(TritonTemplate):
     @property
     def kind(self) -> str:

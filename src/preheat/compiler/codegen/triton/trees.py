@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen import tree_tables
-from preheat.compiler.codegen.template import SizeClasses, covering_width, reachable
+from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.tree_tables import FEATURE, LOW, NEXT, PAIR, SPAN, LeafWeights, Pairs
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
@@ -16,6 +16,7 @@ from preheat.compiler.codegen.triton.source import Term
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.dims import Dim, Index
 from preheat.dtypes import DType
+from preheat.plan import GpuTarget
 from preheat.reference.forest import Forest
 
 _FEW_ROWS = 512
@@ -25,6 +26,7 @@ _MOST_TARGETS = 32
 _MOST_TOTALS = 2048
 
 
+@implements(ir.WalkTrees, on=GpuTarget)
 class Trees(TritonTemplate):
     """A tile's columns are trees, and its depth is targets."""
 

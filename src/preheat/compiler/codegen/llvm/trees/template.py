@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TypeAlias
 
+from preheat.compiler import ir
 from preheat.compiler.codegen import tree_tables
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
@@ -14,7 +15,8 @@ from preheat.compiler.codegen.llvm.trees.descent import ByDescent, descent_cycle
 from preheat.compiler.codegen.llvm.trees.flattened import Flattened, flatten
 from preheat.compiler.codegen.llvm.trees.sweep import BySweep
 from preheat.compiler.codegen.llvm.trees.totals import most_rows
-from preheat.compiler.codegen.template import SizeClasses, reachable
+from preheat.compiler.codegen.template import SizeClasses, implements, reachable
+from preheat.plan import CpuTarget
 from preheat.reference.forest import Forest
 
 Algorithm: TypeAlias = ByDescent | BySweep
@@ -22,6 +24,7 @@ Algorithm: TypeAlias = ByDescent | BySweep
 _VECTORS = 4
 
 
+@implements(ir.WalkTrees, on=CpuTarget)
 class Trees(LlvmTemplate[Algorithm]):
     @property
     def kind(self) -> str:

@@ -1,0 +1,16 @@
+"""The CPU's templates. Importing a module registers those that it holds."""
+
+from preheat.compiler.codegen.llvm import (  # noqa: F401
+    attention,
+    attention_training,
+    cached_attention,
+    kv_cache_update,
+    matmul,
+    pointwise,
+    quantized_matmul,
+    reduction,
+    scan,
+    scatter,
+    top_k,
+    trees,
+)

@@ -1,0 +1,17 @@
+"""The GPU's templates. Importing a module registers those that it holds."""
+
+from preheat.compiler.codegen.triton import (  # noqa: F401
+    attention,
+    attention_training,
+    cached_attention,
+    kv_cache_update,
+    matmul,
+    partial_reduction,
+    pointwise,
+    quantized_matmul,
+    reduction,
+    scan,
+    scatter,
+    top_k,
+    trees,
+)
