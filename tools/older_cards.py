@@ -40,7 +40,7 @@ def run(case: Path, target: str, device: str, lengths: dict[str, int]) -> list[l
     os.environ["PREHEAT_TARGET"] = target
     import preheat
 
-    preheat.machine.logical_cores = lambda: _COMPILERS_EACH
+    preheat.machine.logical_cores = lambda root=Path(): _COMPILERS_EACH
     # Fixed sizes need one kernel a step, where free ones need up to three.
     options = preheat.SessionOptions()
     for name, length in lengths.items():

@@ -149,7 +149,7 @@ class Generator:
             except MemoryError as error:
                 raise Misuse(
                     f"There is too little memory for the logits of every token. {error} "
-                    "KVCacheUpdate the text in pieces, and read the logits after each."
+                    "Append the text in pieces, and read the logits after each."
                 ) from None
         return self._cached(name, wiring.presents, wiring.logits)
 
