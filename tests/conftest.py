@@ -10,6 +10,7 @@ import pytest
 from preheat.compiler import pipeline
 from preheat.engine import Backend
 from preheat.errors import EPFail
+from preheat.plan import GpuTarget
 from preheat.runtime import gpu as runtime
 from tests.support.isolated_cpu import compile_object
 from tests.support.models import CPU, CUDA
@@ -73,6 +74,18 @@ def fake_driver(monkeypatch):
     from tests.support.fake_gpu import install
 
     return install(monkeypatch)
+
+
+@pytest.fixture
+def card(fake_driver, monkeypatch):
+    """`card(name)` makes the fake GPU one of that architecture."""
+
+    def install(name):
+        device = runtime.Device("Another card", GpuTarget.named(name), fake_driver)
+        monkeypatch.setattr(runtime, "open_device", lambda ordinal: device)
+        monkeypatch.setattr(runtime, "uses_amd", lambda: device.target.is_amd)
+
+    return install
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from preheat.cli import main
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.frontend.onnx.registry import LOWERINGS, Lowering
-from tests.frontend.test_host_values import CLASSIFIER
+from tests.support.host_models import CLASSIFIER
 from tests.support.models import noise, parse_model
 
 LAYERS = parse_model(

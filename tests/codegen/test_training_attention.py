@@ -14,11 +14,10 @@ from preheat.dtypes import DType
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget
 from preheat.runtime import cpu
-from tests.codegen.gpu.test_targets import card  # noqa: F401
-from tests.codegen.gpu.test_templates import ROUNDING
 from tests.support import hazards
 from tests.support.isolated import run_lowered
 from tests.support.isolated_cpu import run_guarded
+from tests.support.templates import ROUNDING
 
 HOPPER = GpuTarget.named("sm_90")
 EVERYTHING = ("out", "lse", "dq", "dk", "dv")
@@ -161,7 +160,7 @@ def test_hidden_tiles_are_never_read(cuda):
         assert_close([x[:, 128:] for x in got], [x[:, 128:] for x in want], layer)
 
 
-def test_static_sizes_and_a_window_on_an_older_card(card):  # noqa: F811
+def test_static_sizes_and_a_window_on_an_older_card(card):
     """No lane overhangs along the keys, so only the loop's bounds keep it inside."""
     card("sm_75")
     layer = Layer(1, 1, bias=DType.BOOL, rate=0.2, dtype=DType.FLOAT16, cross=True, static=True)

@@ -14,20 +14,11 @@ from preheat import errors
 from preheat.cli import app
 from preheat.compiler.frontend.onnx import read_model
 from preheat.host import OPERATORS
+from tests.support.host_models import CLASSIFIER, model_of
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 
-HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 4, "com.microsoft": 1]>'
-CONSTANTS = """<int64[1] first = {0}, int64[1] second = {1}, int64[1] back = {-1}, int64 zero = {0},
-    int64 one = {1}, int64 two = {2}, int64 last = {-1}, int64[2] pair = {1, 2},
-    float naught = {0}>"""
 WORDS = np.array([["ab cd", "Éß", ""], ["the", "a;b  c", "ab cd"]], object)
 X = noise(3, 4)
-
-
-def model_of(signature, body):
-    return onnx.parser.parse_model(
-        f"{HEADER} g {signature} {CONSTANTS} {{ {body} }}"
-    ).SerializeToString()
 
 
 def assert_same(got, want):
@@ -46,13 +37,6 @@ def assert_matches(model, feeds, provider=CPU):
     assert_same(run(model, feeds, provider), reference(model, feeds))
 
 
-CLASSIFIER = model_of(
-    "(float[n, 4] x) => (string[n] label, seq(map(string, float)) chances)",
-    """label, scores = ai.onnx.ml.LinearClassifier<classlabels_strings=["no", "maybe", "yes"],
-        coefficients=[1., 0., 2., 0., 0., 1., 0., -1., -1., 1., 0., 1.], intercepts=[0., 0.1, 0.2],
-        post_transform="SOFTMAX">(x)
-    chances = ai.onnx.ml.ZipMap<classlabels_strings=["no", "maybe", "yes"]>(scores)""",
-)
 TOKENIZER = 'y = com.microsoft.Tokenizer<pad_value="#", '
 ON_STRINGS = {
     "string": [

@@ -22,9 +22,9 @@ from preheat.compiler.frontend.onnx import limits, lower, read_model
 from preheat.genai.config import Config, Description
 from preheat.runtime.cpu import host_target
 from preheat.sources import Source
-from tests.frontend.test_reader import external, proto
 from tests.support.genai import TINY
 from tests.support.models import parse_model, plan_for
+from tests.support.protos import external, proto
 from tests.support.stored import assert_runs, feeds_for, save_model
 
 HEADER = '<domain: "local", opset_import: ["" : 20, "local" : 1]>'

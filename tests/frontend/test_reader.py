@@ -10,14 +10,10 @@ from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir import oracle
 from preheat.dtypes import DType
 from preheat.plan import Declaration
+from tests.support.protos import external, proto
 
 X = np.array([-1, 2, 3], np.float32)
 WEIGHTS = np.array([10, 20, 30], np.float32)
-
-
-def proto(body, signature="(float[3] x) => (float[3] y)", opset=20, functions=""):
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
-    return onnx.parser.parse_model(f"{header} graph {signature} {{ {body} }} {functions}")
 
 
 def read(*args, **kwargs):
@@ -187,14 +183,6 @@ def folder(tmp_path):
     WEIGHTS.tofile(tmp_path / "model" / "w.bin")
     WEIGHTS.tofile(tmp_path / "outside.bin")
     return tmp_path / "model"
-
-
-def external(shape=(3,), **entries):
-    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=shape)
-    tensor.data_location = TensorProto.EXTERNAL
-    for key, value in entries.items():
-        tensor.external_data.add(key=key, value=str(value))
-    return tensor
 
 
 def save(folder, **entries):

@@ -14,25 +14,13 @@ from corpus.synthetic import cut_down
 from preheat.compiler import pipeline
 from preheat.errors import Fail
 from preheat.options import Effort
-from preheat.plan import GpuTarget
 from preheat.plan.gpus import ARCHITECTURES
-from preheat.runtime import gpu as runtime
-from tests.codegen.gpu.test_templates import ROUNDING, check
 from tests.support.layers import LAYERS
 from tests.support.models import CPU, CUDA, assert_close, parse_model, plan_for, reference, run
 from tests.support.paths import ROOT
+from tests.support.templates import ROUNDING, check
 
 ROCM, MIGRAPHX = "ROCMExecutionProvider", "MIGraphXExecutionProvider"
-
-
-@pytest.fixture
-def card(fake_driver, monkeypatch):
-    def install(name):
-        device = runtime.Device("Another card", GpuTarget.named(name), fake_driver)
-        monkeypatch.setattr(runtime, "open_device", lambda ordinal: device)
-        monkeypatch.setattr(runtime, "uses_amd", lambda: device.target.is_amd)
-
-    return install
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,11 @@
 import pytest
 
 from preheat.compiler.schedule import schedule
-from tests.support.isolated import run_every_size_class
 from tests.support.layers import FLOATS, LAYERS
 from tests.support.models import assert_close, reference
 from tests.support.oracle import run_oracle
+from tests.support.templates import ROUNDING, check
 from tests.support.tuning import EXHAUSTIVE, session_with
-
-# Values are rounded between kernels, and tensor cores round their operands.
-ROUNDING = {"float32": 2e-5, "tf32": 8e-3, "float16": 8e-3, "bfloat16": 6e-2}
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -18,12 +15,6 @@ def test_oracle_matches_onnx_runtime(name):
     model = LAYERS[name].model()
     for feeds in LAYERS[name].calls():
         assert_close(run_oracle(model, feeds), reference(model, feeds), ROUNDING["float32"])
-
-
-def check(name, dtype, tolerance, use_tf32=False):
-    model = LAYERS[name].model(dtype)
-    for feeds, outputs in run_every_size_class(model, LAYERS[name].calls(dtype), use_tf32):
-        assert_close(outputs, run_oracle(model, feeds), tolerance)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 from preheat import errors
-from tests.frontend.operators.test_operators import Case, i64
 from tests.support.layers import LAYERS
 from tests.support.models import (
     CPU,
@@ -16,6 +15,7 @@ from tests.support.models import (
     reference,
     run,
 )
+from tests.support.operators import Case, i64
 
 
 def fails():

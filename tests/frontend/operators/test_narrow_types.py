@@ -7,8 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from preheat.compiler.frontend.onnx.operators.packed import _FORMATS
 from preheat.dtypes import DType
-from tests.frontend.operators.test_operators import Case, i64, on
 from tests.support.models import CPU, assert_close, parse_model, run
+from tests.support.operators import Case, i64, on
 
 NARROW = [dtype for dtype in DType if dtype.is_narrow]
 FLOATS = [dtype for dtype in NARROW if "FLOAT" in dtype.name and dtype is not DType.FLOAT8_E8M0FNU]

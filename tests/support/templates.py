@@ -1,0 +1,15 @@
+"""Checks a layer's GPU kernels against the oracle, in every size class."""
+
+from tests.support.isolated import run_every_size_class
+from tests.support.layers import LAYERS
+from tests.support.models import assert_close
+from tests.support.oracle import run_oracle
+
+# Values are rounded between kernels, and tensor cores round their operands.
+ROUNDING = {"float32": 2e-5, "tf32": 8e-3, "float16": 8e-3, "bfloat16": 6e-2}
+
+
+def check(name, dtype, tolerance, use_tf32=False):
+    model = LAYERS[name].model(dtype)
+    for feeds, outputs in run_every_size_class(model, LAYERS[name].calls(dtype), use_tf32):
+        assert_close(outputs, run_oracle(model, feeds), tolerance)
