@@ -64,7 +64,7 @@ def external_data(folder: Path) -> Iterator[bytes]:
 
 def plan(_: Path) -> Iterator[bytes]:
     read = read_model(_parsed(_PLAIN).SerializeToString())
-    made = pipeline.plan_for_gpu(lower(read, None), GpuTarget.named("sm_90"), CompileOptions())
+    made = pipeline.plan_by_rule(lower(read, None), GpuTarget.named("sm_90"), CompileOptions())
     yield from map(encode, (read.interface, made.signature, made.steps, [*made.weights]))
 
 

@@ -111,7 +111,7 @@ def main() -> int:
             if target.name == "sm_110" and triton.__version__.startswith("3.6."):
                 print(f"{target}: needs a later Triton")
                 continue
-            plans = [pipeline.plan_for_gpu(model, target, CompileOptions()) for model in models]
+            plans = [pipeline.plan_by_rule(model, target, CompileOptions()) for model in models]
             kernels = dict.fromkeys(kernel for plan in plans for kernel in plan.kernels)
             passed &= checker.check(list(kernels), target)
     return int(not passed)

@@ -27,7 +27,7 @@ from preheat.sources import Source
 def count(model: Model, feeds: Feeds, on_host: Collection[str] | None = None) -> Demand:
     """`on_host` names the inputs and outputs that cross the bus. By default all do."""
     lowered = lower(model, feeds)
-    graph = pipeline.optimize(lowered.graph, DType.INT8)
+    graph = pipeline.run_passes(lowered.graph, pipeline.portable_passes(DType.INT8))
     if any(isinstance(x.op, ir.Loop) for x in graph.values):
         raise NotImplementedError("The turns of a loop are not counted.")
     sizes = lowered.signature.bind(feeds)

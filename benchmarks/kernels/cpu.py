@@ -44,10 +44,10 @@ def call_seconds(
 
 def profile(folder: Path, number: int, threads: int, seconds: float) -> str:
     feeds = read_inputs(folder)[number]
-    plan = pipeline.plan_for_cpu(lower(read_model(folder / MODEL), feeds), cpu.host_target())
+    plan = pipeline.plan_by_rule(lower(read_model(folder / MODEL), feeds), cpu.host_target())
     sizes = plan.signature.bind(feeds)
     assert sizes is not None
-    program = cpu.Program(plan, pipeline.build_objects(plan), threads)
+    program = cpu.Program(plan, pipeline.build(plan), threads)
     times = call_seconds(program, feeds, sizes, seconds)
 
     alike = defaultdict(list)

@@ -25,7 +25,7 @@ _REPLAYS = 3
 
 def plan_for(source: Path | bytes) -> Plan:
     lowered = lower(read_model(source), None)
-    return pipeline.plan_for_gpu(lowered, gpu.open_device(0).target, CompileOptions())
+    return pipeline.plan_by_rule(lowered, gpu.open_device(0).target, CompileOptions())
 
 
 def sizes_of(plan: Plan, feeds: Feeds) -> dict[str, int]:
@@ -69,7 +69,7 @@ def main() -> None:
     for model in select([model for model in MODELS if not model.fused], args.names):
         plan, shapes = plan_for(args.folder / model.name / MODEL), NETWORKS[model.network].timed
         calls = [model.feeds(shape) for shape in shapes]
-        profiles = step_microseconds(plan, pipeline.build_kernels(plan), calls)
+        profiles = step_microseconds(plan, pipeline.build(plan), calls)
         for shape, feeds, times in zip(shapes, calls, profiles, strict=True):
             alike = defaultdict(list)
             for step, taken in zip(plan.steps, times, strict=True):

@@ -62,7 +62,7 @@ def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iter
 
     with mock.patch.object(tiling, "choose", every_tile):
         plan = plan_for(source)
-    binaries, plan = pipeline.build_kernels(plan), replace(plan, weights=list(plan.weights))
+    binaries, plan = pipeline.build(plan), replace(plan, weights=list(plan.weights))
     where = [n for n, step in enumerate(plan.steps) if step.kind in ("matmul", "convolution")]
     for choice in range(max(len(tiles) for _, tiles in products)):
         steps = list(plan.steps)

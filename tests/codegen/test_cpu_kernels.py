@@ -123,7 +123,7 @@ def instruction_set(request, monkeypatch):
 def draft_of(name, target, dtype="float32"):
     layer = ALL_LAYERS[name]
     model, calls = layer.model(dtype), layer.calls(dtype)
-    draft = pipeline.draft_for_cpu(lower(read_model(model), calls[0]), target)
+    draft = pipeline.draft_for(lower(read_model(model), calls[0]), target)
     return draft, calls, [run_oracle(model, feeds) for feeds in calls]
 
 
@@ -251,7 +251,7 @@ def test_last_vector_of_wide_elements_stops_at_the_end(instruction_set, kind, dt
     text = f"g ({kind}[9, 3] x) => ({kind}[9, 1] y) {{ y = ReduceMax(x, axes) }}"
     lowered = lower(read_model(parse_model(text, {"axes": [1]})), None)
     x = noise(9, 3, dtype=dtype, scale=9)
-    (got,) = run_guarded(pipeline.plan_for_cpu(lowered, instruction_set), [{"x": x}])
+    (got,) = run_guarded(pipeline.plan_by_rule(lowered, instruction_set), [{"x": x}])
     assert_close(got, [x.max(1, keepdims=True)])
 
 
@@ -284,6 +284,6 @@ def test_narrowed_store_of_one_lane_stays_narrow(wide, narrow, code):
     """Under a mask, LLVM writes it at its old width, past the end. It needs no AVX-512 to show."""
     text = f"g ({wide}[17] x) => ({narrow}[17] y) {{ y = Cast<to = {code}>(x) }}"
     target = CPU_TARGETS["avx512"]
-    (kernel,) = pipeline.plan_for_cpu(lower(read_model(parse_model(text)), None), target).kernels
+    (kernel,) = pipeline.plan_by_rule(lower(read_model(parse_model(text)), None), target).kernels
     assembly = jit._machine(target).emit_assembly(jit.llvm.parse_assembly(kernel.source))
     assert re.search(r"(movw|vpextrw).*, 32\(|(movl|vmovd)\s.*, 64\(", assembly)

@@ -55,7 +55,7 @@ def test_a_kernel_whose_terms_would_overflow_is_widened(provider):
 def test_a_guard_sends_larger_sizes_to_a_wider_variant(builds):
     model = transposed_and_flattened("1, 3, h, w")
     small, large = noise(1, 3, 8, 8), noise(1, 3, 224, 224)
-    plan = pipeline.plan_for_cpu(lower(read_model(model), {"x": small}), CPU_TARGETS["avx2"])
+    plan = pipeline.plan_by_rule(lower(read_model(model), {"x": small}), CPU_TARGETS["avx2"])
     assert plan.signature.bind({"x": small})
     assert plan.signature.bind({"x": large}) is None
     session = open_session(model, CPU)

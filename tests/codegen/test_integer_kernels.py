@@ -26,7 +26,7 @@ ARM = [name for name in CPU_TARGETS if name not in X86]
 
 
 def draft_of(name, target):
-    return pipeline.draft_for_cpu(lower(read_model(EXACT[name].model()), None), target)
+    return pipeline.draft_for(lower(read_model(EXACT[name].model()), None), target)
 
 
 def check(name, results):

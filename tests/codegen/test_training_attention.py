@@ -72,7 +72,7 @@ def test_cpu_matches_oracle(name):
     layer = LAYERS[name]
     calls = calls_of(layer, (2, 61, 53), (1, 1, 3))
     lowered = layer.lower(calls[0], outputs_of(layer))
-    plan = pipeline.plan_for_cpu(lowered, cpu.host_target())
+    plan = pipeline.plan_by_rule(lowered, cpu.host_target())
     for feeds, got in zip(calls, run_guarded(plan, calls), strict=True):
         assert_close(got, expected(lowered, feeds), layer)
 
@@ -119,7 +119,7 @@ def test_a_finite_bias_of_any_size_may_cover_a_row(request, device, causal):
         request.getfixturevalue("cuda")
         ((_, (dv,)),) = run_lowered(lowered, [feeds])
     elif device == "cpu":
-        ((dv,),) = run_guarded(pipeline.plan_for_cpu(lowered, cpu.host_target()), [feeds])
+        ((dv,),) = run_guarded(pipeline.plan_by_rule(lowered, cpu.host_target()), [feeds])
     else:
         (dv,) = expected(lowered, feeds)
     np.testing.assert_allclose(dv.sum(1), 70, rtol=1e-3 if device == "cuda" else 1e-5)
@@ -184,7 +184,7 @@ def test_nothing_is_stored_for_each_score_or_copied():
 
     def kinds(lowered):
         return [
-            step.kind for step in pipeline.plan_for_gpu(lowered, HOPPER, CompileOptions()).steps
+            step.kind for step in pipeline.plan_by_rule(lowered, HOPPER, CompileOptions()).steps
         ]
 
     assert kinds(layer.lower(feeds, ("out", "lse"))) == ["attention"]
@@ -200,7 +200,7 @@ def test_hoppers_backward_kernel_does_not_wait_for_each_matrix_instruction():
     """ptxas falls back to that at the least doubt, and says so only in a log."""
     pytest.importorskip("triton")
     layer = Layer(2, 2, 64, 64, DType.BFLOAT16, rate=0.1, bias=DType.BOOL)
-    plan = pipeline.plan_for_gpu(layer.lower(layer.feeds(1, 8)), HOPPER, CompileOptions())
+    plan = pipeline.plan_by_rule(layer.lower(layer.feeds(1, 8)), HOPPER, CompileOptions())
     (kernel,) = (x for x in plan.kernels if x.name == "attention_backward")
     image = triton.build([kernel], HOPPER)[kernel].image
     code = " ".join(text for _, text in hazards.disassembled(image))

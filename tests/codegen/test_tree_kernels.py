@@ -57,7 +57,7 @@ def calls_of(name, counts):
 
 def check_cpu(name, target, run):
     model, calls, expected = calls_of(name, (300, 1, 0))
-    draft = pipeline.draft_for_cpu(lower(read_model(model), calls[0]), target)
+    draft = pipeline.draft_for(lower(read_model(model), calls[0]), target)
     (trees,) = (template for template in draft.templates if template.kind == "trees")
     descent, *sweeps = sorted(trees.candidates(), key=str)
     assert bool(sweeps) == (name not in ("deep", "only-leaves"))
@@ -109,7 +109,7 @@ def test_a_row_gives_the_same_bits_in_any_batch():
 
 
 def test_many_rows_sweep_small_trees_and_few_descend_them():
-    draft = pipeline.draft_for_cpu(lower(read_model(forest("boosted")[0]), None), cpu.host_target())
+    draft = pipeline.draft_for(lower(read_model(forest("boosted")[0]), None), cpu.host_target())
     (step,) = (step for step in assemble(draft).steps if step.kind == "trees")
     few, many = (launch.summary for launch in step.launches)
     assert "descent" in few

@@ -26,7 +26,7 @@ GPT2, SIZES = Network(768, 50257), {"b": 8, "s": 1024}
 
 
 def plan_of(outputs):
-    return pipeline.plan_for_gpu(lowered(outputs), HOPPER, CompileOptions())
+    return pipeline.plan_by_rule(lowered(outputs), HOPPER, CompileOptions())
 
 
 def kinds(plan):
@@ -37,11 +37,11 @@ def check(outputs, provider, tolerance, feeds=None, **sizes):
     model = lowered(outputs)
     if provider == CUDA:
         device = cuda_runtime.open_device(0)
-        plan = pipeline.plan_for_gpu(model, device.target, CompileOptions(use_tf32=False))
-        program = cuda_runtime.Program(device, plan, pipeline.build_kernels(plan))
+        plan = pipeline.plan_by_rule(model, device.target, CompileOptions(use_tf32=False))
+        program = cuda_runtime.Program(device, plan, pipeline.build(plan))
     else:
-        plan = pipeline.plan_for_cpu(model, cpu.host_target())
-        program = cpu.Program(plan, pipeline.build_objects(plan), 1)
+        plan = pipeline.plan_by_rule(model, cpu.host_target())
+        program = cpu.Program(plan, pipeline.build(plan), 1)
     feeds = feeds or feeds_for(model.graph, **sizes)
     assert_close(program.run(feeds, sizes), oracle.run(model.graph, feeds, sizes), tolerance)
     return plan
@@ -145,8 +145,8 @@ def test_kernels_that_overlap_write_nothing_that_another_touches():
 def test_overlap_changes_no_bit():
     model, sizes = lowered(Network(256, layers=3).backward()), {"b": 8, "s": 509}
     device = cuda_runtime.open_device(0)
-    plan = pipeline.plan_for_gpu(model, device.target, CompileOptions())
-    binaries, feeds = pipeline.build_kernels(plan), feeds_for(model.graph, **sizes)
+    plan = pipeline.plan_by_rule(model, device.target, CompileOptions())
+    binaries, feeds = pipeline.build(plan), feeds_for(model.graph, **sizes)
     in_turn = replace(device, target=replace(device.target, name="sm_80"))
     expected = cuda_runtime.Program(in_turn, plan, binaries).run(feeds, sizes)
     assert all(np.isfinite(x).all() for x in expected)

@@ -274,7 +274,7 @@ def test_decoders_are_sharded_by_head(folders, kind, rows, tokens, ranks):
 def test_a_shard_updates_its_cache_in_place_and_fuses_as_the_whole_does(folders, tokens):
     decoder, target = Decoder(folders("int4"), 1, tokens), GpuTarget.named("sm_90")
     whole, shard = (
-        pipeline.plan_for_gpu(x, target, CompileOptions())
+        pipeline.plan_by_rule(x, target, CompileOptions())
         for x in (decoder.whole, decoder.shard(1, 3)[0])
     )
     assert len(shard.in_place) == len(whole.in_place) == 4

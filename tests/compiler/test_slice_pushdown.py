@@ -101,7 +101,7 @@ def layer(projection, ending):
 def products(model):
     """The rows and columns of each, with a batch of 3 and a length of 7."""
     lowered = lower(read_model(model), None)
-    graph = pipeline.optimize(lowered.graph, DType.INT8)
+    graph = pipeline.run_passes(lowered.graph, pipeline.portable_passes(DType.INT8))
     sizes = lowered.signature.bind(random_feeds(model, batch=3, length=7))
     found = (x for x in graph.values if isinstance(x.op, ir.Tiled))
     return [(dims.evaluate(dims.product(x.shape[:-1]), sizes), x.shape[-1]) for x in found]

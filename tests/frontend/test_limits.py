@@ -234,7 +234,7 @@ def test_names_stay_out_of_kernels_and_scripts(tmp_path):
 
     del model.graph.node[1], model.graph.output[1]
     lowered = lower(read_model(data := model.SerializeToString()), None)
-    plans = plan_for(data), pipeline.plan_for_cpu(lowered, host_target())
+    plans = plan_for(data), pipeline.plan_by_rule(lowered, host_target())
     sources = [kernel.source for plan in plans for kernel in plan.kernels]
     assert sources
     assert "MARK" not in "".join(sources)

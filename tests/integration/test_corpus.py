@@ -122,7 +122,7 @@ def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
     model, groups = read_model(case / MODEL), by_sample_rate(read_inputs(case))
     for inputs in groups:
         lowered = lower(model, inputs[0] if len(groups) > 1 else None)
-        plan = pipeline.plan_for_gpu(lowered, GpuTarget.named("sm_90"), CompileOptions())
+        plan = pipeline.plan_by_rule(lowered, GpuTarget.named("sm_90"), CompileOptions())
         for feeds in inputs:
             assert plan.signature.bind(feeds) is not None
         attention = [number for number, step in enumerate(plan.steps) if step.kind == "attention"]

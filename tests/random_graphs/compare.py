@@ -15,7 +15,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import preheat
 from preheat.compiler.frontend.onnx import NeedsHost, lower, read_model
-from preheat.compiler.pipeline import plan_for_cpu
+from preheat.compiler.pipeline import plan_by_rule
 from preheat.runtime.cpu import host_target
 from tests.support.isolated_cpu import run_guarded
 from tests.support.models import CPU, CUDA, assert_close
@@ -67,7 +67,7 @@ class Guarded:
     def run(self, _outputs, feeds):
         if self._plan is None or self._plan.signature.bind(feeds) is None:
             try:
-                self._plan = plan_for_cpu(lower(self._parsed, feeds), host_target())
+                self._plan = plan_by_rule(lower(self._parsed, feeds), host_target())
             except NeedsHost:
                 self._scripted = self._scripted or session_on(CPU, 1, self._model, False)
                 return self._scripted.run(None, feeds)

@@ -72,16 +72,12 @@ def _start(device, folder):
 
         install(patch)
     elif device == "cuda":
-        patch.setattr(pipeline.triton, "build", partial(_build_here, own))
+        patch.setattr(pipeline.triton, "build_each", partial(_build_here, own))
     gc.freeze()
 
 
 def _build_here(folder, kernels, target):
     """Starting Triton anew for each model would take longer than building its kernels."""
-    built = {}
     for kernel in kernels:
         reply = compile_kernel(builder.request_for(kernel, target), folder)
-        built[kernel] = builder._outcome(kernel, target, reply)
-        if isinstance(built[kernel], Exception):
-            raise built[kernel]
-    return built
+        yield kernel, builder._outcome(kernel, target, reply)

@@ -38,7 +38,7 @@ POSIX_ONLY = {
 
 def objects_for(target):
     layers = (LAYERS[name] for name in ("dense", "attention"))
-    plans = (pipeline.plan_for_cpu(lower(read_model(x.model()), None), target) for x in layers)
+    plans = (pipeline.plan_by_rule(lower(read_model(x.model()), None), target) for x in layers)
     kernels = (step.launches[-1].kernel for plan in plans for step in plan.steps)
     return [pool.pool_object(target), *(compile_object(x.source, target) for x in kernels)]
 

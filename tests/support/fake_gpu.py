@@ -1,11 +1,16 @@
 """Makes the CUDA provider interpret its kernels on a pretended H100."""
 
-from preheat.compiler import pipeline
 from preheat.compiler.codegen import triton
 from preheat.errors import EPFail
-from preheat.plan import GpuTarget
+from preheat.plan import Binary, GpuTarget
 from preheat.runtime import gpu as runtime
 from tests.support.fake_driver import FakeDriver
+
+
+def build_each(kernels, target):
+    """Stands in for Triton's compiler. The fake driver runs a kernel's source, not its image."""
+    for kernel in kernels:
+        yield kernel, Binary(b"", "", kernel.warps * target.architecture.lanes, 0, 0)
 
 
 def install(monkeypatch):
@@ -19,6 +24,5 @@ def install(monkeypatch):
     monkeypatch.setattr(runtime, "open_device", open_device)
     monkeypatch.setattr(runtime, "has_usable_gpu", lambda: True)
     monkeypatch.setattr(runtime, "uses_amd", lambda: False)
-    monkeypatch.setattr(pipeline, "build_kernels", lambda plan, *_: dict.fromkeys(plan.kernels))
-    monkeypatch.setattr(triton, "build_each", lambda kernels, target: ((k, None) for k in kernels))
+    monkeypatch.setattr(triton, "build_each", build_each)
     return device.driver

@@ -16,6 +16,7 @@ from preheat.plan import CollectiveKind, GpuTarget
 from preheat.runtime import gpu
 from preheat.runtime.ranks import Message
 from tests.support.fake_driver import FakeDriver, Stream
+from tests.support.fake_gpu import build_each
 
 _STREAMS = {}
 
@@ -109,5 +110,5 @@ def install(rank):
     )
     Stream.__int__ = address_of
     gpu.open_device, gpu.uses_amd = lambda ordinal: device, lambda: False
-    triton.build_each = lambda kernels, target: ((kernel, None) for kernel in kernels)
+    triton.build_each = build_each
     nccl.library = lambda: library

@@ -25,8 +25,8 @@ def run_every_size_class(model, calls, use_tf32=False, **options):
 
 def run_lowered(lowered, calls, use_tf32=False, **options):
     device = gpu.open_device(0)
-    plan = pipeline.plan_for_gpu(lowered, device.target, CompileOptions(use_tf32, **options))
-    driver, binaries = device.driver, pipeline.build_kernels(plan)
+    plan = pipeline.plan_by_rule(lowered, device.target, CompileOptions(use_tf32, **options))
+    driver, binaries = device.driver, pipeline.build(plan)
     driver.activate()
     functions = {kernel: driver.load(kernel, binaries[kernel]) for kernel in plan.kernels}
     for feeds in calls:

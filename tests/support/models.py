@@ -64,7 +64,7 @@ def reference(model, feeds):
 
 def plan_for(model, target="sm_90", feeds=None, **options):
     lowered = lower(read_model(model), feeds)
-    return pipeline.plan_for_gpu(lowered, GpuTarget.named(target), CompileOptions(**options))
+    return pipeline.plan_by_rule(lowered, GpuTarget.named(target), CompileOptions(**options))
 
 
 def assert_close(got, want, tolerance=None):

@@ -105,14 +105,14 @@ def test_a_candidate_that_cannot_be_launched_is_dropped(fake_driver, searches, m
 
 def test_a_stored_choice_that_no_longer_builds_gives_way_to_the_rule(searches, monkeypatch):
     searches.plant(lambda x: replace(x, kernel=replace(x.kernel, source=x.kernel.source + ";new")))
-    build = pipeline.build_objects
+    build = pipeline.build
 
     def build_all_but_planted(plan, store):
         if any(kernel.source.endswith(";new") for kernel in plan.kernels):
             raise Fail("It does not build.")
         return build(plan, store)
 
-    monkeypatch.setattr(pipeline, "build_objects", build_all_but_planted)
+    monkeypatch.setattr(pipeline, "build", build_all_but_planted)
     with pytest.warns(UserWarning, match="Ignoring.*does not build"):
         check(session_with(EXHAUSTIVE, CPU))
     check(session_with({}, CPU))

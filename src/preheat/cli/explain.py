@@ -56,7 +56,7 @@ def explain(
     feeds = choose_inputs(opened, inputs, shape)
 
     def plan_only(lowered: Lowered) -> Compiled:
-        return Compiled(pipeline.plan_for_gpu(lowered, chosen, options), {})
+        return Compiled(pipeline.plan_by_rule(lowered, chosen, options), {})
 
     rehearsal = DryRunBackend(chosen, options, store, plan_only)
     engine = Engine(opened, rehearsal, Store(store.folder, capacity=0))

@@ -1,14 +1,19 @@
-"""The compiler's stages, in order."""
+"""The compiler's stages, in order: passes, scheduling, code generation and building.
+
+`draft_for` takes a lowered graph as far as a template for each fusion group. The tuner may then
+search that draft, and `finish` turns it into a plan with machine code.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from preheat.cache import Store, each_stored_kernel, stored_kernels
+from preheat.cache import Store, each_stored_kernel
 from preheat.cache.tuning import TuningTable
 from preheat.compiler.codegen import llvm, triton
 from preheat.compiler.codegen.assemble import Draft, assemble
@@ -28,73 +33,116 @@ from preheat.compiler.passes.training import suit_attention_to_cpu, suit_attenti
 from preheat.compiler.passes.widen import widen_products
 from preheat.compiler.schedule.align import align_operands
 from preheat.compiler.schedule.precision import fills_tensor_cores
-from preheat.compiler.schedule.schedule import Schedule, schedule
+from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.schedule.split import split_products, split_reductions
 from preheat.compiler.schedule.unread_rows import skip_unread_rows
 from preheat.compiler.tuning.selection import select
 from preheat.dtypes import DType
 from preheat.errors import Fail
 from preheat.options import CompileOptions, Effort
-from preheat.plan import Binary, Compiled, CpuTarget, GpuTarget, Kernel, Plan, Target
+from preheat.plan import Compiled, CpuTarget, GpuTarget, Kernel, Plan, Target
 from preheat.runtime.cpu import compile_object
 
+_DEFAULTS = CompileOptions()
 
-def optimize(graph: Graph, activations: DType) -> Graph:
-    """The passes that every device gains from. The front end has already simplified.
-
-    `activations` is the 8-bit type that the device's integer products take on the left.
-    """
-    graph = recognise_attention(lower_quantization(graph, activations))
-    graph = merge_integer_products(merge_products(graph))
-    return skip_unread_rows(scatter_into_sums(sum_one_hots(graph)))
+Pass: TypeAlias = Callable[[Graph], Graph]
+Observer: TypeAlias = Callable[[str, Graph], None]
+"""Is given the name of each pass, and the graph that it returned."""
 
 
-def draft_for_gpu(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Draft:
+class Passes(NamedTuple):
+    """A target's passes, in order. The front end has simplified, and each pass leaves it so."""
+
+    optimizing: list[Pass]
+    """These leave convolutions and matmuls whole."""
+    lowering: list[Pass]
+    """These reshape what the target's templates would run badly, or could not run."""
+
+
+def cpu_passes(target: CpuTarget) -> Passes:
+    return Passes(
+        optimizing=[
+            suit_attention_to_cpu,
+            *portable_passes(llvm.activation_type(target)),
+        ],
+        lowering=[
+            widen_products,
+            partial(decompose_products, vector_bytes=4),
+        ],
+    )
+
+
+def gpu_passes(target: GpuTarget, options: CompileOptions) -> Passes:
     # Imported here, so that a CPU's compile loads no Triton template.
     from preheat.compiler.codegen.triton.attention_training import widest_head_bytes
 
-    graph = lower_precision(optimize(lowered.graph, DType.INT8), options.precision)
-    graph = suit_attention_to_gpu(graph, widest_head_bytes(target))
-    may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
-    use_tf32 = may_use_tf32 and fills_tensor_cores(graph, lowered.assumptions)
-    graph = decompose_products(suit_decoding(graph, target.processors), vector_bytes=16)
-    graph = split_products(align_operands(graph), target.processors)
-    graph = split_reductions(graph, target.processors)
-    overlaps = target.has_pdl
-    scheduled = schedule(graph, lowered.assumptions, use_tf32=use_tf32, has_pdl=overlaps)
-    return _draft(lowered, scheduled, target)
+    return Passes(
+        optimizing=[
+            *portable_passes(DType.INT8),
+            partial(lower_precision, half=options.precision),
+            partial(suit_attention_to_gpu, head_bytes=widest_head_bytes(target)),
+        ],
+        lowering=[
+            partial(suit_decoding, processors=target.processors),
+            partial(decompose_products, vector_bytes=16),
+            align_operands,
+            partial(split_products, processors=target.processors),
+            partial(split_reductions, processors=target.processors),
+        ],
+    )
 
 
-def draft_for_cpu(lowered: Lowered, target: CpuTarget) -> Draft:
-    graph = optimize(suit_attention_to_cpu(lowered.graph), llvm.activation_type(target))
-    graph = decompose_products(widen_products(graph), vector_bytes=4)
-    return _draft(lowered, schedule(graph, lowered.assumptions, use_tf32=False), target)
+def portable_passes(activations: DType) -> list[Pass]:
+    """`activations` is the 8-bit type that the target's integer matmuls take on the left."""
+    return [
+        partial(lower_quantization, activations=activations),
+        recognise_attention,
+        merge_products,
+        merge_integer_products,
+        sum_one_hots,
+        scatter_into_sums,
+        skip_unread_rows,
+    ]
 
 
-def _draft(lowered: Lowered, scheduled: Schedule, target: Target) -> Draft:
-    templates, hints = templates_for(scheduled, target), lowered.assumptions.hints
+def run_passes(graph: Graph, passes: Sequence[Pass], observe: Observer | None = None) -> Graph:
+    for run in passes:
+        graph = run(graph)
+        if observe:
+            observe((run.func if isinstance(run, partial) else run).__name__, graph)
+    return graph
+
+
+def draft_for(
+    lowered: Lowered,
+    target: Target,
+    options: CompileOptions = _DEFAULTS,
+    observe: Observer | None = None,
+) -> Draft:
+    """Run the passes, schedule, and choose templates. This needs neither the device nor Triton."""
+    assumptions = lowered.assumptions
+    if isinstance(target, GpuTarget):
+        passes, has_pdl = gpu_passes(target, options), target.has_pdl
+        may_use_tf32 = options.use_tf32 and target.has_tensor_cores(DType.FLOAT32)
+    else:
+        passes, has_pdl, may_use_tf32 = cpu_passes(target), False, False
+    graph = run_passes(lowered.graph, passes.optimizing, observe)
+    # This goes by the model's own matrices, before lowering pads or splits them.
+    use_tf32 = may_use_tf32 and fills_tensor_cores(graph, assumptions)
+    graph = run_passes(graph, passes.lowering, observe)
+    scheduled = schedule(graph, assumptions, use_tf32=use_tf32, has_pdl=has_pdl)
+    templates, hints = templates_for(scheduled, target), assumptions.hints
     return Draft(scheduled, templates, target, lowered.signature, lowered.output_names, hints)
 
 
-def draft_for(lowered: Lowered, target: Target, options: CompileOptions) -> Draft:
-    if isinstance(target, GpuTarget):
-        return draft_for_gpu(lowered, target, options)
-    return draft_for_cpu(lowered, target)
-
-
-def plan_for_gpu(lowered: Lowered, target: GpuTarget, options: CompileOptions) -> Plan:
-    """By the rule alone. Needs neither a GPU nor Triton."""
-    return assemble(draft_for_gpu(lowered, target, options))
-
-
-def plan_for_cpu(lowered: Lowered, target: CpuTarget) -> Plan:
-    return assemble(draft_for_cpu(lowered, target))
+def plan_by_rule(lowered: Lowered, target: Target, options: CompileOptions = _DEFAULTS) -> Plan:
+    """A plan with no tuning results and no machine code."""
+    return assemble(draft_for(lowered, target, options))
 
 
 def finish(draft: Draft, effort: Effort, table: TuningTable, store: Store | None) -> Compiled:
     """Choose each kernel's configuration, and build it."""
     plan = assemble(draft, partial(select, effort=effort, table=table))
-    build = build_kernels if isinstance(plan.target, GpuTarget) else build_objects
     try:
         return Compiled(plan, build(plan, store))
     except Fail as error:
@@ -110,10 +158,22 @@ def finish(draft: Draft, effort: Effort, table: TuningTable, store: Store | None
         return by_rule._replace(plan=replace(by_rule.plan, steps=tuple(steps)))
 
 
+def build(plan: Plan, store: Store | None = None) -> dict[Kernel, Any]:
+    """All of a plan's machine code. Raises `Fail` at the first kernel that cannot be built."""
+    slowest_first = sorted(plan.kernels, key=lambda kernel: -kernel.warps * len(kernel.source))
+    built = {}
+    with closing(build_each(slowest_first, plan.target, store)) as results:
+        for kernel, code in results:
+            if isinstance(code, Fail):
+                raise code
+            built[kernel] = code
+    return built
+
+
 def build_each(
     kernels: Sequence[Kernel], target: Target, store: Store | None
 ) -> Generator[tuple[Kernel, Any], None, None]:
-    """Each kernel with its machine code or a `Fail`, as it becomes ready."""
+    """Each kernel with its machine code or a `Fail`, from the cache or as soon as it is built."""
     if isinstance(target, GpuTarget):
         return each_stored_kernel(store, kernels, target, partial(triton.build_each, target=target))
     return each_stored_kernel(store, kernels, target, partial(_each_object, target=target))
@@ -127,19 +187,3 @@ def _each_object(
             yield kernel, compile_object(kernel.source, target)
         except RuntimeError as error:
             yield kernel, Fail(f"LLVM could not build a {kernel.name} kernel: {error}")
-
-
-def build_kernels(plan: Plan, store: Store | None = None) -> Mapping[Kernel, Binary]:
-    target = plan.target
-    assert isinstance(target, GpuTarget)
-    return stored_kernels(store, plan.kernels, target, lambda new: triton.build(new, target))
-
-
-def build_objects(plan: Plan, store: Store | None = None) -> Mapping[Kernel, bytes]:
-    target = plan.target
-    assert isinstance(target, CpuTarget)
-
-    def build(kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:
-        return {kernel: compile_object(kernel.source, target) for kernel in kernels}
-
-    return stored_kernels(store, plan.kernels, target, build)

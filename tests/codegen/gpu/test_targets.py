@@ -97,7 +97,7 @@ def newest_triton():
 
 def build_negation(name):
     model = parse_model("f (float[n] x) => (float[n] y) { y = Neg(x) }")
-    (binary,) = pipeline.build_kernels(plan_for(model, name)).values()
+    (binary,) = pipeline.build(plan_for(model, name)).values()
     return binary
 
 

@@ -165,7 +165,7 @@ def test_softmax_subtracts_its_peak_from_rounded_products():
     model = parse_model(
         "f (float[n, 32] x, float s) => (float[n, 32] y) { t = Mul(x, s)  y = Softmax(t) }"
     )
-    (binary,) = pipeline.build_kernels(plan_for(model)).values()
+    (binary,) = pipeline.build(plan_for(model)).values()
     assert "sub.rn.f32" in binary.ptx
     assert "fma." not in binary.ptx.partition("ex2.")[0]
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 import preheat.genai as og
-from preheat.compiler import pipeline
 from preheat.distributed import Communicator
 from preheat.engine.plans import Plans
 from preheat.genai import network
@@ -32,7 +31,6 @@ def use_device(device, rank):
         from tests.support import fake_ranks
 
         fake_ranks.install(rank)
-        pipeline.build_kernels = lambda plan, *_: dict.fromkeys(plan.kernels)
 
 
 def main(folder, device, results):

@@ -125,7 +125,7 @@ def test_int8_activations_are_exact_where_rounding_loses_nothing(
     x = np.random.default_rng(0).integers(-127, 128, (7, 128)).astype(np.float32)
     x[:, ::16], x[1] = 127, -127
     calls = [{"x": x}, {"x": x[:1]}]
-    plan = assemble(pipeline.draft_for_cpu(lower(read_model(model), None), CPU_TARGETS[target]))
+    plan = assemble(pipeline.draft_for(lower(read_model(model), None), CPU_TARGETS[target]))
     assert "rounded to int8" in plan.steps[0].launches[0].summary
     results = run_guarded(plan, calls) if target == "avx2" else run_on_arm(plan, calls, tmp_path)
     for feeds, got in zip(calls, results, strict=True):
