@@ -71,7 +71,7 @@ def cache_dir():
 def fake_driver(monkeypatch):
     if sys.platform != "linux":
         pytest.skip("the fake GPU needs Triton's interpreter")
-    from tests.support.fake_gpu import install
+    from tests.support.fakes.gpu import install
 
     return install(monkeypatch)
 

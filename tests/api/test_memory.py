@@ -12,7 +12,7 @@ from preheat.dims import evaluate
 from preheat.engine import Backend
 from preheat.errors import InvalidArgument, RuntimeException
 from preheat.runtime.cpu import lane as cpu_lane
-from tests.support import interpreter
+from tests.support.fakes import interpreter
 from tests.support.layers import LAYERS
 from tests.support.models import CPU, CUDA, assert_close, noise, parse_model, plan_for
 from tests.support.tuning import session_with

@@ -15,11 +15,11 @@ from preheat.plan import CPU_TARGETS
 from preheat.runtime import cpu
 from preheat.runtime.cpu import jit
 from tests.support import isolated_cpu
+from tests.support.fakes.x86 import compile_emulated
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import BLOCKED_LAYERS, LAYERS, Layer
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 from tests.support.oracle import run_oracle
-from tests.support.x86_emulation import compile_emulated
 
 ROUNDING = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2}
 SPECIAL_LAYERS = {

@@ -14,12 +14,12 @@ from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS, GpuTarget
 from preheat.runtime.cpu import host, host_target
 from tests.support import isolated_cpu
+from tests.support.fakes.x86 import compile_emulated
 from tests.support.isolated import run_every_size_class
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm
 from tests.support.models import assert_close, plan_for
 from tests.support.oracle import run_oracle
 from tests.support.quantized import EXACT
-from tests.support.x86_emulation import compile_emulated
 
 X86 = [name for name, target in CPU_TARGETS.items() if target.is_x86]
 ARM = [name for name in CPU_TARGETS if name not in X86]

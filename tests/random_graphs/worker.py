@@ -68,7 +68,7 @@ def _start(device, folder):
     patch = pytest.MonkeyPatch()
     patch.setattr(pipeline, "fills_tensor_cores", lambda *_: True)
     if device == "fake":
-        from tests.support.fake_gpu import install
+        from tests.support.fakes.gpu import install
 
         install(patch)
     elif device == "cuda":

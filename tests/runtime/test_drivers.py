@@ -20,7 +20,7 @@ from preheat.runtime import gpu as cuda
 from preheat.runtime.gpu import device, hip
 from preheat.runtime.gpu.commands import Copy, KernelLaunch, LibraryCall
 from preheat.runtime.gpu.driver import resources_of
-from tests.support.fake_libraries import ANOTHER_DEVICE, forget_devices, install_cuda, install_hip
+from tests.support.fakes.libraries import ANOTHER_DEVICE, forget_devices, install_cuda, install_hip
 from tests.support.models import CPU, CUDA, parse_model, plan_for
 
 cu = pytest.importorskip("cuda.bindings.driver")

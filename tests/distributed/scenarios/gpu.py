@@ -36,9 +36,9 @@ def set_up(device):
 
     _found.update(rank=MPI.COMM_WORLD.rank, is_fake=device == "fake")
     if device == "fake":
-        from tests.support import fake_ranks
+        from tests.support.fakes import ranks
 
-        fake_ranks.install(_found["rank"])
+        ranks.install(_found["rank"])
     else:
         share_one_gpu(_found["rank"])
     with Group() as group:

@@ -28,9 +28,9 @@ def use_device(device, rank):
     if device == "real":
         share_one_gpu(rank)
     elif device == "fake":
-        from tests.support import fake_ranks
+        from tests.support.fakes import ranks
 
-        fake_ranks.install(rank)
+        ranks.install(rank)
 
 
 def main(folder, device, results):

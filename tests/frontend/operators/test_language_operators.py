@@ -16,7 +16,7 @@ from preheat.compiler.codegen.triton.quantized_weights import Arranged
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS
 from preheat.reference.blocks import unpack
-from tests.support import interpreter
+from tests.support.fakes import interpreter
 from tests.support.hazards import registers_overwritten_in_flight
 from tests.support.isolated_cpu import can_emulate_arm, run_guarded, run_on_arm
 from tests.support.layers import block_weights
@@ -471,7 +471,7 @@ def test_no_key_is_read_early_if_another_kernel_says_which_are_old():
 
 
 def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
-    monkeypatch.setattr("tests.support.interpreter.run", lambda *_: None)
+    monkeypatch.setattr("tests.support.fakes.interpreter.run", lambda *_: None)
     session = open_session(layer(512), CUDA)
     for tokens in (2, 1):
         session.run(None, layer_feeds(512, tokens))
@@ -483,7 +483,7 @@ def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
 
 @pytest.mark.parametrize("is_stored", [True, False])
 def test_variants_pack_their_weights_once(fake_driver, monkeypatch, tmp_path, is_stored):
-    monkeypatch.setattr("tests.support.interpreter.run", lambda *_: None)
+    monkeypatch.setattr("tests.support.fakes.interpreter.run", lambda *_: None)
     packed, pack = [], Arranged._words
     monkeypatch.setattr(Arranged, "_words", lambda self: packed.append(self) or pack(self))
     if not is_stored:

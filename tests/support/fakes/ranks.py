@@ -15,8 +15,8 @@ from preheat.distributed.world import World
 from preheat.plan import CollectiveKind, GpuTarget
 from preheat.runtime import gpu
 from preheat.runtime.ranks import Message
-from tests.support.fake_driver import FakeDriver, Stream
-from tests.support.fake_gpu import build_each
+from tests.support.fakes.driver import FakeDriver, Stream
+from tests.support.fakes.gpu import build_each
 
 _STREAMS = {}
 

@@ -4,7 +4,7 @@ from preheat.compiler.codegen import triton
 from preheat.errors import EPFail
 from preheat.plan import Binary, GpuTarget
 from preheat.runtime import gpu as runtime
-from tests.support.fake_driver import FakeDriver
+from tests.support.fakes.driver import FakeDriver
 
 
 def build_each(kernels, target):

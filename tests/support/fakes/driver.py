@@ -17,7 +17,7 @@ from preheat.errors import RuntimeException
 from preheat.plan import Kernel
 from preheat.runtime.gpu.commands import Copy, KernelLaunch
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
-from tests.support import interpreter
+from tests.support.fakes import interpreter
 
 POISON = 0xFF  # NaN in every float type
 ALIGNMENT = 256

@@ -17,7 +17,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-from tests.support.interpreter_haste import hasten
+from tests.support.fakes.interpreter_speedups import hasten
 
 # Triton's own library functions choose between compiling and interpreting when they are imported.
 with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):

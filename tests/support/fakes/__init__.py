@@ -1,0 +1,1 @@
+"""Stand-ins for hardware and vendor libraries that the machine may lack."""
