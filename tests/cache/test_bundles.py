@@ -97,7 +97,7 @@ def test_command_runs_a_bundle_with_no_compiler_and_no_cache(bundle_for, tmp_pat
     monkeypatch.setenv("PREHEAT_CACHE_SIZE", "0")
     program = """if True:
         import sys
-        sys.modules.update(dict.fromkeys(["onnx", "triton", "preheat.compiler"]))
+        sys.modules.update(dict.fromkeys(["onnx", "triton", "msgspec", "preheat.compiler"]))
         from preheat.cli import app
         app(["run", "--device", "cpu", *sys.argv[1:]], standalone_mode=False)
         print("true")"""

@@ -10,7 +10,7 @@ import pytest
 from preheat import InferenceSession, OrtValue, SessionOptions, errors
 from preheat.cache import Store
 from preheat.compiler import pipeline
-from preheat.distributed import predictor
+from preheat.integrations import ray
 from tests.support.models import CPU, noise, parse_model
 from tests.support.stored import assert_runs, feeds_for, save_model, weight
 
@@ -122,10 +122,10 @@ def test_a_ray_job_keeps_bytes_in_memory(model, no_temporary_files, monkeypatch,
         def get_runtime_context(self):
             return self
 
-    monkeypatch.setattr(predictor, "_running_ray", Ray)
-    monkeypatch.setattr(predictor, "tempfile", None)
-    bundle = predictor.Predictor.compile(model.read_bytes(), shapes=feeds_for(0))
-    assert_runs(predictor.Predictor(bundle, providers=[CPU]).session)
+    monkeypatch.setattr(ray, "_running_ray", Ray)
+    monkeypatch.setattr(ray, "tempfile", None)
+    bundle = ray.Predictor.compile(model.read_bytes(), shapes=feeds_for(0))
+    assert_runs(ray.Predictor(bundle, providers=[CPU]).session)
     assert not builds
     assert not numbers_on_disk(weight(0))
 

@@ -40,7 +40,7 @@ preheat.sources.source.LARGE_BYTES = 1024
 session = preheat.InferenceSession(sys.argv[1])
 x = np.ones((3, 160), np.float32)
 sums = [float(session.run(None, {"x": x, "axes": [axis]})[0].sum()) for axis in (0, 1)]
-heavy = {"preheat.compiler", "onnx", "triton", "google.protobuf", "ml_dtypes"}
+heavy = {"preheat.compiler", "onnx", "triton", "google.protobuf", "ml_dtypes", "msgspec"}
 print(json.dumps([sums, sorted(heavy & set(sys.modules))]))
 """
 SUMS = pytest.approx([3 * weight(0).sum()] * 2, rel=1e-4)

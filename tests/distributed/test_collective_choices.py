@@ -9,7 +9,7 @@ from preheat.cli.tune_collectives import parse_size
 from preheat.distributed import mscclpp
 from preheat.distributed.algorithms import NCCL, Algorithm, Choice, candidates
 from preheat.distributed.choices import Entry, Hardware, StoredChoices, choice_at
-from preheat.distributed.mscclpp import Config
+from preheat.distributed.mscclpp import FileEntry
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.plan import CollectiveKind
@@ -73,7 +73,7 @@ def test_files_are_written_in_the_layout_of_mscclpp_and_read_back():
     profiles = [{**conditions, "collectives": {"allreduce": entries}}]
     assert json.loads(text) == {"version": 1, "profiles": profiles}
     read = mscclpp.decode(text.encode("utf-8-sig"), "t.json")
-    configs = [Config(8192, *packet.values()), Config(16384, "nccl", None, None)]
+    configs = [FileEntry(8192, *packet.values()), FileEntry(16384, "nccl", None, None)]
     assert mscclpp.configs_for(read, NODE, SUM, HALF) == configs
     assert not mscclpp.configs_for(read, NODE, SUM, DType.FLOAT32)
 
@@ -102,16 +102,16 @@ def _with_entries(*entries):
 @pytest.mark.parametrize(
     ("faulty", "cause"),
     [
-        (3, "profile 1, must be an object"),
-        ({"sku": "H100"}, 'profile 1, has no "collectives"'),
-        (profile(scale=0), '"scale": 0, not 1 or more'),
-        (profile(dtype="half"), '"dtype": "half", not float32, float16 or bfloat16'),
-        ({"collectives": {"allreduce": 1}}, '"allreduce": 1, not a list'),
-        (_with_entries({"algorithm": "a"}), 'profile 1, allreduce entry 1, has no "message_size"'),
-        (_with_entries({"message_size": "1K"}), '"message_size": "1K", not a whole number'),
+        (3, r"t.json is invalid at profiles\[0\]: Expected `object`"),
+        ({"sku": "H100"}, r"profiles\[0\]: .*missing.*`collectives`"),
+        (profile(scale=0), "scale: Expected `int` >= 1"),
+        (profile(dtype="half"), "dtype: .*bfloat16"),
+        ({"collectives": {"allreduce": 1}}, "collectives.allreduce: Expected `array`, got `int`"),
+        (_with_entries({"algorithm": "a"}), r"allreduce\[0\]: .*missing.*`message_size`"),
+        (_with_entries({"message_size": "1K"}), "message_size: Expected `int`, got `str`"),
         (
             _with_entries(*({"message_size": 8, "algorithm": x} for x in "ab")),
-            "entry 2, gives a second choice for 8 bytes",
+            r"allreduce\[1\]: it is a second choice for 8 bytes",
         ),
     ],
 )

@@ -12,10 +12,10 @@ import pytest
 
 import preheat.genai as og
 from preheat.cli import main
-from preheat.cli.hub import locate_folder
 from preheat.errors import EPFail, NoSuchFile
 from preheat.genai import logs
 from preheat.genai.conversation import Conversation
+from preheat.sources.hub import locate_folder
 from tests.support.genai import (
     finish,
     open_model,
@@ -65,18 +65,18 @@ def edit_config(old, new):
         (lambda x: (x / "model.onnx.data").unlink(), "model.onnx.data: No such file.*Download"),
         (lambda x: (x / "genai_config.json").unlink(), "not a GenAI folder"),
         (lambda x: (x / "genai_config.json").write_text("{"), "not valid JSON"),
-        (edit_config('"head_size"', '"other"'), "lacks model.decoder.head_size"),
+        (edit_config('"head_size"', '"other"'), "at model.decoder: .*missing.*head_size"),
         (edit_config('"vocab_size": 260', '"vocab_size": 300'), "logits for 260 tokens"),
         (
             edit_config('"num_hidden_layers": 1', '"num_hidden_layers": 2'),
             "'past_key_values.1.key'",
         ),
         (edit_config('"model.onnx"', '"../model.onnx"'), "outside its folder"),
-        (edit_config('"logits": "logits"', '"logits": ""'), "outputs.logits, which must be the"),
-        (edit_config('"input_ids": "input_ids"', '"input_ids": ""'), "inputs.input_ids, which"),
-        (edit_config('"present.%d.key"', '""'), "present_key_names, which must be the name"),
+        (edit_config('"logits": "logits"', '"logits": ""'), "outputs.logits: .* length >= 1"),
+        (edit_config('"input_ids": "input_ids"', '"input_ids": ""'), "inputs.input_ids: "),
+        (edit_config('"present.%d.key"', '""'), "present_key_names: .* length >= 1"),
         (edit_config('"present.%d.key"', '"logits"'), "the name 'logits' to two tensors"),
-        (edit_config('"num_hidden_layers": 1', '"num_hidden_layers": 0'), "must be from 1 to"),
+        (edit_config('"num_hidden_layers": 1', '"num_hidden_layers": 0'), "layers: .* >= 1"),
     ],
 )
 def test_a_faulty_folder_is_explained(folder, tmp_path, damage, message):

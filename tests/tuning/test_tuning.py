@@ -156,7 +156,7 @@ def test_exhaustive_in_a_second_process_times_nothing_and_loads_no_compiler(tmp_
         logging.basicConfig(level=logging.INFO, stream=sys.stdout)
         session = preheat.InferenceSession({str(model)!r}, providers=[({CPU!r}, {EXHAUSTIVE})])
         session.run(None, dict(ids=numpy.arange(int(sys.argv[1])) % 9))
-        print("preheat.compiler" in sys.modules)"""
+        print("preheat.compiler" in sys.modules or "msgspec" in sys.modules)"""
     first, second = (
         subprocess.check_output([sys.executable, "-c", script, rows], text=True)
         for rows in ("11", "90")

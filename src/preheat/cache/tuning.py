@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator
 
 from preheat.cache import tuning_file
 from preheat.cache.digests import digest
 from preheat.cache.store import Store
 from preheat.cache.tuning_file import Result
-from preheat.errors import InvalidArgument
 
 
 class TuningTable:
@@ -65,7 +63,5 @@ def stored_results(store: Store) -> Iterator[Result]:
 
 
 def _read(store: Store, key: str) -> list[Result]:
-    if (data := store.get("tuning", key)) is not None:
-        with contextlib.suppress(InvalidArgument):  # A later release wrote it.
-            return tuning_file.decode(data, "A stored entry")
-    return []
+    data = store.get("tuning", key)
+    return tuning_file.decode_stored(data) if data else []

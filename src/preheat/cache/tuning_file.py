@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
 
-from preheat.cache import json_fields as fields
 from preheat.errors import InvalidArgument
 
 FORMAT = "preheat-tuning"
@@ -42,51 +40,34 @@ def encode(results: Iterable[Result]) -> str:
 
 
 def decode(data: bytes, source: str) -> list[Result]:
-    """All the results, or an error that blames `source`. Fields not known here are passed over."""
-    document = fields.parse(data, source)
+    """Reads a user's file, whole or not at all. `source` names it in errors."""
+    import msgspec
+
+    from preheat.cache.tuning_schema import FileV1, Header
+    from preheat.checked_json import convert, parse
+
+    document = parse(data, source)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InvalidArgument(
             f'{source} is not a tuning file: it lacks "format": "{FORMAT}". '
             "`preheat tune --export` writes one."
         )
-    if (version := fields.required(document, "version", fields.count, source)) != VERSION:
+    if (version := convert(document, Header, source).version) != VERSION:
         raise InvalidArgument(
             f"{source} is a tuning file of version {version}, and this release of preheat reads "
             f"version {VERSION}. Upgrade preheat."
         )
-    entries = fields.required(document, "results", fields.sequence, source)
-    return [_result(entry, f"{source}, result {n},") for n, entry in enumerate(entries, 1)]
+    return [Result(**msgspec.structs.asdict(x)) for x in convert(document, FileV1, source).results]
 
 
-def _result(raw: object, source: str) -> Result:
-    entry = fields.as_object(raw, source)
-    wanted = _REQUIRED | {x: read for x, read in _OPTIONAL.items() if entry.get(x) is not None}
-    return Result(**{x: fields.required(entry, x, read, source) for x, read in wanted.items()})
+def decode_stored(data: bytes) -> list[Result]:
+    """Reads what `encode` wrote to the cache, where a checksum stands in for validation.
 
-
-def _choice(value: object) -> dict[str, int]:
-    try:
-        return {name: fields.count(x) for name, x in sorted(fields.mapping(value).items())}
-    except TypeError:
-        raise TypeError("an object of whole numbers") from None
-
-
-def _target(value: object) -> str:
-    """Such as sm_90 or avx512-vnni."""
-    return "-".join(map(fields.word, fields.text(value).split("-")))
-
-
-_REQUIRED: dict[str, Callable[[Any], Any]] = {
-    "target": _target,
-    "device": fields.text,
-    "kernel": fields.word,
-    "work": fields.count,
-    "algorithm": fields.word,
-    "choice": _choice,
-}
-_OPTIONAL: dict[str, Callable[[Any], Any]] = {
-    "problem": fields.text,
-    "rule_microseconds": fields.number,
-    "microseconds": fields.number,
-    "complete": fields.boolean,
-}
+    A later release's version gives no results, and its extra fields are ignored.
+    """
+    if (document := json.loads(data))["version"] != VERSION:
+        return []
+    known = {field.name for field in fields(Result)}
+    for entry in document["results"]:
+        entry["choice"] = dict(sorted(entry["choice"].items()))
+    return [Result(**{k: x[k] for k in known & x.keys()}) for x in document["results"]]

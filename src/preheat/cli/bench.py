@@ -24,10 +24,10 @@ from preheat.cli.arguments import (
 )
 from preheat.cli.comparison import distance
 from preheat.cli.display import format_value, say, show_table
-from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.peer import import_onnxruntime, start_onnxruntime
 from preheat.errors import Fail
+from preheat.sources.hub import locate
 
 _PERCENTILES = (50, 90, 99)
 _LEAST_CALLS = 3

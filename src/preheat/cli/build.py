@@ -16,7 +16,6 @@ from preheat.cli.arguments import (
     ShapeOption,
 )
 from preheat.cli.display import format_bytes, say
-from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.outputs import check_output
 from preheat.engine.bundling import local_targets, target_named, write_bundle
@@ -24,6 +23,7 @@ from preheat.engine.opening import OpenModel
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions
 from preheat.sources import BUNDLE_SUFFIX, is_bundle_name
+from preheat.sources.hub import locate
 
 
 def build(

@@ -9,9 +9,9 @@ import typer
 
 from preheat.api.providers import CPU
 from preheat.cli.arguments import Device, DeviceOption
-from preheat.cli.hub import locate_folder
 from preheat.cli.terminals import SharedTerminal, Terminal
 from preheat.errors import Misuse
+from preheat.sources.hub import locate_folder
 
 if TYPE_CHECKING:
     from preheat.genai.conversation import Conversation

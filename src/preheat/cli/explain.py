@@ -19,7 +19,6 @@ from preheat.cli.arguments import (
     ShapeOption,
 )
 from preheat.cli.display import format_bytes, say, show_table
-from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.engine import Engine, OpenModel
 from preheat.engine.backends import Variant
@@ -32,6 +31,7 @@ from preheat.errors import EPFail
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, GpuTarget, Plan, Repeat, Signature, Step, Tensor
 from preheat.runtime import gpu
+from preheat.sources.hub import locate
 
 _DEFAULT_TARGET = "sm_90"
 

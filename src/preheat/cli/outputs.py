@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from preheat.cli.model_files import external_locations
 from preheat.errors import InvalidArgument
+from preheat.sources import external_files
 
 
 def check_output(output: Path, model: Path | None, *inputs: Path | None) -> None:
@@ -18,7 +18,7 @@ def check_output(output: Path, model: Path | None, *inputs: Path | None) -> None
     roles = {path: "an input of this command" for path in inputs if path}
     if model:
         roles[model] = "the model itself"
-        roles |= {model.parent / x: "the model's external data" for x in external_locations(model)}
+        roles |= {model.parent / x: "the model's external data" for x in external_files(model)}
     for path, role in roles.items():
         if _is_same_file(output, path):
             raise InvalidArgument(f"Cannot write {output}: it is {role}. Choose another name.")

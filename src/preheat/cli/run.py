@@ -22,10 +22,10 @@ from preheat.cli.arguments import (
     ShapeOption,
 )
 from preheat.cli.display import format_shape, format_value, say, show_table
-from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.outputs import check_output
 from preheat.dtypes import Array, DType
+from preheat.sources.hub import locate
 
 
 def run(

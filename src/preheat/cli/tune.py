@@ -23,11 +23,11 @@ from preheat.cli.arguments import (
     ShapeOption,
 )
 from preheat.cli.display import say, show_table
-from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Effort, TuningOptions
+from preheat.sources.hub import locate
 
 if TYPE_CHECKING:
     from preheat.compiler.tuning.tuner import Subject

@@ -25,7 +25,6 @@ from preheat.cli.arguments import (
 )
 from preheat.cli.comparison import distance
 from preheat.cli.display import format_value, say, show_table
-from preheat.cli.hub import locate
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.peer import import_onnxruntime, start_onnxruntime
 from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
@@ -33,6 +32,7 @@ from preheat.engine.dry_run import DryRunBackend
 from preheat.errors import Fail
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, Plan, Segment
+from preheat.sources.hub import locate
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Lowered

@@ -1,6 +1,6 @@
 """Going past one device. See docs/distributed.md."""
 
 from preheat.distributed.communicator import Communicator
-from preheat.distributed.predictor import Predictor
+from preheat.integrations.ray import Predictor
 
 __all__ = ["Communicator", "Predictor"]

@@ -1,13 +1,15 @@
-"""Tuned collectives in the JSON layout of MSCCL++'s tuner, which passes over our extra fields."""
+"""The collectives' tuning file, in the JSON layout of MSCCL++, which ignores our extra fields."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
-from preheat.cache import json_fields as fields
+from msgspec import Meta, Struct, field
+
+from preheat.checked_json import Count, Positive, Word, convert, parse
 from preheat.distributed.algorithms import NCCL
 from preheat.distributed.choices import Entry, Hardware
 from preheat.dtypes import DType
@@ -16,21 +18,40 @@ from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 VERSION = 1
 _FAMILIES = "GB300", "GB200", "MI300X", "H100", "A100"
+_DTYPES = "|".join(map(str, COLLECTIVE_TYPES))
 
 
-class Config(NamedTuple):
-    """An entry as the file has it, whose algorithm may not be one of ours."""
+class FileEntry(Struct, frozen=True):
+    """The choice for one message size, as the file has it. The algorithm may not be one of ours."""
 
-    size: int
-    algorithm: str
-    blocks: int | None
-    threads: int | None
+    size: Positive = field(name="message_size")
+    algorithm: Word
+    blocks: Count | None = field(name="nblocks", default=None)
+    threads: Count | None = field(name="nthreads", default=None)
 
 
-class Profile(NamedTuple):
+class FileProfile(NamedTuple):
+    """The entries of each collective, smallest first, for the hardware that meets `conditions`."""
+
     conditions: dict[str, str | int]
-    """What it does not mention matches anything."""
-    collectives: dict[str, list[Config]]
+    """A condition that is left out matches anything."""
+    collectives: dict[str, list[FileEntry]]
+
+
+class _Header(Struct):
+    version: Count = VERSION
+
+
+class _Profile(Struct):
+    collectives: dict[str, Any]
+    sku: str | None = None
+    scale: Positive | None = None
+    dtype: Annotated[str, Meta(pattern=rf"^({_DTYPES})\Z")] | None = None
+    topology: Word | None = None
+
+
+class _File(Struct):
+    profiles: list[_Profile]
 
 
 def sku_of(device: str) -> str:
@@ -39,17 +60,17 @@ def sku_of(device: str) -> str:
 
 
 def configs_for(
-    profiles: Sequence[Profile], hardware: Hardware, kind: CollectiveKind, dtype: DType
-) -> list[Config]:
-    """Those of the most specific profile that has any. Of equals, the last counts."""
+    profiles: Sequence[FileProfile], hardware: Hardware, kind: CollectiveKind, dtype: DType
+) -> list[FileEntry]:
+    """The entries of the most specific matching profile that has any. The last wins a tie."""
     here = _conditions(hardware, dtype).items()
     fitting = [x for x in profiles if x.conditions.items() <= here and x.collectives.get(kind)]
     best = max(reversed(fitting), key=lambda x: len(x.conditions), default=None)
     return best.collectives[kind] if best else []
 
 
-def summary(profiles: Sequence[Profile]) -> str:
-    def described(profile: Profile) -> str:
+def summary(profiles: Sequence[FileProfile]) -> str:
+    def described(profile: FileProfile) -> str:
         conditions = ", ".join(f"{name} {x}" for name, x in profile.conditions.items())
         return f"{', '.join(profile.collectives) or 'nothing'} for {conditions or 'any GPUs'}"
 
@@ -67,22 +88,20 @@ def encode(
     return json.dumps({"version": VERSION, "profiles": profiles}, indent=2) + "\n"
 
 
-def decode(data: bytes, source: str) -> list[Profile]:
-    """All the profiles, or an error that blames `source`."""
-    document = fields.parse(data, source)
+def decode(data: bytes, source: str) -> list[FileProfile]:
+    """Reads a user's file, whole or not at all. `source` names it in errors."""
+    document = parse(data, source)
     if not isinstance(document, dict) or "profiles" not in document:
         raise InvalidArgument(
             f'{source} does not hold tuned collectives: it has no "profiles". '
             "`preheat tune-collectives --export` writes such a file, as does MSCCL++."
         )
-    if (version := fields.optional(document, "version", fields.count, source)) not in (
-        None,
-        VERSION,
-    ):
+    if (version := convert(document, _Header, source).version) != VERSION:
         raise InvalidArgument(
             f"{source} has version {version}, and this release of preheat reads version {VERSION}."
         )
-    return [_profile(*x) for x in _objects(document, "profiles", source, "profile")]
+    profiles = convert(document, _File, source).profiles
+    return [_profile(x, source, f"profiles[{n}]") for n, x in enumerate(profiles)]
 
 
 def _conditions(hardware: Hardware, dtype: DType) -> dict[str, Any]:
@@ -97,52 +116,23 @@ def _encoded(entry: Entry) -> dict[str, Any]:
     return {"message_size": entry.size, "algorithm": choice.algorithm.value, **shape, **time}
 
 
-def _profile(raw: Mapping[str, Any], source: str) -> Profile:
-    given = {name: fields.optional(raw, name, read, source) for name, read in _CONDITIONS.items()}
-    listed = fields.required(raw, "collectives", fields.mapping, source)
-    collectives = {name: _configs(listed, name, source) for name in listed}
-    return Profile({name: x for name, x in given.items() if x is not None}, collectives)
+def _profile(raw: _Profile, source: str, at: str) -> FileProfile:
+    sku = None if raw.sku is None else sku_of(raw.sku)
+    given = {"sku": sku, "scale": raw.scale, "dtype": raw.dtype, "topology": raw.topology}
+    return FileProfile(
+        {name: x for name, x in given.items() if x is not None},
+        {x: _entries(y, source, f"{at}.collectives.{x}") for x, y in raw.collectives.items()},
+    )
 
 
-def _configs(collectives: Mapping[str, Any], name: str, source: str) -> list[Config]:
-    is_wrapped = isinstance(collectives[name], dict)
-    holder, key = (collectives[name], "configs") if is_wrapped else (collectives, name)
-    by_size: dict[int, Config] = {}
-    for raw, place in _objects(holder, key, source, f"{name} entry"):
-        config = Config(
-            fields.required(raw, "message_size", _positive, place),
-            fields.required(raw, "algorithm", fields.word, place),
-            fields.optional(raw, "nblocks", fields.count, place),
-            fields.optional(raw, "nthreads", fields.count, place),
-        )
-        if by_size.setdefault(config.size, config) != config:
-            raise InvalidArgument(f"{place} gives a second choice for {config.size} bytes.")
-    return sorted(by_size.values())
-
-
-def _objects(
-    holder: Mapping[str, Any], name: str, source: str, each: str
-) -> Iterator[tuple[Mapping[str, Any], str]]:
-    for number, raw in enumerate(fields.required(holder, name, fields.sequence, source), 1):
-        place = f"{source.rstrip(',')}, {each} {number},"
-        yield fields.as_object(raw, place), place
-
-
-def _positive(value: object) -> int:
-    if not (number := fields.count(value)):
-        raise TypeError("1 or more")
-    return number
-
-
-def _dtype(value: object) -> object:
-    if value not in [str(dtype) for dtype in COLLECTIVE_TYPES]:
-        raise TypeError("float32, float16 or bfloat16")
-    return value
-
-
-_CONDITIONS: dict[str, Callable[[Any], Any]] = {
-    "sku": lambda value: sku_of(fields.text(value)),
-    "scale": _positive,
-    "dtype": _dtype,
-    "topology": fields.word,
-}
+def _entries(listed: object, source: str, at: str) -> list[FileEntry]:
+    """MSCCL++ takes a list, or an object that has the list as `configs`."""
+    if isinstance(listed, dict):
+        listed, at = listed.get("configs"), f"{at}.configs"
+    by_size: dict[int, FileEntry] = {}
+    for n, entry in enumerate(convert(listed, list[FileEntry], source, at)):
+        if by_size.setdefault(entry.size, entry) != entry:
+            raise InvalidArgument(
+                f"{source} is invalid at {at}[{n}]: it is a second choice for {entry.size} bytes."
+            )
+    return [by_size[size] for size in sorted(by_size)]

@@ -51,7 +51,7 @@ class Tuner:
 
     def adopt(
         self,
-        profiles: Sequence[mscclpp.Profile],
+        profiles: Sequence[mscclpp.FileProfile],
         kinds: Sequence[CollectiveKind],
         dtypes: Sequence[DType],
         source: str,
@@ -80,7 +80,7 @@ class Tuner:
     ) -> dict[DType, dict[CollectiveKind, list[Entry]]]:
         return {x: {kind: self._stored.entries(kind, x) for kind in kinds} for x in dtypes}
 
-    def _adopt(self, report: Report, configs: Sequence[mscclpp.Config]) -> Report:
+    def _adopt(self, report: Report, configs: Sequence[mscclpp.FileEntry]) -> Report:
         kind, dtype = report.kind, report.dtype
         choices = {x: Choice.nearest(kind, x.algorithm, x.blocks, x.threads) for x in configs}
         if missing := dict.fromkeys(x.algorithm for x in configs if choices[x] is None):

@@ -7,23 +7,81 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct, field
 
 from preheat.api.option_text import OptionText
+from preheat.checked_json import convert
 from preheat.errors import Misuse
 from preheat.genai.folder import CONFIG, check_folder, parse_object, read_json
 
-_T = TypeVar("_T")
 _SESSION = "model.decoder.session_options"
 ROPE_OFFSET_OPTIONS = ("multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset")
 """WebGPU's and TensorRT-RTX's names for `DecoderIO.long_rope_offset`."""
-_MOST_LAYERS, _MOST_HEADS, _WIDEST_HEAD, _MOST_THREADS, _MOST_TOKENS = (
-    4096,
-    4096,
-    4096,
-    4096,
-    2**31 - 1,
-)
+_OTHER_PARTS = {"embedding", "encoder", "speech", "vision"}
+_INT32_MAX = 2**31 - 1
+
+_Small: TypeAlias = Annotated[int, Meta(ge=1, le=4096)]
+_Large: TypeAlias = Annotated[int, Meta(ge=1, le=_INT32_MAX)]
+_Token: TypeAlias = Annotated[int, Meta(ge=-_INT32_MAX, le=_INT32_MAX)]
+_Name: TypeAlias = Annotated[str, Meta(min_length=1)]
+
+
+class _Inputs(Struct, frozen=True):
+    input_ids: _Name = "input_ids"
+    past_key_names: _Name = "past_key_values.%d.key"
+    past_value_names: _Name = "past_key_values.%d.value"
+    # A model need not have these two, so their names may be blank.
+    attention_mask: str = ""
+    position_ids: str = ""
+
+
+class _Outputs(Struct, frozen=True):
+    logits: _Name = "logits"
+    present_key_names: _Name = "present.%d.key"
+    present_value_names: _Name = "present.%d.value"
+
+
+class _Decoder(Struct):
+    filename: str
+    num_hidden_layers: _Small
+    head_size: _Small
+    num_attention_heads: _Small = 1
+    num_key_value_heads: _Small | None = None
+    inputs: _Inputs = _Inputs()
+    outputs: _Outputs = _Outputs()
+    session_options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Another name could be a bundle's, and nothing in a folder is trusted to run.
+        if not (self.filename.lower().endswith(".onnx") and self.filename.isprintable()):
+            raise ValueError(f"`filename` is {self.filename!r:.60}, not the name of an .onnx file")
+
+    def for_each_layer(self, *patterns: str) -> tuple[str, ...]:
+        layers = range(self.num_hidden_layers)
+        return tuple(x.replace("%d", str(layer)) for layer in layers for x in patterns)
+
+
+class _Threads(Struct):
+    intra_op_num_threads: Annotated[int, Meta(ge=0, le=4096)] = 0
+
+
+class _Model(Struct):
+    type: str
+    decoder: _Decoder
+    vocab_size: _Large
+    context_length: _Large
+    eos_token_id: _Token | Annotated[list[_Token], Meta(min_length=1)]
+    bos_token_id: _Token = 0
+    pad_token_id: _Token | None = None
+
+
+class _GenaiConfig(Struct):
+    """The schema of genai_config.json, as far as preheat reads it."""
+
+    model: _Model
+    search: dict[str, Any] = field(default_factory=dict)
 
 
 class Config:
@@ -95,94 +153,53 @@ class Description:
 
     @classmethod
     def of(cls, config: Config) -> Description:
-        def refusal(found: object, path: str, rule: str) -> Misuse:
-            fault = "lacks" if found is None else f"has {found!r:.60} for"
-            return Misuse(f"{config._folder / CONFIG} {fault} {path}, which must be {rule}.")
-
-        def field(path: str, kind: type[_T], default: _T | None = None) -> _T:
-            found = _look_up(config._json, path)
-            if not isinstance(value := default if found is None else found, kind):
-                raise refusal(found, path, kind.__name__)
-            return value
-
-        def number(path: str, least: int, most: int, default: int | None = None) -> int:
-            if not least <= (value := field(path, int, default)) <= most:
-                raise refusal(value, path, f"from {least} to {most}")
-            return int(value)
-
-        def name(path: str, default: str) -> str:
-            if not (value := field(f"model.decoder.{path}", str, default)):
-                raise refusal(value, f"model.decoder.{path}", "the name of a tensor")
-            return value
-
-        def caches(role: str, prefix: str) -> tuple[str, ...]:
-            parts = ("key", "value")
-            patterns = [name(f"{role}_{x}_names", f"{prefix}.%d.{x}") for x in parts]
-            layers = range(number("model.decoder.num_hidden_layers", 1, _MOST_LAYERS))
-            return tuple(x.replace("%d", str(layer)) for layer in layers for x in patterns)
-
-        kind = field("model.type", str)
-        if extra := sorted(
-            {"embedding", "encoder", "speech", "vision"} & config._json["model"].keys()
-        ):
+        source, stated = str(config._folder / CONFIG), config._json.get("model")
+        if isinstance(stated, dict) and (parts := _OTHER_PARTS & stated.keys()):
             raise Misuse(
-                f"{config._folder} is a {kind} model, with a part for {extra[0]}. "
+                f"{config._folder} is a {stated.get('type')} model, with a part for {min(parts)}. "
                 "preheat.genai runs only models that are a single decoder of text."
             )
-        listed = _look_up(config._json, "model.eos_token_id")
-        eos = (
-            tuple(listed)
-            if isinstance(listed, list) and listed
-            else (field("model.eos_token_id", int),)
-        )
-        if not all(type(x) is int and abs(x) <= _MOST_TOKENS for x in eos):
-            raise refusal(listed, "model.eos_token_id", "the number of a token, or a list of them")
-        filename = field("model.decoder.filename", str)
-        # Another name could be a bundle's, and nothing in a folder is trusted to run.
-        if not (filename.lower().endswith(".onnx") and filename.isprintable()):
-            raise refusal(filename, "model.decoder.filename", "the name of an .onnx file")
-        heads = number("model.decoder.num_attention_heads", 1, _MOST_HEADS, 1)
+        file = convert(config._json, _GenaiConfig, source)
+        model, decoder = file.model, file.model.decoder
+        inputs, outputs = decoder.inputs, decoder.outputs
         wiring = DecoderIO(
-            ids=name("inputs.input_ids", "input_ids"),
-            # A model need not have these two, so their names may be blank.
-            mask=field("model.decoder.inputs.attention_mask", str, "") or "attention_mask",
-            positions=field("model.decoder.inputs.position_ids", str, "") or "position_ids",
-            logits=name("outputs.logits", "logits"),
-            pasts=caches("inputs.past", "past_key_values"),
-            presents=caches("outputs.present", "present"),
-            kv_heads=number("model.decoder.num_key_value_heads", 1, _MOST_HEADS, heads),
-            head_size=number("model.decoder.head_size", 1, _WIDEST_HEAD),
+            ids=inputs.input_ids,
+            mask=inputs.attention_mask or "attention_mask",
+            positions=inputs.position_ids or "position_ids",
+            logits=outputs.logits,
+            pasts=decoder.for_each_layer(inputs.past_key_names, inputs.past_value_names),
+            presents=decoder.for_each_layer(outputs.present_key_names, outputs.present_value_names),
+            kv_heads=decoder.num_key_value_heads or decoder.num_attention_heads,
+            head_size=decoder.head_size,
             long_rope_offset=_long_rope_offset(config._provider_options),
         )
-        inputs = (wiring.ids, wiring.mask, wiring.positions, *wiring.pasts)
-        [(commonest, uses)] = Counter([*inputs, wiring.logits, *wiring.presents]).most_common(1)
+        fed = (wiring.ids, wiring.mask, wiring.positions, *wiring.pasts)
+        [(commonest, uses)] = Counter([*fed, wiring.logits, *wiring.presents]).most_common(1)
         if uses > 1:
-            raise Misuse(f"{config._folder / CONFIG} gives the name {commonest!r} to two tensors.")
+            raise Misuse(f"{source} gives the name {commonest!r} to two tensors.")
+        eos = model.eos_token_id if isinstance(model.eos_token_id, list) else [model.eos_token_id]
+        session = decoder.session_options
         return cls(
             config._folder,
-            kind,
-            filename=filename,
-            vocabulary=number("model.vocab_size", 1, _MOST_TOKENS),
-            context_length=number("model.context_length", 1, _MOST_TOKENS),
-            bos=number("model.bos_token_id", -_MOST_TOKENS, _MOST_TOKENS, 0),
-            eos=eos,
-            pad=number("model.pad_token_id", -_MOST_TOKENS, _MOST_TOKENS, eos[0]),
+            model.type,
+            filename=decoder.filename,
+            vocabulary=model.vocab_size,
+            context_length=model.context_length,
+            bos=model.bos_token_id,
+            eos=tuple(eos),
+            pad=eos[0] if model.pad_token_id is None else model.pad_token_id,
             wiring=wiring,
-            search=dict(field("search", dict, {})),
-            session=dict(field(_SESSION, dict, {})),
-            threads=number(f"{_SESSION}.intra_op_num_threads", 0, _MOST_THREADS, 0),
+            search=file.search,
+            session=session,
+            threads=convert(session, _Threads, source, _SESSION).intra_op_num_threads,
         )
 
 
-def _provider_options(tree: Any, subject: str) -> dict[str, dict[str, str]]:
-    listed = _look_up(tree, path := f"{_SESSION}.provider_options") or []
-    if not isinstance(listed, list) or not all(
-        isinstance(entry, dict) and all(isinstance(x, dict) for x in entry.values())
-        for entry in listed
-    ):
-        example = '[{"cuda": {"device_id": "0"}}]'
-        raise Misuse(f"{subject} has {listed!r:.60} for {path}, which must be like {example}.")
-    return {_provider_name(name): dict(x) for entry in listed for name, x in entry.items()}
+def _provider_options(tree: Any, source: str) -> dict[str, dict[str, str]]:
+    """In the file they are a list, such as `[{"cuda": {"device_id": "0"}}]`."""
+    path = f"{_SESSION}.provider_options"
+    listed = convert(_look_up(tree, path) or [], list[dict[str, dict[str, Any]]], source, path)
+    return {_provider_name(name): x for entry in listed for name, x in entry.items()}
 
 
 def _long_rope_offset(by_provider: Mapping[str, Mapping[str, str]]) -> int:

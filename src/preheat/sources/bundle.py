@@ -39,13 +39,17 @@ class Bundle(BlobStore):
         self._members = {member.filename: member for member in self._archive.infolist()}
         self._check_limits()
         manifest = self._manifest()
+        # This is part of every warm start, which should not pay for importing msgspec.
         match {"external": {}, "release": "unknown", "targets": []} | manifest:
             case {"model": str(graph), "external": dict(files), "targets": list(targets)} as found:
                 self.graph = graph
                 self.externals = {location: str(name) for location, name in files.items()}
                 self.release, self.targets = str(found["release"]), list(map(str, targets))
             case _:
-                raise self._damaged("its manifest is malformed")
+                raise self._damaged(
+                    f'its manifest is malformed. In {_MANIFEST}, "model" must be a name, '
+                    '"external" an object and "targets" a list'
+                )
 
     def read(self, name: str) -> bytes:
         if name not in self._members:

@@ -13,6 +13,7 @@ from preheat.options import Overrides
 from preheat.sources.contents import Contents, InMemory, OnDisk
 from preheat.sources.hashing import Hashing
 from preheat.sources.locations import resolve
+from preheat.sources.protobuf import external_locations
 
 if TYPE_CHECKING:
     from preheat.sources.bundle import Bundle
@@ -159,6 +160,15 @@ class Source:
     @property
     def _files_on_disk(self) -> int:
         return sum(isinstance(contents, OnDisk) for contents in self._opened.values())
+
+
+def external_files(model: Path) -> list[str]:
+    """Where a model says that its external data is, relative to its folder. A bundle has none."""
+    try:
+        source = Source(model)
+    except InvalidProtobuf:
+        return []  # The reader reports it.
+    return [] if source.bundle else external_locations(source.graph.view())
 
 
 def _is_only_in_memory(span: Span) -> bool:

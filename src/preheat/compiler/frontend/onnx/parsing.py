@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto
 
-from preheat.compiler.frontend.onnx.large_tensors import lift_tensors
 from preheat.errors import InvalidProtobuf
 from preheat.sources import Source
+from preheat.sources.protobuf import strip_large_tensors
 
 _NEVER_READ = {"onnx.GraphProto.value_info", "onnx.NodeProto.metadata_props"}
 
@@ -19,15 +19,15 @@ class TensorData(NamedTuple):
     """Where to find the data that the parsed model does not hold."""
 
     source: Source
-    lifted: Mapping[bytes, memoryview]
+    stripped: Mapping[bytes, memoryview]
 
 
 def parse(source: Source) -> tuple[ModelProto, TensorData]:
     whole = source.graph.view()
     try:
-        slim, lifted = lift_tensors(whole)
+        slim, stripped = strip_large_tensors(whole)
     except ValueError:  # Protobuf is the judge of that.
-        slim, lifted = bytes(whole), {}
+        slim, stripped = bytes(whole), {}
     try:
         proto = ModelProto.FromString(slim)
     except DecodeError as error:
@@ -39,7 +39,7 @@ def parse(source: Source) -> tuple[ModelProto, TensorData]:
         fault = _diagnose(bytes(whole[:256]))
         raise InvalidProtobuf(f"{source.subject} is not an ONNX model: {fault}.")
     _mend_text(proto)
-    return proto, TensorData(source, lifted)
+    return proto, TensorData(source, stripped)
 
 
 def _mend_text(message: Any) -> None:

@@ -39,7 +39,7 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
             entries = {entry.key: entry.value for entry in tensor.external_data}
             raw = read_external(data.source, entries, dtype.packed_bytes(count))
         elif tensor.HasField("raw_data"):
-            raw = data.lifted.get(token := tensor.raw_data, token)
+            raw = data.stripped.get(token := tensor.raw_data, token)
         else:
             return numpy_helper.to_array(tensor)
         return dtype.unpack(np.frombuffer(raw, np.uint8), count).reshape(shape)

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import pytest
 
-from preheat.cli import hub
+from preheat.sources import hub
 from tests.support.genai import write_folder
 from tests.support.models import noise, parse_model
 

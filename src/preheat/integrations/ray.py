@@ -1,4 +1,4 @@
-"""`Predictor`."""
+"""Batch inference with Ray Data. Users import `Predictor` from `preheat.distributed`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding the file or folder that a MODEL argument names, on disk or on the Hugging Face Hub."""
+"""Resolves a path or an `hf://` address to local files, downloading from the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from preheat.cli.model_files import external_locations
 from preheat.errors import InvalidArgument, NoSuchFile
+from preheat.sources.source import external_files
 
 # As in the Hub's own addresses, only these two kinds of revision may have an unquoted slash.
 _REVISION = r"refs/pr/[0-9]+|refs/convert/[^/]+|[^/]+"
 _ADDRESS = re.compile(rf"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>{_REVISION}))?(?P<path>/.*)?")
+_GENAI_CONFIG = "genai_config.json"
 _FOREIGN = {"npu", "openvino", "qnn", "ryzenai", "vitisai"}
-"""In the name of a variant whose graph only that hardware's own runtime can read."""
+"""Words that mark a variant whose graph only that hardware's own runtime can read."""
 _NEVER_NEEDED = (".gguf", ".py", ".safetensors")
 
 
@@ -28,6 +29,7 @@ class _Address(NamedTuple):
 
 
 def locate(model: str) -> Path:
+    """An ONNX file or a bundle. A model's external data is downloaded beside it."""
     if not model.startswith("hf://"):
         return Path(model)
     address = _parse(model)
@@ -35,7 +37,7 @@ def locate(model: str) -> Path:
         raise InvalidArgument(f"Cannot read {model!r}. Write it as hf://OWNER/REPO/PATH.onnx.")
     repo, revision, path = address
     file = _download(repo, revision, path)
-    for location in external_locations(file):
+    for location in external_files(file):
         sibling = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
         # The reader refuses a location outside the model's folder, and says why.
         if not posixpath.normpath(location).startswith(("/", "../")):
@@ -49,16 +51,14 @@ def locate_folder(model: str, *, on_gpu: bool) -> Path:
         return Path(model)
     import huggingface_hub
 
-    from preheat.genai.folder import CONFIG
-
     if (address := _parse(model)) is None:
         raise InvalidArgument(f"Cannot read {model!r}. Write it as hf://OWNER/REPO[/FOLDER].")
     repo, revision, within = address
     files = _list_files(repo, revision)
-    variants = [posixpath.dirname(x) for x in files if posixpath.basename(x) == CONFIG]
+    variants = [posixpath.dirname(x) for x in files if posixpath.basename(x) == _GENAI_CONFIG]
     if not (fitting := [x for x in variants if not within or f"{x}/".startswith(f"{within}/")]):
         others = f"These do: {', '.join(x or '/' for x in variants)}." if variants else ""
-        raise NoSuchFile(f"No folder of {model} holds a {CONFIG}. {others}".strip())
+        raise NoSuchFile(f"No folder of {model} holds a {_GENAI_CONFIG}. {others}".strip())
     chosen = (
         within if within and within in fitting else max(fitting, key=lambda x: _merit(x, on_gpu))
     )
@@ -79,7 +79,7 @@ def _parse(text: str) -> _Address | None:
 
 
 def _list_files(repo: str, revision: str | None) -> list[str]:
-    """Without a network, those that have been downloaded before."""
+    """The repository's files or, without a network, those that were downloaded before."""
     import huggingface_hub
 
     try:
@@ -96,7 +96,7 @@ def _list_files(repo: str, revision: str | None) -> list[str]:
 
 
 def _merit(variant: str, on_gpu: bool) -> tuple[bool, ...]:
-    """By its name: first one that can run, then one that was built for the device, then 4 bits."""
+    """Ranks a variant by its name: can it run, was it built for the device, is it int4?"""
     words = set(re.split(r"[^a-z0-9]+", variant.lower()))
     suits = words & ({"cuda", "gpu"} if on_gpu else {"cpu"})
     return (
