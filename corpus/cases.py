@@ -32,7 +32,7 @@ TABULAR: dict[str, Builder] = {
     "xgboost": tabular.xgboost,
 }
 CASES = NETWORKS | QUANTIZED | TABULAR
-# A last bit changes their whole output, so no limit on its error can hold them.
+# One bit of rounding changes their whole output, so no error limit can hold them.
 CHAOTIC: dict[str, Builder] = {"kokoro": published.kokoro}
 # GenAI folders. They are slow to build, and so are built only when named.
 LANGUAGE: dict[str, Builder] = {
@@ -45,7 +45,7 @@ LANGUAGE: dict[str, Builder] = {
 
 _LOOSER_LIMITS = {
     "basic-pitch": 1e-3,  # The logarithm of a spectrum magnifies rounding.
-    # A last bit can move a whole step of an activation. ONNX Runtime's own results with and without
+    # Rounding can move an activation by a whole code. ONNX Runtime's own results with and without
     # its optimiser are 9% and 0.7% apart.
     "minilm-int8": 0.2,
     "resnet50-qdq": 0.02,
@@ -53,7 +53,7 @@ _LOOSER_LIMITS = {
 
 
 def error_limit(name: str) -> float:
-    """In relative L2."""
+    """The relative L2 error that a case is allowed."""
     return _LOOSER_LIMITS.get(name, 1e-4)
 
 

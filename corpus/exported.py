@@ -68,7 +68,7 @@ def whisper_tiny_encoder(path: Path) -> list[Feeds]:
 
 
 def distilgpt2(path: Path) -> list[Feeds]:
-    """One graph for prefill and decode. Each prefill is followed by a step on its real cache."""
+    """One graph for prefill and decode. Each prefill is followed by a step on its real KV cache."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
     repo = "distilbert/distilgpt2"

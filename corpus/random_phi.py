@@ -27,7 +27,7 @@ class Phi:
     inner: int = 8192
     vocabulary: int = 32064
     block: int = 128
-    """Of the 4-bit weights. With 0 they are not quantised."""
+    """The block size of the 4-bit weights. With 0 they are not quantised."""
     context: int = 4096
     eos: tuple[int, ...] = (32007, 32001, 32000)
     dtype: type[np.floating[Any]] = np.float16
@@ -68,7 +68,7 @@ class Phi:
 
 
 class _Writer:
-    """Weights go to the file as they are drawn."""
+    """Builds the graph, and writes each weight to the file as it is drawn."""
 
     def __init__(self, phi: Phi, data: BinaryIO) -> None:
         self._phi, self._data, self._random = phi, data, np.random.default_rng(0)
@@ -147,7 +147,7 @@ class _Writer:
         return self._op(operator, x, skip, self._gains(), outputs=names), names[3]
 
     def _project(self, x: str, depth: int, width: int) -> str:
-        """With packed zero points, as published. The scales keep the result near 1."""
+        """A linear layer, with packed zero points as published, and results of about 1."""
         phi, random = self._phi, self._random
         if not phi.block:
             return self._op("MatMul", x, self._floats(depth, width, spread=depth**-0.5))

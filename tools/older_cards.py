@@ -70,7 +70,7 @@ def main() -> int:
     )
     add("--target", action="append", help=f"by default {', '.join(_TARGETS)}")
     add("--seconds", type=float, default=600, help="allowed to the whole check")
-    add("--device", default="cuda", choices=PROVIDERS, help="cpu rehearses the check")
+    add("--device", default="cuda", choices=PROVIDERS, help="cpu is a dry run")
     args = parser.parse_args()
     start = time.monotonic()
 

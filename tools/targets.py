@@ -82,7 +82,7 @@ class Checker:
             if kernel not in generation.layouts:
                 generation.layouts[kernel] = self._stages.lay_out(kernel, target)
         layouts = {kernel: generation.layouts[kernel] for kernel in kernels}
-        # A later card has little that is new, so it tests the layout that it took from an earlier.
+        # If a card adds no operation, build its largest kernel, to check the shared layout.
         largest = max(layouts, key=lambda kernel: layouts[kernel].shared_bytes)
         whole = list(cover(layouts, generation.assembled)) or [largest]
         generation.assembled.update(*(layouts[kernel].operations for kernel in whole))

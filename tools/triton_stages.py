@@ -1,4 +1,4 @@
-"""The first quarter of Triton's work on a kernel, which settles how much shared memory it takes."""
+"""Triton's passes up to the allocation of shared memory, which are a quarter of a build."""
 
 from __future__ import annotations
 

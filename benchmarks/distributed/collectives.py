@@ -18,12 +18,12 @@ from preheat.dtypes import DType
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 _SIZES = "1K", "6K", "24K", "96K", "384K", "1536K", "6M", "24M"
-"""From the second on, Phi-3.5's all-reduce in float16 for 1, 4, ... 4,096 tokens."""
+"""Message sizes. From 6K on, they are Phi-3.5's float16 all-reduce for 1, 4, ... 4,096 tokens."""
 _ROUNDS = 15
 
 
 def compare(gpu: GpuTransport, kind: CollectiveKind, dtype: DType, size: int) -> list[str]:
-    """The best of our kernels is timed afresh, since a search favours the lucky."""
+    """One row of the table. Our best kernel is timed again, as a search favours lucky runs."""
     ours = candidates(kind, size, gpu.world.size)
     if unusable := gpu.node.prepare([(choice, dtype) for choice in ours]):
         raise Rejected(next(iter(unusable.values())))
@@ -63,5 +63,5 @@ def main() -> None:
         print(table(["Size", "NCCL, µs", "preheat, µs", "NCCL / preheat", "Kernel"], rows))
         print(*failures, sep="\n")
         if "same" in gpu.hardware.topology:
-            print("Ranks take turns on one GPU here, so these times say nothing of speed.")
+            print("The ranks share one GPU here, so these times say nothing of speed.")
     sys.exit(bool(failures))

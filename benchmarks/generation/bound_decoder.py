@@ -1,4 +1,4 @@
-"""ONNX Runtime's best way to run a decoder: bound buffers, a cache in place and CUDA graphs."""
+"""ONNX Runtime's best way to run a decoder: bound buffers, an in-place KV cache and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class BoundCall:
     values: dict[str, Any]
 
     def time_ms(self) -> float:
-        """Of the model alone. Unlike preheat's side, it copies nothing and chooses no token."""
+        """The model's time alone. Unlike preheat's side, it copies and samples nothing."""
         began = time.perf_counter()
         self.session.run_with_iobinding(self.binding, self.options)
         return (time.perf_counter() - began) * 1e3

@@ -1,4 +1,4 @@
-"""Time the kernels of Phi-3.5-mini's layers at full size, and try each candidate among the rest."""
+"""Time the kernels of Phi-3.5-mini's layers, and try each tuning candidate in place."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from preheat.runtime.rig import Job, Rig
 from preheat.sources import Source
 
 CASES = {"decode": (1, 1, 1024), "batch": (16, 1, 128), "prefill": (1, 1024, 0)}
-"""The batch, the new tokens and the past ones."""
+"""Each case's batch size, new tokens and past tokens."""
 _REPLAYS = 7
 _LIMIT = 2e-2
 
@@ -65,7 +65,7 @@ def for_generation(path: Path, feeds: Feeds) -> tuple[Model, Feeds]:
 
 
 class Trial:
-    """A plan on a device with its cache in place, in which any step's kernel can be swapped."""
+    """A plan on a device with an in-place KV cache, in which any step's kernel can be swapped."""
 
     def __init__(self, backend: Backend, rig: Rig, model: Model, feeds: Feeds) -> None:
         self._backend, self._rig = backend, rig
@@ -89,7 +89,7 @@ class Trial:
         }
 
     def alike(self) -> list[list[int]]:
-        """The numbers of the steps, with those together that differ only in their layer."""
+        """Step numbers, in groups that differ only in their layer."""
         found = defaultdict(list)
         for number, template in enumerate(self.draft.templates):
             found[tuning_key(template)].append(number)
@@ -173,7 +173,7 @@ def main() -> None:
     add("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     add("--layers", type=int, default=8, help="enough that the weights do not fit in a cache")
     add("--block", type=int, default=128, help="how many weights share a scale")
-    add("--heads", type=int, default=32, help="fewer make every width smaller, for a rehearsal")
+    add("--heads", type=int, default=32, help="fewer make every width smaller, for a dry run")
     add("--sweep", action="store_true", help="also try every candidate")
     add("--late", action="store_true", help="release no kernel before the one ahead has ended")
     add("--device", choices=["cuda", "cpu"], default="cuda")

@@ -47,7 +47,7 @@ class Workload:
 class Timing:
     median_ms: float
     error: float
-    """Of the logits, in relative L2 against the other side's."""
+    """The logits' relative L2 error against the other side's."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Loop:
         return generator
 
     def prefill_ms(self, prompts: Array, room: int) -> float:
-        """From making the generator to holding its first token."""
+        """Time to first token, from creating the generator."""
         began = time.perf_counter()
         generator = self.start(prompts, room)
         generator.generate_next_token()
@@ -81,7 +81,7 @@ class Loop:
         return float(np.median(np.diff(stamps))) * 1e3
 
     def logits(self, prompt: Array, then: Array) -> list[Array]:
-        """After the prompt, and after each further token."""
+        """The logits after the prompt, and after each further token."""
         generator = self.start(prompt, then.size + 1)
         found = [np.array(generator.get_logits()[:, 0])]
         for token in np.hsplit(then, then.size):
@@ -90,7 +90,7 @@ class Loop:
         return found
 
     def error_in_batch(self, prompts: Array) -> float:
-        """Of the last row's logits after one step, against the same tokens alone."""
+        """The error of the last row's logits after one step, against that row run alone."""
         together = self.start(prompts, 2)
         together.generate_next_token()
         alone = self.start(together.get_sequence(len(prompts) - 1)[None], 1)
@@ -98,7 +98,7 @@ class Loop:
 
 
 def open_loop(og: Any, folder: Path, device: str, threads: int = 0) -> Loop:
-    """Only a token that is hardly ever chosen ends a text, so that runs are equally long."""
+    """A loop whose EOS token is hardly ever chosen, so that all runs are equally long."""
     config = og.Config(str(folder))
     config.overlay('{"model": {"eos_token_id": 0, "pad_token_id": 0}}')
     config.clear_providers()
@@ -219,7 +219,7 @@ def _peer(
 
 
 def _median(timer: Callable[[], float], repeats: int) -> float:
-    """The first two runs capture graphs."""
+    """The median time, after two runs that capture CUDA graphs."""
     return statistics.median([timer() for _ in range(repeats + 2)][2:])
 
 

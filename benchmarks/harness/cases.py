@@ -1,4 +1,4 @@
-"""Finding the models that the CPU benchmarks run."""
+"""Choosing models by name, from the corpus or from a folder of cases."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Counts what a call asks of any device, from the model's graph."""
+"""Counts a call's FLOPs and bytes from the model's graph, for the roofline in `floors.py`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def count(model: Model, feeds: Feeds, on_host: Collection[str] | None = None) ->
     lowered = lower(model, feeds)
     graph = pipeline.run_passes(lowered.graph, pipeline.portable_passes(DType.INT8))
     if any(isinstance(x.op, ir.Loop) for x in graph.values):
-        raise NotImplementedError("The turns of a loop are not counted.")
+        raise NotImplementedError("The iterations of a loop are not counted.")
     sizes = lowered.signature.bind(feeds)
     assert sizes is not None
     call = _Call(graph, feeds, sizes)
@@ -48,7 +48,7 @@ def count(model: Model, feeds: Feeds, on_host: Collection[str] | None = None) ->
 
 
 def count_passes(folder: Path, capacity: int, passes: Iterable[tuple[int, int]]) -> list[Demand]:
-    """Of a GenAI folder's decoder, for each count of past and new tokens in one row.
+    """A GenAI decoder's demand for each pair of past and new token counts, at batch 1.
 
     Only the last token gets logits, and they stay on the device with the cache.
     """
@@ -73,7 +73,7 @@ class _Call:
         self._graph, self._feeds, self._sizes = graph, feeds, sizes
 
     def multiplies(self, value: Value) -> int:
-        """Only products count: other arithmetic can hide behind them."""
+        """Multiplies in matmuls, convolutions and attention. Other arithmetic hides behind them."""
         match value.op, value.inputs:
             case ir.Matmul() | ir.QuantizedMatmul(), (a, *_):
                 return self._number(value.size * a.shape[-1])
@@ -86,12 +86,12 @@ class _Call:
         return 0
 
     def bytes_written(self, output: Value) -> int:
-        """A cache is updated in place."""
+        """The bytes written for an output. A KV cache is updated in place."""
         changed = output.inputs[1] if isinstance(output.op, ir.KVCacheUpdate) else output
         return self._number(changed.size) * changed.dtype.itemsize
 
     def bytes_read(self) -> int:
-        """Of inputs and weights, each once, and only as much of each as is asked for."""
+        """The bytes read from inputs and weights: each once, and only the part that is used."""
         made = (x for x in self._graph.outputs if not isinstance(x.op, ir.KVCacheUpdate))
         asked = Counter({x: self._number(x.size) for x in made})
         total = 0
@@ -119,7 +119,7 @@ class _Call:
         return ((x, fewer.get(x, self._number(x.size))) for x in value.inputs)
 
     def _keys_seen(self, attention: Value) -> Array:
-        """By each query. The data says so, and not the cache's capacity."""
+        """How many keys each query attends to, which the data decides, not the capacity."""
         assert isinstance(attention.op, ir.CachedAttention)
         (last,) = oracle.run(Graph((attention.inputs[3],)), self._feeds, self._sizes)
         return np.clip(last.astype(np.int64) + 1, 0, attention.op.window or None)

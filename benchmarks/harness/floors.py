@@ -1,4 +1,4 @@
-"""The least time that a call can take: what it asks of a device, over the most that device does."""
+"""A roofline model. A call's floor is its operations or bytes over the device's peak rate."""
 
 from __future__ import annotations
 
@@ -12,17 +12,19 @@ _BURSTS, _CALLS = 8, 5
 
 @dataclass(frozen=True)
 class Demand:
+    """The work that one call needs, on any device."""
+
     operations: Mapping[str, int]
-    """In products, by the type of their operands. A multiply and an add are two."""
+    """FLOPs in matmuls, by the type of their operands. A multiply and an add are two."""
     memory_bytes: int
     """Each weight and input read once, and each output written once."""
     bus_bytes: int
-    """Between host and device, in the busier direction."""
+    """Copied between host and device, in the busier direction."""
 
 
 @dataclass(frozen=True)
 class Ceilings:
-    """The most of each in a second."""
+    """A device's measured peak rates, per second."""
 
     operations: Mapping[str, float]
     memory_bytes: float
@@ -42,12 +44,12 @@ class Floor:
     demand: Demand
     ms: float
     bound: str
-    """What sets it. The other two could go on meanwhile."""
+    """The limiting resource: compute, memory or bus. The other two could overlap with it."""
 
     @classmethod
     def of(cls, demand: Demand, ceilings: Ceilings) -> Floor:
         seconds = {
-            "products": sum(n / ceilings.operations[kind] for kind, n in demand.operations.items()),
+            "compute": sum(n / ceilings.operations[kind] for kind, n in demand.operations.items()),
             "memory": demand.memory_bytes / ceilings.memory_bytes,
             "bus": demand.bus_bytes / ceilings.bus_bytes,
         }
@@ -56,7 +58,7 @@ class Floor:
 
 
 def measure_ceilings(device: str) -> Ceilings:
-    """Through PyTorch, which keeps its memory and context: call this in a process of its own."""
+    """Measure the peak rates. Call this in a process of its own, as PyTorch keeps its memory."""
     import torch
 
     on_gpu = device == "cuda"
@@ -64,7 +66,7 @@ def measure_ceilings(device: str) -> Ceilings:
     torch.set_float32_matmul_precision("high")
 
     def rate(amount: int, work: Callable[[], object]) -> float:
-        """In the best of a few bursts, which are too short for the card to slow down with heat."""
+        """The rate in the best of a few bursts, which are too short for thermal throttling."""
         stamps = []
         for _ in range(_BURSTS + 1):
             for _ in range(_CALLS):
@@ -74,7 +76,7 @@ def measure_ceilings(device: str) -> Ceilings:
             stamps.append(time.perf_counter())
         return amount * _CALLS / min(after - before for before, after in pairwise(stamps))
 
-    def products(dtype: str) -> float:
+    def matmul_rate(dtype: str) -> float:
         # Zeros would draw less power, and run faster than real data can.
         a, b, c = torch.randn(3, side, side, dtype=getattr(torch, dtype), device=device)
         return rate(2 * side**3, lambda: torch.mm(a, b.T, out=c))
@@ -82,7 +84,7 @@ def measure_ceilings(device: str) -> Ceilings:
     source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
     host = torch.empty(size // 16, dtype=torch.uint8, pin_memory=on_gpu).fill_(1)
     return Ceilings(
-        {dtype: products(dtype) for dtype in ("float16", "float32")},
+        {dtype: matmul_rate(dtype) for dtype in ("float16", "float32")},
         rate(2 * size, lambda: target.copy_(source)),
         rate(len(host), lambda: target[: len(host)].copy_(host, non_blocking=True)),
     )

@@ -29,7 +29,7 @@ class Measurement:
     """Importing the library and creating the session."""
     first_call_ms: float
     device_mib: float
-    """Taken since before CUDA started, so it includes the context and earlier cases."""
+    """The rise since before CUDA started, so it includes the context and earlier cases."""
 
 
 def measure(
@@ -72,7 +72,7 @@ def store_expected(folder: Path, network: str) -> None:
 
 def describe_device(device: str) -> str:
     if device == "cpu":
-        return "CPU (a rehearsal)"
+        return "CPU (a dry run)"
     import pynvml
 
     pynvml.nvmlInit()

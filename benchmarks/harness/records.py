@@ -21,7 +21,7 @@ _TITLES = {"resnet50": "ResNet-50", "bert": "BERT-base"}
 class Case:
     name: str
     sides: Mapping[str, Mapping[str, float]]
-    """Each has a `median_ms`."""
+    """Each side's measurements, which include `median_ms`."""
     floor: Floor
 
     @property
@@ -53,7 +53,7 @@ class Record:
 
     @property
     def card(self) -> str:
-        """Such as H100."""
+        """The card's short name, such as H100."""
         return self.device.removeprefix("NVIDIA ").split()[0].rstrip(",")
 
     @classmethod
@@ -97,6 +97,6 @@ def write_record(
 
 
 def read_published(docs: Path) -> tuple[Record, Record]:
-    """Of `benchmarks gpu` and `benchmarks language`."""
+    """The published records of `benchmarks gpu` and `benchmarks language`."""
     gpu, language = (docs / "measured" / name for name in ("gpu.json", "language.json"))
     return Record.read(gpu, [DEFAULT, BEST]), Record.read(language, [BEST])

@@ -1,4 +1,4 @@
-"""The contestants. Each takes host arrays and gives host arrays."""
+"""The sides that are compared: a library with its settings, from host arrays to host arrays."""
 
 from __future__ import annotations
 

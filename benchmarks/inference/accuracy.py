@@ -59,7 +59,7 @@ def main() -> int:
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="FOLDER")
     add("--timeout", type=float, default=240, help="seconds allowed to one check")
-    add("--device", default="cuda", choices=PROVIDERS, help="cpu rehearses the check")
+    add("--device", default="cuda", choices=PROVIDERS, help="cpu is a dry run")
     args = parser.parse_args()
 
     runs = [(case, tf32) for root in args.folders for case in find_cases(root) for tf32 in LIMITS]

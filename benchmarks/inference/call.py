@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness.cpu_sides import Runner, Side, median_seconds
+from benchmarks.harness.interleaved import Runner, SessionProcess, median_seconds
 from benchmarks.harness.report import table
 from benchmarks.harness.sides import PROVIDERS
 from corpus.layout import MODEL, Array
@@ -75,7 +75,7 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(onnx.parser.parse_model(_RELU), model := Path(folder, MODEL))
-        open_side = partial(Side, model=model, threads=0, provider=PROVIDERS[args.device])
+        open_side = partial(SessionProcess, model=model, threads=0, provider=PROVIDERS[args.device])
         with closing(open_side("preheat")) as ours, closing(open_side("onnxruntime")) as theirs:
             for api in APIS:
                 for side in (ours, theirs):

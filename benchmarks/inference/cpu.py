@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness.cases import find_cases
-from benchmarks.harness.cpu_sides import Runner, Side, median_seconds
+from benchmarks.harness.interleaved import Runner, SessionProcess, median_seconds
 from benchmarks.harness.processes import CORES, Failure, attempt
 from benchmarks.harness.report import table
 from corpus.cases import error_limit
@@ -27,7 +27,7 @@ class Result:
     start_seconds: float
     """Creating the session and making the first call. For preheat that is mostly compiling."""
     peak_mib: float
-    """Of the whole process so far, so it includes compiling and earlier inputs."""
+    """The process's peak RSS so far, so it includes compiling and earlier inputs."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,18 @@ def compare(
 ) -> Iterator[Comparison | Failure]:
     """One result for each of `inputs`."""
     with (
-        closing(Side("preheat", folder / MODEL, threads)) as ours,
-        closing(Side("onnxruntime", folder / MODEL, threads)) as theirs,
+        closing(SessionProcess("preheat", folder / MODEL, threads)) as ours,
+        closing(SessionProcess("onnxruntime", folder / MODEL, threads)) as theirs,
     ):
         for feeds in inputs:
-            yield attempt(partial(_duel, [ours, theirs], feeds, error_limit(folder.name), seconds))
+            yield attempt(
+                partial(_check_and_time, [ours, theirs], feeds, error_limit(folder.name), seconds)
+            )
 
 
-def _duel(sides: list[Side], feeds: Feeds, limit: float, seconds: float) -> Comparison | Failure:
+def _check_and_time(
+    sides: list[SessionProcess], feeds: Feeds, limit: float, seconds: float
+) -> Comparison | Failure:
     got, want = (side.ask(Runner.feed, feeds) for side in sides)
     if (error := worst_error(got, want)) >= limit:
         return Failure(f"the result is wrong: relative L2 {error:.1e}")

@@ -1,4 +1,4 @@
-"""Time preheat beside ONNX Runtime, from host arrays to host arrays."""
+"""Time preheat beside ONNX Runtime on the GPU, from host arrays to host arrays."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=0.4, help="how long each case is timed")
     add("--timeout", type=float, default=120, help="seconds allowed to one side on one model")
     add("--no-floors", action="store_true", help="saves a few seconds, and needs no PyTorch")
-    add("--device", default="cuda", choices=PROVIDERS, help="cpu rehearses the benchmark")
+    add("--device", default="cuda", choices=PROVIDERS, help="cpu is a dry run")
     return parser.parse_args()
 
 
@@ -50,7 +50,7 @@ def count_cases(folder: Path, model: Model) -> dict[str, Demand]:
 def find_floors(
     folder: Path, models: Sequence[Model], device: str, timeout: float
 ) -> tuple[Ceilings | None, dict[str, Floor]]:
-    """Whatever fails is left out."""
+    """The device's peak rates and each case's floor. Whatever fails is left out."""
     ceilings = isolated(partial(measure_ceilings, device), timeout)
     if isinstance(ceilings, Failure):
         print(f"No ceilings: {ceilings.reason}", file=sys.stderr)

@@ -31,7 +31,7 @@ _TIMEOUT = 300
 class Case:
     network: str
     form: str
-    """The end of its folder's name."""
+    """The kind of quantisation, which ends the folder's name."""
     precision: str = "float32"
     input_type: str = "float32"
 
@@ -59,7 +59,7 @@ CASES = [
     Case("bert", "qdq", precision="float16"),
     Case("bert", "dynamic"),
 ]
-"""Each network's first is its baseline. An image in float32 takes twice as long to copy."""
+"""A network's first case is its baseline. An image in float32 takes twice as long to copy."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Result:
 
 
 def quantise(root: Path, network: str, form: str, path: Path) -> list[Feeds]:
-    """Weights have 7 bits, without which ONNX Runtime's sums saturate on some processors."""
+    """Quantise with 7-bit weights, without which ONNX Runtime's sums saturate on some CPUs."""
     import onnx
     from onnxruntime import quantization
 
@@ -90,7 +90,7 @@ def quantise(root: Path, network: str, form: str, path: Path) -> list[Feeds]:
         get_next = partial(next, iter(inputs[-1:]), None)
 
     activations = quantization.QuantType.QUInt8
-    kept = list(_products_without_weights(source / MODEL))
+    kept = list(_matmuls_without_weights(source / MODEL))
     quantization.quantize_static(
         model,
         path,
@@ -102,8 +102,8 @@ def quantise(root: Path, network: str, form: str, path: Path) -> list[Feeds]:
     return inputs
 
 
-def _products_without_weights(model: Path) -> Iterator[str]:
-    """Those of attention, which stay in floats, as in the dynamic quantiser's models."""
+def _matmuls_without_weights(model: Path) -> Iterator[str]:
+    """Attention's matmuls, which stay in floats, as in the dynamic quantiser's models."""
     import onnx
 
     graph = onnx.load(model, load_external_data=False).graph
@@ -126,7 +126,7 @@ def take_float16(source: Path, path: Path) -> list[Feeds]:
 
 
 def write(root: Path, network: str, form: str) -> None:
-    """The model, and what ONNX Runtime makes of it."""
+    """Write the quantised model and ONNX Runtime's results for it."""
     folder = root / f"{network}-{form}"
     if not folder.exists():
         write_case(folder, partial(quantise, root, network, form))
@@ -148,7 +148,7 @@ def _peer_path(folder: Path, shape: Shape) -> Path:
 
 
 def measure(root: Path, case: Case, device: str, seconds: float) -> list[Result | Failure]:
-    """With no `seconds`, it only compiles."""
+    """One result for each shape. With `seconds` at 0, it only compiles."""
     import preheat
 
     options = {"precision": case.precision} if case.precision != "float32" else {}
@@ -217,7 +217,7 @@ def main() -> int:
     add("--only", nargs="+", default=[""], metavar="NAME", help="part of a name, such as bert")
     add("--write", action="store_true", help="only add the quantised models to DIR")
     add("--seconds", type=float, default=0.2, help="how long each case is timed")
-    add("--device", default="cuda", choices=PROVIDERS, help="cpu rehearses the benchmark")
+    add("--device", default="cuda", choices=PROVIDERS, help="cpu is a dry run")
     args = parser.parse_args()
     cases = [case for case in CASES if any(word in case.name for word in args.only)]
     if not cases:

@@ -92,7 +92,7 @@ def _check(pairs: list[tuple[Array, Array]]) -> None:
 
 
 def memory_in_use(on_gpu: bool) -> dict[str, int]:
-    """The GPU's is the whole card's."""
+    """Bytes in use on the host and on the GPU, where the whole card is counted."""
     found = {"host": psutil.Process().memory_info().rss}
     if on_gpu:
         from cuda.bindings import driver
@@ -106,7 +106,7 @@ def memory_in_use(on_gpu: bool) -> dict[str, int]:
 
 
 def is_flat(place: str, samples: list[int]) -> bool:
-    """The first half is left for arenas and tables to fill."""
+    """Whether memory stopped growing. The first half is left for arenas and caches to fill."""
     step = len(samples) // 4
     quarters = [statistics.median(samples[n * step :][:step]) for n in range(4)]
     flat = quarters[3] - quarters[2] <= max(_SLACK_BYTES, _SLACK_SHARE * quarters[2])

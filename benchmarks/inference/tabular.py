@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.cases import find_cases
-from benchmarks.harness.cpu_sides import Runner, Side, median_seconds
+from benchmarks.harness.interleaved import Runner, SessionProcess, median_seconds
 from benchmarks.harness.processes import Failure, attempt
 from benchmarks.harness.report import table
 from benchmarks.harness.sides import PROVIDERS
@@ -39,22 +39,26 @@ def compare(
 ) -> Iterator[Timing | Failure]:
     example = read_inputs(folder)[0]
     with (
-        closing(Side("preheat", folder / MODEL, threads, provider)) as ours,
-        closing(Side("onnxruntime", folder / MODEL, threads)) as theirs,
+        closing(SessionProcess("preheat", folder / MODEL, threads, provider)) as ours,
+        closing(SessionProcess("onnxruntime", folder / MODEL, threads)) as theirs,
     ):
         for rows in counts:
             feeds = _with_rows(example, rows)
-            yield attempt(partial(_duel, [ours, theirs], feeds, error_limit(folder.name), seconds))
+            yield attempt(
+                partial(_check_and_time, [ours, theirs], feeds, error_limit(folder.name), seconds)
+            )
 
 
 def _with_rows(example: Feeds, rows: int) -> Feeds:
-    """One matrix of features is drawn afresh. Columns of several types repeat the example's."""
+    """Inputs of `rows` rows: a fresh feature matrix, or the example's columns repeated."""
     if len(example) == 1:
         return {name: tabular.table(rows, x.shape[1])[0] for name, x in example.items()}
     return {name: np.resize(x, (rows, *x.shape[1:])) for name, x in example.items()}
 
 
-def _duel(sides: list[Side], feeds: Feeds, limit: float, seconds: float) -> Timing | Failure:
+def _check_and_time(
+    sides: list[SessionProcess], feeds: Feeds, limit: float, seconds: float
+) -> Timing | Failure:
     got, want = (side.ask(Runner.feed, feeds) for side in sides)
     if (error := worst_error(got, want)) >= limit:
         return Failure(f"the result is wrong: relative L2 {error:.1e}")

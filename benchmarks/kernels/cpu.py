@@ -33,7 +33,7 @@ def call_labels(plan: Plan, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
 def call_seconds(
     program: cpu.Program, feeds: Feeds, sizes: Mapping[str, int], seconds: float
 ) -> list[float]:
-    """Medians. Each includes a return to Python, which takes about half a microsecond."""
+    """Each call's median time, with a return to Python of about half a microsecond."""
     program.run(feeds, sizes)
     runs: list[list[float]] = []
     deadline = time.perf_counter() + seconds

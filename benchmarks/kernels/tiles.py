@@ -1,4 +1,4 @@
-"""Time every usual tile on the products of some models, and fit the tile rule to the times."""
+"""Time every usual tile on the matmuls of some models, and fit the tile rule to the times."""
 
 from __future__ import annotations
 
@@ -47,30 +47,30 @@ def subjects(folder: Path) -> Iterator[tuple[str, Path | bytes, dict[int, Feeds]
         )
     for dtype in matmul_shapes.DTYPES:
         yield (
-            f"ladder-{dtype}",
+            f"matmul-shapes-{dtype}",
             matmul_shapes.model(dtype),
             {n: matmul_shapes.feeds(dtype, n) for n in _BATCHES},
         )
 
 
 def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iterator[Record]:
-    products: list[tuple[tiling.MatmulShape, list[Tile]]] = []
+    matmuls: list[tuple[tiling.MatmulShape, list[Tile]]] = []
 
-    def every_tile(product: tiling.MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
-        products.append((product, tiling.usual_tiles(product, target)))
-        return SizeClasses(tuple(products[-1][1]))
+    def every_tile(matmul: tiling.MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
+        matmuls.append((matmul, tiling.usual_tiles(matmul, target)))
+        return SizeClasses(tuple(matmuls[-1][1]))
 
     with mock.patch.object(tiling, "choose", every_tile):
         plan = plan_for(source)
     binaries, plan = pipeline.build(plan), replace(plan, weights=list(plan.weights))
     where = [n for n, step in enumerate(plan.steps) if step.kind in ("matmul", "convolution")]
-    for choice in range(max(len(tiles) for _, tiles in products)):
+    for choice in range(max(len(tiles) for _, tiles in matmuls)):
         steps = list(plan.steps)
         for n in where:
             steps[n] = replace(steps[n], launches=steps[n].launches[: choice + 1][-1:])
         profiles = step_microseconds(replace(plan, steps=tuple(steps)), binaries, [*calls.values()])
         for (batch, feeds), times in zip(calls.items(), profiles, strict=True):
-            for n, (p, tiles) in zip(where, products, strict=True):
+            for n, (p, tiles) in zip(where, matmuls, strict=True):
                 extents = (p.groups * p.rows, p.columns, p.depth, p.itemsize)
                 for tile in tiles[choice : choice + 1]:
                     yield {
@@ -84,7 +84,7 @@ def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iter
 
 
 class Series:
-    """One product of one model, at each batch size and with each tile."""
+    """One matmul of one model, at each batch size and with each tile."""
 
     def __init__(self, records: list[Record]) -> None:
         times: dict[tuple[int, Size], dict[Tile, float]] = defaultdict(lambda: defaultdict(float))
@@ -131,7 +131,7 @@ def regrets(all_series: list[Series], costs: Costs) -> dict[tuple[str, int], flo
 
 
 def fit(all_series: list[Series]) -> Costs:
-    """By random steps, since the regret has no slope."""
+    """Fit the cost model by random search, since the regret has no gradient."""
 
     def loss(costs: Costs) -> float:
         drift = np.sum(np.log(np.divide(costs, FITTED)) ** 2)  # Holds still what does not matter.

@@ -44,7 +44,7 @@ class Comparison:
 def open_session(
     folder: Path, device: str, mode: str, cache: str
 ) -> tuple[InferenceSession, list[Subject]]:
-    """With the list that will hold the steps which a search comes to."""
+    """A session, and a list that collects the steps which its search tunes."""
     import preheat
 
     os.environ["PREHEAT_CACHE_DIR"] = cache

@@ -83,8 +83,8 @@ def measure(folder: Path, device: str, repeats: int) -> Case:
         scratch = Path(name)
         empty = start("preheat", folder, device, scratch, "activities")
         theirs, ours = [], []
-        for turn in range(repeats):
-            extras = "shapes" if turn == repeats - 1 else ""
+        for repeat in range(repeats):
+            extras = "shapes" if repeat == repeats - 1 else ""
             theirs.append(start("onnxruntime", folder, device, scratch, extras))
             ours.append(start("preheat", folder, device, scratch, extras))
         watched = start("preheat", folder, device, scratch, "activities")

@@ -37,7 +37,7 @@ def optimizers(device: str, layers: int) -> dict[str, torch.optim.Optimizer]:
 
 
 def milliseconds(step: Callable[[], object], wait: Callable[[], None]) -> tuple[float, float]:
-    """For each of many steps in a row, and until one step returns."""
+    """The time per step in a long run of steps, and the time until one step returns."""
     totals, returns = [], []
     for _ in range(5):
         wait()

@@ -1,6 +1,6 @@
 """Attention's forward and backward plans beside PyTorch's, in bfloat16 with dropout at 0.1.
 
-Each plan here also sums up the mask, which a model does once for all its layers.
+Each plan here also builds the block mask, which a model does once for all its layers.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def feeds_for(case: str, batch: int, length: int) -> dict[str, Array]:
 def compiled(
     layer: Layer, feeds: Mapping[str, Array], outputs: Sequence[str], device: str
 ) -> Callable[[Tensors], dict[str, torch.Tensor]]:
-    """Its results on `feeds` are checked against the oracle's."""
+    """A function that runs the plan, once its results on `feeds` match the oracle's."""
     lowered, runner = layer.lower(feeds, outputs), devices.open_device(device, TuningOptions())
     built = runner.backend.build(lowered, None)
     plan, loaded = built.plan, runner.load(built)
@@ -90,7 +90,7 @@ def in_pytorch(layer: Layer, given: Tensors, backend: SDPBackend | None, *, back
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """Replayed in a graph, so that the host's time does not count."""
+    """The call's GPU time. It is replayed in a CUDA graph, so the host's time does not count."""
     graph, times = torch.cuda.CUDAGraph(), []
     call()
     with torch.cuda.graph(graph):

@@ -1,4 +1,4 @@
-"""A step of training, beside eager PyTorch and torch.compile. See README.md."""
+"""Time a training step beside eager PyTorch and torch.compile."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from benchmarks.training.sides import CASES, EAGER, OURS, SIDES, build, prepare
 
 _CHECKED_STEPS = 12
 _LOSS_TOLERANCE = 0.005
-"""The sides draw different dropout masks."""
+"""How far losses may differ, since the sides draw different dropout masks."""
 _ROUNDS, _STEPS_IN_A_ROUND = 5, 8
 _CACHES = ("PREHEAT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
@@ -60,8 +60,8 @@ def cold(job: Job) -> float:
     return first_step(job)[0]
 
 
-def warm(job: Job, all_ready: Any, turn: Any) -> Steady:
-    """Steps are timed by one process at a time, once all have started."""
+def warm(job: Job, all_ready: Any, timing_lock: Any) -> Steady:
+    """Start with filled caches, then time steps in one process at a time."""
     import torch
 
     try:
@@ -69,7 +69,7 @@ def warm(job: Job, all_ready: Any, turn: Any) -> Steady:
         losses = [loss, *(step().item() for _ in range(_CHECKED_STEPS - 1))]
     finally:
         all_ready.wait()
-    with turn:
+    with timing_lock:
         if job.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         rounds = []
@@ -94,7 +94,7 @@ def measure(jobs: Sequence[Job], timeout: float) -> list[tuple[float | Failure, 
 
 
 def report(results: dict[Job, tuple[float | Failure, Steady | Failure]]) -> bool:
-    """Whether all went well."""
+    """Print the table, and return whether all went well."""
     rows, faults = [], []
     good = {(x.case, x.side): y for x, (_, y) in results.items() if isinstance(y, Steady)}
     for job, (empty, steady) in results.items():

@@ -73,7 +73,7 @@ def bert(dtype: str, path: Path) -> list[Feeds]:
 
 
 def phi(tokens: int, past: int, path: Path) -> list[Feeds]:
-    """With Phi-3.5's heads of 96, and its int4 weights in blocks of 128."""
+    """One decoder layer, with Phi-3.5's heads of 96 and its int4 weights in blocks of 128."""
     nbits = "com.microsoft.MatMulNBits<K=384, bits=4, block_size=128"
     text = f"""phi (real[n, s, 384] x, int64[n, t] mask,
                     real[n, 4, p, 96] keys, real[n, 4, p, 96] values)
@@ -102,7 +102,7 @@ def phi(tokens: int, past: int, path: Path) -> list[Feeds]:
 
 
 def scatter_add(dtype: str, path: Path) -> list[Feeds]:
-    """Every sum is a small whole number, and so exact in any order."""
+    """A scatter-add whose sums are small whole numbers, and so exact in any order."""
     text = """scatter (real[r, 70] x, int64[n, 70] rows, real[n, 70] updates) => (real[r, 70] y) {
         y = ScatterElements<reduction="add">(x, rows, updates)
     }"""

@@ -1,4 +1,4 @@
-"""Products in shapes that the timed networks lack, so that the tile rule fits more than those."""
+"""Matmuls in shapes that the timed networks lack, so that the tile rule fits more than those."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def feeds(dtype: str, batch: int) -> Feeds:
 
 
 def model(dtype: str) -> bytes:
-    """With `int8`, it is in QDQ form."""
+    """The serialised model. With `int8`, it is in QDQ form."""
     rng, real = np.random.default_rng(0), _real_type(dtype)
     nodes: list[onnx.NodeProto] = []
     constants: list[onnx.TensorProto] = []
@@ -71,7 +71,7 @@ def model(dtype: str) -> bytes:
     element = helper.np_dtype_to_tensor_dtype(real)
     image = helper.make_tensor_value_info("image", element, ["batch", _CHANNELS, _SIDE, _SIDE])
     result = helper.make_tensor_value_info(x, element, None)
-    graph = helper.make_graph(nodes, "ladder", [image], [result], constants)
+    graph = helper.make_graph(nodes, "matmul_shapes", [image], [result], constants)
     opsets = [helper.make_opsetid("", 21)]
     return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
 

@@ -21,7 +21,7 @@ class Network:
     axes: tuple[str, ...]
     timed: tuple[Shape, ...]
     awkward: Shape
-    """Fills no tile. It is the example for the exporter, and a case for accuracy."""
+    """A shape that fills no tile: the exporter's example, and a case for accuracy."""
 
 
 NETWORKS = {

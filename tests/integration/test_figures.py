@@ -24,7 +24,7 @@ def counted(text, constants, **sizes):
     return count(read_model(model), random_feeds(model, **sizes))
 
 
-def test_a_convolution_counts_its_products_and_not_what_lies_between_layers():
+def test_a_convolution_counts_its_matmuls_and_not_what_lies_between_layers():
     text = """net (float[n, 6, 9, 9] x) => (float[n, 4, 4, 4] y) {
         filtered = Conv<strides = [2, 2], group = 2>(x, w)
         y = Relu(filtered)
@@ -44,7 +44,7 @@ def test_only_the_rows_that_are_looked_up_are_read():
     assert counted(text, weights, n=3) == Demand({"float16": 2 * 3 * 8 * 16}, moved, 2 * 3 * 16)
 
 
-def test_attention_counts_both_of_its_products():
+def test_attention_counts_both_of_its_matmuls():
     text = """net (float[2, n, 8] q, float[2, 8, m] k, float[2, m, 4] v) => (float[2, n, 4] y) {
         scores = MatMul(q, k)
         weights = Softmax(scores)
@@ -64,7 +64,7 @@ def test_a_token_pays_for_the_keys_that_it_sees_and_not_for_the_capacity(tmp_pat
 @pytest.mark.parametrize(
     ("demand", "ms", "bound"),
     [
-        (Demand({"float16": 8e9, "float32": 8e9}, 2e6, 1e6), 3, "products"),
+        (Demand({"float16": 8e9, "float32": 8e9}, 2e6, 1e6), 3, "compute"),
         (Demand({"float16": 8e9}, 8e6, 1e6), 4, "memory"),
         (Demand({}, 2e6, 2e6), 2, "bus"),
     ],

@@ -28,7 +28,7 @@ class Branch:
 
 
 def grow(trees, depth, *, modes=ORDERED, pool=AWKWARD, targets=lambda tree, random: [0], least=-32):
-    """Thresholds come from `pool`. Weights are sixty-fourths, whose sums are exact."""
+    """Random trees with thresholds from `pool`. Weights are sixty-fourths, so sums are exact."""
     random = np.random.default_rng([trees, depth])
 
     def node(tree, levels):

@@ -1,4 +1,4 @@
-"""Tiny GenAI folders, and what ONNX Runtime makes of them."""
+"""Tiny GenAI folders, and ONNX Runtime's logits for them."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ TEMPLATE = (
 
 
 def write_folder(folder, phi=TINY):
-    """With a token for each byte."""
+    """A GenAI folder of random weights, whose tokenizer has a token for each byte."""
     phi.write(folder)
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
@@ -51,7 +51,7 @@ def write_folder(folder, phi=TINY):
 
 
 def write_concatenating_folder(folder):
-    """The standard Attention lengthens its cache, and positions switch tables after 8 tokens."""
+    """A folder whose Attention concatenates its KV cache. RoPE switches tables at 8 tokens."""
     write_folder(folder)
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 23]>
@@ -86,7 +86,7 @@ def write_concatenating_folder(folder):
 
 
 def write_sentencepiece_tokenizer(folder, *, dummy_prefix):
-    """Of Llama's and Phi-3's kind, or without the dummy prefix, of Gemma's."""
+    """A tokenizer like Llama's and Phi-3's or, without the dummy prefix, like Gemma's."""
     decoders, normalizers = tokenizers.decoders, tokenizers.normalizers
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{x:02X}>" for x in range(256)), *"▁ab", "▁a", "▁b"]
     vocabulary, merges = {x: n for n, x in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]
@@ -173,7 +173,7 @@ def built(name):
 
 
 def with_float_activations(folder, target):
-    """A copy at `accuracy_level=1`."""
+    """A copy of the folder at `accuracy_level=1`, which keeps activations in floats."""
     target.mkdir()
     for path in folder.iterdir():
         if path.name != "model.onnx":

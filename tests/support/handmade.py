@@ -8,7 +8,7 @@ from preheat.runtime import cpu
 N = dims.Symbol("n").expr
 X, Y = Buffer(Space.INPUT, 0), Buffer(Space.OUTPUT, 0)
 LARGE = 10**7
-"""Cycles that are worth every thread."""
+"""A step's cost in cycles that makes the runtime use every thread."""
 
 
 def kernel(body, declarations="", scratch_bytes=0):

@@ -1,4 +1,4 @@
-"""Finds in Hopper's machine code a race that no interpreter can show."""
+"""Finds register hazards around WGMMA in Hopper's SASS, which no interpreter can show."""
 
 import re
 import subprocess
@@ -21,7 +21,7 @@ def disassembled(image):
 
 
 def registers_overwritten_in_flight(image):
-    """The instructions that write to the left operand of a product that may still be running."""
+    """The instructions that write to the left operand of a WGMMA that may still be running."""
     groups, open_group, found = [], set(), []
     for text in _with_loops_twice(disassembled(image)):
         if waited := re.match(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", text):

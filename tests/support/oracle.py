@@ -1,4 +1,4 @@
-"""What a model means: its primitives in NumPy, before any pass or schedule has seen them."""
+"""The reference result of a model: its primitives in NumPy, before any pass or schedule."""
 
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir import oracle

@@ -9,7 +9,7 @@ from tests.support.models import noise, parse_model
 
 
 def codes(*shape, dtype=np.int8, most=None, seed=0):
-    """A third of them are extremes, whose products would saturate a careless kernel."""
+    """Random integers. A third are extremes, whose products would saturate a careless kernel."""
     low, high = (-most, most) if most else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     random = np.random.default_rng([seed, *shape])
     spread = random.integers(low - (high - low) // 4, high + (high - low) // 4, shape)
@@ -91,7 +91,7 @@ EXACT = {
     "grouped": _conv("group=3, pads=[1, 1, 0, 0]", 18, codes(12, 6, 2, 3), 200, 7),
     "depthwise": _conv("group=16, pads=[1, 1, 1, 1]", 16, codes(16, 1, 3, 3), 9),
 }
-"""Their results are integers, with one right answer."""
+"""Models whose results are integers, with one right answer."""
 
 
 def _through(name, source, setting):

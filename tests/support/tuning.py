@@ -1,4 +1,4 @@
-"""Watching and steering searches."""
+"""Spies on tuning searches, fakes their timings, and plants candidates in them."""
 
 from dataclasses import dataclass
 

@@ -17,7 +17,7 @@ Draw = Callable[[np.random.Generator], Array]
 class Architecture:
     build: Callable[[], Any]
     inputs: dict[str, Draw]
-    """By the names of the module's arguments. Each is a batch of one."""
+    """How to draw each of the module's arguments, as a batch of one."""
     outputs: int = 1
     """How many of the module's results are kept."""
 

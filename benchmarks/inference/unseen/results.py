@@ -25,7 +25,7 @@ class Result(NamedTuple):
 
 
 Outcomes: TypeAlias = Mapping[Path, Result | Failure]
-"""Of the cases on one device."""
+"""Each case's result or failure, on one device."""
 
 
 def render(by_device: Mapping[str, Outcomes]) -> str:

@@ -15,18 +15,18 @@ from typing import TypeVar
 
 from benchmarks.harness.processes import CORES, Failure, Worker
 from benchmarks.harness.sides import PROVIDERS
-from benchmarks.inference.unseen import contest
+from benchmarks.inference.unseen import timing
 from benchmarks.inference.unseen.architectures import ARCHITECTURES
-from benchmarks.inference.unseen.contest import Times
-from benchmarks.inference.unseen.exporting import EXPORTERS, export_case
+from benchmarks.inference.unseen.export import EXPORTERS, export_case
 from benchmarks.inference.unseen.results import NOT_EXPORTED, Outcomes, Result, cells, render
+from benchmarks.inference.unseen.timing import Times
 
 T = TypeVar("T")
 
 _TIMEOUT = 600
 _CASES_TO_A_WORKER = 3
-"""How many are open at once, on average."""
-_TURNS = 3
+"""How many cases a worker holds open at once, on average."""
+_ROUNDS = 3
 
 
 def share_out(workers: Sequence[Worker], jobs: Sequence[Callable[[Worker], T]]) -> list[T]:
@@ -49,7 +49,7 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
     exported: dict[Path, Future[Failure | None]] = {case: Future() for case in cases}
 
     def on_one_core(worker: Worker, work: Callable[[], T]) -> T | Failure:
-        worker.run(partial(contest.keep_to_core, workers.index(worker)), _TIMEOUT)
+        worker.run(partial(timing.pin_to_core, workers.index(worker)), _TIMEOUT)
         return worker.run(work, _TIMEOUT)
 
     def export(case: Path, worker: Worker) -> bool:
@@ -57,7 +57,7 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
         return not failure
 
     def build(case: Path, device: str, worker: Worker) -> bool:
-        work = partial(contest.compile_case, case, device)
+        work = partial(timing.compile_case, case, device)
         outcome: str | Failure = exported[case].result() or on_one_core(worker, work)
         said = outcome.reason if isinstance(outcome, Failure) else outcome
         print(f"{case.name}, {device}: {said}", flush=True)
@@ -70,32 +70,36 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
     return all(share_out(workers, jobs))
 
 
-def race(workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float) -> Outcomes:
+def time_cases(
+    workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float
+) -> Outcomes:
     """The workers open the cases side by side, and then time one at a time.
 
-    Every case has a turn before any has another. So a disturbance spoils at most one of a case's
-    turns, and the median leaves that out.
+    Each round times every case once. So a disturbance spoils at most one of a case's rounds, and
+    the median leaves that out.
     """
 
-    def enter(case: Path, worker: Worker) -> tuple[Worker, float | Failure]:
-        work = partial(contest.enter, case, device)
+    def open_case(case: Path, worker: Worker) -> tuple[Worker, float | Failure]:
+        work = partial(timing.open_case, case, device)
         return worker, worker.run(work, _TIMEOUT) if case.exists() else NOT_EXPORTED
 
-    entries = dict(zip(cases, share_out(workers, [partial(enter, x) for x in cases]), strict=True))
-    turns: dict[Path, list[Times | Failure]] = {case: [] for case in cases}
-    for _ in range(_TURNS):
-        for case, (worker, error) in entries.items():
-            work = partial(contest.take_turn, case, seconds / _TURNS)
-            turns[case].append(error if isinstance(error, Failure) else worker.run(work, _TIMEOUT))
+    opened = dict(
+        zip(cases, share_out(workers, [partial(open_case, x) for x in cases]), strict=True)
+    )
+    rounds: dict[Path, list[Times | Failure]] = {case: [] for case in cases}
+    for _ in range(_ROUNDS):
+        for case, (worker, error) in opened.items():
+            work = partial(timing.time_round, case, seconds / _ROUNDS)
+            rounds[case].append(error if isinstance(error, Failure) else worker.run(work, _TIMEOUT))
     with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(lambda worker: worker.run(contest.leave, _TIMEOUT), workers))
-    return {case: _outcome(error, turns[case]) for case, (_, error) in entries.items()}
+        list(pool.map(lambda worker: worker.run(timing.close_cases, _TIMEOUT), workers))
+    return {case: _outcome(error, rounds[case]) for case, (_, error) in opened.items()}
 
 
-def _outcome(error: float | Failure, turns: Sequence[Times | Failure]) -> Result | Failure:
-    timed = [turn for turn in turns if isinstance(turn, Times)]
-    if isinstance(error, Failure) or len(timed) < len(turns):
-        return next(turn for turn in turns if isinstance(turn, Failure))
+def _outcome(error: float | Failure, rounds: Sequence[Times | Failure]) -> Result | Failure:
+    timed = [times for times in rounds if isinstance(times, Times)]
+    if isinstance(error, Failure) or len(timed) < len(rounds):
+        return next(times for times in rounds if isinstance(times, Failure))
     ours, theirs = map(statistics.median, zip(*timed, strict=True))
     return Result(ours, theirs, error)
 
@@ -109,7 +113,7 @@ def measure(
     for device, outcomes in by_device.items():
         for first in range(0, len(cases), at_once):
             wave = cases[first : first + at_once]
-            for case, outcome in race(workers, wave, device, seconds).items():
+            for case, outcome in time_cases(workers, wave, device, seconds).items():
                 outcomes[case] = outcome
                 print(f"{case.name}, {device}:", *cells(outcome), file=sys.stderr, flush=True)
     print(render(by_device))

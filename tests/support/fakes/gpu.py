@@ -1,4 +1,4 @@
-"""Makes the CUDA provider interpret its kernels on a pretended H100."""
+"""Makes the CUDA provider interpret its kernels on a fake H100."""
 
 from preheat.compiler.codegen import triton
 from preheat.errors import EPFail

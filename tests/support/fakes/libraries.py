@@ -1,4 +1,4 @@
-"""Stand-ins for the makers' own libraries, so that the real drivers run on top of them."""
+"""Stand-ins for the vendors' libraries, so that the real drivers run on top of them."""
 
 import ctypes
 import struct
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from preheat.runtime.gpu import device, hip
 
 ANOTHER_DEVICE = 5
-"""The one that the thread was using."""
+"""The device that the thread was using before preheat was called."""
 
 
 def forget_devices():

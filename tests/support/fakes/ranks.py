@@ -59,7 +59,7 @@ class FakePeerDriver(FakeDriver):
 
 @dataclass
 class _Collective:
-    """On a fake stream. To the driver's made-up clock it is a launch."""
+    """A collective on a fake stream, which the driver's fake clock times as a launch."""
 
     run: object
     kernel = SimpleNamespace(name="nccl", warps=0)
@@ -98,7 +98,7 @@ class FakeNccl:
 
 
 def install(rank):
-    """For the rest of this process's life."""
+    """Give this rank a fake GPU and NCCL, for the rest of the process's life."""
 
     def address_of(stream):
         _STREAMS[id(stream)] = stream

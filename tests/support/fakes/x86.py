@@ -54,7 +54,7 @@ def _memory(address, stride):
 
 
 _tiles = {}
-"""Empty unless configured. A fault shows as a wrong result, since a callback cannot raise."""
+"""AMX's tile registers. A fault shows as a wrong result, since a callback cannot raise."""
 
 
 def _configure(address):

@@ -1,4 +1,4 @@
-"""preheat and ONNX Runtime on the CPU, each in a process of its own, taking turns."""
+"""Interleaved timing: each library has a process of its own, and they alternate in rounds."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from corpus.layout import Array, Feeds
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 300
-_TURNS = 6
+_ROUNDS = 6
 
 
 class Runner:
@@ -43,10 +43,10 @@ class Runner:
         self._creation_seconds = time.perf_counter() - started
         self._first_call_seconds = 0.0
         self.call: Callable[[], Any]
-        """What `take_turn` times."""
+        """What `time_round` times."""
 
     def feed(self, feeds: Feeds) -> list[Array]:
-        """Makes the first call with these inputs, which later turns repeat."""
+        """Makes the first call with these inputs, which later rounds repeat."""
         self.call = partial(self.session.run, None, feeds)
         started = time.perf_counter()
         outputs: list[Array] = self.call()
@@ -54,7 +54,7 @@ class Runner:
         wait_until_quiet()
         return outputs
 
-    def take_turn(self, seconds: float) -> list[float]:
+    def time_round(self, seconds: float) -> list[float]:
         call, clock = self.call, time.perf_counter
         times: list[float] = []
         deadline = clock() + seconds
@@ -65,7 +65,7 @@ class Runner:
         return times
 
     def start_seconds(self) -> float:
-        """The session and its first call, since compiling may wait for that."""
+        """The time to create the session and make its first call, where compiling may happen."""
         return self._creation_seconds + self._first_call_seconds
 
     def peak_mib(self) -> float:
@@ -75,7 +75,7 @@ class Runner:
         return int(peak[1]) / 1024 if peak else float("nan")
 
 
-class Side:
+class SessionProcess:
     """A `Runner` in a fresh process with an empty cache, which ends with `close`."""
 
     def __init__(
@@ -110,12 +110,12 @@ class Side:
         self._cache.cleanup()
 
 
-def median_seconds(sides: Sequence[Side], seconds: float) -> list[float]:
-    """Each side gets `seconds` in short turns, so that both meet the same noise."""
+def median_seconds(sides: Sequence[SessionProcess], seconds: float) -> list[float]:
+    """Each side gets `seconds` in short rounds, so that both meet the same noise."""
     times: list[list[float]] = [[] for _ in sides]
-    for _ in range(_TURNS):
+    for _ in range(_ROUNDS):
         for side, samples in zip(sides, times, strict=True):
-            samples.extend(side.ask(Runner.take_turn, seconds / _TURNS))
+            samples.extend(side.ask(Runner.time_round, seconds / _ROUNDS))
     return [statistics.median(samples) for samples in times]
 
 
@@ -131,7 +131,7 @@ def _serve(create: Callable[[], Runner], pipe: Connection) -> None:
 
 
 def wait_until_quiet(interval: float = 0.005) -> None:
-    """Workers that still spin would take cores from the other side's turn."""
+    """Wait for this process's threads to stop spinning, or they would slow the other side."""
     for _ in range(200):
         before = time.process_time()
         time.sleep(interval)

@@ -1,4 +1,4 @@
-"""One case on one device. These run in a worker, which holds the sessions between two of them."""
+"""Checking and timing one case. These run in a worker, which keeps sessions open between calls."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness.cpu_sides import wait_until_quiet
+from benchmarks.harness.interleaved import wait_until_quiet
 from benchmarks.harness.measure import ERROR_LIMIT
 from benchmarks.harness.processes import CORES, Failure
 from benchmarks.harness.sides import PROVIDERS, Call, open_onnxruntime
-from benchmarks.inference.unseen.exporting import read_expected
+from benchmarks.inference.unseen.export import read_expected
 from corpus.layout import MODEL, read_inputs
 from corpus.reference import worst_error
 
 _ERROR_LIMITS = {"cpu": 1e-3, "cuda": ERROR_LIMIT}
-"""On a GPU, both sides round the operands of products to TF32."""
+"""On a GPU, both sides round the operands of matmuls to TF32."""
 _LEAST_CALLS = 2
-_entered: dict[Path, tuple[Call, Call]] = {}
+_open: dict[Path, tuple[Call, Call]] = {}
 
 
 class Times(NamedTuple):
@@ -28,8 +28,8 @@ class Times(NamedTuple):
     theirs_ms: float
 
 
-def keep_to_core(number: int) -> None:
-    """Otherwise each worker would start a compiler for every core."""
+def pin_to_core(number: int) -> None:
+    """Pin this worker to one core, or it would start a compiler for every core."""
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(os.getppid()))
         os.sched_setaffinity(0, [cores[number % len(cores)]])
@@ -46,7 +46,7 @@ def compile_case(folder: Path, device: str) -> str | Failure:
     )
 
 
-def enter(folder: Path, device: str) -> float | Failure:
+def open_case(folder: Path, device: str) -> float | Failure:
     """Open both sides and call each once. Returns preheat's error. Others may be doing the same."""
     ours = _call(_open_preheat(folder, device), folder)
     if isinstance(error := _checked(ours, folder, device), Failure):
@@ -54,22 +54,22 @@ def enter(folder: Path, device: str) -> float | Failure:
     # Left alone, it would start a thread for each of the host's cores, and not the container's.
     theirs = _call(open_onnxruntime(folder / MODEL, device, {}, threads=CORES), folder)
     theirs()
-    _entered[folder] = ours, theirs
+    _open[folder] = ours, theirs
     wait_until_quiet()
     return error
 
 
-def take_turn(folder: Path, seconds: float) -> Times:
+def time_round(folder: Path, seconds: float) -> Times:
     """Time preheat, and then ONNX Runtime. Nothing else may be running."""
-    return Times(*(_burst_ms(call, seconds) for call in _entered[folder]))
+    return Times(*(_burst_ms(call, seconds) for call in _open[folder]))
 
 
-def leave() -> None:
-    _entered.clear()
+def close_cases() -> None:
+    _open.clear()
 
 
 def _burst_ms(call: Call, seconds: float) -> float:
-    """Of two calls the faster counts, since the first meets cold caches and sleeping threads."""
+    """The low median: of two calls, the first meets cold caches and sleeping threads."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or len(times) < _LEAST_CALLS:
