@@ -15,12 +15,12 @@ from preheat import dims
 from preheat.compiler import ir, pipeline
 from preheat.compiler.frontend.onnx import Model, lower
 from preheat.compiler.ir import Graph, Value, oracle
+from preheat.compiler.ir.quantized_matmuls import BlockWeights
 from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.genai.config import Config, Description
 from preheat.genai.contract import LAST_POSITIONS, held
 from preheat.genai.graphs.decoder import read_decoder
-from preheat.reference.blocks import BlockWeights
 from preheat.sources import Source
 
 

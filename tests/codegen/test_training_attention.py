@@ -132,7 +132,7 @@ def test_a_bias_that_repeats_along_an_empty_axis_is_not_read():
     shape = (batch, 1, 4, 4)
     first_row = ir.view(rows, shape, (0, ir.axes(shape)[3]))
     out, _ = ir.attend(q, q, q, first_row, None, scale=1, causal=False, rate=0)
-    assert ir.Scoring(*out.inputs).bias.shape == (batch, 1, 1, 4)
+    assert ir.Scoring(*out.inputs[0].inputs).bias.shape == (batch, 1, 1, 4)
 
 
 def test_gradients_under_dropout_are_those_of_the_result():

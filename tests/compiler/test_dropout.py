@@ -5,8 +5,8 @@ import pytest
 
 from preheat.compiler import ir
 from preheat.compiler.ir import dropout, oracle
+from preheat.compiler.ir.dropout import threshold
 from preheat.dtypes import DType
-from preheat.reference.training import threshold
 
 SHAPE = (4, 256, 256)
 SEED = ir.Value(ir.Input("seed"), (), DType.INT64, ())

@@ -103,7 +103,7 @@ def products(model):
     lowered = lower(read_model(model), None)
     graph = pipeline.run_passes(lowered.graph, pipeline.portable_passes(DType.INT8))
     sizes = lowered.signature.bind(random_feeds(model, batch=3, length=7))
-    found = (x for x in graph.values if isinstance(x.op, ir.Tiled))
+    found = (x for x in graph.values if isinstance(x.op, ir.Heavy) and x.op.tile_operands)
     return [(dims.evaluate(dims.product(x.shape[:-1]), sizes), x.shape[-1]) for x in found]
 
 

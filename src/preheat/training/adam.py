@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from preheat.dtypes import Array
-from preheat.reference.adam import Coefficients, Corrections
+from preheat.plan.adam import Coefficients, Corrections
 from preheat.training.adam_steps import Batch, step_for
 
 Kind: TypeAlias = tuple[torch.device, torch.dtype]

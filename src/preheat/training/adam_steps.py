@@ -19,7 +19,7 @@ from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array, DType
 from preheat.options import TuningOptions
-from preheat.reference.adam import Coefficients, Corrections
+from preheat.plan.adam import Coefficients, Corrections
 from preheat.runtime import buffers
 from preheat.runtime.gpu.commands import KernelLaunch
 from preheat.runtime.gpu.driver import DEFAULT_STREAM

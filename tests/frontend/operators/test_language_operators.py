@@ -14,8 +14,8 @@ from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import assemble
 from preheat.compiler.codegen.triton.quantized_weights import Arranged
 from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler.ir.quantized_matmuls import unpack
 from preheat.plan import CPU_TARGETS
-from preheat.reference.blocks import unpack
 from tests.support.fakes import interpreter
 from tests.support.hazards import registers_overwritten_in_flight
 from tests.support.isolated_cpu import can_emulate_arm, run_guarded, run_on_arm

@@ -85,11 +85,11 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
 
 def _updates_in_place(graph: ir.Graph, buffers: Buffers) -> Iterator[tuple[int, int]]:
     for number, output in enumerate(graph.outputs):
-        if isinstance(output.op, ir.KVCacheUpdate):
-            past, *others = output.inputs
-            is_spent = graph.sole_user(past) is output and past not in others
-            if is_spent and isinstance(past.op, ir.Input):
-                yield buffers.locate(past).number, number
+        if old := ir.overwritten(output, is_required=False):
+            node, _ = ir.producer(output)
+            is_spent = graph.sole_user(old) is node and node.inputs.count(old) == 1
+            if is_spent and isinstance(old.op, ir.Input):
+                yield buffers.locate(old).number, number
 
 
 def launch_of(emitted: Emitted, buffers: Buffers, summary: str) -> Launch:
@@ -137,8 +137,9 @@ class Buffers:
             **{x: Buffer(Space.SCRATCH, slot) for x, slot in schedule.scratch.slot_of.items()},
             **{x: Buffer(Space.OUTPUT, n) for n, x in enumerate(schedule.graph.outputs)},
         }
-        scatters = (x for x in schedule.graph.outputs if isinstance(x.op, ir.Scatter))
-        self._located |= {x.inputs[0]: self._located[x] for x in scatters}
+        for output in schedule.graph.outputs:
+            if base := ir.overwritten(output, is_required=True):
+                self._located[base] = self._located[output]
 
     def locate(self, key: Hashable) -> Buffer:
         if key not in self._located:

@@ -84,34 +84,20 @@ class Fused(Terms[T]):
     def finish(self) -> None:
         """Compute the members in order, which keeps the recursion shallow, and store them."""
         for member, position in self.group.members.items():
-            self.element(member, position)
+            if not ir.is_tuple(member):
+                self.element(member, position)
         self.store(self.group.stores)
 
-    def adjust_scores(self, scores: T, position: Shape) -> T:
-        """Apply the steps of the attention that anchors this group."""
-        anchor = self.group.anchor
-        assert isinstance(anchor.op, ir.Attention)
-        extras = (self.element(extra, position) for extra in anchor.inputs[3:])
-        for step in anchor.op.steps:
-            operands = [scores if i == step.position else next(extras) for i in range(step.arity)]
-            if step.op is Op.DIV and step.position == 0:
-                # The softmax hides the last bit of a quotient, and a product is much cheaper.
-                inverse = self.operation(Op.RECIPROCAL, DType.FLOAT32, operands[1])
-                scores = self.operation(Op.MUL, DType.FLOAT32, scores, inverse)
-            else:
-                scores = self.operation(step.op, DType.FLOAT32, *operands)
-        return scores
-
-    def destination(self, position: Shape) -> Dim:
-        """The offset at which the anchor, a scatter, puts an update.
+    def checked_offset(
+        self, result: Value, coordinates: Sequence[Value], position: Shape, site: str
+    ) -> Dim:
+        """The offset in `result` that the elements of `coordinates` at `position` give.
 
         A coordinate that is out of range fails the call, and is taken as 0 meanwhile.
         """
-        anchor = self.group.anchor
-        assert isinstance(anchor.op, ir.Scatter)
-        self.computed.add(anchor)
-        picked, _ = self._pick(anchor, anchor.inputs[2:], anchor.op.site, position, ())
-        return self.bound(self.schedule.layout.offset(anchor, picked))
+        self.computed.add(result)
+        picked, _ = self._pick(result, coordinates, site, position, (), clamps=True)
+        return self.bound(self.schedule.layout.offset(result, picked))
 
     def put(self, member: Value, position: Shape, term: T, conditions: tuple[T, ...] = ()) -> None:
         """Store an element of a member that the template writes in an order of its own."""
@@ -128,18 +114,6 @@ class Fused(Terms[T]):
         )
         self._report(ErrorFlag(site), (self.operation(Op.NOT, DType.BOOL, inside),))
         return self._as_index(given, extent), inside
-
-    def cached_scores(self, products: T, position: Shape) -> T:
-        """Scale, cap and bias the products of the cached attention that anchors this group."""
-        op, bias, real = self.group.anchor.op, self.group.anchor.inputs[4], DType.FLOAT32
-        assert isinstance(op, ir.CachedAttention)
-        scores = self.operation(Op.MUL, real, products, self.number(op.scale / (op.cap or 1), real))
-        if op.cap:
-            squashed = self.operation(Op.TANH, real, scores)
-            scores = self.operation(Op.MUL, real, squashed, self.number(op.cap, real))
-        if ir.uniform(bias) != 0:
-            scores = self.operation(Op.ADD, real, scores, self.element(bias, position))
-        return scores
 
     def test(self, formula: Dim) -> T:
         """The condition that `formula` is non-negative."""
@@ -230,6 +204,8 @@ class Fused(Terms[T]):
         site: str,
         position: Shape,
         conditions: tuple[T, ...],
+        *,
+        clamps: bool = False,
     ) -> tuple[Shape, tuple[T, ...]]:
         """A position in `target` that comes from data, and the checks that it is inside."""
         picked: list[Dim] = []
@@ -247,7 +223,7 @@ class Fused(Terms[T]):
             inside = self.all_of([above, self.operation(Op.LESS, DType.INT64, wrapped, limit)])
             checks.append(inside)
             self._report(ErrorFlag(site), (*conditions, self.operation(Op.NOT, DType.BOOL, inside)))
-            if target is self.group.anchor:
+            if clamps:
                 wrapped = self.operation(Op.WHERE, DType.INT64, inside, wrapped, zero)
             picked.append(self._as_index(wrapped, length))
         return tuple(picked), tuple(checks)

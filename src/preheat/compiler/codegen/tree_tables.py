@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from preheat.compiler import ir
+from preheat.compiler.ir.forest import Forest
 from preheat.compiler.schedule.group import Group
 from preheat.dtypes import Array, DType
-from preheat.reference.forest import Forest
 
 FEATURE, LOW, SPAN, NEXT = 0, 2, 4, 6
 """Where a node's words lie, from its position. Its sibling's are the words between."""

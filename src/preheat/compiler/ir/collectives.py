@@ -1,14 +1,32 @@
-"""Type rules for the primitive that joins the graphs of several ranks."""
+"""All-reduce and all-gather, which join the graphs of several ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from preheat.compiler.ir.primitives import Collective
+from preheat.compiler.ir.elementwise import Op
+from preheat.compiler.ir.heavy import Heavy
 from preheat.compiler.ir.value import Value, apply
 from preheat.compiler.ir.views import move_axis, reshape
+from preheat.dtypes import Array
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
-from preheat.reference.elementwise import Op
+
+
+@dataclass(frozen=True)
+class Collective(Heavy):
+    """The sum of every rank's operand, or all of them along a new first axis.
+
+    Each rank has a graph of its own, and their collectives pair off in order. To keep any schedule
+    to one order, further operands are values that must be ready first.
+    """
+
+    kind: CollectiveKind
+
+    is_extern = True
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        raise AssertionError("One rank's graph does not determine a collective's result.")
 
 
 def all_reduce(x: Value, after: Sequence[Value] = ()) -> Value:

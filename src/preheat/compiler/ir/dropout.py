@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from preheat import dims
+from preheat.compiler.ir.elementwise import Op
 from preheat.compiler.ir.value import Value, apply, axes, full, iota, positions
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.reference.elementwise import Op
-from preheat.reference.training import threshold
 
 MULTIPLIERS = 0x93D765DD, 0xAE3CC725
 
@@ -45,3 +44,13 @@ def _noise(shape: Sequence[Dim], seed: Value) -> Value:
     x = offset * 0x9E3779B1 + key.cast(DType.UINT32)
     x = (x ^ x >> 16 ^ (key >> 32).cast(DType.UINT32)) * 0x21F0AAAD
     return (x ^ x >> 15) * 0x735A2D97
+
+
+def threshold(rate: float) -> int:
+    """An element is dropped if its 32 random bits are less than this."""
+    return min(round(rate * 2**32), 2**32 - 1)
+
+
+def boost(rate: float) -> float:
+    """What the elements that are kept are multiplied by."""
+    return 1 / (1 - rate) if rate < 1 else 0.0

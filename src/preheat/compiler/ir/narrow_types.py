@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from preheat.compiler.ir.elementwise import Op
 from preheat.compiler.ir.value import Value, apply, where
 from preheat.dtypes import DType
-from preheat.reference.elementwise import Op
 
 _SIGNED = (DType.INT4, DType.INT2)
 _FRACTION_BITS = 23

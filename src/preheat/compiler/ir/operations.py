@@ -1,31 +1,21 @@
-"""Type rules for the primitives that combine many elements."""
+"""Concats, gathers, reductions, scatters, scans and top-k."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from preheat import dims
-from preheat.compiler.ir.primitives import (
-    Attention,
-    Concat,
-    Conv,
-    Gather,
-    Iota,
-    Matmul,
-    PartialReduce,
-    Reduce,
-    Scan,
-    Scatter,
-    ScoreStep,
-    TopK,
-    WalkTrees,
-)
+from preheat.compiler.ir import indexing
+from preheat.compiler.ir.elementwise import DEFINITIONS, Op
+from preheat.compiler.ir.heavy import Alias, Heavy
+from preheat.compiler.ir.primitives import Concat, Gather, Iota, PartialReduce, Reduce
 from preheat.compiler.ir.value import Value, apply, axes, broadcast, iota
-from preheat.compiler.ir.views import insert_axes, window_count
+from preheat.compiler.ir.views import insert_axes
 from preheat.dims import Dim
-from preheat.dtypes import DType, Scalar
-from preheat.reference.elementwise import Op
-from preheat.reference.forest import Forest
+from preheat.dtypes import Array, DType, Scalar
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -81,6 +71,31 @@ def identity_of(op: Op, dtype: DType) -> Scalar:
     return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.lowest, Op.MIN: dtype.highest}[op]
 
 
+@dataclass(frozen=True)
+class Scatter(Heavy):
+    """A copy of the first operand, with the second written at the coordinates that follow it.
+
+    Updates to one element are folded with `op`. With none, any one of them may win.
+    """
+
+    op: Op | None
+    site: str
+
+    aliases = (Alias(0, is_required=True),)
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        base, updates, *coordinates = operands
+        indexing.check(coordinates, shape, self.site)
+        result = np.array(base)
+        if self.op is None:
+            result[tuple(coordinates)] = updates
+        else:
+            combine = DEFINITIONS[self.op]
+            assert isinstance(combine, np.ufunc)
+            combine.at(result, tuple(coordinates), updates)
+        return result
+
+
 def scatter(
     base: Value, updates: Value, coordinates: Sequence[Value], op: Op | None, site: str
 ) -> Value:
@@ -103,56 +118,37 @@ def passed_axes(scatter: Value) -> list[int]:
     ]
 
 
+@dataclass(frozen=True)
+class Scan(Heavy):
+    """The inclusive prefix sum (ADD) or product (MUL) along `axis`."""
+
+    op: Op
+    axis: int
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        (x,) = operands
+        if self.op is Op.MUL:
+            return np.cumprod(x, self.axis, x.dtype)
+        wide = np.float64 if x.dtype.kind == "f" else x.dtype
+        return np.cumsum(x, self.axis, wide).astype(x.dtype)
+
+
 def scan(op: Op, x: Value, axis: int) -> Value:
     return x if x.shape[axis] in (0, 1) else Value(Scan(op, axis), (x,), x.dtype, x.shape)
+
+
+@dataclass(frozen=True)
+class TopK(Heavy):
+    """The positions of the least keys along the last axis, least first, and the earlier of equals.
+
+    The keys are uint32 or uint64.
+    """
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        return np.argsort(operands[0], kind="stable")[..., : shape[-1]].astype(np.int64)
 
 
 def top_k(keys: Value, count: Dim) -> Value:
     """`count` must be from 1 to the length of the last axis. The keys are read many times."""
     assert keys.dtype in (DType.UINT32, DType.UINT64)
     return Value(TopK(), (apply(Op.COPY, keys),), DType.INT64, (*keys.shape[:-1], count))
-
-
-def walk_trees(keys: Value, forest: Forest) -> Value:
-    """The keys are read many times."""
-    assert (keys.rank, keys.dtype.numpy) == (2, forest.nodes.low.dtype)
-    shape = (len(forest.roots), keys.shape[0], forest.weights.shape[1])
-    return Value(WalkTrees(forest), (apply(Op.COPY, keys),), DType.FLOAT64, shape)
-
-
-def matmul(a: Value, b: Value) -> Value:
-    groups = b.shape[:-2]
-    assert (a.shape[: len(groups)], a.shape[-1]) == (groups, b.shape[-2])
-    return Value(Matmul(), (a, b), _product_type(a, b), (*a.shape[:-1], b.shape[-1]))
-
-
-def _product_type(a: Value, b: Value) -> DType:
-    if {a.dtype, b.dtype} <= {DType.INT8, DType.UINT8}:
-        return DType.INT32
-    assert a.dtype is b.dtype
-    return a.dtype
-
-
-def conv(
-    x: Value, weights: Value, strides: Sequence[int], dilations: Sequence[int], groups: int
-) -> Value:
-    assert x.shape[1] == weights.shape[1] * groups
-    geometry = zip(x.shape[2:], weights.shape[2:], strides, dilations, strict=True)
-    shape = (x.shape[0], weights.shape[0], *(window_count(*along) for along in geometry))
-    op = Conv(tuple(strides), tuple(dilations), groups)
-    return Value(op, (x, weights), _product_type(x, weights), shape)
-
-
-def attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    steps: Sequence[ScoreStep],
-    extras: Sequence[Value],
-    *,
-    nan_to_zero: bool,
-) -> Value:
-    assert k.shape == (*q.shape[:-2], v.shape[-2], q.shape[-1])
-    assert all(extra.shape == (*q.shape[:-1], k.shape[-2]) for extra in extras)
-    op = Attention(tuple(steps), nan_to_zero)
-    return Value(op, (q, k, v, *extras), v.dtype, (*q.shape[:-1], v.shape[-1]))

@@ -6,31 +6,22 @@ and on the way out.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from preheat import dims
+from preheat.compiler.ir import elementwise, indexing
 from preheat.compiler.ir import primitives as prim
+from preheat.compiler.ir.elementwise import Op
 from preheat.compiler.ir.graph import Graph
+from preheat.compiler.ir.heavy import Heavy, is_tuple, used_results
 from preheat.compiler.ir.loops import bodies, enclosing_loops, parts_of
 from preheat.compiler.ir.operations import identity_of
 from preheat.compiler.ir.value import Value
 from preheat.dtypes import Array
-from preheat.errors import InvalidArgument
 from preheat.plan import error_at
-from preheat.reference import (
-    decoding,
-    elementwise,
-    forest,
-    indexing,
-    products,
-    quantization,
-    training,
-)
-from preheat.reference.elementwise import Op
 
 
 def run(graph: Graph, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
@@ -56,15 +47,13 @@ class _Run:
                     arrays[value] = self._feeds[name]
                 case prim.Loop():
                     self._repeat(value, sizes)
-                case prim.Carried() | prim.Final() | prim.Stacked():
-                    pass  # Their loop sets them.
-                case prim.Attend() | prim.AttendBackward():
+                case prim.Carried() | prim.Final() | prim.Stacked() | prim.Result():
+                    pass  # Their loop or their tuple sets them.
+                case Heavy() as op if is_tuple(value):
                     operands = [_widen(x, arrays[x]) for x in value.inputs]
-                    arrays[value], second = _attend(value.op, operands)
-                    users = self._graph.users[value]
-                    arrays.update((x, second) for x in users if isinstance(x.op, prim.Byproduct))
-                case prim.Byproduct():
-                    pass
+                    found = op.evaluate(operands, _shape(value, sizes))
+                    used = used_results(self._graph, value)
+                    arrays.update((x, found[number]) for number, x in used.items())
                 case _:
                     arrays[value] = evaluate(value, [arrays[x] for x in value.inputs], sizes)
                     if loop is None:
@@ -104,7 +93,7 @@ def _held_as(value: Value) -> np.dtype[Any]:
 
 def evaluate(value: Value, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
     """One primitive, given its operands."""
-    shape = tuple(dims.evaluate(extent, sizes) for extent in value.shape)
+    shape = _shape(value, sizes)
     match value.op:
         case prim.Constant(data):
             return data
@@ -130,8 +119,6 @@ def evaluate(value: Value, operands: Sequence[Array], sizes: Mapping[str, int]) 
 
 
 def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    if isinstance(value.op, prim.Matmul | prim.Conv) and value.dtype.is_integer:
-        operands = [x.astype(value.dtype.numpy) for x in operands]
     match value.op:
         case prim.Elementwise(Op.CAST, rounds=False):
             return operands[0]
@@ -147,49 +134,20 @@ def _compute(value: Value, operands: Sequence[Array], shape: tuple[int, ...]) ->
             return np.concatenate(operands, axis)
         case prim.Reduce(op, axes):
             return elementwise.reduce(op, operands[0], axes, identity_of(op, value.dtype))
-        case prim.Scatter(op, site):
-            with _blaming(site):
-                combine = op and elementwise.DEFINITIONS[op]
-                return indexing.scatter(operands[0], operands[1], operands[2:], combine)
-        case prim.Scan(op, axis):
-            return elementwise.scan(op, operands[0], axis)
-        case prim.TopK():
-            return np.argsort(operands[0], kind="stable")[..., : shape[-1]].astype(np.int64)
         case prim.Quantize():
-            return quantization.quantize(operands[0], operands[1], operands[2], value.dtype)
+            codes = np.rint(operands[0] / operands[1]) + operands[2]
+            saturated = np.fmin(np.fmax(codes, value.dtype.lowest), value.dtype.highest)
+            return np.asarray(saturated).astype(value.dtype.numpy)
         case prim.Dequantize():
-            return quantization.dequantize(*operands)
-        case prim.WalkTrees(trees):
-            return forest.walk(trees, operands[0])
-        case prim.Matmul():
-            return products.matmul(*operands)
-        case prim.Conv(strides, dilations, groups):
-            return products.conv(operands[0], operands[1], shape[2:], strides, dilations, groups)
-        case prim.Attention(steps, nan_to_zero):
-            q, k, v, *extras = operands
-            return products.attention(q, k, v, lambda s: _adjust(s, steps, extras), nan_to_zero)
-        case prim.QuantizedMatmul(weights, _, epsilon):
-            a = operands[0]
-            if epsilon is not None:
-                a = a * operands[1] / np.sqrt(np.square(a).mean(-1, keepdims=True) + epsilon)
-            return np.asarray(a @ weights.dense())
-        case prim.KVCacheUpdate(site):
-            with _blaming(site):
-                return decoding.append(operands[0], operands[1], operands[2], shape[2])
-        case prim.CachedAttention() as op:
-            return _cached_attention(op, *operands)
+            codes, scale, zero = operands
+            return np.asarray((codes.astype(np.int32) - zero).astype(scale.dtype) * scale)
+        case Heavy() as heavy:
+            return np.asarray(heavy.evaluate(operands, shape))
     raise AssertionError(f"{value} has no definition")
 
 
-def _attend(op: prim.Attend | prim.AttendBackward, operands: list[Array]) -> tuple[Array, Array]:
-    """With its byproduct."""
-    if isinstance(op, prim.Attend):
-        return training.Attention(operands, op.scale, op.rate).forward()
-    grad, *scoring, log_sum_exp, mean_pull = operands
-    attention = training.Attention(scoring, op.scale, op.rate)
-    dq, dk, dv, dscores = attention.backward(grad, log_sum_exp, mean_pull)
-    wanted = [dq] * op.of_queries + [dk, dv] * op.of_keys
-    return training.side_by_side(wanted, max(dq.shape[3], dv.shape[3])), dscores
+def _shape(value: Value, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(dims.evaluate(extent, sizes) for extent in value.shape)
 
 
 def _partial_reduce(value: Value, x: Array, shape: tuple[int, ...], run: int) -> Array:
@@ -201,44 +159,15 @@ def _partial_reduce(value: Value, x: Array, shape: tuple[int, ...], run: int) ->
     return np.array(totals, x.dtype).reshape(shape)
 
 
-def _cached_attention(op: prim.CachedAttention, *operands: Array) -> Array:
-    q, k, v, last, bias, sinks = operands
-    scores = q @ k.swapaxes(-1, -2) * op.scale
-    scores = (op.cap * np.tanh(scores / op.cap) if op.cap else scores) + bias
-    results = []
-    for part in range(op.parts):
-        seen = decoding.visible(last, k.shape[-2], op.window, op.parts, part)
-        mixed, mass = decoding.attend(scores, v, seen, sinks - np.inf if part else sinks)
-        results.append(np.concatenate([mixed, *[mass] * op.SPARE_CHANNELS], -1))
-    return mixed if op.parts == 1 else np.stack(results, -2)
-
-
 def _widen(value: Value, array: Array) -> Array:
     if not value.dtype.is_half or array.dtype == np.float32:
         return array
     return np.broadcast_to(indexing.unbroadcast(array).astype(np.float32), array.shape)
 
 
-def _adjust(scores: Array, steps: Sequence[prim.ScoreStep], extras: Sequence[Array]) -> Array:
-    pending = iter(extras)
-    for step in steps:
-        operands = [scores if i == step.position else next(pending) for i in range(step.arity)]
-        scores = elementwise.DEFINITIONS[step.op](*operands)
-    return scores
-
-
 def _gather(operands: Sequence[Array], shape: tuple[int, ...], site: str) -> Array:
     source, *coordinates = operands
     if 0 in shape:
         return np.empty(shape, source.dtype)
-    with _blaming(site):
-        picked = indexing.gather(source, [indexing.unbroadcast(along) for along in coordinates])
+    picked = indexing.gather(source, [indexing.unbroadcast(along) for along in coordinates], site)
     return np.broadcast_to(picked, shape)
-
-
-@contextmanager
-def _blaming(site: str) -> Iterator[None]:
-    try:
-        yield
-    except indexing.OutOfRange as error:
-        raise InvalidArgument(f"An index is out of range in {site}: {error}.") from None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from preheat.compiler.ir.elementwise import Op
 from preheat.compiler.ir.narrow_types import convert, range_of
 from preheat.compiler.ir.primitives import Dequantize, Quantize
 from preheat.compiler.ir.value import Value, apply, broadcast, constant, uniform, where
 from preheat.dtypes import DType, Scalar
-from preheat.reference.elementwise import Op
 
 BYTES = (DType.INT8, DType.UINT8)
 _ROUNDER = 1.5 * 2**23

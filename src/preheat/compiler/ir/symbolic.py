@@ -11,10 +11,10 @@ import numpy as np
 from preheat import dims
 from preheat.compiler.ir import oracle
 from preheat.compiler.ir import primitives as prim
+from preheat.compiler.ir.elementwise import Op
 from preheat.compiler.ir.value import Value, at
 from preheat.dims import Condition, Dim
 from preheat.dtypes import Array, DType
-from preheat.reference.elementwise import Op
 
 Decide: TypeAlias = Callable[[Condition], bool | None]
 MOST_ENTRIES = 64

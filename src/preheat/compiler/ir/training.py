@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler.ir import dropout
+from preheat.compiler.ir.attention import Attend, AttendBackward
+from preheat.compiler.ir.elementwise import Op
+from preheat.compiler.ir.heavy import results
 from preheat.compiler.ir.operations import reduce
-from preheat.compiler.ir.primitives import Attend, AttendBackward, Byproduct, Reindex
+from preheat.compiler.ir.primitives import Reindex
 from preheat.compiler.ir.value import (
     Value,
     apply,
@@ -25,7 +28,6 @@ from preheat.compiler.ir.value import (
 from preheat.compiler.ir.views import insert_axes, move_axis, narrow, pad, reshape
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
-from preheat.reference.elementwise import Op
 
 QUERIES, KEYS = 2, 3
 """Axes of the scores."""
@@ -126,8 +128,9 @@ def attend(
     zeros. `seed` is an int64 scalar, which only dropout needs.
     """
     scoring, _ = _scoring(q, k, v, bias, seed if rate else None, causal)
-    out = Value(Attend(scale, rate), tuple(scoring), q.dtype, (*q.shape[:3], v.shape[3]))
-    return out, Value(Byproduct(), (out,), q.dtype.arithmetic, q.shape[:3])
+    types = (q.dtype, (*q.shape[:3], v.shape[3])), (q.dtype.arithmetic, q.shape[:3])
+    out, log_sum_exp = results(Attend(scale, rate), scoring, *types)
+    return out, log_sum_exp
 
 
 def attend_backward(
@@ -156,20 +159,22 @@ def attend_backward(
 
     def gradients(*wanted: Value, of_queries: bool, of_keys: bool) -> tuple[Value, list[Value]]:
         shape = (q.shape[0], wanted[0].shape[2], sum(x.shape[1] for x in wanted), depth)
-        joint = Value(AttendBackward(scale, rate, of_queries, of_keys), operands, q.dtype, shape)
+        op = AttendBackward(scale, rate, of_queries, of_keys)
+        types = (q.dtype, shape), (q.dtype.arithmetic, scoring.shape)
+        joint, dscores = results(op, operands, *types)
         parts = []
         for n, x in enumerate(wanted):
             start = sum(earlier.shape[1] for earlier in wanted[:n])
             heads = narrow(move_axis(joint, 2, 1), 1, start, x.shape[1])
             parts.append(narrow(heads, 3, 0, x.shape[3]))
-        return joint, parts
+        return dscores, parts
 
     if q.shape[2] == k.shape[2]:
-        joint, (dq, dk, dv) = gradients(q, k, v, of_queries=True, of_keys=True)
+        dscores, (dq, dk, dv) = gradients(q, k, v, of_queries=True, of_keys=True)
     else:
-        joint, (dq,) = gradients(q, of_queries=True, of_keys=False)
+        dscores, (dq,) = gradients(q, of_queries=True, of_keys=False)
         _, (dk, dv) = gradients(k, v, of_queries=False, of_keys=True)
-    return dq, dk, dv, Value(Byproduct(), (joint,), q.dtype.arithmetic, scoring.shape)
+    return dq, dk, dv, dscores
 
 
 def _scoring(

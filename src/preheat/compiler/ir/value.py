@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from preheat import dims
+from preheat.compiler.ir.elementwise import PREDICATES, Op
+from preheat.compiler.ir.indexing import axis_name
 from preheat.compiler.ir.primitives import Constant, Elementwise, Iota, Primitive, Reindex, Sizes
 from preheat.dims import Dim, Shape
 from preheat.dtypes import Array, DType, Scalar
-from preheat.reference.elementwise import PREDICATES, Op
-from preheat.reference.indexing import axis_name
 
 Operand: TypeAlias = "Value | Scalar"
 

@@ -22,7 +22,7 @@ _TYPICAL_BATCH = 8
 
 def suit_decoding(graph: Graph, processors: int) -> Graph:
     replacements: dict[Value, Value | None] = {}
-    narrowed = cache(_narrowed)  # Twins must be given the same value.
+    narrowed = cache(_narrowed)  # Siblings must be given the same value.
     for value in graph.values:
         if isinstance(value.op, ir.CachedAttention):
             replacements[value] = _split_keys(value, value.op, processors)

@@ -78,7 +78,7 @@ def read_by(value: Value, region: Region) -> list[Region]:
     ]
 
 
-def _passed_axes(value: Value) -> list[dict[int, int]]:
+def _passed_axes(value: Value) -> Sequence[Mapping[int, int]]:
     """For each operand, the axes that are read at just the position of some axis of the result."""
     every = range(value.rank)
     shared: Sequence[int] = ()
@@ -86,21 +86,12 @@ def _passed_axes(value: Value) -> list[dict[int, int]]:
         case ir.Reduce(_, folded):
             kept = (axis for axis in range(value.inputs[0].rank) if axis not in folded)
             return [dict(zip(kept, every, strict=True))]
-        case ir.Matmul():
-            last = value.inputs[1].rank - 1
-            rows, groups = ({axis: axis for axis in x} for x in (every[:-1], every[: last - 1]))
-            return [rows, groups | {last: every[-1]}]
-        case ir.Attention():
-            rows, groups = ({axis: axis for axis in x} for x in (every[:-1], every[:-2]))
-            return [rows, groups, groups, *(rows for _ in value.inputs[3:])]
+        case ir.Heavy() as op:
+            return op.sliceable_axes(value)
         case ir.Elementwise() | ir.Quantize() | ir.Dequantize():
             shared = every
         case ir.Concat(joined):
             shared = [axis for axis in every if axis != joined]
-        case ir.QuantizedMatmul():
-            shared = every[:-1]
-        case ir.KVCacheUpdate() | ir.CachedAttention():
-            shared = every[:2]
     return [{axis: axis for axis in shared if axis < x.rank} for x in value.inputs]
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.ir.dropout import boost, threshold
 from preheat.compiler.passes import simplify
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.reference.training import boost, threshold
 
 
 def suit_attention_to_gpu(graph: Graph, head_bytes: int) -> Graph:
@@ -30,21 +29,20 @@ def suit_attention_to_cpu(graph: Graph) -> Graph:
         k, v = (_for_each_head(x, given) for x in (given.k, given.v))
         unread = ir.constant(True)
         scoring = given._replace(k=k, v=v, clear_first=unread, clear_stop=unread, bits=unread)
-        out = replace(value, inputs=tuple(scoring))
-        return out, Value(ir.Byproduct(), (out,), DType.FLOAT32, out.shape[:3])
+        types = (value.dtype, value.shape), (DType.FLOAT32, value.shape[:3])
+        out, log_sum_exp = ir.results(value.op, scoring, *types)
+        return out, log_sum_exp
 
     return _replace(graph, suited)
 
 
 def _replace(graph: Graph, by: Callable[[Value], tuple[Value, Value] | None]) -> Graph:
-    """`by` gives the replacement of a primitive, and that of its byproduct."""
+    """`by` gives the replacement of each of a primitive's results."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
         if isinstance(value.op, ir.Attend | ir.AttendBackward) and (found := by(value)):
-            result, byproduct = found
-            replacements[value] = result.cast(value.dtype)
-            users = (user for user in graph.users[value] if isinstance(user.op, ir.Byproduct))
-            replacements |= dict.fromkeys(users, byproduct)
+            for number, result in ir.used_results(graph, value).items():
+                replacements[result] = found[number].cast(result.dtype)
     return simplify.replace(graph, replacements)
 
 

@@ -20,7 +20,7 @@ from preheat.compiler.schedule.roots import find_roots
 from preheat.dims import Shape
 from preheat.plan import Repeat
 
-_MOST_TWINS = 2
+_MOST_SIBLINGS = 2
 
 
 def fuse(graph: Graph, loops: Loops) -> tuple[list[Group], tuple[Repeat, ...]]:
@@ -57,8 +57,8 @@ class _Fuser:
                 repeats.append(
                     Repeat(value.op.counter.name, value.op.count, range(start, stop), inner)
                 )
-            elif isinstance(value.op, ir.Byproduct):
-                self._place_byproduct(value)
+            elif isinstance(value.op, ir.Result):
+                self._place_result(value)
             elif value in self.roots:
                 self._place(value)
         return tuple(repeats)
@@ -66,34 +66,40 @@ class _Fuser:
     def _place(self, root: Value) -> None:
         shape = subject(root).shape
         own = Group(root, tuple(dims.index(f"x{axis}", n) for axis, n in enumerate(shape)))
-        likeness = _likeness(root)
+        key = _sibling_key(root)
         # A partial reduction is merged later. Here it would keep its operand out of an epilogue.
-        if likeness or not (own.is_template or isinstance(root.op, ir.PartialReduce)):
+        if key or not (own.is_template or isinstance(root.op, ir.PartialReduce)):
             sources = (read.value for read in trace(root, own.loops, self.roots))
             feeders = [self._home[source] for source in sources if source in self._home]
             feeder = max(feeders, key=self.order.__getitem__, default=None)
-            if likeness and self._join_twin(likeness, feeder, root):
+            if key and self._join_sibling(key, feeder, root):
                 return
-            if feeder and not likeness:
+            if feeder and not key:
                 own.refusal = self._join(feeder, root)
                 if own.refusal is None:
                     return
         self.order[own] = len(self.order)
-        self._latest[likeness] = own
+        self._latest[key] = own
         self._add(own, root, own.loops)
 
-    def _place_byproduct(self, value: Value) -> None:
-        group = self._home[value.inputs[0]]
-        position = group.loops[: value.rank] if group.takes_epilogue else ir.axes(value.shape)
+    def _place_result(self, value: Value) -> None:
+        node, number = ir.producer(value)
+        group = self._home[node]
+        follows_loops = group.takes_epilogue or number == 0
+        position = group.loops[: value.rank] if follows_loops else ir.axes(value.shape)
         self._add(group, value, position)
 
-    def _join_twin(self, likeness: Hashable, feeder: Group | None, root: Value) -> bool:
+    def _join_sibling(self, key: Hashable, feeder: Group | None, root: Value) -> bool:
         """A gate and what it gates, or a cache's keys and values, are worked on side by side."""
-        twin = self._latest.get(likeness)
+        sibling = self._latest.get(key)
         earliest = max(self._first_open, self.order[feeder] + 1 if feeder else 0)
-        if twin is None or self.order[twin] < earliest or len(twin.twins) == _MOST_TWINS:
+        if (
+            sibling is None
+            or self.order[sibling] < earliest
+            or len(sibling.siblings) == _MOST_SIBLINGS
+        ):
             return False
-        self._add(twin, root, twin.loops)
+        self._add(sibling, root, sibling.loops)
         return True
 
     def _join(self, group: Group, root: Value) -> str | None:
@@ -137,15 +143,11 @@ class _Fuser:
         return None
 
 
-def _likeness(root: Value) -> Hashable:
-    """What two templates' roots must have in common for one kernel to compute both."""
-    match root.op:
-        case ir.QuantizedMatmul(weights, may_round, epsilon):
-            return root.inputs, root.shape, repr(weights), may_round, epsilon
-        case ir.KVCacheUpdate():
-            past, new, starts = root.inputs
-            return starts, root.dtype, root.shape, past.shape, new.shape
-    return None
+def _sibling_key(root: Value) -> Hashable:
+    if not isinstance(root.op, ir.Heavy) or (key := root.op.sibling_key(root)) is None:
+        return None
+    kind: type = type(root.op)
+    return kind, key
 
 
 def _inverse(value: Value) -> Shape | None:

@@ -46,7 +46,7 @@ class Group:
 
     @property
     def is_template(self) -> bool:
-        return isinstance(self.anchor.op, ir.Tiled | ir.Solitary)
+        return isinstance(self.anchor.op, ir.Heavy)
 
     @property
     def subjects(self) -> dict[Value, Shape]:
@@ -58,19 +58,21 @@ class Group:
         return [x for x in self.members if isinstance(x.op, ir.PartialReduce)]
 
     @property
-    def twins(self) -> list[Value]:
-        """The anchor, and the members that its template computes in the same way."""
+    def siblings(self) -> list[Value]:
+        """The anchor, and the nodes that are fused with it horizontally."""
         return [x for x in self.members if type(x.op) is type(self.anchor.op)]
 
     @property
-    def byproduct(self) -> Value | None:
-        return next((x for x in self.members if isinstance(x.op, ir.Byproduct)), None)
+    def results(self) -> dict[int, Value]:
+        """The anchor's results that are used, by number."""
+        if not ir.is_tuple(self.anchor):
+            return {0: self.anchor}
+        sources = ((x, *ir.producer(x)) for x in self.members if x is not self.anchor)
+        return {number: x for x, node, number in sources if node is self.anchor}
 
     @property
     def takes_epilogue(self) -> bool:
-        op = self.anchor.op
-        is_split = isinstance(op, ir.CachedAttention) and op.parts > 1
-        return not (is_split or isinstance(op, ir.Solitary))
+        return not isinstance(self.anchor.op, ir.Heavy) or self.anchor.op.takes_epilogue
 
 
 def extent(loop: Dim) -> Dim:
@@ -114,43 +116,11 @@ def operand_reads(value: Value, position: Shape) -> list[Read]:
             (source,) = value.inputs
             folded = [dims.index(f"tap{axis}", source.shape[axis]) for axis in axes]
             return [Read(source, reduction_input(value, position, folded))]
-        case ir.Byproduct():
+        case ir.Result():
             return []
-        case ir.KVCacheUpdate() | ir.CachedAttention():
-            return [
-                Read(
-                    x,
-                    (*position[:2], *(dims.index(f"any{a}", n) for a, n in enumerate(x.shape[2:])))[
-                        : x.rank
-                    ],
-                )
-                for x in value.inputs
-            ]
-        case ir.QuantizedMatmul(weights):
-            inner = dims.index("inner", weights.depth)
-            return [Read(x, (*position[:-1], inner)) for x in value.inputs]
-        case ir.Matmul():
-            a, b = value.inputs
-            inner = dims.index("inner", a.shape[-1])
-            return [
-                Read(a, (*position[:-1], inner)),
-                Read(b, (*position[: b.rank - 2], inner, position[-1])),
-            ]
-        case ir.Attention():
-            q, k, v, *extras = value.inputs
-            *batch, row, column = position
-            key, inner = dims.index("key", k.shape[-2]), dims.index("inner", k.shape[-1])
-            return [
-                Read(q, (*batch, row, inner)),
-                Read(k, (*batch, key, inner)),
-                Read(v, (*batch, key, column)),
-                *(Read(extra, (*batch, row, key)) for extra in extras),
-            ]
-    if isinstance(value.op, ir.Tiled | ir.Solitary):
-        return [
-            Read(x, tuple(dims.index(f"any{axis}", n) for axis, n in enumerate(x.shape)))
-            for x in value.inputs
-        ]
+        case ir.Heavy() as op:
+            pairs = zip(value.inputs, op.reads(value, position), strict=True)
+            return [Read(*pair) for pair in pairs]
     return [Read(operand, position) for operand in value.inputs]
 
 

@@ -28,10 +28,10 @@ class Layout:
         self, graph: Graph, groups: Sequence[Group], shares: Mapping[Value, Share]
     ) -> None:
         self._shares = shares
-        wishes = _product_wishes(groups)
+        wishes = _template_wishes(groups)
         self._orders = {x: order for x, order in wishes.items() if isinstance(x.op, ir.Constant)}
         self._loops: dict[Group, Shape] = {}
-        sent = (x.inputs[0] for x in graph.values if isinstance(x.op, ir.Collective))
+        sent = (x.inputs[0] for x in graph.values if isinstance(x.op, ir.Heavy) and x.op.is_extern)
         required = {x: tuple(range(x.rank)) for x in (*graph.outputs, *shares, *sent)}
         for group in groups:
             loops = self._loops[group] = self._choose_loops(group, wishes | required)
@@ -67,20 +67,25 @@ class Layout:
         return loops
 
 
-def _product_wishes(groups: Sequence[Group]) -> dict[Value, Order]:
-    """Tensor cores want the axis that is summed over to be the innermost, in both operands."""
+def _template_wishes(groups: Sequence[Group]) -> dict[Value, Order]:
+    """The orders that templates prefer for the buffers behind their operands."""
     wishes: dict[Value, Order] = {}
     for group in groups:
-        if not isinstance(group.anchor.op, ir.Matmul):
+        if not isinstance(op := group.anchor.op, ir.Heavy):
             continue
-        a, b = operand_reads(group.anchor, group.loops)
-        for operand, loops in ((a, a.position), (b, (*b.position[:-2], *b.position[:-3:-1]))):
+        reads, orders = operand_reads(group.anchor, group.loops), op.preferred_orders(group.anchor)
+        for number, order in orders.items():
+            operand = reads[number]
+            loops = tuple(operand.position[axis] for axis in order)
             is_view = tile_source(operand.value) is not operand.value
             source: Read = operand_reads(*operand)[0] if is_view else operand
             x, wish = source.value, _order_of_visit(source.position, loops)
             as_it_is = tuple(range(x.rank))
-            # They take 16-bit matrices either way round, so those are never worth transposing.
-            is_matrix = len(loops) == len(b.position) and source.position[-1:] == loops[-2:-1]
+            # Tensor cores take 16-bit matrices either way round, so those are never transposed.
+            is_matrix = (
+                len(loops) == min(map(len, orders.values()))
+                and source.position[-1:] == loops[-2:-1]
+            )
             if wish == as_it_is or (x.dtype.is_half and is_matrix and x.inputs):
                 wishes[x] = as_it_is
             wishes.setdefault(x, wish)

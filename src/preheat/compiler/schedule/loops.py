@@ -2,7 +2,7 @@
 
 A state has a buffer of two halves. Each turn reads one and writes the other, so nothing is moved
 between turns. A stack has a buffer in which each turn writes its own part.
-A scatter shares the buffer of a copy of its base.
+A result that must update an operand in place shares the buffer of a copy of that operand.
 """
 
 from __future__ import annotations
@@ -33,8 +33,7 @@ class Loops:
         for value in graph.values:
             if isinstance(value.op, ir.Loop):
                 self._place(value, graph.users[value])
-            elif isinstance(value.op, ir.Scatter):
-                base = value.inputs[0]
+            elif base := ir.overwritten(value, is_required=True):
                 self.shares |= dict.fromkeys((base, value), Share(base, 0, 1))
                 if value in self.enclosing:
                     self.enclosing[base] = self.enclosing[value]
@@ -62,17 +61,20 @@ class Loops:
 
 
 def with_own_stores(graph: Graph) -> Graph:
-    """Put a copy wherever a loop or a scatter takes a value in, and drop unread stacks.
+    """Put a copy wherever a loop or an update in place takes a value in, and drop unread stacks.
 
     A copy joins the kernel that computes its operand, so it costs no more than a store.
     """
-    if not any(isinstance(value.op, ir.Loop | ir.Scatter) for value in graph.values):
+    if not any(isinstance(x.op, ir.Loop) or _overwritten_operands(x) for x in graph.values):
         return graph
     new: dict[Value, Value] = {}
     for value in graph.values:
         op, inputs = value.op, [new[operand] for operand in value.inputs]
         match op:
-            case ir.Carried() | ir.Scatter():
+            case ir.Heavy():
+                for number in _overwritten_operands(value):
+                    inputs[number] = _copy(inputs[number], value)
+            case ir.Carried():
                 inputs[0] = _copy(inputs[0], value)
             case ir.Loop(states=n):
                 stored = [*inputs[n : 2 * n], *(inputs[2 * n + k] for k in _stacks(graph, value))]
@@ -81,6 +83,11 @@ def with_own_stores(graph: Graph) -> Graph:
                 op = ir.Stacked(_stacks(graph, value.inputs[0]).index(number))
         new[value] = replace(value, op=op, inputs=tuple(inputs))
     return Graph(tuple(new[output] for output in graph.outputs))
+
+
+def _overwritten_operands(value: Value) -> list[int]:
+    aliases = value.op.aliases if isinstance(value.op, ir.Heavy) else ()
+    return [alias.operand for alias in aliases if alias.is_required]
 
 
 def _stacks(graph: Graph, loop: Value) -> list[int]:

@@ -138,7 +138,7 @@ class _Merger:
 
 def _touched(group: Group) -> list[Value]:
     """The tensors that it passes over in step with its loops."""
-    if group.is_template and not isinstance(group.anchor.op, ir.Matmul):
+    if isinstance(group.anchor.op, ir.Heavy) and not group.anchor.op.merges_neighbors:
         return []
     loops = dims.indices(*group.loops)
     return [x for x, at in (*group.members.items(), *group.reads) if dims.indices(*at) == loops]

@@ -69,11 +69,12 @@ def independent_runs(groups: Sequence[Group]) -> list[range]:
 
 def _is_plain(group: Group) -> bool:
     """Whether it does nothing but fill buffers of its own."""
-    return not isinstance(group.anchor.op, ir.Scatter | ir.KVCacheUpdate | ir.Collective)
+    op = group.anchor.op
+    return not (isinstance(op, ir.Heavy) and (op.aliases or op.is_extern))
 
 
 def _longest_blocks_first(group: Group) -> tuple[int, int]:
     """Short blocks then fill the processors that long ones leave idle."""
-    is_product = isinstance(group.anchor.op, ir.Matmul)
-    depth = typical(group.anchor.inputs[0].shape[-1]) if is_product else 0
-    return -depth, -typical(dims.product(map(extent, group.loops)))
+    op = group.anchor.op
+    length = op.main_loop_length(group.anchor) if isinstance(op, ir.Heavy) else 0
+    return 0 if length == 0 else -typical(length), -typical(dims.product(map(extent, group.loops)))

@@ -29,7 +29,7 @@ def fills_tensor_cores(graph: Graph, assumptions: Assumptions) -> bool:
     for x in graph.values:
         if isinstance(x.op, ir.Conv):
             sizes.append(x.inputs[1].size)
-        elif isinstance(x.op, ir.Tiled):
+        elif tile_operands(x):
             sizes.append(x.inputs[0].shape[-1] * x.shape[-1])
     if not sizes or any(dims.proves_at_least(size, _SMALLEST_TILE) for size in sizes):
         return True
@@ -44,8 +44,7 @@ def only_multiplied(graph: Graph, groups: Sequence[Group]) -> set[Value]:
         return value not in graph.outputs and all(
             feeds_only_tiles(user)
             if isinstance(user.op, ir.Reindex)
-            else value in tile_operands(user)
-            and value not in user.inputs[len(tile_operands(user)) :]
+            else tile_operands(user).count(value) == user.inputs.count(value)
             for user in graph.users[value]
         )
 

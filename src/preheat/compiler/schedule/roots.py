@@ -21,16 +21,8 @@ def is_stored_already(value: Value) -> bool:
 
 def tile_operands(value: Value) -> tuple[Value, ...]:
     """The operands that a template feeds to tensor cores."""
-    if isinstance(value.op, ir.CachedAttention):
-        return value.inputs[1:3]  # Queries are read once, and so may be computed on the way.
-    counts = {
-        ir.QuantizedMatmul: 1,
-        ir.Matmul: 2,
-        ir.Attention: 3,
-        ir.Attend: 3,
-        ir.AttendBackward: 4,
-    }
-    return value.inputs[: counts.get(type(value.op), 0)]
+    numbers = value.op.tile_operands if isinstance(value.op, ir.Heavy) else ()
+    return tuple(value.inputs[number] for number in numbers)
 
 
 def tile_source(operand: Value) -> Value:
@@ -42,8 +34,8 @@ def tile_source(operand: Value) -> Value:
 def find_roots(graph: Graph) -> set[Value]:
     roots = set(graph.outputs)
     for value in graph.values:
-        combines = isinstance(value.op, ir.Reduce | ir.PartialReduce | ir.Tiled | ir.Solitary)
-        if combines or isinstance(value.op, ir.Byproduct) or value.applies(Op.COPY):
+        combines = isinstance(value.op, ir.Reduce | ir.PartialReduce | ir.Heavy | ir.Result)
+        if combines or value.applies(Op.COPY):
             roots.add(value)
         sources = map(tile_source, tile_operands(value))
         roots.update(source for source in sources if not is_stored_already(source))

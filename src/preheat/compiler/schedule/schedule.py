@@ -40,8 +40,8 @@ class Schedule:
     @cached_property
     def streams_weights(self) -> bool:
         """Whether its products have one row, and so do little but wait for their weights."""
-        products = [x for x in self.graph.values if isinstance(x.op, ir.QuantizedMatmul)]
-        return bool(products) and all(dims.product(x.shape[:-1]) == 1 for x in products)
+        reuses = {x.op.weight_reuse(x) for x in self.graph.values if isinstance(x.op, ir.Heavy)}
+        return reuses - {None} == {1}
 
     @cached_property
     def beside(self) -> dict[Group, list[Group]]:
@@ -85,7 +85,9 @@ def _with_own_outputs(graph: Graph) -> Graph:
     """Every output needs a kernel to write it, and a buffer that is not another's."""
     outputs: list[Value] = []
     for value in graph.outputs:
-        borrowed = isinstance(value.op, ir.Constant | ir.Collective) or is_stored_already(value)
+        op = ir.producer(value)[0].op
+        is_extern = isinstance(op, ir.Heavy) and op.is_extern
+        borrowed = is_extern or isinstance(op, ir.Constant) or is_stored_already(value)
         outputs.append(ir.apply(Op.COPY, value) if borrowed or value in outputs else value)
     return Graph(tuple(outputs))
 

@@ -22,6 +22,7 @@ from preheat.dims import Dim
 _STORED_NAMES = {
     "KVCacheUpdate": "Append",
     "QuantizedMatmul": "BlockMatmul",
+    "Result": "Byproduct",
     "SlicedK": "SlicedTile",
 }
 
@@ -49,7 +50,8 @@ def _structure(template: Template[Any, Any]) -> Iterator[object]:
         offset = schedule.layout.offset(value, position)
         yield value.dtype.name, isinstance(value.op, ir.Constant), numbers(offset, *value.shape)
     for value in _computed(list(group.members), {read.value for read in group.reads}):
-        yield _operation(value), value.dtype.name, numbers(*value.shape)
+        if value.op != ir.Result(0):  # Its tuple stands for it.
+            yield _operation(value), value.dtype.name, numbers(*value.shape)
 
 
 def _computed(members: list[Value], loaded: set[Value]) -> list[Value]:

@@ -28,7 +28,7 @@ def padded_mask(cache: Value, ids: Value, last: Value, *, dtype: DType) -> Value
 def updated_cache(cache: Value, ids: Value, last: Value, present: Value) -> Value:
     capacity = cache.shape[2]
     new = ir.narrow(present, 2, capacity, ids.shape[1])
-    return ir.append(cache, new, _starts(ids, last), capacity, _SITE)
+    return ir.update_kv_cache(cache, new, _starts(ids, last), capacity, _SITE)
 
 
 def _starts(ids: Value, last: Value) -> Value:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.attention_scores import adjust_scores
 from preheat.compiler.codegen.llvm import functions
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
@@ -138,7 +139,7 @@ class QueryBlock:
         return first.get(), stop.get().at_most(frame.formula(k.shape[-2]))
 
     def adjusted(self, products: Val, position: Shape) -> Val:
-        return self.fused.adjust_scores(products, position)
+        return adjust_scores(self.fused, products, position)
 
     def score(self, first: Val, stop: Val) -> None:
         fused, frame, k = self.fused, self.fused.frame, self.fused.group.anchor.inputs[1]
@@ -217,7 +218,8 @@ class QueryBlock:
             for channel in frame.vectors(anchor.shape[-1]):
                 fused.bind(fused.group.loops[-1:], channel)
                 total = fused.read(self.totals, channel * self.width + column)
-                fused.provide(anchor, total * scale)
+                if out := fused.group.results.get(0):
+                    fused.provide(out, total * scale)
                 fused.finish()
 
     def normaliser(self, mass: Val, column: Dim) -> Val:

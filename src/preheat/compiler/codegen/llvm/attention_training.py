@@ -11,10 +11,10 @@ from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import Tile, Work
 from preheat.compiler.codegen.template import implements
 from preheat.compiler.ir import Op, Value
+from preheat.compiler.ir.dropout import boost, threshold
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 from preheat.plan import CpuTarget
-from preheat.reference.training import boost, threshold
 
 
 @implements(ir.Attend, on=CpuTarget)
@@ -71,10 +71,10 @@ class _Queries(QueryBlock):
 
     def normaliser(self, mass: Val, column: Dim) -> Val:
         fused = self.fused
-        if byproduct := fused.group.byproduct:
+        if log_sum_exp := fused.group.results.get(1):
             # Weights are twice the exponential.
             logarithm = fused.operation(Op.LOG, DType.FLOAT32, mass * 0.5)
             position = (*fused.group.loops[:3], 0)
             peak = fused.read(self.peak, column) - self._read(self._scoring.bias_peak, position)
-            fused.provide(byproduct, peak + logarithm)
+            fused.provide(log_sum_exp, peak + logarithm)
         return mass.equals(0).select(0, boost(self._op.rate) / mass)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.attention_scores import cached_scores
 from preheat.compiler.codegen.llvm import functions, scalars
 from preheat.compiler.codegen.llvm.attention import Attention, QueryBlock
 from preheat.compiler.codegen.llvm.dsl import Type, Val
@@ -77,7 +78,7 @@ class _Queries(QueryBlock):
     def adjusted(self, products: Val, position: Shape) -> Val:
         first, stop = _seen(self.fused, position[:3])
         key = self.fused.frame.formula(position[3]).to(DType.INT32)
-        scores = self.fused.cached_scores(products, position)
+        scores = cached_scores(self.fused, products, position)
         return ((first <= key) & (key < stop)).select(scores, -math.inf)
 
     def normaliser(self, mass: Val, column: Dim) -> Val:
@@ -138,7 +139,7 @@ class _Query:
             each = self._fn.ramp(Type(DType.INT32, lanes)) + first.to(DType.INT32)
             last = (stop - 1).to(DType.INT32)
             position = (*self._row, frame.index(each.at_most(last), keys))
-            scores = self._fused.cached_scores(_sum_of_each(products), position)
+            scores = cached_scores(self._fused, _sum_of_each(products), position)
             scores = (each <= last).select(scores, -math.inf)
             (self._scores + (first - start)).store(scores)
             highest.set(highest.get().at_least(scores))

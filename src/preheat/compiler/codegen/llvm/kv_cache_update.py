@@ -22,7 +22,7 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
 
     @property
     def problem(self) -> str:
-        return " x ".join(map(str, (len(self.group.twins), *self.group.anchor.inputs[1].shape)))
+        return " x ".join(map(str, (len(self.group.siblings), *self.group.anchor.inputs[1].shape)))
 
     def size_classes(self) -> SizeClasses[Tile]:
         return SizeClasses((Tile(1, 1),))
@@ -33,17 +33,17 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
         _, new, starts = anchor.inputs
         batch, heads, tokens, depth = new.shape
         with frame.tasks(batch, heads) as head:
-            for cache in self.group.twins:
+            for cache in self.group.siblings:
                 with fused.fn.when(_has_moved(fused, cache)):
                     _copy_past(fused, cache, head)
             room = anchor.shape[2] - tokens + 1
             start, fits = fused.checked_index(fused.element(starts, head[:1]), room, anchor.op.site)
             with fused.fn.when(fits), frame.loop(tokens) as token:
                 for channel in frame.vectors(depth):
-                    for cache in self.group.twins:
+                    for cache in self.group.siblings:
                         element = fused.element(cache.inputs[1], (*head, token, channel))
                         fused.put(cache, (*head, start + token, channel), element)
-        return Work(batch * heads, new.size * len(self.group.twins))
+        return Work(batch * heads, new.size * len(self.group.siblings))
 
 
 def _has_moved(fused: LlvmFused, cache: Value) -> Val:

@@ -26,10 +26,10 @@ from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
+from preheat.compiler.ir.quantized_matmuls import BlockWeights
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 from preheat.plan import CpuTarget
-from preheat.reference.blocks import BlockWeights
 from preheat.runtime.memory import aligned_empty
 
 _LONGEST_RUN = 32
@@ -77,7 +77,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
 
     @property
     def problem(self) -> str:
-        weights, copies = self._weights, "2 of " * (len(self.group.twins) - 1)
+        weights, copies = self._weights, "2 of " * (len(self.group.siblings) - 1)
         shapes = (
             f"({self._rows} x {weights.depth}) by {copies}({weights.depth} x {weights.columns})"
         )
@@ -115,7 +115,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         return list(dict.fromkeys([*self.size_classes().choices, *itertools.starmap(Tile, shapes)]))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, fn, weights, products = fused.frame, fused.fn, self._weights, self.group.twins
+        frame, fn, weights, products = fused.frame, fused.fn, self._weights, self.group.siblings
         width, stride = tile.vectors * frame.lanes, weights.depth // self._run * self._run_words
         height = tile.rows * min(max(_PREPARED_WORDS // (stride * tile.rows), 1), 16)
         blocks, panels = dims.ceildiv(self._rows, height), math.ceil(weights.columns / width)
@@ -231,7 +231,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         for column in frame.vectors(self._weights.columns, panel * tile.vectors, tile.vectors):
             fused.bind(self.group.loops[-1:], column)
             within = column - panel * tile.vectors * frame.lanes
-            for product, result in zip(self.group.twins, results, strict=True):
+            for product, result in zip(self.group.siblings, results, strict=True):
                 fused.provide(product, fused.read(result, within))
             fused.finish()
 

@@ -53,7 +53,8 @@ class Scatter(LlvmTemplate[Tile]):
     def _update(self, fused: LlvmFused, position: Shape) -> None:
         anchor = self.group.anchor
         assert isinstance(anchor.op, ir.Scatter)
-        buffer, offset = replace(fused.buffer(anchor), changes=True), fused.destination(position)
+        buffer = replace(fused.buffer(anchor), changes=True)
+        offset = fused.checked_offset(anchor, anchor.inputs[2:], position, anchor.op.site)
         update = fused.element(anchor.inputs[1], position)
         if anchor.op.op is not None:
             old = scalars.from_storage(fused.read(buffer, offset), anchor.dtype)

@@ -11,7 +11,7 @@ from preheat.compiler.codegen.triton.prelude import prelude_for
 from preheat.compiler.ir import Op
 from preheat.dtypes import DType
 from preheat.plan import Kernel
-from preheat.reference.adam import Coefficients, Corrections
+from preheat.plan.adam import Coefficients, Corrections
 
 CHUNK = 2048
 ADDRESSES = ("weights", "grads", "means", "squares", "step")

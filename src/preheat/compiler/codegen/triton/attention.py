@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.attention_scores import adjust_scores
 from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
@@ -142,7 +143,7 @@ class Attention(FlashTemplate):
             v_tile = fused.tile(v, (*batch, down.expr, channel), (down, outer))
             product = f"tl.dot({q_tile}, tl.trans({k_tile}), None, '{self.dot_precision}')"
             scores = source.let(Term(product, frozenset([row, across])))
-            scores = fused.adjust_scores(scores, (*batch, query, across.expr))
+            scores = adjust_scores(fused, scores, (*batch, query, across.expr))
             if inside := source.mask([across]):
                 scores = source.let(combine("tl.where({}, {}, float('-inf'))", inside, scores))
             # The shift comes before the change to base 2, or a mask of -3.4e38 would overflow.

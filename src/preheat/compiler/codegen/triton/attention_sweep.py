@@ -18,11 +18,10 @@ from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
-from preheat.compiler.ir.dropout import MULTIPLIERS
+from preheat.compiler.ir.dropout import MULTIPLIERS, threshold
 from preheat.compiler.schedule.roots import tile_source
 from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType
-from preheat.reference.training import threshold
 
 _BY_THREAD = 0b110
 """The bits of a column's position that differ among threads. The rest fold into constants."""

@@ -14,9 +14,9 @@ from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.ir import Value
+from preheat.compiler.ir.dropout import boost
 from preheat.dims import Dim, Index
 from preheat.plan import GpuTarget
-from preheat.reference.training import boost
 
 
 def widest_head_bytes(target: GpuTarget) -> int:
@@ -85,10 +85,11 @@ class Attend(_Training):
             source.line(f"total = {sweep.accumulate('total * decay', weights, v_tile)}")
 
         result = f"total * tl.where(mass == 0, 0.0, {boost(anchor.op.rate)} / mass)"
-        fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
-        if self.group.byproduct:
+        if out := self.group.results.get(0):
+            fused.provide(out, source.let(Term(result, frozenset([row, outer]))))
+        if log_sum_exp := self.group.results.get(1):
             peak = sweep.relative(Term("peak", frozenset([row])))
-            fused.provide(self.group.byproduct, source.let(combine("{} + tl.log(mass)", peak)))
+            fused.provide(log_sum_exp, source.let(combine("{} + tl.log(mass)", peak)))
         fused.finish()
         return dims.product(counts)
 
@@ -136,7 +137,7 @@ class AttendBackward(_Training):
             source.tile_axis("outer", 1, head_width(v), 0, v.shape[3]),
         )
         sweep = Sweep(self, tile, fused, op, scoring, scoring.sight, (batch, group), row_tile, row)
-        if op.of_keys and self.group.anchor in self.group.stores:
+        if op.of_keys and 0 in self.group.results:
             self._write_keys(sweep, *axes)
         if op.of_queries:
             with source.loop("sharer", self.sharers) as sharer:
@@ -172,18 +173,18 @@ class AttendBackward(_Training):
         q_tile = fused.tile(q, (batch, head, row.expr, inner.expr), (row, inner))
         grad_tile = fused.tile(grad, (batch, head, row.expr, outer.expr), (row, outer))
         dq = self._zeros(sweep, "dq", q, inner)
-        with sweep.turns(skips=self.group.byproduct is None) as turn:
+        with sweep.turns(skips=1 not in self.group.results) as turn:
             down = turn.down
             k_tile = fused.tile(k, (batch, group, down.expr, inner.expr), (down, inner))
             v_tile = fused.tile(v, (batch, group, down.expr, outer.expr), (down, outer))
             scores = sweep.scores(q_tile, k_tile, turn)
             pull = sweep.product(grad_tile, v_tile, turn)
             _, dscores = self._through_softmax(sweep, turn, scores, pull)
-            if self.group.byproduct:
+            if 1 in self.group.results:
                 position = (batch, head, row.expr, turn.across.expr)
-                fused.put(self.group.byproduct, position, self._boosted(sweep, dscores, 1.0))
+                fused.put(self.group.results[1], position, self._boosted(sweep, dscores, 1.0))
             fused.source.line(f"{dq} = {sweep.accumulate(dq.code, dscores, k_tile)}")
-        if self.group.anchor in self.group.stores:
+        if 0 in self.group.results:
             self._put(sweep, head, inner, dq, self._op.scale)
 
     def _through_softmax(
@@ -212,4 +213,4 @@ class AttendBackward(_Training):
 
     def _put(self, sweep: Sweep, head: Dim, channel: Index, total: Term, factor: float) -> None:
         position = (sweep.head[0], sweep.row.expr, head, channel.expr)
-        sweep.fused.put(self.group.anchor, position, self._boosted(sweep, total, factor))
+        sweep.fused.put(self.group.results[0], position, self._boosted(sweep, total, factor))

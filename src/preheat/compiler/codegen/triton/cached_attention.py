@@ -10,6 +10,7 @@ from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.attention_scores import cached_scores
 from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton import cached_parts
 from preheat.compiler.codegen.triton.fused import TritonFused
@@ -165,7 +166,7 @@ class CachedAttention(TritonTemplate):
                 turned = combine("tl.trans({})", k_tile)
                 products = self.multiply_add(q_tile, turned, products, q.dtype)
             scores = source.let(Term(products, k_tiles[0].axes - {down, *panels} | {row, across}))
-            scores = fused.cached_scores(scores, (*query, start + across.expr))
+            scores = cached_scores(fused, scores, (*query, start + across.expr))
             key = source.formula(start + across.expr)
             seen = f"{source.mask([across])}" if op.parts > 1 else f"({key} < {ends})"
             seen += f" & ({key} >= {ends} - {op.window})" if op.window else ""

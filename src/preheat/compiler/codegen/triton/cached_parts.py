@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.attention_scores import cached_scores
 from preheat.compiler.codegen.triton.fused import WAIT, TritonFused
 from preheat.compiler.codegen.triton.kv_cache_update import has_moved
 from preheat.compiler.codegen.triton.source import Source, Term, combine
@@ -190,7 +191,7 @@ class Part:
             is_inside = self._is_inside(start, self._across.expr)
             source.bound(self._across, is_inside)
             position = (*self._query, self._first + start + self._across.expr)
-            scores = self._fused.cached_scores(products, position)
+            scores = cached_scores(self._fused, products, position)
             source.line(f"scores{number} = tl.where({is_inside}, {scores}, float('-inf'))")
             source.line(f"most = tl.maximum(scores{number}, {'most' if number else 'peak'})")
         source.line("most_in_row = tl.max(most, 1)[:, None]")

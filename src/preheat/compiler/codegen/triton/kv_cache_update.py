@@ -24,7 +24,7 @@ class KVCacheUpdate(TritonTemplate):
 
     @property
     def problem(self) -> str:
-        return " x ".join(map(str, (len(self.group.twins), *self.group.anchor.inputs[1].shape)))
+        return " x ".join(map(str, (len(self.group.siblings), *self.group.anchor.inputs[1].shape)))
 
     def size_classes(self) -> SizeClasses[Tile]:
         *_, tokens, depth = self.group.anchor.inputs[1].shape
@@ -32,7 +32,7 @@ class KVCacheUpdate(TritonTemplate):
         return SizeClasses((Tile(rows, covering_width(depth, 1, 512), warps=min(rows, 4)),))
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
-        source, anchor, caches = fused.source, self.group.anchor, self.group.twins
+        source, anchor, caches = fused.source, self.group.anchor, self.group.siblings
         assert isinstance(anchor.op, ir.KVCacheUpdate)
         _, new, starts = anchor.inputs
         (batch, heads, tokens, depth), length = new.shape, anchor.shape[2]

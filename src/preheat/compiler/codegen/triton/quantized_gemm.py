@@ -1,8 +1,8 @@
 """Many rows times weights of a few bits, which are unpacked in registers.
 
 Tensor cores take only their left operand from registers. So the weights go on the left, and a
-tile of the result is transposed. Twins share that operand, eight *lines* each by turns, so that a
-thread ends with the same column of both.
+tile of the result is transposed. Siblings share that operand, in alternating runs of eight
+*lines*, so that a thread ends with the same column of both.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _ORIGIN, _ORIGIN_BITS = 1024, 0x6400
 
 
 def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
-    source, products, loops = fused.source, fused.group.twins, fused.group.loops
+    source, products, loops = fused.source, fused.group.siblings, fused.group.loops
     (a,), weights = products[0].inputs, Arranged.of(products[0]).weights
     rows = dims.product(a.shape[:-1])
     # Neighbouring blocks share weights, so those come from memory once.
@@ -38,10 +38,10 @@ def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
     fused.bind(loops[:-1], m.expr)
     fused.bind(loops[-1:], n.expr)
 
-    twins, height = len(products), len(products) * tile.columns
+    siblings, height = len(products), len(products) * tile.columns
     source.line(f"line = tl.arange(0, {height})[:, None]")
     first = source.formula(column_tile * tile.columns)
-    source.line(f"column = {first} + line // {8 * twins} * 8 + line % 8")
+    source.line(f"column = {first} + line // {8 * siblings} * 8 + line % 8")
     source.line(f"total = tl.zeros(({height}, {tile.rows}), tl.float32)")
     with source.loop("step", math.ceil(weights.depth / tile.depth)) as step:
         start = step * tile.depth
@@ -53,11 +53,10 @@ def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
         source.line(f"total = {template.multiply_add(left, right, 'total', a.dtype)}")
 
     totals = ["total"]
-    if twins > 1:
-        by_twin = f"tl.reshape(total, {tile.columns // 8, twins, 8, tile.rows})"
-        paired = (
-            f"tl.reshape(tl.permute({by_twin}, (0, 2, 3, 1)), {tile.columns, tile.rows, twins})"
-        )
+    if siblings > 1:
+        by_sibling = f"tl.reshape(total, {tile.columns // 8, siblings, 8, tile.rows})"
+        permuted = f"tl.permute({by_sibling}, (0, 2, 3, 1))"
+        paired = f"tl.reshape({permuted}, {tile.columns, tile.rows, siblings})"
         totals = ["total0", "total1"]
         source.line(f"{', '.join(totals)} = tl.split({paired})")
     for product, total in zip(products, totals, strict=True):
@@ -67,7 +66,7 @@ def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
 
 
 def _by_line(pointers: Sequence[str | None]) -> str | None:
-    """Each line's own, of the twins' pointers."""
+    """Each line's own, of the siblings' pointers."""
     if len(pointers) == 1 or pointers[0] is None:
         return pointers[0]
     return f"tl.where(line % 16 < 8, {pointers[0]}, {pointers[1]})"

@@ -36,18 +36,18 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
         source.line(f"words = tl.arange(0, {tile.depth // layout.planes})[None, :]")
         source.line(f"runs = tl.arange(0, {runs})[None, :]")
         for step in range(min(steps, tile.stages)):
-            _load(source, tile, group.twins, step)
+            _load(source, tile, group.siblings, step)
 
     row, column_tile = source.block(dims.product(rows), tiles)
     n = source.tile_axis("n", 0, tile.columns, column_tile, op.weights.columns)
     word = source.tile_axis("word", 1, tile.depth // layout.planes, 0, tile.depth // layout.planes)
     run, within = dims.unflatten(word.expr, (runs, layout.run_words))
-    for number in range(len(group.twins)):
+    for number in range(len(group.siblings)):
         source.line(f"total{number} = tl.zeros(({tile.columns}, {runs}), tl.float32)")
     source.line(f"squares = tl.zeros((1, {runs}), tl.float32)")
     for step in range(steps):
         if step + tile.stages < steps:
-            _load(source, tile, group.twins, step + tile.stages)
+            _load(source, tile, group.siblings, step + tile.stages)
         first = step * tile.depth + run * layout.run + within
         _multiply(fused, tile, (*dims.unflatten(row, rows), first), step)
 
@@ -57,7 +57,7 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
         factor = f" * {source.let(Term(f'libdevice.rsqrt({mean} + {op.epsilon})'))}"
     fused.bind(group.loops[:-1], row)
     fused.bind(group.loops[-1:], n.expr)
-    for number, product in enumerate(group.twins):
+    for number, product in enumerate(group.siblings):
         total = Term(f"tl.sum(total{number}, 1)[:, None]{factor}", frozenset([n]))
         fused.provide(product, source.let(total))
     fused.finish()
@@ -83,7 +83,7 @@ def _load(source: Source, tile: Tile, products: list[ir.Value], step: int) -> No
 
 
 def _multiply(fused: TritonFused, tile: Tile, first: Shape, step: int) -> None:
-    source, products = fused.source, fused.group.twins
+    source, products = fused.source, fused.group.siblings
     (a, *gains), layout = products[0].inputs, Arranged.of(products[0])
     bits, runs, lifts = layout.weights.bits, tile.depth // layout.run, a.dtype is DType.FLOAT16
 

@@ -58,7 +58,7 @@ class Sliced:
 
     def registers(self, processors: int) -> int:
         """With no limit, ptxas would read every turn at once, and few blocks would fit."""
-        left_free = _LEFT_FREE if len(self.group.twins) == 1 else 0  # Twins would spill.
+        left_free = _LEFT_FREE if len(self.group.siblings) == 1 else 0  # Siblings would spill.
         spared = min(self._share_of_registers(processors, left_free), 128)
         most = min(_REGISTERS // (32 * self.tile.warps), 255)
         return min(max(self._registers_for(self.tile.stages), spared), most)
@@ -66,7 +66,7 @@ class Sliced:
     def _registers_for(self, stages: int) -> int:
         is_gained = len(self.group.anchor.inputs) > 1
         others = 48 + 16 * is_gained + 24 * (len(self._rounds) > 1)
-        return others + len(self.group.twins) * self.tile.columns // 2 * stages
+        return others + len(self.group.siblings) * self.tile.columns // 2 * stages
 
     def _share_of_registers(self, processors: int, left_free: int = 0) -> int:
         threads = math.ceil(self._tiles / processors) * 32 * self.tile.warps
@@ -109,7 +109,7 @@ class Sliced:
                 fused.element(*read)
 
         source.line("squares = 0.0")
-        for number in range(len(group.twins)):
+        for number in range(len(group.siblings)):
             source.line(f"total{number} = 0.0")
         for turns in rounds:
             position = (*dims.unflatten(row, rows), turns.start * tile.depth + place)
@@ -121,7 +121,7 @@ class Sliced:
 
         self._add_warps(source)
         factor = f" * {self._inverse_root('squares')}" * len(gains)
-        for number, product in enumerate(group.twins):
+        for number, product in enumerate(group.siblings):
             total = f"(total{number}{factor})[:, None]"
             fused.provide(product, source.let(Term(total, frozenset([n]))))
         fused.finish()
@@ -129,7 +129,7 @@ class Sliced:
 
     def _add_warps(self, source: Source) -> None:
         """All sums cross the warps together, since a crossing costs two barriers."""
-        sums = {f"total{n}": f"tl.sum(total{n}, 2)" for n in range(len(self.group.twins))}
+        sums = {f"total{n}": f"tl.sum(total{n}, 2)" for n in range(len(self.group.siblings))}
         if len(self.group.anchor.inputs) > 1:
             shape = self.tile.warps, self.tile.columns
             sums["squares"] = f"tl.broadcast_to(squares[:, None], {shape})"
@@ -157,7 +157,7 @@ class Sliced:
     def _load(self, source: Source, turn: int) -> None:
         """A turn's codes. The first of a round brings the scales and zero points of them all."""
         start = turn * self.tile.depth
-        for number, layout in enumerate(map(Arranged.of, self.group.twins)):
+        for number, layout in enumerate(map(Arranged.of, self.group.siblings)):
             words, scales, zeros = layout.pointers(source)
             along = f"{start // layout.planes} + warp * {SLICE_WORDS} + word"
             address = f"{words} + {layout.offset('column', along)}"
@@ -212,12 +212,12 @@ class Sliced:
         return name
 
     def _multiply(self, source: Source, turns: range, planes: list[str]) -> None:
-        tile, weights, twins = self.tile, self._layout.weights, range(len(self.group.twins))
+        tile, weights, siblings = self.tile, self._layout.weights, range(len(self.group.siblings))
         ones = f"tl.full({tile.warps, tile.columns, SLICE_WORDS}, 1, tl.float16)"
         for number, plane in enumerate(planes):
             source.line(f"row_sum = tl.dot({ones}, {plane}, {'row_sum' if number else None})")
         for turn in turns:
-            for number in twins:
+            for number in siblings:
                 self._sum_codes(source, f"codes{number}_{turn}", planes)
                 kept = f"tl.where(turn == {turn - turns.start}, part, sums{number})"
                 source.line(f"sums{number} = {'part' if turn == turns.start else kept}")
@@ -225,7 +225,7 @@ class Sliced:
                 self._load(source, turn + tile.stages)
                 source.line("keep_order()")
         unfit = " * (1 / fit.to(tl.float32))[:, None, None]" * len(self.group.anchor.inputs[1:])
-        for number in twins:
+        for number in siblings:
             scale, zero = (
                 f"{self._by_warp(f'{stem}{number}_{turns.start}', _LINES)}.to(tl.float32)"
                 for stem in ("scales", "zeros")

@@ -23,7 +23,7 @@ from preheat.plan import GpuTarget
 
 @implements(ir.QuantizedMatmul, on=GpuTarget)
 class QuantizedMatmul(TritonTemplate):
-    """A tile's columns are those of each twin."""
+    """A tile's columns are those of each sibling."""
 
     version = 3
 
@@ -33,7 +33,7 @@ class QuantizedMatmul(TritonTemplate):
 
     @property
     def problem(self) -> str:
-        weights, copies = self._layout.weights, "2 of " * (len(self.group.twins) - 1)
+        weights, copies = self._layout.weights, "2 of " * (len(self.group.siblings) - 1)
         shapes = (
             f"({self._rows} x {weights.depth}) by {copies}({weights.depth} x {weights.columns})"
         )
@@ -58,18 +58,18 @@ class QuantizedMatmul(TritonTemplate):
         return is_half and not self.target.is_amd and Sliced.can_take(self.group)
 
     def size_classes(self) -> SizeClasses[Tile]:
-        twins, one = len(self.group.twins), self._one_row()
+        siblings, one = len(self.group.siblings), self._one_row()
         if self._normalises or dims.proves_at_least(1, self._rows):
             return SizeClasses((one,))
         if not self.uses_tensor_cores(self.group.anchor.dtype):
             return reachable(
                 self._rows, [(8, one), (math.inf, self._fitted(Tile(32, 32, 32, 4, 2)))]
             )
-        few, some = Tile(16, 64 // twins, 256, 4, 4), Tile(64, 64, 128, 4, 3)
+        few, some = Tile(16, 64 // siblings, 256, 4, 4), Tile(64, 64, 128, 4, 3)
         # Unpacking a weight costs the same however many rows it then meets.
-        many = Tile(128, 128 // twins, 64, 4, 3)
+        many = Tile(128, 128 // siblings, 64, 4, 3)
         if self.target.name == "sm_90":
-            many = Tile(256, 128 // twins, 64, 8, 4)
+            many = Tile(256, 128 // siblings, 64, 8, 4)
         sizes = {
             s.name: max(s.low, 1) for s in dims.variables(self._rows) if isinstance(s, dims.Symbol)
         }
@@ -84,13 +84,13 @@ class QuantizedMatmul(TritonTemplate):
 
     @cached_property
     def _candidates(self) -> list[Tile]:
-        twins, tiles = len(self.group.twins), self._one_row_candidates()
+        siblings, tiles = len(self.group.siblings), self._one_row_candidates()
         is_one_row = self._normalises or dims.proves_at_least(1, self._rows)
         if not is_one_row and self.uses_tensor_cores(self.group.anchor.dtype):
             shapes = [(16, 16, 256, 1), (16, 32, 256, 2), (16, 64, 128, 4), (16, 64, 256, 4)]
             shapes += [(32, 64, 128, 4), (64, 64, 128, 4), (128, 64, 64, 4), (128, 64, 128, 4)]
-            shapes += [(rows, 128 // twins, n, 8) for rows in (128, 256) for n in (64, 128)]
-            shapes += [(256, 64 // twins, 64, 4), (128, 128 // twins, 64, 4)]
+            shapes += [(rows, 128 // siblings, n, 8) for rows in (128, 256) for n in (64, 128)]
+            shapes += [(256, 64 // siblings, 64, 4), (128, 128 // siblings, 64, 4)]
             tiles += (self._fitted(Tile(*shape, stages)) for shape in shapes for stages in (3, 4))
         return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
 
@@ -107,7 +107,7 @@ class QuantizedMatmul(TritonTemplate):
         steps = math.ceil(layout.depth / (32 * layout.run))
         # A thread has registers for four runs of four columns. Each block works out the norm
         # for itself, so blocks that normalise are wider.
-        runs, columns = (1, 8) if self._normalises else (4 // len(self.group.twins), 4)
+        runs, columns = (1, 8) if self._normalises else (4 // len(self.group.siblings), 4)
         return self._by_runs(columns, covering_width(math.ceil(steps / runs), 1, 8))
 
     def _one_row_candidates(self) -> list[Tile]:
@@ -116,7 +116,7 @@ class QuantizedMatmul(TritonTemplate):
             return [Sliced.of(self.group, *shape).tile for shape in shapes]
         runs = self._layout.depth // self._layout.run
         return [
-            self._by_runs(columns // len(self.group.twins), warps)
+            self._by_runs(columns // len(self.group.siblings), warps)
             for columns, warps in itertools.product((2, 4, 8, 16), (1, 2, 4, 8))
             if 16 * (warps - 1) < runs and columns * math.ceil(runs / (32 * warps)) <= 48
         ]
@@ -126,15 +126,17 @@ class QuantizedMatmul(TritonTemplate):
 
     def _fitted(self, tile: Tile) -> Tile:
         """Shrink `tile` until it divides the depth and its operands fit in shared memory."""
-        layout, dtype, twins = self._layout, self.group.anchor.dtype, len(self.group.twins)
+        layout, dtype, siblings = self._layout, self.group.anchor.dtype, len(self.group.siblings)
         least = max(layout.run, 16 * self._layout.planes // 2)
         tile = replace(tile, depth=max(tile.depth, least))
         if layout.depth % tile.depth:
             tile = replace(tile, depth=TILE_MULTIPLE)
         itemsize = dtype.itemsize if self.uses_tensor_cores(dtype) else 4
         while True:
-            streamed = tile.rows * itemsize + twins * tile.columns * (layout.weights.bits + 2) / 8
-            unpacked = twins * tile.columns * itemsize
+            streamed = (
+                tile.rows * itemsize + siblings * tile.columns * (layout.weights.bits + 2) / 8
+            )
+            unpacked = siblings * tile.columns * itemsize
             need = max(
                 tile.depth * (tile.stages * streamed + unpacked), 2 * tile.rows * tile.columns
             )

@@ -21,9 +21,9 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source
 from preheat.compiler.ir import Value
+from preheat.compiler.ir.quantized_matmuls import BlockWeights
 from preheat.dtypes import Array, DType
 from preheat.plan import Recipe
-from preheat.reference.blocks import BlockWeights
 from preheat.runtime.memory import aligned_empty
 
 TILE_MULTIPLE = 128

@@ -56,6 +56,7 @@ class Scatter(TritonTemplate):
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, anchor = fused.source, self.group.anchor
+        assert isinstance(anchor.op, ir.Scatter)
         in_order = tuple(loop for loop in self._position if loop not in self._at_once)
         width = _length(self._at_once)
         blocks = dims.ceildiv(width, tile.columns)
@@ -63,7 +64,8 @@ class Scatter(TritonTemplate):
         fused.bind(self._at_once, column.expr)
         with source.loop("turn", _length(in_order)) as turn:
             fused.bind(in_order, turn)
-            offset = source.spread(source.formula(fused.destination(self._position)), [column])
+            at = fused.checked_offset(anchor, anchor.inputs[2:], self._position, anchor.op.site)
+            offset = source.spread(source.formula(at), [column])
             pointer = source.pointer(anchor, scalars.element_type(anchor.dtype))
             address = source.let(combine(f"{pointer} + {{}}", offset))
             update = fused.element(anchor.inputs[1], self._position)

@@ -14,10 +14,10 @@ from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.ir.forest import Forest
 from preheat.dims import Dim, Index
 from preheat.dtypes import DType
 from preheat.plan import GpuTarget
-from preheat.reference.forest import Forest
 
 _FEW_ROWS = 512
 """With no more than these, a block's time is that of its longest chain of loads."""

@@ -15,9 +15,9 @@ from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.compiler.codegen.llvm.trees.totals import Totals, tiles_of, trees_at_once
 from preheat.compiler.codegen.tree_tables import FEATURE, LOW, NEXT, PAIR, SPAN, LeafWeights, Pairs
+from preheat.compiler.ir.forest import Forest
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.reference.forest import Forest
 
 _CYCLES_FOR_A_STEP = 2.5
 

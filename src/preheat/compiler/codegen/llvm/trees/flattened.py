@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from preheat.compiler.codegen.tree_tables import LeafWeights
+from preheat.compiler.ir.forest import Forest
 from preheat.dtypes import Array
-from preheat.reference.forest import Forest
 
 BYTE = 256
 """The most leaves in a tree, and the most ranks in a band."""

@@ -16,8 +16,8 @@ from preheat.compiler.codegen.llvm.trees.flattened import Flattened, flatten
 from preheat.compiler.codegen.llvm.trees.sweep import BySweep
 from preheat.compiler.codegen.llvm.trees.totals import most_rows
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
+from preheat.compiler.ir.forest import Forest
 from preheat.plan import CpuTarget
-from preheat.reference.forest import Forest
 
 Algorithm: TypeAlias = ByDescent | BySweep
 

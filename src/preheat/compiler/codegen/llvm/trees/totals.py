@@ -14,9 +14,9 @@ from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.template import covering_width
+from preheat.compiler.ir.forest import Forest
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.reference.forest import Forest
 
 _MOST_TREES_AT_ONCE = 8
 """Enough to hide the latency of a step, and as many as x86 has registers for."""

@@ -12,9 +12,9 @@ from preheat.compiler.frontend.onnx.operators.checks import check, check_rank, n
 from preheat.compiler.frontend.onnx.operators.gathering import checked
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Value
+from preheat.compiler.ir.quantized_matmuls import BlockWeights, pack, unpack
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
-from preheat.reference import blocks
 
 _ROUNDS_TO_INT8 = 4
 
@@ -62,7 +62,7 @@ def matmul_n_bits(
         a, weights = _sorted_by_group(context, a, weights, groups)
     if weights and a.dtype.arithmetic is DType.FLOAT32:
         a = ir.pad(a, [(0, weights.depth - K)])
-        y = ir.block_matmul(a, weights, may_round=accuracy_level == _ROUNDS_TO_INT8)
+        y = ir.quantized_matmul(a, weights, may_round=accuracy_level == _ROUNDS_TO_INT8)
     else:
         column, row = (ir.positions((N, K), axis) for axis in (0, 1))
         block = ir.iota((N, K), dims.floordiv(ir.axes((N, K))[1], block_size))
@@ -141,18 +141,18 @@ def _contents(x: Value) -> Array | None:
 
 def _as_constant(
     packed: Value, scales: Value, zeros: Value | None, bits: int
-) -> blocks.BlockWeights | None:
+) -> BlockWeights | None:
     codes, steps, offsets = (_contents(x) if x else None for x in (packed, scales, zeros))
     if codes is None or steps is None or (zeros and offsets is None):
         return None
     if offsets is not None and offsets.dtype == np.uint8:
-        offsets = blocks.unpack(offsets, bits)[:, : steps.shape[1]]
-    return blocks.BlockWeights(codes, steps, offsets, bits)
+        offsets = unpack(offsets, bits)[:, : steps.shape[1]]
+    return BlockWeights(codes, steps, offsets, bits)
 
 
 def _sorted_by_group(
-    context: Context, a: Value, weights: blocks.BlockWeights, groups: Value
-) -> tuple[Value, blocks.BlockWeights | None]:
+    context: Context, a: Value, weights: BlockWeights, groups: Value
+) -> tuple[Value, BlockWeights | None]:
     """Reorder the depth so that each group is a block, if all are of the right size."""
     if (numbers := _contents(groups)) is None:
         return a, None
@@ -160,11 +160,11 @@ def _sorted_by_group(
     order, bits = np.argsort(numbers, kind="stable"), weights.bits
     if (numbers[order] != np.arange(len(order)) // weights.block_size).any():
         return a, None
-    codes = blocks.unpack(weights.packed.reshape(weights.columns, -1), bits)
+    codes = unpack(weights.packed.reshape(weights.columns, -1), bits)
     codes[:, : len(order)] = codes[:, order]
-    packed = blocks.pack(codes, bits).reshape(weights.packed.shape)
+    packed = pack(codes, bits).reshape(weights.packed.shape)
     a = ir.take(a, ir.constant(order), a.rank - 1, str(context.origin))
-    return a, blocks.BlockWeights(packed, weights.scales, weights.zeros, bits)
+    return a, BlockWeights(packed, weights.scales, weights.zeros, bits)
 
 
 def _divided(position: Value, divisor: int) -> tuple[Value, Value]:

@@ -110,8 +110,8 @@ def group_query_attention(
     if appends:
         length = dims.maximum(length, total)
         k, v = (
-            ir.append(past_k, k, starts, length, site),
-            ir.append(past_v, v, starts, length, site),
+            ir.update_kv_cache(past_k, k, starts, length, site),
+            ir.update_kv_cache(past_v, v, starts, length, site),
         )
     else:
         reason = "it has no new keys, and its past holds {} of {}"

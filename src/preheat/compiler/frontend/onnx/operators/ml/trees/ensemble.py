@@ -14,8 +14,8 @@ from preheat.compiler.frontend.onnx.operators.ml.trees.keys import keys_of
 from preheat.compiler.frontend.onnx.operators.ml.trees.ranges import as_ranges
 from preheat.compiler.frontend.onnx.operators.ml.trees.tables import Mode, Tables, Votes
 from preheat.compiler.ir import Op, Value
+from preheat.compiler.ir.forest import Forest
 from preheat.dtypes import Array, DType
-from preheat.reference.forest import Forest
 
 _TREES_IN_A_PART = 64
 """Few enough to stay in a core's cache. Parts also let threads share the work on one row."""

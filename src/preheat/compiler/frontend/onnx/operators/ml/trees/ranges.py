@@ -6,9 +6,9 @@ import numpy as np
 
 from preheat.compiler.frontend.onnx.operators.ml.trees.keys import constant_keys
 from preheat.compiler.frontend.onnx.operators.ml.trees.tables import Mode, Tables
+from preheat.compiler.ir.forest import Nodes
 from preheat.dtypes import Array, DType
 from preheat.errors import InvalidGraph
-from preheat.reference.forest import Nodes
 
 _NEGATED = (Mode.BRANCH_GTE, Mode.BRANCH_GT, Mode.BRANCH_NEQ)
 _SETS = (Mode.BRANCH_EQ, Mode.BRANCH_NEQ, Mode.BRANCH_MEMBER)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from preheat.dtypes import Array
-from preheat.reference.elementwise import DEFINITIONS, Op
+from preheat.compiler.ir.elementwise import DEFINITIONS, Op
+from preheat.compiler.ir.heavy import Heavy
+from preheat.compiler.ir.value import Value, apply
+from preheat.dtypes import Array, DType
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,15 +80,28 @@ class Forest:
         return int(self.nodes.heights[self.roots].max())
 
 
-def walk(forest: Forest, keys: Array) -> Array:
-    """`[rows, features]` gives `[parts, rows, width]`, in float64."""
-    nodes, rows, totals = forest.nodes, np.arange(len(keys)), None
-    for roots in forest.roots.T:
-        at = np.repeat(roots[:, None], len(keys), 1)
-        while not nodes.is_leaf[at].all():
-            key = keys[rows, nodes.feature[at]]
-            outside = (key < nodes.low[at]) | (key > nodes.high[at])
-            at = nodes.children[at, outside.view(np.uint8)]
-        reached = forest.weights[nodes.leaf_number[at]].astype(np.float64)
-        totals = reached if totals is None else DEFINITIONS[forest.op](totals, reached)
-    return np.asarray(totals)
+@dataclass(frozen=True)
+class WalkTrees(Heavy):
+    """Keys `[rows, features]` give each part's totals: `[parts, rows, width]` in float64."""
+
+    forest: Forest = field(repr=False)
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        forest, (keys,) = self.forest, operands
+        nodes, rows, totals = forest.nodes, np.arange(len(keys)), None
+        for roots in forest.roots.T:
+            at = np.repeat(roots[:, None], len(keys), 1)
+            while not nodes.is_leaf[at].all():
+                key = keys[rows, nodes.feature[at]]
+                outside = (key < nodes.low[at]) | (key > nodes.high[at])
+                at = nodes.children[at, outside.view(np.uint8)]
+            reached = forest.weights[nodes.leaf_number[at]].astype(np.float64)
+            totals = reached if totals is None else DEFINITIONS[forest.op](totals, reached)
+        return np.asarray(totals)
+
+
+def walk_trees(keys: Value, forest: Forest) -> Value:
+    """The keys are read many times."""
+    assert (keys.rank, keys.dtype.numpy) == (2, forest.nodes.low.dtype)
+    shape = (len(forest.roots), keys.shape[0], forest.weights.shape[1])
+    return Value(WalkTrees(forest), (apply(Op.COPY, keys),), DType.FLOAT64, shape)

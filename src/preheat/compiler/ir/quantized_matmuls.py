@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from preheat import dims
+from preheat.compiler.ir.heavy import Heavy, same_axes
+from preheat.compiler.ir.value import Value
+from preheat.dims import Dim, Shape
 from preheat.dtypes import Array
 
 
@@ -68,3 +72,43 @@ class BlockWeights:
     def __repr__(self) -> str:
         zeros = "" if self.zeros is None else f" with {self.zeros.dtype} zero points"
         return f"{self.bits} bits in blocks of {self.block_size}{zeros}"
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul(Heavy):
+    """`[*rows, K]` times quantised weights gives `[*rows, N]`."""
+
+    weights: BlockWeights
+    may_round: bool
+    """Whether the operand may be rounded to int8, with a scale for each short run of it."""
+    epsilon: float | None = None
+    """With one, each row is first divided by its root mean square and multiplied by a gain, which
+    is a second operand of the same shape."""
+
+    takes_epilogue = True
+    tile_operands = (0,)
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        a = operands[0]
+        if self.epsilon is not None:
+            a = a * operands[1] / np.sqrt(np.square(a).mean(-1, keepdims=True) + self.epsilon)
+        return np.asarray(a @ self.weights.dense())
+
+    def reads(self, value: Value, position: Shape) -> list[Shape]:
+        return [(*position[:-1], dims.index("inner", self.weights.depth))] * len(value.inputs)
+
+    def sliceable_axes(self, value: Value) -> list[Mapping[int, int]]:
+        return [same_axes(range(value.rank - 1))] * len(value.inputs)
+
+    def sibling_key(self, value: Value) -> Hashable:
+        return value.inputs, value.shape, repr(self.weights), self.may_round, self.epsilon
+
+    def weight_reuse(self, value: Value) -> Dim:
+        return dims.product(value.shape[:-1])
+
+
+def quantized_matmul(a: Value, weights: BlockWeights, *, may_round: bool) -> Value:
+    assert (a.shape[-1], a.dtype.numpy) == (weights.depth, weights.scales.dtype)
+    return Value(
+        QuantizedMatmul(weights, may_round), (a,), a.dtype, (*a.shape[:-1], weights.columns)
+    )

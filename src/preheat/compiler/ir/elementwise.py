@@ -138,10 +138,3 @@ def reduce(op: Op, x: Array, axes: tuple[int, ...], identity: float) -> Array:
     assert isinstance(ufunc, np.ufunc)
     wide = np.float64 if x.dtype.kind == "f" and op is Op.ADD else x.dtype
     return np.asarray(ufunc.reduce(x, axes, dtype=wide, initial=identity), x.dtype)
-
-
-def scan(op: Op, x: Array, axis: int) -> Array:
-    """The running ADD or MUL. Floats are summed in float64."""
-    if op is Op.MUL:
-        return np.cumprod(x, axis, x.dtype)
-    return np.cumsum(x, axis, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)

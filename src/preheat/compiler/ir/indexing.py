@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from preheat import dims
 from preheat.dims import Dim
 from preheat.dtypes import Array, Scalar
+from preheat.errors import InvalidArgument
 
 
-class OutOfRange(Exception):
-    """An index from data lies outside its axis."""
+def out_of_range(site: str, detail: str) -> InvalidArgument:
+    """The error for an index from data that lies outside its axis."""
+    return InvalidArgument(f"An index is out of range in {site}: {detail}.")
 
 
 def axis_name(axis: int) -> str:
@@ -84,29 +86,17 @@ def _is_linear(formula: Dim) -> bool:
     )
 
 
-def gather(source: Array, coordinates: Sequence[Array]) -> Array:
+def gather(source: Array, coordinates: Sequence[Array], site: str) -> Array:
     """`source[coordinates]`. Negative coordinates count from the end."""
-    _check(coordinates, source.shape)
+    check(coordinates, source.shape, site)
     return np.asarray(source[tuple(coordinates)], source.dtype)
 
 
-def scatter(
-    base: Array, updates: Array, coordinates: Sequence[Array], combine: Callable[..., Array] | None
-) -> Array:
-    _check(coordinates, base.shape)
-    result = np.array(base)
-    if isinstance(combine, np.ufunc):
-        combine.at(result, tuple(coordinates), updates)
-    else:
-        result[tuple(coordinates)] = updates
-    return result
-
-
-def _check(coordinates: Sequence[Array], shape: Sequence[int]) -> None:
+def check(coordinates: Sequence[Array], shape: Sequence[int], site: str) -> None:
     for along, extent in zip(coordinates, shape, strict=True):
         outside = (along < -extent) | (along >= extent)
         if outside.any():
-            raise OutOfRange(f"index {along[outside][0]} on an axis of length {extent}")
+            raise out_of_range(site, f"index {along[outside][0]} on an axis of length {extent}")
 
 
 def unbroadcast(array: Array) -> Array:
