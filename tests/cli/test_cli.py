@@ -17,6 +17,7 @@ from preheat import __version__
 from preheat.cli import main
 from preheat.cli.terminals import Terminal
 from preheat.errors import InvalidArgument
+from preheat.runtime import cpu, gpu
 from tests.support.models import assert_close, parse_model, reference
 
 RNG = np.random.default_rng(0)
@@ -93,7 +94,7 @@ def test_names_are_printed_as_text(preheat):
     node, output = model.graph.node[2], model.graph.output[0]
     node.name = node.output[0] = output.name = "[/bold]:smile:\x1b[2J"
     onnx.save(model, "odd.onnx")
-    for command in ("run odd.onnx --device cpu", "explain odd.onnx"):
+    for command in ("run odd.onnx --device cpu", "explain odd.onnx --ir --source"):
         text = preheat(command).text
         assert r"[/bold]:smile:\x1b[2J" in text
         assert "\x1b" not in text
@@ -207,6 +208,48 @@ def test_explain_shows_kernels_guards_and_memory(preheat):
     assert "MatMul project, Relu activate" in text
     for expected in ("Plan for sm_80", ": matmul", "Guards", "attention_mask", "scratch"):
         assert expected in text
+
+
+def test_explain_takes_cpu_targets(preheat):
+    assert "Plan for neon-dot" in preheat("explain encoder.onnx --target neon-dot").text
+
+
+def test_explain_shows_the_device_that_a_session_would_use(preheat, request, monkeypatch):
+    monkeypatch.setattr(gpu, "has_usable_gpu", lambda: False)
+    assert f"Plan for {cpu.host_target()}" in preheat("explain encoder.onnx").text
+    request.getfixturevalue("fake_driver")
+    assert "Plan for sm_90" in preheat("explain encoder.onnx").text
+
+
+def test_explain_shows_the_graph_after_the_passes_that_changed_it(preheat, tmp_path):
+    text = "g (float[n, 8, 9, 9] x, float[8, 8, 3, 3] w) => (float[] y) { y = Conv(x, w) }"
+    (tmp_path / "conv.onnx").write_bytes(parse_model(text))
+    printed = preheat("explain conv.onnx --target avx2 --ir").text
+    lowered, decomposed = printed.split("Fusion group")[0].split("IR after ")[1:]
+    assert lowered.startswith("lowering")
+    assert "= conv(%0, %1, strides=[1, 1], dilations=[1, 1], groups=1)" in lowered
+    assert "= matmul(" in decomposed
+    assert printed.count("Fusion group ") == printed.count("Step ") > 0
+    assert "IR after" not in preheat("explain conv.onnx --target avx2").text
+
+
+@pytest.mark.parametrize(("target", "header"), [("avx2", "define void @"), ("sm_80", "def ")])
+def test_explain_shows_each_distinct_kernel_once(preheat, tmp_path, target, header):
+    text = "g (float[8] a, float[8] b) => (float[8] x, float[8] y) { x = Neg(a)  y = Neg(b) }"
+    (tmp_path / "twice.onnx").write_bytes(parse_model(text))
+    printed = preheat(f"explain twice.onnx --target {target} --source").text
+    assert "Source for steps 1, 2:" in printed
+    assert printed.count(f"{header}pointwise(") == 1
+
+
+def test_explain_shows_each_segments_own_graph(preheat, tmp_path):
+    text = """g (float[n] x) => (float[] y) {
+        e = Exp(x)  u = Unique(e)  y = Tanh(u)
+    }"""
+    (tmp_path / "cut.onnx").write_bytes(parse_model(text))
+    _, first, *rest = preheat("explain cut.onnx --ir --source").text.split("Segment ")
+    assert ("= exp(" in first, "= tanh(" in first) == (True, False)
+    assert "= tanh(" in rest[-1]
 
 
 def test_explain_says_why_a_fusion_was_refused(preheat, tmp_path):

@@ -18,6 +18,11 @@ def say(line: str = "", style: str = "") -> None:
     Console().print(Text(printable(line), style), soft_wrap=True)
 
 
+def say_lines(lines: Iterable[str]) -> None:
+    """Many lines in no style. Rich would take about a millisecond over each."""
+    Console().out("\n".join(map(printable, lines)), highlight=False)
+
+
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     columns = (Column(title, overflow="fold") for title in header)
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -3,78 +3,122 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Annotated
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from preheat import dims
+from preheat.api.providers import CPU
 from preheat.cache import Store
 from preheat.cli.arguments import (
+    Device,
     InputsOption,
     ModelArgument,
     Precision,
     PrecisionOption,
     ShapeOption,
 )
-from preheat.cli.display import format_bytes, say, show_table
+from preheat.cli.display import format_bytes, say, say_lines, show_table
 from preheat.cli.inputs import choose_inputs
 from preheat.engine import Engine, OpenModel
 from preheat.engine.backends import Variant
+from preheat.engine.bundling import local_targets, target_named
 from preheat.engine.control import Driven
 from preheat.engine.dry_run import DryRunBackend, Rehearsed
 from preheat.engine.engine import Scripted
 from preheat.engine.graphs import LoadedGraph
 from preheat.engine.stages import LoadedSegment
-from preheat.errors import EPFail
 from preheat.options import CompileOptions
-from preheat.plan import Compiled, GpuTarget, Plan, Repeat, Signature, Step, Tensor
-from preheat.runtime import gpu
+from preheat.plan import Compiled, Kernel, Launch, Plan, Repeat, Signature, Step, Target, Tensor
 from preheat.sources.hub import locate
 
-_DEFAULT_TARGET = "sm_90"
+if TYPE_CHECKING:
+    from preheat.compiler.frontend.lowered import Lowered
+    from preheat.compiler.listing import Listing
 
 
 def explain(
     model: ModelArgument,
     target: Annotated[
         str | None,
-        typer.Option(metavar="sm_90", help=f"By default this machine's GPU, or {_DEFAULT_TARGET}."),
+        typer.Option(
+            metavar="sm_90",
+            help="A GPU architecture, or avx2 and the like. By default, what a session would use.",
+        ),
     ] = None,
     inputs: InputsOption = None,
     shape: ShapeOption = None,
     precision: PrecisionOption = Precision.FLOAT32,
+    ir: Annotated[
+        bool, typer.Option("--ir", help="Show the graph after each pass, and the fusion groups.")
+    ] = False,
+    source: Annotated[
+        bool, typer.Option("--source", help="Show each distinct kernel's Triton source or LLVM IR.")
+    ] = False,
 ) -> None:
     """Show the kernels, host calls, guards and memory that a model compiles to. Needs no GPU."""
-    from preheat.compiler import pipeline
-    from preheat.compiler.frontend.onnx import Lowered
-
-    chosen = GpuTarget.named(target) if target else _local_target()
+    chosen = target_named(target) if target else _session_target()
     options, store = CompileOptions(precision=precision.dtype), Store.open()
     opened = OpenModel(locate(model), store)
     feeds = choose_inputs(opened, inputs, shape)
-
-    def plan_only(lowered: Lowered) -> Compiled:
-        return Compiled(pipeline.plan_by_rule(lowered, chosen, options), {})
-
-    rehearsal = DryRunBackend(chosen, options, store, plan_only)
-    engine = Engine(opened, rehearsal, Store(store.folder, capacity=0))
+    report = _Report(chosen, options, shows_ir=ir, shows_source=source)
+    backend = DryRunBackend(chosen, options, store, report.plan)
+    engine = Engine(opened, backend, Store(store.folder, capacity=0))
     engine.warm_up(feeds)
-    _Tour().variant(engine.bind(feeds)[1].variant)
+    report.variant(engine.bind(feeds)[1].variant)
 
 
-class _Tour:
-    """Shows a script's stages in order, and what the inputs reached of its segments."""
+def _session_target() -> Target:
+    *gpus, cpu = local_targets()
+    return gpus[0] if gpus and Device.AUTO.provider() != CPU else cpu
 
-    def __init__(self) -> None:
+
+class _Report:
+    """Plans a model without building it, and shows what the inputs reached, in order."""
+
+    def __init__(
+        self, target: Target, options: CompileOptions, *, shows_ir: bool, shows_source: bool
+    ) -> None:
+        self._target, self._options = target, options
+        self._shows_ir, self._shows_source = shows_ir, shows_source
+        self._listings: list[tuple[Signature, Listing]] = []
         self._segments, self._calls = itertools.count(1), itertools.count(1)
+
+    def plan(self, lowered: Lowered) -> Compiled:
+        from preheat.compiler import pipeline
+        from preheat.compiler.codegen.assemble import assemble
+        from preheat.compiler.listing import Listing
+
+        if not self._shows_ir:
+            return Compiled(pipeline.plan_by_rule(lowered, self._target, self._options), {})
+        listing = Listing()
+        listing.add_graph("lowering", lowered.graph)
+        draft = pipeline.draft_for(lowered, self._target, self._options, listing.add_graph)
+        listing.add_groups(draft)
+        plan = assemble(draft)
+        self._listings.append((plan.signature, listing))
+        return Compiled(plan, {})
 
     def variant(self, variant: Variant) -> None:
         if isinstance(variant, Scripted):
             self._graph(variant.script.graph)
         elif isinstance(variant, Rehearsed) and variant.calls:
-            _show_plan(variant.plan, variant.calls[0])
+            self._plan(variant.plan, variant.calls[0])
+
+    def _plan(self, plan: Plan, sizes: Mapping[str, int]) -> None:
+        if self._shows_ir:
+            listing = next(x for signature, x in self._listings if signature is plan.signature)
+            for title, lines in listing.sections:
+                _show_text(title, (f"  {line}" for line in lines))
+        for number, step in enumerate(plan.steps, 1):
+            _show_step(number, step, sizes)
+        if self._shows_source:
+            _show_sources(plan)
+        _show_totals(plan)
+        _show_guards(plan.signature, sizes)
+        _show_memory(plan, sizes)
 
     def _graph(self, graph: LoadedGraph) -> None:
         for stage in graph.stages:
@@ -105,19 +149,22 @@ class _Tour:
                 self.variant(variant)
 
 
-def _show_plan(plan: Plan, sizes: Mapping[str, int]) -> None:
+def _show_text(title: str, lines: Iterable[str]) -> None:
+    say(title, "bold")
+    say_lines(lines)
+    say()
+
+
+def _show_sources(plan: Plan) -> None:
+    uses: dict[Kernel, dict[int, Launch]] = defaultdict(dict)
     for number, step in enumerate(plan.steps, 1):
-        _show_step(number, step, sizes)
-    _show_totals(plan)
-    _show_guards(plan.signature, sizes)
-    _show_memory(plan, sizes)
-
-
-def _local_target() -> GpuTarget:
-    try:
-        return gpu.open_device(0).target
-    except EPFail:
-        return GpuTarget.named(_DEFAULT_TARGET)
+        for launch in step.launches:
+            uses[launch.kernel].setdefault(number, launch)
+    for kernel, launches in uses.items():
+        if kernel.source:
+            steps = f"step{'s' * (len(launches) > 1)} {', '.join(map(str, launches))}"
+            summary = next(iter(launches.values())).summary
+            _show_text(f"Source for {steps}: {summary}", kernel.source.strip().split("\n"))
 
 
 def _show_step(number: int, step: Step, sizes: Mapping[str, int]) -> None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeVar
 
+from preheat.compiler.ir.printing import format_value, name_values
 from preheat.compiler.ir.value import Value
 
 _Node = TypeVar("_Node", bound=Hashable)
@@ -37,12 +38,9 @@ class Graph:
         return users[0] if len(users) == 1 and value not in self.outputs else None
 
     def __str__(self) -> str:
-        names = {value: f"%{number}" for number, value in enumerate(self.values)}
-        lines = [
-            " ".join([names[value], "=", repr(value), *(names[x] for x in value.inputs)])
-            for value in self.values
-        ]
-        return "\n".join([*lines, "return " + " ".join(names[x] for x in self.outputs)])
+        names = name_values(self.values)
+        lines = [format_value(value, names) for value in self.values]
+        return "\n".join([*lines, "return " + ", ".join(names[x] for x in self.outputs)])
 
 
 def walk(
