@@ -65,7 +65,7 @@ def test_a_fault_that_needs_fusion_is_still_found(verify, monkeypatch):
         is_hit = len(graph.outputs) == 1 and any(x.applies(ir.Op.EXP) for x in graph.values)
         return ir.Graph((-graph.outputs[0],)) if is_hit else graph
 
-    monkeypatch.setattr(pipeline, "merge_products", spoil)
+    monkeypatch.setattr(pipeline, "merge_matmuls", spoil)
     status, _ = verify(LAYERS)
     assert "node 'grow' (Exp)" in status
     assert "only when it is fused" in status

@@ -7,9 +7,8 @@ from preheat import dims
 from preheat.compiler import ir, pipeline
 from preheat.compiler.frontend.onnx import NeedsHost, lower, read_model
 from preheat.compiler.ir import oracle
-from preheat.compiler.passes.slice_pushdown import trim
-from preheat.compiler.schedule import unread_rows
-from preheat.compiler.schedule.unread_rows import skip_unread_rows
+from preheat.compiler.passes import slice_pushdown
+from preheat.compiler.passes.slice_pushdown import push_down_all_slices, push_down_slices
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions
@@ -42,7 +41,7 @@ def some_part(x, random):
 
 
 def test_parts_of_random_graphs_are_as_they_were(monkeypatch):
-    monkeypatch.setattr(unread_rows, "_LEAST_WORK", 0)
+    monkeypatch.setattr(slice_pushdown, "_LEAST_WORK", 0)
     for seed in range(30):
         case, random = generate(seed), np.random.default_rng(seed)
         feeds = case.calls[0]
@@ -52,7 +51,7 @@ def test_parts_of_random_graphs_are_as_they_were(monkeypatch):
             continue
         sizes = lowered.signature.bind(feeds)
         graph = ir.Graph(tuple(some_part(x, random) for x in lowered.graph.outputs))
-        for trimmed in (trim(graph, {}), skip_unread_rows(graph)):
+        for trimmed in (push_down_all_slices(graph, {}), push_down_slices(graph)):
             assert_close(oracle.run(trimmed, feeds, sizes), oracle.run(graph, feeds, sizes))
 
 
@@ -140,13 +139,13 @@ def test_one_token_is_as_it_was_with_no_more_kernels(provider, projection, endin
 )
 def test_a_graph_with_nothing_to_gain_is_left_alone(ending):
     graph = lower(read_model(layer(PLAIN, ending)), None).graph
-    assert skip_unread_rows(graph) is graph
+    assert push_down_slices(graph) is graph
 
 
 def test_a_tiny_product_is_left_alone():
     text = "g (float[2, 9, 16] x) => (float[] y) { h = MatMul(x, up)  " + FIRST + " }"
     graph = lower(read_model(parse_model(text, CONSTANTS)), None).graph
-    assert skip_unread_rows(graph) is graph
+    assert push_down_slices(graph) is graph
 
 
 def test_an_index_out_of_range_fails_though_its_row_is_not_read():

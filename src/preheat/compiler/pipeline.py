@@ -20,22 +20,21 @@ from preheat.compiler.codegen.assemble import Draft, assemble
 from preheat.compiler.codegen.templates import templates_for
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph
+from preheat.compiler.passes.alignment import align_operands
 from preheat.compiler.passes.attention import recognise_attention
-from preheat.compiler.passes.decoding import suit_decoding
-from preheat.compiler.passes.decompose import decompose_products
-from preheat.compiler.passes.merge_integer_matmuls import merge_integer_products
-from preheat.compiler.passes.merge_matmuls import merge_products
+from preheat.compiler.passes.decoding import lower_decoding
+from preheat.compiler.passes.decompose import decompose_matmuls
+from preheat.compiler.passes.merge_integer_matmuls import merge_integer_matmuls
+from preheat.compiler.passes.merge_matmuls import merge_matmuls
 from preheat.compiler.passes.one_hot import sum_one_hots
-from preheat.compiler.passes.precision import lower_precision
+from preheat.compiler.passes.precision import fills_tensor_cores, lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.scatter_sums import scatter_into_sums
-from preheat.compiler.passes.training import suit_attention_to_cpu, suit_attention_to_gpu
-from preheat.compiler.passes.widen import widen_products
-from preheat.compiler.schedule.align import align_operands
-from preheat.compiler.schedule.precision import fills_tensor_cores
+from preheat.compiler.passes.slice_pushdown import push_down_slices
+from preheat.compiler.passes.split_k import split_k, split_reductions
+from preheat.compiler.passes.training import lower_attention_for_cpu, lower_attention_for_gpu
+from preheat.compiler.passes.widen import widen_matmuls
 from preheat.compiler.schedule.schedule import schedule
-from preheat.compiler.schedule.split import split_products, split_reductions
-from preheat.compiler.schedule.unread_rows import skip_unread_rows
 from preheat.compiler.tuning.selection import select
 from preheat.dtypes import DType
 from preheat.errors import Fail
@@ -62,12 +61,12 @@ class Passes(NamedTuple):
 def cpu_passes(target: CpuTarget) -> Passes:
     return Passes(
         optimizing=[
-            suit_attention_to_cpu,
+            lower_attention_for_cpu,
             *portable_passes(llvm.activation_type(target)),
         ],
         lowering=[
-            widen_products,
-            partial(decompose_products, vector_bytes=4),
+            widen_matmuls,
+            partial(decompose_matmuls, vector_bytes=4),
         ],
     )
 
@@ -80,13 +79,13 @@ def gpu_passes(target: GpuTarget, options: CompileOptions) -> Passes:
         optimizing=[
             *portable_passes(DType.INT8),
             partial(lower_precision, half=options.precision),
-            partial(suit_attention_to_gpu, head_bytes=widest_head_bytes(target)),
+            partial(lower_attention_for_gpu, head_bytes=widest_head_bytes(target)),
         ],
         lowering=[
-            partial(suit_decoding, processors=target.processors),
-            partial(decompose_products, vector_bytes=16),
+            partial(lower_decoding, processors=target.processors),
+            partial(decompose_matmuls, vector_bytes=16),
             align_operands,
-            partial(split_products, processors=target.processors),
+            partial(split_k, processors=target.processors),
             partial(split_reductions, processors=target.processors),
         ],
     )
@@ -97,11 +96,11 @@ def portable_passes(activations: DType) -> list[Pass]:
     return [
         partial(lower_quantization, activations=activations),
         recognise_attention,
-        merge_products,
-        merge_integer_products,
+        merge_matmuls,
+        merge_integer_matmuls,
         sum_one_hots,
         scatter_into_sums,
-        skip_unread_rows,
+        push_down_slices,
     ]
 
 

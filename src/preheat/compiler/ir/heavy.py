@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler.ir.graph import Graph
-from preheat.compiler.ir.primitives import Primitive, Result
+from preheat.compiler.ir.primitives import Primitive, Reindex, Result
 from preheat.compiler.ir.value import Value
 from preheat.dims import Dim, Shape
 from preheat.dtypes import Array, DType
@@ -165,3 +165,15 @@ def overwritten(result: Value, *, is_required: bool) -> Value | None:
             if (alias.result, alias.is_required) == (number, is_required):
                 return node.inputs[alias.operand]
     return None
+
+
+def tile_operands(value: Value) -> tuple[Value, ...]:
+    """The operands that a template feeds to tensor cores."""
+    numbers = value.op.tile_operands if isinstance(value.op, Heavy) else ()
+    return tuple(value.inputs[number] for number in numbers)
+
+
+def tile_source(operand: Value) -> Value:
+    """What must be in memory for `operand` to be read a tile at a time."""
+    is_plain_view = isinstance(operand.op, Reindex) and operand.op.fill == 0
+    return operand.inputs[0] if is_plain_view else operand

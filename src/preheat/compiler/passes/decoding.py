@@ -20,7 +20,7 @@ _FEWEST_PARTS, _MOST_PARTS = 4, 16
 _TYPICAL_BATCH = 8
 
 
-def suit_decoding(graph: Graph, processors: int) -> Graph:
+def lower_decoding(graph: Graph, processors: int) -> Graph:
     replacements: dict[Value, Value | None] = {}
     narrowed = cache(_narrowed)  # Siblings must be given the same value.
     for value in graph.values:

@@ -19,7 +19,7 @@ THINNEST_PADDED_IMAGE = 16
 """With fewer channels, testing each tap for padding would cost more than multiplying it."""
 
 
-def decompose_products(graph: Graph, vector_bytes: int) -> Graph:
+def decompose_matmuls(graph: Graph, vector_bytes: int) -> Graph:
     """`vector_bytes` is how much of a patch the template loads at once."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:

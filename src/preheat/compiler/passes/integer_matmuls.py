@@ -51,7 +51,7 @@ class _Operand(NamedTuple):
         return self._replace(codes=ir.where(inside, self.codes, self.zero.cast(self.codes.dtype)))
 
 
-def as_integer_product(product: Value, activations: DType, simplified: Rewriter) -> Value | None:
+def as_integer_matmul(product: Value, activations: DType, simplified: Rewriter) -> Value | None:
     left, right = map(partial(_operand, simplified), product.inputs, (activations, DType.INT8))
     if left is None or right is None:
         return None

@@ -15,7 +15,7 @@ from preheat.compiler.passes.merge_matmuls import has_epilogue
 from preheat.dims import Dim
 
 
-def merge_integer_products(graph: Graph) -> Graph:
+def merge_integer_matmuls(graph: Graph) -> Graph:
     siblings: dict[Value, list[Value]] = defaultdict(list)
     for value in graph.values:
         if isinstance(value.op, ir.Matmul) and value.inputs[1].dtype in ir.BYTES:

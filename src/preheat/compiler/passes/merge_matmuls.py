@@ -21,7 +21,7 @@ class _Layer:
     result: Value
 
 
-def merge_products(graph: Graph) -> Graph:
+def merge_matmuls(graph: Graph) -> Graph:
     siblings: dict[Value, list[_Layer]] = defaultdict(list)
     for value in graph.values:
         if (layer := _as_layer(graph, value)) and not has_epilogue(graph, layer.result):

@@ -6,17 +6,22 @@ float32 as before, and inputs and outputs keep their types.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.ir.heavy import tile_operands
 from preheat.compiler.passes import simplify
+from preheat.dims import Assumptions, Dim
 from preheat.dtypes import Array, DType
 
 _PRODUCTS = ir.Matmul | ir.Conv | ir.Attention
 _FLOAT16_MOST, _FLOAT16_LEAST_NORMAL = 65504.0, 2.0**-14
+_SMALLEST_TILE = 16 * 16
 _SHRINKS = (Op.SQRT, Op.RSQRT, Op.LOG, Op.LOG1P, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.ATAN)
 
 
@@ -141,3 +146,20 @@ def _underflows(data: Array) -> bool:
     if data.dtype != np.float32:
         return False
     return bool(0 < max(data.max(initial=0), -data.min(initial=0)) < _FLOAT16_LEAST_NORMAL)
+
+
+def fills_tensor_cores(graph: Graph, assumptions: Assumptions) -> bool:
+    """Whether any product's matrix fills a tile. If none does, full float32 is about as quick.
+
+    Rows are left out of it, so weights settle the answer and nearly no model needs a guard.
+    """
+    sizes: list[Dim] = []
+    for x in graph.values:
+        if isinstance(x.op, ir.Conv):
+            sizes.append(x.inputs[1].size)
+        elif tile_operands(x):
+            sizes.append(x.inputs[0].shape[-1] * x.shape[-1])
+    if not sizes or any(dims.proves_at_least(size, _SMALLEST_TILE) for size in sizes):
+        return True
+    largest = functools.reduce(dims.maximum, dict.fromkeys(sizes))
+    return assumptions.guard(dims.at_least(largest, _SMALLEST_TILE))

@@ -11,7 +11,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value, oracle
 from preheat.compiler.passes import simplify
 from preheat.compiler.passes.conversions import spell_out_conversions
-from preheat.compiler.passes.integer_matmuls import as_integer_product
+from preheat.compiler.passes.integer_matmuls import as_integer_matmul
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
 from preheat.compiler.passes.signs import flipped, flipped_number, shift_to, unflipped
 from preheat.dtypes import DType, Scalar
@@ -26,7 +26,7 @@ def lower_quantization(graph: Graph, activations: DType) -> Graph:
         return graph
     rules, simplified = RuleSet(_RULES), simplify.simplifier()
     rules.on(ir.Quantize)(lambda value, _: _to_native_codes(value, activations))
-    rules.on(ir.Matmul, ir.Conv)(lambda x, _: as_integer_product(x, activations, simplified))
+    rules.on(ir.Matmul, ir.Conv)(lambda x, _: as_integer_matmul(x, activations, simplified))
     return spell_out_conversions(Rewriter(rules).graph(graph))
 
 

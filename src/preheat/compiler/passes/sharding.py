@@ -18,7 +18,7 @@ from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.regions import Region
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
 from preheat.compiler.passes.runs import Run
-from preheat.compiler.passes.slice_pushdown import trim
+from preheat.compiler.passes.slice_pushdown import push_down_all_slices
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 
@@ -46,7 +46,7 @@ def take_shard(graph: Graph, shard: Shard) -> Graph:
             meetings[value] = (_summed if value in ends else _gathered)(value, shard, after)
             after = [value]
     graph = Rewriter(RuleSet(), meetings).graph(graph)
-    return trim(graph, dict(_own_parts(graph, shard)))
+    return push_down_all_slices(graph, dict(_own_parts(graph, shard)))
 
 
 # Where the ranks meet. Nothing here may depend on the rank.

@@ -14,12 +14,12 @@ from preheat.dims import Dim
 from preheat.dtypes import DType
 
 
-def suit_attention_to_gpu(graph: Graph, head_bytes: int) -> Graph:
+def lower_attention_for_gpu(graph: Graph, head_bytes: int) -> Graph:
     """`head_bytes` is the widest row of q, k or v that the templates take."""
     return _replace(graph, lambda x: None if _has_template(x, head_bytes) else _spelled_out(x))
 
 
-def suit_attention_to_cpu(graph: Graph) -> Graph:
+def lower_attention_for_cpu(graph: Graph) -> Graph:
     """Only the forward half has a template. It reads keys and values often, so they are widened."""
 
     def suited(value: Value) -> tuple[Value, Value]:

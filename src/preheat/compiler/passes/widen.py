@@ -10,7 +10,7 @@ from preheat.compiler.passes import simplify
 from preheat.dtypes import DType
 
 
-def widen_products(graph: Graph) -> Graph:
+def widen_matmuls(graph: Graph) -> Graph:
     replacements = {
         value: replace(value, inputs=tuple(map(_widened, value.inputs)), dtype=DType.FLOAT32).cast(
             value.dtype

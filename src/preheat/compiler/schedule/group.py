@@ -9,7 +9,7 @@ from typing import NamedTuple
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
-from preheat.compiler.schedule.operands import sets_a_fault_word
+from preheat.compiler.schedule.operands import sets_an_error_flag
 from preheat.compiler.schedule.roots import is_row_reduction, is_stored_already
 from preheat.dims import Dim, Shape
 
@@ -151,5 +151,5 @@ def operands_with(group: Group, root: Value, roots: Container[Value]) -> frozens
         return value is not root and (value in roots or is_stored_already(value))
 
     reached = ir.walk([root], lambda x: () if is_loaded(x) else x.inputs)
-    needed = (x for x in reached if is_loaded(x) or sets_a_fault_word(x))
+    needed = (x for x in reached if is_loaded(x) or sets_an_error_flag(x))
     return group.operands.union(x for x in needed if x not in group.members)

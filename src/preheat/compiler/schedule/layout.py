@@ -13,10 +13,10 @@ from typing import TypeAlias
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
-from preheat.compiler.schedule.estimate import typical, typical_sizes
+from preheat.compiler.ir.estimate import typical, typical_sizes
+from preheat.compiler.ir.heavy import tile_source
 from preheat.compiler.schedule.group import Group, Read, extent, operand_reads
 from preheat.compiler.schedule.loops import Share
-from preheat.compiler.schedule.roots import tile_source
 from preheat.dims import Dim, Shape
 
 Order: TypeAlias = tuple[int, ...]

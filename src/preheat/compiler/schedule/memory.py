@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from preheat.compiler.ir import Graph, Value
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.loops import Share
 from preheat.dims import Dim

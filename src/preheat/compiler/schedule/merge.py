@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
+from preheat.compiler.ir.estimate import typical_bytes
 from preheat.compiler.schedule import join
-from preheat.compiler.schedule.estimate import typical_bytes
 from preheat.compiler.schedule.group import Group, extent
 from preheat.dims import Shape
 from preheat.dtypes import DType

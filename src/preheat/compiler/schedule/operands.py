@@ -14,7 +14,7 @@ MOST_OPERANDS = 64
 _PARTS_IN_A_RUN = 32
 
 
-def sets_a_fault_word(value: Value) -> bool:
+def sets_an_error_flag(value: Value) -> bool:
     op = value.op
     return isinstance(op, ir.Gather) or (isinstance(op, ir.Elementwise) and op.check is not None)
 

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
-from preheat.compiler.schedule.estimate import typical, typical_bytes
+from preheat.compiler.ir.estimate import typical, typical_bytes
 from preheat.compiler.schedule.group import Group, extent
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
-from preheat.compiler.schedule.estimate import typical
-from preheat.compiler.schedule.operands import MOST_OPERANDS, sets_a_fault_word
+from preheat.compiler.ir.estimate import typical
+from preheat.compiler.ir.heavy import tile_operands, tile_source
+from preheat.compiler.schedule.operands import MOST_OPERANDS, sets_an_error_flag
 
 _DEEPEST_INLINING = 24
 _TOLERATED_REPETITION = 1.5
@@ -17,18 +18,6 @@ def is_stored_already(value: Value) -> bool:
     if isinstance(value.op, ir.Loop | ir.Carried | ir.Final | ir.Stacked):
         return True
     return isinstance(value.op, ir.Input | ir.Constant) and ir.uniform(value) is None
-
-
-def tile_operands(value: Value) -> tuple[Value, ...]:
-    """The operands that a template feeds to tensor cores."""
-    numbers = value.op.tile_operands if isinstance(value.op, ir.Heavy) else ()
-    return tuple(value.inputs[number] for number in numbers)
-
-
-def tile_source(operand: Value) -> Value:
-    """What must be in memory for `operand` to be read a tile at a time."""
-    is_plain_view = isinstance(operand.op, ir.Reindex) and operand.op.fill == 0
-    return operand.inputs[0] if is_plain_view else operand
 
 
 def find_roots(graph: Graph) -> set[Value]:
@@ -56,7 +45,7 @@ def _bound_operands(graph: Graph, roots: set[Value]) -> None:
 
     def operands_of(value: Value) -> set[Value]:
         parts = ({x} if x in roots or is_stored_already(x) else needs[x] for x in value.inputs)
-        return set([value] if sets_a_fault_word(value) else []).union(*parts)
+        return set([value] if sets_an_error_flag(value) else []).union(*parts)
 
     for value in graph.values:
         needs[value] = operands_of(value)

@@ -15,8 +15,8 @@ from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
 from preheat.compiler.schedule.operands import split_wide_concats
 from preheat.compiler.schedule.order import independent_runs
-from preheat.compiler.schedule.precision import only_multiplied
 from preheat.compiler.schedule.roots import is_stored_already
+from preheat.compiler.schedule.tf32 import only_multiplied
 from preheat.dims import Assumptions, Dim, Shape
 from preheat.plan import Repeat
 

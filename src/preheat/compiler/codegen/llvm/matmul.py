@@ -21,7 +21,7 @@ from preheat.compiler.codegen.llvm.panels import ByPanels, Packing
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
 from preheat.compiler.codegen.llvm.winograd import ByWinograd
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
 from preheat.dims import Dim
 from preheat.plan import CpuTarget
 

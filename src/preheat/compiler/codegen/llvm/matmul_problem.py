@@ -17,9 +17,9 @@ from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
 from preheat.compiler.codegen.llvm.template import accesses, is_dense, length
 from preheat.compiler.ir import Value
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
+from preheat.compiler.ir.heavy import tile_source
 from preheat.compiler.schedule.group import Group
-from preheat.compiler.schedule.roots import tile_source
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim, Shape
 

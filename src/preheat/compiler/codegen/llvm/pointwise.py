@@ -10,7 +10,7 @@ from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.overrun import with_and_without_room
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.template import SizeClasses, implements
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
 from preheat.plan import CpuTarget

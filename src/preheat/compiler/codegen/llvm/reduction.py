@@ -19,7 +19,7 @@ from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, len
 from preheat.compiler.codegen.reduction import RowTemplate
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op, Value
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
 from preheat.compiler.schedule.roots import is_row_reduction
 from preheat.dims import Shape
 from preheat.dtypes import DType

@@ -19,7 +19,7 @@ from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
 from preheat.compiler.ir.dropout import MULTIPLIERS, threshold
-from preheat.compiler.schedule.roots import tile_source
+from preheat.compiler.ir.heavy import tile_source
 from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType
 

@@ -14,8 +14,8 @@ from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.codegen.triton.tile_cost import Size, shared_bytes
-from preheat.compiler.schedule.align import readable_length
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
+from preheat.compiler.passes.alignment import readable_length
 from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim, Index, Shape
 from preheat.plan import GpuTarget

@@ -18,7 +18,7 @@ from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses, covering_width
 from preheat.compiler.codegen.triton.template import SlicedK, Tile
 from preheat.compiler.codegen.triton.tile_cost import Size, predict, shared_bytes
-from preheat.compiler.schedule.estimate import typical
+from preheat.compiler.ir.estimate import typical
 from preheat.dims import Dim
 from preheat.dtypes import Array
 from preheat.plan import GpuTarget

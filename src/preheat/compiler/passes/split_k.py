@@ -10,8 +10,8 @@ from dataclasses import replace
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.ir.estimate import typical
 from preheat.compiler.passes import simplify
-from preheat.compiler.schedule.estimate import typical
 from preheat.dtypes import DType
 
 _WIDEST_ROW = 8192
@@ -25,7 +25,7 @@ _TILE, _TURN = 128, 64
 _SHALLOWEST_PART = 1024
 
 
-def split_products(graph: Graph, processors: int) -> Graph:
+def split_k(graph: Graph, processors: int) -> Graph:
     """The gradient of a weight is the usual case: its depth is the whole batch."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:

@@ -10,9 +10,9 @@ from dataclasses import replace
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.ir.estimate import typical
+from preheat.compiler.ir.heavy import tile_source
 from preheat.compiler.passes import simplify
-from preheat.compiler.schedule.estimate import typical
-from preheat.compiler.schedule.roots import tile_source
 from preheat.dims import Dim
 
 _VECTOR_BYTES, _LINE_BYTES = 16, 128
