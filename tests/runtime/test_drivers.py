@@ -13,12 +13,21 @@ from types import SimpleNamespace
 import pytest
 
 import preheat
+from preheat.dtypes import DType
 from preheat.errors import EPFail, InvalidArgument, RuntimeException
-from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.plan import (
+    Binary,
+    DescriptorType,
+    GpuTarget,
+    IntegerType,
+    Kernel,
+    PointerType,
+    TensorMapLayout,
+)
 from preheat.runtime import cpu
 from preheat.runtime import gpu as cuda
 from preheat.runtime.gpu import device, hip
-from preheat.runtime.gpu.commands import Copy, KernelLaunch, LibraryCall
+from preheat.runtime.gpu.commands import Copy, Fill, KernelLaunch, LibraryCall
 from preheat.runtime.gpu.driver import resources_of
 from tests.support.fakes.libraries import ANOTHER_DEVICE, forget_devices, install_cuda, install_hip
 from tests.support.models import CPU, CUDA, parse_model, plan_for
@@ -27,7 +36,7 @@ cu = pytest.importorskip("cuda.bindings.driver")
 
 ROCM = "ROCMExecutionProvider"
 NEGATE = parse_model("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
-KERNEL = Kernel("k", "", ("*fp32", "i32"))
+KERNEL = Kernel("k", "", (PointerType(DType.FLOAT32), IntegerType(32)))
 MAKERS = pytest.mark.parametrize(("install", "name"), [(install_cuda, CUDA), (install_hip, ROCM)])
 
 
@@ -165,6 +174,51 @@ def test_a_graph_is_a_chain_of_nodes_and_is_not_captured(monkeypatch, version):
     kind = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
     overlapped = [], [(first[0], second[0], port, 0, kind)]
     assert (second[1], edges) == (overlapped if version >= 12030 else ([first[0]], []))
+
+
+@pytest.mark.parametrize("how", ["enqueue", "build_graph"])
+def test_a_descriptor_is_encoded_and_passed_with_its_shape_and_strides(monkeypatch, how):
+    calls = install_cuda(monkeypatch, arguments=9)
+    driver = cuda.open_device(0).driver
+    described = DescriptorType(DType.BFLOAT16, (32, 256))
+    kernel = Kernel("k", "", (described, *KERNEL.parameters))
+    binary = replace(binary_for("sm_90a"), tensor_maps=(TensorMapLayout((32, 64), 3),))
+    launch = KernelLaunch(driver.load(kernel, binary), 5, [4096, 512, 8, 100, 300, 304, 1, -3])
+    getattr(driver, how)([launch], cu.CUstream(9))
+    assert ("map", "BFLOAT16", [300, 100], [608], [64, 32], 3) in calls
+    (passed,) = (
+        x[-1] if x[0] == "launch" else x[-1][1] for x in calls if x[0] in ("launch", "node")
+    )
+    assert passed == [4096 + 2 * 8, 100, 300, 304, 1, 512, -3, 0, 0]
+
+
+@pytest.mark.parametrize("how", ["enqueue", "build_graph"])
+def test_a_cooperative_launch_of_clusters_has_both_attributes_and_no_pdl(monkeypatch, how):
+    calls = install_cuda(monkeypatch)
+    driver = cuda.open_device(0).driver
+    function = driver.load(replace(KERNEL, cluster=2, cooperative=True), binary_for("sm_90a"))
+    getattr(driver, how)([KernelLaunch(function, 5, [0, 0], pdl=True)], cu.CUstream(9))
+    attributes = [call[1:] for call in calls if call[0] in ("attribute", "edge")]
+    assert attributes == [("CLUSTER_DIMENSION", [2, 1, 1]), ("COOPERATIVE", [1, 0, 0])]
+    grids = [x[1] if x[0] == "grid" else x[-1][0] for x in calls if x[0] in ("grid", "node")]
+    assert grids == [10]
+
+
+def test_a_fill_is_a_node_of_a_graph(monkeypatch):
+    calls = install_cuda(monkeypatch)
+    cuda.open_device(0).driver.build_graph([Fill(1 << 40, 7, 100)], 9)
+    assert [call[-1] for call in calls if call[0] == "node"] == [(1 << 40, 7, 100)]
+
+
+def test_hip_fills_and_refuses_a_cooperative_launch(monkeypatch):
+    calls = install_hip(monkeypatch)
+    driver = cuda.open_device(0).driver
+    driver.enqueue([Fill(4096, 7, 100)], 9)
+    driver.build_graph([Fill(4096, 7, 100)], 9)
+    assert ("hipMemsetAsync", 4096, 7, 100, 9) in calls
+    assert ("fill", 4096, 1, 1, 7, 100) in calls
+    with pytest.raises(RuntimeException, match="cooperative or cluster launch"):
+        driver.load(replace(KERNEL, cooperative=True), binary_for("gfx942"))
 
 
 def test_the_oldest_driver_can_time_kernels(monkeypatch):

@@ -15,7 +15,7 @@ from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
 from preheat.plan import Space
 from preheat.runtime import gpu
-from preheat.runtime.gpu.commands import KernelLaunch
+from preheat.runtime.gpu.commands import Fill, KernelLaunch
 
 
 def run_every_size_class(model, calls, use_tf32=False, **options):
@@ -77,6 +77,9 @@ def _run(driver, plan, functions, feeds, size_class):
 
         addresses = {space: list(map(upload, arrays)) for space, arrays in contents.items()}
         for call in _in_size_class(plan, size_class).calls(sizes):
+            if call.workspace:
+                addresses[Space.WORKSPACE] = [workspace := upload(poison(call.workspace))]
+                driver.enqueue([Fill(workspace, 0, call.workspace)], stream)
             pointers = [addresses[buffer.space][buffer.number] for buffer in call.buffers]
             launch = KernelLaunch(functions[call.kernel], call.blocks, pointers + call.sizes)
             driver.enqueue([launch], stream)

@@ -9,18 +9,18 @@ from __future__ import annotations
 from preheat.distributed import region
 from preheat.distributed.algorithms import MOST_BLOCKS, Algorithm
 from preheat.dtypes import DType
-from preheat.plan import Kernel
+from preheat.plan import IntegerType, Kernel, ParameterType, PointerType
 
-_PARAMETERS = {
-    "source": "*i32",
-    "result": "*i32",
-    "own": "*i64",
-    "report": "*i32",
-    "rank": "i32",
-    "flag": "i32",
-    "milliseconds": "i32",
-    "vectors": "i32",
-    "stride": "i64",
+_PARAMETERS: dict[str, ParameterType] = {
+    "source": PointerType(DType.INT32),
+    "result": PointerType(DType.INT32),
+    "own": PointerType(DType.INT64),
+    "report": PointerType(DType.INT32),
+    "rank": IntegerType(32),
+    "flag": IntegerType(32),
+    "milliseconds": IntegerType(32),
+    "vectors": IntegerType(32),
+    "stride": IntegerType(64),
 }
 
 _PROTOCOL = """\

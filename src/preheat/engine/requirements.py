@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from preheat.dtypes import DType
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Requirements
-from preheat.plan import Compiled, HostCall, PartitionedModel, Stage, Step
+from preheat.plan import Compiled, HostCall, PartitionedModel, PointerType, Stage, Step
 
 
 def check_requirements(variant: Compiled | PartitionedModel, required: Requirements) -> None:
@@ -35,7 +36,8 @@ def _computed_on_host(stages: Sequence[Stage]) -> Iterator[HostCall]:
 
 
 def _adds_floats_atomically(step: Step) -> bool:
+    floats = {PointerType(DType.FLOAT32), PointerType(DType.FLOAT64)}
     return any(
-        "tl.atomic_add(" in kernel.source and not {"*fp32", "*fp64"}.isdisjoint(kernel.parameters)
+        "tl.atomic_add(" in kernel.source and not floats.isdisjoint(kernel.parameters)
         for kernel in (launch.kernel for launch in step.launches)
     )

@@ -6,15 +6,23 @@ from preheat.plan.deferred import Deferred, Recipe
 from preheat.plan.error_flags import divisor_site, error_at
 from preheat.plan.gpus import GpuTarget
 from preheat.plan.interface import Declaration, Interface, Metadata
+from preheat.plan.kernels import (
+    Binary,
+    DescriptorType,
+    IntegerType,
+    Kernel,
+    ParameterType,
+    PointerType,
+    TensorMapLayout,
+    TensorView,
+)
 from preheat.plan.partitioned import Body, HostCall, PartitionedModel, Segment, Stage
 from preheat.plan.plan import RNG_STATE, Compiled, Plan, Tensor
 from preheat.plan.signature import Signature
 from preheat.plan.steps import (
-    Binary,
     Buffer,
     Call,
     CollectiveKernel,
-    Kernel,
     Launch,
     Repeat,
     Space,
@@ -38,16 +46,20 @@ __all__ = [
     "CpuTarget",
     "Declaration",
     "Deferred",
+    "DescriptorType",
     "GpuTarget",
     "HostCall",
+    "IntegerType",
     "Interface",
     "Kernel",
     "Launch",
     "Metadata",
     "Named",
     "Operation",
+    "ParameterType",
     "PartitionedModel",
     "Plan",
+    "PointerType",
     "Recipe",
     "Ref",
     "Repeat",
@@ -58,7 +70,9 @@ __all__ = [
     "Step",
     "Target",
     "Tensor",
+    "TensorMapLayout",
     "TensorType",
+    "TensorView",
     "divisor_site",
     "error_at",
     "size_class",

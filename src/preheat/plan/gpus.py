@@ -29,13 +29,15 @@ class Architecture:
     has_async_copies: bool = False
     """Whether loads go straight to shared memory, so that a deep pipeline costs no registers."""
     has_pdl: bool = False
-    """Whether a kernel may start before the one ahead of it has finished."""
+    """Programmatic dependent launch: a kernel may start before the one ahead has finished."""
+    has_tma: bool = False
+    """The Tensor Memory Accelerator, which copies tiles by tensor descriptors, and clusters."""
 
 
 _NARROW = DType.INT8, DType.FLOAT16, DType.BFLOAT16
 _PASCAL = Architecture(48, 56, has_atomics=False, has_eviction_hints=False)
 _AMPERE = Architecture(163, 108, (*_NARROW, DType.FLOAT32), has_async_copies=True)
-_HOPPER = replace(_AMPERE, shared_kib=227, processors=132, float8="OCP", has_pdl=True)
+_HOPPER = replace(_AMPERE, shared_kib=227, processors=132, float8="OCP", has_pdl=True, has_tma=True)
 
 ARCHITECTURES = {
     "sm_60": _PASCAL,

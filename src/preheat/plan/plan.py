@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from preheat import dims
 from preheat.dims import Dim, Shape
 from preheat.dtypes import Array, DType
+from preheat.plan.kernels import Kernel
 from preheat.plan.launch_table import LaunchTable
 from preheat.plan.signature import Signature
-from preheat.plan.steps import Call, CollectiveKernel, Kernel, Repeat, Step
+from preheat.plan.steps import Call, CollectiveKernel, Repeat, Step
 from preheat.plan.target import Target
 
 RNG_STATE = "\0draw"

@@ -1,37 +1,17 @@
-"""The kernels of a plan, and how each is launched."""
+"""The steps of a plan: which kernel each launches, on which buffers and with which sizes."""
 
 from __future__ import annotations
 
 import enum
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from preheat import dims
 from preheat.dims import Dim
 from preheat.dtypes import DType
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """Generated source. Equal kernels are built once, whichever layers or models use them."""
-
-    name: str
-    source: str = field(repr=False)
-    parameters: tuple[str, ...]
-    """The type of each parameter: pointers such as `*fp16`, then sizes (`i32` or `i64`)."""
-    warps: int = 1
-    stages: int = 1
-    scratch_bytes: int = 0
-    """Memory of its own that each CPU thread needs."""
-    registers: int = 0
-    """Unless it is 0, the most that a GPU thread may use."""
-    takes_first_block: bool = False
-    """Whether the driver fills its last parameter with an offset for the block's number.
-
-    HIP launches fewer than 2^32 threads at once, so it takes a larger grid in several pieces.
-    """
+from preheat.plan.kernels import Kernel
 
 
 @dataclass(frozen=True)
@@ -44,18 +24,6 @@ class CollectiveKernel(Kernel):
     dtype: DType = DType.FLOAT32
 
 
-@dataclass(frozen=True)
-class Binary:
-    """A kernel's machine code, and all that launching it needs."""
-
-    image: bytes = field(repr=False)
-    ptx: str = field(repr=False)
-    threads: int
-    shared_bytes: int
-    hidden_pointers: int
-    """Null pointers that follow the kernel's own parameters."""
-
-
 class Space(enum.Enum):
     INPUT = enum.auto()
     OUTPUT = enum.auto()
@@ -63,11 +31,13 @@ class Space(enum.Enum):
     SCRATCH = enum.auto()
     ERROR_FLAG = enum.auto()
     """A word that a kernel sets when an index is out of range, or an integer divisor is 0."""
+    WORKSPACE = enum.auto()
+    """One GPU buffer that is zero when a launch starts: for stream-K counters and grid barriers."""
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """An entry of `Plan.inputs`, `outputs`, `weights`, `slots` or `faults`."""
+    """An entry of `Plan.inputs`, `outputs`, `weights`, `slots` or `faults`, or the workspace."""
 
     space: Space
     number: int
@@ -80,10 +50,13 @@ class Launch:
     """Independent pieces of work: thread blocks on a GPU, tasks on a CPU."""
     buffers: tuple[Buffer, ...]
     sizes: tuple[Dim, ...]
+    """The arguments that follow the buffers' addresses. See `Kernel.typed_arguments`."""
     summary: str
     """The problem and its tiling, for people."""
     cycles: Dim = 0
     """A rough time on one CPU core, to judge whether waking other threads will pay."""
+    workspace: Dim = 0
+    """How many bytes of the workspace it uses."""
 
 
 class Call(NamedTuple):
@@ -96,6 +69,7 @@ class Call(NamedTuple):
     cycles: int
     step: int = 0
     """Its place in `Plan.steps`."""
+    workspace: int = 0
 
 
 def size_class(limits: Sequence[int], work: float) -> int:
@@ -128,7 +102,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Repeat:
-    """A run of steps that is launched `count` times, with the number of the turn as a size."""
+    """A run of steps that is launched `count` times, with the iteration's number as a size."""
 
     counter: str
     count: Dim

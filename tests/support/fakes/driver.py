@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from preheat.errors import RuntimeException
-from preheat.plan import Kernel
-from preheat.runtime.gpu.commands import Copy, KernelLaunch
+from preheat.plan import DescriptorType, Kernel, PointerType
+from preheat.runtime.gpu.commands import Copy, Fill, KernelLaunch
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from tests.support.fakes import interpreter
 
@@ -38,6 +38,16 @@ class Launch:
 
     def __call__(self):
         interpreter.run(self.kernel, self.blocks, self.arguments, self.check)
+
+
+def _check_tensor_map(kind, view):
+    """What `cuTensorMapEncodeTiled` demands."""
+    *outer, innermost = (stride * kind.element.itemsize for stride in view.strides)
+    assert 1 <= len(view.shape) == len(kind.block) <= 5
+    assert all(1 <= extent <= 2**32 for extent in view.shape)
+    assert view.address % 16 == 0
+    assert innermost == kind.element.itemsize
+    assert all(0 < stride < 2**40 and stride % 16 == 0 for stride in outer)
 
 
 class FakeDriver:
@@ -94,6 +104,8 @@ class FakeDriver:
                 self._launch(*command[:3], stream)
             elif isinstance(command, Copy):
                 self._copy_within(*command, stream)
+            elif isinstance(command, Fill):
+                self._fill(*command, stream)
             else:
                 command.enqueue(stream)
 
@@ -105,6 +117,13 @@ class FakeDriver:
 
         self.copies += 1
         stream.queue.append(copy)
+
+    def _fill(self, address, byte, size, stream):
+        def fill():
+            self._check(np.array([address, address + size - 1]), 1, is_store=True)
+            ctypes.memset(address, byte, size)
+
+        stream.queue.append(fill)
 
     def copy_in(self, address, host, stream):
         self.copies += 1
@@ -138,7 +157,7 @@ class FakeDriver:
     def time_each(self, commands, stream):
         self.synchronize(stream)
         self.enqueue(commands, stream)
-        seconds = [self.seconds_for(launch.kernel, launch.blocks) for launch in stream.queue]
+        seconds = list(map(self._seconds, stream.queue))
         self.synchronize(stream)
         return seconds
 
@@ -150,9 +169,12 @@ class FakeDriver:
         assert function in self.handles
         assert 0 < blocks < 2**31
         arguments = [*arguments, 0] if kernel.takes_first_block else arguments
-        assert len(arguments) == len(kernel.parameters)
-        pointers = [x for x, kind in zip(arguments, kernel.parameters, strict=True) if "*" in kind]
-        assert all(pointer % 16 == 0 for pointer in pointers)
+        arguments = list(kernel.typed_arguments(arguments))
+        for kind, argument in zip(kernel.parameters, arguments, strict=True):
+            if isinstance(kind, PointerType):
+                assert argument % 16 == 0
+            elif isinstance(kind, DescriptorType):
+                _check_tensor_map(kind, argument)
         self.launches += 1
         stream.queue.append(Launch(kernel, blocks, arguments, self._check))
 
@@ -172,7 +194,10 @@ class FakeDriver:
         self.timings += 1
         lead_in()
         stream.queue.clear()
-        return sum(self.seconds_for(launch.kernel, launch.blocks) for launch in graph.queue)
+        return sum(map(self._seconds, graph.queue))
+
+    def _seconds(self, work):
+        return self.seconds_for(work.kernel, work.blocks) if isinstance(work, Launch) else 0
 
     def _open(self, handle):
         self.handles.add(handle)

@@ -10,13 +10,17 @@ import os
 import re
 import threading
 import time
-from functools import cache
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
+from preheat.compiler.codegen.triton.builder import triton_type
+from preheat.plan import DescriptorType, PointerType
 from tests.support.fakes.interpreter_speedups import hasten
 
 # Triton's own library functions choose between compiling and interpreting when they are imported.
@@ -74,7 +78,7 @@ def _assembly(text, _constraints, operands, *_):
         return _block((pairs >> shift & mask | origin).view(np.float16), tl.float16)
     if "%globaltimer" in text:
         time.sleep(0.001)  # The kernel is waiting for another process.
-        return _argument("i64", time.monotonic_ns())
+        return _scalar("i64", time.monotonic_ns())
     if text.startswith(("fence.", "pmevent")):
         return None
     if text == "; opaque" or text.startswith("wgmma.wait_group"):
@@ -152,10 +156,61 @@ def _function(name, source):
     return namespace[name]
 
 
-def _argument(kind, number):
+def _scalar(kind, number):
     dtype = tl.str_to_ty(kind, None)
     data = np.array([number], np.uint64 if kind.startswith("*") else f"int{kind[1:]}")
     return tl.tensor(Handle(data, dtype), dtype)
+
+
+def _argument(kind, value):
+    if not isinstance(kind, DescriptorType):
+        return _scalar(triton_type(kind), value)
+    base = _scalar(triton_type(PointerType(kind.element)), value.address)
+    shape = [_scalar("i32", extent) for extent in value.shape]
+    strides = [_scalar("i64", stride) for stride in value.strides[:-1]]
+    return tl.make_tensor_descriptor(base, shape, [*strides, 1], list(kind.block))
+
+
+class _Scheduler:
+    """Runs the blocks of a grid. Those of a cooperative one take turns, at every atomic."""
+
+    def __init__(self, blocks, is_cooperative):
+        self._blocks, self._is_cooperative = blocks, is_cooperative
+        self._waiting, self._failed = deque(), False
+
+    def run(self, program):
+        BUILDER.set_grid_dim(self._blocks, 1, 1)
+        if not self._is_cooperative:
+            for block in range(self._blocks):
+                BUILDER.set_grid_idx(block, 0, 0)
+                program()
+            return
+        gates = [threading.Semaphore(block == 0) for block in range(self._blocks)]
+        self._waiting += gates[1:]
+        with ThreadPoolExecutor(self._blocks) as pool:
+            list(pool.map(partial(self._run_block, program), range(self._blocks), gates))
+
+    def switch(self):
+        if self._waiting and not self._failed:
+            position, gate = BUILDER.grid_idx, threading.Semaphore(0)
+            self._waiting.append(gate)
+            self._waiting.popleft().release()
+            gate.acquire()
+            BUILDER.set_grid_idx(*position)
+        assert not self._failed, "another block failed"
+
+    def _run_block(self, program, block, gate):
+        gate.acquire()
+        try:
+            BUILDER.set_grid_idx(block, 0, 0)
+            with np.errstate(all="ignore"):
+                program()
+        except BaseException:
+            self._failed = True
+            raise
+        finally:
+            if self._waiting:
+                self._waiting.popleft().release()
 
 
 def run(kernel, blocks, arguments, check_access):
@@ -175,9 +230,11 @@ def run(kernel, blocks, arguments, check_access):
 
     def atomic(op, pointers, values, mask, *rest, original=BUILDER.create_atomic_rmw):
         check_access(pointers.data[mask.data], values.data.itemsize, True)
+        scheduler.switch()
         return original(op, pointers, values, mask, *rest)
 
     function = _function(kernel.name, kernel.source)
+    scheduler = _Scheduler(blocks, kernel.cooperative)
     with _LOCK, np.errstate(all="ignore"):
         language = interpreter._patch_lang(function)
         mended_builder = mock.patch.multiple(
@@ -216,9 +273,6 @@ def run(kernel, blocks, arguments, check_access):
         try:
             with mended_builder, mended_language, no_overlap:
                 values = list(map(_argument, kernel.parameters, arguments))
-                BUILDER.set_grid_dim(blocks, 1, 1)
-                for block in range(blocks):
-                    BUILDER.set_grid_idx(block, 0, 0)
-                    function(*values)
+                scheduler.run(partial(function, *values))
         finally:
             language.restore()

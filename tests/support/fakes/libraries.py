@@ -15,13 +15,20 @@ def forget_devices():
     device._device.cache_clear()
 
 
-def _arguments_at(pointers):
-    addresses = (ctypes.c_void_p * 4).from_address(pointers)
+def _arguments_at(pointers, count=4):
+    """The first word of each."""
+    addresses = (ctypes.c_void_p * count).from_address(pointers)
     return [ctypes.c_int64.from_address(address).value for address in addresses]
 
 
 def install_cuda(
-    monkeypatch, arch=90, version=12080, status="CUDA_SUCCESS", shared_kib=227, has_watchdog=False
+    monkeypatch,
+    arch=90,
+    version=12080,
+    status="CUDA_SUCCESS",
+    shared_kib=227,
+    has_watchdog=False,
+    arguments=4,
 ):
     """One card, with no memory to spare. Gives the list of the calls that are made."""
     from cuda.bindings import driver as cu
@@ -41,14 +48,20 @@ def install_cuda(
         return ok, attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def launch(config, entry, pointers, extra):
-        calls.append(("launch", config.numAttrs, _arguments_at(pointers)))
+        for each in config.attrs:
+            note_attribute(None, int(each.id), each.value.getPtr())
+        calls.append(("grid", config.gridDimX))
+        calls.append(("launch", config.numAttrs, _arguments_at(pointers, arguments)))
         return (ok,)
 
     def add_node(_graph, ahead, _count, parameters, *_context):
         if isinstance(parameters, cu.CUDA_MEMCPY3D):
             what = int(parameters.dstDevice), int(parameters.srcDevice), parameters.WidthInBytes
+        elif isinstance(parameters, cu.CUDA_MEMSET_NODE_PARAMS):
+            size = parameters.width * parameters.height * parameters.elementSize
+            what = int(parameters.dst), parameters.value, size
         else:
-            what = parameters.gridDimX, _arguments_at(parameters.kernelParams)
+            what = parameters.gridDimX, _arguments_at(parameters.kernelParams, arguments)
         calls.append(("node", number := 100 + len(calls), list(map(int, ahead)), what))
         return ok, cu.CUgraphNode(number)
 
@@ -64,9 +77,40 @@ def install_cuda(
         milliseconds[0] = 500
         return 0
 
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    def note_attribute(_node, which, value):
+        name = cu.CUlaunchAttributeID(which).name.removeprefix("CU_LAUNCH_ATTRIBUTE_")
+        calls.append(("attribute", name, list((ctypes.c_uint32 * 3).from_address(value))))
+        return 0
+
+    longs, ints = ctypes.POINTER(ctypes.c_int64), ctypes.POINTER(ctypes.c_int)
+
+    @ctypes.CFUNCTYPE(
+        ctypes.c_int,
+        longs,
+        *[ctypes.c_int] * 2,
+        ctypes.c_void_p,
+        longs,
+        longs,
+        ints,
+        ints,
+        *[ctypes.c_int] * 4,
+    )
+    def encode_tiled(words, kind, rank, address, shape, strides, box, _steps, _, swizzle, *_rest):
+        assert ctypes.addressof(words.contents) % 64 == 0
+        element = cu.CUtensorMapDataType(kind).name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
+        calls.append(("map", element, shape[:rank], strides[: rank - 1], box[:rank], swizzle))
+        words[0] = address
+        return 0
+
     def entry_point(name, wanted, _flags):
         assert wanted <= version
-        function = {b"cuGraphAddDependencies": add_edge, b"cuEventElapsedTime": elapsed}[name]
+        function = {
+            b"cuGraphAddDependencies": add_edge,
+            b"cuEventElapsedTime": elapsed,
+            b"cuGraphKernelNodeSetAttribute": note_attribute,
+            b"cuTensorMapEncodeTiled": encode_tiled,
+        }[name]
         return ok, ctypes.cast(function, ctypes.c_void_p).value, 0
 
     def answer(name, result):
@@ -95,6 +139,7 @@ def install_cuda(
     monkeypatch.setattr(cu, "cuLaunchKernelEx", launch)
     monkeypatch.setattr(cu, "cuGraphAddKernelNode", add_node)
     monkeypatch.setattr(cu, "cuGraphAddMemcpyNode", add_node)
+    monkeypatch.setattr(cu, "cuGraphAddMemsetNode", add_node)
     monkeypatch.setattr(cu, "cuGetProcAddress", entry_point)
     monkeypatch.setattr(device, "_has_only_amd", lambda: False)
     return calls
@@ -126,6 +171,12 @@ def install_hip(monkeypatch, arch=b"gfx942:sramecc+:xnack-", version=70125424, c
         calls.append(("arguments", blocks.value, _arguments_at(pointers.value)))
         handle(address)
 
+    def add_fill(address, _graph, _ahead, _count, node):
+        # The offsets of dst, elementSize, height, value and width in hipMemsetParams.
+        fields = (ctypes.c_uint.from_address(node + at).value for at in (0, 8, 16, 32, 40))
+        calls.append(("fill", *fields))
+        handle(address)
+
     def handle(address, *_):
         put(address, "Q", (1 << 40) + len(calls))
 
@@ -140,6 +191,7 @@ def install_hip(monkeypatch, arch=b"gfx942:sramecc+:xnack-", version=70125424, c
         "hipEventElapsedTime": lambda address, *_: put(address, "f", 500),
         "hipGraphAddKernelNode": add_kernel,
         "hipGraphAddMemcpyNode1D": handle,
+        "hipGraphAddMemsetNode": add_fill,
         "hipGraphCreate": handle,
         **{name: handle for name in hip.SIGNATURES if name.endswith(("Flags", "Data", "Function"))},
     }

@@ -12,7 +12,14 @@ import numpy as np
 from preheat.compiler import ir
 from preheat.compiler.codegen.equal_steps import Writer
 from preheat.compiler.codegen.index_width import IndexWidths
-from preheat.compiler.codegen.template import Emitted, ErrorFlag, Packed, SizeClasses, Template
+from preheat.compiler.codegen.template import (
+    Emitted,
+    ErrorFlag,
+    Packed,
+    SizeClasses,
+    Template,
+    Workspace,
+)
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dtypes import Array
@@ -94,7 +101,8 @@ def _updates_in_place(graph: ir.Graph, buffers: Buffers) -> Iterator[tuple[int, 
 
 def launch_of(emitted: Emitted, buffers: Buffers, summary: str) -> Launch:
     pointers, sizes = tuple(map(buffers.locate, emitted.pointers)), tuple(emitted.sizes)
-    return Launch(emitted.kernel, emitted.blocks, pointers, sizes, summary, emitted.cycles)
+    cycles, workspace = emitted.cycles, emitted.workspace
+    return Launch(emitted.kernel, emitted.blocks, pointers, sizes, summary, cycles, workspace)
 
 
 def _step(
@@ -151,6 +159,8 @@ class Buffers:
             case ErrorFlag(site):
                 self.faults.append(site)
                 return Buffer(Space.ERROR_FLAG, len(self.faults) - 1)
+            case Workspace():
+                return Buffer(Space.WORKSPACE, 0)
             case Packed():
                 self.weights.append(key.pack)
                 return Buffer(Space.WEIGHT, len(self.weights) - 1)

@@ -28,6 +28,13 @@ class ErrorFlag:
     site: str
 
 
+@dataclass(frozen=True)
+class Workspace:
+    """A pointer parameter: `size` bytes that are zero when the kernel starts."""
+
+    size: Dim
+
+
 @runtime_checkable
 class Packed(Protocol):
     """A pointer parameter: weights in an arrangement of the template's own."""
@@ -40,12 +47,16 @@ class Emitted:
     kernel: Kernel
     blocks: Dim
     pointers: Sequence[Hashable]
-    """What each pointer parameter refers to: a `Value`, a `ErrorFlag` or something `Packed`."""
+    """What each pointer or descriptor refers to: `Value`, `ErrorFlag`, `Workspace` or `Packed`."""
     sizes: Sequence[Dim]
     computed: set[Value]
     cycles: Dim = 0
     int32_formulas: frozenset[Dim] = frozenset()
     """The index expressions that it evaluates in 32 bits."""
+
+    @property
+    def workspace(self) -> Dim:
+        return next((x.size for x in self.pointers if isinstance(x, Workspace)), 0)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ class KernelLaunch(NamedTuple):
     function: Any
     blocks: int
     arguments: Sequence[int]
+    """Addresses and then sizes. The driver makes tensor descriptors from them."""
     pdl: bool = False
     """Programmatic dependent launch: it may start before the kernel ahead of it has finished."""
 
@@ -22,10 +23,18 @@ class Copy(NamedTuple):
     size: int
 
 
+class Fill(NamedTuple):
+    """A memset: `size` bytes of the device's memory become `byte`."""
+
+    address: int
+    byte: int
+    size: int
+
+
 class LibraryCall(NamedTuple):
     """Work that another library puts on a stream, which a graph can hold only by stream capture."""
 
     enqueue: Callable[[Any], object]
 
 
-Command: TypeAlias = KernelLaunch | Copy | LibraryCall
+Command: TypeAlias = KernelLaunch | Copy | Fill | LibraryCall

@@ -172,15 +172,23 @@ def _now_or_later(release: Callable[[], None]) -> None:
         release()
 
 
-def pack_arguments(arguments: Sequence[int], binary: Binary) -> ctypes.Array[ctypes.c_int64]:
-    """A pointer to each argument, and then the arguments themselves.
+def pack_arguments(
+    words: Sequence[int], binary: Binary, starts: Sequence[int] | None = None
+) -> ctypes.Array[ctypes.c_int64]:
+    """A launch's `kernelParams`: a pointer to each argument, and then the arguments themselves.
 
-    Each gets 8 bytes. A 32-bit parameter reads the low half, which comes first.
+    Args:
+        words: The arguments, in words of 8 bytes. A 32-bit parameter reads the low half.
+        starts: Each argument's first word, if some take more than one.
     """
-    count = len(arguments) + binary.hidden_pointers
-    block = (ctypes.c_int64 * (2 * count))()
+    hidden = binary.hidden_pointers
+    count = len(words if starts is None else starts) + hidden
+    block = (ctypes.c_int64 * (count + len(words) + hidden))()
     first = ctypes.addressof(block) + 8 * count
-    block[: count + len(arguments)] = [*range(first, first + 8 * count, 8), *arguments]
+    pointers: Sequence[int] = range(first, first + 8 * (len(words) + hidden), 8)
+    if starts is not None:
+        pointers = [*(pointers[start] for start in starts), *pointers[len(words) :]]
+    block[: count + len(words)] = [*pointers, *words]
     return block
 
 

@@ -20,7 +20,7 @@ import psutil
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, GpuTarget, Kernel
-from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch
+from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch
 from preheat.runtime.gpu.driver import (
     DEFAULT_STREAM,
     Function,
@@ -49,6 +49,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipGetLastError": (),
     "hipGraphAddKernelNode": (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p),
     "hipGraphAddMemcpyNode1D": (*[c_void_p] * 3, c_size_t, c_void_p, c_void_p, c_size_t, c_int),
+    "hipGraphAddMemsetNode": (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p),
     "hipGraphCreate": (c_void_p, c_uint),
     "hipGraphDestroy": (c_void_p,),
     "hipGraphExecDestroy": (c_void_p,),
@@ -82,6 +83,8 @@ _PROPERTIES = struct.Struct("=256s 40x Q 84x i 224x i 540x 256s 56x")
 """`hipDeviceProp_t`: name, sharedMemPerBlock, multiProcessorCount, l2CacheSize and gcnArchName."""
 _KERNEL_NODE = struct.Struct("=3I 4x Q Q 3I 4x Q I 4x")
 """`hipKernelNodeParams`: blockDim, extra, func, gridDim, kernelParams and sharedMemBytes."""
+_MEMSET_NODE = struct.Struct("=Q I 4x Q Q I 4x Q")
+"""`hipMemsetParams`: dst, elementSize, height, pitch, value and width."""
 
 
 def _library_paths() -> Iterator[Path | str]:
@@ -210,6 +213,11 @@ class HipDriver:
         self._check(self._hip.hipDeviceSynchronize())
 
     def load(self, kernel: Kernel, binary: Binary) -> Handle:
+        if kernel.cooperative or kernel.cluster > 1:
+            raise RuntimeException(
+                f"A {kernel.name} kernel needs a cooperative or cluster launch, which preheat "
+                "makes only on NVIDIA's GPUs."
+            )
         module = self._create(self._hip.hipModuleLoadData, binary.image)
         entry = self._create(self._hip.hipModuleGetFunction, module, kernel.name.encode())
         return Function(module, entry, kernel, binary)
@@ -221,6 +229,9 @@ class HipDriver:
         for command in commands:
             if isinstance(command, Copy):
                 self._check(self._hip.hipMemcpyAsync(*command, _BY_ADDRESS, stream))
+                continue
+            if isinstance(command, Fill):
+                self._check(self._hip.hipMemsetAsync(*command, stream))
                 continue
             for (_, entry, _, binary), blocks, pointers in _pieces(command):
                 shape = blocks, 1, 1, binary.threads, 1, 1, binary.shared_bytes
@@ -236,6 +247,11 @@ class HipDriver:
             for command in commands:
                 if isinstance(command, Copy):
                     add(self._hip.hipGraphAddMemcpyNode1D, *command, _BY_ADDRESS)
+                    continue
+                if isinstance(command, Fill):
+                    address, byte, size = command
+                    node = _MEMSET_NODE.pack(address, 1, 1, size, byte, size)
+                    add(self._hip.hipGraphAddMemsetNode, node)
                     continue
                 for (_, entry, _, binary), blocks, pointers in _pieces(command):
                     fields = binary.threads, 1, 1, 0, entry, blocks, 1, 1

@@ -7,17 +7,17 @@ import ctypes
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from preheat.dtypes import Array
+from preheat.dtypes import Array, DType
 from preheat.errors import EPFail, RuntimeException
-from preheat.plan import Binary, GpuTarget, Kernel
-from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch, LibraryCall
+from preheat.plan import Binary, DescriptorType, GpuTarget, Kernel, TensorMapLayout, TensorView
+from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch, LibraryCall
 from preheat.runtime.gpu.driver import (
     DEFAULT_STREAM,
     FORKED,
@@ -39,6 +39,22 @@ _OLDEST_DRIVER = 12000
 _PDL_IN_GRAPHS = 12030
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 """`CUgraphEdgeData`: from a kernel's programmatic port, of the programmatic type."""
+_TENSOR_MAP_WORDS, _TENSOR_MAP_ALIGNMENT = 16, 128
+_TENSOR_MAP_TYPES = {
+    DType.UINT16: 1,
+    DType.INT16: 1,
+    DType.UINT32: 2,
+    DType.INT32: 3,
+    DType.UINT64: 4,
+    DType.INT64: 5,
+    DType.FLOAT16: 6,
+    DType.FLOAT32: 7,
+    DType.FLOAT64: 8,
+    DType.BFLOAT16: 9,
+}
+"""`CUtensorMapDataType`. All one-byte types are 0."""
+_L2_PROMOTION_128_BYTES = 2
+_LAST_WITH_SMALL_TENSOR_BUG = 13010
 _INSTALL = "On Ubuntu, run `sudo ubuntu-drivers install`."
 _TOO_NEW = (
     cu.CUresult.CUDA_ERROR_INVALID_IMAGE,
@@ -127,8 +143,8 @@ class NvidiaDriver:
         self._has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))
         self._default_stream = self.foreign_stream(DEFAULT_STREAM)
         self._capturing = CaptureLock()
-        self._pdl = cu.CUlaunchAttribute()
-        self._pdl.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._has_small_tensor_bug = version <= _LAST_WITH_SMALL_TENSOR_BUG
+        self._pdl = _attribute("PROGRAMMATIC_STREAM_SERIALIZATION")
         self._pdl.value.programmaticStreamSerializationAllowed = 1
 
     @cached_property
@@ -267,16 +283,73 @@ class NvidiaDriver:
                     self._launch(command, stream)
                 case Copy():
                     _check(cu.cuMemcpyAsync(*command, stream))
+                case Fill():
+                    _check(cu.cuMemsetD8Async(*command, stream))
                 case LibraryCall():
                     command.enqueue(stream)
 
     def _launch(self, launch: KernelLaunch, stream: Handle) -> None:
         config = _shaped(cu.CUlaunchConfig(), launch)
         config.hStream = stream
-        if launch.pdl and self._has_pdl:
-            config.attrs, config.numAttrs = [self._pdl], 1
-        pointers = pack_arguments(launch.arguments, launch.function.binary)
+        attributes = _attributes_of(launch.function.kernel)
+        if self._uses_pdl(launch):
+            attributes.append(self._pdl)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        pointers = self._pack(launch)
         _check(cu.cuLaunchKernelEx(config, launch.function.entry, ctypes.addressof(pointers), 0))
+
+    def _uses_pdl(self, launch: KernelLaunch) -> bool:
+        """A cooperative grid needs the whole device, so it never starts beside another."""
+        return launch.pdl and self._has_pdl and not launch.function.kernel.cooperative
+
+    def _pack(self, launch: KernelLaunch) -> ctypes.Array[ctypes.c_int64]:
+        """Triton takes a descriptor as a tensor map, followed by its shape and its strides."""
+        _, _, kernel, binary = launch.function
+        if not binary.tensor_maps:
+            return pack_arguments(launch.arguments, binary)
+        layouts, arguments = iter(binary.tensor_maps), []
+        for kind, x in zip(
+            kernel.parameters, kernel.typed_arguments(launch.arguments), strict=True
+        ):
+            if isinstance(x, TensorView):
+                assert isinstance(kind, DescriptorType)
+                arguments.append(self._tensor_map(x, kind.element, next(layouts)))
+                arguments += ([number] for number in (*x.shape, *x.strides))
+            else:
+                arguments.append([x])
+        *starts, _ = itertools.accumulate(map(len, arguments), initial=0)
+        return pack_arguments([*itertools.chain(*arguments)], binary, starts)
+
+    def _tensor_map(self, view: TensorView, element: DType, layout: TensorMapLayout) -> list[int]:
+        """The words of a `CUtensorMap`. CUDA lists axes innermost first, with strides in bytes."""
+        room = ctypes.create_string_buffer(8 * _TENSOR_MAP_WORDS + _TENSOR_MAP_ALIGNMENT)
+        padding = -ctypes.addressof(room) % _TENSOR_MAP_ALIGNMENT
+        words = (ctypes.c_int64 * _TENSOR_MAP_WORDS).from_buffer(room, padding)
+        rank, strides = len(view.shape), [stride * element.itemsize for stride in view.strides]
+        self._encode_tiled(
+            words,
+            _TENSOR_MAP_TYPES.get(element, 0),
+            rank,
+            view.address,
+            (c_uint64 * rank)(*view.shape[::-1]),
+            (c_uint64 * rank)(*strides[-2::-1]),
+            (c_uint32 * rank)(*layout.box[::-1]),
+            (c_uint32 * rank)(*[1] * rank),
+            0,  # No interleaving.
+            layout.swizzle,
+            _L2_PROMOTION_128_BYTES,
+            0,  # Zeros lie outside the tensor.
+        )
+        span = sum((n - 1) * stride for n, stride in zip(view.shape, strides, strict=True))
+        if self._has_small_tensor_bug and span + 1 < 128 << 10:
+            words[1] &= ~(1 << 21)  # These drivers set it wrongly. Newer Tritons clear it too.
+        return list(words)
+
+    @cached_property
+    def _encode_tiled(self) -> Callable[..., None]:
+        parameters = c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4
+        return _entry_point("cuTensorMapEncodeTiled", _OLDEST_DRIVER, *parameters)
 
     def build_graph(self, commands: Sequence[Command], stream: Handle) -> Handle:
         nodes = [command for command in commands if not isinstance(command, LibraryCall)]
@@ -288,7 +361,7 @@ class NvidiaDriver:
         return ready
 
     @contextlib.contextmanager
-    def _chain(self, commands: Sequence[KernelLaunch | Copy]) -> Iterator[Handle]:
+    def _chain(self, commands: Sequence[KernelLaunch | Copy | Fill]) -> Iterator[Handle]:
         graph = _check(cu.cuGraphCreate(0))
         try:
             ahead: list[Handle] = []
@@ -296,6 +369,11 @@ class NvidiaDriver:
                 if isinstance(command, Copy):
                     node = cu.cuGraphAddMemcpyNode(
                         graph, ahead, len(ahead), _copy_parameters(command), self._context
+                    )
+                    ahead = [_check(node)]
+                elif isinstance(command, Fill):
+                    node = cu.cuGraphAddMemsetNode(
+                        graph, ahead, len(ahead), _fill_parameters(command), self._context
                     )
                     ahead = [_check(node)]
                 else:
@@ -306,13 +384,21 @@ class NvidiaDriver:
 
     def _add_kernel(self, graph: Handle, launch: KernelLaunch, ahead: list[Handle]) -> Handle:
         parameters = _shaped(cu.CUDA_KERNEL_NODE_PARAMS(), launch)
-        pointers = pack_arguments(launch.arguments, launch.function.binary)
+        pointers = self._pack(launch)
         parameters.func, parameters.kernelParams = launch.function.entry, ctypes.addressof(pointers)
-        if not (launch.pdl and self._has_pdl):
-            return _check(cu.cuGraphAddKernelNode(graph, ahead, len(ahead), parameters))
-        node = _check(cu.cuGraphAddKernelNode(graph, [], 0, parameters))
-        self._add_edges(int(graph), ahead[0].getPtr(), node.getPtr(), _PROGRAMMATIC_EDGE, 1)
+        if self._uses_pdl(launch):
+            node = _check(cu.cuGraphAddKernelNode(graph, [], 0, parameters))
+            self._add_edges(int(graph), ahead[0].getPtr(), node.getPtr(), _PROGRAMMATIC_EDGE, 1)
+        else:
+            node = _check(cu.cuGraphAddKernelNode(graph, ahead, len(ahead), parameters))
+        for attribute in _attributes_of(launch.function.kernel):
+            self._set_node_attribute(int(node), int(attribute.id), attribute.value.getPtr())
         return node
+
+    @cached_property
+    def _set_node_attribute(self) -> Callable[..., None]:
+        parameters = c_void_p, c_int, c_void_p
+        return _entry_point("cuGraphKernelNodeSetAttribute", _OLDEST_DRIVER, *parameters)
 
     @cached_property
     def _add_edges(self) -> Callable[..., None]:
@@ -371,10 +457,36 @@ class NvidiaDriver:
 
 def _shaped(config: Any, launch: KernelLaunch) -> Any:
     """A launch's configuration and a kernel node's parameters name these fields alike."""
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    blocks = launch.blocks * launch.function.kernel.cluster
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.function.binary.threads, 1, 1
     config.sharedMemBytes = launch.function.binary.shared_bytes
     return config
+
+
+def _attribute(name: str) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    return attribute
+
+
+def _attributes_of(kernel: Kernel) -> list[Any]:
+    attributes = []
+    if kernel.cluster > 1:
+        attributes.append(_attribute("CLUSTER_DIMENSION"))
+        shape = attributes[-1].value.clusterDim
+        shape.x, shape.y, shape.z = kernel.cluster, 1, 1
+    if kernel.cooperative:
+        attributes.append(_attribute("COOPERATIVE"))
+        attributes[-1].value.cooperative = 1
+    return attributes
+
+
+def _fill_parameters(fill: Fill) -> Any:
+    parameters = cu.CUDA_MEMSET_NODE_PARAMS()
+    parameters.dst, parameters.value, parameters.width = fill
+    parameters.elementSize = parameters.height = 1
+    return parameters
 
 
 def _copy_parameters(copy: Copy) -> Any:

@@ -13,7 +13,7 @@ from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.scopes import Function
 from preheat.dims import Dim, Index
 from preheat.dtypes import DType
-from preheat.plan import Kernel
+from preheat.plan import IntegerType, Kernel, PointerType
 
 _INDEX = DType.INT64
 
@@ -55,7 +55,8 @@ class KernelBuilder:
         header = f"@{name}(ptr %arguments, i64 %first, i64 %stop, ptr %scratch) nounwind"
         sizes = f"{{\n%sizes = getelementptr i64, ptr %arguments, i64 {len(self.pointers)}"
         source = self.fn.text(header).replace("nounwind {", f"nounwind {sizes}", 1)
-        parameters = (*["ptr"] * len(self.pointers), *["i64"] * len(self.sizes))
+        pointer, size = PointerType(DType.UINT8), IntegerType(64)  # LLVM's pointers are opaque.
+        parameters = (pointer,) * len(self.pointers) + (size,) * len(self.sizes)
         return Kernel(name, source, parameters, scratch_bytes=4 * self._scratch_floats)
 
     # Indices

@@ -10,7 +10,7 @@ from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.prelude import prelude_for
 from preheat.compiler.ir import Op
 from preheat.dtypes import DType
-from preheat.plan import Kernel
+from preheat.plan import IntegerType, Kernel, PointerType
 from preheat.plan.adam import Coefficients, Corrections
 
 CHUNK = 2048
@@ -105,6 +105,6 @@ def kernels(dtype: DType) -> tuple[Kernel, Kernel]:
     }
     advance, update = (f"{prelude_for('')}\n{x.format_map(blanks)}" for x in (_ADVANCE, _UPDATE))
     return (
-        Kernel("adam_advance", advance, ("*i64", "i64", "i64")),
-        Kernel("adam_update", update, ("*i64", "i32"), warps=4),
+        Kernel("adam_advance", advance, (PointerType(DType.INT64), *[IntegerType(64)] * 2)),
+        Kernel("adam_update", update, (PointerType(DType.INT64), IntegerType(32)), warps=4),
     )

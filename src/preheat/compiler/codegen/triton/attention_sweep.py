@@ -196,7 +196,7 @@ class Sweep:
         for value in (first, second):
             buffer, offset, _ = fused.locate(value, self._position(value, 0, column))
             start = source.spread(source.formula(fused.bound(offset)), [turn.across])
-            addresses.append(f"({source.pointer(buffer, 'fp32')} + {start})[:, :, None]")
+            addresses.append(f"({source.pointer(buffer, DType.FLOAT32)} + {start})[:, :, None]")
         slots = max(2, 32 * self.tile.warps // self.tile.columns)
         slot = f"tl.arange(0, {slots})[None, None, :]"
         inside = source.mask([turn.across])

@@ -17,14 +17,22 @@ import tempfile
 import threading
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from preheat import machine
 from preheat.compiler.codegen.triton.worker import OUT_OF_MEMORY
+from preheat.dtypes import DType
 from preheat.errors import Fail
-from preheat.plan import Binary, GpuTarget, Kernel
+from preheat.plan import (
+    Binary,
+    GpuTarget,
+    IntegerType,
+    Kernel,
+    ParameterType,
+    PointerType,
+    TensorMapLayout,
+)
 from preheat.plan.gpus import capability
 
 _SCRIPT = Path(__file__).with_name("worker.py")
@@ -68,7 +76,24 @@ def build_each(
 def request_for(kernel: Kernel, target: GpuTarget) -> dict[str, Any]:
     """What a worker needs to build the kernel."""
     where = ("hip", target.name) if target.is_amd else ("cuda", capability(target.name))
-    return asdict(kernel) | {"target": [*where, target.architecture.lanes]}
+    types = [triton_type(kind) for kind in kernel.parameters]
+    return vars(kernel) | {"parameters": types, "target": [*where, target.architecture.lanes]}
+
+
+def triton_type(kind: ParameterType) -> str:
+    if isinstance(kind, IntegerType):
+        return f"i{kind.bits}"
+    dtype = kind.element
+    if dtype is DType.BFLOAT16:
+        element = "bf16"
+    elif dtype.is_narrow:
+        element = "u8"
+    else:
+        letters = "fp" if dtype.is_float else "i" if dtype.numpy.kind == "i" else "u"
+        element = f"{letters}{8 * dtype.itemsize}"
+    if isinstance(kind, PointerType):
+        return f"*{element}"
+    return f"tensordesc<{element}{list(kind.block)}>"
 
 
 class _Job(NamedTuple):
@@ -203,4 +228,5 @@ def _outcome(kernel: Kernel, target: GpuTarget, reply: dict[str, Any]) -> Binary
             f"A {kernel.name} kernel needs {reply['shared_bytes']} bytes of shared memory, "
             f"and {target} has {target.shared_bytes}."
         )
-    return Binary(base64.b64decode(reply.pop("image")), **reply)
+    maps = tuple(TensorMapLayout(tuple(box), how) for box, how in reply.pop("tensor_maps", ()))
+    return Binary(base64.b64decode(reply.pop("image")), tensor_maps=maps, **reply)

@@ -90,12 +90,12 @@ class TritonFused(Fused[Term]):
     def _store(self, value: Value, offset: Dim, term: Term, conditions: tuple[Term, ...]) -> None:
         if value in self.schedule.rounded_to_tf32:
             term = self._apply("round_to_tf32({})", term)
-        pointer = self.source.pointer(value, scalars.element_type(value.dtype))
+        pointer = self.source.pointer(value, value.dtype)
         stored = self._apply(scalars.before_store(value.dtype), term)
         self._store_block(pointer, offset, stored, conditions)
 
     def _report(self, fault: ErrorFlag, conditions: tuple[Term, ...]) -> None:
-        self._store_block(self.source.pointer(fault, "i32"), 0, Term("1"), conditions)
+        self._store_block(self.source.pointer(fault, DType.INT32), 0, Term("1"), conditions)
 
     def _remember(self, key: Hashable, term: Term) -> object:
         return self.source.remember((self._epoch, key), term)
@@ -106,7 +106,7 @@ class TritonFused(Fused[Term]):
     def _load_block(
         self, value: Value, offset: Dim, conditions: tuple[Term, ...], axes: Iterable[Index]
     ) -> Term:
-        pointer = self.source.pointer(value, scalars.element_type(value.dtype))
+        pointer = self.source.pointer(value, value.dtype)
         address, mask = self._address(pointer, offset, axes, conditions)
         if mask is None:
             return self._apply("tl.load({})", address)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
-from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Op, Value
@@ -71,6 +70,6 @@ def has_moved(fused: TritonFused, cache: Value) -> str:
     past, source = cache.inputs[0], fused.source
     if not isinstance(past.op, ir.Input):
         return "(block >= 0)"
-    old, new = (source.pointer(x, scalars.element_type(x.dtype)) for x in (past, cache))
+    old, new = (source.pointer(x, x.dtype) for x in (past, cache))
     growth = source.formula(cache.shape[2] - past.shape[2])
     return f"({old}.to(tl.int64) != {new}.to(tl.int64)) | ({growth} > 0)"

@@ -18,7 +18,6 @@ import numpy as np
 
 from preheat import machine
 from preheat.compiler import ir
-from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source
 from preheat.compiler.ir import Value
 from preheat.compiler.ir.quantized_matmuls import BlockWeights
@@ -72,8 +71,11 @@ class Arranged:
 
     def pointers(self, source: Source) -> tuple[str, str, str | None]:
         """To the words, and to the scales and any zero points, by block."""
-        real = scalars.element_type(DType.of(self.weights.scales))
-        words, scales = source.pointer(self, "u16"), source.pointer(_ByBlock(self, "scales"), real)
+        real = DType.of(self.weights.scales)
+        words, scales = (
+            source.pointer(self, DType.UINT16),
+            source.pointer(_ByBlock(self, "scales"), real),
+        )
         if self.weights.zeros is None:
             return words, scales, None
         return words, scales, source.pointer(_ByBlock(self, "zeros"), real)

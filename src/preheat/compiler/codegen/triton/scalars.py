@@ -108,16 +108,6 @@ def register_type(dtype: DType) -> str:
     return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.arithmetic}"
 
 
-def element_type(dtype: DType) -> str:
-    """The name in a kernel's signature."""
-    if dtype is DType.BFLOAT16:
-        return "bf16"
-    if dtype.is_narrow:
-        return "u8"
-    kind = "fp" if dtype.is_float else "i" if dtype.numpy.kind == "i" else "u"
-    return f"{kind}{8 * dtype.itemsize}"
-
-
 def filled(number: Scalar, dtype: DType, shape: tuple[int, ...] = ()) -> str:
     if not dtype.is_float:
         text = str(int(number))

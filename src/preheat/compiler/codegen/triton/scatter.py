@@ -66,7 +66,7 @@ class Scatter(TritonTemplate):
             fused.bind(in_order, turn)
             at = fused.checked_offset(anchor, anchor.inputs[2:], self._position, anchor.op.site)
             offset = source.spread(source.formula(at), [column])
-            pointer = source.pointer(anchor, scalars.element_type(anchor.dtype))
+            pointer = source.pointer(anchor, anchor.dtype)
             address = source.let(combine(f"{pointer} + {{}}", offset))
             update = fused.element(anchor.inputs[1], self._position)
             for line in self._statements(address, update, source.mask([column])):

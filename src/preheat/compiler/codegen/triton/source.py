@@ -6,10 +6,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from preheat import dims
+from preheat.compiler.codegen.strided import Strided
+from preheat.compiler.codegen.template import Workspace
 from preheat.compiler.codegen.triton.prelude import prelude_for
-from preheat.dims import Dim, Index
+from preheat.dims import Dim, Index, Shape
+from preheat.dtypes import DType
+from preheat.plan import DescriptorType, IntegerType, ParameterType, PointerType
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,23 @@ class _Scope:
     known: dict[Hashable, Term] = field(default_factory=dict)
 
 
+class _BufferParameter(NamedTuple):
+    name: str
+    kind: PointerType | DescriptorType
+    target: Hashable
+    """See `Emitted.pointers`."""
+    view: Shape = ()
+    """A descriptor's offset, shape and strides."""
+
+
 class Source:
     """Equal expressions are written once, in the outermost loop where they do not change."""
 
     def __init__(self, *, wide_offsets: bool, takes_first_block: bool = False) -> None:
         self.index_type = "int64" if wide_offsets else "int32"
         self._block_offset = ["first_block"] if takes_first_block else []
-        self.pointers: dict[Hashable, tuple[str, str]] = {}
-        self.sizes: dict[Dim, str] = {}
+        self._buffers: dict[Hashable, _BufferParameter] = {}
+        self._sizes: dict[Dim, str] = {}
         self.int32_formulas: set[Dim] = set()
         self.closing: list[str] = []
         """Statements that follow all others."""
@@ -213,7 +227,7 @@ class Source:
         return total or Term("0")
 
     def _size(self, size: Dim) -> Term:
-        return Term(self.sizes.setdefault(size, f"size{len(self.sizes)}"))
+        return Term(self._sizes.setdefault(size, f"size{len(self._sizes)}"))
 
     def _atom(self, atom: dims.Atom, in_int64: bool) -> Term:
         if atom.is_size:
@@ -226,19 +240,45 @@ class Source:
             return self.let(combine(_compound_template(atom), *sides))
         return self.let(combine("tl.cast({}, tl.int64)", term)) if in_int64 else term
 
-    # The whole
+    # Parameters
 
-    def pointer(self, key: Hashable, element: str) -> str:
-        return self.pointers.setdefault(key, (f"buffer{len(self.pointers)}", f"*{element}"))[0]
+    def pointer(self, target: Hashable, element: DType) -> str:
+        """The parameter that points to `target`. See `Emitted.pointers`."""
+        new = _BufferParameter(f"buffer{len(self._buffers)}", PointerType(element), target)
+        return self._buffers.setdefault(target, new).name
+
+    def descriptor(self, view: Strided, block: tuple[int, ...]) -> str:
+        """The parameter that is a tensor descriptor of `view`, for tiles of shape `block`.
+
+        The view must have elements whenever the kernel has blocks to launch.
+        """
+        assert view.suits_tma
+        name, kind = f"descriptor{len(self._buffers)}", DescriptorType(view.base.dtype, block)
+        new = _BufferParameter(name, kind, view.base, (view.offset, *view.shape, *view.strides))
+        return self._buffers.setdefault((view, block), new).name
+
+    def workspace(self, element: DType, count: Dim) -> str:
+        """The parameter that points to `count` elements that are zero at each launch."""
+        assert not any(isinstance(x, Workspace) for x in self.pointers), "a kernel has only one"
+        return self.pointer(Workspace(count * element.itemsize), element)
 
     @property
-    def parameter_types(self) -> tuple[str, ...]:
-        size_type = self.index_type.replace("int", "i")
-        integers = len(self.sizes) + len(self._block_offset)
-        return (*(kind for _, kind in self.pointers.values()), *[size_type] * integers)
+    def pointers(self) -> list[Hashable]:
+        return [x.target for x in self._buffers.values()]
+
+    @property
+    def sizes(self) -> list[Dim]:
+        """In the order that `Kernel.typed_arguments` takes."""
+        return [*(size for x in self._buffers.values() for size in x.view), *self._sizes]
+
+    @property
+    def parameter_types(self) -> tuple[ParameterType, ...]:
+        integer = IntegerType(32 if self.index_type == "int32" else 64)
+        count = len(self._sizes) + len(self._block_offset)
+        return (*(x.kind for x in self._buffers.values()), *[integer] * count)
 
     def text(self, name: str) -> str:
-        parameters = [*(name for name, _ in self.pointers.values()), *self.sizes.values()]
+        parameters = [*(x.name for x in self._buffers.values()), *self._sizes.values()]
         parameters += self._block_offset
         body = "".join(f"    {line}\n" for line in (*self._scopes[0].lines, *self.closing))
         return f"{prelude_for(body)}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"

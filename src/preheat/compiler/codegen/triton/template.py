@@ -60,6 +60,14 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         """For each thread. With 0, the assembler chooses."""
         return 0
 
+    def cluster_size(self, tile: Tile) -> int:
+        """How many thread blocks share each tile. More than 1 needs `Architecture.has_tma`."""
+        return 1
+
+    def is_cooperative(self, tile: Tile) -> bool:
+        """Whether blocks wait for each other. Then launch at most one for each SM."""
+        return False
+
     def emit(self, choice: Tile) -> Emitted:
         fused = TritonFused(self.schedule, self.group, self.target)
         blocks = self.write(choice, fused)
@@ -74,12 +82,14 @@ class TritonTemplate(Template[GpuTarget, Tile]):
             choice.stages,
             registers=registers,
             takes_first_block=self.target.is_amd,
+            cluster=self.cluster_size(choice),
+            cooperative=self.is_cooperative(choice),
         )
         return Emitted(
             kernel,
             blocks,
-            list(source.pointers),
-            list(source.sizes),
+            source.pointers,
+            source.sizes,
             fused.computed,
             int32_formulas=frozenset(source.int32_formulas),
         )

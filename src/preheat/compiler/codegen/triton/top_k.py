@@ -5,7 +5,6 @@ from __future__ import annotations
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import SizeClasses, covering_width, implements
-from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
@@ -45,5 +44,5 @@ class TopK(TritonTemplate):
             fused.bound(self.schedule.layout.offset(value, (*rows, n))) for n in (0, 1)
         )
         start, stride, length = map(source.formula, (first, second - first, value.shape[-1]))
-        pointer = source.pointer(value, scalars.element_type(value.dtype))
+        pointer = source.pointer(value, value.dtype)
         return f"{pointer} + {start}, {stride}, {length}"

@@ -65,7 +65,7 @@ class Trees(TritonTemplate):
         row = source.tile_axis("row", 0, tile.rows, row_tile, rows)
         target = source.tile_axis("target", 1, tile.depth, targets, width)
         padded = forest.weights.shape[1] + -forest.weights.shape[1] % tile.depth
-        weights = source.pointer(LeafWeights(forest, padded), "fp64")
+        weights = source.pointer(LeafWeights(forest, padded), DType.FLOAT64)
 
         identity = ir.identity_of(forest.op, DType.FLOAT64)
         shape = tile.rows, tile.columns, tile.depth
@@ -94,10 +94,10 @@ class Trees(TritonTemplate):
         """From the nodes `at` to the numbers `leaf`. Lanes past the last row repeat it."""
         source, forest, (keys,) = fused.source, self._forest, self.group.anchor.inputs
         table, offset = Pairs(forest), self.schedule.layout.offset
-        pairs = source.pointer(table, scalars.element_type(table.dtype))
+        pairs = source.pointer(table, table.dtype)
         row_stride, stride = (source.formula(offset(keys, at)) for at in ((1, 0), (0, 1)))
         inside = f"tl.minimum(row, {source.formula(row.extent - 1)})"
-        buffer = source.pointer(keys, scalars.element_type(keys.dtype))
+        buffer = source.pointer(keys, keys.dtype)
         steps = tree_tables.steps_at_once(forest)
         descent = [
             f"for _ in range({steps}):",

@@ -56,6 +56,7 @@ def arguments_for(request: dict[str, Any], folder: Path) -> tuple[Any, Any, dict
     options = {
         "num_warps": request["warps"],
         "num_stages": request["stages"],
+        "num_ctas": request["cluster"],
         "enable_fp_fusion": True,
         # Or every integer operation is written again in 64 bits, for a check that is then dropped.
         "sanitize_overflow": False,
@@ -87,12 +88,19 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
     else:
         image, ptx = built.asm["cubin"], built.asm["ptx"]
         declared = ptx.partition(".entry")[2].partition(")")[0].count(".param")
+    described = getattr(metadata, "tensordesc_meta", None) or ()
+    maps = [(x["block_size"], x["swizzle"]) for x in described]
+    if len(maps) != sum(kind.startswith("tensordesc") for kind in request["parameters"]):
+        raise RuntimeError("the kernel takes tensor descriptors, and the target has no TMA")
+    # A descriptor is passed as a tensor map, followed by its shape and its strides.
+    passed = len(request["parameters"]) + sum(2 * len(box) for box, _ in maps)
     return {
         "image": base64.b64encode(image).decode(),
         "ptx": ptx,
         "threads": target.warp_size * metadata.num_warps,
         "shared_bytes": metadata.shared,
-        "hidden_pointers": declared - len(request["parameters"]),
+        "hidden_pointers": declared - passed,
+        "tensor_maps": maps,
     }
 
 
