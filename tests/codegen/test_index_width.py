@@ -1,13 +1,17 @@
 """No intermediate of an address overflows, at the sizes that real tensors have."""
 
+import re
+
 import numpy as np
 import pytest
 
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler.schedule import schedule
 from preheat.dims import algebra
 from preheat.plan import CPU_TARGETS
-from tests.support.models import CPU, noise, open_session, parse_model, plan_for, run
+from tests.support.layers import LAYERS
+from tests.support.models import CPU, CUDA, noise, open_session, parse_model, plan_for, run
 
 
 def transposed_and_flattened(shape):
@@ -62,3 +66,35 @@ def test_a_guard_sends_larger_sizes_to_a_wider_variant(builds):
     for x in (small, large, small):
         np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected(x))
     assert len(builds) <= 2
+
+
+def narrow_counters(source):
+    """Triton's interpreter counts in Python's integers, so only the source shows these."""
+    body = source.rpartition("@triton.jit")[2]
+    counters = re.findall(r"for (\w+) in range\(", body)
+    return [x for x in counters if re.search(rf"\b{x} \*|\* {x}\b", body)]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_wide_kernel_never_multiplies_a_32_bit_counter(name, monkeypatch):
+    monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
+    for kernel in plan_for(LAYERS[name].model()).kernels:
+        assert not narrow_counters(kernel.source)
+
+
+HUGE_MATMUL = "g (float16[16, 40000] x, float16[40000, 65536] w) => (float16[16, 65536] y)"
+HUGE_MATMUL = parse_model(HUGE_MATMUL + "{ y = MatMul(x, w) }")
+
+
+def test_a_static_k_loop_over_a_huge_matrix_steps_in_64_bits():
+    (kernel,) = plan_for(HUGE_MATMUL).kernels
+    assert "for step in range(" in kernel.source
+    assert not narrow_counters(kernel.source)
+
+
+@pytest.mark.gpu
+def test_a_matmul_reads_past_element_2_to_the_31():
+    x, w = np.zeros((16, 40000), np.float16), np.zeros((40000, 65536), np.float16)
+    x[:, -1], w[-1] = 1, np.arange(65536) % 1000
+    (y,) = run(HUGE_MATMUL, {"x": x, "w": w}, CUDA)
+    np.testing.assert_array_equal(y, np.broadcast_to(w[-1], y.shape))

@@ -117,12 +117,13 @@ def subtract(a, b):
 """,
     "select_least": """
 def select_least(
-    keys, key_stride, length, chosen, stride, count, WIDTH: tl.constexpr, SORTED: tl.constexpr
+    keys, key_stride, length, chosen, stride, count,
+    WIDTH: tl.constexpr, SORTED: tl.constexpr, INDEX: tl.constexpr,
 ):
     # Find the greatest key that is chosen, a bit at a time.
     lane = tl.arange(0, WIDTH)
     kind: tl.constexpr = keys.dtype.element_ty
-    limit, fewer = tl.full((), 0, kind), tl.full((), 0, tl.int32)
+    limit, fewer = tl.full((), 0, kind), tl.full((), 0, INDEX)
     bit = tl.full((), 1 << kind.int_bitwidth - 1, kind)
     for _ in range(kind.int_bitwidth):
         tally = tl.full((WIDTH,), 0, tl.int32)
@@ -130,13 +131,13 @@ def select_least(
             at = (start + lane).to(tl.int64)
             key = tl.load(keys + at * key_stride, at < length, 0)
             tally += ((key < (limit | bit)) & (at < length)).to(tl.int32)
-        below = tl.sum(tally, 0)
+        below = tl.sum(tally.to(INDEX), 0)
         limit = tl.where(below < count, limit | bit, limit)
         fewer = tl.where(below < count, below, fewer)
         bit >>= 1
 
     # Collect all that are less, and the earliest that are equal.
-    placed, ties = tl.full((), 0, tl.int32), count - fewer
+    placed, ties = tl.full((), 0, INDEX), count - fewer
     for start in range(0, length, WIDTH):
         at = (start + lane).to(tl.int64)
         key = tl.load(keys + at * key_stride, at < length, 0)

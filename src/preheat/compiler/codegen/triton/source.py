@@ -114,7 +114,8 @@ class Source:
     def nested(self, header: str, counter: Index) -> Iterator[Dim]:
         """Put under `header` the statements that vary with `counter`, which the caller sets."""
         self._scopes.append(_Scope())
-        yield self._declare(counter).expr
+        # Triton types a counter by the loop's bounds, so a literal count gives an int32.
+        yield self.define(self._declare(counter), Term(counter.name, frozenset([counter])))
         body = self._scopes.pop().lines
         self._scopes[-1].lines += [header, *(f"    {line}" for line in body)]
 
@@ -170,7 +171,8 @@ class Source:
 
     def define(self, index: Index, term: Term) -> Dim:
         """Let formulas refer to a position that came from data."""
-        self._variables[index] = term
+        is_wide = self.index_type == "int64"
+        self._variables[index] = combine("tl.cast({}, tl.int64)", term) if is_wide else term
         return index.expr
 
     def mask(self, axes: Iterable[Index], conditions: Iterable[Term] = ()) -> Term | None:
@@ -208,6 +210,8 @@ class Source:
             # Even a 64-bit formula receives its sizes as 32-bit arguments.
             sizes_alone = (atom.expr for atom in dims.atoms(dim) if atom.is_size)
             self.int32_formulas.update(sizes_alone if in_int64 else [dim])
+        elif isinstance(dim, int) and dim >= 2**31:
+            return Term(f"tl.full((), {dim}, tl.int64)")  # The bare literal could be a uint32.
         by_axes: dict[frozenset[Index], list[str]] = defaultdict(list)
         for monomial, factor in dims.terms(dim):
             # As one argument, so that rows of `batch * length` and of `batch` share a kernel.

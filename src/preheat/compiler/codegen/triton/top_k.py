@@ -34,7 +34,8 @@ class TopK(TritonTemplate):
         fused.computed.add(anchor)
         keys, chosen = (self._row(value, fused) for value in (anchor.inputs[0], anchor))
         sorting_width = covering_width(anchor.shape[-1], 32, min(tile.columns, 1024))
-        fused.source.line(f"select_least({keys}, {chosen}, {tile.columns}, {sorting_width})")
+        constants = f"{tile.columns}, {sorting_width}, tl.{fused.source.index_type}"
+        fused.source.line(f"select_least({keys}, {chosen}, {constants})")
         return rows
 
     def _row(self, value: Value, fused: TritonFused) -> str:
