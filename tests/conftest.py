@@ -18,7 +18,7 @@ from tests.support.models import CPU, CUDA
 
 def _why_no_gpu():
     try:
-        runtime.open_device(0)
+        runtime.open_gpu(0)
     except EPFail as error:
         return str(error)
     return None
@@ -81,8 +81,8 @@ def card(fake_driver, monkeypatch):
     """`card(name)` makes the fake GPU one of that architecture."""
 
     def install(name):
-        device = runtime.Device("Another card", GpuTarget.named(name), fake_driver)
-        monkeypatch.setattr(runtime, "open_device", lambda ordinal: device)
+        device = runtime.Gpu("Another card", GpuTarget.named(name), fake_driver)
+        monkeypatch.setattr(runtime, "open_gpu", lambda ordinal: device)
         monkeypatch.setattr(runtime, "uses_amd", lambda: device.target.is_amd)
 
     return install

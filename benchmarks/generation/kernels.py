@@ -31,7 +31,8 @@ from preheat.genai.contract import LAST_POSITIONS, held
 from preheat.genai.graphs.decoder import read_decoder
 from preheat.options import CompileOptions
 from preheat.plan import Launch, Space
-from preheat.runtime.rig import Job, Rig
+from preheat.runtime.benchmarker import Benchmarker
+from preheat.runtime.work import BoundLaunch
 from preheat.sources import Source
 
 CASES = {"decode": (1, 1, 1024), "batch": (16, 1, 128), "prefill": (1, 1024, 0)}
@@ -67,25 +68,25 @@ def for_generation(path: Path, feeds: Feeds) -> tuple[Model, Feeds]:
 class Trial:
     """A plan on a device with an in-place KV cache, in which any step's kernel can be swapped."""
 
-    def __init__(self, backend: Backend, rig: Rig, model: Model, feeds: Feeds) -> None:
-        self._backend, self._rig = backend, rig
+    def __init__(self, backend: Backend, bench: Benchmarker, model: Model, feeds: Feeds) -> None:
+        self._backend, self._bench = backend, bench
         self.draft = pipeline.draft_for(lower(model, feeds), backend.target, backend.options)
         self._buffers = Buffers(self.draft.schedule)
         plan = assemble(self.draft, buffers=self._buffers)
         self.sizes = plan.signature.bind(feeds) or {}
         self.launches = [step.launch_for(self.sizes) for step in plan.steps]
-        inputs = [rig.upload(feeds[tensor.name]) for tensor in plan.inputs]
+        inputs = [bench.upload(feeds[tensor.name]) for tensor in plan.inputs]
         logits = plan.outputs[0]
         self._type = logits.dtype.numpy
         size = dims.evaluate(dims.product(logits.shape), self.sizes) * self._type.itemsize
-        outputs = {0: rig.allocate(size)} | {new: inputs[old] for old, new in plan.in_place}
-        self._read = rig.reader(outputs[0], size)
+        outputs = {0: bench.allocate(size)} | {new: inputs[old] for old, new in plan.in_place}
+        self._read = bench.reader(outputs[0], size)
         self._addresses: dict[Space, Any] = {
             Space.INPUT: inputs,
             Space.OUTPUT: outputs,
             Space.WEIGHT: [],
-            Space.SCRATCH: list(map(rig.allocate, plan.slot_bytes(self.sizes))),
-            Space.ERROR_FLAG: [rig.allocate(16) for _ in plan.faults],
+            Space.SCRATCH: list(map(bench.allocate, plan.slot_bytes(self.sizes))),
+            Space.ERROR_FLAG: [bench.allocate(16) for _ in plan.faults],
         }
 
     def alike(self) -> list[list[int]]:
@@ -107,25 +108,25 @@ class Trial:
                 print(code)
                 failed.add(kernel)
             else:
-                self._rig.load(kernel, code)
+                self._bench.load(kernel, code)
         return failed
 
     def microseconds(self, launches: Sequence[Launch]) -> float:
-        jobs = list(map(self._job, launches))
-        timer = self._rig.timer(jobs[0], jobs)
+        bound = list(map(self._bound, launches))
+        timer = self._bench.device.timer(bound[0], bound)
         return statistics.median(timer() for _ in range(_REPLAYS)) * 1e6
 
     def logits(self, launches: Sequence[Launch]) -> Array:
-        self._rig.run(list(map(self._job, launches)))
+        self._bench.device.run(list(map(self._bound, launches)))
         return self._read().view(self._type).astype(np.float32)
 
-    def _job(self, launch: Launch) -> Job:
+    def _bound(self, launch: Launch) -> BoundLaunch:
         weights = self._addresses[Space.WEIGHT]  # A candidate may want some packed its own way.
-        weights += [self._rig.upload(pack()) for pack in self._buffers.weights[len(weights) :]]
+        weights += [self._bench.upload(pack()) for pack in self._buffers.weights[len(weights) :]]
         pointers = [self._addresses[x.space][x.number] for x in launch.buffers]
         formulas = launch.blocks, launch.cycles, *launch.sizes
         blocks, cycles, *sizes = (dims.evaluate(x, self.sizes) for x in formulas)
-        return Job(launch.kernel, blocks, pointers + sizes, cycles)
+        return self._bench.launch(launch.kernel, blocks, pointers, sizes, cycles)
 
 
 def _error(got: Array, want: Array) -> float:
@@ -190,8 +191,8 @@ def main() -> None:
         for name in args.cases:
             feeds = feeds_for(phi, *CASES[name])
             want = on_cpu.run(["logits"], feeds)[0][:, -1].astype(np.float32)
-            with backend.open_rig() as rig:
-                trial = Trial(backend, rig, *for_generation(path, feeds))
+            with Benchmarker(backend.device).scope() as bench:
+                trial = Trial(backend, bench, *for_generation(path, feeds))
                 trial.load(trial.launches)
                 error = _error(trial.logits(trial.launches), want)
                 print(f"\n## {name}: {error:.1e} from the CPU's logits in relative L2\n")

@@ -99,7 +99,7 @@ def memory_in_use(on_gpu: bool) -> dict[str, int]:
 
         from preheat.runtime import gpu
 
-        gpu.open_device(0).driver.activate()
+        gpu.open_gpu(0).driver.activate()
         _, free, total = driver.cuMemGetInfo()
         found["device"] = total - free
     return found

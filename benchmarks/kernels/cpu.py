@@ -16,6 +16,8 @@ from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import Plan
 from preheat.runtime import cpu
+from preheat.runtime.hooks import RunHooks, Timing
+from preheat.runtime.program import Program
 
 _LEAST_RUNS = 3
 
@@ -31,14 +33,16 @@ def call_labels(plan: Plan, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
 
 
 def call_seconds(
-    program: cpu.Program, feeds: Feeds, sizes: Mapping[str, int], seconds: float
+    program: Program, feeds: Feeds, sizes: Mapping[str, int], seconds: float
 ) -> list[float]:
     """Each call's median time, with a return to Python of about half a microsecond."""
     program.run(feeds, sizes)
     runs: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(runs) < _LEAST_RUNS or time.perf_counter() < deadline:
-        runs.append(program.time_calls(feeds, sizes))
+        with RunHooks(lambda: None, timings := list[Timing]()).on():
+            program.run(feeds, sizes)
+        runs.append([timing.seconds for timing in timings])
     return [statistics.median(samples) for samples in zip(*runs, strict=True)]
 
 
@@ -47,7 +51,7 @@ def profile(folder: Path, number: int, threads: int, seconds: float) -> str:
     plan = pipeline.plan_by_rule(lower(read_model(folder / MODEL), feeds), cpu.host_target())
     sizes = plan.signature.bind(feeds)
     assert sizes is not None
-    program = cpu.Program(plan, pipeline.build(plan), threads)
+    program = Program(cpu.CpuDevice(threads), plan, pipeline.build(plan))
     times = call_seconds(program, feeds, sizes, seconds)
 
     alike = defaultdict(list)

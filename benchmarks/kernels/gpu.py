@@ -19,13 +19,14 @@ from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.options import CompileOptions
 from preheat.plan import Binary, Kernel, Plan
 from preheat.runtime import gpu
+from preheat.runtime.program import Program
 
 _REPLAYS = 3
 
 
 def plan_for(source: Path | bytes) -> Plan:
     lowered = lower(read_model(source), None)
-    return pipeline.plan_by_rule(lowered, gpu.open_device(0).target, CompileOptions())
+    return pipeline.plan_by_rule(lowered, gpu.open_gpu(0).target, CompileOptions())
 
 
 def sizes_of(plan: Plan, feeds: Feeds) -> dict[str, int]:
@@ -43,7 +44,7 @@ def step_microseconds(
     """
     from torch.profiler import ProfilerActivity, profile
 
-    program = gpu.Program(gpu.open_device(0), plan, binaries)
+    program = Program(gpu.GpuDevice(gpu.open_gpu(0)), plan, binaries)
     runs = 2 + _REPLAYS
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         # The profiler drops kernels that the device's clock puts outside its window.

@@ -11,7 +11,7 @@ V = TypeVar("V")
 
 
 class LruCache(Generic[K, V]):
-    """`get` is safe beside any other call. Threads that `put` or `trim` need a lock.
+    """Threads may `get` and `put` with no lock. No value may be `None`.
 
     Args:
         release: Is given each value that leaves the cache, to free what it holds.
@@ -40,8 +40,8 @@ class LruCache(Generic[K, V]):
             return None
 
     def put(self, key: K, value: V) -> V:
-        if key in self._entries:
-            self._release(self._entries.pop(key))
+        if (replaced := self._entries.pop(key, None)) is not None:
+            self._release(replaced)
         self.trim(self._capacity - 1)
         self._entries[key] = value
         return value

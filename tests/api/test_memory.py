@@ -11,7 +11,7 @@ from preheat import RunOptions
 from preheat.dims import evaluate
 from preheat.engine import Backend
 from preheat.errors import InvalidArgument, RuntimeException
-from preheat.runtime.cpu import lane as cpu_lane
+from preheat.runtime.cpu.context import CpuContext
 from tests.support.fakes import interpreter
 from tests.support.layers import LAYERS
 from tests.support.models import CPU, CUDA, assert_close, noise, parse_model, plan_for
@@ -42,7 +42,7 @@ def held(driver):
 
 
 def device_bytes(session):
-    return sum(session._backend.allocator._sizes.values()) - WEIGHTS.nbytes
+    return session._backend.device.allocator.used - WEIGHTS.nbytes
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_calls_at_warmed_shapes_only_replay(fake_driver, forbid_compiling):
 def test_calls_at_warmed_shapes_bind_nothing_on_the_cpu(monkeypatch):
     session = session_with({}, CPU, MODEL)
     session.warm_up([{"x": [3, 8]}, {"x": [2000, 8]}])
-    monkeypatch.delattr(cpu_lane.Lane, "_bind")
+    monkeypatch.delattr(CpuContext, "_record")
     check(session, 3)
     check(session, 2000)
 
@@ -169,7 +169,8 @@ def test_shrinkage_frees_the_named_devices_arena(fake_driver):
 
 
 def cpu_arena(session):
-    return weakref.ref(session._backend._programs[-1]()._idle[0]._arena)
+    programs = session._backend.device.holders._holders.values()
+    return weakref.ref([x for x in programs if x._idle][-1]._idle[0]._arena)
 
 
 def test_shrinkage_frees_the_cpus_arena():

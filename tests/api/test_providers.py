@@ -18,10 +18,10 @@ NEGATE = parse_model("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
 
 @pytest.fixture
 def no_driver(monkeypatch):
-    def open_device(ordinal):
+    def open_gpu(ordinal):
         raise errors.EPFail(f"Device {ordinal} has no driver.")
 
-    monkeypatch.setattr(cuda_runtime, "open_device", open_device)
+    monkeypatch.setattr(cuda_runtime, "open_gpu", open_gpu)
 
 
 @pytest.fixture

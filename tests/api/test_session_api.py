@@ -16,7 +16,7 @@ from preheat.api import logs
 from preheat.api.providers import TENSORRT
 from preheat.errors import Fail, InvalidArgument
 from preheat.runtime import rng
-from preheat.runtime.cpu import lane
+from preheat.runtime.cpu import command_list
 from tests.support.models import CPU, CUDA, assert_close, noise, parse_model
 
 W, X = noise(16, 16), noise(3, 16)
@@ -130,9 +130,9 @@ def test_terminate_refuses_calls_until_it_is_cleared(ort):
 
 
 def test_terminate_stops_a_call_between_steps(monkeypatch):
-    monkeypatch.setattr(lane, "LEG_CYCLES", 0)
+    monkeypatch.setattr(command_list, "CHUNK_CYCLES", 0)
     session, options, legs = preheat.InferenceSession(MODEL), preheat.RunOptions(), []
-    pool = session._backend._programs[-1]().loaded.pool
+    pool = session._backend.device.pool
 
     def run_and_terminate(*leg):
         legs.append(leg)

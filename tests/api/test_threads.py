@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 
 from preheat import InferenceSession, RunOptions
 from preheat.engine import Backend
-from preheat.runtime.gpu.lane import Lane
 from tests.support.models import CUDA, parse_model
 
 SUM_OVER = parse_model("""
@@ -61,19 +60,21 @@ def test_a_child_that_is_forked_meanwhile_compiles_for_itself(busy_session):
     assert child.exitcode == 0
 
 
-def test_shrinking_beside_other_calls_leaves_no_lanes_behind(fake_driver, monkeypatch):
-    session, shrink = InferenceSession(SUM_OVER, providers=[CUDA]), Lane.shrink
-    options = RunOptions()
+def test_shrinking_beside_other_calls_leaves_no_contexts_behind(fake_driver, monkeypatch):
+    session, destroy = InferenceSession(SUM_OVER, providers=[CUDA]), fake_driver.destroy_stream
+    options, handles, interrupting = RunOptions(), [], []
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
 
-    def shrink_while_another_call_comes(lane):
-        sum_over(session, 0)
-        shrink(lane)
+    def destroy_while_another_call_comes(stream):
+        if interrupting and interrupting.pop():
+            sum_over(session, 0)
+        destroy(stream)
 
-    handles = []
-    with monkeypatch.context() as patch:
-        patch.setattr(Lane, "shrink", shrink_while_another_call_comes)
-        for _ in range(3):
-            sum_over(session, 0, options=options)
-            handles.append(len(fake_driver.handles))
+    monkeypatch.setattr(fake_driver, "destroy_stream", destroy_while_another_call_comes)
+    sum_over(session, 0, options=options)
+    for _ in range(3):
+        interrupting.append(True)
+        sum_over(session, 0, options=options)
+        assert not interrupting
+        handles.append(len(fake_driver.handles))
     assert handles[2] == handles[1] == handles[0]

@@ -56,8 +56,8 @@ def card(fake_driver, monkeypatch):
     """Puts the fake GPU on a machine that has no Triton."""
 
     def install(target):
-        device = gpu.Device("Another card", target, fake_driver)
-        monkeypatch.setattr(gpu, "open_device", lambda ordinal: device)
+        device = gpu.Gpu("Another card", target, fake_driver)
+        monkeypatch.setattr(gpu, "open_gpu", lambda ordinal: device)
         monkeypatch.setattr("importlib.util.find_spec", lambda name, *_: None)
 
     return install

@@ -133,7 +133,6 @@ def test_an_unknown_search_option_in_a_configuration_is_refused_unless_it_is_off
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_profiling": "run"}, "writes no profile"),
         ({"ep.context_enable": "1"}, "EP context"),
         ({"session.model_external_initializers_file_folder_path": "x"}, "from its own folder"),
         ({"log_severity_level": 9}, "severity must be from 0"),
@@ -165,7 +164,7 @@ def no_gpu(monkeypatch):
     def refuse(ordinal):
         raise EPFail("There is no driver.")
 
-    monkeypatch.setattr("preheat.runtime.gpu.open_device", refuse)
+    monkeypatch.setattr("preheat.runtime.gpu.open_gpu", refuse)
 
 
 def test_falling_back_to_the_cpu_can_be_logged_or_forbidden(folder, no_gpu, capsys):

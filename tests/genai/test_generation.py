@@ -81,9 +81,9 @@ def likely(model):
 @pytest.fixture
 def small_gpu(fake_driver, monkeypatch):
     """The interpreter would be slow over work that is split to fill a real card."""
-    device = runtime.open_device(0)
+    device = runtime.open_gpu(0)
     device = replace(device, target=replace(device.target, processors=1))
-    monkeypatch.setattr(runtime, "open_device", lambda ordinal: device)
+    monkeypatch.setattr(runtime, "open_gpu", lambda ordinal: device)
     return fake_driver
 
 

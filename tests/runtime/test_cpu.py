@@ -19,7 +19,8 @@ from preheat.dtypes import DType
 from preheat.errors import Fail, InvalidArgument
 from preheat.plan import CPU_TARGETS, Buffer, Space
 from preheat.runtime import cpu
-from preheat.runtime.cpu import host, lane, pool
+from preheat.runtime.cpu import context, host, pool
+from preheat.runtime.hooks import RunHooks
 from preheat.runtime.memory import aligned_empty
 from tests.support.handmade import COPY, INCREMENT, X, Y, counter, kernel, program, run, step
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model
@@ -160,11 +161,11 @@ def test_a_fault_names_its_node_and_is_then_forgotten():
 
 
 def test_bindings_are_bounded_and_memory_goes_with_the_program(monkeypatch):
-    monkeypatch.setattr(lane, "_MOST_BINDINGS", 4)
+    monkeypatch.setattr(context, "_MOST_LISTS", 4)
     adds_2 = counter(1, threads=2)
     for size in [*range(30, 0, -1), 300_000, 30, 29, 28, 27, 26]:
         assert run(adds_2, np.arange(size))[-1] == size + 1
-    assert len(adds_2._idle[0]._bindings) == 4
+    assert len(adds_2._idle[0]._recorded) == 4
     held = [weakref.ref(adds_2._idle[0]._arena), weakref.ref(adds_2._linker)]
     del adds_2
     gc.collect()
@@ -172,7 +173,9 @@ def test_bindings_are_bounded_and_memory_goes_with_the_program(monkeypatch):
 
 
 def test_each_call_can_be_timed():
-    assert len(counter(3, threads=2).time_calls({"x": np.arange(5)}, {"n": 5})) == 14
+    with RunHooks(lambda: None, timings := []).on():
+        counter(3, threads=2).run({"x": np.arange(5)}, {"n": 5})
+    assert len(timings) == 14
 
 
 @linux_only
@@ -366,7 +369,7 @@ def test_no_integer_division_traps(element):
 def test_a_session_passes_its_thread_count_to_the_pool(monkeypatch, asked, given):
     requests = []
     monkeypatch.setattr(
-        "preheat.runtime.cpu.program.shared_pool",
+        "preheat.runtime.cpu.device.shared_pool",
         lambda threads: requests.append(threads) or pool.shared_pool(threads),
     )
     options = preheat.SessionOptions(intra_op_num_threads=asked)

@@ -26,7 +26,7 @@ from preheat.plan import (
 )
 from preheat.runtime import cpu
 from preheat.runtime import gpu as cuda
-from preheat.runtime.gpu import device, hip
+from preheat.runtime.gpu import discovery, hip
 from preheat.runtime.gpu.commands import Copy, Fill, KernelLaunch, LibraryCall
 from preheat.runtime.gpu.driver import resources_of
 from tests.support.fakes.libraries import ANOTHER_DEVICE, forget_devices, install_cuda, install_hip
@@ -77,7 +77,7 @@ def test_no_bindings(monkeypatch):
 
 
 def test_no_rocm(monkeypatch):
-    monkeypatch.setattr(device, "_has_only_amd", lambda: True)
+    monkeypatch.setattr(discovery, "_has_only_amd", lambda: True)
     monkeypatch.setattr(hip, "_LIBRARIES", ("libabsent.so",))
     assert_refused(ROCM, "HIP runtime, libabsent.so, could not be loaded.*ROCM_PATH")
 
@@ -134,7 +134,7 @@ def test_out_of_memory(monkeypatch, install, name):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_use_after_fork(monkeypatch, install, name):
     install(monkeypatch)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     if (child := os.fork()) == 0:
         try:
             with pytest.raises(RuntimeException, match=r"was forked.*spawn"):
@@ -151,7 +151,7 @@ def test_use_after_fork(monkeypatch, install, name):
 @pytest.mark.parametrize(("version", "overlaps"), [(12020, 0), (12030, 1)])
 def test_an_older_driver_runs_the_same_kernels_in_turn(monkeypatch, version, overlaps):
     calls = install_cuda(monkeypatch, version=version)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     function = driver.load(KERNEL, binary_for("sm_90a"))
     driver.enqueue([KernelLaunch(function, 5, [1 << 47, -3], pdl=True)], cu.CUstream(9))
     assert ("cuModuleLoadData", b"machine code") in calls
@@ -161,7 +161,7 @@ def test_an_older_driver_runs_the_same_kernels_in_turn(monkeypatch, version, ove
 @pytest.mark.parametrize("version", [12020, 12030])
 def test_a_graph_is_a_chain_of_nodes_and_is_not_captured(monkeypatch, version):
     calls = install_cuda(monkeypatch, version=version)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     launch = KernelLaunch(driver.load(KERNEL, binary_for("sm_90a")), 5, [1 << 47, -3])
     calls.clear()
     driver.build_graph([Copy(1 << 40, 64, 3 << 30), launch, launch._replace(pdl=True)], 9)
@@ -179,7 +179,7 @@ def test_a_graph_is_a_chain_of_nodes_and_is_not_captured(monkeypatch, version):
 @pytest.mark.parametrize("how", ["enqueue", "build_graph"])
 def test_a_descriptor_is_encoded_and_passed_with_its_shape_and_strides(monkeypatch, how):
     calls = install_cuda(monkeypatch, arguments=9)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     described = DescriptorType(DType.BFLOAT16, (32, 256))
     kernel = Kernel("k", "", (described, *KERNEL.parameters))
     binary = replace(binary_for("sm_90a"), tensor_maps=(TensorMapLayout((32, 64), 3),))
@@ -195,7 +195,7 @@ def test_a_descriptor_is_encoded_and_passed_with_its_shape_and_strides(monkeypat
 @pytest.mark.parametrize("how", ["enqueue", "build_graph"])
 def test_a_cooperative_launch_of_clusters_has_both_attributes_and_no_pdl(monkeypatch, how):
     calls = install_cuda(monkeypatch)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     function = driver.load(replace(KERNEL, cluster=2, cooperative=True), binary_for("sm_90a"))
     getattr(driver, how)([KernelLaunch(function, 5, [0, 0], pdl=True)], cu.CUstream(9))
     attributes = [call[1:] for call in calls if call[0] in ("attribute", "edge")]
@@ -206,13 +206,13 @@ def test_a_cooperative_launch_of_clusters_has_both_attributes_and_no_pdl(monkeyp
 
 def test_a_fill_is_a_node_of_a_graph(monkeypatch):
     calls = install_cuda(monkeypatch)
-    cuda.open_device(0).driver.build_graph([Fill(1 << 40, 7, 100)], 9)
+    cuda.open_gpu(0).driver.build_graph([Fill(1 << 40, 7, 100)], 9)
     assert [call[-1] for call in calls if call[0] == "node"] == [(1 << 40, 7, 100)]
 
 
 def test_hip_fills_and_refuses_a_cooperative_launch(monkeypatch):
     calls = install_hip(monkeypatch)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     driver.enqueue([Fill(4096, 7, 100)], 9)
     driver.build_graph([Fill(4096, 7, 100)], 9)
     assert ("hipMemsetAsync", 4096, 7, 100, 9) in calls
@@ -224,7 +224,7 @@ def test_hip_fills_and_refuses_a_cooperative_launch(monkeypatch):
 def test_the_oldest_driver_can_time_kernels(monkeypatch):
     install_cuda(monkeypatch, version=12000)
     monkeypatch.delattr(cu, "cuEventElapsedTime")
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     launch = KernelLaunch(driver.load(KERNEL, binary_for("sm_90a")), 5, [0, 0])
     assert driver.time_each([launch, launch], cu.CUstream(9)) == [0.5, 0.5]
 
@@ -249,7 +249,7 @@ def test_a_displays_watchdog_is_named_as_a_cause(monkeypatch, has_watchdog):
         cu, "cuStreamSynchronize", lambda _: (cu.CUresult.CUDA_ERROR_LAUNCH_FAILED,)
     )
     with pytest.raises(RuntimeException) as raised:
-        cuda.open_device(0).driver.synchronize(9)
+        cuda.open_gpu(0).driver.synchronize(9)
     assert ("TdrDelay" in str(raised.value)) == has_watchdog
 
 
@@ -269,13 +269,13 @@ def test_code_that_is_too_new_for_the_driver(monkeypatch):
     install_cuda(monkeypatch)
     monkeypatch.setattr(cu, "cuModuleLoadData", lambda _: (cu.CUresult.CUDA_ERROR_INVALID_IMAGE,))
     with pytest.raises(RuntimeException, match=r"for CUDA 12\.8, cannot load.*triton==3\.6"):
-        cuda.open_device(0).driver.load(KERNEL, binary_for("sm_90a"))
+        cuda.open_gpu(0).driver.load(KERNEL, binary_for("sm_90a"))
 
 
 @pytest.mark.parametrize(("arch", "kib", "like"), [(60, 0, 60), (88, 163, 87), (122, 99, 121)])
 def test_the_driver_completes_the_table(monkeypatch, arch, kib, like):
     install_cuda(monkeypatch, arch=arch, shared_kib=kib)
-    target = cuda.open_device(0).target
+    target = cuda.open_gpu(0).target
     assert target == GpuTarget(f"sm_{arch}", (kib or 48) << 10, 100)
     assert target.architecture is GpuTarget.named(f"sm_{like}").architecture
 
@@ -283,11 +283,11 @@ def test_the_driver_completes_the_table(monkeypatch, arch, kib, like):
 def test_a_newer_card_runs_an_older_cards_ptx(monkeypatch):
     calls, best = install_cuda(monkeypatch), cpu.host_target()
     monkeypatch.setenv("PREHEAT_TARGET", "sm_60")
-    assert (cuda.open_device(0).target, cpu.host_target()) == (
+    assert (cuda.open_gpu(0).target, cpu.host_target()) == (
         GpuTarget("sm_60", 48 << 10, 100),
         best,
     )
-    cuda.open_device(0).driver.load(KERNEL, binary := binary_for("sm_60"))
+    cuda.open_gpu(0).driver.load(KERNEL, binary := binary_for("sm_60"))
     assert ("cuModuleLoadData", binary.ptx.encode() + b"\0") in calls
 
 
@@ -296,7 +296,7 @@ def test_a_cpu_target_and_a_gpu_target_go_together(monkeypatch):
     least = list(cpu.host.runnable_targets())[-1]
     for text, gpu in ((least, "sm_90"), (f"sm_75,{least}", "sm_75"), (f"{least}, sm_86", "sm_86")):
         monkeypatch.setenv("PREHEAT_TARGET", text)
-        assert (str(cuda.open_device(0).target), str(cpu.host_target())) == (gpu, least)
+        assert (str(cuda.open_gpu(0).target), str(cpu.host_target())) == (gpu, least)
 
 
 @pytest.mark.parametrize(("arch", "forced"), [(86, "sm_89"), (100, "sm_90"), (90, "sm_5")])
@@ -309,7 +309,7 @@ def test_a_target_that_the_card_cannot_run_is_refused(monkeypatch, arch, forced)
 
 def test_hip_builds_replays_and_times_a_graph(monkeypatch):
     calls = install_hip(monkeypatch)
-    card = cuda.open_device(0)
+    card = cuda.open_gpu(0)
     driver = card.driver
     assert (card.name, card.target) == ("Test card", GpuTarget.named("gfx942"))
     assert driver.cache_bytes == 4 << 20
@@ -327,7 +327,7 @@ def test_hip_builds_replays_and_times_a_graph(monkeypatch):
 
 def test_hip_launches_a_huge_grid_in_pieces(monkeypatch):
     calls = install_hip(monkeypatch)
-    driver = cuda.open_device(0).driver
+    driver = cuda.open_gpu(0).driver
     function = driver.load(replace(KERNEL, takes_first_block=True), binary_for(""))
     driver.enqueue([KernelLaunch(function, 70_000_000, [64])], 9)
     most = 2**32 // 128 - 1
@@ -368,11 +368,11 @@ class Holder:
 )
 def test_freeing_and_taking_memory_leave_the_threads_device_as_it_was(monkeypatch, install, setter):
     calls = install(monkeypatch)
-    card = cuda.open_device(0)
+    card = cuda.open_gpu(0)
     resources_of(holder := Holder(), card.driver)
     del holder
     with pytest.raises(RuntimeException, match="out of memory"):
-        card.pool.take(1 << 20)
+        card.allocator.allocate_cached(1 << 20)
     chosen = [call[1] for call in calls if call[0] == setter]
     assert len(chosen) >= 4
     assert ANOTHER_DEVICE not in chosen[::2]
@@ -381,7 +381,7 @@ def test_freeing_and_taking_memory_leave_the_threads_device_as_it_was(monkeypatc
 
 def test_what_is_collected_during_a_capture_is_freed_after_it(monkeypatch):
     calls = install_cuda(monkeypatch)
-    driver, holders = cuda.open_device(0).driver, [Holder()]
+    driver, holders = cuda.open_gpu(0).driver, [Holder()]
     resources_of(holders[0], driver).callback(driver.synchronize_all)
     commands = [LibraryCall(lambda _: holders.clear())]
     thread = threading.Thread(target=driver.build_graph, args=(commands, 9), daemon=True)

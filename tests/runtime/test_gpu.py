@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from preheat.errors import InvalidArgument, RuntimeException
-from preheat.runtime.gpu import lane, staging
+from preheat.runtime.gpu import context, staging
 from preheat.runtime.memory import aligned_empty
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model
 
@@ -45,7 +45,7 @@ def test_replays_see_new_inputs_as_shapes_come_and_go(cuda):
 
 
 def test_least_recently_used_graph_is_dropped(fake_driver, monkeypatch):
-    monkeypatch.setattr(lane, "_MOST_BINDINGS", 3)
+    monkeypatch.setattr(context, "_MOST_BINDINGS", 3)
     session = open_session(TWO_KERNELS, CUDA)
     for rows in [8, 8, 7, 7, 6, 6]:
         check(session, rows)
@@ -104,7 +104,7 @@ def test_threads_copy_every_byte_and_no_other(size, shift, is_input):
     memory = aligned_empty([size + 256], np.uint8)
     memory.fill(0)
     destination = memory[128 + shift :][:size]
-    stage = staging.Stage(destination if is_input else source, is_input=is_input)
+    stage = staging.StagingBuffer(destination if is_input else source, is_input=is_input)
     with mock.patch.object(np, "copyto", side_effect=AssertionError("NumPy made the copy")):
         if is_input:
             done = 0

@@ -4,6 +4,7 @@ from preheat import dims
 from preheat.dtypes import DType
 from preheat.plan import Buffer, Kernel, Launch, Plan, Signature, Space, Step, Tensor
 from preheat.runtime import cpu
+from preheat.runtime.program import Program
 
 N = dims.Symbol("n").expr
 X, Y = Buffer(Space.INPUT, 0), Buffer(Space.OUTPUT, 0)
@@ -56,7 +57,7 @@ def program(steps, threads, *, dtype=DType.INT64, weights=(), slots=0, faults=()
         steps=tuple(steps),
     )
     objects = {kernel: cpu.compile_object(kernel.source, target) for kernel in plan.kernels}
-    return cpu.Program(plan, objects, threads)
+    return Program(cpu.CpuDevice(threads), plan, objects)
 
 
 def run(program, x):

@@ -24,7 +24,7 @@ def run_every_size_class(model, calls, use_tf32=False, **options):
 
 
 def run_lowered(lowered, calls, use_tf32=False, **options):
-    device = gpu.open_device(0)
+    device = gpu.open_gpu(0)
     plan = pipeline.plan_by_rule(lowered, device.target, CompileOptions(use_tf32, **options))
     driver, binaries = device.driver, pipeline.build(plan)
     driver.activate()

@@ -39,7 +39,7 @@ def interpreted(fake_driver, monkeypatch):
         enqueue(*arguments)
         fake_driver.synchronize(fake_driver.foreign_stream(DEFAULT_STREAM))
 
-    for name in ("launch", "replay"):
+    for name in ("enqueue", "replay"):
         monkeypatch.setattr(fake_driver, name, partial(at_once, getattr(fake_driver, name)))
     monkeypatch.setattr(fake_driver, "_check", lambda *_, **__: None)
     monkeypatch.setattr(devices, "Cpu", lambda tuning: Interpreted(torch.device("cpu"), tuning))

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from preheat.errors import Fail
-from preheat.runtime.hooks import Timing
+from preheat.runtime.hooks import RunHooks, Timing
 
 _MOST_EVENTS = 1_000_000
 
@@ -31,7 +32,7 @@ class Profile:
         """From `start` until now."""
         self._add("Session", name, start, time.perf_counter() - start, {})
 
-    def add_steps(self, timings: Iterable[Timing], provider: str) -> None:
+    def _add_steps(self, timings: Iterable[Timing], provider: str) -> None:
         """A kernel computes several nodes. It is named for the first, and lists them all."""
         for kind, nodes, start, seconds in timings:
             details = {
@@ -42,6 +43,17 @@ class Profile:
             }
             name = f"{nodes[0][1] if nodes else kind}_kernel_time"
             self._add("Node", name, start, seconds, details)
+
+    @contextlib.contextmanager
+    def recording(self, provider: str, check: Callable[[], None]) -> Iterator[None]:
+        """Times each kernel of the calls that are made meanwhile. `check` is as in `RunHooks`."""
+        timings, start = list[Timing](), time.perf_counter()
+        try:
+            with RunHooks(check, timings).on():
+                yield
+        finally:
+            self._add_steps(timings, provider)
+            self.add_span("model_run", start)
 
     def write(self) -> None:
         if os.getpid() != self._process:

@@ -139,18 +139,15 @@ class InferenceSession(Session):
             raise TypeError(f"`run_options` must be preheat.RunOptions, not {given!r}.")
         devices, profile = devices_to_shrink(options), self._profile
         log = self._log.with_settings(options.logid, options.log_severity_level)
-        watch = RunHooks(partial(check_not_terminated, options), [] if profile else None)
-        watch.check()
+        (check := partial(check_not_terminated, options))()
         start = time.perf_counter()
         try:
-            with watch.on():
+            with profile.recording(self._providers[0], check) if profile else RunHooks(check).on():
                 result = call()
         finally:
-            if profile:
-                profile.add_steps(watch.timings or (), self._providers[0])
-                profile.add_span("model_run", start)
-            if devices:
-                self._backend.shrink(devices)
+            device = self._backend.device
+            if ("cpu:0" if device.ordinal is None else f"gpu:{device.ordinal}") in devices:
+                device.holders.shrink()
         if log.severity == VERBOSE:
             log.write(VERBOSE, f"A call took {(time.perf_counter() - start) * 1e3:.3f} ms.")
         return result

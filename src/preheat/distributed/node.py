@@ -13,7 +13,7 @@ from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import Fail, RuntimeException
 from preheat.plan import Kernel
-from preheat.runtime.gpu import Device
+from preheat.runtime.gpu import Gpu
 from preheat.runtime.gpu.driver import DEFAULT_STREAM, PeerDriver
 
 _BUILDING_SECONDS = 600
@@ -22,7 +22,7 @@ _BUILDING_SECONDS = 600
 class Node:
     """It takes no memory until it is asked for a kernel. Every rank gets the same answers."""
 
-    def __init__(self, world: World, device: Device, store: Store) -> None:
+    def __init__(self, world: World, device: Gpu, store: Store) -> None:
         self._world, self._target, self._store = world, device.target, store
         self._driver = cast(PeerDriver, device.driver)
         self._peers: Peers | None = None

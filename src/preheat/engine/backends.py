@@ -5,10 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 import warnings
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,15 +16,15 @@ from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
 from preheat.options import CompileOptions, Effort, MemoryOptions, Requirements, TuningOptions
 from preheat.plan import RNG_STATE, Compiled, GpuTarget, Plan, Signature, Target
+from preheat.runtime.program import Program
 from preheat.runtime.rng import RngState, Run
 
 if TYPE_CHECKING:
     from preheat.compiler.codegen.assemble import Draft
     from preheat.compiler.frontend.onnx import Lowered
     from preheat.compiler.tuning.tuner import Subject
-    from preheat.runtime import cpu, gpu
     from preheat.runtime.buffers import Request
-    from preheat.runtime.rig import Rig
+    from preheat.runtime.device import Device
 
 
 @dataclass(eq=False)
@@ -42,13 +39,15 @@ class Variant:
     last_used: int = 0
     serve: Callable[[Mapping[str, Any], Mapping[str, int], Request], list[Any]] | None = None
     """`run`, on the caller's own buffers. A variant without it needs arrays on the host."""
-    program: cpu.Program | gpu.Program | None = None
-    """For routines. A variant that the host drives has none."""
+    program: Program | None = None
+    """For fixed calls. A variant that the host drives has none."""
 
 
-class Backend(ABC):
+class Backend:
     """Compiles for one device, and loads onto it. Only `build` imports the compiler."""
 
+    device: Device
+    """Only a dry run has none."""
     ordinal: int | None = None
     """The GPU whose memory its kernels can use."""
     stream = 0
@@ -112,16 +111,8 @@ class Backend(ABC):
             self._search(draft, feeds)
         return pipeline.finish(draft, self.tuning.effort, self.table, self.store)
 
-    @abstractmethod
-    def load(self, compiled: Compiled) -> Variant: ...
-
-    def shrink(self, devices: Container[str]) -> None:  # noqa: B027 - not all have arenas
-        """Free the idle arenas, if this device is among those named, such as `gpu:0`."""
-
-    def open_rig(self) -> AbstractContextManager[Rig]:
-        raise EPFail(f"A search needs a device that runs {self.target}.")
-
-    def _variant(self, plan: Plan, program: cpu.Program | gpu.Program) -> Variant:
+    def load(self, compiled: Compiled) -> Variant:
+        plan, program = compiled.plan, Program(self.device, *compiled)
         run = self._with_draws(plan, program.run)
         return Variant(plan.signature, run, program.warm_up, serve=run, program=program)
 
@@ -134,7 +125,7 @@ class Backend(ABC):
         from preheat.compiler.tuning.tuner import Tuner
 
         build_each = partial(pipeline.build_each, target=self.target, store=self.store)
-        tuner = Tuner(self.tuning, self.table, self.open_rig, build_each, self.observe)
+        tuner = Tuner(self.tuning, self.table, self.device, build_each, self.observe)
         try:
             tuner.tune(draft, feeds)
         except (RuntimeException, MemoryError) as error:
@@ -150,26 +141,8 @@ class CpuBackend(Backend):
     ) -> None:
         from preheat.runtime import cpu
 
-        super().__init__(cpu.host_target(), cpu.host_name(), CompileOptions(), tuning, store)
-        self._threads = threads
-        self._programs: list[weakref.ref[cpu.Program]] = []
-
-    def load(self, compiled: Compiled) -> Variant:
-        from preheat.runtime import cpu
-
-        program = cpu.Program(compiled.plan, compiled.binaries, self._threads)
-        self._programs = [*(alive for alive in self._programs if alive()), weakref.ref(program)]
-        return self._variant(compiled.plan, program)
-
-    def shrink(self, devices: Container[str]) -> None:
-        if "cpu:0" in devices:
-            for program in filter(None, (alive() for alive in self._programs)):
-                program.shrink()
-
-    def open_rig(self) -> AbstractContextManager[Rig]:
-        from preheat.runtime.cpu.rig import open_rig
-
-        return open_rig(self._threads)
+        self.device = device = cpu.CpuDevice(threads)
+        super().__init__(device.target, device.name, CompileOptions(), tuning, store)
 
 
 class GpuBackend(Backend):
@@ -186,25 +159,9 @@ class GpuBackend(Backend):
     ) -> None:
         from preheat.runtime import gpu
 
-        self.ordinal, self.stream, self._device = ordinal, stream, gpu.open_device(ordinal)
-        self.allocator = gpu.Allocator(self._device.driver, memory)
-        self.allocator.register(self._device.pool)
-        super().__init__(self._device.target, self._device.name, options, tuning, store)
-
-    def load(self, compiled: Compiled) -> Variant:
-        from preheat.runtime import gpu
-
-        program = gpu.Program(self._device, *compiled, self.allocator, self.stream)
-        return self._variant(compiled.plan, program)
-
-    def shrink(self, devices: Container[str]) -> None:
-        if f"gpu:{self.ordinal}" in devices:
-            self.allocator.shrink()
-
-    def open_rig(self) -> AbstractContextManager[Rig]:
-        from preheat.runtime.gpu.rig import open_rig
-
-        return open_rig(self._device, self.allocator)
+        self.device = device = gpu.GpuDevice(gpu.open_gpu(ordinal), memory, stream)
+        self.ordinal, self.stream = ordinal, stream
+        super().__init__(device.target, device.name, options, tuning, store)
 
 
 def build_for(lowered: Lowered, target: Target, options: CompileOptions, store: Store) -> Compiled:

@@ -38,7 +38,7 @@ def local_targets() -> list[Target]:
     from preheat.runtime import cpu, gpu
 
     try:
-        return [gpu.open_device(0).target, cpu.host_target()]
+        return [gpu.open_gpu(0).target, cpu.host_target()]
     except EPFail:
         return [cpu.host_target()]
 

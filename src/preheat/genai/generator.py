@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from preheat.api.providers import CPU, CUDA
 from preheat.dtypes import Array
 from preheat.errors import Misuse
 from preheat.genai.beams import BeamSearch
@@ -14,6 +16,7 @@ from preheat.genai.prompts import read_prompt
 from preheat.genai.search import Sampling, Search
 from preheat.genai.sequence import TokenSequence
 from preheat.genai.tokenizer import as_ids
+from preheat.runtime.hooks import RunHooks
 
 if TYPE_CHECKING:
     from preheat.genai.model import Model
@@ -32,7 +35,8 @@ class Generator:
         if team := model._network.team:
             options = team.with_one_seed(options)
         self._options, self._history = options, TokenSequence(model._network, options)
-        self._memory = model._network.memory
+        self._device, self._profile = model._network.device, model._profile
+        self._is_sharded = model._network.team is not None
         self._search: Search | None = None
         self._taken_back: Array | None = None
         """The token after a rewind's last, which comes back unless others are appended."""
@@ -59,7 +63,8 @@ class Generator:
         before = history.length
         history.extend(*(x.repeat(options.num_beams, axis=0) for x in (ids, is_padding)))
         try:
-            history.compute()
+            with self._hooks():
+                history.compute()
         except BaseException:
             history.rewind(before)
             raise
@@ -74,7 +79,11 @@ class Generator:
     def generate_next_token(self) -> None:
         search, history = self._started(), self._history
         if history.length < self._options.max_length:
-            search.advance()
+            if self._profile:
+                with self._hooks():
+                    search.advance()
+            else:
+                search.advance()
         elif self._ends_on_taken_back:
             search.next_tokens[:] = history.tokens[:, -1]
             self._ends_on_taken_back = False
@@ -105,7 +114,7 @@ class Generator:
         """For the next token, before any penalty: float32 of shape (rows, 1, vocabulary)."""
         self._started()
         self._history.compute()
-        return self._memory.read(self._history.decoder.logits)[:, None].copy()
+        return self._device.read(self._history.decoder.logits)[:, None].copy()
 
     def set_logits(self, logits: Any) -> None:
         """The next token is chosen from these."""
@@ -114,7 +123,7 @@ class Generator:
         if given.size != target.size:
             raise Misuse(f"The logits have shape {given.shape}, but {target.shape} are needed.")
         self._history.compute()
-        self._memory.write(target, given.reshape(target.shape))
+        self._device.write(target, given.reshape(target.shape))
 
     def rewind_to(self, new_length: int) -> None:
         """Keep that many tokens. Unless others are appended, generating restores the next one."""
@@ -171,12 +180,21 @@ class Generator:
     def _started(self) -> Search:
         if self._search is None or not self._history.length:
             raise _no_prompt()
-        if self._is_terminated:
-            raise Misuse("The generator is terminated. Set terminate_session to '0' to go on.")
+        self._check_not_terminated()
         if self._taken_back is not None:
             self._history.push(self._taken_back)
             self._taken_back = None
         return self._search
+
+    def _check_not_terminated(self) -> None:
+        if self._is_terminated:
+            raise Misuse("The generator is terminated. Set terminate_session to '0' to go on.")
+
+    def _hooks(self) -> AbstractContextManager[None]:
+        """They let another thread stop a long prompt, but not a rank that others would wait for."""
+        check = (lambda: None) if self._is_sharded else self._check_not_terminated
+        provider = CPU if self._device.ordinal is None else CUDA
+        return self._profile.recording(provider, check) if self._profile else RunHooks(check).on()
 
     def _cached(self, name: str, names: tuple[str, ...], other: str) -> Array:
         if name not in names:
@@ -184,7 +202,7 @@ class Generator:
         self._started()
         length = self._history.latest_pass().stop
         tensor = self._history.decoder.cache.tensors[names.index(name)]
-        return self._memory.read(tensor)[:, :, :length].copy()
+        return self._device.read(tensor)[:, :, :length].copy()
 
 
 def _no_prompt() -> Misuse:

@@ -1,8 +1,7 @@
-"""The keys and values of the tokens so far, in buffers that the decoder updates in place."""
+"""The KV cache: the keys and values of the tokens so far, which the decoder updates in place."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +10,8 @@ import numpy as np
 
 from preheat.errors import Misuse, RuntimeException
 from preheat.genai.config import DecoderIO
-from preheat.genai.memory import Memory, check_host_memory
-from preheat.runtime.buffers import Buffer, DeviceArray
+from preheat.runtime.buffers import Buffer, address_of
+from preheat.runtime.device import Device
 
 _GRAIN = 64
 _LEAST_ROOM = 256
@@ -21,8 +20,8 @@ _LEAST_ROOM = 256
 class KVCache:
     """A tensor `[rows, heads, capacity, head size]` for each of the decoder's past inputs."""
 
-    def __init__(self, wiring: DecoderIO, rows: int, dtype: np.dtype[Any], memory: Memory) -> None:
-        self._wiring, self._rows, self._dtype, self._memory = wiring, rows, dtype, memory
+    def __init__(self, wiring: DecoderIO, rows: int, dtype: np.dtype[Any], device: Device) -> None:
+        self._wiring, self._rows, self._dtype, self._device = wiring, rows, dtype, device
         self.capacity = 0
         self.tensors: list[Buffer] = []
 
@@ -32,7 +31,7 @@ class KVCache:
     def grow(self, needed: int, most: int, kept: int) -> bool:
         """Make room for `needed` tokens and half as many more. True if `kept` of them survive."""
         wanted = min(most, needed + max(_LEAST_ROOM, needed // 2))
-        roomy = _rounded(self._memory.room(needed, wanted))
+        roomy = _rounded(self._device.room_to_grow(needed, wanted))
         for capacity, keeps in ((roomy, kept), (_rounded(needed), 0)):
             try:
                 self._move(capacity, keeps)
@@ -47,38 +46,36 @@ class KVCache:
 
     def copy_rows(self, moves: Sequence[tuple[int, int]], tokens: int) -> None:
         """For each pair, overwrite the first row with the second."""
-        tensors: list[Any] = self.tensors
-        if self._memory.ordinal is None:
-            for tensor, (to, of) in itertools.product(tensors, moves):
-                tensor[to, :, :tokens] = tensor[of, :, :tokens]
-        else:
-            row = tensors[0].nbytes // self._rows
-            pairs = [
-                (x.address + to * row, x.address + of * row) for x in tensors for to, of in moves
-            ]
-            self._memory.copy_within(pairs, row)
+        row = self.tensors[0].nbytes // self._rows
+        starts = map(address_of, self.tensors)
+        pairs = [(x + to * row, x + of * row) for x in starts for to, of in moves]
+        if self._device.ordinal is None:
+            # A copy costs little to start here, so each head's unused capacity is left out.
+            heads = range(0, row, row // self._wiring.kv_heads)
+            pairs = [(to + head, of + head) for to, of in pairs for head in heads]
+            row = self._head_bytes(tokens)
+        self._device.copy_ranges(pairs, row)
 
     def _move(self, capacity: int, kept: int) -> None:
         """A tensor at a time, so that the old cache and the new never exist together."""
         extra = self.bytes_for(capacity - self.capacity)
         old, self.tensors, self.capacity = self.tensors if kept else [], [], 0
-        if self._memory.ordinal is None:
-            check_host_memory(extra)
+        self._device.check_room(extra)
         new = []
         for _ in self._wiring.pasts:
-            new.append(self._memory.empty((self._shape(capacity), self._dtype)))
+            new.append(self._device.empty((self._shape(capacity), self._dtype)))
             if old:
                 self._copy_start(new[-1], old.pop(0), kept)
         self.tensors, self.capacity = new, capacity
 
-    def _copy_start(self, new: Any, old: Any, tokens: int) -> None:
-        if not isinstance(new, DeviceArray):
-            new[:, :, :tokens] = old[:, :, :tokens]
-            return
-        lines = self._rows * self._wiring.kv_heads
-        starts = (range(x.address, x.address + x.nbytes, x.nbytes // lines) for x in (new, old))
-        size = tokens * self._wiring.head_size * self._dtype.itemsize
-        self._memory.copy_within(zip(*starts, strict=True), size)
+    def _copy_start(self, new: Buffer, old: Buffer, tokens: int) -> None:
+        heads = self._rows * self._wiring.kv_heads
+        ends = ((address_of(x), x.nbytes) for x in (new, old))
+        starts = (range(start, start + size, size // heads) for start, size in ends)
+        self._device.copy_ranges(zip(*starts, strict=True), self._head_bytes(tokens))
+
+    def _head_bytes(self, tokens: int) -> int:
+        return tokens * self._wiring.head_size * self._dtype.itemsize
 
     def _shape(self, tokens: int) -> tuple[int, ...]:
         return self._rows, self._wiring.kv_heads, tokens, self._wiring.head_size

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 
 from preheat import errors
+from preheat.api.profiling import Profile
 from preheat.distributed import Communicator
 from preheat.genai.config import Config, Description
 from preheat.genai.generator import Generator
@@ -33,6 +35,7 @@ class Model:
                 self._description = Description.of(config)
                 backend = backend_for(config, self._description, team)
                 self._network = Network(self._description, backend, team)
+            self._profile = _start_profile(self, team)
             if team:
                 team.start(self._network.digest, self._network.ordinal)
         except _FAULTS as error:
@@ -54,6 +57,15 @@ class Model:
             generator.generate_next_token()
         count = generator._options.batch_size * generator._options.num_return_sequences
         return [generator.get_sequence(index).tolist() for index in range(count)]
+
+
+def _start_profile(model: Model, team: TensorParallel | None) -> Profile | None:
+    """As in onnxruntime-genai, the option is the file's prefix, and the model's end writes it."""
+    if not (prefix := model._description.session.get("enable_profiling")):
+        return None
+    profile = Profile(f"{prefix}_rank{team.group.rank}" if team else str(prefix))
+    weakref.finalize(model, profile.write)
+    return profile
 
 
 def _with_mend(error: Exception) -> str:

@@ -19,10 +19,8 @@ from preheat.engine.engine import Binding
 from preheat.genai.config import Description
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, SamplerConfig, held
 from preheat.genai.folder import member
-from preheat.genai.memory import Memory, check_host_memory
 from preheat.runtime.buffers import Buffer, Layout
-from preheat.runtime.ranks import Transport
-from preheat.runtime.routine import Invocation
+from preheat.runtime.program import Invocation
 from preheat.sources import Source
 
 if TYPE_CHECKING:
@@ -45,16 +43,14 @@ class Network:
         self._lock = threading.Lock()
         self.idle: list[Decoder] = []
         """What the last generator has left, whose cache and graphs the next one may take over."""
-        self.memory = Memory(backend)
-        self.memory.register(self)
+        self.device = backend.device
+        self.device.holders.add(self)
 
         self._path = path = member(description.folder, description.filename)
         beside = (x.name for x in path.parent.glob("*data*") if x.name.startswith(path.name))
         files = [path, *(member(path.parent, name) for name in beside)]
-        if self.ordinal is None:
-            check_host_memory(
-                sum(x.stat().st_size for x in files) // (team.group.size if team else 1)
-            )
+        ranks = team.group.size if team else 1
+        self.device.check_room(sum(x.stat().st_size for x in files) // ranks)
 
         model = self._open(all_positions=False)
         model.preload(f"generation on {backend.target}")
@@ -127,7 +123,7 @@ class Network:
         layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
         program = _bind(engine, layouts).variant.program
         assert program is not None
-        return program.loaded.plan.outputs[0].shape
+        return program.plan.outputs[0].shape
 
     def _check_width(self, width: Dim) -> None:
         if width != self.description.vocabulary:
@@ -141,10 +137,10 @@ def invoke(
     engine: Engine,
     inputs: Mapping[str, Buffer],
     outputs: Sequence[Buffer],
-    transport: Transport | None = None,
 ) -> Invocation:
     variant, sizes = _bind(engine, {name: (x.shape, x.dtype) for name, x in inputs.items()})
-    return Invocation(variant.program, sizes, inputs, outputs, transport)
+    assert variant.program is not None
+    return Invocation(variant.program, sizes, inputs, outputs)
 
 
 def _digest_of(source: Source) -> str:

@@ -54,10 +54,6 @@ def backend_for(config: Config, description: Description, team: TensorParallel |
 
 
 def _check_session(session: Mapping[str, Any]) -> None:
-    if session.get("enable_profiling"):
-        raise errors.Misuse(
-            "preheat.genai writes no profile. Leave enable_profiling out of session_options."
-        )
     if session.get(DATA_FOLDER):
         raise errors.Misuse(
             f"preheat.genai reads a model's data from its own folder. Leave {DATA_FOLDER} out."

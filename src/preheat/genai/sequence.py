@@ -11,9 +11,9 @@ import numpy as np
 from preheat.dtypes import Array
 from preheat.genai.contract import SamplerConfig
 from preheat.genai.decoder import Decoder, Sampler
-from preheat.genai.memory import check_host_memory
 from preheat.genai.network import Network
 from preheat.genai.options import SearchOptions
+from preheat.runtime.memory import check_host_memory
 
 _CHUNK_TOKENS = {"cpu": 512, "gpu": 2048}
 """Of all rows together: enough to fill the device, and few enough to keep scratch memory small."""
@@ -128,7 +128,7 @@ class TokenSequence:
         A pass keeps only those of its last position, so a longer one is run again.
         """
         span = self.latest_pass()
-        last = self._network.memory.read(self.decoder.logits)
+        last = self._network.device.read(self.decoder.logits)
         if len(span) == 1 or (scorer := self._network.scorer()) is None:
             return last[:, None].copy()
         check_host_memory(last.nbytes * len(span))

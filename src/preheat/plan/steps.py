@@ -16,7 +16,7 @@ from preheat.plan.kernels import Kernel
 
 @dataclass(frozen=True)
 class CollectiveKernel(Kernel):
-    """A collective, which only a routine can run. It has no source, and its name is its kind.
+    """A collective, which needs a `Transport`. It has no source, and its name is its kind.
 
     A launch has a block for each element that is sent, and two buffers: from, and to.
     """

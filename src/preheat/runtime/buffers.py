@@ -13,7 +13,7 @@ import numpy as np
 from preheat.dtypes import Array
 
 if TYPE_CHECKING:
-    from preheat.runtime.gpu import Device
+    from preheat.runtime.gpu import Gpu
 
 Layout: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 
@@ -63,7 +63,7 @@ def empty(layout: Layout, ordinal: int | None) -> Buffer:
     shape, dtype = layout
     if ordinal is None:
         return np.empty(shape, dtype)
-    block = gpu(ordinal).pool.take(math.prod(shape) * dtype.itemsize)
+    block = gpu(ordinal).allocator.allocate_cached(math.prod(shape) * dtype.itemsize)
     return DeviceArray(ordinal, block.address, shape, dtype, block)
 
 
@@ -111,7 +111,7 @@ def overlapping(
     return found - {-1}
 
 
-def gpu(ordinal: int) -> Device:
+def gpu(ordinal: int) -> Gpu:
     from preheat.runtime import gpu as cuda
 
-    return cuda.open_device(ordinal)
+    return cuda.open_gpu(ordinal)

@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 class RunHooks(NamedTuple):
     check: Callable[[], None]
     """Raises if the call is to stop. Whatever may run for long calls it now and then."""
-    timings: list[Timing] | None
+    timings: list[Timing] | None = None
     """If there is a list, each step runs on its own and adds itself to it."""
 
     @contextlib.contextmanager
@@ -32,5 +32,5 @@ class RunHooks(NamedTuple):
             RUN_HOOKS.reset(token)
 
 
-RUN_HOOKS: ContextVar[RunHooks | None] = ContextVar("watch", default=None)
+RUN_HOOKS: ContextVar[RunHooks | None] = ContextVar("run hooks", default=None)
 """Set for the length of a call that has run options or is profiled."""

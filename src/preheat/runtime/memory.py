@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from preheat import machine
 from preheat.dtypes import Array
 
 CACHE_LINE = 64
@@ -21,6 +22,12 @@ _HUGE_PAGE = 2 << 20
 def lay_out(sizes: Iterable[int], alignment: int) -> list[int]:
     """Aligned offsets for blocks of these sizes, one after another, and last the total."""
     return [0, *itertools.accumulate(size + -size % alignment for size in sizes)]
+
+
+def check_host_memory(size: int) -> None:
+    """The system would promise the memory, and end the process when it came to be used."""
+    if size > (free := machine.available_memory()):
+        raise MemoryError(f"{size >> 20:,} MiB more are needed, and {free >> 20:,} MiB are free.")
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from preheat.dtypes import DType
-from preheat.plan import Call, CollectiveKernel, CollectiveKind
+from preheat.plan import CollectiveKernel, CollectiveKind
 
 
 class Message(NamedTuple):
@@ -20,10 +20,9 @@ class Message(NamedTuple):
     destination: int
 
     @classmethod
-    def of(cls, call: Call, addresses: Sequence[int]) -> Message:
+    def of(cls, kernel: CollectiveKernel, length: int, addresses: Sequence[int]) -> Message:
         """A plan's collective, given the addresses of its buffers."""
-        assert isinstance(call.kernel, CollectiveKernel)
-        return cls(CollectiveKind(call.kernel.name), call.kernel.dtype, call.blocks, *addresses)
+        return cls(CollectiveKind(kernel.name), kernel.dtype, length, *addresses)
 
     @property
     def nbytes(self) -> int:

@@ -15,6 +15,7 @@ from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions, TuningOptions
 from preheat.plan import Compiled
 from preheat.runtime import buffers
+from preheat.runtime.work import ERROR_FLAG_BYTES
 
 Run: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
 """Takes the addresses of a plan's inputs, and those of its outputs."""
@@ -73,26 +74,26 @@ class Gpu(Device):
             self.backend = GpuBackend(device.index or 0, options, tuning)
 
     def load(self, compiled: Compiled) -> Loaded:
-        from preheat.runtime.gpu.launcher import Launcher
+        from preheat.runtime.gpu.graphs import StreamLauncher
 
         with self._current():
             program: Any = self.backend.load(compiled).program
-        launcher = Launcher(buffers.gpu(self._device.index or 0).driver, program)
-        faults = self._bytes(launcher.fault_bytes).zero_()
-        complaint = f"An index is out of range in {' or '.join(compiled.plan.faults)}."
+        launcher, sites = StreamLauncher(program.device.gpu), compiled.plan.faults
+        flags = self._bytes(ERROR_FLAG_BYTES * len(sites)).zero_()
+        complaint = f"An index is out of range in {' or '.join(sites)}."
 
         def at(sizes: Mapping[str, int]) -> Run:
-            sized = launcher.at(sizes)
+            bound = program.bind(sizes)
 
             def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
                 with self._current():
-                    scratch = self._bytes(sized.scratch_bytes)
+                    scratch = self._bytes(bound.scratch_bytes)
                     stream, is_capturing = self._stream()
-                    addresses = (*inputs, *outputs), scratch.data_ptr(), faults.data_ptr()
-                    launcher.enqueue(sized, *addresses, stream, may_replay=not is_capturing)
-                    if launcher.fault_bytes:
+                    addresses = (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
+                    launcher.enqueue(bound, addresses, stream, replay=not is_capturing)
+                    if sites:
                         # On the device, like PyTorch's own check: waiting would stall every step.
-                        torch._assert_async(~faults.any().bool(), complaint)
+                        torch._assert_async(~flags.any().bool(), complaint)
 
             return run
 

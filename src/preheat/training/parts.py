@@ -16,7 +16,7 @@ from preheat.compiler.frontend import aten
 from preheat.dtypes import Array
 from preheat.options import Effort, TuningOptions
 from preheat.plan import Compiled, Plan, TensorType
-from preheat.runtime.gpu.placing import POINTER_ALIGNMENT
+from preheat.runtime.work import POINTER_ALIGNMENT
 from preheat.training import devices
 from preheat.training.arrays import TORCH_TYPES, to_array
 from preheat.training.settings import Settings, compiling

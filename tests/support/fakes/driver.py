@@ -155,9 +155,11 @@ class FakeDriver:
             self.synchronize(stream)
 
     def time_each(self, commands, stream):
-        self.synchronize(stream)
-        self.enqueue(commands, stream)
-        seconds = list(map(self._seconds, stream.queue))
+        seconds = []
+        for command in commands:
+            self.synchronize(stream)
+            self.enqueue([command], stream)
+            seconds.append(sum(map(self._seconds, stream.queue)))
         self.synchronize(stream)
         return seconds
 

@@ -14,14 +14,14 @@ def build_each(kernels, target):
 
 
 def install(monkeypatch):
-    device = runtime.Device("Fake H100", GpuTarget.named("sm_90"), FakeDriver())
+    device = runtime.Gpu("Fake H100", GpuTarget.named("sm_90"), FakeDriver())
 
-    def open_device(ordinal):
+    def open_gpu(ordinal):
         if ordinal != 0:
             raise EPFail(f"device_id is {ordinal}, and the number of visible GPUs is 1.")
         return device
 
-    monkeypatch.setattr(runtime, "open_device", open_device)
+    monkeypatch.setattr(runtime, "open_gpu", open_gpu)
     monkeypatch.setattr(runtime, "has_usable_gpu", lambda: True)
     monkeypatch.setattr(runtime, "uses_amd", lambda: False)
     monkeypatch.setattr(triton, "build_each", build_each)

@@ -4,15 +4,15 @@ import ctypes
 import struct
 from types import SimpleNamespace
 
-from preheat.runtime.gpu import device, hip
+from preheat.runtime.gpu import discovery, hip
 
 ANOTHER_DEVICE = 5
 """The device that the thread was using before preheat was called."""
 
 
 def forget_devices():
-    device._driver.cache_clear()
-    device._device.cache_clear()
+    discovery._driver.cache_clear()
+    discovery._gpu.cache_clear()
 
 
 def _arguments_at(pointers, count=4):
@@ -141,7 +141,7 @@ def install_cuda(
     monkeypatch.setattr(cu, "cuGraphAddMemcpyNode", add_node)
     monkeypatch.setattr(cu, "cuGraphAddMemsetNode", add_node)
     monkeypatch.setattr(cu, "cuGetProcAddress", entry_point)
-    monkeypatch.setattr(device, "_has_only_amd", lambda: False)
+    monkeypatch.setattr(discovery, "_has_only_amd", lambda: False)
     return calls
 
 
@@ -205,5 +205,5 @@ def install_hip(monkeypatch, arch=b"gfx942:sramecc+:xnack-", version=70125424, c
 
     library = SimpleNamespace(**{name: function(name) for name in hip.SIGNATURES})
     monkeypatch.setattr(hip, "_load_library", lambda: library)
-    monkeypatch.setattr(device, "_has_only_amd", lambda: True)
+    monkeypatch.setattr(discovery, "_has_only_amd", lambda: True)
     return calls

@@ -105,10 +105,10 @@ def install(rank):
         return id(stream)
 
     device, library = (
-        gpu.Device("Fake H100", GpuTarget.named("sm_90"), FakePeerDriver(rank)),
+        gpu.Gpu("Fake H100", GpuTarget.named("sm_90"), FakePeerDriver(rank)),
         FakeNccl(),
     )
     Stream.__int__ = address_of
-    gpu.open_device, gpu.uses_amd = lambda ordinal: device, lambda: False
+    gpu.open_gpu, gpu.uses_amd = lambda ordinal: device, lambda: False
     triton.build_each = build_each
     nccl.library = lambda: library

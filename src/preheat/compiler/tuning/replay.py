@@ -1,4 +1,4 @@
-"""A plan that runs a call at a time, so that each step can be tried on its real operands."""
+"""A plan that runs one launch at a time, so that each step can be tried on its real operands."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from preheat import dims
 from preheat.compiler.codegen.assemble import Buffers
 from preheat.dtypes import Array
 from preheat.plan import Buffer, Call, Kernel, Plan, Space, Tensor
-from preheat.runtime.rig import Job, Rig
-
-_FAULT_BYTES = 16
+from preheat.runtime.benchmarker import Benchmarker
+from preheat.runtime.work import ERROR_FLAG_BYTES
 
 
 class Replay:
@@ -28,30 +27,30 @@ class Replay:
 
     def __init__(
         self,
-        rig: Rig,
+        bench: Benchmarker,
         plan: Plan,
         buffers: Buffers,
         feeds: Mapping[str, Array],
         sizes: Mapping[str, int],
         code_of: Callable[[Kernel], Any],
     ) -> None:
-        self.rig, self.buffers, self.code_of = rig, buffers, code_of
-        self.first_turn: Mapping[str, int] = defaultdict(int, sizes)
+        self.bench, self.buffers, self.code_of = bench, buffers, code_of
+        self.first_iteration: Mapping[str, int] = defaultdict(int, sizes)
         """The sizes, with every loop's counter at 0."""
         self._weights: dict[Buffer, Array] = {}
         self._sizes = {
             Space.INPUT: [_bytes_of(tensor, sizes) for tensor in plan.inputs],
             Space.OUTPUT: [_bytes_of(tensor, sizes) for tensor in plan.outputs],
             Space.SCRATCH: plan.slot_bytes(sizes),
-            Space.ERROR_FLAG: [_FAULT_BYTES] * len(plan.faults),
+            Space.ERROR_FLAG: [ERROR_FLAG_BYTES] * len(plan.faults),
         }
         self._addresses = {
-            space: list(map(rig.allocate, needs)) for space, needs in self._sizes.items()
+            space: list(map(bench.allocate, needs)) for space, needs in self._sizes.items()
         }
         for tensor, address in zip(plan.inputs, self._addresses[Space.INPUT], strict=True):
             # The seed of random operators is not among the feeds, and any will do.
             if (feed := feeds.get(tensor.name)) is not None and feed.size:
-                rig.write(address, _noise(feed) if _is_blank(tensor, feed) else feed)
+                bench.write(address, _noise(feed) if _is_blank(tensor, feed) else feed)
 
     def address_of(self, buffer: Buffer) -> int:
         return self._addresses[buffer.space][buffer.number]
@@ -68,13 +67,14 @@ class Replay:
 
     def advance(self, call: Call) -> None:
         """Run the plan's next call. Its weights are on the device only for that long."""
-        self.rig.load(call.kernel, self.code_of(call.kernel))
-        with self.rig.scope():
+        self.bench.load(call.kernel, self.code_of(call.kernel))
+        with self.bench.scope():
             pointers = [
-                self.rig.upload(self.weight(x)) if x.space is Space.WEIGHT else self.address_of(x)
+                self.bench.upload(self.weight(x)) if x.space is Space.WEIGHT else self.address_of(x)
                 for x in call.buffers
             ]
-            self.rig.run([Job(call.kernel, call.blocks, pointers + call.sizes, call.cycles)])
+            launch = self.bench.launch(call.kernel, call.blocks, pointers, call.sizes, call.cycles)
+            self.bench.device.run([launch])
         self._weights.clear()
 
 

@@ -16,7 +16,7 @@ from preheat.compiler.tuning.replay import Replay
 from preheat.compiler.tuning.search import Rejected
 from preheat.dtypes import Array, DType
 from preheat.plan import Buffer, Space
-from preheat.runtime.rig import Job
+from preheat.runtime.work import BoundLaunch
 
 _SAMPLE_SECONDS = 500e-6
 _FEWEST_LAUNCHES, _MOST_LAUNCHES = 2, 24
@@ -33,27 +33,32 @@ class _Output(NamedTuple):
 
 
 class StepTrials:
-    """Create it in a scope of the rig, when the stage has run up to the step.
+    """Create it in a scope of the benchmarker, when the replay has run up to the step.
 
     Args:
         emitted: Each candidate's kernel, or why it has none.
     """
 
     def __init__(
-        self, stage: Replay, template: Template[Any, Any], emitted: Mapping[Any, Emitted | str]
+        self, replay: Replay, template: Template[Any, Any], emitted: Mapping[Any, Emitted | str]
     ) -> None:
-        self._stage, self._rig, self._template, self._emitted = stage, stage.rig, template, emitted
+        self._replay, self._bench, self._template, self._emitted = (
+            replay,
+            replay.bench,
+            template,
+            emitted,
+        )
         self._timers: dict[Any, Callable[[], float]] = {}
         self._copies: dict[Buffer, list[int]] = {}
         self._launches = 0
-        safe, group, locate = template.safe_choice(), template.group, stage.buffers.locate
+        safe, group, locate = template.safe_choice(), template.group, replay.buffers.locate
         stores = {locate(value): value for value in group.stores}
         loaded = {read.value for read in group.reads}
         reread = {locate(x) for x in self._kernel_of(safe).pointers if x in loaded}
         self._outputs = {
             buffer: self._stand_in(buffer, buffer in reread)
             for buffer in stores
-            if stage.size_of(buffer)
+            if replay.size_of(buffer)
         }
         self._run(safe)
         self._expected = {
@@ -82,48 +87,54 @@ class StepTrials:
 
     def _timer(self, candidate: Any, launches: int) -> Callable[[], float]:
         """In a model, weights come from memory. So each launch gets a copy that is not cached."""
-        buffers = set(map(self._stage.buffers.locate, self._kernel_of(candidate).pointers))
-        weights = sum(self._stage.size_of(x) for x in buffers if x.space is Space.WEIGHT)
-        copies = 1 + math.ceil(2 * self._rig.cache_bytes / max(weights, 1))
-        lead_in, *jobs = (self._job(candidate, turn % copies) for turn in range(1 + launches))
-        return self._rig.timer(lead_in, jobs)
+        buffers = set(map(self._replay.buffers.locate, self._kernel_of(candidate).pointers))
+        weights = sum(self._replay.size_of(x) for x in buffers if x.space is Space.WEIGHT)
+        copies = 1 + math.ceil(2 * self._bench.device.cache_bytes / max(weights, 1))
+        lead_in, *timed = (self._launch(candidate, n % copies) for n in range(1 + launches))
+        return self._bench.device.timer(lead_in, timed)
 
     def _run(self, candidate: Any) -> None:
-        job = self._job(candidate, 0)
+        kernel = self._kernel_of(candidate).kernel
         for output in self._outputs.values():
             if output.before is None:
-                self._rig.fill(output.address, POISON, output.size)
+                self._bench.fill(output.address, POISON)
             else:
-                self._rig.write(output.address, output.before)
+                self._bench.write(output.address, output.before)
+        # Running out of memory for its weights is no fault of the candidate's.
+        self._pointers(candidate, 0)
         try:
-            self._rig.load(job.kernel, self._stage.code_of(job.kernel))
-            self._rig.run([job])
+            self._bench.load(kernel, self._replay.code_of(kernel))
+            self._bench.device.run([self._launch(candidate, 0)])
         except errors.Fail as error:
             raise Rejected(str(error)) from None
         except errors.RuntimeException as error:
             try:
-                self._rig.run([])
+                self._bench.device.run([])
             except errors.RuntimeException:
                 culprit = f"{self._template.kind} {self._template.problem}; {candidate}"
                 raise errors.Fail(f"The device failed while trying {culprit}. {error}") from None
             raise Rejected(f"it cannot be launched. {error}") from None
 
-    def _job(self, candidate: Any, copy: int) -> Job:
-        emitted, sizes = self._kernel_of(candidate), self._stage.first_turn
-        pointers = [self._address(self._stage.buffers.locate(x), copy) for x in emitted.pointers]
+    def _launch(self, candidate: Any, copy: int) -> BoundLaunch:
+        emitted, sizes = self._kernel_of(candidate), self._replay.first_iteration
+        pointers = self._pointers(candidate, copy)
         blocks, cycles, *values = (
             dims.evaluate(x, sizes) for x in (emitted.blocks, emitted.cycles, *emitted.sizes)
         )
-        return Job(emitted.kernel, blocks, pointers + values, cycles)
+        return self._bench.launch(emitted.kernel, blocks, pointers, values, cycles)
+
+    def _pointers(self, candidate: Any, copy: int) -> list[int]:
+        buffers = map(self._replay.buffers.locate, self._kernel_of(candidate).pointers)
+        return [self._address(buffer, copy) for buffer in buffers]
 
     def _address(self, buffer: Buffer, copy: int) -> int:
         if buffer in self._outputs:
             return self._outputs[buffer].address
         if buffer.space is not Space.WEIGHT:
-            return self._stage.address_of(buffer)
+            return self._replay.address_of(buffer)
         copies = self._copies.setdefault(buffer, [])
         while len(copies) <= copy:
-            copies.append(self._rig.upload(self._stage.weight(buffer)))
+            copies.append(self._bench.upload(self._replay.weight(buffer)))
         return copies[copy]
 
     def _kernel_of(self, candidate: Any) -> Emitted:
@@ -132,10 +143,12 @@ class StepTrials:
         return emitted
 
     def _stand_in(self, buffer: Buffer, is_reread: bool) -> _Output:
-        rig, size = self._rig, self._stage.size_of(buffer)
-        before = np.array(rig.reader(self._stage.address_of(buffer), size)()) if is_reread else None
-        address = rig.allocate(size)
-        return _Output(address, size, rig.reader(address, size), before)
+        bench, size = self._bench, self._replay.size_of(buffer)
+        before = (
+            np.array(bench.reader(self._replay.address_of(buffer), size)()) if is_reread else None
+        )
+        address = bench.allocate(size)
+        return _Output(address, size, bench.reader(address, size), before)
 
     def _types(self, stored: Value) -> tuple[DType, set[DType]]:
         group, schedule = self._template.group, self._template.schedule

@@ -25,7 +25,8 @@ from preheat.compiler.tuning.trials import StepTrials
 from preheat.dtypes import Array
 from preheat.options import Effort, TuningOptions
 from preheat.plan import Call, Kernel, Plan
-from preheat.runtime.rig import Rig
+from preheat.runtime.benchmarker import Benchmarker
+from preheat.runtime.device import Device
 
 BuildEach: TypeAlias = Callable[[Sequence[Kernel]], Generator[tuple[Kernel, Any], None, None]]
 """Yields each kernel with its machine code or a `Fail`, in roughly the order given."""
@@ -69,7 +70,7 @@ class Subject:
 class Tuner:
     options: TuningOptions
     table: TuningTable
-    open_rig: Callable[[], contextlib.AbstractContextManager[Rig]]
+    device: Device
     build_each: BuildEach
     observe: Callable[[Subject], None] = lambda subject: None
     """Is shown each subject before the search, which fills it in."""
@@ -101,18 +102,18 @@ class Tuner:
 
         with (
             contextlib.closing(self.build_each(list(dict.fromkeys(kernels)))) as built,
-            self.open_rig() as rig,
+            Benchmarker(self.device).scope() as bench,
             progress(len(due)) as begin,
         ):
-            stage = Replay(rig, plan, buffers, feeds, sizes, _waiting_on(built))
+            replay = Replay(bench, plan, buffers, feeds, sizes, _waiting_on(built))
             for at, call in enumerate(calls):
                 if not has_time():
                     break
                 if at in due:
                     begin(due[at].name)
                     if self._is_due(due[at]):  # Another process may have got there first.
-                        self._search(due[at], stage, has_time)
-                stage.advance(call)
+                        self._search(due[at], replay, has_time)
+                replay.advance(call)
 
     def _is_due(self, subject: Subject) -> bool:
         if self.options.effort is Effort.SEARCH_AGAIN:
@@ -125,11 +126,11 @@ class Tuner:
                     return False
         return True
 
-    def _search(self, subject: Subject, stage: Replay, has_time: Callable[[], bool]) -> None:
+    def _search(self, subject: Subject, replay: Replay, has_time: Callable[[], bool]) -> None:
         template, rule = subject.template, subject.rule
-        with stage.rig.scope():
+        with replay.bench.scope():
             try:
-                trials = StepTrials(stage, template, subject.emitted)
+                trials = StepTrials(replay, template, subject.emitted)
             except Rejected as reason:
                 raise errors.Fail(f"The safe default for {subject.name} fails: {reason}") from None
             candidates = list(subject.emitted) if trials.are_telling else []

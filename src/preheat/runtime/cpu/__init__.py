@@ -1,7 +1,7 @@
-"""Runs a plan on this machine's processor."""
+"""Runs plans on this machine's processor."""
 
+from preheat.runtime.cpu.device import CpuDevice
 from preheat.runtime.cpu.host import host_name, host_target
 from preheat.runtime.cpu.jit import compile_object
-from preheat.runtime.cpu.program import Program
 
-__all__ = ["Program", "compile_object", "host_name", "host_target"]
+__all__ = ["CpuDevice", "compile_object", "host_name", "host_target"]

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from preheat import machine
 from preheat.dtypes import Array
-from preheat.plan import Buffer, Call, Kernel, Space
-from preheat.runtime.cpu.pool import Pool, load_for_ever, shared_pool, stored_object
-from preheat.runtime.cpu.sequence import CYCLES_PER_THREAD, Memory, Sequence
+from preheat.plan import Kernel
+from preheat.runtime.cpu.command_list import (
+    CYCLES_PER_THREAD,
+    CommandList,
+    ThreadScratch,
+    late_addresses,
+    packed,
+)
+from preheat.runtime.cpu.pool import ThreadPool, load_for_ever, shared_pool, stored_object
+from preheat.runtime.work import BoundLaunch
 
 _LINE_BYTES, _TASK_BYTES = 64, 4096
 _BYTES_PER_THREAD = 128 << 10
@@ -21,8 +27,6 @@ _MOST_THREADS = 8
 _MOST_PIECES = 8
 
 _COPY, _STREAM = Kernel("copy", "", ()), Kernel("stream", "", ())
-_BUFFERS = Buffer(Space.OUTPUT, 0), Buffer(Space.INPUT, 0)
-_MEMORY = Memory({}, {Space.OUTPUT: 0, Space.INPUT: 1}, 0, 0)
 
 
 class Copier:
@@ -37,15 +41,18 @@ class Copier:
         tasks, count = -(-size // _TASK_BYTES), min(max(size // piece_bytes, 1), _MOST_PIECES)
         edges = (min(tasks * n // count * _TASK_BYTES, size) for n in range(count + 1))
         self._pieces = [(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
-        calls = (_call(_STREAM if for_device else _COPY, *piece) for piece in self._pieces)
-        self._sequence = Sequence(calls, functions, _MEMORY, self._pool, leg_cycles=0)
+        kernel = _STREAM if for_device else _COPY
+        launches = [_launch(kernel, functions[kernel], *piece) for piece in self._pieces]
+        self._commands = CommandList(
+            self._pool, launches.__iter__, ThreadScratch(), one_by_one=True
+        )
 
     def pieces(self, destination: Array, source: Array) -> Iterator[tuple[int, int]]:
         """Yields the range of bytes of each piece, once it is there."""
-        arrays = struct.pack("PP", id(destination), id(source))
+        arrays = packed([destination, source])
         self._pool.start()
-        for leg, piece in zip(self._sequence.legs, self._pieces, strict=True):
-            self._pool.run(self._sequence.address, arrays, leg)
+        for (chunk, _), piece in zip(self._commands.chunks, self._pieces, strict=True):
+            self._pool.run(self._commands.address, arrays, chunk)
             yield piece
 
 
@@ -54,7 +61,7 @@ def starts_on_line(array: Array) -> bool:
 
 
 @functools.cache
-def load() -> tuple[Pool, dict[Kernel, int]]:
+def load() -> tuple[ThreadPool, dict[Kernel, int]]:
     """The pool, and the address of each kernel."""
     source = Path(__file__).with_name("copying.ll").read_text("utf-8")
     build, kernels = (
@@ -67,6 +74,7 @@ def load() -> tuple[Pool, dict[Kernel, int]]:
     return pool, dict(zip(kernels, addresses, strict=True))
 
 
-def _call(kernel: Kernel, start: int, stop: int) -> Call:
+def _launch(kernel: Kernel, function: int, start: int, stop: int) -> BoundLaunch:
     tasks, threads = -(-(stop - start) // _TASK_BYTES), (stop - start) // _BYTES_PER_THREAD
-    return Call(kernel, tasks, _BUFFERS, [start, stop], threads * CYCLES_PER_THREAD)
+    cycles = threads * CYCLES_PER_THREAD
+    return BoundLaunch(kernel, function, tasks, late_addresses(2), [start, stop], cycles)

@@ -1,4 +1,4 @@
-; Runs a sequence of kernels on the calling thread, which shares the large ones with a pool.
+; Runs a list of kernels on the calling thread, which shares the large ones with a pool.
 ;
 ; The caller deals a step's tasks out in equal, contiguous shares, so a thread meets the same part
 ; of a tensor from one step to the next. Each thread takes half of what is left of its share, again
@@ -6,7 +6,7 @@
 ; when its threads report: one that is asleep or descheduled delays nobody unless it holds a task.
 ;
 ; Threads sleep on CPython's locks, which are portable and work without the GIL.
-; pool.py mirrors %Pool and %Seat and defines @relax; sequence.py writes the other three types.
+; pool.py mirrors %Pool and %Worker and defines @relax; command_list.py writes the other three types.
 
 %Step = type {
   ptr,          ; 0 kernel, or null to hand control back to Python
@@ -19,7 +19,7 @@
   ptr,          ; 0 an argument that points at an input or output
   i64           ; 1 which of them
 }
-%Sequence = type {
+%List = type {
   ptr,          ; 0 pool
   ptr,          ; 1 scratch memory of the first thread
   i64,          ; 2 bytes from there to the next thread's
@@ -29,13 +29,13 @@
 }
 
 ; Words with different writers are 128 bytes apart, as cache lines are fetched in pairs.
-%Seat = type {
+%Worker = type {
   i64,          ; 0 share: first task | stop task << 32, and 0 once it is empty
   [15 x i64],
   i64,          ; 2 asleep
   ptr,          ; 3 lock to sleep on
   ptr,          ; 4 pool
-  i64,          ; 5 number; the caller sits in seat 0
+  i64,          ; 5 number; the caller is worker 0
   [12 x i64]
 }
 %Pool = type {
@@ -43,12 +43,12 @@
   i64,          ; 1 spins before sleeping
   [14 x i64],
   i64,          ; 3 taken by a caller
-  ptr,          ; 4 its sequence
+  ptr,          ; 4 its command list
   ptr,          ; 5 its step
   [13 x i64],
   i64,          ; 7 tasks not yet finished
   [15 x i64],
-  [0 x %Seat]   ; 9
+  [0 x %Worker]   ; 9
 }
 
 declare i32 @PyThread_acquire_lock(ptr, i32)
@@ -56,10 +56,10 @@ declare void @PyThread_release_lock(ptr)
 
 
 ; The entry for callers. `arrays` holds the array object of each input and output.
-define void @run(ptr %sequence, ptr %arrays, ptr %first.step) nounwind {
+define void @run(ptr %list, ptr %arrays, ptr %first.step) nounwind {
 entry:
-  call void @patch(ptr %sequence, ptr %arrays)
-  %pool = load ptr, ptr %sequence
+  call void @patch(ptr %list, ptr %arrays)
+  %pool = load ptr, ptr %list
   br label %fetch
 fetch:
   %step = phi ptr [%first.step, %entry], [%next.step, %advance]
@@ -79,11 +79,11 @@ ask:  ; If another caller has the pool, the cores are busy anyway.
   %is.free = icmp eq i64 %was.taken, 0
   br i1 %is.free, label %together, label %alone
 together:
-  call void @lead(ptr %pool, ptr %sequence, ptr %step, i64 %tasks, i64 %threads)
+  call void @lead(ptr %pool, ptr %list, ptr %step, i64 %tasks, i64 %threads)
   store atomic i64 0, ptr %taken.at release, align 8
   br label %advance
 alone:
-  call void @compute(ptr %sequence, ptr %step, i64 0, i64 %tasks, i64 0)
+  call void @compute(ptr %list, ptr %step, i64 0, i64 %tasks, i64 0)
   br label %advance
 advance:
   %count.at = getelementptr %Step, ptr %step, i64 0, i32 3
@@ -95,15 +95,15 @@ return:
 }
 
 ; The entry for workers, which last as long as the process.
-define void @serve(ptr %seat) nounwind {
+define void @serve(ptr %worker) nounwind {
 entry:
-  %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 4
-  %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 5
+  %pool.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %number.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
   %pool = load ptr, ptr %pool.at
   %number = load i64, ptr %number.at
   br label %again
 again:
-  call void @wait(ptr %pool, ptr %seat, ptr %seat, i1 false)
+  call void @wait(ptr %pool, ptr %worker, ptr %worker, i1 false)
   call void @work(ptr %pool, i64 %number)
   br label %again
 }
@@ -124,10 +124,10 @@ return:
 
 
 ; Points the steps at this call's inputs and outputs.
-define internal void @patch(ptr %sequence, ptr %arrays) nounwind {
+define internal void @patch(ptr %list, ptr %arrays) nounwind {
 entry:
-  %offset.at = getelementptr %Sequence, ptr %sequence, i64 0, i32 3
-  %count.at = getelementptr %Sequence, ptr %sequence, i64 0, i32 4
+  %offset.at = getelementptr %List, ptr %list, i64 0, i32 3
+  %count.at = getelementptr %List, ptr %list, i64 0, i32 4
   %offset = load i64, ptr %offset.at
   %count = load i64, ptr %count.at
   br label %test
@@ -136,8 +136,8 @@ test:
   %more = icmp ult i64 %i, %count
   br i1 %more, label %apply, label %return
 apply:
-  %argument.at = getelementptr %Sequence, ptr %sequence, i64 0, i32 5, i64 %i, i32 0
-  %which.at = getelementptr %Sequence, ptr %sequence, i64 0, i32 5, i64 %i, i32 1
+  %argument.at = getelementptr %List, ptr %list, i64 0, i32 5, i64 %i, i32 0
+  %which.at = getelementptr %List, ptr %list, i64 0, i32 5, i64 %i, i32 1
   %argument = load ptr, ptr %argument.at
   %which = load i64, ptr %which.at
   %array.at = getelementptr ptr, ptr %arrays, i64 %which
@@ -151,10 +151,10 @@ return:
   ret void
 }
 
-; Runs tasks `first` to `stop` of a step, with the scratch memory of seat `number`.
-define internal void @compute(ptr %sequence, ptr %step, i64 %first, i64 %stop, i64 %number) nounwind {
-  %base.at = getelementptr %Sequence, ptr %sequence, i64 0, i32 1
-  %stride.at = getelementptr %Sequence, ptr %sequence, i64 0, i32 2
+; Runs tasks `first` to `stop` of a step, with the scratch memory of worker `number`.
+define internal void @compute(ptr %list, ptr %step, i64 %first, i64 %stop, i64 %number) nounwind {
+  %base.at = getelementptr %List, ptr %list, i64 0, i32 1
+  %stride.at = getelementptr %List, ptr %list, i64 0, i32 2
   %base = load ptr, ptr %base.at
   %stride = load i64, ptr %stride.at
   %offset = mul i64 %number, %stride
@@ -165,14 +165,14 @@ define internal void @compute(ptr %sequence, ptr %step, i64 %first, i64 %stop, i
   ret void
 }
 
-; Deals a step out to the first `threads` seats, joins in, and returns when every task is done.
-define internal void @lead(ptr %pool, ptr %sequence, ptr %step, i64 %tasks, i64 %threads) nounwind {
+; Deals a step out to the first `threads` workers, joins in, and returns when every task is done.
+define internal void @lead(ptr %pool, ptr %list, ptr %step, i64 %tasks, i64 %threads) nounwind {
 entry:
-  %sequence.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %list.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %unfinished.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
-  %own.seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 0
-  store ptr %sequence, ptr %sequence.at
+  %own.worker = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 0
+  store ptr %list, ptr %list.at
   store ptr %step, ptr %step.at
   store atomic i64 %tasks, ptr %unfinished.at monotonic, align 8
   br label %deal
@@ -193,18 +193,18 @@ dealt:  ; A worker that is dozing off either sees its share or is seen to be asl
   br label %rouse
 rouse:
   %j = phi i64 [1, %dealt], [%j.next, %rouse]
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %j
-  call void @wake(ptr %seat)
+  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %j
+  call void @wake(ptr %worker)
   %j.next = add i64 %j, 1
-  %more.seats = icmp ult i64 %j.next, %threads
-  br i1 %more.seats, label %rouse, label %join
+  %more.workers = icmp ult i64 %j.next, %threads
+  br i1 %more.workers, label %rouse, label %join
 join:
   call void @work(ptr %pool, i64 0)
-  call void @wait(ptr %pool, ptr %own.seat, ptr %unfinished.at, i1 true)
+  call void @wait(ptr %pool, ptr %own.worker, ptr %unfinished.at, i1 true)
   ret void
 }
 
-; Empties every share, starting with that of seat `number`, and reports the tasks that it ran.
+; Empties every share, starting with that of worker `number`, and reports the tasks that it ran.
 define internal void @work(ptr %pool, i64 %number) nounwind {
 entry:
   %threads = load i64, ptr %pool
@@ -225,14 +225,14 @@ report:
   %is.last = icmp eq i64 %unfinished, %total
   br i1 %is.last, label %announce, label %return
 announce:
-  %callers.seat = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 0
-  call void @wake(ptr %callers.seat)
+  %callers.worker = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 0
+  call void @wake(ptr %callers.worker)
   br label %return
 return:
   ret void
 }
 
-; Runs tasks from the share of seat `owner` until it is empty, and returns how many.
+; Runs tasks from the share of worker `owner` until it is empty, and returns how many.
 ; The owner takes from the front and others from the back, which keeps the owner's in one run.
 define internal i64 @drain(ptr %pool, i64 %owner, i64 %number) nounwind {
 entry:
@@ -260,14 +260,14 @@ claim:
   %won = extractvalue {i64, i1} %swap, 1
   br i1 %won, label %claimed, label %look
 claimed:  ; Only now is the step safe to read: it cannot change until these tasks are reported.
-  %sequence.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %list.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
-  %sequence = load ptr, ptr %sequence.at
+  %list = load ptr, ptr %list.at
   %step = load ptr, ptr %step.at
   %middle = add i64 %front, %kept
   %first = select i1 %is.own, i64 %front, i64 %middle
   %stop = add i64 %first, %count
-  call void @compute(ptr %sequence, ptr %step, i64 %first, i64 %stop, i64 %number)
+  call void @compute(ptr %list, ptr %step, i64 %first, i64 %stop, i64 %number)
   %ran.next = add i64 %ran, %count
   br label %look
 return:
@@ -275,11 +275,11 @@ return:
 }
 
 ; Spins and then sleeps, until `word` is zero (if `for.zero`) or is not (otherwise).
-define internal void @wait(ptr %pool, ptr %seat, ptr %word, i1 %for.zero) nounwind {
+define internal void @wait(ptr %pool, ptr %worker, ptr %word, i1 %for.zero) nounwind {
 entry:
   %patience.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
-  %asleep.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %asleep.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
+  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
   %patience = load i64, ptr %patience.at
   br label %look
 look:
@@ -299,7 +299,7 @@ doze:  ; Announce the sleep and then look once more, so that no wake-up is lost.
   %is.unchanged = icmp eq i64 %last.value, %value
   br i1 %is.unchanged, label %sleep, label %cancel
 cancel:
-  call void @wake(ptr %seat)
+  call void @wake(ptr %worker)
   br label %sleep
 sleep:
   %lock = load ptr, ptr %lock.at
@@ -309,10 +309,10 @@ return:
   ret void
 }
 
-; Whoever clears a seat's `asleep` flag owes its lock exactly one release.
-define internal void @wake(ptr %seat) nounwind {
+; Whoever clears a worker's `asleep` flag owes its lock exactly one release.
+define internal void @wake(ptr %worker) nounwind {
 entry:
-  %asleep.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  %asleep.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
   %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
   %is.awake = icmp eq i64 %asleep, 0
   br i1 %is.awake, label %return, label %clear
@@ -321,7 +321,7 @@ clear:
   %lost = icmp eq i64 %was.asleep, 0
   br i1 %lost, label %return, label %release
 release:
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
   %lock = load ptr, ptr %lock.at
   call void @PyThread_release_lock(ptr %lock)
   br label %return

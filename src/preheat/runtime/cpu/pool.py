@@ -21,8 +21,8 @@ from preheat.runtime.cpu.host import architecture, runnable_targets
 from preheat.runtime.cpu.jit import Linker, compile_object
 from preheat.runtime.memory import aligned_empty
 
-RunLeg: TypeAlias = Callable[[int, bytes, int], None]
-"""Takes a sequence, its array objects and the step to start from. It releases the GIL."""
+RunChunk: TypeAlias = Callable[[int, bytes, int], None]
+"""Takes a command list, its array objects and the step to start from. It releases the GIL."""
 
 _SPIN_SECONDS = 500e-6
 """Long enough to bridge the small steps between two large ones, as waking takes tens of µs."""
@@ -31,9 +31,9 @@ _CROWDED_SPIN_SECONDS = 10e-6
 
 _RELAX = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.isb(i32 15)"}
 
-# %Pool and %Seat, in words.
+# %Pool and %Worker, in words.
 _POOL_WORDS, _THREADS, _PATIENCE = 48, 0, 1
-_SEAT_WORDS, _LOCK, _POOL, _NUMBER = 32, 17, 18, 19
+_WORKER_WORDS, _LOCK, _POOL, _NUMBER = 32, 17, 18, 19
 
 _allocate_lock = PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire_lock = PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
@@ -44,14 +44,14 @@ _start_thread = PYFUNCTYPE(c_ulong, c_void_p, c_void_p)(
 _keep_for_ever = PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
-class Pool:
+class ThreadPool:
     """The caller and `threads - 1` workers, which are unknown to Python and never take the GIL."""
 
     def __init__(self, threads: int, spin_seconds: float) -> None:
         self.threads = threads
         self.run = _native().run
         self._patience = round(spin_seconds / _native().seconds_per_spin)
-        self._words = aligned_empty([_POOL_WORDS + threads * _SEAT_WORDS], np.uint64)
+        self._words = aligned_empty([_POOL_WORDS + threads * _WORKER_WORDS], np.uint64)
         self.address = self._words.ctypes.data
         self._reset()
         if hasattr(os, "register_at_fork"):  # A child inherits the state but not the workers.
@@ -61,35 +61,35 @@ class Pool:
         """Call before a run that has a step for several threads. Only the first call costs."""
         while self._vacant:
             try:
-                seat = self._vacant.pop()
+                worker = self._vacant.pop()
             except IndexError:  # Another caller has just filled the last one.
                 break
             _keep_for_ever(self._words)
             # If the system refuses a thread, the others take over its shares.
-            _start_thread(_native().serve, seat)
+            _start_thread(_native().serve, worker)
 
     def _reset(self) -> None:
         self._words.fill(0)
         self._words[[_THREADS, _PATIENCE]] = self.threads, self._patience
-        seats = self._words[_POOL_WORDS:].reshape(self.threads, _SEAT_WORDS)
-        for number, seat in enumerate(seats):
+        workers = self._words[_POOL_WORDS:].reshape(self.threads, _WORKER_WORDS)
+        for number, worker in enumerate(workers):
             _acquire_lock(lock := _allocate_lock(), 1)
-            seat[[_LOCK, _POOL, _NUMBER]] = lock, self.address, number
-        self._vacant = [seat.ctypes.data for seat in seats[1:]]
+            worker[[_LOCK, _POOL, _NUMBER]] = lock, self.address, number
+        self._vacant = [worker.ctypes.data for worker in workers[1:]]
 
 
-def shared_pool(threads: int) -> Pool:
+def shared_pool(threads: int) -> ThreadPool:
     """A pool of that many threads, or of one for each usable core if `threads` is 0."""
     cores = machine.physical_cores()
     return next(_pools(threads or cores, cores))
 
 
 @functools.cache
-def _pools(threads: int, cores: int) -> Iterator[Pool]:
+def _pools(threads: int, cores: int) -> Iterator[ThreadPool]:
     """Programs are dealt as many pools as fit the machine, so that small ones run side by side."""
     spin_seconds = _SPIN_SECONDS if threads <= cores else _CROWDED_SPIN_SECONDS
     count = cores // threads if 1 < threads <= cores else 1
-    return itertools.cycle([Pool(threads, spin_seconds) for _ in range(count)])
+    return itertools.cycle([ThreadPool(threads, spin_seconds) for _ in range(count)])
 
 
 def pool_object(target: CpuTarget) -> bytes:
@@ -116,7 +116,7 @@ def load_for_ever(
 
 
 class _Native(NamedTuple):
-    run: RunLeg
+    run: RunChunk
     serve: int
     seconds_per_spin: float
 

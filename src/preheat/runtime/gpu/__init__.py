@@ -1,7 +1,6 @@
-"""Runs a plan on an NVIDIA or AMD GPU, with nothing but the driver."""
+"""Runs plans on an NVIDIA or AMD GPU, with nothing but the driver."""
 
-from preheat.runtime.gpu.allocator import Allocator
-from preheat.runtime.gpu.device import Device, has_usable_gpu, open_device, uses_amd
-from preheat.runtime.gpu.program import Program
+from preheat.runtime.gpu.device import GpuDevice
+from preheat.runtime.gpu.discovery import Gpu, has_usable_gpu, open_gpu, uses_amd
 
-__all__ = ["Allocator", "Device", "Program", "has_usable_gpu", "open_device", "uses_amd"]
+__all__ = ["Gpu", "GpuDevice", "has_usable_gpu", "open_gpu", "uses_amd"]

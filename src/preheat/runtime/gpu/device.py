@@ -1,126 +1,121 @@
-"""Finding a GPU that preheat can use."""
+"""A GPU, as a device."""
 
 from __future__ import annotations
 
-import sys
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from preheat.errors import EPFail, InvalidArgument
-from preheat.options import forced_target
-from preheat.plan.gpus import ARCHITECTURES, GpuTarget, architecture_of, capability
-from preheat.runtime.buffers import Buffer, DeviceArray
+from preheat.dtypes import Array
+from preheat.options import MemoryOptions
+from preheat.plan import Kernel
+from preheat.runtime.buffers import Buffer, DeviceArray, Layout, address_of
+from preheat.runtime.device import Device
+from preheat.runtime.gpu.allocator import Allocation, Allocator
 from preheat.runtime.gpu.commands import Copy
-from preheat.runtime.gpu.driver import DEFAULT_STREAM, Driver
-from preheat.runtime.gpu.pool import Pool
+from preheat.runtime.gpu.context import GpuContext
+from preheat.runtime.gpu.discovery import Gpu
+from preheat.runtime.gpu.driver import DEFAULT_STREAM, Handle, resources_of
+from preheat.runtime.gpu.graphs import commands_for
+from preheat.runtime.gpu.placement import Places, places_of
+from preheat.runtime.memory import lay_out
+from preheat.runtime.work import SLOT_ALIGNMENT, BoundLaunch, Module, Weights, Work
 
-if TYPE_CHECKING:
-    from preheat.runtime.gpu.hip import HipDriver
-    from preheat.runtime.gpu.nvidia import NvidiaDriver
-
-_FIRST_UNPORTABLE = 90
-"""From here on, Triton's PTX runs on no other architecture."""
+_EVICTOR_CACHES = 4
 
 
-@dataclass(frozen=True)
-class Device:
-    name: str
-    target: GpuTarget
-    driver: Driver
+class GpuDevice(Device):
+    def __init__(self, gpu: Gpu, memory: MemoryOptions | None = None, stream: int = 0) -> None:
+        super().__init__()
+        self.gpu, self._driver, self.stream = gpu, gpu.driver, stream
+        self.name, self.target, self.cache_bytes = gpu.name, gpu.target, gpu.driver.cache_bytes
+        self.ordinal: int = gpu.ordinal
+        self.allocator = Allocator(gpu.driver, memory, self.holders)
+        self.holders.add(gpu.allocator)
+        self._shared: weakref.WeakValueDictionary[str, Allocation] = weakref.WeakValueDictionary()
+        self._addresses: dict[str, int] = {}
+        """Of each weight that has a key. `_shared` has its allocation, while a program holds it."""
+        self._evictor: Callable[[], Allocation | None] = lambda: None
 
-    @cached_property
-    def pool(self) -> Pool:
-        return Pool(self.driver)
+    def load_kernels(self, binaries: Mapping[Kernel, Any]) -> Module:
+        functions: dict[Kernel, Handle] = {}
+        resources = resources_of(module := Module(functions), self._driver)
+        self._driver.activate()
+        for kernel, binary in binaries.items():
+            functions[kernel] = self._driver.load(kernel, binary)
+            resources.callback(self._driver.unload, functions[kernel])
+        return module
 
-    def copy(self, destination: Buffer, source: Buffer, stream: int) -> None:
-        """As `buffers.copy`, where at least one of the two is on this device."""
-        driver = self.driver
+    def load_weights(self, weights: Sequence[Array], keys: Sequence[str]) -> Weights:
+        """Those that no other program holds go into one allocation."""
+        known = {key: (x, self._addresses[key]) for key in keys if (x := self._shared.get(key))}
+        pairs = list(zip(weights, keys or [""] * len(weights), strict=True))
+        needs = (0 if key in known else array.nbytes for array, key in pairs)
+        *offsets, total = lay_out(needs, SLOT_ALIGNMENT)
+        own, addresses, driver = self.allocator.allocate(total), [], self._driver
         driver.activate()
-        queue = driver.foreign_stream(stream or DEFAULT_STREAM)
-        if stream:
-            driver.follow_default(queue)
-        if isinstance(source, DeviceArray):
-            if isinstance(destination, DeviceArray):
-                driver.enqueue([Copy(destination.address, source.address, source.nbytes)], queue)
-            else:
-                driver.copy_out(destination, source.address, queue)
-        else:
-            assert isinstance(destination, DeviceArray)
-            driver.copy_in(destination.address, source := np.ascontiguousarray(source), queue)
-        driver.synchronize(queue)
+        stream = driver.create_stream()
+        try:
+            for offset, (array, key) in zip(offsets, pairs, strict=True):
+                addresses.append(known[key][1] if key in known else own.address + offset)
+                if key not in known and array.nbytes:
+                    driver.copy_in(addresses[-1], array, stream)
+            driver.synchronize(stream)
+        finally:
+            driver.destroy_stream(stream)
+        for key, address in zip(keys, addresses, strict=False):
+            if key and key not in known:
+                self._addresses[key], self._shared[key] = address, own
+        return Weights(addresses, (own, known))
 
+    def open_context(self) -> GpuContext:
+        return GpuContext(self.gpu, self.allocator, self.stream)
 
-def open_device(ordinal: int) -> Device:
-    """Raises `EPFail`, with the reason, if the device cannot be used."""
-    return _device(open_driver(ordinal), forced_target(gpu=True))
+    def locate(self, work: Work, inputs: Sequence[Any], outputs: Sequence[Any]) -> Places:
+        return places_of(work, inputs, outputs)
 
+    def empty(self, layout: Layout) -> DeviceArray:
+        shape, dtype = layout
+        allocation = self.allocator.allocate(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(self.ordinal, allocation.address, shape, dtype, allocation)
 
-def has_usable_gpu() -> bool:
-    """Whether any GPU is of an architecture that we compile for. It opens none of them."""
-    try:
-        drivers = map(open_driver, range(open_driver(0).device_count))
-        return any(architecture_of(driver.target.name) for driver in drivers)
-    except EPFail:
-        return False
+    def check_room(self, size: int) -> None:
+        """The driver promises nothing that it lacks."""
 
+    def room_to_grow(self, needed: int, wanted: int) -> int:
+        return min(wanted, self.allocator.grown(needed, wanted))
 
-def open_driver(ordinal: int) -> NvidiaDriver | HipDriver:
-    driver = _driver(ordinal, uses_amd())
-    driver.owner.check(EPFail)
-    return driver
+    def fill(self, buffer: Buffer, byte: int) -> None:
+        self._driver.fill(address_of(buffer), byte, buffer.nbytes, stream := self._queue())
+        self._driver.synchronize(stream)
 
+    def copy_ranges(self, pairs: Iterable[tuple[int, ...]], size: int) -> None:
+        copies = [Copy(destination, source, size) for destination, source in pairs]
+        self._driver.enqueue(copies, stream := self._queue())
+        self._driver.synchronize(stream)
 
-def uses_amd() -> bool:
-    """A process uses one maker's GPUs. Where both have a driver, `PREHEAT_TARGET` picks AMD."""
-    if forced := forced_target(gpu=True):
-        return forced.startswith("gfx")
-    return _has_only_amd()
+    def run(self, launches: Sequence[BoundLaunch]) -> None:
+        self._driver.enqueue(commands_for(launches, self.gpu), stream := self._queue())
+        self._driver.synchronize(stream)
 
+    def timer(self, lead_in: BoundLaunch, launches: Sequence[BoundLaunch]) -> Callable[[], float]:
+        driver, stream = self._driver, self._queue()
+        evictor = self._evictor() or self.allocator.allocate(_EVICTOR_CACHES * self.cache_bytes)
+        self._evictor = weakref.ref(evictor)
+        graph = driver.build_graph(commands_for(launches, self.gpu), stream)
 
-@cache
-def _has_only_amd() -> bool:
-    nvidia = Path("/dev/nvidiactl"), Path("/proc/driver/nvidia")
-    return Path("/dev/kfd").exists() and not any(path.exists() for path in nvidia)
+        def prepare() -> None:
+            # This also keeps the device busy while the host submits the graph.
+            driver.fill(evictor.address, 0, evictor.size, stream)
+            driver.enqueue(commands_for([lead_in], self.gpu), stream)
 
+        def seconds() -> float:
+            return driver.time_replay(graph, stream, prepare)
 
-@cache
-def _driver(ordinal: int, is_amd: bool) -> NvidiaDriver | HipDriver:
-    if is_amd:
-        from preheat.runtime.gpu.hip import HipDriver
+        resources_of(seconds, driver).callback(driver.destroy_graph, graph)
+        return seconds
 
-        return HipDriver(ordinal)
-    if sys.platform == "darwin":
-        raise EPFail("macOS has no driver for NVIDIA's or AMD's GPUs.")
-    try:
-        from preheat.runtime.gpu.nvidia import NvidiaDriver
-    except ImportError as error:
-        raise EPFail(
-            f"cuda-bindings cannot be imported ({error}). Install preheat with its [cuda] extra, "
-            "or run `pip install cuda-bindings`."
-        ) from None
-    return NvidiaDriver(ordinal)
-
-
-@cache
-def _device(driver: NvidiaDriver | HipDriver, forced: str | None) -> Device:
-    own = driver.target
-    if architecture_of(own.name) is None:
-        known = ", ".join(ARCHITECTURES)
-        raise EPFail(f"{driver.name} is {own}, and preheat compiles for {known} and later sm.")
-    with driver.visit():
-        pass  # A card that another process holds exclusively fails here, and not in a later call.
-    if forced in (None, own.name):
-        return Device(driver.name, own, driver)
-    limit = min(capability(own.name), _FIRST_UNPORTABLE)
-    older = [name for name in ARCHITECTURES if 0 < capability(name) < limit]
-    if forced not in older:
-        raise InvalidArgument(
-            f"PREHEAT_TARGET is {forced!r}, which {driver.name} cannot run. "
-            f"Choose one of {', '.join([*older, own.name])}."
-        )
-    shared_bytes = min(own.shared_bytes, GpuTarget.named(forced).shared_bytes)
-    return Device(driver.name, replace(own, name=forced, shared_bytes=shared_bytes), driver)
+    def _queue(self) -> Handle:
+        self._driver.activate()
+        return self._driver.foreign_stream(self.stream or DEFAULT_STREAM)

@@ -24,7 +24,7 @@ PIECE_BYTES = 2 << 20
 _has_copiers = threading.Event()
 
 
-class Stage:
+class StagingBuffer:
     """One tensor's place in pinned memory."""
 
     def __init__(self, view: Array, *, is_input: bool) -> None:

@@ -1,0 +1,251 @@
+"""What one call at a time needs on a GPU: a stream, an arena, pinned memory and graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from preheat.dtypes import Array
+from preheat.errors import InvalidArgument
+from preheat.lru import LruCache
+from preheat.runtime.buffers import DeviceArray, Request
+from preheat.runtime.gpu.allocator import Allocation, Allocator
+from preheat.runtime.gpu.commands import Copy
+from preheat.runtime.gpu.discovery import Gpu
+from preheat.runtime.gpu.driver import Driver, Handle, resources_of
+from preheat.runtime.gpu.graphs import GraphCache
+from preheat.runtime.gpu.placement import ARENA, HOST, ArenaLayout, Places, Region, places_of
+from preheat.runtime.gpu.staging import PIECE_BYTES, StagingBuffer
+from preheat.runtime.work import ERROR_FLAG_BYTES, BoundLaunch, ErrorFlags, Work
+
+_Key: TypeAlias = tuple[Work, Places]
+
+_MOST_BINDINGS = 128
+_UNPINNED_CALLS = 4
+"""Pinning memory costs about as much as this many calls lose by going without."""
+_RECENT_CALLS = 8
+_CHEAP_COPY_BYTES = 32 << 20
+"""Copying this much takes about as long as launching a few kernels one by one."""
+
+
+@dataclass(eq=False)
+class _Binding:
+    """Some work, with a place for each of its tensors."""
+
+    work: Work
+    layout: ArenaLayout
+    flags: ErrorFlags
+    has_run: bool = False
+    staged: tuple[list[StagingBuffer], list[StagingBuffer]] | None = None
+    """The host's inputs and outputs in pinned memory."""
+
+    def __post_init__(self) -> None:
+        self.streams_inputs = any(x.stop - x.start >= 2 * PIECE_BYTES for x in self.layout.inputs)
+        """Large inputs go to the device piece by piece, ahead of the graph."""
+
+
+class GpuContext:
+    """A call is: copy in, enqueue, copy out, wait. A new shape pins no memory for its copies."""
+
+    def __init__(self, gpu: Gpu, allocator: Allocator, stream: int) -> None:
+        self._driver = driver = gpu.driver
+        driver.activate()
+        if stream:
+            self._stream = driver.foreign_stream(stream)
+        else:
+            self._stream = driver.create_stream()
+            resources_of(self, driver).callback(driver.destroy_stream, self._stream)
+        self._graphs = GraphCache(gpu, _MOST_BINDINGS)
+        self._bindings: LruCache[_Key, _Binding] = LruCache(_MOST_BINDINGS)
+        self._known: LruCache[Work, bool] = LruCache(_MOST_BINDINGS)
+        self._recent: deque[_Key] = deque(maxlen=_RECENT_CALLS)
+        self._allocator = allocator
+        self._arena: Allocation | None = None
+        self._pinned: Array = np.empty(0, np.uint8)
+        self._unpinned_calls = 0
+        # Kernels write these across the bus, and only on an error: a good call copies nothing.
+        self._flags: Array = np.empty(0, np.uint8)
+
+    def run(self, work: Work, inputs: list[Any], request: Request | None) -> list[Any]:
+        self._driver.activate()
+        if request is None:
+            return self._execute(self._binding(work, ()), inputs, None, self._stream)
+        outputs = [request.allocate(*each) for each in enumerate(work.outputs)]
+        binding = self._binding(work, self._choose_places(work, inputs, outputs))
+        stream = self._driver.foreign_stream(request.stream) if request.stream else self._stream
+        self._driver.follow_default(stream)
+        return self._execute(binding, inputs, outputs, stream)
+
+    def run_in_place(
+        self, work: Work, inputs: list[Any], outputs: list[Any], places: Any, *, shared: bool
+    ) -> None:
+        self._driver.activate()
+        binding = self._binding(work, places)
+        if shared:
+            self._driver.follow_default(self._stream)
+        self._execute(binding, inputs, outputs, self._stream)
+
+    def warm_up(self, work: Work) -> None:
+        self._driver.activate()
+        binding = self._binding(work, ())
+        if not (binding.staged and binding in self._graphs):
+            # One run, for what the driver and the copying threads leave until first use.
+            # Its inputs are zeros, which may be bad indices.
+            binding.has_run = True
+            self._graphs.expect(binding)
+            with contextlib.suppress(InvalidArgument):
+                self._execute(binding, [np.zeros(*x) for x in work.inputs], None, self._stream)
+
+    # Running
+
+    def _execute(
+        self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None, stream: Handle
+    ) -> list[Any]:
+        layout, transport = binding.layout, binding.work.transport
+        staged = binding.staged or (self._stage(binding) if self._should_stage(binding) else None)
+        binding.flags.clear()
+        try:
+            if layout.copied_inputs:
+                self._copy_within(layout.copied_inputs, inputs, stream, inwards=True)
+            if staged:
+                self._enqueue_staged(binding, staged[0], inputs, stream)
+            else:
+                outputs = self._enqueue_unpinned(binding, inputs, outputs, stream)
+            binding.has_run = True
+            if layout.copied_outputs and outputs:
+                self._copy_within(layout.copied_outputs, outputs, stream, inwards=False)
+        finally:
+            (transport.wait if transport else self._driver.synchronize)(stream)
+        binding.flags.check()
+        if outputs is None:
+            return [buffer.take() for buffer in staged[1]] if staged else []
+        for region, buffer in zip(layout.outputs, staged[1] if staged else (), strict=False):
+            buffer.take(outputs[region.position])
+        return outputs
+
+    def _enqueue_unpinned(
+        self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None, stream: Handle
+    ) -> list[Any]:
+        driver, layout, arena = self._driver, binding.layout, self._base
+        self._unpinned_calls += 1
+        # The driver has read pageable memory by the time that a copy from it returns.
+        for region in layout.inputs:
+            if (feed := np.ascontiguousarray(inputs[region.position])).size:
+                driver.copy_in(arena + region.start, feed, stream)
+        self._graphs.enqueue(binding, partial(self._launches, binding), stream, replay=False)
+        if outputs is None:
+            outputs = [np.empty(*region.layout) for region in layout.outputs]
+        for region in layout.outputs:
+            if (output := outputs[region.position]).size:
+                driver.copy_out(output, arena + region.start, stream)
+        return outputs
+
+    def _enqueue_staged(
+        self, binding: _Binding, buffers: list[StagingBuffer], inputs: list[Any], stream: Handle
+    ) -> None:
+        for region, buffer in zip(binding.layout.inputs, buffers, strict=True):
+            for start, stop in buffer.put(inputs[region.position]):
+                if binding.streams_inputs and start < stop:
+                    copy = self._upload(region.start + start, region.start + stop)
+                    self._driver.enqueue([copy], stream)
+        self._graphs.enqueue(binding, partial(self._staged_work, binding), stream)
+
+    def _staged_work(self, binding: _Binding) -> Iterator[BoundLaunch | Copy]:
+        inputs, outputs = binding.layout.inputs, binding.layout.outputs
+        if inputs and inputs[-1].stop and not binding.streams_inputs:
+            yield self._upload(0, inputs[-1].stop)
+        yield from self._launches(binding)
+        if outputs and (start := outputs[0].start) < (stop := outputs[-1].stop):
+            yield Copy(self._pinned.ctypes.data + start, self._base + start, stop - start)
+
+    def _launches(self, binding: _Binding) -> Iterator[BoundLaunch]:
+        work, layout = binding.work, binding.layout
+        tensors = layout.addresses(self._base, len(work.inputs))
+        return work.launches(tensors, self._base + layout.scratch, self._flags.ctypes.data)
+
+    def _upload(self, start: int, stop: int) -> Copy:
+        return Copy(self._base + start, self._pinned.ctypes.data + start, stop - start)
+
+    def _copy_within(
+        self, regions: Sequence[Region], buffers: list[Any], stream: Handle, *, inwards: bool
+    ) -> None:
+        copies = []
+        for position, _, start, stop in regions:
+            if start < stop and isinstance(buffer := buffers[position], DeviceArray):
+                ends = self._base + start, buffer.address
+                copies.append(Copy(ends[not inwards], ends[inwards], stop - start))
+        self._driver.enqueue(copies, stream)
+
+    # Binding
+
+    @property
+    def _base(self) -> int:
+        return self._arena.address if self._arena else 0
+
+    def _choose_places(self, work: Work, inputs: list[Any], outputs: list[Any]) -> Places:
+        """A graph serves one set of addresses, and some callers bring new ones to every call.
+
+        So at a known shape, unknown addresses are copied for the arena's graph until they recur.
+        """
+        key = work, (places := places_of(work, inputs, outputs))
+        if not self._known.get(work):
+            self._known.put(work, True)
+        elif key not in self._bindings and key not in self._recent:
+            self._recent.append(key)
+            on_device = (x for x in (*inputs, *outputs) if isinstance(x, DeviceArray))
+            if sum(x.nbytes for x in on_device) <= _CHEAP_COPY_BYTES:
+                return tuple(HOST if place == HOST else ARENA for place in places)
+        return places
+
+    def _binding(self, work: Work, places: Places) -> _Binding:
+        if binding := self._bindings.get((work, places)):
+            return binding
+        layout, sites = ArenaLayout.of(work, places), work.error_sites
+        outgrown = self._arena.size if self._arena else 0
+        if (need := layout.scratch + work.scratch_bytes) > outgrown:
+            self._forget()
+            self._arena = None
+            self._arena = self._allocator.allocate_arena(need, outgrown)
+        if (need := ERROR_FLAG_BYTES * len(sites)) > self._flags.size:
+            self._forget()
+            self._flags = _pinned(self._driver, need)
+        binding = _Binding(work, layout, ErrorFlags(sites, self._flags))
+        return self._bindings.put((work, places), binding)
+
+    def _forget(self) -> None:
+        """Drops all that points into memory that is about to move."""
+        self._graphs.clear()
+        self._bindings.trim()
+
+    def _should_stage(self, binding: _Binding) -> bool:
+        # A copy to pageable memory would wait for a collective, with no time limit.
+        if binding.work.transport or binding.layout.host_bytes <= self._pinned.size:
+            return True
+        return binding.has_run or self._unpinned_calls >= _UNPINNED_CALLS
+
+    def _stage(self, binding: _Binding) -> tuple[list[StagingBuffer], list[StagingBuffer]]:
+        layout = binding.layout
+        if (need := layout.host_bytes) > (outgrown := self._pinned.size):
+            self._graphs.clear()
+            for other in self._bindings.values():
+                other.staged = None
+            self._pinned, self._unpinned_calls = np.empty(0, np.uint8), 0
+            self._pinned = _pinned(self._driver, self._allocator.grown(need, outgrown))
+        binding.staged = (
+            [StagingBuffer(x.view(self._pinned), is_input=True) for x in layout.inputs],
+            [StagingBuffer(x.view(self._pinned), is_input=False) for x in layout.outputs],
+        )
+        return binding.staged
+
+
+def _pinned(driver: Driver, size: int) -> Array:
+    """Freed when the result is collected. Views of it do not keep it alive."""
+    memory = driver.allocate_pinned(size)
+    resources_of(owner := memory[:], driver).callback(driver.free_pinned, memory)
+    return owner

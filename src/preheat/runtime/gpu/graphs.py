@@ -1,0 +1,127 @@
+"""The one way in which launches reach a GPU: directly at first, and as a graph if they recur."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from typing import TypeAlias
+
+from preheat.lru import LruCache
+from preheat.plan import CollectiveKernel, Step
+from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch
+from preheat.runtime.gpu.discovery import Gpu
+from preheat.runtime.gpu.driver import DEFAULT_STREAM, Handle, resources_of
+from preheat.runtime.hooks import RUN_HOOKS, Timing
+from preheat.runtime.ranks import Message
+from preheat.runtime.work import BoundLaunch, Work
+
+Record: TypeAlias = Callable[[], Iterable[BoundLaunch | Copy]]
+"""Gives the work in order. It is not called for a replay."""
+
+_MOST_SEEN = 128
+_MOST_STREAM_GRAPHS = 8
+
+
+class GraphCache:
+    """Building a graph pays off only later, so work gets one when its key comes a second time.
+
+    A key must tell all the sizes and addresses. The cache serves one thread at a time.
+    """
+
+    def __init__(self, gpu: Gpu, capacity: int) -> None:
+        self._gpu, self._driver = gpu, gpu.driver
+        self._seen: LruCache[Hashable, bool] = LruCache(_MOST_SEEN)
+        self._graphs: LruCache[Hashable, Handle] = LruCache(capacity, gpu.driver.destroy_graph)
+        resources_of(self, self._driver).callback(self._graphs.trim)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
+
+    def enqueue(
+        self, key: Hashable, record: Record, stream: Handle, *, replay: bool = True
+    ) -> None:
+        """Returns without waiting, unless a profile is being taken.
+
+        Args:
+            replay: If false, the launches go one by one, and only the key is noted.
+        """
+        if hooks := RUN_HOOKS.get():
+            hooks.check()
+            if hooks.timings is not None:
+                hooks.timings.extend(self._time_each(record(), stream))
+                return
+        graph = self._graphs.get(key) if replay else None
+        if graph is None and replay and key in self._seen:
+            commands = commands_for(record(), self._gpu)
+            graph = self._graphs.put(key, self._driver.build_graph(commands, stream))
+        if graph is None:
+            self.expect(key)
+            self._driver.enqueue(commands_for(record(), self._gpu), stream)
+        else:
+            self._driver.replay(graph, stream)
+
+    def expect(self, key: Hashable) -> None:
+        """Its next `enqueue` builds a graph."""
+        self._seen.put(key, True)
+
+    def clear(self) -> None:
+        """For when memory that the graphs point into moves. Keys that were seen stay so."""
+        self._graphs.trim()
+
+    def _time_each(self, work: Iterable[BoundLaunch | Copy], stream: Handle) -> Iterator[Timing]:
+        pairs, start = list(_commands(work, has_pdl=False)), time.perf_counter()
+        seconds = self._driver.time_each([command for command, _ in pairs], stream)
+        starts = itertools.accumulate(seconds, initial=start)
+        for (_, step), *span in zip(pairs, starts, seconds, strict=False):
+            if step:
+                yield Timing(step.kind, step.nodes, *span)
+
+
+class StreamLauncher:
+    """Puts work on the caller's stream, over the caller's memory, and does not wait for it.
+
+    A caching allocator such as PyTorch's repeats its addresses from step to step. So graphs get
+    replayed with no copies, and a replay can never overwrite a tensor that is still in use.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._driver, self._graphs = gpu.driver, GraphCache(gpu, _MOST_STREAM_GRAPHS)
+        self._lock = threading.Lock()
+        # The graphs and kernels are freed next, and may still be queued.
+        resources_of(self, gpu.driver).callback(gpu.driver.synchronize_all)
+
+    def enqueue(
+        self, work: Work, addresses: tuple[tuple[int, ...], int, int], stream: int, *, replay: bool
+    ) -> None:
+        """`addresses` are the arguments of `Work.launches`."""
+        self._driver.activate()
+        queue = self._driver.foreign_stream(stream or DEFAULT_STREAM)
+        record = partial(work.launches, *addresses)
+        with self._lock:
+            self._graphs.enqueue((work, addresses), record, queue, replay=replay)
+
+
+def commands_for(work: Iterable[BoundLaunch | Copy], gpu: Gpu) -> list[Command]:
+    return [command for command, _ in _commands(work, gpu.target.has_pdl)]
+
+
+def _commands(
+    work: Iterable[BoundLaunch | Copy], has_pdl: bool
+) -> Iterator[tuple[Command, Step | None]]:
+    """With PDL, a kernel overlaps the kernel ahead of it, but never a copy or a collective."""
+    follows_kernel = False
+    for item in work:
+        if isinstance(item, Copy):
+            follows_kernel = False
+            yield item, None
+        elif isinstance(item.kernel, CollectiveKernel):
+            follows_kernel = False
+            message = Message.of(item.kernel, item.blocks, item.pointers)
+            yield from ((command, item.step) for command in item.function.commands(message))
+        else:
+            pdl, follows_kernel = has_pdl and follows_kernel and item.may_overlap, True
+            arguments = [*item.pointers, *item.sizes]
+            yield KernelLaunch(item.function, item.blocks, arguments, pdl), item.step
