@@ -18,6 +18,7 @@ from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
 from preheat import machine
 from preheat.genai import kv_cache
+from preheat.genai.decoder import Decoder
 from preheat.runtime import gpu as runtime
 from tests.support.genai import (
     END,
@@ -624,3 +625,37 @@ def test_the_gpu_benchmark_runs_and_checks_its_outputs(small_gpu, tmp_path, caps
     assert language.on_gpu(tmp_path, phi, work, "cpu", ceilings, record)
     assert "times the tokens a second" in capsys.readouterr().out
     assert [case.floor.bound for case in Record.read(record, [BEST]).cases] == ["memory"] * 2
+
+
+@pytest.mark.parametrize("provider_name", ["cpu", "cuda"])
+def test_a_profile_holds_the_kernels_of_every_pass(long_rope, small_gpu, tmp_path, provider_name):
+    config = og.Config(long_rope[0])
+    options = {"enable_profiling": str(tmp_path / "run")}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    config.clear_providers()
+    config.append_provider(provider_name)
+    generator = start(og.Model(config), PROMPT[:2], max_length=8)
+    generator.generate_next_token()
+    del generator
+    gc.collect()
+    (path,) = tmp_path.glob("run_*.json")
+    events = json.loads(path.read_text())
+    assert [x["name"] for x in events].count("model_run") == 2
+    assert any("attention" in x["args"]["kernel"] for x in events if x["cat"] == "Node")
+
+
+def test_another_thread_can_stop_a_prompt_and_nothing_is_lost(folder, model, monkeypatch):
+    generator, prefill = start(model, PROMPT[:2], max_length=16, chunk_size=2), Decoder.prefill
+
+    def terminating(decoder, *arguments):
+        prefill(decoder, *arguments)
+        generator.set_runtime_option("terminate_session", "1")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "prefill", terminating)
+        with pytest.raises(RuntimeError, match="terminated"):
+            generator.append_tokens(PROMPT[2:])
+    generator.set_runtime_option("terminate_session", "0")
+    assert generator.get_sequence(0).tolist() == PROMPT[:2]
+    generator.append_tokens(PROMPT[2:])
+    assert_as_fresh(generator, Reference(folder))

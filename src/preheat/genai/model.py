@@ -64,7 +64,7 @@ def _start_profile(model: Model, team: TensorParallel | None) -> Profile | None:
     if not (prefix := model._description.session.get("enable_profiling")):
         return None
     profile = Profile(f"{prefix}_rank{team.group.rank}" if team else str(prefix))
-    weakref.finalize(model, profile.write)
+    weakref.finalize(model._network, profile.write)  # Its generators hold that too.
     return profile
 
 
