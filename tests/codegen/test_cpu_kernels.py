@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from preheat import jit
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import Selection, assemble
 from preheat.compiler.codegen.template import SizeClasses
@@ -13,7 +14,6 @@ from preheat.compiler.schedule import schedule
 from preheat.errors import EPFail, InvalidArgument
 from preheat.plan import CPU_TARGETS
 from preheat.runtime import cpu
-from preheat.runtime.cpu import jit
 from tests.support import isolated_cpu
 from tests.support.fakes.x86 import compile_emulated
 from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, run_on_arm

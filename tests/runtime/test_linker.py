@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from preheat.runtime.cpu import compile_object, host_target
-from preheat.runtime.cpu.jit import Linker
+from preheat.jit import Linker, compile_object
+from preheat.runtime.cpu import host_target
 from tests.support.models import CPU, assert_close, parse_model, run
 
 FUNCTIONS = {

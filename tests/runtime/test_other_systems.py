@@ -17,11 +17,13 @@ import psutil  # noqa: F401 - it picks its own calls for each system, as it is i
 import pytest
 
 import preheat
+from preheat import jit
 from preheat.cli import main
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.jit import compile_object
 from preheat.plan import CPU_TARGETS
-from preheat.runtime.cpu import compile_object, host, jit, pool
+from preheat.runtime.cpu import host, pool
 from tests.support.layers import LAYERS
 from tests.support.models import assert_close, reference
 

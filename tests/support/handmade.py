@@ -2,6 +2,7 @@
 
 from preheat import dims
 from preheat.dtypes import DType
+from preheat.jit import compile_object
 from preheat.plan import Buffer, Kernel, Launch, Plan, Signature, Space, Step, Tensor
 from preheat.runtime import cpu
 from preheat.runtime.program import Program
@@ -56,7 +57,7 @@ def program(steps, threads, *, dtype=DType.INT64, weights=(), slots=0, faults=()
         faults=tuple(faults),
         steps=tuple(steps),
     )
-    objects = {kernel: cpu.compile_object(kernel.source, target) for kernel in plan.kernels}
+    objects = {kernel: compile_object(kernel.source, target) for kernel in plan.kernels}
     return Program(cpu.CpuDevice(threads), plan, objects)
 
 

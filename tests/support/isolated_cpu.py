@@ -9,9 +9,8 @@ import subprocess
 
 import numpy as np
 
-from preheat import dims
+from preheat import dims, jit
 from preheat.plan import Space
-from preheat.runtime.cpu import jit
 
 ARM_TOOLS = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)

@@ -38,9 +38,9 @@ from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.tuning.selection import select
 from preheat.dtypes import DType
 from preheat.errors import Fail
+from preheat.jit import compile_object
 from preheat.options import CompileOptions, Effort
 from preheat.plan import Compiled, CpuTarget, GpuTarget, Kernel, Plan, Target
-from preheat.runtime.cpu import compile_object
 
 _DEFAULTS = CompileOptions()
 

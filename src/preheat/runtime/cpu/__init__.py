@@ -2,6 +2,5 @@
 
 from preheat.runtime.cpu.device import CpuDevice
 from preheat.runtime.cpu.host import host_name, host_target
-from preheat.runtime.cpu.jit import compile_object
 
-__all__ = ["CpuDevice", "compile_object", "host_name", "host_target"]
+__all__ = ["CpuDevice", "host_name", "host_target"]

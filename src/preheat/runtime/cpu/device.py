@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from preheat.dtypes import Array
+from preheat.jit import Linker
 from preheat.machine import physical_cores
 from preheat.plan import Kernel
 from preheat.runtime import buffers
@@ -18,7 +19,6 @@ from preheat.runtime.buffers import Buffer, Layout
 from preheat.runtime.cpu.command_list import CommandList, ThreadScratch, packed
 from preheat.runtime.cpu.context import CpuContext, is_plain, unusable_outputs
 from preheat.runtime.cpu.host import host_name, host_target
-from preheat.runtime.cpu.jit import Linker
 from preheat.runtime.cpu.pool import ThreadPool, shared_pool
 from preheat.runtime.device import Device
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, as_aligned, check_host_memory

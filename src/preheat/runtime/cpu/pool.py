@@ -16,9 +16,9 @@ import numpy as np
 
 from preheat import machine
 from preheat.cache import Store, stored_kernels
+from preheat.jit import Linker, compile_object
 from preheat.plan import CpuTarget, Kernel
 from preheat.runtime.cpu.host import architecture, runnable_targets
-from preheat.runtime.cpu.jit import Linker, compile_object
 from preheat.runtime.memory import aligned_empty
 
 RunChunk: TypeAlias = Callable[[int, bytes, int], None]

@@ -1,4 +1,4 @@
-"""From LLVM IR to object files, and from those to code in this process."""
+"""LLVM: compiles IR to object files, and links those into this process."""
 
 from __future__ import annotations
 
