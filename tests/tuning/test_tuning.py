@@ -91,6 +91,13 @@ def test_a_candidate_that_cannot_be_built_is_dropped_with_the_reason(searches):
     assert outcome.winner == Planted(1)
 
 
+def test_a_fault_in_generating_a_candidate_is_reported_and_the_search_goes_on(searches):
+    searches.plant(lambda emitted: emitted.no_such_field, unchanged)
+    with pytest.warns(UserWarning, match="(?s)without the candidate.*Traceback.*no_such_field"):
+        check(session_with(EXHAUSTIVE, CPU))
+    assert searches.subjects[0].outcome.winner == Planted(1)
+
+
 def test_a_candidate_that_cannot_be_launched_is_dropped(fake_driver, searches, monkeypatch):
     def load(kernel, binary, load=fake_driver.load):
         if kernel.warps == 32:

@@ -1,4 +1,4 @@
-"""Writes a kernel for each group of a schedule, and puts them together as a plan."""
+"""Emits a kernel for each fusion group of a schedule, and assembles them into a plan."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from preheat.plan import (
 from preheat.runtime.memory import aligned_empty
 
 _STRIP = 128
-"""A transposition reads this many rows side by side, which then stay in the cache."""
+"""The block size of a transposition: this many rows stay in the cache side by side."""
 
 
 class Selection(NamedTuple):
@@ -58,7 +58,7 @@ def by_rule(template: Template[Any, Any]) -> Selection:
 
 @dataclass(frozen=True)
 class Draft:
-    """A plan in all but the configuration of each kernel."""
+    """A schedule with a template for each group: a plan whose configurations are yet to choose."""
 
     schedule: Schedule
     templates: Sequence[Template[Any, Any]]
@@ -91,6 +91,7 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
 
 
 def _updates_in_place(graph: ir.Graph, buffers: Buffers) -> Iterator[tuple[int, int]]:
+    """The numbers of each input and output that may share memory."""
     for number, output in enumerate(graph.outputs):
         if old := ir.overwritten(output, is_required=False):
             node, _ = ir.producer(output)

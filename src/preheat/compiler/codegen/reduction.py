@@ -1,4 +1,4 @@
-"""How a row kernel's loops divide, on any device."""
+"""The base of row kernels on any device: their loops, split into kept and reduced ones."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A forest as the tables that a kernel descends, on any device."""
+"""A forest packed as the tables that kernels traverse, on any device."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class LeafWeights:
 
 
 def steps_at_once(forest: Forest) -> int:
-    """How far to descend before looking whether all have reached a leaf."""
+    """How many levels to descend between checks that every walk has reached a leaf."""
     return forest.height if forest.height <= _LONGEST_BLIND_DESCENT else _STEPS_BETWEEN_LOOKS
 
 

@@ -1,4 +1,4 @@
-"""Judges a candidate's output by that of the safe default."""
+"""Checks a candidate's output against that of the safe default."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ POISON = 0x7B
 """Fills an output beforehand. In every float type it is large and finite, so it is unlike NaN."""
 
 _TOLERANCES = {DType.FLOAT64: 1e-10, DType.FLOAT32: 2e-4, DType.FLOAT16: 8e-3, DType.BFLOAT16: 4e-2}
-"""What another order of summation may change, and the rounding that follows from it."""
+"""Relative errors that a different order of summation can cause."""
 _PIECE = 1 << 18
 _SAMPLES = 4099
 _GUARD = 4096
 
 
 class Expected:
-    """What the safe default left in a buffer that was poisoned, or held `before`.
+    """The safe default's output, as the reference for one buffer.
 
-    Args:
-        precisions: The types that the values passed through. The coarsest sets the tolerance.
+    The buffer was poisoned beforehand, or held `before`. `precisions` are the types that its values
+    passed through, and the coarsest sets the tolerance.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Expected:
 
     @property
     def is_telling(self) -> bool:
-        """False if it is all zeros and NaN, which a wrong kernel could well match."""
+        """False if the reference is all zeros and NaN, which a wrong kernel could well match."""
         return self._typical > 0
 
     def fault_in(self, content: Array) -> str | None:

@@ -20,10 +20,14 @@ from preheat.compiler.ir import Value
 from preheat.dims import Dim
 
 _STORED_NAMES = {
+    "AmxGemm": "ByTileRegisters",
+    "DotProducts": "ByDots",
     "KVCacheUpdate": "Append",
+    "PackedGemm": "ByPanels",
     "QuantizedMatmul": "BlockMatmul",
     "Result": "Byproduct",
     "SlicedK": "SlicedTile",
+    "Winograd": "ByWinograd",
 }
 
 

@@ -1,4 +1,4 @@
-"""Picks the fastest candidate that is right. It knows nothing of kernels or devices.
+"""The autotuner's search: the fastest candidate that is right. It knows no kernel or device.
 
 Given the same answers from `Trials` and `has_time`, it asks the same questions in the same order.
 So processes that agree on those, such as the ranks of a collective, agree on the winner.
@@ -37,7 +37,7 @@ class Outcome(Generic[Candidate]):
     winner: Candidate
     seconds: Mapping[Candidate, float]
     rejected: Mapping[Candidate, str]
-    """Each with its reason."""
+    """Each rejected candidate, with the reason."""
     complete: bool
 
 
@@ -68,7 +68,7 @@ def search(
 
     holder = next(iter(seconds))
     finalists = dict.fromkeys([holder, *sorted(seconds, key=seconds.__getitem__)[:_FINALISTS]])
-    # They take turns, so that a drifting clock or a busy neighbour is the same for all.
+    # Timings are interleaved, so that a drifting clock or a busy neighbour affects all alike.
     rounds = [{each: trials.time(each) for each in finalists} for _ in range(_FINALS)]
     seconds |= {each: median(times[each] for times in rounds) for each in finalists}
     clearly_faster = [

@@ -1,4 +1,4 @@
-"""Which configurations go into a plan."""
+"""Chooses each step's configurations: the rule's, overlaid with any stored tuning results."""
 
 from __future__ import annotations
 
@@ -39,14 +39,17 @@ def select(template: Template[Any, Any], effort: Effort, table: TuningTable) -> 
 
 
 def work_of(template: Template[Any, Any]) -> Dim:
-    """What the rule's size classes go by, or else the number of points in the kernel's loops."""
+    """The size that picks a size class, or else the number of points in the kernel's loops."""
     return template.size_classes().work or dims.product(map(extent, template.group.loops))
 
 
 def applicable(
     template: Template[Any, Choice], results: Iterable[Result]
 ) -> list[tuple[Result, Choice]]:
-    """Results may be edited, or be from another release. Only a candidate is sure to be valid."""
+    """The results that name one of the template's candidates, each with that candidate.
+
+    A file may be edited, or be from another release, so no other configuration is trusted.
+    """
     return [
         (result, choice)
         for result in results

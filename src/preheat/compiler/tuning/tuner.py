@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -181,6 +183,11 @@ def _emit_candidates(draft: Draft, subject: Subject) -> Iterator[Kernel]:
                 subject.emitted[choice] = emitted = widths.emit(template, choice)
             except Exception as error:  # noqa: BLE001 - one bad candidate must not end the search
                 subject.emitted[choice] = f"it cannot be generated: {error!r}"
+                warnings.warn(
+                    f"A fault in preheat leaves {subject.name} without the candidate {choice}.\n"
+                    + traceback.format_exc(),
+                    stacklevel=1,
+                )
             else:
                 yield emitted.kernel
 

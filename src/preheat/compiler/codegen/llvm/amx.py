@@ -1,6 +1,6 @@
-"""Products of 8-bit codes in Intel's tile registers, each of 16 rows by 64 bytes.
+"""An int8 GEMM on Intel AMX, whose tile registers each hold 16 rows of 64 bytes.
 
-Registers 0 to 3 hold a square of sums, 4 and 5 the left operand, and 6 and 7 the weights.
+Registers 0 to 3 accumulate a square of 32x32 results, 4 and 5 hold A, and 6 and 7 hold B.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ import itertools
 from dataclasses import dataclass, replace
 
 from preheat import dims
-from preheat.compiler.codegen.llvm.byte_panels import Words
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.int8_gemm import Int8Panels
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.scopes import Function
@@ -27,63 +27,66 @@ _SHAPES = bytes([1, *[0] * 15, *[_BYTES, 0] * 8, *[0] * 16, *[_ROWS] * 8, *[0] *
 """What `ldtilecfg` reads: the palette, then the width and the height of each register."""
 
 
-def suits(product: MatmulProblem) -> bool:
-    if not product.has_constant_weights or product.runs.stride != 1:
+def suits(matmul: MatmulProblem) -> bool:
+    if not matmul.has_constant_weights or matmul.runs.stride != 1:
         return False
-    depth, columns = (dims.evaluate(size, {}) for size in (product.depth, product.columns))
+    depth, columns = (dims.evaluate(size, {}) for size in (matmul.k, matmul.n))
     return bool(_BYTES // 2 <= depth <= _DEEPEST and columns >= _ROWS)
 
 
 @dataclass(frozen=True)
-class ByTileRegisters:
+class AmxGemm:
     panels: int
-    """How many squares side by side make a task, and share one copy of their rows."""
+    """How many squares along N make a task. They share one packed copy of their rows of A."""
 
     def __str__(self) -> str:
         return f"AMX tiles, {self.panels} panels to a task"
 
-    def write(self, product: MatmulProblem, fused: LlvmFused) -> Work:
+    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
         frame, fn = fused.frame, fused.fn
-        steps = dims.evaluate(dims.ceildiv(product.depth, _BYTES), {})
+        steps = dims.evaluate(dims.ceildiv(matmul.k, _BYTES), {})
         depth, pitch = steps * _BYTES, (steps + 1 | 1) * _BYTES  # Odd, for the cache's sake.
         left = replace(frame.scratch(_SIDE * pitch // 4), dtype=DType.UINT8)
         sums = replace(frame.scratch(_SIDE * _SIDE), dtype=DType.INT32)
-        weights = frame.pointer(Words(product.right, _SIDE, depth, turns=1), DType.INT8)
-        panels, squares = (dims.ceildiv(n, _SIDE) for n in (product.columns, product.rows))
-        counts = product.batch, dims.ceildiv(panels, self.panels), squares
+        weights = frame.pointer(Int8Panels(matmul.b, _SIDE, depth, steps=1), DType.INT8)
+        panels, squares = (dims.ceildiv(n, _SIDE) for n in (matmul.n, matmul.m))
+        counts = matmul.batch, dims.ceildiv(panels, self.panels), squares
 
         text = "".join(f"\\{byte:02X}" for byte in _SHAPES)
         fn.declarations[f'@shapes = internal constant [64 x i8] c"{text}", align 64'] = None
         _call(fn, "ldtilecfg", "ptr @shapes")
         with frame.tasks(*counts) as (group, part, square):
-            fused.bind(product.batch_loops, group)
+            fused.bind(matmul.batch_loops, group)
             first, start = frame.formula(square * _SIDE), frame.formula(part * self.panels)
-            _copy_rows(product, fused, first, left, pitch)
+            _copy_rows(matmul, fused, first, left, pitch)
             with frame.loop(panels, start, start + self.panels) as panel:
-                with product.each_row(fused, first, _SIDE):
-                    product.prefetch_row(fused, panel, len(_HALVES))
+                with matmul.each_row(fused, first, _SIDE):
+                    matmul.prefetch_row(fused, panel, len(_HALVES))
                 right = frame.address(weights, (group * panels + panel) * depth * _SIDE)
                 _multiply(fn, left, pitch, right, steps, sums)
-                with product.each_row(fused, first, _SIDE) as line:
-                    product.finish_row(fused, sums + line * _SIDE, panel, len(_HALVES))
+                with matmul.each_row(fused, first, _SIDE) as line:
+                    matmul.finish_row(fused, sums + line * _SIDE, panel, len(_HALVES))
         _call(fn, "tilerelease")
-        return Work(dims.product(counts), product.batch * squares * panels * (100 * steps + 400))
+        return Work(dims.product(counts), matmul.batch * squares * panels * (100 * steps + 400))
 
 
 def _copy_rows(
-    product: MatmulProblem, fused: LlvmFused, first: Val, copy: Pointer, pitch: int
+    matmul: MatmulProblem, fused: LlvmFused, first: Val, copy: Pointer, pitch: int
 ) -> None:
-    """A tile's rows must be evenly spaced. What lies beyond them meets zeros, or is not stored."""
-    frame, run_length = fused.frame, product.runs.length
+    """Pack 32 rows of A, since a tile load needs a fixed stride.
+
+    The rest of `copy` may hold anything: past K it meets zeros in B, and past M it is not stored.
+    """
+    frame, run_length = fused.frame, matmul.runs.length
     with (
-        product.each_row(fused, first, _SIDE) as line,
-        frame.loop(product.run_count) as run,
+        matmul.each_row(fused, first, _SIDE) as line,
+        frame.loop(matmul.run_count) as run,
     ):
-        (row,) = product.left_rows(fused, first + line, 1, run * run_length)
+        (row,) = matmul.a_rows(fused, first + line, 1, run * run_length)
         destination = copy + line * pitch + frame.formula(run * run_length)
-        length, mask = frame.formula(product.length_of(run)), None
+        length, mask = frame.formula(matmul.length_of(run)), None
         with frame.fn.loop(0, length, _BYTES) as at:
-            if run_length % _BYTES or dims.content(product.depth) % _BYTES:
+            if run_length % _BYTES or dims.content(matmul.k) % _BYTES:
                 wanted = (length - at).at_most(_BYTES).to(DType.INT8)
                 mask = frame.fn.ramp(Type(DType.INT8, _BYTES)) < wanted
             (destination + at).store((row + at).load(_BYTES, mask))

@@ -1,4 +1,4 @@
-"""One kernel's parameters, scratch memory and index arithmetic."""
+"""Builds one CPU kernel: its parameters, scratch memory, loops and index arithmetic."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _INDEX = DType.INT64
 
 
 class KernelBuilder:
-    """A kernel runs the tasks from `first_task` up to `stop_task`."""
+    """A kernel is `void(arguments, first, stop, scratch)`, and runs tasks `first` up to `stop`.
+
+    `arguments` points to its pointers and then its sizes. `scratch` belongs to the calling thread.
+    """
 
     def __init__(self, lanes: int, *, wide_offsets: bool) -> None:
         self.fn = Function()
@@ -84,9 +87,9 @@ class KernelBuilder:
 
     @contextmanager
     def shares(self, *counts: Dim, parts: int) -> Iterator[tuple[tuple[Dim, ...], Val, Val]]:
-        """Like `tasks`, where each position is `parts` tasks and a call runs its own as one.
+        """Like `tasks`, but a position is `parts` tasks, and adjacent ones run as one.
 
-        Gives the position, the first part and the part to stop at.
+        Yields the position, this call's first part of it, and the part to stop at.
         """
         with self.fn.loop(self.first_task / parts, (self.stop_task + (parts - 1)) / parts) as unit:
             first, stop = (
@@ -97,10 +100,10 @@ class KernelBuilder:
 
     @contextmanager
     def widened(self, registers: int) -> Iterator[None]:
-        """Let each vector span several registers.
+        """Interleave: let each vector span several registers.
 
-        LLVM then interleaves their instructions, so one works while another waits for a result.
-        They also share the arithmetic of their addresses.
+        LLVM splits it into independent chains of instructions, which hide each other's latency and
+        share their address arithmetic.
         """
         usual = self.lanes
         self._set_lanes(usual * registers)
@@ -112,9 +115,10 @@ class KernelBuilder:
         self._variables[self.lane] = self.fn.ramp(Type(self._narrow, lanes))
 
     def vectors(self, extent: Dim, first: Dim = 0, count: int | None = None) -> Iterator[Dim]:
-        """Cover an axis, or `count` vectors of it, by running the caller's code twice.
+        """Vectorise an axis, or `count` vectors of it from `first`, with a masked remainder.
 
-        The first time is a loop over whole vectors. The second is for a last, masked one.
+        It yields a position twice: in a loop over whole vectors, and then for the last, partial
+        one.
         """
         whole, left_over = dims.floordiv(extent, self.lanes), dims.mod(extent, self.lanes)
         start = self.formula(first)
@@ -138,7 +142,7 @@ class KernelBuilder:
     # Formulas
 
     def formula(self, formula: Dim, dtype: DType | None = None) -> Val:
-        """A scalar is an int64. A vector is as narrow as offsets allow, unless `dtype` says."""
+        """Evaluate a formula: a scalar in int64, and a vector in the kernel's index width."""
         dtype = dtype or (self._narrow if self.varies_by_lane(formula) else _INDEX)
         if dtype is DType.INT32:
             self.int32_formulas.add(formula)
@@ -146,7 +150,7 @@ class KernelBuilder:
         return reduce(Val.__add__, parts) if parts else self.fn.constant(0, dtype)
 
     def address(self, base: Pointer, offset: Dim) -> Pointer:
-        """Step by step, so that each loop adds only its own part, and a constant comes last."""
+        """`base + offset`, added so that each loop adds only its own terms, and a constant last."""
         constant = dict(dims.terms(offset)).get((), 0)
         return reduce(Pointer.__add__, self._parts(offset - constant, _INDEX), base) + constant
 

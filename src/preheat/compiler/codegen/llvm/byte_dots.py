@@ -1,7 +1,7 @@
-"""Exact ways to add four products of bytes to each 32-bit lane, for every instruction set.
+"""Exact int8 dot products, in the manner of VNNI's `vpdpbusd`, for every instruction set.
 
-Each takes a *word*, which is four codes of the left operand, in every lane. A lane of the right
-operand holds the four weights of one column.
+Each adds four products of bytes to every int32 lane. It takes a *word*, which is four codes of A
+broadcast to all lanes, and a vector of B in which a lane holds four weights of one column.
 """
 
 from __future__ import annotations
@@ -21,10 +21,12 @@ _X86_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"
 
 
 class ByteDot(NamedTuple):
+    """An instruction sequence for the dot product, and the registers that it needs for itself."""
+
     add: Callable[[Val, Val, Val], Val]
-    """From the sums, the word and the weights to the new sums."""
+    """`add(sums, word, weights)` gives the new sums."""
     spare_registers: int
-    turns: int = 1
+    steps: int = 1
     """With 2, the even codes and then the odd ones are multiplied as int16."""
 
 
@@ -34,14 +36,14 @@ def activation_type(target: CpuTarget) -> DType:
 
 
 def byte_dot(target: CpuTarget, weights: Array | None) -> ByteDot:
-    """The quickest that is exact for these weights, or for any."""
+    """The quickest sequence that is exact for `weights`. With `None`, it is exact for any."""
     if target.has_byte_dot:
         return ByteDot(_vnni, 0) if target.is_x86 else ByteDot(_sdot, 0)
     if not target.is_x86:
-        return ByteDot(_neon_halves, 2, turns=2)
+        return ByteDot(_neon_halves, 2, steps=2)
     if weights is not None and target.lanes in _X86_PAIRS and _are_small(weights):
         return ByteDot(_x86_pairs, 2)
-    return ByteDot(_x86_halves, 2, turns=2)
+    return ByteDot(_x86_halves, 2, steps=2)
 
 
 def has_nibble_dot(target: CpuTarget) -> bool:
@@ -49,9 +51,9 @@ def has_nibble_dot(target: CpuTarget) -> bool:
 
 
 class NibbleDot:
-    """A sum of up to 32 products of a code below 16 and an int8, in each lane.
+    """A dot product of 4-bit codes with int8: up to 32 products in each lane.
 
-    Half of them fit int16, so without an instruction for bytes it widens only once.
+    Sixteen such products fit int16, so without VNNI it widens to int32 only once, at the end.
     """
 
     def __init__(self, target: CpuTarget) -> None:
@@ -77,10 +79,10 @@ class NibbleDot:
         return _call(f"x86.{_X86_HALVES[lanes]}", Type(DType.INT32, lanes), sums, ones)
 
 
-def half_of(word: Val, turn: int) -> Val:
+def half_of(word: Val, step: int) -> Val:
     """The even or the odd codes, each widened in place."""
     halves = _as(word, DType.UINT16)
-    return _as(halves >> 8 if turn else halves & 0xFF, DType.INT32)
+    return _as(halves >> 8 if step else halves & 0xFF, DType.INT32)
 
 
 def _are_small(weights: Array) -> bool:
@@ -99,7 +101,7 @@ def _sdot(sums: Val, word: Val, weights: Val) -> Val:
 
 
 def _x86_pairs(sums: Val, word: Val, weights: Val) -> Val:
-    """The first instruction saturates, which small weights never make it do."""
+    """`pmaddubsw` and `pmaddwd`. The first saturates, but not with small weights."""
     lanes = sums.type.lanes
     codes = _as(word, DType.UINT8), _as(weights, DType.INT8)
     pairs = _call(f"x86.{_X86_PAIRS[lanes]}", Type(DType.INT16, 2 * lanes), *codes)

@@ -28,7 +28,7 @@ _UNDERFLOW = -126 * math.log(2)
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
 """sin(x) / x as a polynomial in x**2, for x within pi / 2 of zero."""
 _PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08
-"""In float64. The first has 26 bits, so its product with a count of half turns is exact."""
+"""In float64. The first has 26 bits, so its product with a whole number is exact."""
 LARGEST_ANGLE = 2.0**24
 
 
@@ -60,7 +60,7 @@ def exp(x: Val) -> Val:
 
 
 def twice_exp_of_negative(x: Val) -> Val:
-    """For the weights of a softmax, where the factor cancels and small ones need fewer digits."""
+    """`2 * exp(x)` for x <= 0, to fewer digits. It is for softmax, where the 2 cancels."""
     offset = _ROUNDER + 127
     x = x.at_least(-127 * math.log(2))  # Where the power of two becomes zero.
     shifted = x * math.log2(math.e) + offset
@@ -98,18 +98,18 @@ def log(x: Val) -> Val:
 
 
 def log1p(x: Val) -> Val:
-    """The quotient undoes the rounding of 1 + x."""
+    """`log(1 + x)`, times a quotient that undoes the rounding of `1 + x`."""
     whole = x + 1
     exact = whole.equals(1) | whole.equals(math.inf)
     return exact.select(x, log(whole) * (x / (whole - 1)))
 
 
 def sine(x: Val, *, leading: bool) -> Val:
-    """Or if `leading` by a quarter of a turn, the cosine. Good up to `LARGEST_ANGLE`."""
+    """The sine or, if `leading`, the cosine, with Cody-Waite reduction up to `LARGEST_ANGLE`."""
     wide = x.to(DType.FLOAT64)
-    half_turns = (wide * (1 / math.pi) + 0.5 * leading).intrinsic("rint")
-    root = half_turns - 0.5 * leading
+    multiple = (wide * (1 / math.pi) + 0.5 * leading).intrinsic("rint")
+    root = multiple - 0.5 * leading
     rest = (wide - root * _PI_HIGH - root * _PI_LOW).to(DType.FLOAT32)
     rest = x.equals(0).select(math.pi / 2 if leading else x, rest)  # Keeps the sign of a zero.
     result = (rest * _polynomial(rest * rest, _SINE)).at_least(-1).at_most(1)
-    return (result.bits_as(DType.INT32) ^ half_turns.to(DType.INT32) << 31).bits_as(DType.FLOAT32)
+    return (result.bits_as(DType.INT32) ^ multiple.to(DType.INT32) << 31).bits_as(DType.FLOAT32)

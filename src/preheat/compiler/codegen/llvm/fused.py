@@ -36,8 +36,8 @@ class LlvmFused(Fused[Val]):
         return self.frame.pointer(value, scalars.storage_type(value.dtype))
 
     @contextmanager
-    def overrunning(self, values: Iterable[Value], has_room: Val) -> Iterator[None]:
-        """Run only where these buffers go on beyond what is read, so that loads need no mask."""
+    def overreading(self, values: Iterable[Value], has_room: Val) -> Iterator[None]:
+        """A branch on `has_room`, in which loads of `values` may run past a row with no mask."""
         with self.fn.when(has_room):
             here = self.fn.constant(0).pinned()  # Such a load must not rise above the test.
             self._roomy = {base: base + here for base in map(self.buffer, values)}
@@ -45,7 +45,7 @@ class LlvmFused(Fused[Val]):
             self._roomy = {}
 
     def read(self, base: Pointer, offset: Dim, conditions: tuple[Val, ...] = ()) -> Val:
-        """A scalar, a whole vector or a gather, as `offset` requires."""
+        """A scalar load, a vector load or a gather, as `offset` varies from lane to lane."""
         start, scattered = self._split(offset)
         stride = self._stride(scattered)
         if isinstance(stride, int) and 0 <= stride <= _WIDEST_SHUFFLE:
@@ -100,7 +100,7 @@ class LlvmFused(Fused[Val]):
         return scalars.operation(op, *operands)
 
     def _concatenated(self, parts: Sequence[Read], axis: int, conditions: tuple[Val, ...]) -> Val:
-        """Most vectors lie within one part, and jump over the work of the others."""
+        """A concat with a branch for each part, since most vectors lie within just one."""
         frame, (first, position) = self.frame, parts[0]
         if not any(frame.varies_by_lane(self.bound(along)) for along in position):
             return super()._concatenated(parts, axis, conditions)
@@ -130,10 +130,10 @@ class LlvmFused(Fused[Val]):
         return [self.frame.address(first, lane * stride) for lane in range(self._unmasked_lanes)]
 
     def _or_zeros(self, base: Pointer, offset: Dim, conditions: Sequence[Val]) -> Pointer:
-        """Choosing between two pointers is much cheaper than a masked load.
+        """A pointer to `offset`, or to a block of zeros where a condition is false.
 
-        Short steps are taken from the one that was chosen: those of the loops inside the test,
-        and those from tap to tap along a window's row.
+        That is much cheaper than a masked load. Small offsets are added after the choice, so that
+        inner loops and the taps of a window's row share one.
         """
         frame, room = self.frame, ZEROS_BYTES // 4 // base.dtype.itemsize
         if not conditions:
@@ -148,7 +148,7 @@ class LlvmFused(Fused[Val]):
         return frame.address(frame.address(base, chosen).or_zeros(valid), offset - chosen)
 
     def _stride(self, scattered: Dim) -> Dim | None:
-        """From lane to lane, if it is always the same."""
+        """The distance from lane to lane, if it is constant."""
         stride, irregular = dims.split_linear(scattered, self.frame.lane)
         return stride if irregular == 0 and not self.frame.varies_by_lane(stride) else None
 

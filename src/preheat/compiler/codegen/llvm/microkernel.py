@@ -1,4 +1,4 @@
-"""The innermost loop of every product: a tile of sums that stays in registers."""
+"""The GEMM microkernel: a tile of accumulators in registers, updated by outer products."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from preheat.plan import CpuTarget
 FLOATS_IN_A_LINE = 16
 _PREFETCH_FLOATS = 512
 _STINT = 16
-"""Short enough that its fetches do not fill the queue of a core's misses."""
+"""Steps of K between bursts of prefetches. Longer bursts would fill a core's miss queue."""
 
 
 def most_rows(vectors: int, target: CpuTarget, spare: int = 0) -> int:
-    """Sums share the registers with one row of the right operand and one element of the left."""
+    """The tallest tile whose accumulators leave registers for a line of B and an element of A."""
     return min((target.registers - vectors - 1 - spare) // vectors, 8)
 
 
@@ -31,7 +31,7 @@ def most_vectors(target: CpuTarget) -> int:
 
 
 class Lookahead:
-    """Fetches the weights that come next from memory, little by little, while these are used."""
+    """Prefetches the next K block of B into L2, a little at a time, while this one is used."""
 
     def __init__(self, start: Pointer, floats_a_line: Val) -> None:
         self._start, self._pace = start, floats_a_line.at_most(FLOATS_IN_A_LINE // 2)
@@ -39,9 +39,9 @@ class Lookahead:
 
     @contextmanager
     def loop(self, stop: Val, step: int = 1, lines: int = 1) -> Iterator[Val]:
-        """Count up to `stop`, where each count uses so many `lines` of the panel.
+        """A loop up to `stop`, where each step uses so many `lines` of the panel.
 
-        It fetches between stints, since a fetch in every turn can cost a tenth of the speed.
+        It prefetches in bursts, since a prefetch in every iteration can cost a tenth of the speed.
         """
         fn = stop.fn
         with fn.loop(0, stop, _STINT) as first:
@@ -66,7 +66,7 @@ def _is_even(count: Dim) -> bool:
 
 
 class Sums:
-    """Rows of vectors. In memory, they lie one after another."""
+    """A register tile of accumulators. In memory it is row-major: `[rows, vectors * lanes]`."""
 
     def __init__(self, frame: KernelBuilder, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
         self._frame, self._lanes, self._tile = frame, frame.lanes, tile
@@ -75,7 +75,7 @@ class Sums:
         self._cells = [frame.fn.variable(zero) for _ in range(tile.rows * tile.vectors)]
 
     def load(self, source: Pointer, adjust: Callable[[Val, int], Val] = lambda x, _: x) -> None:
-        """`adjust` is given each vector, and which of its row it is."""
+        """`adjust` is given each vector, and its position in its row."""
         for number, cell in enumerate(self._cells):
             vector = (source + number * self._lanes).load(self._lanes)
             cell.set(adjust(vector, number % self._tile.vectors))
@@ -87,9 +87,9 @@ class Sums:
     def add_product(
         self, left: Sequence[Pointer], stride: Dim, right: Pointer, depth: Dim, lookahead: Lookahead
     ) -> None:
-        """Add rows whose elements are `stride` apart, times a packed panel.
+        """Accumulate A times a packed panel. `left` points to A's rows, whose step is `stride`.
 
-        Two steps share a turn's counting and prefetching, for which a shared core has no slack.
+        K is unrolled by two, which halves the loop's overhead. That matters on a hyperthread.
         """
         frame, step = self._frame, self._frame.formula(stride)
 

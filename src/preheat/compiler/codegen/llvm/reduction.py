@@ -30,31 +30,34 @@ _LONGEST_FLOAT32_SUM = 512
 _SLOW = (Op.EXP, Op.LOG, Op.TANH, Op.ERF, Op.POW)
 
 
-class _Parking:
-    """A result that is written last has room, until then, for one value that is slow to redo."""
+class _Stash:
+    """Keeps one costly intermediate, such as a softmax's exponentials, in the output's buffer.
+
+    The last pass over the row reads it back in place of computing it again, and overwrites it.
+    """
 
     def __init__(self, fused: LlvmFused, results: Sequence[Value]) -> None:
         self._fused = fused
         self._room = next((x for x in results if x.dtype is DType.FLOAT32), None)
-        self._parked: Value | None = None
+        self._stashed: Value | None = None
 
     def around(self, visits: Iterator[None], computed: Value | None = None) -> Iterator[None]:
-        """Take a pass over the row, which works out `computed` among others."""
-        fused, room, parked = self._fused, self._room, self._parked
+        """Wrap one pass over the row, which computes `computed` among other values."""
+        fused, room, stashed = self._fused, self._room, self._stashed
         if room is None:
             yield from visits
             return
         members = fused.group.members
         buffer = replace(fused.buffer(room), changes=True)
         offset = fused.schedule.layout.offset(room, members[room])
-        if not parked and computed in members and computed.applies(*_SLOW):
-            self._parked = computed if computed.dtype is room.dtype else None
+        if not stashed and computed in members and computed.applies(*_SLOW):
+            self._stashed = computed if computed.dtype is room.dtype else None
         for _ in visits:
-            if parked:
-                fused.provide(parked, fused.read(buffer, fused.bound(offset)))
+            if stashed:
+                fused.provide(stashed, fused.read(buffer, fused.bound(offset)))
             yield
-            if self._parked and not parked:
-                term = fused.element(self._parked, members[self._parked])
+            if self._stashed and not stashed:
+                term = fused.element(self._stashed, members[self._stashed])
                 fused.write(buffer, fused.bound(offset), term)
 
 
@@ -89,22 +92,24 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
                 for lanes in frame.vectors(length(self._lanes), vector, 1):
                     fused.bind(self._lanes, lanes)
                     self._write_row(fused)
-        turns = length(tuple(x for x in (*outer, *self._folded) if x not in self._lanes)) * vectors
-        return Work(dims.product(counts), turns * 4 * len(self.group.members))
+        iterations = (
+            length(tuple(x for x in (*outer, *self._folded) if x not in self._lanes)) * vectors
+        )
+        return Work(dims.product(counts), iterations * 4 * len(self.group.members))
 
     def _write_row(self, fused: LlvmFused) -> None:
         along_row = dims.indices(*self._folded)
         whole = [x for x, at in self.group.members.items() if along_row & dims.indices(*at)]
         stores = [value for value in self.group.stores if value in whole]
-        parking = _Parking(fused, stores)
+        stash = _Stash(fused, stores)
         for member, position in self.group.members.items():
             if is_row_reduction(member):
-                visits = parking.around(self._visit_row(fused), member.inputs[0])
+                visits = stash.around(self._visit_row(fused), member.inputs[0])
                 fused.provide(member, self._reduce(member, fused, visits))
             elif member not in whole:
                 fused.element(member, position)
         if stores:
-            for _ in parking.around(self._visit_row(fused)):
+            for _ in stash.around(self._visit_row(fused)):
                 fused.store(stores)
         fused.store(value for value in self.group.stores if value not in whole)
 

@@ -1,4 +1,4 @@
-"""The scalar operations, and the types that are only storage, in the vector language."""
+"""Elementwise operations, and conversions of the half-precision types, in the vector language."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def operation(op: Op, *operands: Val) -> Val:
 
 
 def fold_lanes(op: Op, vector: Val) -> Val:
-    """Reduce a vector to a scalar, by halves."""
+    """A horizontal reduction: a vector to a scalar, by halves."""
     while (half := vector.type.lanes // 2) > 1:
         vector = operation(op, vector.resized(half), vector.shuffle(vector, range(half, 2 * half)))
     return operation(op, vector.lane(0), vector.lane(1))
@@ -71,7 +71,7 @@ def _library(name: str, *operands: Val) -> Val:
 
 
 def _wave(name: str, x: Val) -> Val:
-    """Only the library can take whole turns off a huge angle."""
+    """Sine or cosine. Only the C library's range reduction is exact for a huge angle."""
     if x.type.lanes == 1:
         return _library(name, x)
     result = x.fn.variable(functions.sine(x, leading=name == "cos"))

@@ -1,4 +1,4 @@
-"""Running sums and products. Each lane follows a line of its own."""
+"""Prefix sums and products. Each SIMD lane scans a line of its own, in order."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ class Scan(LlvmTemplate[Tile]):
                 fused.bind(columns, column)
                 start = fused.number(ir.identity_of(op, wide), wide)
                 total = fused.fn.variable(start.spread(frame.lanes if columns else 1))
-                with frame.loop(anchor.shape[axis]) as turn:
-                    fused.bind([loops[axis]], turn)
+                with frame.loop(anchor.shape[axis]) as step:
+                    fused.bind([loops[axis]], step)
                     term = fused.element(anchor.inputs[0], loops).to(wide)
                     total.set(scalars.operation(op, total.get(), term))
                     fused.provide(anchor, total.get().to(dtype))

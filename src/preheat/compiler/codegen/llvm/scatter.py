@@ -39,9 +39,9 @@ class Scatter(LlvmTemplate[Tile]):
         rows = apart[: len(apart) - len(columns)]
         vectors = dims.ceildiv(length(columns), frame.lanes)
         counts = length(rows), dims.ceildiv(vectors, tile.vectors)
-        with frame.tasks(*counts) as (row, part), frame.loop(length(in_order)) as turn:
+        with frame.tasks(*counts) as (row, part), frame.loop(length(in_order)) as step:
             fused.bind(rows, row)
-            fused.bind(in_order, turn)
+            fused.bind(in_order, step)
             lanes: Iterable[Dim] = [0]
             if columns:
                 lanes = frame.vectors(length(columns), part * tile.vectors, tile.vectors)

@@ -1,4 +1,4 @@
-"""What the CPU's templates share."""
+"""The base of the CPU's templates, and their choice of the loops to vectorise."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from preheat.plan import CpuTarget
 
 @dataclass(frozen=True)
 class Tile:
-    """What is worked on at once."""
+    """A register tile: `rows` by `vectors` SIMD vectors, worked on at once."""
 
     rows: int
     vectors: int
@@ -29,6 +29,8 @@ class Tile:
 
 
 class Work(NamedTuple):
+    """A kernel's parallel tasks, and its estimated cycles on one core."""
+
     tasks: Dim
     cycles: Dim
 
@@ -49,20 +51,21 @@ class LlvmTemplate(Template[CpuTarget, Choice]):
 
     @cached_property
     def offsets(self) -> list[Dim]:
-        """Of every load and store, over the group's loops."""
+        """The offset of every load and store, as a formula of the group's loops."""
         return [self.schedule.layout.offset(*access) for access in accesses(self.group)]
 
     def registers_along(self, loops: Shape) -> int:
-        """How many registers a vector should span: as many as leave no lanes over."""
+        """The interleave factor: how many registers a vector can span with no lanes left over."""
         if not is_dense(self.schedule, accesses(self.group), loops):
             return 1
         vectors = dims.content(length(loops)) / self.target.lanes
         return next((n for n in (4, 2) if vectors % n == 0), 1)
 
     def vector_loops(self, loops: Shape) -> Shape:
-        """The last of `loops`, and those before it that memory lets it run on into.
+        """The loops to vectorise: the last of `loops`, coalesced with those before it.
 
-        Joining loops saves lanes from idling at the end of each turn.
+        Loops are coalesced while memory is contiguous across them and the last vector would
+        otherwise have idle lanes.
         """
         chosen = loops[-1:]
         while len(chosen) < len(loops) and dims.content(length(chosen)) % self.target.lanes:
@@ -80,6 +83,7 @@ class LlvmTemplate(Template[CpuTarget, Choice]):
 
 
 def length(loops: Shape) -> Dim:
+    """The number of iterations of a loop nest."""
     return dims.product(map(extent, loops))
 
 
@@ -100,6 +104,6 @@ def is_dense(schedule: Schedule, among: Iterable[Read], loops: Shape) -> bool:
 
 
 def leaves_its_axis(access: Read, loops: Shape) -> bool:
-    """Whether it may run into padding as `loops` turn."""
+    """Whether the access may fall in padding at some iteration of `loops`."""
     along, axes = dims.indices(*loops), zip(access.position, access.value.shape, strict=True)
     return any(along & dims.indices(at) and not dims.proves_within(at, n) for at, n in axes)

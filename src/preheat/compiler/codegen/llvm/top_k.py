@@ -1,4 +1,4 @@
-"""Selection with a heap, which lives in the result. Most keys cost one comparison with its top."""
+"""Top-k with a max-heap in the output's buffer. Most keys cost one comparison with its root."""
 
 from __future__ import annotations
 
@@ -35,16 +35,16 @@ class TopK(LlvmTemplate[Tile]):
         fused.computed.add(anchor)
         with frame.tasks(rows) as (row,):
             fused.bind(self.group.loops[:-1], row)
-            with fn.loop(0, count) as turn:
-                place = count - 1 - turn
+            with fn.loop(0, count) as step:
+                place = count - 1 - step
                 heap.sink(place, place, count)
             worst = fn.variable(heap.key(heap.slot(first).load()))
             with fn.loop(count, frame.formula(keys.shape[-1])) as candidate:  # noqa: SIM117
                 with fn.when(heap.key(candidate) < worst.get()):
                     heap.sink(candidate, first, count)
                     worst.set(heap.key(heap.slot(first).load()))
-            with fn.loop(1, count) as turn:
-                size = count - turn
+            with fn.loop(1, count) as step:
+                size = count - step
                 last = heap.slot(size).load()
                 heap.slot(size).store(heap.slot(first).load())
                 heap.sink(last, first, size)
@@ -53,7 +53,7 @@ class TopK(LlvmTemplate[Tile]):
 
 @dataclass(frozen=True)
 class _Heap:
-    """Positions in one row of keys. Each sorts after its two children."""
+    """A binary max-heap of positions in one row, ordered by key and then by position."""
 
     fused: LlvmFused
 
@@ -69,7 +69,7 @@ class _Heap:
         return fused.frame.address(replace(fused.buffer(anchor), changes=True), fused.bound(offset))
 
     def sink(self, entry: Val, start: Val, size: Val) -> None:
-        """Put `entry` at `start`, or as far below as it belongs."""
+        """Sift `entry` down from `start`, in a heap of `size` entries."""
         fn = self.fused.fn
         self.slot(start).store(entry)
         hole = fn.variable(start)

@@ -1,36 +1,80 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications.
+"""3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016).
 
-A 6x6 patch of the input and the filter are both taken to their values at six points along each
-axis. There, convolving is 36 independent matrix products, whose results give 4x4 outputs.
+A 6x6 patch of the input and each filter are transformed to their values at six points along each
+axis. There, convolving is 36 independent matmuls, or *planes*, whose results transform back to 4x4
+outputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from preheat import dims
+from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.gemm import FloatPanels, panels_of
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Lookahead, Sums
-from preheat.compiler.codegen.llvm.packing import Panels
 from preheat.compiler.codegen.llvm.template import Tile, Work
-from preheat.compiler.codegen.llvm.winograd_transforms import (
-    OUTPUTS,
-    POINTS,
-    TAPS,
-    TransformedFilters,
-    transform_input,
-    transform_output,
-)
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
-from preheat.dtypes import DType
+from preheat.dtypes import Array, DType
+
+TAPS, OUTPUTS, POINTS = 3, 4, 6
+_A, _B = 0.625, 1.5
+"""The points are 0, ±a, ±b and infinity. These lose less to rounding than 1 and 2 would."""
+
+
+def transform_input(d: Sequence[Val]) -> list[Val]:
+    """The input transform along one axis: six pixels give six points."""
+
+    def ends(x: Sequence[Val]) -> Val:
+        return x[0] * (_A * _B) ** 2 + (x[4] - x[2] * (_A**2 + _B**2))
+
+    def pair(point: float, other: float) -> tuple[Val, Val]:
+        even, odd = d[4] - d[2] * other**2, d[3] - d[1] * other**2
+        return even + odd * point, even - odd * point
+
+    return [ends(d), *pair(_A, _B), *pair(_B, _A), ends(d[1:])]
+
+
+def transform_output(m: Sequence[Val]) -> list[Val]:
+    """The output transform along one axis: six points give four pixels."""
+    even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + even_a + even_b,
+        odd_a * _A + odd_b * _B,
+        even_a * _A**2 + even_b * _B**2,
+        odd_a * _A**3 + (odd_b * _B**3 + m[5]),
+    ]
+
+
+@dataclass(frozen=True)
+class TransformedFilters:
+    """Constant filters after the filter transform, in panels: `[groups, panels, 36, C, width]`."""
+
+    weights: Value
+    width: int
+
+    def pack(self) -> Array:
+        assert isinstance(self.weights.op, ir.Constant)
+        points = np.array([0, _A, -_A, _B, -_B])
+        spacings = np.prod(points[:, None] - points + np.eye(len(points)), axis=1)
+        along = np.vstack([np.vander(points, TAPS, True) / spacings[:, None], [0, 0, 1]])
+        *_, depth, columns = self.weights.op.data.shape
+        filters = self.weights.op.data.reshape(-1, TAPS**2, depth // TAPS**2 * columns)
+        with np.errstate(all="ignore"):
+            planes = np.kron(along, along).astype(np.float32) @ filters
+        return panels_of(planes.reshape(len(planes), -1, columns), self.width)
+
 
 _PLANES = POINTS**2
 
@@ -46,18 +90,16 @@ class Image(NamedTuple):
     channel: dims.Index
 
 
-def image_of(product: MatmulProblem) -> Image | None:
-    """If the left operand is the 3x3 patches of an image, at every pixel, then that image."""
-    if not product.has_constant_weights or len(product.row_loops) < 2:
+def image_of(matmul: MatmulProblem) -> Image | None:
+    """The image that A is the im2col view of, if the window is 3x3 and the stride is 1."""
+    if not matmul.has_constant_weights or len(matmul.row_loops) < 2:
         return None
-    channels, left_over = divmod(dims.evaluate(product.depth, {}), TAPS**2)
-    pixel = product.row_loops[-2:]
+    channels, left_over = divmod(dims.evaluate(matmul.k, {}), TAPS**2)
+    pixel = matmul.row_loops[-2:]
     if left_over or channels < 2 or 0 in pixel:
         return None
     dy, dx, channel = dims.Index("dy", TAPS), dims.Index("dx", TAPS), dims.Index("c", channels)
-    stored, offset, valid = product.locate_left(
-        (dy.expr * TAPS + dx.expr) * channels + channel.expr
-    )
+    stored, offset, valid = matmul.locate_a((dy.expr * TAPS + dx.expr) * channels + channel.expr)
     sides = (extent(loop) + TAPS - 1 for loop in pixel)
     y, x = (dims.Index(name, side) for name, side in zip("yx", sides, strict=True))
     # Each formula must see a pixel and a tap only through their sum.
@@ -72,13 +114,14 @@ def image_of(product: MatmulProblem) -> Image | None:
     return Image(stored, formulas[0], tuple(formulas[1:]), y, x, channel)
 
 
-def patch_grid(product: MatmulProblem) -> Shape:
-    *outer, y, x = map(extent, product.row_loops)
+def patch_grid(matmul: MatmulProblem) -> Shape:
+    """The counts of images, of patches down each, and of patches across."""
+    *outer, y, x = map(extent, matmul.row_loops)
     return dims.product(outer), dims.ceildiv(y, OUTPUTS), dims.ceildiv(x, OUTPUTS)
 
 
 @dataclass(frozen=True)
-class ByWinograd(Tile):
+class Winograd(Tile):
     """A tile's rows are patches. A block of tiles is transformed once for all the filters."""
 
     block: int
@@ -86,26 +129,26 @@ class ByWinograd(Tile):
     def __str__(self) -> str:
         return f"Winograd, {super().__str__()}, {self.block} to a block"
 
-    def write(self, product: MatmulProblem, fused: LlvmFused) -> Work:
-        frame, fn, image = fused.frame, fused.fn, image_of(product)
+    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
+        frame, fn, image = fused.frame, fused.fn, image_of(matmul)
         assert image is not None
-        fused.computed.add(product.left)
-        patches = dims.product(patch_grid(product))
+        fused.computed.add(matmul.a)
+        patches = dims.product(patch_grid(matmul))
         tiles = dims.ceildiv(patches, self.rows)
         blocks = dims.ceildiv(tiles, self.block)
         span = frame.formula(dims.ceildiv(tiles, blocks) * self.rows)
-        panels = dims.ceildiv(product.columns, self.vectors * frame.lanes)
+        panels = dims.ceildiv(matmul.n, self.vectors * frame.lanes)
 
         # The patches that are in scratch memory, from the panel before.
         ready_first, ready_stop = (fn.variable(fn.constant(-1)) for _ in range(2))
-        counts = product.batch, blocks, panels
+        counts = matmul.batch, blocks, panels
         with frame.shares(*counts, parts=self.block) as ((group, block, panel), *own_tiles):
-            fused.bind(product.batch_loops, group)
+            fused.bind(matmul.batch_loops, group)
             start = frame.formula(block) * span
             end = (start + span).at_most(frame.formula(patches))
             first, stop = ((start + tile * self.rows).at_most(end) for tile in own_tiles)
             with fn.when(first < stop):
-                task = _Task(self, product, fused, image, first, stop)
+                task = _Task(self, matmul, fused, image, first, stop)
                 among_all = first + frame.formula(group * patches)
                 with fn.when(~ready_first.get().equals(among_all) | (ready_stop.get() < stop)):
                     task.transform_inputs()
@@ -114,21 +157,23 @@ class ByWinograd(Tile):
                 task.multiply(group * panels + panel)
                 task.finish(panel, group * panels + panel)
         per_tile = _PLANES * (image.channel.extent + 16) * self.rows * self.vectors
-        cycles = dims.floordiv(product.batch * tiles * panels * per_tile, 2)
+        cycles = dims.floordiv(matmul.batch * tiles * panels * per_tile, 2)
         return Work(dims.product(counts) * self.block, cycles)
 
 
 class _Task:
+    """Writes the three phases for one block of patches: transform, multiply, and transform back."""
+
     def __init__(
         self,
-        tile: ByWinograd,
-        product: MatmulProblem,
+        tile: Winograd,
+        matmul: MatmulProblem,
         fused: LlvmFused,
         image: Image,
         first: Val,
         stop: Val,
     ) -> None:
-        self._tile, self._product, self._fused, self._image = tile, product, fused, image
+        self._tile, self._matmul, self._fused, self._image = tile, matmul, fused, image
         self._first, self._stop = first, stop
         self._frame = frame = fused.frame
         self._width = tile.vectors * frame.lanes
@@ -177,7 +222,7 @@ class _Task:
     def multiply(self, packed_panel: Dim) -> None:
         """`packed_panel` counts through the panels of all the groups."""
         frame, fn, rows, width = self._frame, self._fused.fn, self._tile.rows, self._width
-        filters = frame.pointer(TransformedFilters(self._product.right, width), DType.FLOAT32)
+        filters = frame.pointer(TransformedFilters(self._matmul.b, width), DType.FLOAT32)
         count, matrix = self._stop - self._first, self._channels * width
         with frame.loop(_PLANES) as plane:
             right = frame.address(filters, (packed_panel * _PLANES + plane) * matrix)
@@ -211,16 +256,16 @@ class _Task:
                 sums = outputs + pixel * width
                 with fn.when(is_spoiled):
                     self._convolve_directly(sums, packed_panel)
-                self._product.finish_row(fused, sums, panel, self._tile.vectors)
+                self._matmul.finish_row(fused, sums, panel, self._tile.vectors)
 
     def _convolve_directly(self, destination: Pointer, packed_panel: Dim) -> None:
-        """The transforms would spread a NaN or an infinity over its whole patch."""
-        fused, frame, product = self._fused, self._frame, self._product
-        filters = frame.pointer(Panels(product.right, self._width), DType.FLOAT32)
+        """One pixel by direct convolution. The transforms would spread a NaN over its patch."""
+        fused, frame, matmul = self._fused, self._frame, self._matmul
+        filters = frame.pointer(FloatPanels(matmul.b, self._width), DType.FLOAT32)
         sums = Sums(frame, Tile(1, self._tile.vectors))
-        with frame.loop(product.depth) as k:
-            element = fused.element(product.left, (*product.group.loops[:-1], k))
-            line = frame.address(filters, (packed_panel * product.depth + k) * self._width)
+        with frame.loop(matmul.k) as k:
+            element = fused.element(matmul.a, (*matmul.group.loops[:-1], k))
+            line = frame.address(filters, (packed_panel * matmul.k + k) * self._width)
             sums.add_outer_product([element], line)
         sums.store(destination)
 
@@ -236,20 +281,20 @@ class _Task:
 
     @contextmanager
     def _each_patch(self) -> Iterator[tuple[Val, Dim, Dim]]:
-        """Gives its number within the block, and its first pixel."""
-        frame, grid = self._frame, patch_grid(self._product)
+        """A loop that yields a patch's number within the block, and its first pixel's y and x."""
+        frame, grid = self._frame, patch_grid(self._matmul)
         with frame.loop(dims.product(grid), self._first, self._stop) as patch:
             outer, y, x = (
                 frame.index(frame.formula(digit), count)
                 for digit, count in zip(dims.unflatten(patch, grid), grid, strict=True)
             )
-            self._fused.bind(self._product.row_loops[:-2], outer)
+            self._fused.bind(self._matmul.row_loops[:-2], outer)
             yield frame.formula(patch) - self._first, y * OUTPUTS, x * OUTPUTS
 
     @contextmanager
     def _each_pixel(self, top: Dim, left: Dim) -> Iterator[Val]:
-        """Gives its number within the patch."""
-        frame, (*_, y_loop, x_loop) = self._frame, self._product.row_loops
+        """A loop that yields an output pixel's number within the patch."""
+        frame, (*_, y_loop, x_loop) = self._frame, self._matmul.row_loops
         first_y, first_x = frame.formula(top), frame.formula(left)
         with (
             frame.loop(extent(y_loop), first_y, first_y + OUTPUTS) as y,

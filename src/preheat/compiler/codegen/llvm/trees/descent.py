@@ -1,4 +1,4 @@
-"""A row descends several trees at once, in scalar code with no jumps. It serves any forest."""
+"""Branch-free tree traversal (VPred), with several trees interleaved. It serves any forest."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CYCLES_FOR_A_STEP = 2.5
 
 
 def descent_cycles(forest: Forest) -> int:
-    """For one row."""
+    """The estimated cycles for one row."""
     steps = forest.nodes.heights[forest.roots].sum()
     return int(_CYCLES_FOR_A_STEP * steps + forest.roots.size * (1 + forest.weights.shape[1] / 4))
 
@@ -31,7 +31,7 @@ def descent_cycles(forest: Forest) -> int:
 @dataclass(frozen=True)
 class ByDescent:
     rows: int
-    """That go through the same few trees in turn, while those are in the nearest cache."""
+    """How many rows go through the same few trees, while those are in L1."""
 
     def __str__(self) -> str:
         return f"descent, in tiles of {self.rows} rows"

@@ -1,4 +1,4 @@
-"""Chooses how rows go through the trees."""
+"""The CPU's template for tree ensembles, which chooses between descent and sweep."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from preheat.compiler.codegen import tree_tables
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
 from preheat.compiler.codegen.llvm.trees.descent import ByDescent, descent_cycles
-from preheat.compiler.codegen.llvm.trees.flattened import Flattened, flatten
-from preheat.compiler.codegen.llvm.trees.sweep import BySweep
+from preheat.compiler.codegen.llvm.trees.sweep import BySweep, Flattened, flatten
 from preheat.compiler.codegen.llvm.trees.totals import most_rows
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir.forest import Forest

@@ -1,4 +1,4 @@
-"""What both algorithms share: a task's rows, and the totals of the leaves that they reach."""
+"""A task's rows and the totals of the leaves that they reach, for both algorithms."""
 
 from __future__ import annotations
 
@@ -29,19 +29,19 @@ def trees_at_once(forest: Forest) -> int:
 
 
 def most_rows(forest: Forest) -> int:
-    """That a task should keep totals for."""
+    """The most rows whose totals a task should keep."""
     return max(1, _MOST_TOTALS // int(forest.weights.shape[1]))
 
 
 class Totals:
-    """For the `height` rows of tile number `tile`, in the thread's scratch memory."""
+    """`[height, width]` float64 accumulators for tile number `tile`, in the thread's scratch."""
 
     def __init__(self, fused: LlvmFused, forest: Forest, height: int, tile: Dim) -> None:
         frame, targets = fused.frame, forest.weights.shape[1]
         self._fused, self._op, self._height = fused, forest.op, height
         self._lanes = covering_width(targets, 1, frame.lanes // 2)
         self.width: int = targets + -targets % self._lanes
-        """Of a row of totals or of weights, which are whole vectors."""
+        """The length of a row of totals or of weights, padded to whole vectors."""
         self._memory = replace(frame.scratch(2 * height * self.width), dtype=DType.FLOAT64)
         self._first = frame.formula(tile * height)
 

@@ -1,4 +1,4 @@
-"""The panels and the innermost loop of a product of 8-bit codes."""
+"""The packed panels and the microkernel of a GEMM with 8-bit operands and int32 accumulators."""
 
 from __future__ import annotations
 
@@ -15,30 +15,32 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.byte_dots import CODES_IN_A_WORD, ByteDot, half_of
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.gemm import Packing, panels_of
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
-from preheat.compiler.codegen.llvm.packing import panels_of
-from preheat.compiler.codegen.llvm.panels import Packing
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
-class Words:
-    """Constant weights, with each run of the depth filled up to whole words."""
+class Int8Panels:
+    """A constant int8 B in VNNI's layout: each 32-bit word holds four steps of K for one column.
+
+    Each run of K is padded with zeros to whole words. With `steps` of 2, a word holds two int16.
+    """
 
     weights: Value
     width: int
     run: int
-    turns: int
+    steps: int
 
     def pack(self) -> Array:
         assert isinstance(self.weights.op, ir.Constant)
         *groups, _, columns = self.weights.op.data.shape
         runs = _split_last(np.swapaxes(self.weights.op.data, -1, -2), self.run)
         codes = _split_last(runs, CODES_IN_A_WORD)
-        if self.turns == 2:
+        if self.steps == 2:
             codes = codes[..., [0, 2, 1, 3]].astype(np.int16, order="C")
         words = np.ascontiguousarray(codes).view(np.int32)
         lines = words.reshape(*groups, columns, int(np.prod(words.shape[-3:])))
@@ -53,47 +55,47 @@ def _split_last(array: Array, length: int) -> Array:
 
 
 @dataclass(frozen=True)
-class BytePacking(Packing):
-    """A line of a panel has a word of weights for each column, or half a word widened."""
+class Int8Packing(Packing):
+    """A line of a panel holds four int8 weights for each column, or two widened to int16."""
 
     dot: ByteDot
     dtype = DType.INT32
 
     @property
     def lines_in_a_run(self) -> int:
-        return self.dot.turns * -(-self.product.runs.length // CODES_IN_A_WORD)
+        return self.dot.steps * -(-self.matmul.runs.length // CODES_IN_A_WORD)
 
     @property
     def lines(self) -> Dim:
-        return self.product.run_count * self.lines_in_a_run
+        return self.matmul.run_count * self.lines_in_a_run
 
-    def constant(self, width: int) -> Words:
-        return Words(self.product.right, width, self.product.runs.length, self.dot.turns)
+    def constant(self, width: int) -> Int8Panels:
+        return Int8Panels(self.matmul.b, width, self.matmul.runs.length, self.dot.steps)
 
     def pack(
         self, fused: LlvmFused, packed: Pointer, panel: Dim, vectors: int, first: Val, stop: Val
     ) -> None:
-        product, frame, turns = self.product, fused.frame, self.dot.turns
-        width, bits = vectors * frame.lanes, 8 * turns
+        matmul, frame, steps = self.matmul, fused.frame, self.dot.steps
+        width, bits = vectors * frame.lanes, 8 * steps
         with (
-            frame.loop(product.run_count, first, stop) as run,
-            frame.loop(dims.ceildiv(product.length_of(run), CODES_IN_A_WORD)) as word,
+            frame.loop(matmul.run_count, first, stop) as run,
+            frame.loop(dims.ceildiv(matmul.length_of(run), CODES_IN_A_WORD)) as word,
         ):
-            start = (frame.formula(run) - first) * self.lines_in_a_run + frame.formula(word * turns)
-            for turn in range(turns):
-                line = packed + (start + turn) * width
+            start = (frame.formula(run) - first) * self.lines_in_a_run + frame.formula(word * steps)
+            for step in range(steps):
+                line = packed + (start + step) * width
                 line.store(fused.number(0, DType.INT32).spread(width))
-                places = [word * CODES_IN_A_WORD + n for n in range(turn, CODES_IN_A_WORD, turns)]
-                for column in frame.vectors(product.columns, panel * vectors, vectors):
+                places = [word * CODES_IN_A_WORD + n for n in range(step, CODES_IN_A_WORD, steps)]
+                for column in frame.vectors(matmul.n, panel * vectors, vectors):
                     codes = (self._weight(fused, run, place, column) for place in places)
                     fields = ((x & 2**bits - 1) << n * bits for n, x in enumerate(codes))
                     fused.write(line, column - panel * width, reduce(operator.or_, fields))
 
     def _weight(self, fused: LlvmFused, run: Dim, place: Dim, column: Dim) -> Val:
-        """Zero beyond the end of the run."""
-        product, last = self.product, self.product.length_of(run) - 1
-        k = run * product.runs.length + dims.minimum(place, last)
-        weight = fused.element(product.right, (*product.batch_loops, k, column)).to(DType.INT32)
+        """An element of B as an int32, or zero beyond the end of the run."""
+        matmul, last = self.matmul, self.matmul.length_of(run) - 1
+        k = run * matmul.runs.length + dims.minimum(place, last)
+        weight = fused.element(matmul.b, (*matmul.batch_loops, k, column)).to(DType.INT32)
         return (fused.frame.formula(last - place) >= 0).select(weight, 0)
 
     def multiply(
@@ -105,25 +107,22 @@ class BytePacking(Packing):
         run: Dim,
         lookahead: Lookahead,
     ) -> None:
-        frame, runs = fused.frame, self.product.runs
-        length = self.product.length_of(run)
+        frame, runs = fused.frame, self.matmul.runs
+        length = self.matmul.length_of(run)
         whole = dims.floordiv(length, CODES_IN_A_WORD) if runs.stride == 1 else 0
 
         def add(words: Sequence[Val], number: Val) -> None:
-            for turn in range(self.dot.turns):
-                line = right + (number * self.dot.turns + turn) * sums.width
+            for step in range(self.dot.steps):
+                line = right + (number * self.dot.steps + step) * sums.width
                 sums.prefetch(line)
                 spread = (word.spread(frame.lanes) for word in words)
-                codes = spread if self.dot.turns == 1 else (half_of(x, turn) for x in spread)
+                codes = spread if self.dot.steps == 1 else (half_of(x, step) for x in spread)
                 sums.add_outer_product(codes, line, self.dot.add)
 
         if whole != 0:
-            with lookahead.loop(frame.formula(whole), lines=self.dot.turns) as number:
+            with lookahead.loop(frame.formula(whole), lines=self.dot.steps) as number:
                 add([_word_at(row + number * CODES_IN_A_WORD) for row in left], number)
-        if (
-            runs.stride != 1
-            or math.gcd(dims.content(self.product.depth), runs.length) % CODES_IN_A_WORD
-        ):
+        if runs.stride != 1 or math.gcd(dims.content(self.matmul.k), runs.length) % CODES_IN_A_WORD:
             # Code by code. The last stands in for those beyond it, whose weights are zero.
             count = frame.formula(dims.ceildiv(length, CODES_IN_A_WORD))
             with frame.fn.loop(frame.formula(whole), count) as number:
@@ -134,7 +133,7 @@ class BytePacking(Packing):
 
 
 def _word_at(codes: Pointer) -> Val:
-    """It need not be aligned."""
+    """An unaligned load of four codes."""
     return codes.address.fn.pure(Type(DType.INT32), f"load i32, {codes}, align 1", codes.address)
 
 

@@ -1,4 +1,7 @@
-"""The general product: vectors run along the columns, in packed panels of the right operand."""
+"""The general matmul: a GEMM in the style of BLIS, with register tiles over packed panels of B.
+
+Vectors run along N. Constant weights are packed at compile time, and any other B by each task.
+"""
 
 from __future__ import annotations
 
@@ -7,51 +10,79 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from preheat import dims
+from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
-from preheat.compiler.codegen.llvm.packing import Panels
 from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.ir import Value
 from preheat.dims import Dim
-from preheat.dtypes import DType
+from preheat.dtypes import Array, DType
+from preheat.runtime.memory import aligned_empty
 
 _PARTS = 4
-"""A block's rows are this many tasks. A thread that gets several works through them as one."""
+"""A block of M is this many tasks. A thread that gets several of them runs them as one."""
+
+
+def panels_of(matrices: Array, width: int) -> Array:
+    """`[..., K, N]` as `[..., N / width, K, width]`, with zeros to fill the last panel."""
+    *groups, depth, columns = matrices.shape
+    packed = aligned_empty((*groups, math.ceil(columns / width), depth, width), matrices.dtype)
+    for panel, start in enumerate(range(0, columns, width)):
+        filled = min(width, columns - start)
+        packed[..., panel, :, :filled] = matrices[..., start : start + width]
+        packed[..., panel, :, filled:] = 0
+    return packed
+
+
+@dataclass(frozen=True)
+class FloatPanels:
+    """A constant B, packed in panels that are `width` columns wide."""
+
+    weights: Value
+    width: int
+
+    def pack(self) -> Array:
+        assert isinstance(self.weights.op, ir.Constant)
+        return panels_of(self.weights.op.data, self.width)
 
 
 @dataclass(frozen=True)
 class Packing:
-    """How the right operand is laid out and multiplied: here, a line of floats for each depth."""
+    """The layout of B's panels, and the microkernel that reads them. This one is for float32.
 
-    product: MatmulProblem
+    A *line* is a panel's entries for one step along K.
+    """
+
+    matmul: MatmulProblem
     dtype = DType.FLOAT32
-    """Of the sums, and of a panel's 32-bit entries."""
+    """The type of the accumulators, and of a panel's 32-bit entries."""
 
     @property
     def lines_in_a_run(self) -> int:
-        return self.product.runs.length
+        return self.matmul.runs.length
 
     @property
     def lines(self) -> Dim:
-        return self.product.depth
+        return self.matmul.k
 
     def constant(self, width: int) -> Hashable:
-        return Panels(self.product.right, width)
+        return FloatPanels(self.matmul.b, width)
 
     def pack(
         self, fused: LlvmFused, packed: Pointer, panel: Dim, vectors: int, first: Val, stop: Val
     ) -> None:
-        """Lay out some runs of a panel that is not constant."""
-        product, frame, width = self.product, fused.frame, vectors * fused.frame.lanes
-        first, stop = first * product.runs.length, stop * product.runs.length
+        """Pack runs `first` to `stop` of one panel, for a B that is not constant."""
+        matmul, frame, width = self.matmul, fused.frame, vectors * fused.frame.lanes
+        first, stop = first * matmul.runs.length, stop * matmul.runs.length
         zeros = fused.number(0, DType.FLOAT32).spread(width)
-        with frame.loop(product.depth, first, stop) as k:
+        with frame.loop(matmul.k, first, stop) as k:
             line = packed + (frame.formula(k) - first) * width
             line.store(zeros)
-            for column in frame.vectors(product.columns, panel * vectors, vectors):
-                element = fused.element(product.right, (*product.batch_loops, k, column))
+            for column in frame.vectors(matmul.n, panel * vectors, vectors):
+                element = fused.element(matmul.b, (*matmul.batch_loops, k, column))
                 fused.write(line, column - panel * width, element)
 
     def multiply(
@@ -63,13 +94,15 @@ class Packing:
         run: Dim,
         lookahead: Lookahead,
     ) -> None:
-        """Add one run of the depth."""
-        stride, depth = self.product.runs.stride, self.product.length_of(run)
+        """Accumulate one run of K."""
+        stride, depth = self.matmul.runs.stride, self.matmul.length_of(run)
         sums.add_product(left, stride, right, depth, lookahead)
 
 
 @dataclass(frozen=True)
-class ByPanels(Tile):
+class PackedGemm(Tile):
+    """A register tile, which a task takes down some rows of one panel."""
+
     part: int
     """How many tiles of rows make a task."""
 
@@ -77,32 +110,32 @@ class ByPanels(Tile):
         return f"{super().__str__()}, {self.part} to a task"
 
     def write(self, packing: Packing, fused: LlvmFused) -> Work:
-        product, frame, fn = packing.product, fused.frame, fused.fn
+        matmul, frame, fn = packing.matmul, fused.frame, fused.fn
         parts = _PARTS if self.rows > 1 else 1
-        tiles = dims.ceildiv(product.rows, self.rows)
-        panels = dims.ceildiv(product.columns, self.vectors * frame.lanes)
+        tiles = dims.ceildiv(matmul.m, self.rows)
+        panels = dims.ceildiv(matmul.n, self.vectors * frame.lanes)
         blocks = dims.ceildiv(tiles, parts * self.part)
         part_rows = frame.formula(dims.ceildiv(tiles, blocks * parts) * self.rows)
-        counts = product.batch, blocks, panels
+        counts = matmul.batch, blocks, panels
 
         with frame.shares(*counts, parts=parts) as ((group, block, panel), first_part, stop_part):
-            fused.bind(product.batch_loops, group)
+            fused.bind(matmul.batch_loops, group)
             earlier = frame.formula(block * parts)
             first = (earlier + first_part) * part_rows
-            stop = ((earlier + stop_part) * part_rows).at_most(frame.formula(product.rows))
+            stop = ((earlier + stop_part) * part_rows).at_most(frame.formula(matmul.m))
             with fn.when(first < stop):
                 self._write_block(packing, fused, first, stop, panel, group * panels + panel)
         per_tile = (packing.lines + 16) * max(self.rows * self.vectors // 2, 8)
-        return Work(dims.product(counts) * parts, product.batch * tiles * panels * per_tile)
+        return Work(dims.product(counts) * parts, matmul.batch * tiles * panels * per_tile)
 
     def _write_block(
         self, packing: Packing, fused: LlvmFused, first: Val, stop: Val, panel: Dim, number: Dim
     ) -> None:
-        """Each pass takes as much depth of the panel as stays in the cache while the rows go by."""
-        product = packing.product
-        frame, fn, runs, run_count = fused.frame, fused.fn, product.runs, product.run_count
+        """Rows `first` to `stop` of one panel, in K blocks that stay in the cache meanwhile."""
+        matmul = packing.matmul
+        frame, fn, runs, run_count = fused.frame, fused.fn, matmul.runs, matmul.run_count
         width = self.vectors * frame.lanes
-        together = max(1, product.longest_run // runs.length)
+        together = max(1, matmul.longest_run // runs.length)
         if isinstance(run_count, int):
             together = math.ceil(run_count / math.ceil(run_count / together))
         is_one_pass = dims.proves_at_least(together, run_count)
@@ -113,7 +146,7 @@ class ByPanels(Tile):
         with fn.loop(0, frame.formula(run_count), together) as first_run:
             stop_run = (first_run + together).at_most(frame.formula(run_count))
             is_last = stop_run.equals(frame.formula(run_count))
-            if product.has_constant_weights:
+            if matmul.has_constant_weights:
                 packed = frame.pointer(packing.constant(width), packing.dtype)
                 right = frame.address(packed, number * packing.lines * width)
                 right += first_run * run_size
@@ -125,17 +158,17 @@ class ByPanels(Tile):
 
             with fn.loop(first, stop, self.rows) as row:
                 saved = partial if is_one_pass else partial + (row - first) * width
-                with fn.when(is_last), product.each_row(fused, row, self.rows):
-                    product.prefetch_row(fused, panel, self.vectors)
+                with fn.when(is_last), matmul.each_row(fused, row, self.rows):
+                    matmul.prefetch_row(fused, panel, self.vectors)
                 sums = Sums(frame, self, packing.dtype)
                 if not is_one_pass:
                     with fn.when(first_run > 0):
                         sums.load(saved)
                 with fn.loop(first_run, stop_run) as run:
                     index = frame.index(run, run_count)
-                    left = product.left_rows(fused, row, self.rows, index * runs.length)
+                    left = matmul.a_rows(fused, row, self.rows, index * runs.length)
                     weights = right + (run - first_run) * run_size
                     packing.multiply(fused, sums, left, weights, index, lookahead)
                 sums.store(saved)
-                with fn.when(is_last), product.each_row(fused, row, self.rows) as line:
-                    product.finish_row(fused, saved + line * width, panel, self.vectors)
+                with fn.when(is_last), matmul.each_row(fused, row, self.rows) as line:
+                    matmul.finish_row(fused, saved + line * width, panel, self.vectors)
