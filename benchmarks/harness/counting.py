@@ -15,7 +15,6 @@ from preheat import dims
 from preheat.compiler import ir, pipeline
 from preheat.compiler.frontend.onnx import Model, lower
 from preheat.compiler.ir import Graph, Value, oracle
-from preheat.compiler.ir.quantized_matmuls import BlockWeights
 from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.genai.config import Config, Description
@@ -101,8 +100,6 @@ class _Call:
                 asked[operand] += wanted
             if isinstance(value.op, ir.Input | ir.Constant):
                 total += elements * value.dtype.itemsize
-            elif isinstance(value.op, ir.QuantizedMatmul):
-                total += _packed_bytes(value.op.weights)
         return total
 
     def _asks(self, value: Value, elements: int) -> Iterator[tuple[Value, int]]:
@@ -111,6 +108,8 @@ class _Call:
         match value.op, value.inputs:
             case ir.Reindex() | ir.Gather(), (source, *_):
                 fewer = {source: elements}
+            case ir.QuantizedMatmul(bits), (_, _, _, zeros) if zeros.dtype is DType.UINT8:
+                fewer = {zeros: self._number(zeros.size) * bits // 8}  # As the model packs them.
             case ir.KVCacheUpdate(), (past, new, _):
                 fewer = {past: max(0, elements - self._number(new.size))}
             case ir.CachedAttention(), (q, k, v, *_):
@@ -126,10 +125,3 @@ class _Call:
 
     def _number(self, size: Dim) -> int:
         return int(dims.evaluate(size, self._sizes))
-
-
-def _packed_bytes(weights: BlockWeights) -> int:
-    total = weights.packed.nbytes + weights.scales.nbytes
-    if (zeros := weights.zeros) is None:
-        return total
-    return total + (zeros.size * weights.bits // 8 if zeros.dtype == np.uint8 else zeros.nbytes)

@@ -60,12 +60,13 @@ def collectives(graph):
 
 
 def weight_bytes(graph):
-    """Of the matrices, apart from the rotary tables."""
+    """Of the matrices, apart from the rotary tables, scales and zero points."""
+    matmuls = (x for x in graph.values if isinstance(x.op, ir.QuantizedMatmul))
+    settings = {x for matmul in matmuls for x in matmul.inputs[2:]}
     return sum(
-        x.op.weights.packed.nbytes if isinstance(x.op, ir.QuantizedMatmul) else x.op.data.nbytes
-        for x in graph.values
-        if isinstance(x.op, ir.QuantizedMatmul)
-        or (isinstance(x.op, ir.Constant) and x.rank > 1 and x.shape[0] != TINY.context)
+        x.op.data.nbytes
+        for x in set(graph.values) - settings
+        if isinstance(x.op, ir.Constant) and x.rank > 1 and x.shape[0] != TINY.context
     )
 
 

@@ -29,6 +29,7 @@ from preheat.compiler.passes.merge_matmuls import merge_matmuls
 from preheat.compiler.passes.one_hot import sum_one_hots
 from preheat.compiler.passes.precision import fills_tensor_cores, lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
+from preheat.compiler.passes.quantized_matmuls import dequantize_weights, fuse_norms_into_gemvs
 from preheat.compiler.passes.scatter_sums import scatter_into_sums
 from preheat.compiler.passes.slice_pushdown import push_down_slices
 from preheat.compiler.passes.split_k import split_k, split_reductions
@@ -83,6 +84,7 @@ def gpu_passes(target: GpuTarget, options: CompileOptions) -> Passes:
         ],
         lowering=[
             partial(lower_decoding, processors=target.processors),
+            fuse_norms_into_gemvs,
             partial(decompose_matmuls, vector_bytes=16),
             align_operands,
             partial(split_k, processors=target.processors),
@@ -94,6 +96,7 @@ def gpu_passes(target: GpuTarget, options: CompileOptions) -> Passes:
 def portable_passes(activations: DType) -> list[Pass]:
     """`activations` is the 8-bit type that the target's integer matmuls take on the left."""
     return [
+        dequantize_weights,
         partial(lower_quantization, activations=activations),
         recognise_attention,
         merge_matmuls,

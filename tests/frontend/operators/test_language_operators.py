@@ -10,11 +10,12 @@ import pytest
 import preheat
 from preheat import errors
 from preheat.cache import Store
-from preheat.compiler import pipeline
+from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen.assemble import assemble
-from preheat.compiler.codegen.triton.quantized_weights import Arranged
+from preheat.compiler.codegen.triton.quantized_weights import PackedWeights
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir.quantized_matmuls import unpack
+from preheat.compiler.passes.slice_pushdown import push_down_all_slices
 from preheat.plan import CPU_TARGETS
 from tests.support.fakes import interpreter
 from tests.support.hazards import registers_overwritten_in_flight
@@ -305,12 +306,31 @@ def test_heads_are_normalised_before_they_turn():
     assert_valid_rows_close(got, reference(grouped(", do_rotary=1", ", cos, sin"), feeds), [11])
 
 
-def test_weights_may_be_an_input():
-    constants, node = block_weights("w", 64, 5, 4, 32)
-    feeds = {"x": noise(3, 64), "w_codes": constants.pop("w_codes")}
-    text = f"f (float[m, 64] x, uint8[5, 2, 16] w_codes) => (float[m, 5] y) {{ y = {node} }}"
-    model = parse_model(text.replace("{}", "x"), typed(constants))
-    assert_close(run(model, feeds, CPU), reference(model, feeds), ROUNDING)
+@pytest.mark.parametrize("fed", ["w_codes", "w_scales", "w_zeros"])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_any_part_of_quantised_weights_may_be_an_input(provider, fed, bits):
+    constants, node = block_weights("w", 72, 5, bits, 32)
+    constants = typed(constants)
+    given = constants.pop(fed)
+    declared = f"{'float' if fed == 'w_scales' else 'uint8'}{list(given.shape)} {fed}"
+    text = f"f (float[m, 72] x, {declared}) => (float[m, 5] y) {{ y = {node.format('x')} }}"
+    model = parse_model(text, constants)
+    session = open_session(model, provider)
+    for weights in (given, given[::-1].copy()):
+        feeds = {"x": noise(3, 72), fed: weights}
+        assert_close(session.run(None, feeds), reference(model, feeds), ROUNDING)
+
+
+def test_quantised_weights_are_operands_that_share_the_models_memory():
+    model = read_model(product(512, 256))
+    (matmul,) = lower(model, None).graph.outputs
+    weights = ir.QuantizedWeights.of(matmul)
+    assert [x.shape for x in weights.operands] == [(256, 16, 16), (256, 16), (256, 16)]
+    assert not ir.data_of(weights.codes).flags.owndata
+    (half,) = push_down_all_slices(ir.Graph((ir.narrow(matmul, 1, 128, 128),)), {}).outputs
+    codes = ir.data_of(ir.QuantizedWeights.of(half).codes)
+    assert codes.shape == (128, 16, 16)
+    assert np.shares_memory(codes, ir.data_of(weights.codes))
 
 
 def test_a_cache_in_place_changes_only_its_new_rows(provider):
@@ -484,8 +504,8 @@ def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
 @pytest.mark.parametrize("is_stored", [True, False])
 def test_variants_pack_their_weights_once(fake_driver, monkeypatch, tmp_path, is_stored):
     monkeypatch.setattr("tests.support.fakes.interpreter.run", lambda *_: None)
-    packed, pack = [], Arranged._words
-    monkeypatch.setattr(Arranged, "_words", lambda self: packed.append(self) or pack(self))
+    packed, pack = [], PackedWeights._words
+    monkeypatch.setattr(PackedWeights, "_words", lambda self: packed.append(self) or pack(self))
     if not is_stored:
         monkeypatch.setattr(Store, "fill", lambda *_: False)
     (path := tmp_path / "model.onnx").write_bytes(layer(512))

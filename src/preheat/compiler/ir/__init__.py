@@ -82,7 +82,11 @@ from preheat.compiler.ir.quantization import (
     round_trip,
     spelled_out,
 )
-from preheat.compiler.ir.quantized_matmuls import BlockWeights, QuantizedMatmul, quantized_matmul
+from preheat.compiler.ir.quantized_matmuls import (
+    QuantizedMatmul,
+    QuantizedWeights,
+    quantized_matmul,
+)
 from preheat.compiler.ir.training import (
     Backward,
     Scoring,
@@ -100,6 +104,7 @@ from preheat.compiler.ir.value import (
     axes,
     broadcast,
     constant,
+    data_of,
     full,
     iota,
     positions,
@@ -129,7 +134,6 @@ __all__ = [
     "AttendBackward",
     "Attention",
     "Backward",
-    "BlockWeights",
     "CachedAttention",
     "Carried",
     "Collective",
@@ -155,6 +159,7 @@ __all__ = [
     "PartialReduce",
     "Quantize",
     "QuantizedMatmul",
+    "QuantizedWeights",
     "Reduce",
     "Reindex",
     "Result",
@@ -188,6 +193,7 @@ __all__ = [
     "conv",
     "convert",
     "counter",
+    "data_of",
     "dequantize",
     "enclosing_loops",
     "flip",

@@ -1,17 +1,148 @@
-"""Weights of a few bits each, in blocks that share a scale."""
+"""Weight-only quantised matmul: weights of 2, 4 or 8 bits, in blocks along K that share a scale."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from preheat import dims
 from preheat.compiler.ir.heavy import Heavy, same_axes
-from preheat.compiler.ir.value import Value
+from preheat.compiler.ir.primitives import Constant
+from preheat.compiler.ir.value import Value, axes, full, iota, uniform, view
+from preheat.compiler.ir.views import reshape
 from preheat.dims import Dim, Shape
-from preheat.dtypes import Array
+from preheat.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul(Heavy):
+    """`[*rows, K]` times quantised `[K, N]` weights gives `[*rows, N]`.
+
+    Operands: the activations, then the codes, scales and zero points of `QuantizedWeights`.
+    """
+
+    bits: int
+    may_round: bool
+    """Whether the activations may be rounded to int8, with a scale for each short run of them."""
+
+    takes_epilogue = True
+    tile_operands = (0,)
+
+    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        a, codes, scales, zeros = operands
+        steps = unpack(codes, self.bits).astype(a.dtype) - zeros[..., None].astype(a.dtype)
+        return np.asarray(a @ (steps * scales[..., None]).reshape(len(codes), -1).T)
+
+    def reads(self, value: Value, position: Shape) -> list[Shape]:
+        weights, (*rows, n) = QuantizedWeights.of(value), position
+        k = dims.index("inner", weights.k)
+        block, within = dims.unflatten(k, (weights.blocks, weights.block_size))
+        byte = dims.floordiv(within, 8 // self.bits)
+        return [(*rows, k), (n, block, byte), (n, block), (n, block)]
+
+    def sliceable_axes(self, value: Value) -> list[Mapping[int, int]]:
+        n = value.rank - 1
+        return [same_axes(range(n)), {0: n}, {0: n}, {0: n}]
+
+    def sibling_key(self, value: Value) -> Hashable:
+        """A gated MLP's two projections read the same activations."""
+        a, _, _, _, *others = value.inputs
+        return self, a, *others, value.shape, str(QuantizedWeights.of(value))
+
+    def weight_reuse(self, value: Value) -> Dim:
+        return dims.product(value.shape[:-1])
+
+
+@dataclass(frozen=True)
+class QuantizedWeights:
+    """The operands that stand for a `[K, N]` matrix. A weight is `(code - zero) * scale`."""
+
+    codes: Value
+    """uint8 `[N, blocks, bytes]`, packed from the low bits of each byte up."""
+    scales: Value
+    """`[N, blocks]`, in the type of the activations."""
+    zeros: Value
+    """`[N, blocks]`: whole numbers in uint8, or any numbers in the type of the scales."""
+    bits: int
+
+    @classmethod
+    def of(cls, matmul: Value) -> QuantizedWeights:
+        assert isinstance(matmul.op, QuantizedMatmul)
+        _, codes, scales, zeros, *_ = matmul.inputs
+        return cls(codes, scales, zeros, matmul.op.bits)
+
+    @classmethod
+    def symmetric(cls, codes: Value, scales: Value, bits: int) -> QuantizedWeights:
+        return cls(codes, scales, full(scales.shape, 1 << bits - 1, DType.UINT8), bits)
+
+    @property
+    def operands(self) -> tuple[Value, Value, Value]:
+        return self.codes, self.scales, self.zeros
+
+    @property
+    def n(self) -> int:
+        return int(dims.evaluate(self.codes.shape[0], {}))
+
+    @property
+    def blocks(self) -> int:
+        return int(dims.evaluate(self.codes.shape[1], {}))
+
+    @property
+    def block_size(self) -> int:
+        return int(dims.evaluate(self.codes.shape[2], {})) * 8 // self.bits
+
+    @property
+    def k(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether every zero point is `middle`, so that no kernel needs to load them."""
+        return uniform(self.zeros) == self.middle
+
+    @property
+    def stored(self) -> tuple[Value, ...]:
+        """The codes, the scales, and the zero points if they must be loaded."""
+        return self.operands[: 2 if self.is_symmetric else 3]
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether a template can pack them at compile time."""
+        return all(isinstance(x.op, Constant) for x in self.stored)
+
+    def dequantized(self) -> Value:
+        """`[N, K]`, in the type of the scales."""
+        shape, real = (self.n, self.k), self.scales.dtype.arithmetic
+        n, k = axes(shape)
+        block = dims.floordiv(k, self.block_size)
+        scales, zeros = (view(x, shape, (n, block)).cast(real) for x in (self.scales, self.zeros))
+        codes = unpacked(reshape(self.codes, (self.n, self.k * self.bits // 8)), self.bits, self.k)
+        return ((codes.cast(real) - zeros) * scales).cast(self.scales.dtype)
+
+    def __str__(self) -> str:
+        zeros = "" if self.is_symmetric else f" with {self.zeros.dtype} zero points"
+        return f"{self.bits} bits in blocks of {self.block_size}{zeros}"
+
+
+def quantized_matmul(a: Value, weights: QuantizedWeights, *, may_round: bool) -> Value:
+    assert (a.shape[-1], a.dtype) == (weights.k, weights.scales.dtype)
+    assert weights.scales.shape == weights.zeros.shape == weights.codes.shape[:2]
+    op = QuantizedMatmul(weights.bits, may_round)
+    return Value(op, (a, *weights.operands), a.dtype, (*a.shape[:-1], weights.n))
+
+
+def unpacked(packed: Value, bits: int, count: int) -> Value:
+    """The first `count` codes in the bytes of the last axis, as int32."""
+    shape = (*packed.shape[:-1], count)
+    *outer, code = axes(shape)
+    held = view(packed, shape, (*outer, dims.floordiv(code, 8 // bits))).cast(DType.INT32)
+    return held >> iota(shape, dims.mod(code, 8 // bits) * bits).cast(DType.INT32) & (1 << bits) - 1
 
 
 def unpack(packed: Array, bits: int) -> Array:
@@ -24,91 +155,3 @@ def pack(codes: Array, bits: int) -> Array:
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     in_bytes = codes.reshape(*codes.shape[:-1], -1, len(shifts)) << shifts
     return np.asarray(np.bitwise_or.reduce(in_bytes, -1))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class BlockWeights:
-    """A weight is `(code - zero) * scale`. Each array is by column and then by block."""
-
-    packed: Array
-    """The bytes of each block."""
-    scales: Array
-    zeros: Array | None
-    """Whole numbers in uint8, or any in the type of the scales. With none, all are `middle`."""
-    bits: int
-
-    @property
-    def columns(self) -> int:
-        return len(self.packed)
-
-    @property
-    def blocks(self) -> int:
-        return int(self.packed.shape[1])
-
-    @property
-    def block_size(self) -> int:
-        return int(self.packed.shape[2]) * 8 // self.bits
-
-    @property
-    def depth(self) -> int:
-        return self.blocks * self.block_size
-
-    @property
-    def middle(self) -> int:
-        return 1 << self.bits - 1
-
-    def mapped(self, cut: Callable[[Array], Array]) -> BlockWeights:
-        """With some of the columns or blocks, which `cut` takes from each array."""
-        zeros = None if self.zeros is None else cut(self.zeros)
-        return BlockWeights(cut(self.packed), cut(self.scales), zeros, self.bits)
-
-    def dense(self) -> Array:
-        """`[depth, columns]` in float32."""
-        zeros = self.middle if self.zeros is None else self.zeros[..., None].astype(np.float32)
-        steps = unpack(self.packed, self.bits).astype(np.float32) - zeros
-        weights: Array = steps * self.scales[..., None].astype(np.float32)
-        return weights.reshape(self.columns, self.depth).T
-
-    def __repr__(self) -> str:
-        zeros = "" if self.zeros is None else f" with {self.zeros.dtype} zero points"
-        return f"{self.bits} bits in blocks of {self.block_size}{zeros}"
-
-
-@dataclass(frozen=True)
-class QuantizedMatmul(Heavy):
-    """`[*rows, K]` times quantised weights gives `[*rows, N]`."""
-
-    weights: BlockWeights
-    may_round: bool
-    """Whether the operand may be rounded to int8, with a scale for each short run of it."""
-    epsilon: float | None = None
-    """With one, each row is first divided by its root mean square and multiplied by a gain, which
-    is a second operand of the same shape."""
-
-    takes_epilogue = True
-    tile_operands = (0,)
-
-    def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
-        a = operands[0]
-        if self.epsilon is not None:
-            a = a * operands[1] / np.sqrt(np.square(a).mean(-1, keepdims=True) + self.epsilon)
-        return np.asarray(a @ self.weights.dense())
-
-    def reads(self, value: Value, position: Shape) -> list[Shape]:
-        return [(*position[:-1], dims.index("inner", self.weights.depth))] * len(value.inputs)
-
-    def sliceable_axes(self, value: Value) -> list[Mapping[int, int]]:
-        return [same_axes(range(value.rank - 1))] * len(value.inputs)
-
-    def sibling_key(self, value: Value) -> Hashable:
-        return value.inputs, value.shape, repr(self.weights), self.may_round, self.epsilon
-
-    def weight_reuse(self, value: Value) -> Dim:
-        return dims.product(value.shape[:-1])
-
-
-def quantized_matmul(a: Value, weights: BlockWeights, *, may_round: bool) -> Value:
-    assert (a.shape[-1], a.dtype.numpy) == (weights.depth, weights.scales.dtype)
-    return Value(
-        QuantizedMatmul(weights, may_round), (a,), a.dtype, (*a.shape[:-1], weights.columns)
-    )

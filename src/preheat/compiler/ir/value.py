@@ -174,6 +174,12 @@ def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
     return Value(Constant(array, identity), (), DType.of(array), array.shape)
 
 
+def data_of(value: Value) -> Array:
+    """The contents of a constant."""
+    assert isinstance(value.op, Constant)
+    return value.op.data
+
+
 def sizes(entries: Sequence[Dim], shape: Sequence[int], dtype: DType = DType.INT64) -> Value:
     if all(isinstance(entry, int) for entry in entries):
         return constant(np.reshape(np.array(entries, np.int64), shape), dtype)

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from operator import add, mul
-
-import numpy as np
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.passes import simplify
-from preheat.dtypes import DType
 
 _FEWEST_PARTS, _MOST_PARTS = 4, 16
 """One elementwise kernel merges the parts, and has room for only so many values."""
@@ -22,12 +18,9 @@ _TYPICAL_BATCH = 8
 
 def lower_decoding(graph: Graph, processors: int) -> Graph:
     replacements: dict[Value, Value | None] = {}
-    narrowed = cache(_narrowed)  # Siblings must be given the same value.
     for value in graph.values:
         if isinstance(value.op, ir.CachedAttention):
             replacements[value] = _split_keys(value, value.op, processors)
-        elif isinstance(value.op, ir.QuantizedMatmul):
-            replacements[value] = _absorb_norm(value, value.op, narrowed)
     return simplify.replace(graph, {old: new for old, new in replacements.items() if new})
 
 
@@ -57,55 +50,3 @@ def _split_keys(value: Value, op: ir.CachedAttention, processors: int) -> Value 
     weights = [ir.apply(Op.EXP, x - peak) for x in logarithms]
     mixed: Value = reduce(add, map(mul, each_part(channel), weights))
     return (mixed / reduce(add, weights)).cast(value.dtype)
-
-
-def _absorb_norm(
-    product: Value, op: ir.QuantizedMatmul, narrowed: Callable[[Value, DType], Value]
-) -> Value | None:
-    """Every block of a product with one row reads all of it, and so can take its norm."""
-    (normalised,) = product.inputs
-    if dims.product(product.shape[:-1]) != 1 or not (scaled := _uncast(normalised)).applies(Op.MUL):
-        return None
-    unit, gain = scaled.inputs
-    if not unit.applies(Op.MUL):
-        return None
-    wide, inverse = unit.inputs
-    x, epsilon = _uncast(wide), _epsilon(_source(inverse), wide)
-    if epsilon is None or x.dtype is not product.dtype or wide.dtype is not DType.FLOAT32:
-        return None
-    if not isinstance(gain.op, ir.Constant):
-        return None  # The kernel reads it before those ahead have ended.
-    return replace(product, op=replace(op, epsilon=epsilon), inputs=(x, narrowed(gain, x.dtype)))
-
-
-def _narrowed(constant: Value, dtype: DType) -> Value:
-    """In that type, if nothing is lost."""
-    assert isinstance(constant.op, ir.Constant)
-    narrow = ir.constant(constant.op.data, dtype)
-    assert isinstance(narrow.op, ir.Constant)
-    return narrow if np.array_equal(narrow.op.data, constant.op.data) else constant
-
-
-def _epsilon(inverse: Value, x: Value) -> float | None:
-    """If `inverse` is `rsqrt(mean(x * x) + epsilon)`."""
-    if not inverse.applies(Op.RSQRT) or not (shifted := inverse.inputs[0]).applies(Op.ADD):
-        return None
-    mean, epsilon = shifted.inputs[0], ir.uniform(shifted.inputs[1])
-    if epsilon is None or not mean.applies(Op.MUL):
-        return None
-    total, share = mean.inputs[0], ir.uniform(mean.inputs[1])
-    if total.op != ir.Reduce(Op.ADD, (x.rank - 1,)) or share is None:
-        return None
-    (squares,) = total.inputs
-    is_mean = abs(share * dims.evaluate(x.shape[-1], {}) - 1) < 1e-6
-    return (
-        float(epsilon) if is_mean and squares.applies(Op.MUL) and squares.inputs == (x, x) else None
-    )
-
-
-def _uncast(value: Value) -> Value:
-    return value.inputs[0] if value.applies(Op.CAST) else value
-
-
-def _source(value: Value) -> Value:
-    return value.inputs[0] if isinstance(value.op, ir.Reindex) and not value.op.valid else value

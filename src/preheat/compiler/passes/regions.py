@@ -56,8 +56,6 @@ def computable(value: Value, wanted: Region) -> Region:
         case ir.Reindex() | ir.Gather():  # Formulas can be shifted, but not cut.
             return box(wanted)
     free = {axis for passed in _passed_axes(value) for axis in passed.values()}
-    if isinstance(value.op, ir.QuantizedMatmul):
-        free.add(value.rank - 1)
     return {axis: x for axis, x in wanted.items() if axis in free}
 
 

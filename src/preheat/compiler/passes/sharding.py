@@ -61,11 +61,11 @@ def _varying(graph: Graph) -> set[Value]:
 
 
 def _has_weights(value: Value, varying: Container[Value], shard: Shard) -> bool:
-    if isinstance(value.op, ir.Matmul):
-        weights = value.inputs[1]
-        if weights in varying or weights.rank != 2 or not weights.is_static:
-            return False
-    elif not isinstance(value.op, ir.QuantizedMatmul):
+    if not isinstance(value.op, ir.Matmul | ir.QuantizedMatmul):
+        return False
+    _, *weights = value.inputs
+    is_batched = isinstance(value.op, ir.Matmul) and weights[0].rank != 2
+    if is_batched or any(x in varying or not x.is_static for x in weights):
         return False
     return value in varying and value.dtype in COLLECTIVE_TYPES and _depth(value) >= shard.ranks
 
@@ -117,10 +117,11 @@ def _summed(product: Value, shard: Shard, after: Sequence[Value]) -> Value:
         rows = ir.narrow(product.inputs[1], 0, start, stop - start)
         return ir.all_reduce(ir.matmul(x, rows), after)
     # Two ranks keep a block that is cut, and each multiplies the other's half by zeros.
-    size = op.weights.block_size
-    weights = op.weights.mapped(lambda array: array[:, start // size : -(-stop // size)])
+    size = ir.QuantizedWeights.of(product).block_size
+    first, last = start // size, (stop - 1) // size
+    weights = (ir.narrow(each, 1, first, last - first + 1) for each in product.inputs[1:])
     x = ir.pad(x, [(start % size, -stop % size)])
-    return ir.all_reduce(replace(product, op=replace(op, weights=weights), inputs=(x,)), after)
+    return ir.all_reduce(product.with_inputs([x, *weights]), after)
 
 
 def _depth(product: Value) -> int:

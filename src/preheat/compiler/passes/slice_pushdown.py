@@ -112,8 +112,6 @@ def _remade(
             for axis, among in region.items():
                 data = _taken(data, axis, among)
             return ir.constant(data)
-        case ir.QuantizedMatmul(weights) if columns := region.get(value.rank - 1):
-            op = replace(op, weights=weights.mapped(partial(_taken, axis=0, along=columns)))
         case ir.Reindex():
             op = _shifted_view(value, op, region, reads[0])
         case ir.Gather():

@@ -17,6 +17,7 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.template import Template
 from preheat.compiler.codegen.templates import Alternatives
 from preheat.compiler.ir import Value
+from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
 from preheat.dims import Dim
 
 _STORED_NAMES = {
@@ -26,6 +27,7 @@ _STORED_NAMES = {
     "PackedGemm": "ByPanels",
     "QuantizedMatmul": "BlockMatmul",
     "Result": "Byproduct",
+    "RmsNormGemv": "BlockMatmul",
     "SlicedK": "SlicedTile",
     "Winograd": "ByWinograd",
 }
@@ -50,10 +52,14 @@ def _structure(template: Template[Any, Any]) -> Iterator[object]:
         return [dims.evaluate(formula, point) for formula in formulas]
 
     yield schedule.use_tf32, schedule.wide_offsets
-    for value, position in (*group.reads, *((x, group.members[x]) for x in group.stores)):
+    # Quantised weights count only by their format, which is part of the operation's name.
+    quantized = (x for x in group.members if isinstance(x.op, ir.QuantizedMatmul))
+    weights = {each for x in quantized for each in ir.QuantizedWeights.of(x).operands}
+    reads = [read for read in group.reads if read.value not in weights]
+    for value, position in (*reads, *((x, group.members[x]) for x in group.stores)):
         offset = schedule.layout.offset(value, position)
         yield value.dtype.name, isinstance(value.op, ir.Constant), numbers(offset, *value.shape)
-    for value in _computed(list(group.members), {read.value for read in group.reads}):
+    for value in _computed(list(group.members), weights.union(read.value for read in reads)):
         if value.op != ir.Result(0):  # Its tuple stands for it.
             yield _operation(value), value.dtype.name, numbers(*value.shape)
 
@@ -74,6 +80,10 @@ def _operation(value: Value) -> str:
         return f"{name} {op.op.name}"
     if isinstance(op, ir.Attention):
         return " ".join([name, *(step.op.name for step in op.steps)])
-    if isinstance(op, ir.QuantizedMatmul | ir.CachedAttention | ir.Attend | ir.AttendBackward):
+    if isinstance(op, ir.QuantizedMatmul):
+        epsilon = op.epsilon if isinstance(op, RmsNormGemv) else None
+        weights = ir.QuantizedWeights.of(value)
+        return f"{name}(weights={weights}, may_round={op.may_round}, epsilon={epsilon})"
+    if isinstance(op, ir.CachedAttention | ir.Attend | ir.AttendBackward):
         return name + repr(op).removeprefix(type(op).__name__)
     return name

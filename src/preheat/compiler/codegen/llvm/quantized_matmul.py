@@ -26,7 +26,7 @@ from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
-from preheat.compiler.ir.quantized_matmuls import BlockWeights
+from preheat.compiler.ir.quantized_matmuls import QuantizedWeights
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 from preheat.plan import CpuTarget
@@ -49,24 +49,18 @@ class _Panels:
     Panels are dealt out to `_STREAMS` long streams, which a tile reads side by side.
     """
 
-    weights: BlockWeights
+    weights: QuantizedWeights
     lanes: int
 
     def pack(self) -> Array:
-        weights, columns = self.weights, self.weights.columns
-        settings = (x for x in (weights.scales, weights.zeros) if x is not None)
-        parts = [weights.packed, *(x.astype(np.float32, order="C")[..., None] for x in settings)]
+        codes, *settings = map(ir.data_of, self.weights.stored)
+        parts = [codes, *(x.astype(np.float32, order="C")[..., None] for x in settings)]
         words = np.concatenate([np.ascontiguousarray(x).view(np.int32) for x in parts], -1)
-        if spare := -columns % (self.lanes * _STREAMS):
+        if spare := -self.weights.n % (self.lanes * _STREAMS):
             words = np.pad(words, [(0, spare), (0, 0), (0, 0)])
         by_panel = words.reshape(-1, _STREAMS, self.lanes, words[0].size).transpose(1, 0, 3, 2)
         np.copyto(packed := aligned_empty(by_panel.shape, np.int32), by_panel)
         return packed
-
-
-def _weights_of(product: Value) -> BlockWeights:
-    assert isinstance(product.op, ir.QuantizedMatmul)
-    return product.op.weights
 
 
 @implements(ir.QuantizedMatmul, on=CpuTarget)
@@ -78,14 +72,12 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
     @property
     def problem(self) -> str:
         weights, copies = self._weights, "2 of " * (len(self.group.siblings) - 1)
-        shapes = (
-            f"({self._rows} x {weights.depth}) by {copies}({weights.depth} x {weights.columns})"
-        )
+        shapes = f"({self._rows} x {weights.k}) by {copies}({weights.k} x {weights.n})"
         return f"{shapes}, {weights}{', rounded to int8' * self._rounds}"
 
     @property
-    def _weights(self) -> BlockWeights:
-        return _weights_of(self.group.anchor)
+    def _weights(self) -> QuantizedWeights:
+        return QuantizedWeights.of(self.group.anchor)
 
     @property
     def _rows(self) -> Dim:
@@ -95,7 +87,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
     def _rounds(self) -> bool:
         op = self.group.anchor.op
         assert isinstance(op, ir.QuantizedMatmul)
-        return op.may_round and op.weights.bits <= 4 and byte_dots.has_nibble_dot(self.target)
+        return op.may_round and op.bits <= 4 and byte_dots.has_nibble_dot(self.target)
 
     @property
     def _run(self) -> int:
@@ -115,12 +107,12 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         return list(dict.fromkeys([*self.size_classes().choices, *itertools.starmap(Tile, shapes)]))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, fn, weights, products = fused.frame, fused.fn, self._weights, self.group.siblings
-        width, stride = tile.vectors * frame.lanes, weights.depth // self._run * self._run_words
+        frame, fn, weights, matmuls = fused.frame, fused.fn, self._weights, self.group.siblings
+        width, stride = tile.vectors * frame.lanes, weights.k // self._run * self._run_words
         height = tile.rows * min(max(_PREPARED_WORDS // (stride * tile.rows), 1), 16)
-        blocks, panels = dims.ceildiv(self._rows, height), math.ceil(weights.columns / width)
+        blocks, panels = dims.ceildiv(self._rows, height), math.ceil(weights.n / width)
         prepared = frame.scratch(height * stride)
-        results = [frame.scratch(tile.rows * width) for _ in products]
+        results = [frame.scratch(tile.rows * width) for _ in matmuls]
         with frame.shares(blocks, parts=panels) as ((block,), first_panel, stop_panel):
             first, rows = frame.formula(block * height), frame.formula(self._rows)
             count = (rows - first).at_most(height)
@@ -132,23 +124,23 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
                 fn.loop(0, count, tile.rows) as top,
             ):
                 left = [prepared + top * stride + row * stride for row in range(tile.rows)]
-                for product, result in zip(products, results, strict=True):
-                    totals = self._multiply(fused, tile, left, product, frame.formula(panel))
+                for matmul, result in zip(matmuls, results, strict=True):
+                    totals = self._multiply(fused, tile, left, matmul, frame.formula(panel))
                     for number, total in enumerate(totals):
                         (result + number * frame.lanes).store(total.get())
                 with frame.loop(self._rows, first + top, first + top + tile.rows) as row_at:
                     start = (frame.formula(row_at) - first - top) * width
                     self._finish(fused, tile, row_at, panel, [x + start for x in results])
-        each = weights.depth * weights.columns * len(products) // frame.lanes
+        each = weights.k * weights.n * len(matmuls) // frame.lanes
         return Work(blocks * panels, (self._rows + 1) * (each // (4 if self._rounds else 1)))
 
     def _prepare(self, fused: LlvmFused, row: Dim, prepared: Pointer) -> None:
         frame, run, weights = fused.frame, self._run, self._weights
-        (a,), plain = self.group.anchor.inputs, frame.scratch(weights.depth)
+        a, plain = self.group.anchor.inputs[0], frame.scratch(weights.k)
         position = dims.unflatten(row, a.shape[:-1])
-        for k in frame.vectors(weights.depth):
+        for k in frame.vectors(weights.k):
             fused.write(plain, k, fused.element(a, (*position, k)))
-        with fused.fn.loop(0, weights.depth // run) as number:
+        with fused.fn.loop(0, weights.k // run) as number:
             x, record = (plain + number * run).load(run), prepared + number * self._run_words
             if self._rounds:
                 sizes = x.intrinsic("fabs").bits_as(DType.INT32)
@@ -161,17 +153,17 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
             else:
                 record.store(x)
                 total = scalars.fold_lanes(Op.ADD, x)
-            zero = weights.middle if weights.zeros is None else 1
+            zero = weights.middle if weights.is_symmetric else 1
             (record + (self._run_words - 2)).store(total * -zero)
 
     def _multiply(
-        self, fused: LlvmFused, tile: Tile, left: list[Pointer], product: Value, panel: Val
+        self, fused: LlvmFused, tile: Tile, left: list[Pointer], matmul: Value, panel: Val
     ) -> list[Variable]:
-        fn, lanes, weights = fused.fn, fused.frame.lanes, _weights_of(product)
+        fn, lanes, weights = fused.fn, fused.frame.lanes, QuantizedWeights.of(matmul)
         runs, words = weights.block_size // self._run, self._run * weights.bits // 32
-        block_size = (runs * words + 1 + (weights.zeros is not None)) * lanes
+        block_size = (runs * words + len(weights.stored) - 1) * lanes
         panel_size = weights.blocks * block_size
-        stream_size = math.ceil(weights.columns / (_STREAMS * lanes)) * panel_size
+        stream_size = math.ceil(weights.n / (_STREAMS * lanes)) * panel_size
         turn, stream = (
             (panel * tile.vectors).instruction(part, _STREAMS) for part in ("udiv", "urem")
         )
@@ -195,7 +187,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
             for total, part, (record, vector) in zip(totals, sums, cells, strict=True):
                 settings = block + (vector * stream_size + runs * words * lanes)
                 shift = (record + (self._run_words - 2)).load()
-                if weights.zeros is not None:
+                if not weights.is_symmetric:
                     shift *= (settings + lanes).load(lanes).bits_as(DType.FLOAT32)
                 scales = settings.load(lanes).bits_as(DType.FLOAT32)
                 total.set(total.get() + (part + shift) * scales)
@@ -228,11 +220,11 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
     ) -> None:
         frame = fused.frame
         fused.bind(self.group.loops[:-1], row)
-        for column in frame.vectors(self._weights.columns, panel * tile.vectors, tile.vectors):
+        for column in frame.vectors(self._weights.n, panel * tile.vectors, tile.vectors):
             fused.bind(self.group.loops[-1:], column)
             within = column - panel * tile.vectors * frame.lanes
-            for product, result in zip(self.group.siblings, results, strict=True):
-                fused.provide(product, fused.read(result, within))
+            for matmul, result in zip(self.group.siblings, results, strict=True):
+                fused.provide(matmul, fused.read(result, within))
             fused.finish()
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.quantized_weights import Arranged, plane_by_pairs
+from preheat.compiler.codegen.triton.quantized_weights import PackedWeights, plane_by_pairs
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
@@ -26,30 +26,30 @@ _ORIGIN, _ORIGIN_BITS = 1024, 0x6400
 
 
 def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
-    source, products, loops = fused.source, fused.group.siblings, fused.group.loops
-    (a,), weights = products[0].inputs, Arranged.of(products[0]).weights
+    source, matmuls, loops = fused.source, fused.group.siblings, fused.group.loops
+    a, weights = matmuls[0].inputs[0], PackedWeights.of(matmuls[0]).weights
     rows = dims.product(a.shape[:-1])
     # Neighbouring blocks share weights, so those come from memory once.
-    counts = math.ceil(weights.columns / tile.columns), dims.ceildiv(rows, tile.rows)
+    counts = math.ceil(weights.n / tile.columns), dims.ceildiv(rows, tile.rows)
     column_tile, row_tile = source.block(*counts)
-    n = source.tile_axis("n", 0, tile.columns, column_tile, weights.columns)
+    n = source.tile_axis("n", 0, tile.columns, column_tile, weights.n)
     m = source.tile_axis("m", 1, tile.rows, row_tile, rows)
     down = source.tile_axis("down", 0, tile.depth, 0, tile.depth)
     fused.bind(loops[:-1], m.expr)
     fused.bind(loops[-1:], n.expr)
 
-    siblings, height = len(products), len(products) * tile.columns
+    siblings, height = len(matmuls), len(matmuls) * tile.columns
     source.line(f"line = tl.arange(0, {height})[:, None]")
     first = source.formula(column_tile * tile.columns)
     source.line(f"column = {first} + line // {8 * siblings} * 8 + line % 8")
     source.line(f"total = tl.zeros(({height}, {tile.rows}), tl.float32)")
-    with source.loop("step", math.ceil(weights.depth / tile.depth)) as step:
+    with source.loop("step", math.ceil(weights.k / tile.depth)) as step:
         start = step * tile.depth
-        if weights.depth % tile.depth:
-            left_over = source.formula(weights.depth - start)
+        if weights.k % tile.depth:
+            left_over = source.formula(weights.k - start)
             source.bound(down, combine("{} < {}", source.formula(down.expr), left_over))
         right = fused.tile(a, (*loops[:-1], start + down.expr), (down, m))
-        left = _unpacked(source, products, replace(tile, columns=height), start, template.target)
+        left = _unpacked(source, matmuls, replace(tile, columns=height), start, template.target)
         source.line(f"total = {template.multiply_add(left, right, 'total', a.dtype)}")
 
     totals = ["total"]
@@ -59,8 +59,8 @@ def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
         paired = f"tl.reshape({permuted}, {tile.columns, tile.rows, siblings})"
         totals = ["total0", "total1"]
         source.line(f"{', '.join(totals)} = tl.split({paired})")
-    for product, total in zip(products, totals, strict=True):
-        fused.provide(product, Term(total, frozenset([n, m])))
+    for matmul, total in zip(matmuls, totals, strict=True):
+        fused.provide(matmul, Term(total, frozenset([n, m])))
     fused.finish()
     return dims.product(counts)
 
@@ -73,11 +73,11 @@ def _by_line(pointers: Sequence[str | None]) -> str | None:
 
 
 def _unpacked(
-    source: Source, products: Sequence[Value], tile: Tile, start: Dim, target: GpuTarget
+    source: Source, matmuls: Sequence[Value], tile: Tile, start: Dim, target: GpuTarget
 ) -> Term:
     """The weights of each line, from `start` on."""
-    product, layout = products[0], Arranged.of(products[0])
-    pointers = zip(*(Arranged.of(x).pointers(source) for x in products), strict=True)
+    matmul, layout = matmuls[0], PackedWeights.of(matmuls[0])
+    pointers = zip(*(PackedWeights.of(x).pointers(source) for x in matmuls), strict=True)
     (words, scales, zeros), weights = map(_by_line, pointers), layout.weights
     first = source.formula(dims.floordiv(start, layout.planes))
     along = f"{first} + tl.arange(0, {tile.depth // layout.planes})[None, :]"
@@ -85,7 +85,7 @@ def _unpacked(
     address = f"{words} + {layout.offset('column', along)}"
     source.line(f"codes = tl.reshape(tl.load({address}), {by_run})")
 
-    is_exact = layout.has_whole_zeros and product.dtype is DType.FLOAT16
+    is_exact = layout.has_whole_zeros and matmul.dtype is DType.FLOAT16
     in_float16 = _plane_in_float16 if target.is_amd else _plane_by_pairs
     spell = in_float16 if is_exact else _plane_in_float32
     planes = [spell(shift, (1 << weights.bits) - 1) for shift in range(0, 16, weights.bits)]
@@ -98,18 +98,18 @@ def _unpacked(
     by_span = tile.columns, spans, tile.depth // spans
     source.line(f"steps = tl.reshape(tl.permute(planes, (0, 1, 3, 2)), {by_span})")
     starts = f"{source.formula(start)} + tl.arange(0, {spans})[None, :] * {by_span[2]}"
-    source.line(f"setting = ({starts}) // {weights.block_size} * {layout.columns} + column")
+    source.line(f"setting = ({starts}) // {weights.block_size} * {layout.n} + column")
     scale, zero = (f"tl.load({x} + setting).to(steps.dtype)" for x in (scales, zeros))
     zero = f"{zero}[:, :, None]" if zeros else str(weights.middle)
     source.line(f"steps -= {zero} + {_ORIGIN * is_exact}")
     if target.name == "sm_90":
         scale = _after_earlier_products(scale, is_half=is_exact)
     source.line(f"weights = tl.reshape(steps * {scale}[:, :, None], {tile.columns, tile.depth})")
-    return Term(f"weights.to(tl.{product.dtype})")
+    return Term(f"weights.to(tl.{matmul.dtype})")
 
 
 def _after_earlier_products(block: str, *, is_half: bool) -> str:
-    """The same block, but not before the last turn's products have ended.
+    """The same block, but not before the last turn's matmuls have ended.
 
     They read their left operand from registers while they run. Triton lets the next turn write
     over those too soon, which gives wrong sums whenever the tensor cores fall behind.

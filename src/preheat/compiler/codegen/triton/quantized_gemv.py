@@ -11,25 +11,25 @@ import math
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.quantized_weights import Arranged
+from preheat.compiler.codegen.triton.quantized_weights import PackedWeights
 from preheat.compiler.codegen.triton.source import Source, Term
 from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 
 _LIFT = 64
 """A masked word, read as a float32, is a subnormal number: the code times 2**-149, and times a
 power of two for its plane. That saves a shift and a conversion for each weight. The row is
-multiplied by two to this power, which keeps every product with a float16 normal."""
+multiplied by two to this power, which keeps every matmul with a float16 normal."""
 
 
 def write(tile: Tile, fused: TritonFused) -> Dim:
     """A tile has `tile.depth` of the depth in each step, and `tile.stages` steps are read early."""
     source, group = fused.source, fused.group
-    layout, op = Arranged.of(group.anchor), group.anchor.op
-    assert isinstance(op, ir.QuantizedMatmul)
-    rows, tiles = group.anchor.shape[:-1], math.ceil(op.weights.columns / tile.columns)
-    steps, runs = math.ceil(layout.depth / tile.depth), tile.depth // layout.run
+    layout, op = PackedWeights.of(group.anchor), group.anchor.op
+    rows, tiles = group.anchor.shape[:-1], math.ceil(layout.weights.n / tile.columns)
+    steps, runs = math.ceil(layout.k / tile.depth), tile.depth // layout.run
     with source.ahead():
         first_column = f"{source.block_number} % {tiles} * {tile.columns}"
         source.line(f"column = {first_column} + tl.arange(0, {tile.columns})[:, None]")
@@ -39,7 +39,7 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
             _load(source, tile, group.siblings, step)
 
     row, column_tile = source.block(dims.product(rows), tiles)
-    n = source.tile_axis("n", 0, tile.columns, column_tile, op.weights.columns)
+    n = source.tile_axis("n", 0, tile.columns, column_tile, layout.weights.n)
     word = source.tile_axis("word", 1, tile.depth // layout.planes, 0, tile.depth // layout.planes)
     run, within = dims.unflatten(word.expr, (runs, layout.run_words))
     for number in range(len(group.siblings)):
@@ -52,23 +52,23 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
         _multiply(fused, tile, (*dims.unflatten(row, rows), first), step)
 
     factor = ""
-    if op.epsilon is not None:
-        mean = f"tl.sum(squares, 1)[:, None] / {op.weights.depth}"
+    if isinstance(op, RmsNormGemv):
+        mean = f"tl.sum(squares, 1)[:, None] / {layout.weights.k}"
         factor = f" * {source.let(Term(f'libdevice.rsqrt({mean} + {op.epsilon})'))}"
     fused.bind(group.loops[:-1], row)
     fused.bind(group.loops[-1:], n.expr)
-    for number, product in enumerate(group.siblings):
+    for number, matmul in enumerate(group.siblings):
         total = Term(f"tl.sum(total{number}, 1)[:, None]{factor}", frozenset([n]))
-        fused.provide(product, source.let(total))
+        fused.provide(matmul, source.let(total))
     fused.finish()
     return dims.product(rows) * tiles
 
 
-def _load(source: Source, tile: Tile, products: list[ir.Value], step: int) -> None:
-    for number, layout in enumerate(map(Arranged.of, products)):
+def _load(source: Source, tile: Tile, matmuls: list[ir.Value], step: int) -> None:
+    for number, layout in enumerate(map(PackedWeights.of, matmuls)):
         words, scales, zeros = layout.pointers(source)
         start, name = step * tile.depth, f"{number}_{step}"
-        left = layout.depth - start
+        left = layout.k - start
         word_mask = f", words < {left // layout.planes}, 0" * (left < tile.depth)
         run_mask = f", runs < {left // layout.run}, 0" * (left < tile.depth)
         offset = layout.offset("column", f"{start // layout.planes} + words")
@@ -78,19 +78,19 @@ def _load(source: Source, tile: Tile, products: list[ir.Value], step: int) -> No
         block = f"({start} + runs * {layout.run}) // {layout.weights.block_size}"
         for stem, table in (("scales", scales), ("zeros", zeros)):
             if table:
-                address = f"{table} + {block} * {layout.columns} + column"
+                address = f"{table} + {block} * {layout.n} + column"
                 source.line(f"{stem}{name} = tl.load({address}{run_mask})")
 
 
 def _multiply(fused: TritonFused, tile: Tile, first: Shape, step: int) -> None:
-    source, products = fused.source, fused.group.siblings
-    (a, *gains), layout = products[0].inputs, Arranged.of(products[0])
+    source, matmuls = fused.source, fused.group.siblings
+    (a, _, _, _, *gains), layout = matmuls[0].inputs, PackedWeights.of(matmuls[0])
     bits, runs, lifts = layout.weights.bits, tile.depth // layout.run, a.dtype is DType.FLOAT16
 
     def by_run(block: str, height: int) -> str:
         return f"tl.sum(tl.reshape({block}, ({height}, {runs}, {layout.run_words})), 2)"
 
-    sums: list[list[str]] = [[] for _ in products]
+    sums: list[list[str]] = [[] for _ in matmuls]
     row_sums = []
     for plane in range(layout.planes):
         position = (*first[:-1], first[-1] + plane * layout.run_words)
@@ -116,7 +116,7 @@ def _multiply(fused: TritonFused, tile: Tile, first: Shape, step: int) -> None:
     source.line(f"row_sum = {' + '.join(row_sums)}")
     for number, terms in enumerate(sums):
         name, drop = f"{number}_{step}", f" * {2.0 ** (149 - _LIFT)}" * lifts
-        has_zeros = layout.weights.zeros is not None
+        has_zeros = not layout.weights.is_symmetric
         zero = f"zeros{name}.to(tl.float32)" if has_zeros else layout.weights.middle
         source.line(f"part = ({' + '.join(terms)}){drop} - {zero} * row_sum")
         source.line(f"total{number} += part * scales{name}.to(tl.float32)")

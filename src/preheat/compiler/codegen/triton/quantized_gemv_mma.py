@@ -17,9 +17,15 @@ from dataclasses import dataclass, replace
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.quantized_weights import SLICE_WORDS, Arranged, plane_by_pairs
+from preheat.compiler.codegen.triton.quantized_weights import (
+    SLICE_WORDS,
+    PackedWeights,
+    plane_by_pairs,
+)
 from preheat.compiler.codegen.triton.source import Source, Term
 from preheat.compiler.codegen.triton.template import Tile
+from preheat.compiler.ir import QuantizedWeights
+from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
 from preheat.compiler.schedule.group import Group
 from preheat.dims import Dim, Shape
 
@@ -32,7 +38,7 @@ _LEFT_FREE = 12 << 10
 
 
 @dataclass(frozen=True)
-class Sliced:
+class MmaGemv:
     """In a *turn*, each warp takes a slice of the tile's columns. `tile.stages` turns are read
     early. A *round* is as many turns as the eight columns have room for."""
 
@@ -41,13 +47,13 @@ class Sliced:
 
     @staticmethod
     def can_take(group: Group) -> bool:
-        return Arranged.of(group.anchor).run_words * _RUNS == SLICE_WORDS
+        return PackedWeights.of(group.anchor).run_words * _RUNS == SLICE_WORDS
 
     @classmethod
-    def of(cls, group: Group, columns: int, warps: int, stages: int) -> Sliced:
-        layout = Arranged.of(group.anchor)
+    def of(cls, group: Group, columns: int, warps: int, stages: int) -> MmaGemv:
+        layout = PackedWeights.of(group.anchor)
         depth = warps * layout.slice
-        return cls(group, Tile(1, columns, depth, warps, min(stages, -(-layout.depth // depth))))
+        return cls(group, Tile(1, columns, depth, warps, min(stages, -(-layout.k // depth))))
 
     def resident(self, processors: int) -> Tile:
         """Reading as far ahead as leaves room for all blocks at once, if that can be done."""
@@ -64,8 +70,7 @@ class Sliced:
         return min(max(self._registers_for(self.tile.stages), spared), most)
 
     def _registers_for(self, stages: int) -> int:
-        is_gained = len(self.group.anchor.inputs) > 1
-        others = 48 + 16 * is_gained + 24 * (len(self._rounds) > 1)
+        others = 48 + 16 * len(self._gains) + 24 * (len(self._rounds) > 1)
         return others + len(self.group.siblings) * self.tile.columns // 2 * stages
 
     def _share_of_registers(self, processors: int, left_free: int = 0) -> int:
@@ -73,12 +78,17 @@ class Sliced:
         return (_REGISTERS - left_free) // threads // 8 * 8
 
     @property
-    def _layout(self) -> Arranged:
-        return Arranged.of(self.group.anchor)
+    def _layout(self) -> PackedWeights:
+        return PackedWeights.of(self.group.anchor)
+
+    @property
+    def _gains(self) -> tuple[ir.Value, ...]:
+        """The gain of a fused RMSNorm, if there is one."""
+        return self.group.anchor.inputs[4:]
 
     @property
     def _tiles(self) -> int:
-        return math.ceil(self._layout.weights.columns / self.tile.columns)
+        return math.ceil(self._layout.weights.n / self.tile.columns)
 
     @property
     def _scales(self) -> int:
@@ -87,12 +97,13 @@ class Sliced:
 
     @property
     def _rounds(self) -> list[range]:
-        turns, most = math.ceil(self._layout.depth / self.tile.depth), _LINES // self._scales
+        turns, most = math.ceil(self._layout.k / self.tile.depth), _LINES // self._scales
         return [range(first, min(first + most, turns)) for first in range(0, turns, most)]
 
     def write(self, fused: TritonFused) -> Dim:
         source, group, tile, rounds = fused.source, self.group, self.tile, self._rounds
-        (a, *gains), rows = group.anchor.inputs, group.anchor.shape[:-1]
+        a, gains, rows = group.anchor.inputs[0], self._gains, group.anchor.shape[:-1]
+        packed = {x for matmul in group.siblings for x in QuantizedWeights.of(matmul).operands}
         with source.ahead():
             place = self._declare_axes(source)
             for turn in range(tile.stages):
@@ -101,11 +112,13 @@ class Sliced:
                 self._planes(fused, gain, (*[0] * len(rows), place))
 
         row, column_tile = source.block(dims.product(rows), self._tiles)
-        n = source.tile_axis("n", 0, tile.columns, column_tile, self._layout.weights.columns)
+        n = source.tile_axis("n", 0, tile.columns, column_tile, self._layout.weights.n)
         fused.bind(group.loops[:-1], row)
         fused.bind(group.loops[-1:], n.expr)
         for read in group.reads:  # Whatever else the result needs is on its way meanwhile.
-            if dims.indices(*read.position) <= dims.indices(*group.loops):
+            if read.value not in packed and dims.indices(*read.position) <= dims.indices(
+                *group.loops
+            ):
                 fused.element(*read)
 
         source.line("squares = 0.0")
@@ -120,17 +133,17 @@ class Sliced:
             self._multiply(source, turns, [self._operand(source, x) for x in planes])
 
         self._add_warps(source)
-        factor = f" * {self._inverse_root('squares')}" * len(gains)
-        for number, product in enumerate(group.siblings):
+        factor = f" * {self._inverse_root('squares')}" if gains else ""
+        for number, matmul in enumerate(group.siblings):
             total = f"(total{number}{factor})[:, None]"
-            fused.provide(product, source.let(Term(total, frozenset([n]))))
+            fused.provide(matmul, source.let(Term(total, frozenset([n]))))
         fused.finish()
         return dims.product(rows) * self._tiles
 
     def _add_warps(self, source: Source) -> None:
         """All sums cross the warps together, since a crossing costs two barriers."""
         sums = {f"total{n}": f"tl.sum(total{n}, 2)" for n in range(len(self.group.siblings))}
-        if len(self.group.anchor.inputs) > 1:
+        if self._gains:
             shape = self.tile.warps, self.tile.columns
             sums["squares"] = f"tl.broadcast_to(squares[:, None], {shape})"
         add = ("fold_add", "add_pairs", "add_triples")[len(sums) - 1]
@@ -157,11 +170,11 @@ class Sliced:
     def _load(self, source: Source, turn: int) -> None:
         """A turn's codes. The first of a round brings the scales and zero points of them all."""
         start = turn * self.tile.depth
-        for number, layout in enumerate(map(Arranged.of, self.group.siblings)):
+        for number, layout in enumerate(map(PackedWeights.of, self.group.siblings)):
             words, scales, zeros = layout.pointers(source)
             along = f"{start // layout.planes} + warp * {SLICE_WORDS} + word"
             address = f"{words} + {layout.offset('column', along)}"
-            if (left := layout.depth - start) < self.tile.depth:
+            if (left := layout.k - start) < self.tile.depth:
                 address += f", warp < {left // layout.slice}, 0"
             source.line(f"codes{number}_{turn} = tl.load({address}, eviction_policy='evict_first')")
             for stem, table in (("scales", scales), ("zeros", zeros)):
@@ -174,10 +187,10 @@ class Sliced:
         layout, scales = self._layout, self._scales
         at = f"{start} + {line} // {scales} * {self.tile.depth} + warp * {layout.slice}"
         at += f" + {line} % {scales} * {layout.slice // scales}"
-        block = f"tl.minimum({at}, {layout.depth - 1}) // {layout.weights.block_size}"
+        block = f"tl.minimum({at}, {layout.k - 1}) // {layout.weights.block_size}"
         # With two axes, Triton would load along the columns, and then pass the values around.
         count = self.tile.columns * self.tile.warps * _RUNS
-        return f"tl.load({table} + tl.reshape({block} * {layout.columns} + column, [{count}]))"
+        return f"tl.load({table} + tl.reshape({block} * {layout.n} + column, [{count}]))"
 
     def _planes(self, fused: TritonFused, x: ir.Value, position: Shape) -> list[str]:
         """They are zero past the end of the row, and in a line that has another scale."""
@@ -201,8 +214,8 @@ class Sliced:
 
     def _inverse_root(self, squares: str) -> str:
         op = self.group.anchor.op
-        assert isinstance(op, ir.QuantizedMatmul)
-        return f"libdevice.rsqrt({squares} / {op.weights.depth} + {op.epsilon})"
+        assert isinstance(op, RmsNormGemv)
+        return f"libdevice.rsqrt({squares} / {self._layout.weights.k} + {op.epsilon})"
 
     def _operand(self, source: Source, plane: str) -> str:
         """From lines to columns, with the depth in the order of the codes."""
@@ -224,13 +237,13 @@ class Sliced:
             if turn + tile.stages < self._rounds[-1].stop:
                 self._load(source, turn + tile.stages)
                 source.line("keep_order()")
-        unfit = " * (1 / fit.to(tl.float32))[:, None, None]" * len(self.group.anchor.inputs[1:])
+        unfit = " * (1 / fit.to(tl.float32))[:, None, None]" * len(self._gains)
         for number in siblings:
             scale, zero = (
                 f"{self._by_warp(f'{stem}{number}_{turns.start}', _LINES)}.to(tl.float32)"
                 for stem in ("scales", "zeros")
             )
-            zero = str(weights.middle) if weights.zeros is None else zero
+            zero = str(weights.middle) if weights.is_symmetric else zero
             steps = f"(sums{number} * {_SUBNORMAL} - {zero} * row_sum)"
             source.line(f"total{number} += {steps} * {scale}{unfit}")
 

@@ -13,14 +13,16 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
 from preheat.compiler.codegen.triton import quantized_gemm, quantized_gemv
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.quantized_gemv_mma import Sliced
-from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, Arranged
+from preheat.compiler.codegen.triton.quantized_gemv_mma import MmaGemv
+from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, PackedWeights
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
 from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.plan import GpuTarget
 
 
+@implements(RmsNormGemv, on=GpuTarget)
 @implements(ir.QuantizedMatmul, on=GpuTarget)
 class QuantizedMatmul(TritonTemplate):
     """A tile's columns are those of each sibling."""
@@ -34,14 +36,12 @@ class QuantizedMatmul(TritonTemplate):
     @property
     def problem(self) -> str:
         weights, copies = self._layout.weights, "2 of " * (len(self.group.siblings) - 1)
-        shapes = (
-            f"({self._rows} x {weights.depth}) by {copies}({weights.depth} x {weights.columns})"
-        )
+        shapes = f"({self._rows} x {weights.k}) by {copies}({weights.k} x {weights.n})"
         return f"{'normalised ' * self._normalises}{shapes}, {weights}"
 
     @cached_property
-    def _layout(self) -> Arranged:
-        return Arranged.of(self.group.anchor)
+    def _layout(self) -> PackedWeights:
+        return PackedWeights.of(self.group.anchor)
 
     @cached_property
     def _rows(self) -> Dim:
@@ -49,13 +49,13 @@ class QuantizedMatmul(TritonTemplate):
 
     @property
     def _normalises(self) -> bool:
-        return len(self.group.anchor.inputs) > 1
+        return isinstance(self.group.anchor.op, RmsNormGemv)
 
     @property
     def _slices(self) -> bool:
         """Whether one row goes to the tensor cores."""
         is_half = self.group.anchor.dtype is DType.FLOAT16 and self.uses_tensor_cores(DType.FLOAT16)
-        return is_half and not self.target.is_amd and Sliced.can_take(self.group)
+        return is_half and not self.target.is_amd and MmaGemv.can_take(self.group)
 
     def size_classes(self) -> SizeClasses[Tile]:
         siblings, one = len(self.group.siblings), self._one_row()
@@ -102,9 +102,9 @@ class QuantizedMatmul(TritonTemplate):
     def _one_row(self) -> Tile:
         layout = self._layout
         if self._slices:
-            warps = covering_width(math.ceil(layout.depth / (8 * layout.slice)), 4, 8)
-            return Sliced.of(self.group, 16, warps, stages=6).resident(self.target.processors)
-        steps = math.ceil(layout.depth / (32 * layout.run))
+            warps = covering_width(math.ceil(layout.k / (8 * layout.slice)), 4, 8)
+            return MmaGemv.of(self.group, 16, warps, stages=6).resident(self.target.processors)
+        steps = math.ceil(layout.k / (32 * layout.run))
         # A thread has registers for four runs of four columns. Each block works out the norm
         # for itself, so blocks that normalise are wider.
         runs, columns = (1, 8) if self._normalises else (4 // len(self.group.siblings), 4)
@@ -113,8 +113,8 @@ class QuantizedMatmul(TritonTemplate):
     def _one_row_candidates(self) -> list[Tile]:
         if self._slices:
             shapes = itertools.product([16], (2, 4, 8), (2, 4, 8))
-            return [Sliced.of(self.group, *shape).tile for shape in shapes]
-        runs = self._layout.depth // self._layout.run
+            return [MmaGemv.of(self.group, *shape).tile for shape in shapes]
+        runs = self._layout.k // self._layout.run
         return [
             self._by_runs(columns // len(self.group.siblings), warps)
             for columns, warps in itertools.product((2, 4, 8, 16), (1, 2, 4, 8))
@@ -129,7 +129,7 @@ class QuantizedMatmul(TritonTemplate):
         layout, dtype, siblings = self._layout, self.group.anchor.dtype, len(self.group.siblings)
         least = max(layout.run, 16 * self._layout.planes // 2)
         tile = replace(tile, depth=max(tile.depth, least))
-        if layout.depth % tile.depth:
+        if layout.k % tile.depth:
             tile = replace(tile, depth=TILE_MULTIPLE)
         itemsize = dtype.itemsize if self.uses_tensor_cores(dtype) else 4
         while True:
@@ -155,9 +155,9 @@ class QuantizedMatmul(TritonTemplate):
         if tile.rows > 1:
             return quantized_gemm.write(self, tile, fused)
         if self._slices:
-            return Sliced(self.group, tile).write(fused)
+            return MmaGemv(self.group, tile).write(fused)
         return quantized_gemv.write(tile, fused)
 
     def most_registers(self, tile: Tile) -> int:
         is_sliced = tile.rows == 1 and self._slices
-        return Sliced(self.group, tile).registers(self.target.processors) if is_sliced else 0
+        return MmaGemv(self.group, tile).registers(self.target.processors) if is_sliced else 0

@@ -20,7 +20,7 @@ from preheat import machine
 from preheat.compiler import ir
 from preheat.compiler.codegen.triton.source import Source
 from preheat.compiler.ir import Value
-from preheat.compiler.ir.quantized_matmuls import BlockWeights
+from preheat.compiler.ir.quantized_matmuls import QuantizedWeights
 from preheat.dtypes import Array, DType
 from preheat.plan import Recipe
 from preheat.runtime.memory import aligned_empty
@@ -33,13 +33,12 @@ _MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
-class Arranged:
-    weights: BlockWeights
+class PackedWeights:
+    weights: QuantizedWeights
 
     @classmethod
-    def of(cls, product: Value) -> Arranged:
-        assert isinstance(product.op, ir.QuantizedMatmul)
-        return cls(product.op.weights)
+    def of(cls, matmul: Value) -> PackedWeights:
+        return cls(QuantizedWeights.of(matmul))
 
     @property
     def planes(self) -> int:
@@ -58,41 +57,43 @@ class Arranged:
         return SLICE_WORDS * self.planes
 
     @property
-    def depth(self) -> int:
-        return self.weights.depth + -self.weights.depth % max(TILE_MULTIPLE, self.slice)
+    def k(self) -> int:
+        return self.weights.k + -self.weights.k % max(TILE_MULTIPLE, self.slice)
 
     @property
-    def columns(self) -> int:
-        return self.weights.columns + -self.weights.columns % TILE_MULTIPLE
+    def n(self) -> int:
+        return self.weights.n + -self.weights.n % TILE_MULTIPLE
 
     @property
     def has_whole_zeros(self) -> bool:
-        return self.weights.zeros is None or self.weights.zeros.dtype == np.uint8
+        return self.weights.is_symmetric or self.weights.zeros.dtype is DType.UINT8
 
     def pointers(self, source: Source) -> tuple[str, str, str | None]:
         """To the words, and to the scales and any zero points, by block."""
-        real = DType.of(self.weights.scales)
+        real = self.weights.scales.dtype
         words, scales = (
             source.pointer(self, DType.UINT16),
-            source.pointer(_ByBlock(self, "scales"), real),
+            source.pointer(_ByBlock(self, self.weights.scales), real),
         )
-        if self.weights.zeros is None:
+        if self.weights.is_symmetric:
             return words, scales, None
-        return words, scales, source.pointer(_ByBlock(self, "zeros"), real)
+        return words, scales, source.pointer(_ByBlock(self, self.weights.zeros), real)
 
     def offset(self, column: str, word: str) -> str:
         """Of a column's word, in Triton."""
-        down = f"{column} // 8 * {8 * self.depth // self.planes} + {column} % 8 * {SLICE_WORDS}"
+        down = f"{column} // 8 * {8 * self.k // self.planes} + {column} % 8 * {SLICE_WORDS}"
         along = f"({word}) // {SLICE_WORDS} * {8 * SLICE_WORDS} + ({word}) % {SLICE_WORDS}"
         return f"({down}) + ({along})"
 
     @property
     def pack(self) -> Recipe:
-        return Recipe(self._words, f"runs of {self.weights.bits} bits", self.weights.packed)
+        return Recipe(
+            self._words, f"runs of {self.weights.bits} bits", ir.data_of(self.weights.codes)
+        )
 
     def _words(self) -> Array:
-        given, width = self.weights.packed, self.depth * self.weights.bits // 8
-        words = aligned_empty((self.columns // 8, width // 64, 8, 64), np.uint8)
+        given, width = ir.data_of(self.weights.codes), self.k * self.weights.bits // 8
+        words = aligned_empty((self.n // 8, width // 64, 8, 64), np.uint8)
         groups = max(_BYTES_AT_ONCE // (8 * width), 1)
 
         def deal(start: int) -> None:
@@ -143,12 +144,12 @@ def plane_by_pairs(shift: int, mask: int, origin: int) -> str:
 
 @dataclass(frozen=True)
 class _ByBlock:
-    arranged: Arranged
-    field: str
+    arranged: PackedWeights
+    table: Value
 
     def pack(self) -> Array:
         weights = self.arranged.weights
-        shape = self.arranged.depth // weights.block_size, self.arranged.columns
-        table = np.zeros(shape, weights.scales.dtype)
-        table[: weights.blocks, : weights.columns] = getattr(weights, self.field).T
+        shape = self.arranged.k // weights.block_size, self.arranged.n
+        table = np.zeros(shape, weights.scales.dtype.numpy)
+        table[: weights.blocks, : weights.n] = ir.data_of(self.table).T
         return table

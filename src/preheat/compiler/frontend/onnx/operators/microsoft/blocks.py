@@ -12,7 +12,7 @@ from preheat.compiler.frontend.onnx.operators.checks import check, check_rank, n
 from preheat.compiler.frontend.onnx.operators.gathering import checked
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Value
-from preheat.compiler.ir.quantized_matmuls import BlockWeights, pack, unpack
+from preheat.compiler.ir.quantized_matmuls import QuantizedWeights, pack, unpack, unpacked
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 
@@ -57,16 +57,18 @@ def matmul_n_bits(
         is_padded = context.hint(groups.size) == count * block_size
         groups = _shaped(context, groups, "group indices", count * block_size if is_padded else K)
 
-    weights = _as_constant(packed, scales, zeros, bits)
-    if weights and groups:
-        a, weights = _sorted_by_group(context, a, weights, groups)
-    if weights and a.dtype.arithmetic is DType.FLOAT32:
-        a = ir.pad(a, [(0, weights.depth - K)])
+    if groups is None:
+        in_blocks: tuple[Value, Value] | None = a, packed
+    else:
+        in_blocks = _sorted_by_group(context, a, packed, groups, bits)
+    if in_blocks:
+        a, weights = in_blocks[0], _weights(in_blocks[1], scales, zeros, bits)
+        a = ir.pad(a, [(0, weights.k - K)])
         y = ir.quantized_matmul(a, weights, may_round=accuracy_level == _ROUNDS_TO_INT8)
     else:
+        assert groups is not None
         column, row = (ir.positions((N, K), axis) for axis in (0, 1))
-        block = ir.iota((N, K), dims.floordiv(ir.axes((N, K))[1], block_size))
-        block = ir.broadcast(checked(ir.narrow(groups, 0, 0, K)), (N, K)) if groups else block
+        block = ir.broadcast(checked(ir.narrow(groups, 0, 0, K)), (N, K))
         codes = _codes(
             context, ir.reshape(packed, (N, dims.product(packed.shape[1:]))), [column, row], bits
         )
@@ -139,32 +141,34 @@ def _contents(x: Value) -> Array | None:
     return None
 
 
-def _as_constant(
-    packed: Value, scales: Value, zeros: Value | None, bits: int
-) -> BlockWeights | None:
-    codes, steps, offsets = (_contents(x) if x else None for x in (packed, scales, zeros))
-    if codes is None or steps is None or (zeros and offsets is None):
-        return None
-    if offsets is not None and offsets.dtype == np.uint8:
-        offsets = unpack(offsets, bits)[:, : steps.shape[1]]
-    return BlockWeights(codes, steps, offsets, bits)
+def _weights(packed: Value, scales: Value, zeros: Value | None, bits: int) -> QuantizedWeights:
+    """The IR has one zero point in each byte, so that it can be sliced by block."""
+    if zeros is None:
+        return QuantizedWeights.symmetric(packed, scales, bits)
+    if zeros.dtype is DType.UINT8:
+        blocks = dims.evaluate(scales.shape[1], {})
+        if (data := _contents(zeros)) is None:
+            zeros = unpacked(zeros, bits, blocks).cast(DType.UINT8)
+        else:  # The simplifier does not fold what grows.
+            zeros = ir.constant(unpack(data, bits)[:, :blocks])
+    return QuantizedWeights(packed, scales, zeros, bits)
 
 
 def _sorted_by_group(
-    context: Context, a: Value, weights: BlockWeights, groups: Value
-) -> tuple[Value, BlockWeights | None]:
-    """Reorder the depth so that each group is a block, if all are of the right size."""
-    if (numbers := _contents(groups)) is None:
-        return a, None
+    context: Context, a: Value, packed: Value, groups: Value, bits: int
+) -> tuple[Value, Value] | None:
+    """Both with K reordered so that each group is a block, if constants show that it can be."""
+    numbers, data = _contents(groups), _contents(packed)
+    if numbers is None or data is None:
+        return None
     numbers = numbers[: context.specialize(a.shape[-1])]
-    order, bits = np.argsort(numbers, kind="stable"), weights.bits
-    if (numbers[order] != np.arange(len(order)) // weights.block_size).any():
-        return a, None
-    codes = unpack(weights.packed.reshape(weights.columns, -1), bits)
+    order = np.argsort(numbers, kind="stable")
+    if (numbers[order] != np.arange(len(order)) // (data.shape[2] * 8 // bits)).any():
+        return None
+    codes = unpack(data.reshape(len(data), -1), bits)
     codes[:, : len(order)] = codes[:, order]
-    packed = pack(codes, bits).reshape(weights.packed.shape)
     a = ir.take(a, ir.constant(order), a.rank - 1, str(context.origin))
-    return a, BlockWeights(packed, weights.scales, weights.zeros, bits)
+    return a, ir.constant(pack(codes, bits).reshape(data.shape))
 
 
 def _divided(position: Value, divisor: int) -> tuple[Value, Value]:
