@@ -12,7 +12,7 @@ from preheat.cli.tune_collectives import parse_size
 from preheat.compiler.tuning.search import Rejected, search
 from preheat.distributed.algorithms import NCCL, candidates
 from preheat.distributed.gpu import GpuTransport
-from preheat.distributed.group import Group
+from preheat.distributed.process_group import ProcessGroup
 from preheat.distributed.trials import open_trials
 from preheat.dtypes import DType
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--size", nargs="+", default=_SIZES, help="bytes in each rank's source")
     options = parser.parse_args()
     dtype, rows, failures = DType[options.dtype.upper()], [], []
-    with Group() as group:
+    with ProcessGroup() as group:
         gpu = group.gpu(group.own_gpu())
         for size in map(parse_size, options.size):
             try:

@@ -28,11 +28,11 @@ class InvalidArgument(_Error):
 
 
 class Misuse(InvalidArgument, RuntimeError):
-    """A fault with an `OrtValue` or a binding, for which ONNX Runtime raises `RuntimeError`."""
+    """An invalid argument for which ONNX Runtime or onnxruntime-genai raises `RuntimeError`."""
 
 
 class DivisionByZero(Fail, InvalidArgument):
-    """An integer was divided by zero. The data is at fault, but ONNX Runtime raises `Fail`."""
+    """An integer was divided by zero. The cause is the data, but ONNX Runtime raises `Fail`."""
 
 
 class NoSuchFile(_Error):

@@ -8,7 +8,7 @@ from preheat.cache import Store
 from preheat.cli.tune_collectives import parse_size
 from preheat.distributed import mscclpp
 from preheat.distributed.algorithms import NCCL, Algorithm, Choice, candidates
-from preheat.distributed.choices import Entry, Hardware, StoredChoices, choice_at
+from preheat.distributed.choices import Hardware, StoredChoices, TunedChoice, choice_at
 from preheat.distributed.mscclpp import FileEntry
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
@@ -16,7 +16,11 @@ from preheat.plan import CollectiveKind
 
 NODE = Hardware("sm_90", "NVIDIA H100 80GB HBM3", 8, "nvlink")
 ONE_SHOT, TWO_SHOT = Choice(Algorithm.ONE_SHOT, 3, 256), Choice(Algorithm.TWO_SHOT, 16, 512)
-ENTRIES = [Entry(1024, ONE_SHOT, 2.5, 9.0), Entry(8192, TWO_SHOT, 4.0, 9.5), Entry(16384, NCCL)]
+ENTRIES = [
+    TunedChoice(1024, ONE_SHOT, 2.5, 9.0),
+    TunedChoice(8192, TWO_SHOT, 4.0, 9.5),
+    TunedChoice(16384, NCCL),
+]
 SUM, HALF = CollectiveKind.ALL_REDUCE, DType.FLOAT16
 
 

@@ -237,7 +237,7 @@ def test_a_later_turn_reads_only_what_is_new(model, monkeypatch):
     monkeypatch.setattr(og.Generator, "generate_next_token", scripted)
     assert "".join(conversation.reply("A?", None)) == "Yes"
     assert "".join(conversation.reply("B?", 2)) == "No"
-    assert conversation.pace.prompt_tokens == len(
+    assert conversation.stats.prompt_tokens == len(
         tokenizer.encode("<|end|><|user|>B?<|end|><|assistant|>")
     )
     assert tokenizer.decode(conversation._generator.get_sequence(0)) == "Be brief.A?YesB?No"

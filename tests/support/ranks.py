@@ -78,7 +78,7 @@ def share_one_gpu(rank):
 def _main(name, folder, *arguments):
     from mpi4py import MPI
 
-    from preheat.distributed.waiting import poll
+    from preheat.distributed.timeouts import poll
 
     module, world, outcomes = importlib.import_module(name), MPI.COMM_WORLD.Dup(), {}
     getattr(module, "set_up", lambda: None)(*arguments)

@@ -34,7 +34,7 @@ REFUSED = {
     "session.name_based_layer_assignment": _ONE_DEVICE,
     "session.resource_cuda_partitioning_settings": _ONE_DEVICE,
 }
-"""A caller relies on each for a file, a limit, a device or a layout. Its value says why not."""
+"""Entries that cannot be ignored, as they ask for a file, limit, device or layout, with reasons."""
 
 
 def check_entry(key: str, value: str) -> None:

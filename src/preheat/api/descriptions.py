@@ -1,4 +1,4 @@
-"""What a session says about its model."""
+"""`NodeArg` and `ModelMetadata`: what a session reports about its model."""
 
 from __future__ import annotations
 

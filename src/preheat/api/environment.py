@@ -12,7 +12,7 @@ from preheat.errors import InvalidArgument, Misuse
 
 
 def get_all_providers() -> list[str]:
-    """Those that preheat has, whether or not they can start here."""
+    """The providers that preheat has, whether or not they can start here."""
     return [TENSORRT, CUDA, MIGRAPHX, ROCM, CPU]
 
 

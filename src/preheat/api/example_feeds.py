@@ -1,4 +1,4 @@
-"""Feeds that stand for calls to come, of which only the shapes are known."""
+"""Dummy feeds for warming up or compiling, made from shapes alone."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ class Log(NamedTuple):
         return cls("", _default.severity)
 
     def with_settings(self, name: str, severity: int) -> Log:
-        """A severity of -1 keeps this one's."""
+        """A log with another name and severity. A severity of -1 keeps this one's."""
         return Log(name or self.name, self.severity if severity == -1 else _checked(severity))
 
     def info(self, message: str) -> None:
@@ -78,7 +78,7 @@ def _checked(severity: int) -> int:
 
 
 def _depth_of_caller() -> int:
-    """Warnings point at the user's line."""
+    """The `stacklevel` that makes a warning point at the user's line."""
     frame, depth = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("preheat."):
         frame, depth = frame.f_back, depth + 1

@@ -28,7 +28,7 @@ def check_format(destination: str | os.PathLike[str], entries: Mapping[str, str]
 
 
 def save_graph(source: Source, destination: str | os.PathLike[str]) -> None:
-    """What preheat optimises is no longer ONNX, so callers get back the graph that they gave."""
+    """Saves the graph unchanged, because what preheat optimises is no longer ONNX."""
     if source.externals or source.overrides.identity != Overrides().identity:
         raise InvalidArgument(
             "`optimized_model_filepath` is not supported for a model with external data or "

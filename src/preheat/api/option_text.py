@@ -15,7 +15,7 @@ _SWITCH = {"0": False, "1": True, "False": False, "True": True}
 
 
 class OptionText:
-    """Each reader gives `None` for an option that is not there."""
+    """Parses a provider's options by type. Each method gives `None` for a missing option."""
 
     def __init__(self, provider: str, given: Mapping[str, object]) -> None:
         self._provider = provider
@@ -42,14 +42,14 @@ class OptionText:
         return int(match[1])
 
     def names(self, key: str) -> set[str]:
-        """From `a,b`."""
+        """Parses `a,b`."""
         return set(filter(None, map(str.strip, (self._text(key) or "").split(","))))
 
     def folder(self, key: str) -> Path | None:
         return Path(text) if (text := self._text(key)) else None
 
     def shapes(self, key: str) -> list[dict[str, tuple[int, ...]]]:
-        """From `a:1x3,b:1`. A name's second mention belongs to the second set, and so on."""
+        """Parses `a:1x3,b:1`. A name's second mention belongs to the second set, and so on."""
         sets: list[dict[str, tuple[int, ...]]] = []
         mentions: Counter[str] = Counter()
         for part in filter(None, map(str.strip, (self._text(key) or "").split(","))):
@@ -63,7 +63,7 @@ class OptionText:
         return sets
 
     def check_rest(self, without_effect: Collection[str], unsupported: Collection[str]) -> None:
-        """Call it last. An unsupported option is accepted only while it is off."""
+        """Refuses unread options, unless they have no effect, or are unsupported but turned off."""
         for key, text in self._given.items():
             if key in unsupported and text.lower() not in ("", "0", "false"):
                 raise InvalidArgument(

@@ -19,7 +19,17 @@ _GROWS_EXACTLY = {"kNextPowerOfTwo": False, "kSameAsRequested": True, "0": False
 _OPTIMIZATION_LEVELS = dict(
     zip("012345", [Effort.RULE, None, None, None, Effort.SEARCH, Effort.SEARCH], strict=True)
 )
-_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+_MATMULS = {
+    "Attention",
+    "Conv",
+    "ConvTranspose",
+    "Einsum",
+    "GRU",
+    "Gemm",
+    "LSTM",
+    "MatMul",
+    "RNN",
+}
 """The operators whose operands `precision` rounds."""
 
 # These choose among kernels and allocators that preheat does not use.
@@ -88,7 +98,7 @@ class GpuSettings:
 
 
 def read_cpu_options(given: Options) -> TuningOptions:
-    """Options other than those for tuning are ignored, as ONNX Runtime ignores them."""
+    """The tuning options. Any others are ignored, as ONNX Runtime ignores them."""
     return _read_tuning(OptionText("CPU", given))
 
 
@@ -114,7 +124,7 @@ def read_cuda_options(given: Options) -> GpuSettings:
 
 
 def read_tensorrt_options(given: Options, cuda: GpuSettings) -> GpuSettings:
-    """They add to those of the CUDA provider, and win where both speak."""
+    """Applies TensorRT's options on top of the CUDA provider's, which they override."""
     options = OptionText("TensorRT", given)
 
     def cache_folder(kind: str) -> Path | None:
@@ -125,7 +135,7 @@ def read_tensorrt_options(given: Options, cuda: GpuSettings) -> GpuSettings:
     effort = options.one_of("trt_builder_optimization_level", _OPTIMIZATION_LEVELS)
     fp16, bf16 = map(options.switch, ("trt_fp16_enable", "trt_bf16_enable"))
     precision = DType.FLOAT16 if fp16 else DType.BFLOAT16 if bf16 else cuda.compile.precision
-    if options.names("trt_op_types_to_exclude") & _PRODUCTS:
+    if options.names("trt_op_types_to_exclude") & _MATMULS:
         precision = cuda.compile.precision  # What TensorRT leaves out runs on the CUDA provider.
     bounds = (options.shapes(f"trt_profile_{bound}_shapes") for bound in ("opt", "max", "min"))
     settings = replace(

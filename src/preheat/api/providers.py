@@ -46,7 +46,7 @@ Provider: TypeAlias = str | tuple[str, Options]
 class Started(NamedTuple):
     model: OpenModel
     providers: dict[str, dict[str, str]]
-    """The options in effect for each."""
+    """The options in effect for each provider."""
     backend: Backend
     engine: Engine
     profile: Sequence[Mapping[str, tuple[int, ...]]] = ()
@@ -111,7 +111,7 @@ def local_gpu_providers() -> tuple[str, str]:
 
 
 def _for_this_machine(names: Sequence[str], log: Log) -> list[str]:
-    """The GPU providers ahead of the CPU's, less those for the other maker's cards."""
+    """The GPU providers listed before the CPU's, without those for the other vendor's cards."""
     wanted = list(itertools.takewhile(lambda name: name != CPU, names))
     usable = [name for name in wanted if name in local_gpu_providers()]
     if wanted and not usable:

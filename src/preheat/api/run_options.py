@@ -38,7 +38,7 @@ def check_not_terminated(options: RunOptions) -> None:
 
 
 def devices_to_shrink(options: RunOptions) -> list[str]:
-    """Those whose arenas are to be freed after the call, each written like `gpu:0`."""
+    """The devices whose arenas are to be freed after the call, each written like `gpu:0`."""
     text, devices = str(options._entries.get(_SHRINKAGE, "")), []
     for part in filter(None, map(str.strip, text.split(";"))):
         if not (match := re.fullmatch(r"(cpu|gpu)(?::(\d+))?", part)):

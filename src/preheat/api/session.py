@@ -20,7 +20,7 @@ from preheat.runtime.buffers import Buffer, Layout, Request
 from preheat.runtime.hooks import RunHooks
 
 if TYPE_CHECKING:
-    from preheat.api.background import Callback
+    from preheat.api.async_runs import Callback
 
 Result = TypeVar("Result")
 
@@ -69,11 +69,11 @@ class InferenceSession(Session):
         run_options: RunOptions | None = None,
     ) -> None:
         """Return at once. Another thread calls `callback(outputs, user_data, error_message)`."""
-        from preheat.api import background
+        from preheat.api import async_runs
 
         names = output_names[:] if output_names else None
         run = partial(InferenceSession.run, self, names, dict(input_feed), run_options)
-        background.submit(run, callback, user_data)
+        async_runs.submit(run, callback, user_data)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

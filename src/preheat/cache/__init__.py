@@ -1,6 +1,6 @@
-"""What is kept on disk between processes. All of it can be rebuilt."""
+"""The on-disk cache of plans, weights, kernels and tuning results. All of it can be rebuilt."""
 
-from preheat.cache.blob_store import KINDS, BlobStore, Kind, sealed
+from preheat.cache.blob_store import KINDS, BlobStore, EntryKind, sealed
 from preheat.cache.digests import Bytes, digest, own_digest
 from preheat.cache.encoding import decode, encode, recall
 from preheat.cache.kernels import each_stored_kernel, stored_kernels
@@ -11,7 +11,7 @@ __all__ = [
     "KINDS",
     "BlobStore",
     "Bytes",
-    "Kind",
+    "EntryKind",
     "OpenFile",
     "Span",
     "Store",

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """What was at `path` stays until the new file is complete. This raises `OSError`."""
+    """Opens a temporary file that is renamed to `path` when complete. Raises `OSError`."""
     if path.exists() and not path.is_file():  # A pipe or a device must not be renamed over.
         with path.open("wb") as file:
             yield file

@@ -1,4 +1,4 @@
-"""Checksummed entries, wherever they lie: in the cache's folder, or in a bundle.
+"""The key-value interface that the cache's folder and bundles share.
 
 An entry is its data, followed by a checksum of its key and that data.
 """
@@ -15,41 +15,41 @@ import xxhash
 from preheat.cache.digests import Bytes
 from preheat.cache.spans import Span
 
-Kind: TypeAlias = Literal["models", "plans", "weights", "kernels", "tuning"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+EntryKind: TypeAlias = Literal["models", "plans", "weights", "kernels", "tuning"]
+KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
 
 _CHECKSUM_BYTES = 16
 
 
 class BlobStore(ABC):
-    """Keys are digests. An entry that is damaged counts as missing."""
+    """Checksummed blobs, keyed by kind and digest. A damaged entry counts as missing."""
 
     @abstractmethod
-    def entry(self, kind: Kind, key: str) -> Span:
-        """Raises `OSError` if there is none."""
+    def entry(self, kind: EntryKind, key: str) -> Span:
+        """An entry's bytes, with its checksum. Raises `OSError` if there is none."""
 
-    def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
-        """Whether the entry could be written."""
+    def put_pieces(self, kind: EntryKind, key: str, pieces: Iterable[Bytes]) -> bool:
+        """Writes an entry from chunks. Returns whether it could be written."""
         return False
 
-    def put(self, kind: Kind, key: str, data: Bytes) -> bool:
+    def put(self, kind: EntryKind, key: str, data: Bytes) -> bool:
         return self.put_pieces(kind, key, [data])
 
-    def unchecked(self, kind: Kind, key: str) -> Span | None:
-        """An entry's data, for a caller who knows what it should be."""
+    def unchecked(self, kind: EntryKind, key: str) -> Span | None:
+        """An entry's data with no checksum test, for a caller that verifies it itself."""
         with contextlib.suppress(OSError):
             return _split(self.entry(kind, key))[0]
         return None
 
-    def get(self, kind: Kind, key: str) -> bytes | None:
+    def get(self, kind: EntryKind, key: str) -> bytes | None:
         with contextlib.suppress(OSError):
             span, checksum = _split(self.entry(kind, key))
             if _checksum(key, [data := span.read()]) == checksum.read():
                 return bytes(data)
         return None
 
-    def fill(self, kind: Kind, key: str, buffer: memoryview) -> bool:
-        """Read an entry of known size straight into its place."""
+    def fill(self, kind: EntryKind, key: str, buffer: memoryview) -> bool:
+        """Reads an entry of known size into `buffer`. Returns whether it was there and intact."""
         with contextlib.suppress(OSError):
             span, checksum = _split(self.entry(kind, key))
             if span.size == len(buffer):
@@ -57,7 +57,7 @@ class BlobStore(ABC):
                 return _checksum(key, [buffer]) == checksum.read()
         return False
 
-    def holds(self, kind: Kind, key: str) -> bool:
+    def holds(self, kind: EntryKind, key: str) -> bool:
         with contextlib.suppress(OSError):
             span, checksum = _split(self.entry(kind, key))
             return _checksum(key, span.pieces()) == checksum.read()
@@ -65,7 +65,7 @@ class BlobStore(ABC):
 
 
 def sealed(key: str, pieces: Iterable[Bytes]) -> Iterator[Bytes]:
-    """An entry, from its data."""
+    """Yields an entry's bytes: its data, and then its checksum."""
     state = xxhash.xxh3_128(key.encode())
     for piece in pieces:
         state.update(piece)

@@ -1,4 +1,4 @@
-"""Short names for contents."""
+"""Content hashes (XXH3-128), which key the cache. They are not cryptographic."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 
 
 def digest(*parts: Bytes | str | int) -> str:
-    """32 hex digits, which depend on where each part ends too."""
+    """The hash of `parts` as 32 hex digits. Each part's length is hashed too."""
     state = xxhash.xxh3_128()
     for part in parts:
         data = str(part).encode(errors="surrogatepass") if isinstance(part, str | int) else part
@@ -27,7 +27,7 @@ def digest(*parts: Bytes | str | int) -> str:
 
 @functools.cache
 def own_digest() -> str:
-    """Of preheat's version and source, so that neither a release nor an edit meets an old plan."""
+    """The hash of preheat's version and source, so that no change reuses a stale plan."""
     state = xxhash.xxh3_128(sys.modules["preheat"].__version__.encode())
     # A frozen or zipped application has no source, and is known by its version alone.
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""Plans, and the data inside them, as bytes. Only the release that wrote them reads them.
+"""Serialises plans, without pickle. Only the release that wrote the bytes reads them.
 
 The bytes are a line of JSON and then raw data. The JSON is a table with a row for each distinct
 object: its type and then its parts, where `[n]` refers to an earlier row.
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from preheat import dims, plan
-from preheat.cache.blob_store import BlobStore, Kind
+from preheat.cache.blob_store import BlobStore, EntryKind
 from preheat.dtypes import Array, DType
 
 _LONG_TEXT = 64
@@ -47,12 +47,12 @@ def encode(value: object) -> bytes:
 def decode(data: bytes) -> Any:
     try:
         return _decode(data)
-    except Exception as fault:  # A class that is given the wrong parts may raise anything.
-        raise Undecodable(repr(fault)) from fault
+    except Exception as error:  # A class that is given the wrong parts may raise anything.
+        raise Undecodable(repr(error)) from error
 
 
-def recall(blobs: BlobStore, kind: Kind, key: str) -> Any:
-    """What was encoded there, or `None` if it is missing or damaged."""
+def recall(blobs: BlobStore, kind: EntryKind, key: str) -> Any:
+    """Loads and decodes an entry. Gives `None` if it is missing or damaged."""
     with contextlib.suppress(Undecodable):
         return decode(data) if (data := blobs.get(kind, key)) else None
     return None
@@ -86,7 +86,7 @@ class _Encoder:
         self.raw = bytearray()
         self._starts: dict[bytes, int] = {}
         self._seen: dict[int, tuple[int, object]] = {}
-        """Each object is kept, so that no other can take its id."""
+        """The row of each object by its id. The object is kept, so that its id is not reused."""
 
     def refer(self, value: object) -> object:
         if isinstance(value, np.generic):
@@ -129,7 +129,7 @@ class _Encoder:
 
 
 def _arguments(value: Any) -> Iterable[object]:
-    """What its class takes to make it again."""
+    """The constructor arguments that rebuild `value`."""
     if isinstance(value, enum.Enum):
         return [value.value]
     if isinstance(value, tuple):

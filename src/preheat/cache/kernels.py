@@ -1,4 +1,4 @@
-"""Machine code by kernel, so that models and variants build each kernel once between them."""
+"""The kernel cache: machine code keyed by source and toolchain, shared by models and variants."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def stored_kernels(
 def each_stored_kernel(
     store: Store | None, kernels: Sequence[Kernel], target: Target, build_each: BuildEach
 ) -> Generator[tuple[Kernel, Any], None, None]:
-    """The same, as they become ready. What is not machine code, such as an error, is not kept."""
+    """Like `stored_kernels`, but yields each when it is ready. Errors are not stored."""
     if store is None:
         yield from build_each(list(kernels))
         return

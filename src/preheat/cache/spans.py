@@ -1,4 +1,4 @@
-"""Ranges of open files, which any thread or forked process can read."""
+"""Byte ranges of open files, which any thread or forked process can read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PIECE_BYTES = 1 << 20
 
 
 class OpenFile:
-    """Outlives its name, and is closed when nothing refers to it. Raises `OSError`."""
+    """A file that stays readable if it is deleted, and closes when collected. Raises `OSError`."""
 
     def __init__(self, file: Path | int) -> None:
         self._file = io.FileIO(file)
@@ -32,7 +32,7 @@ class OpenFile:
         return Span(self, 0, self.status().st_size)
 
     def drain(self) -> bytes:
-        """All that comes out of a pipe, which has no ranges."""
+        """Reads a pipe to its end."""
         return self._file.readall()
 
     def read_into(self, buffer: memoryview, offset: int) -> int:
@@ -45,7 +45,7 @@ class OpenFile:
 
 @dataclass(frozen=True)
 class Span:
-    """Reading raises `OSError`, also if the file has become too short."""
+    """A range of a file or of memory. Reading raises `OSError`, also if the file has shrunk."""
 
     source: OpenFile | bytes | memoryview
     start: int
@@ -57,7 +57,7 @@ class Span:
         return Span(self.source, self.start + start, size)
 
     def fill(self, buffer: memoryview) -> None:
-        """`buffer` has this span's size."""
+        """Reads the span into `buffer`, which has the same size."""
         if not isinstance(self.source, OpenFile):
             buffer[:] = self.read()
             return
@@ -74,11 +74,11 @@ class Span:
         return buffer.toreadonly()
 
     def pieces(self, size: int = _PIECE_BYTES) -> Iterator[memoryview]:
-        """All of it, in order. Each piece is valid until the next is asked for."""
+        """Yields the span in chunks of `size`. Each is valid until the next is asked for."""
         return (piece for _, piece in self.blocks(range(0, self.size, size), size))
 
     def blocks(self, starts: Iterable[int], size: int) -> Iterator[tuple[int, memoryview]]:
-        """Each start, with up to `size` bytes from there, valid until the next is asked for."""
+        """Yields each start with up to `size` bytes from there, valid until the next is yielded."""
         is_file = isinstance(self.source, OpenFile)
         buffer = memoryview(bytearray(min(self.size, size) if is_file else 0))
         for start in starts:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from preheat.cache.blob_store import KINDS, BlobStore, Kind, sealed
+from preheat.cache.blob_store import KINDS, BlobStore, EntryKind, sealed
 from preheat.cache.digests import Bytes
 from preheat.cache.spans import OpenFile, Span
 from preheat.errors import InvalidArgument
@@ -30,8 +30,8 @@ _RECOUNT_SECONDS = 60
 """How long other processes' writes may go unnoticed."""
 
 
-class Entry(NamedTuple):
-    kind: Kind
+class EntryFile(NamedTuple):
+    kind: EntryKind
     path: Path
     size: int
     used: float
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class _Tally:
-    """What a folder held when it was last listed, plus what this process has written since."""
+    """A folder's size at its last listing, plus what this process has written since."""
 
     size: int = 0
     listed: float = -math.inf
@@ -49,7 +49,7 @@ _TALLIES: defaultdict[Path, _Tally] = defaultdict(_Tally)
 
 
 class Store(BlobStore):
-    """Damage, or a disk that is full or read-only, only makes entries go missing."""
+    """The cache's folder, with LRU eviction. Damage or a full or read-only disk is only a miss."""
 
     def __init__(self, folder: Path, capacity: int = DEFAULT_CAPACITY) -> None:
         self.folder = folder.absolute()
@@ -57,16 +57,16 @@ class Store(BlobStore):
 
     @classmethod
     def open(cls, folder: Path | None = None) -> Store:
-        """In `folder`, or else in `PREHEAT_CACHE_DIR` or the platform's place for caches."""
+        """The store in `folder`, or else in `PREHEAT_CACHE_DIR` or the platform's cache folder."""
         capacity, folder = _capacity(), folder or _default_folder()
         return cls(folder, capacity) if folder else cls.disabled()
 
     @classmethod
     def disabled(cls) -> Store:
-        """One that holds nothing and keeps nothing."""
+        """A store that finds nothing and writes nothing."""
         return cls(Path(os.devnull), capacity=0)
 
-    def entry(self, kind: Kind, key: str) -> Span:
+    def entry(self, kind: EntryKind, key: str) -> Span:
         path = self._path(kind, key)
         status = (file := OpenFile(path)).status()
         # Entries hold machine code, so another user's are not to be trusted.
@@ -76,15 +76,15 @@ class Store(BlobStore):
             os.utime(path)
         return Span(file, 0, status.st_size)
 
-    def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
+    def put_pieces(self, kind: EntryKind, key: str, pieces: Iterable[Bytes]) -> bool:
         def write(path: Path) -> None:
             with open(path, "xb", opener=_private) as file:
                 file.writelines(sealed(key, pieces))
 
         return self._create(kind, key, write)
 
-    def nameless_file(self, kind: Kind) -> BinaryIO:
-        """Room on the store's disk that nothing else can reach. This raises `OSError`."""
+    def nameless_file(self, kind: EntryKind) -> BinaryIO:
+        """An unlinked file on the store's disk, which nothing else can open. Raises `OSError`."""
         import tempfile
 
         if not self.capacity:
@@ -96,8 +96,8 @@ class Store(BlobStore):
                 return open(_private(str(self.folder / kind), flags), "w+b")
         return tempfile.TemporaryFile(dir=self.folder / kind)
 
-    def adopt(self, kind: Kind, key: str, file: OpenFile) -> bool:
-        """Make an entry of a nameless file that holds `sealed` data, if possible without a copy."""
+    def adopt(self, kind: EntryKind, key: str, file: OpenFile) -> bool:
+        """Links a nameless file of `sealed` data in as an entry, or copies it if that fails."""
 
         def write(path: Path) -> None:
             try:
@@ -109,12 +109,12 @@ class Store(BlobStore):
 
         return self._create(kind, key, write)
 
-    def keys(self, kind: Kind) -> list[str]:
+    def keys(self, kind: EntryKind) -> list[str]:
         return [entry.path.stem for entry in self.entries(kind) if entry.path.suffix == ".entry"]
 
     @contextlib.contextmanager
-    def lock(self, kind: Kind) -> Iterator[None]:
-        """For a read, a change and a write. If it cannot be had, a change may be lost."""
+    def lock(self, kind: EntryKind) -> Iterator[None]:
+        """A file lock for a read-modify-write. If it cannot be had, an update may be lost."""
         import filelock
 
         with contextlib.ExitStack() as held:
@@ -123,18 +123,18 @@ class Store(BlobStore):
                 held.enter_context(filelock.FileLock(self.folder / kind / "lock", _LOCK_SECONDS))
             yield
 
-    def entries(self, *kinds: Kind) -> Iterator[Entry]:
-        """With those that are half written."""
+    def entries(self, *kinds: EntryKind) -> Iterator[EntryFile]:
+        """The files of these kinds, or of all, including those that are half written."""
         for kind in kinds or KINDS:
             with contextlib.suppress(OSError), os.scandir(self.folder / kind) as files:
                 for file in files:
                     if _NAME.fullmatch(file.name):
                         with contextlib.suppress(OSError):
                             status = file.stat()
-                            yield Entry(kind, Path(file), status.st_size, status.st_mtime)
+                            yield EntryFile(kind, Path(file), status.st_size, status.st_mtime)
 
     def trim_if_due(self) -> None:
-        """Listing a large store takes longer than compiling a small model."""
+        """Evicts if the store is full or its tally stale. Listing a large one is slow."""
         tally = _TALLIES[self.folder]
         if tally.size > self.capacity or time.monotonic() - tally.listed > _RECOUNT_SECONDS:
             self.trim()
@@ -150,11 +150,11 @@ class Store(BlobStore):
                 excess -= entry.size
         _TALLIES[self.folder] = _Tally(self.capacity + excess, time.monotonic())
 
-    def clear(self, *kinds: Kind) -> int:
+    def clear(self, *kinds: EntryKind) -> int:
         """Delete all entries, or those of some kinds, and return the bytes that they held."""
         return sum(entry.size for entry in list(self.entries(*kinds)) if _remove(entry.path))
 
-    def _create(self, kind: Kind, key: str, write: Callable[[Path], None]) -> bool:
+    def _create(self, kind: EntryKind, key: str, write: Callable[[Path], None]) -> bool:
         if not self.capacity:
             return False
         path = self._path(kind, key)
@@ -170,12 +170,12 @@ class Store(BlobStore):
             _remove(partial)
         return True
 
-    def _path(self, kind: Kind, key: str) -> Path:
+    def _path(self, kind: EntryKind, key: str) -> Path:
         name = f"{key}.entry"
         assert _NAME.fullmatch(name), "a key is a digest"
         return self.folder / kind / name
 
-    def _make_folder(self, kind: Kind) -> None:
+    def _make_folder(self, kind: EntryKind) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         (self.folder / kind).mkdir(0o700, exist_ok=True)
 
@@ -193,7 +193,7 @@ def _remove(path: Path) -> bool:
 
 
 def _default_folder() -> Path | None:
-    """`None` if it would be in the home directory of a user who has none."""
+    """The cache's folder, or `None` if that needs a home directory and the user has none."""
     try:
         if named := os.environ.get("PREHEAT_CACHE_DIR"):
             return Path(named).expanduser()

@@ -1,4 +1,4 @@
-"""What searches have found, by device model and kernel. `tuning_file` has the format."""
+"""The cache of autotuning results, by device model and kernel. `tuning_file` has the format."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class TuningTable:
 
     @classmethod
     def for_target(cls, store: Store, target: str) -> TuningTable:
-        """That of the device with the most results, among those of this architecture."""
+        """The table of the device with the most results, among those of this architecture."""
         devices = [result.device for result in stored_results(store) if result.target == target]
         return cls(store, target, max(sorted(set(devices)), key=devices.count, default=""))
 
@@ -29,11 +29,11 @@ class TuningTable:
         return any(self._unsaved.values())
 
     def results(self, kernel: str) -> list[Result]:
-        """One for each amount of work that the kernel was timed at, smallest first."""
+        """A kernel's results, one for each amount of work that it was timed at, smallest first."""
         return self._unsaved.get(kernel) or _read(self._store, self._key(kernel))
 
     def add(self, result: Result) -> bool:
-        """Whether it reached the disk. If not, it lasts as long as this table."""
+        """Stores a result, and returns whether it reached the disk. If not, this table keeps it."""
         with self._store.lock("tuning"):
             by_work = {kept.work: kept for kept in (*self.results(result.kernel), result)}
             results = [by_work[work] for work in sorted(by_work)]
@@ -47,7 +47,7 @@ class TuningTable:
 
 
 def fingerprint(results: Iterable[Result], *, in_vain: bool = False) -> str:
-    """Of all in these results that shapes a plan. It is empty if there are none.
+    """A cache key for all in these results that affects a plan. It is empty with no results.
 
     Args:
         in_vain: None of them is a configuration that this release has.

@@ -24,9 +24,9 @@ class Result:
     """The size that was timed, in the template's own measure."""
     algorithm: str
     choice: Mapping[str, int]
-    """The name of the configuration's class, and its fields."""
+    """`algorithm` names the configuration's class, and `choice` holds its fields."""
     problem: str = ""
-    """This and the times are only for people."""
+    """A description for people. Nothing depends on it, or on the two times."""
     rule_microseconds: float = 0.0
     microseconds: float = 0.0
     complete: bool = True

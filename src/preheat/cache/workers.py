@@ -15,7 +15,7 @@ MOST_THREADS = 8
 
 
 class Workers(Generic[Job]):
-    """Starts on `jobs` at once. Each thread calls `work` on an iterator of the jobs that it takes.
+    """A minimal thread pool. Each thread calls `work` on an iterator of the jobs that it takes.
 
     `concurrent.futures` takes longer to import than a small model does to load.
     """

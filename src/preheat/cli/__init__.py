@@ -68,7 +68,7 @@ _USER_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, OSError, MemoryError)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Always exits. What the user can put right is one message, with no traceback."""
+    """Runs a command and exits. A user's error is one message, with no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # Files and pipes get UTF-8. A terminal keeps its own encoding, which may lack µ.

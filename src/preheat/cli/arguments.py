@@ -15,15 +15,15 @@ from preheat.errors import InvalidArgument
 from preheat.options import PRECISIONS
 
 
-class Device(enum.StrEnum):
+class DeviceChoice(enum.StrEnum):
     AUTO = "auto"
     CUDA = "cuda"
     CPU = "cpu"
 
     def provider(self) -> str:
-        if self is Device.AUTO:
+        if self is DeviceChoice.AUTO:
             return get_available_providers()[0]
-        return local_gpu_providers()[0] if self is Device.CUDA else CPU
+        return local_gpu_providers()[0] if self is DeviceChoice.CUDA else CPU
 
 
 class Precision(enum.StrEnum):
@@ -36,7 +36,7 @@ class Precision(enum.StrEnum):
         return PRECISIONS[self]
 
     def options_for(self, provider: str) -> dict[str, str]:
-        """The CPU has no such option, and computes in float32."""
+        """The provider options for this precision. The CPU has none, and computes in float32."""
         return {} if provider == CPU or self is Precision.FLOAT32 else {"precision": self.value}
 
 
@@ -51,7 +51,7 @@ ShapeOption = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=1x128", help="The shape of a made-up input. Repeatable."),
 ]
-DeviceOption = Annotated[Device, typer.Option(help="auto takes the GPU when one works.")]
+DeviceOption = Annotated[DeviceChoice, typer.Option(help="auto takes the GPU when one works.")]
 PrecisionOption = Annotated[Precision, typer.Option(help="What a GPU may round products to.")]
 ToleranceOption = Annotated[float, typer.Option(min=0, help="The relative L2 error allowed.")]
 

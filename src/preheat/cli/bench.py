@@ -13,7 +13,7 @@ import typer
 
 from preheat.api.session import InferenceSession
 from preheat.cli.arguments import (
-    Device,
+    DeviceChoice,
     DeviceOption,
     InputsOption,
     ModelArgument,
@@ -42,7 +42,7 @@ def bench(
     against: Annotated[Peer | None, typer.Option(help="Compare outputs, then speed.")] = None,
     inputs: InputsOption = None,
     shape: ShapeOption = None,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = Precision.FLOAT32,
     seconds: Annotated[float, typer.Option(min=0, help="How long each side is timed.")] = 2.0,
     tolerance: ToleranceOption = 1e-2,

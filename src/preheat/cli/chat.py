@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from preheat.api.providers import CPU
-from preheat.cli.arguments import Device, DeviceOption
+from preheat.cli.arguments import DeviceChoice, DeviceOption
 from preheat.cli.terminals import SharedTerminal, Terminal
 from preheat.errors import Misuse
 from preheat.sources.hub import locate_folder
@@ -31,7 +31,7 @@ def chat(
     temperature: Annotated[
         float | None, typer.Option(min=0, help="Sample at this temperature. 0 is greedy.")
     ] = None,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = DeviceChoice.AUTO,
     tensor_parallel: Annotated[
         bool,
         typer.Option("--tensor-parallel", help="Shard the model among the ranks of mpiexec."),
@@ -57,7 +57,7 @@ def chat(
     except Misuse:
         if terminal.is_seen:
             raise
-        raise typer.Exit(1) from None  # The first rank has heard why.
+        raise typer.Exit(1) from None  # Rank 0 prints the error.
     conversation = Conversation(loaded, tokenizer, system, temperature)
     if prompt is not None:
         is_whole = _answer(conversation, terminal, prompt, max_tokens)
@@ -73,10 +73,10 @@ def chat(
 def _answer(
     conversation: Conversation, terminal: Terminal, question: str, max_tokens: int | None
 ) -> bool:
-    """False if Ctrl-C stopped it."""
+    """Prints the reply. Returns false if Ctrl-C stopped it."""
     with contextlib.closing(conversation.reply(question, max_tokens)) as pieces:
         is_whole = terminal.show(pieces)
-    terminal.note(f"[{conversation.pace}{'' if is_whole else '; stopped'}]")
+    terminal.note(f"[{conversation.stats}{'' if is_whole else '; stopped'}]")
     if conversation.is_full:
         terminal.note("The model's context is full. Start a new chat.")
     return is_whole

@@ -11,7 +11,7 @@ from preheat.dtypes import Array
 
 
 def distance(got: Any, want: Any) -> float:
-    """Relative L2 for numbers, and for strings the share that differ. Other forms are infinite."""
+    """Relative L2 error, or for strings the share that differ. A type mismatch is infinite."""
     if isinstance(got, np.ndarray) and isinstance(want, np.ndarray):
         return _between_arrays(got, want) if got.shape == want.shape else math.inf
     if isinstance(got, list) and isinstance(want, list) and len(got) == len(want):
@@ -22,7 +22,7 @@ def distance(got: Any, want: Any) -> float:
 
 
 def _between_arrays(got: Array, want: Array) -> float:
-    """NaN and infinity must be in the same places, and are otherwise left out."""
+    """The error over finite elements. NaN and infinity must be in the same places."""
     if got.dtype.kind in "OU" or want.dtype.kind in "OU":
         return np.count_nonzero(got != want) / max(got.size, 1)
     got, want = got.astype(np.float64), want.astype(np.float64)

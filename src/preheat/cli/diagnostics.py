@@ -1,4 +1,4 @@
-"""What `preheat doctor` looks at. Nothing here raises for a fault that it is meant to find."""
+"""The checks of `preheat doctor`. They report the problems that they find, and do not raise."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Problem:
 
 
 @dataclass
-class Device:
+class DeviceStatus:
     provider: str
     device_id: int
     name: str
@@ -55,14 +55,14 @@ class Device:
 
 
 @dataclass
-class Report:
+class Diagnosis:
     preheat: str = preheat.__version__
     system: str = f"Python {platform.python_version()} on {platform.platform()}"
     packages: dict[str, str] = field(default_factory=dict)
     driver: str | None = None
     memory_bytes: int = 0
     cache: dict[str, object] = field(default_factory=dict)
-    devices: list[Device] = field(default_factory=list)
+    devices: list[DeviceStatus] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
     @property
@@ -70,8 +70,8 @@ class Report:
         return any(x.works for x in self.devices) and not any(x.is_fatal for x in self.problems)
 
 
-def examine(*, cpu: bool, gpu: bool, needs_gpu: bool) -> Report:
-    report = Report(memory_bytes=machine.available_memory())
+def examine(*, cpu: bool, gpu: bool, needs_gpu: bool) -> Diagnosis:
+    report = Diagnosis(memory_bytes=machine.available_memory())
     if report.memory_bytes < _LEAST_MEMORY:
         what = f"Only {format_bytes(report.memory_bytes)} of memory is free for compiling."
         report.problems.append(Problem(what, "preheat build MODEL  # on a larger machine"))
@@ -84,7 +84,7 @@ def examine(*, cpu: bool, gpu: bool, needs_gpu: bool) -> Report:
     return report
 
 
-def _packages(report: Report) -> Iterator[Problem]:
+def _packages(report: Diagnosis) -> Iterator[Problem]:
     installed: dict[str, metadata.Distribution] = {}
     for found in metadata.distributions():
         installed.setdefault(re.sub(r"[_.]", "-", str(found.name).lower()), found)
@@ -105,7 +105,7 @@ def _pinned_by(distribution: metadata.Distribution | None, pattern: str) -> str 
     return next((pin[0] for pin in pins if pin), None)
 
 
-def _cache(report: Report) -> Iterator[Problem]:
+def _cache(report: Diagnosis) -> Iterator[Problem]:
     try:
         store = Store.open()
     except errors.InvalidArgument as error:
@@ -128,7 +128,7 @@ def _cache(report: Report) -> Iterator[Problem]:
             yield Problem(what, "preheat cache clear --keep-tuning")
 
 
-def _cpu(report: Report) -> Iterator[Problem]:
+def _cpu(report: Diagnosis) -> Iterator[Problem]:
     try:
         from preheat.runtime import cpu
 
@@ -137,10 +137,12 @@ def _cpu(report: Report) -> Iterator[Problem]:
         yield _problem(f"The CPU cannot be used. {error}", "llvmlite", is_fatal=True)
         return
     supports: dict[str, object] = {"cores": machine.physical_cores(), "float32_lanes": target.lanes}
-    yield from _tried(report, Device(CPU, 0, cpu.host_name(), str(target), supports), is_fatal=True)
+    yield from _tried(
+        report, DeviceStatus(CPU, 0, cpu.host_name(), str(target), supports), is_fatal=True
+    )
 
 
-def _gpus(report: Report, is_needed: bool) -> Iterator[Problem]:
+def _gpus(report: Diagnosis, is_needed: bool) -> Iterator[Problem]:
     provider, count, ordinal = local_gpu_providers()[0], 1, 0
     while ordinal < count:
         try:
@@ -164,12 +166,12 @@ def _gpus(report: Report, is_needed: bool) -> Iterator[Problem]:
                 "float8": can.float8,
                 "atomics": can.has_atomics,
             }
-            device = Device(provider, ordinal, driver.name, str(target), supports)
+            device = DeviceStatus(provider, ordinal, driver.name, str(target), supports)
             yield from _tried(report, device, is_needed)
         ordinal += 1
 
 
-def _tried(report: Report, device: Device, is_fatal: bool) -> Iterator[Problem]:
+def _tried(report: Diagnosis, device: DeviceStatus, is_fatal: bool) -> Iterator[Problem]:
     report.devices.append(device)
     if fault := failure_of(device.provider, device.device_id):
         compiler = "llvmlite" if device.provider == CPU else "triton"
@@ -178,7 +180,7 @@ def _tried(report: Report, device: Device, is_fatal: bool) -> Iterator[Problem]:
 
 
 def _problem(what: str, suspect: str, is_fatal: bool) -> Problem:
-    """An error that knows its remedy names the command. Otherwise a package is suspected."""
+    """A problem from an error's text. Unless that names a remedy, `suspect` is blamed."""
     if variable := re.search(r"(PREHEAT_\w+) is ", what):
         return Problem(what, _unset(variable[1]), is_fatal=True)
     if command := re.search(r"`((?:pip|unset|export|sudo|nvidia-smi|rocminfo)[^`]*)`", what):

@@ -8,24 +8,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from preheat.cli.arguments import Device
+from preheat.cli.arguments import DeviceChoice
 from preheat.cli.display import format_bytes, say
 
 if TYPE_CHECKING:
-    from preheat.cli.diagnostics import Report
+    from preheat.cli.diagnostics import Diagnosis
 
 
 def doctor(
     device: Annotated[
-        Device, typer.Option(help="cuda makes it an error to have no working GPU.")
-    ] = Device.AUTO,
+        DeviceChoice, typer.Option(help="cuda makes it an error to have no working GPU.")
+    ] = DeviceChoice.AUTO,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check this machine, run a small model on each device, and say how to mend what is wrong."""
     from preheat.cli.diagnostics import examine
 
     report = examine(
-        cpu=device is not Device.CUDA, gpu=device is not Device.CPU, needs_gpu=device is Device.CUDA
+        cpu=device is not DeviceChoice.CUDA,
+        gpu=device is not DeviceChoice.CPU,
+        needs_gpu=device is DeviceChoice.CUDA,
     )
     if as_json:
         print(json.dumps({"version": 1, "ok": report.is_healthy} | asdict(report), indent=2))
@@ -34,7 +36,7 @@ def doctor(
     raise typer.Exit(0 if report.is_healthy else 1)
 
 
-def _show(report: Report) -> None:
+def _show(report: Diagnosis) -> None:
     say(f"preheat {report.preheat}, {report.system}")
     say(f"Packages: {', '.join(map(' '.join, report.packages.items()))}")
     say(f"Driver: {report.driver or 'none in use'}")

@@ -13,7 +13,7 @@ from preheat import dims
 from preheat.api.providers import CPU
 from preheat.cache import Store
 from preheat.cli.arguments import (
-    Device,
+    DeviceChoice,
     InputsOption,
     ModelArgument,
     Precision,
@@ -72,7 +72,7 @@ def explain(
 
 def _session_target() -> Target:
     *gpus, cpu = local_targets()
-    return gpus[0] if gpus and Device.AUTO.provider() != CPU else cpu
+    return gpus[0] if gpus and DeviceChoice.AUTO.provider() != CPU else cpu
 
 
 class _Report:

@@ -1,4 +1,4 @@
-"""Saving tuning results, over nothing but an earlier file of their kind."""
+"""Writes tuning files, and overwrites nothing but an earlier tuning file."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def check_export(path: Path, mark: str, model: Path | None, *inputs: Path | None) -> None:
-    """An export replaces only an earlier one, which is known by `mark` near its start."""
+    """Refuses to overwrite a file unless `mark`, near its start, shows it to be an export."""
     check_output(path, model, *inputs)
     if path.exists() and not (path.is_file() and _may_replace(path, mark)):
         raise InvalidArgument(f"Cannot export to {path}: it exists, and is not a tuning file.")

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from preheat.cache import Store
-from preheat.cli.archives import read_arrays
 from preheat.cli.arguments import parse_shapes
+from preheat.cli.npz import read_arrays
 from preheat.engine import OpenModel
 from preheat.engine.feeds import conform
 from preheat.errors import InvalidArgument

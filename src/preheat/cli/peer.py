@@ -27,7 +27,10 @@ def import_onnxruntime() -> Any:
 def start_onnxruntime(
     path: Path, provider: str, feeds: Mapping[str, Any], values: Sequence[str] = ()
 ) -> tuple[Any, list[Any]]:
-    """Its session, on the same device if it can use that, and its outputs or the given `values`."""
+    """Runs ONNX Runtime, on the same device if it can. Gives its session and outputs.
+
+    With `values`, the outputs are those intermediate values.
+    """
     onnxruntime = import_onnxruntime()
     if provider not in onnxruntime.get_available_providers():
         say(f"This onnxruntime has no {provider}, so it runs on the CPU.", "yellow")
@@ -59,6 +62,7 @@ def _unbundled(path: Path) -> tuple[Path | bytes, dict[str, bytes]]:
 
 
 def _giving(model: Path | bytes, values: Sequence[str]) -> bytes:
+    """The model, with `values` added to its outputs."""
     import onnx
 
     proto = onnx.ModelProto.FromString(model if isinstance(model, bytes) else model.read_bytes())

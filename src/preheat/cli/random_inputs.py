@@ -22,7 +22,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
-    """Seeded values. Sizes that `shapes` leaves free are the compiler's guess, which it checks."""
+    """Seeded random inputs. Sizes that `shapes` leaves free are the compiler's checked guess."""
     declared = {entry.name: entry for entry in model.interface.inputs}
     check_names("input", shapes, declared)
     for name, shape in shapes.items():
@@ -39,7 +39,7 @@ def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     made = {}
     for name, entry in declared.items():
-        # The compiler may have bent a size to fit. The user's own must stand, or be refused.
+        # The compiler may have changed a guess to fit, but the user's own sizes must hold.
         is_free = name in lowered.ranks and name not in shapes
         tensor = functools.partial(
             _values,
@@ -53,7 +53,7 @@ def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
 
 
 def _lower_start(model: Model, shapes: Shapes) -> Lowered:
-    """The nodes that come before the host is needed. A call will show what suits the rest."""
+    """Lowers the nodes before the first graph break. Only a call can check the rest."""
     inputs = tuple(x for x in model.interface.inputs if x.is_numeric)
     interface = replace(model.interface, inputs=inputs, optional_inputs=(), outputs=())
     ready = {x.name for x in inputs} | {

@@ -11,9 +11,8 @@ import numpy as np
 import typer
 
 from preheat.api.session import InferenceSession
-from preheat.cli.archives import write_arrays
 from preheat.cli.arguments import (
-    Device,
+    DeviceChoice,
     DeviceOption,
     InputsOption,
     ModelArgument,
@@ -23,6 +22,7 @@ from preheat.cli.arguments import (
 )
 from preheat.cli.display import format_shape, format_value, say, show_table
 from preheat.cli.inputs import choose_inputs
+from preheat.cli.npz import write_arrays
 from preheat.cli.outputs import check_output
 from preheat.dtypes import Array, DType
 from preheat.sources.hub import locate
@@ -35,7 +35,7 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = Precision.FLOAT32,
 ) -> None:
     """Run a model once, making up valid inputs when given none."""

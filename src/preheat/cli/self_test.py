@@ -1,4 +1,4 @@
-"""A small model that goes through a product, a reduction and a library function."""
+"""The model that `preheat doctor` runs: a matmul, a reduction and a math library call."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TOLERANCE = 1e-4
 
 
 def failure_of(provider: str, device_id: int) -> str | None:
-    """What goes wrong when the model is compiled and run on the device."""
+    """Compiles and runs the model on a device. Gives what went wrong, if anything did."""
     random = np.random.default_rng(0)
     x, w = (random.standard_normal(shape, np.float32) / 3 for shape in ((37, 48), (48, 32)))
     weights = np.exp(np.tanh(x @ w))

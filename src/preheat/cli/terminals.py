@@ -25,7 +25,7 @@ class Terminal:
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
 
     def ask(self) -> str | None:
-        """`None` ends the chat."""
+        """Reads the next question. `None` ends the chat."""
         if is_typed := sys.stdin.isatty():
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 - it gives `input` editing and history
@@ -37,7 +37,7 @@ class Terminal:
             raise InvalidArgument(f"Standard input is not {error.encoding.upper()} text.") from None
 
     def show(self, pieces: Iterable[str]) -> bool:
-        """False if Ctrl-C stopped it."""
+        """Prints an answer as it comes. Returns false if Ctrl-C stopped it."""
         is_whole = True
         try:
             for piece in pieces:
@@ -58,7 +58,7 @@ class Terminal:
 
 
 class SharedTerminal(Terminal):
-    """The first rank talks to the user. The others hear each question, and answer unseen."""
+    """Rank 0 talks to the user. The other ranks receive each question, and print nothing."""
 
     def __init__(self, world: World) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ from preheat.cache import Store, tuning_file
 from preheat.cache.tuning import TuningTable, stored_results
 from preheat.cli import exports
 from preheat.cli.arguments import (
-    Device,
+    DeviceChoice,
     DeviceOption,
     InputsOption,
     Precision,
@@ -44,7 +44,7 @@ def tune(
     ] = None,
     inputs: InputsOption = None,
     shape: ShapeOption = None,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = DeviceChoice.AUTO,
     tf32: Annotated[bool, typer.Option(help="--no-tf32 tunes for use_tf32=0.")] = True,
     precision: PrecisionOption = Precision.FLOAT32,
     budget: Annotated[
@@ -92,7 +92,9 @@ def tune(
         raise typer.Exit(_INTERRUPTED)
 
 
-def _start(device: Device, tuning: TuningOptions, store: Store, cuda: dict[str, object]) -> Backend:
+def _start(
+    device: DeviceChoice, tuning: TuningOptions, store: Store, cuda: dict[str, object]
+) -> Backend:
     if device.provider() == CPU:
         return CpuBackend(0, tuning, store)
     return GpuBackend(0, read_cuda_options(cuda).compile, tuning, store)

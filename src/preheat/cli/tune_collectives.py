@@ -17,9 +17,9 @@ from preheat.errors import InvalidArgument
 from preheat.plan import CollectiveKind
 
 if TYPE_CHECKING:
-    from preheat.distributed.choices import Entry
-    from preheat.distributed.group import Group
-    from preheat.distributed.tuner import Report
+    from preheat.distributed.choices import TunedChoice
+    from preheat.distributed.process_group import ProcessGroup
+    from preheat.distributed.tuner import TuningReport
 
 _SIZES = [1 << power for power in range(10, 25)]
 
@@ -44,22 +44,22 @@ def tune_collectives(
     ] = None,
 ) -> None:
     """Find the fastest collectives for these GPUs. Run it under mpiexec, a rank for each."""
-    from preheat.distributed.group import Group
+    from preheat.distributed.process_group import ProcessGroup
 
     kinds = list(dict.fromkeys(collective or CollectiveKind))
     dtypes = [x.dtype for x in dict.fromkeys(dtype or Precision)]
-    group = Group()
+    group = ProcessGroup()
     try:
         with group:
             _tune(group, kinds, dtypes, size, imported, export)
     except Exception:
         if group.rank and not group.world.has_given_up:
-            raise typer.Exit(1) from None  # Rank 0 has heard, and one message is enough.
+            raise typer.Exit(1) from None  # Rank 0 prints the error.
         raise
 
 
 def _tune(
-    group: Group,
+    group: ProcessGroup,
     kinds: Sequence[CollectiveKind],
     dtypes: Sequence[DType],
     size: Sequence[str] | None,
@@ -67,7 +67,7 @@ def _tune(
     export: Path | None,
 ) -> None:
     from preheat.distributed import mscclpp
-    from preheat.distributed.tuner import Tuner
+    from preheat.distributed.tuner import CollectiveTuner
 
     speaks = group.rank == 0
     if size and imported:
@@ -81,7 +81,7 @@ def _tune(
     if group.size == 1:
         raise InvalidArgument("Start a rank for each GPU: `mpiexec -n 2 preheat tune-collectives`.")
 
-    tuner = Tuner(group.gpu(group.own_gpu()))
+    tuner = CollectiveTuner(group.gpu(group.own_gpu()))
     if speaks:
         say(str(tuner.hardware), "bold")
     if imported:
@@ -104,7 +104,7 @@ def parse_size(text: str) -> int:
     return int(parts[1]) << 10 * ["", *"KMG"].index(parts[2])
 
 
-def _show(report: Report) -> None:
+def _show(report: TuningReport) -> None:
     say()
     say(f"{report.kind} of {report.dtype}", "bold")
     header = ["Size", "NCCL, µs", "Chosen, µs", "Algorithm, blocks x threads"]
@@ -113,6 +113,6 @@ def _show(report: Report) -> None:
         say(note.splitlines()[0], "yellow")
 
 
-def _row(entry: Entry) -> list[str]:
+def _row(entry: TunedChoice) -> list[str]:
     times = (f"{x:.1f}" if x else "" for x in (entry.nccl_microseconds, entry.microseconds))
     return [format_bytes(entry.size), *times, str(entry.choice)]

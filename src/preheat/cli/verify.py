@@ -14,7 +14,7 @@ import typer
 from preheat.api.providers import CPU
 from preheat.cache import Store
 from preheat.cli.arguments import (
-    Device,
+    DeviceChoice,
     DeviceOption,
     InputsOption,
     ModelArgument,
@@ -54,7 +54,7 @@ def verify(
     ] = Reference.AUTO,
     inputs: InputsOption = None,
     shape: ShapeOption = None,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = Precision.FLOAT32,
     tolerance: ToleranceOption = 1e-2,
 ) -> None:

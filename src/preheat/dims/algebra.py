@@ -129,9 +129,9 @@ def _remainder_atom(top: Dim, bottom: Dim) -> Dim:
 
 @lru_cache(maxsize=1 << 14)
 def recombine(dim: Dim) -> Dim:
-    """Undo a split into digits: `(x // d) * d + x % d` is `x`.
+    """Simplifies `(x // d) * d + x % d` to `x`, which undoes a reshape's split of an index.
 
-    Digits that a transpose has reordered stay apart. Joined, they would be the difference of two
+    Parts that a transpose has reordered stay apart. Joined, they would be the difference of two
     terms that are far larger than the tensor, and would need 64-bit arithmetic.
     """
     for atom in atoms(dim):

@@ -1,4 +1,4 @@
-"""Deciding conditions at example sizes (hints), and learning from each decision.
+"""Decides conditions by example sizes (hints), and records a guard for each decision.
 
 What is learned about a symbol is written into the symbol itself: a tighter bound, or another
 size in its place. Work done with the old symbol is then stale, so `Refined` asks the caller to
@@ -23,6 +23,8 @@ class Refined(Exception):
 
 
 class Assumptions:
+    """The symbols of one compilation with their hints and guards, like PyTorch's `ShapeEnv`."""
+
     def __init__(self, hints: Mapping[str, int], *, guessed: bool = False) -> None:
         self.hints = dict(hints)
         self.guessed = guessed
@@ -41,20 +43,20 @@ class Assumptions:
         return int(evaluate(dim, self.hints))
 
     def assume(self, condition: Condition) -> bool:
-        """Take the hints' side of `condition`, and learn from it. May raise `Refined`."""
+        """The condition's truth at the hints. It refines a symbol if it can, raising `Refined`."""
         if condition.decide() is None:
             self._learn(condition if condition.holds(self.hints) else ~condition)
         return self.guard(condition)
 
     def guard(self, condition: Condition) -> bool:
-        """Take the hints' side of `condition`, and only record it."""
+        """The condition's truth at the hints. It records a guard, and refines no symbol."""
         if (answer := condition.decide()) is None:
             answer = condition.holds(self.hints)
             self._assumed[condition if answer else ~condition] = None
         return answer
 
     def require(self, condition: Condition) -> bool:
-        """Like `assume`, but guessed hints give way where one symbol can satisfy it."""
+        """Like `assume`, but a guessed hint is first changed if that makes the condition hold."""
         if self.guessed and not condition.holds(self.hints) and (found := _solve(condition)):
             symbol, solution = found
             self._revise_guess(symbol, self.value(solution))

@@ -1,4 +1,4 @@
-"""Proofs about sizes and indices. `False` always means "unknown"."""
+"""Proofs about sizes and indices, by interval arithmetic. `False` always means "unknown"."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ Interval = tuple[float, float]
 
 
 def interval(dim: Dim) -> Interval:
+    """The least and greatest values that `dim` can have."""
     low: float = 0
     high: float = 0
     for monomial, factor in terms(dim):
@@ -72,7 +73,7 @@ def proves_within(position: Dim, extent: Dim) -> bool:
 
 @lru_cache(maxsize=1 << 16)
 def is_nonnegative(dim: Dim) -> bool:
-    """Replace one atom at a time by the bound that makes `dim` smallest."""
+    """Proves `dim >= 0`, by replacing one atom at a time with the bound that minimises it."""
     low, high = interval(dim)
     if low >= 0 or high < 0:
         return low >= 0
@@ -91,7 +92,7 @@ def is_nonnegative(dim: Dim) -> bool:
 
 
 def _elimination_order(atom: Atom) -> tuple[bool, int]:
-    """Indices are bounded by sizes, and an atom by its parts, so those go last."""
+    """Indices go before sizes, and compounds before their parts, which bound them."""
     return atom.is_size, -len(atom.key)
 
 

@@ -28,7 +28,7 @@ class _Keyed:
 
 
 class Atom(_Keyed):
-    """A factor that the polynomial does not look inside."""
+    """An indivisible factor of a polynomial: a symbol, an index or a compound."""
 
     variables: frozenset[Symbol | Index]
 
@@ -38,11 +38,12 @@ class Atom(_Keyed):
 
     @cached_property
     def is_size(self) -> bool:
+        """Whether it depends on symbols alone, and on no index."""
         return not any(isinstance(variable, Index) for variable in self.variables)
 
 
 class Symbol(Atom):
-    """The length of an input's axis. Its bounds are all that the compiler knows about it."""
+    """A symbolic size, such as an input axis's length. The compiler knows only its bounds."""
 
     def __init__(self, name: str, low: int = 0, high: int | None = None) -> None:
         self.name, self.low, self.high = name, low, high

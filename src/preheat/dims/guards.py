@@ -1,4 +1,4 @@
-"""Conditions on sizes, which a plan checks before it runs."""
+"""Conditions on symbolic sizes. Those that a plan checks before it runs are its guards."""
 
 from __future__ import annotations
 

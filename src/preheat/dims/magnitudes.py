@@ -1,4 +1,7 @@
-"""Upper bounds on the intermediate values of index expressions, as formulas of the sizes."""
+"""Upper bounds on the intermediate values of index expressions, as formulas of the sizes.
+
+They decide whether a kernel may compute its addresses in 32 bits.
+"""
 
 from __future__ import annotations
 
@@ -69,14 +72,14 @@ def _atom_magnitude(atom: Atom, counters: Counters) -> Dim:
 
 
 def envelope(sizes: Iterable[Dim]) -> Dim:
-    """One short polynomial in the symbols that is at least each of `sizes`."""
+    """An upper bound on all of `sizes`, as one short polynomial in the symbols."""
     largest = reduce(_larger, map(_relaxed, sizes), _constant(0))
     parts = (_rounded_up(polynomial([(m, 1)]), factor) for m, factor in largest.items())
     return polynomial(term for part in parts for term in terms(part))
 
 
 def _rounded_up(monomial: Dim, factor: Fraction) -> Dim:
-    """A small factor becomes a division: attention over a feature map has one of 2^-12 or less."""
+    """At least `monomial * factor`. A small factor, such as attention's 2^-12, is a division."""
     if factor > Fraction(1, 2):
         return monomial * math.ceil(factor)
     return floordiv(monomial, 1 << (math.floor(1 / factor).bit_length() - 1)) + 1
@@ -95,7 +98,7 @@ def _relaxed(size: Dim) -> _Rational:
 
 @lru_cache(maxsize=1 << 14)
 def _relaxed_atom(atom: Atom) -> _Rational:
-    """A bound on its absolute value."""
+    """A polynomial bound on the atom's absolute value."""
     if not isinstance(atom, Compound):
         return {(atom,): Fraction(1)}
     if interval(atom.expr)[0] < 0:

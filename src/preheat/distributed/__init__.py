@@ -1,4 +1,4 @@
-"""Going past one device. See docs/distributed.md."""
+"""Collectives over MPI and NCCL, and Ray's `Predictor`. See docs/distributed.md."""
 
 from preheat.distributed.communicator import Communicator
 from preheat.integrations.ray import Predictor

@@ -1,4 +1,4 @@
-"""The ways to run a collective on GPUs."""
+"""The algorithms for a collective on GPUs: NCCL, or a custom one-shot or two-shot kernel."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ class Algorithm(enum.StrEnum):
 
 
 class Choice(NamedTuple):
+    """An algorithm with its launch size."""
+
     algorithm: Algorithm
     blocks: int = 0
     threads: int = 0
@@ -50,7 +52,7 @@ class Choice(NamedTuple):
     def nearest(
         cls, kind: CollectiveKind, name: str, blocks: int | None, threads: int | None
     ) -> Choice | None:
-        """What can be launched in place of a stored choice, if there is such an algorithm here."""
+        """The launchable choice nearest to a stored one, or `None` if its algorithm is unknown."""
         algorithm = next((x for x in Algorithm if x == name and x.serves(kind)), None)
         if algorithm is None:
             return None
@@ -69,7 +71,7 @@ _SIZES_TRIED = {
     Algorithm.ALL_GATHER: range(1, (1 << 20) + 1),
     Algorithm.REDUCE_SCATTER: range(1, (4 << 20) + 1),
 }
-"""Each is right at any size. Packets double the bytes, and signals cost a fence."""
+"""The sizes worth timing. Each is right at any size, but packets double the bytes."""
 
 
 def candidates(kind: CollectiveKind, nbytes: int, ranks: int) -> list[Choice]:

@@ -1,4 +1,4 @@
-"""What tuning has chosen for each collective, type and size. It is stored as kernels' are."""
+"""The tuned algorithm for each collective, type and size, stored in the tuning cache."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ class Hardware(NamedTuple):
         return f"{self.ranks} x {self.device} ({self.target}; {self.topology})"
 
 
-class Entry(NamedTuple):
+class TunedChoice(NamedTuple):
+    """The fastest algorithm at one message size, and its time beside NCCL's."""
+
     size: int
     """The bytes in a rank's source."""
     choice: Choice
@@ -36,8 +38,8 @@ class Entry(NamedTuple):
     nccl_microseconds: float = 0.0
 
 
-def choice_at(entries: Sequence[Entry], size: int) -> Choice:
-    """As in MSCCL++, that of the largest entry not above the size, or else the first's.
+def choice_at(entries: Sequence[TunedChoice], size: int) -> Choice:
+    """The choice of the largest entry not above `size`, as in MSCCL++, or else the first's.
 
     But what was fastest at one size says nothing of twice that, so NCCL takes over there.
     """
@@ -51,12 +53,12 @@ class StoredChoices:
         self._table = TuningTable(store, hardware.target, hardware.device)
         self._hardware = hardware
 
-    def entries(self, kind: CollectiveKind, dtype: DType) -> list[Entry]:
-        """Smallest first."""
+    def entries(self, kind: CollectiveKind, dtype: DType) -> list[TunedChoice]:
+        """The stored choices, smallest message first."""
         return [_entry(kind, result) for result in self._table.results(self._key(kind, dtype))]
 
-    def add(self, kind: CollectiveKind, dtype: DType, entry: Entry) -> bool:
-        """Whether it reached the disk."""
+    def add(self, kind: CollectiveKind, dtype: DType, entry: TunedChoice) -> bool:
+        """Stores a choice, and returns whether it reached the disk."""
         table, choice, hardware = self._table, entry.choice, self._hardware
         result = Result(
             table.target,
@@ -75,8 +77,8 @@ class StoredChoices:
         return digest(_VERSION, kind, str(dtype), self._hardware.ranks, self._hardware.topology)
 
 
-def _entry(kind: CollectiveKind, result: Result) -> Entry:
-    """A result may have been imported from a release that has other algorithms."""
+def _entry(kind: CollectiveKind, result: Result) -> TunedChoice:
+    """A stored result as a choice. One from a release with other algorithms becomes NCCL."""
     shape = result.choice.get("blocks"), result.choice.get("threads")
     choice = Choice.nearest(kind, result.algorithm, *shape) or NCCL
-    return Entry(result.work, choice, result.microseconds, result.rule_microseconds)
+    return TunedChoice(result.work, choice, result.microseconds, result.rule_microseconds)

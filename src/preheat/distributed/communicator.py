@@ -1,4 +1,4 @@
-"""`Communicator`."""
+"""`Communicator`: all-reduce, all-gather and reduce-scatter among MPI ranks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from preheat.api import dlpack
 from preheat.api.values import OrtValue, described
-from preheat.distributed.group import DEFAULT_TIMEOUT, Group
 from preheat.distributed.host import HostTransport
+from preheat.distributed.process_group import DEFAULT_TIMEOUT, ProcessGroup
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
@@ -31,7 +31,7 @@ class Communicator:
 
     def __init__(self, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         """`comm` is an mpi4py communicator, to use only its ranks. `timeout` is in seconds."""
-        self._group = Group(comm, timeout)
+        self._group = ProcessGroup(comm, timeout)
 
     @property
     def rank(self) -> int:
@@ -43,7 +43,7 @@ class Communicator:
 
     @property
     def local_rank(self) -> int:
-        """Its place among the ranks on its machine, which is the usual choice of GPU."""
+        """This rank's number among those on its machine, which is the usual choice of GPU."""
         return self._group.world.local_rank
 
     def all_reduce(self, tensor: Any, out: Any = None, *, stream: int | None = None) -> Any:

@@ -13,9 +13,9 @@ from typing import cast
 from preheat.cache import Store
 from preheat.distributed import nccl
 from preheat.distributed.algorithms import NCCL, Algorithm, Choice
-from preheat.distributed.choices import Entry, Hardware, StoredChoices, choice_at
-from preheat.distributed.node import Node
-from preheat.distributed.waiting import Watchdog, within
+from preheat.distributed.choices import Hardware, StoredChoices, TunedChoice, choice_at
+from preheat.distributed.node import IntraNode
+from preheat.distributed.timeouts import Watchdog, within
 from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
@@ -35,7 +35,7 @@ _GRACE_SECONDS = 0.5
 class GpuTransport:
     def __init__(self, world: World, ordinal: int) -> None:
         self.world, self.ordinal, self.store = world, ordinal, Store.open()
-        self._entries: dict[tuple[CollectiveKind, DType], list[Entry]] = {}
+        self._entries: dict[tuple[CollectiveKind, DType], list[TunedChoice]] = {}
         with world.patiently(_OPENING_SECONDS):
             with world.together():
                 self.device = buffers.gpu(ordinal)
@@ -48,7 +48,7 @@ class GpuTransport:
             self.hardware = self._survey()
             self._nccl = self._start_nccl(bytes.fromhex(world.share(unique.hex())[0]))
             self._watchdog = Watchdog(self._nccl.trouble, self._nccl.abort)
-            self.node = Node(world, self.device, self.store)
+            self.node = IntraNode(world, self.device, self.store)
             self._adopt_choices()
 
     def commands(self, message: Message) -> list[Command]:
@@ -87,7 +87,7 @@ class GpuTransport:
         finally:
             watchdog.deadline = outer
         if watchdog.cause:
-            raise self._failure(self.node.fault() or watchdog.cause)
+            raise self._failure(self.node.failure() or watchdog.cause)
 
     def finish(self) -> None:
         """Waits for the device, and lets go of the other ranks' memory."""
@@ -108,7 +108,7 @@ class GpuTransport:
 
     def check_kernels(self) -> None:
         """Raises if one of ours that has finished gave up."""
-        if fault := self.node.fault():
+        if fault := self.node.failure():
             raise self._failure(fault)
 
     def _failure(self, cause: str) -> RuntimeException:
@@ -153,7 +153,8 @@ class GpuTransport:
         own = [stored.entries(*key) for key in keys] if self.world.rank == 0 else []
         for key, rows in zip(keys, self.world.share(own)[0], strict=True):
             self._entries[key] = [
-                Entry(size, Choice(Algorithm(name), *shape)) for size, (name, *shape), *_ in rows
+                TunedChoice(size, Choice(Algorithm(name), *shape))
+                for size, (name, *shape), *_ in rows
             ]
         chosen = [
             (x.choice, key[1]) for key in keys for x in self._entries[key] if x.choice != NCCL

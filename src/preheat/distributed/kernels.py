@@ -1,7 +1,9 @@
-"""Our collectives over peer memory, in Triton. See docs/distributed.md for the protocol.
+"""Custom all-reduce, all-gather and reduce-scatter kernels over peer memory, in Triton.
 
-Ranks only ever write to each other, and read their own memory. Data moves as 32-bit words, whatever
-its type. Each block talks to the peers' blocks of the same number, so none waits for another here.
+Packets carry their own flags, as in the low-latency (LL) protocol of NCCL and MSCCL++. Ranks only
+ever write to each other, and read their own memory. Data moves as 32-bit words, whatever its type.
+Each block talks to the peers' blocks of the same number, so no block waits for another on its own
+GPU. docs/distributed.md has the protocol.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 
 from preheat.checked_json import Count, Positive, Word, convert, parse
 from preheat.distributed.algorithms import NCCL
-from preheat.distributed.choices import Entry, Hardware
+from preheat.distributed.choices import Hardware, TunedChoice
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
@@ -78,7 +78,7 @@ def summary(profiles: Sequence[FileProfile]) -> str:
 
 
 def encode(
-    hardware: Hardware, tuned: Mapping[DType, Mapping[CollectiveKind, Sequence[Entry]]]
+    hardware: Hardware, tuned: Mapping[DType, Mapping[CollectiveKind, Sequence[TunedChoice]]]
 ) -> str:
     profiles = [
         _conditions(hardware, dtype) | {"collectives": collectives}
@@ -109,7 +109,7 @@ def _conditions(hardware: Hardware, dtype: DType) -> dict[str, Any]:
     return {"sku": sku, "scale": scale, "dtype": str(dtype), "topology": hardware.topology}
 
 
-def _encoded(entry: Entry) -> dict[str, Any]:
+def _encoded(entry: TunedChoice) -> dict[str, Any]:
     choice = entry.choice
     shape = {} if choice == NCCL else {"nblocks": choice.blocks, "nthreads": choice.threads}
     time = {"time_us": entry.microseconds} if entry.microseconds else {}

@@ -1,4 +1,4 @@
-"""NVIDIA's NCCL. The names and numbers are `nccl.h`'s."""
+"""ctypes bindings for NVIDIA's NCCL. The names and numbers are those of `nccl.h`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _IN_PROGRESS = 7
 
 @cache
 def library() -> Any:
-    """A copy that PyTorch has loaded is shared."""
+    """Loads NCCL, or shares the copy that PyTorch has loaded."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -55,14 +55,14 @@ def library() -> Any:
 
 
 def unique_id() -> bytes:
-    """What one rank makes, and all give to `Nccl`."""
+    """An `ncclUniqueId`, which one rank makes and all give to `Nccl`."""
     _check(library().ncclGetUniqueId(byref(made := UniqueId())))
     return bytes(made)
 
 
 class Nccl:
     def __init__(self, unique: bytes, rank: int, ranks: int) -> None:
-        """On the current device. It blocks until every rank has come."""
+        """Makes a communicator on the current device. It blocks until every rank has joined."""
         self._nccl, self._comm, self._ranks = library(), c_void_p(), ranks
         shared = UniqueId.from_buffer_copy(unique)
         _check(self._nccl.ncclCommInitRank(byref(self._comm), ranks, shared, rank))
@@ -80,7 +80,7 @@ class Nccl:
                 _check(self._nccl.ncclReduceScatter(*buffers, part, TYPES[dtype], _SUM, *where))
 
     def trouble(self) -> str | None:
-        """A failure that its own threads have met, such as a lost connection."""
+        """NCCL's asynchronous error, such as a lost connection, if there is one."""
         self._nccl.ncclCommGetAsyncError(self._comm, byref(status := c_int()))
         return None if status.value in (0, _IN_PROGRESS) else _described(status.value)
 

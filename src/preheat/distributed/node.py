@@ -1,4 +1,4 @@
-"""Readies our own kernels among the processes of one machine: their code, and CUDA IPC."""
+"""Sets up the custom collectives within one machine: builds kernels, and maps CUDA IPC buffers."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from preheat.runtime.gpu.driver import DEFAULT_STREAM, PeerDriver
 _BUILDING_SECONDS = 600
 
 
-class Node:
-    """It takes no memory until it is asked for a kernel. Every rank gets the same answers."""
+class IntraNode:
+    """The ranks of one machine. It allocates at first use. All ranks get the same answers."""
 
     def __init__(self, world: World, device: Gpu, store: Store) -> None:
         self._world, self._target, self._store = world, device.target, store
@@ -40,7 +40,7 @@ class Node:
         return self._peers
 
     def prepare(self, wanted: Sequence[tuple[Choice, DType]]) -> dict[Choice, str]:
-        """Gives those that cannot be launched on some rank, each with the reason."""
+        """Builds and loads these choices. Gives those that fail on some rank, with the reasons."""
         with self._world.patiently(_BUILDING_SECONDS):
             if wanted and not (self._peers or self._obstacle):
                 self._connect()
@@ -51,11 +51,11 @@ class Node:
         pairs = zip(wanted, kernels, strict=True)
         return {choice: failures[kernel] for (choice, _), kernel in pairs if kernel in failures}
 
-    def fault(self) -> str | None:
-        return self._peers.fault() if self._peers else None
+    def failure(self) -> str | None:
+        return self._peers.failure() if self._peers else None
 
     def reset(self) -> None:
-        """Forgets a fault and any packets. No rank may have a kernel running."""
+        """Clears a failure and any stale packets. No rank may have a kernel running."""
         if self._peers:
             self._peers.connect(self._addresses, self._driver.foreign_stream(DEFAULT_STREAM))
         self._world.agree("clearing the peers' memory")
@@ -64,7 +64,7 @@ class Node:
         self._imports.close()
 
     def free(self) -> None:
-        """Once every rank has disconnected."""
+        """Frees the buffer. Every rank must have disconnected."""
         if self._peers:
             self._peers.close()
         self._peers = None
@@ -98,7 +98,7 @@ class Node:
         return address
 
     def _load(self, kernels: Sequence[Kernel]) -> dict[Kernel, str]:
-        """The ranks share a cache, so each builds only some."""
+        """Builds and loads kernels. The ranks share a cache, so each builds only its share."""
         world = self._world
         with world.together():
             built = self._built(kernels[world.rank :: world.size])

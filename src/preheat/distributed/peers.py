@@ -1,4 +1,4 @@
-"""One rank's hold on our own kernels, and on the memory through which they talk."""
+"""One rank's custom collective kernels, and the symmetric buffer that they communicate through."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CAUSES = {
 
 
 class Peers:
-    """It needs `connect` before its first launch, and again after a fault."""
+    """Launches the custom kernels. Call `connect` before the first launch, and after a failure."""
 
     def __init__(self, driver: Driver, rank: int, ranks: int) -> None:
         self._driver, self._rank, self._ranks = driver, rank, ranks
@@ -35,7 +35,7 @@ class Peers:
         self._variants: dict[tuple[Algorithm, int, DType], Kernel] = {}
 
     def connect(self, addresses: Sequence[int], stream: Handle) -> None:
-        """To each rank's `address`, as mapped here. No rank may launch until all have returned."""
+        """Clears the buffer and records the peers' addresses. All must return before a launch."""
         distances = np.array([(x - self.address) // VECTOR for x in addresses], np.int64)
         self._driver.fill(self.address, 0, region.size_for(self._ranks), stream)
         self._driver.copy_in(self.address + region.DISTANCES, distances, stream)
@@ -83,7 +83,7 @@ class Peers:
             for n in range(results):
                 yield Copy(result + n * row, staged[1] + n * padded, size)
 
-    def fault(self) -> str | None:
+    def failure(self) -> str | None:
         """What went wrong in the launches that have finished."""
         if not (state := int(self._report.view(np.int32)[0])):
             return None

@@ -1,4 +1,4 @@
-"""The layout of the memory that a rank lets its peers write. It is the same on every rank."""
+"""The layout of each rank's symmetric buffer, which its peers map and write to."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ PLAIN_SUMS = PLAIN_PARTS + AREA
 STAGED_SOURCE = PLAIN_SUMS + AREA
 STAGED_RESULT = STAGED_SOURCE + AREA
 SLOTS = STAGED_RESULT + AREA
-"""One for each side, exchange and sender. Launches use the two sides in turn."""
+"""The packet slots, by side, exchange and sender. Launches alternate sides: double buffering."""
 
 
 def size_for(ranks: int) -> int:
@@ -31,7 +31,7 @@ def size_for(ranks: int) -> int:
 
 
 class Wait(enum.IntEnum):
-    """How a wait stands. A block takes the greatest, to which a failure adds the peer's rank."""
+    """The state of a spin wait. A block takes the maximum. A failure adds the peer's rank."""
 
     DONE = 0
     GOING_ON = 1

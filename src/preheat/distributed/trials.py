@@ -84,7 +84,7 @@ class CollectiveTrials:
                 commands = self._transport.commands_as(candidate, message, _PATIENCE_SECONDS)
                 self._driver.enqueue(commands, self._stream)
             self._driver.synchronize(self._stream)
-        if fault := self._world.first(self._transport.node.fault() or self._difference()):
+        if fault := self._world.first(self._transport.node.failure() or self._difference()):
             self._transport.node.reset()
             raise Rejected(fault)
 

@@ -1,7 +1,8 @@
-"""The ranks as MPI joins them, with a time limit on every wait.
+"""The control plane: MPI among the ranks, with a timeout on every wait.
 
-Before each step a rank tells all the others what it is about to do. Leaving is such a step, so a
-rank that has gone, or that calls something else, is named at once and nothing is left half sent.
+Before each step a rank sends all the others a note of what it is about to do. Leaving is such a
+step, so a rank that has gone, or that calls something else, is named at once and nothing is left
+half sent.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 import xxhash
 
 from preheat.distributed.mpi import start_mpi
-from preheat.distributed.waiting import poll
+from preheat.distributed.timeouts import poll
 from preheat.errors import InvalidArgument, RuntimeException
 
 _T = TypeVar("_T")
@@ -47,6 +48,7 @@ class World:
         return self.hosts[: self.rank].count(self.hosts[self.rank])
 
     def agree(self, call: str) -> None:
+        """A barrier that raises on every rank unless all describe `call` in the same words."""
         notes = self._exchange(call)
         if len(set(notes)) > 1:
             raise _disagreement(notes)
@@ -63,7 +65,7 @@ class World:
 
     @contextlib.contextmanager
     def patiently(self, seconds: float = math.inf) -> Iterator[None]:
-        """Allows at least that long for each step, where a rank is known to be slow."""
+        """Raises the timeout to at least `seconds`, where a rank is known to be slow."""
         usual, self.timeout = self.timeout, max(self.timeout, seconds)
         try:
             yield
@@ -71,7 +73,7 @@ class World:
             self.timeout = usual
 
     def share(self, value: _T) -> list[_T]:
-        """Each rank's value, as JSON carries it."""
+        """All-gathers a value through JSON."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         notes = self._exchange(f"sharing bytes: {text.size}")
         if not all(note.startswith("sharing bytes: ") for note in notes):
@@ -82,17 +84,17 @@ class World:
         return [json.loads(x.tobytes()) for x in np.split(texts, np.cumsum(sizes)[:-1])]
 
     def first(self, problem: str | None) -> str | None:
-        """That of the first rank that has one."""
+        """The problem of the lowest rank that has one, on every rank."""
         problems = (f"On rank {rank}, {x}" for rank, x in enumerate(self.share(problem)) if x)
         return next(problems, None)
 
     def finish(self, request: Any) -> None:
-        # MPI moves data only while it is being asked.
+        # MPI makes progress only while it is polled.
         if not self._completes([request], naps=False):
             raise self.give_up(f"A rank stopped in mid-collective for {self.timeout:g} s.")
 
     def leave(self, how: str) -> bool:
-        """Returns once the others have come to a step, and so heard. Whether all are leaving."""
+        """Tells the others, at their next step, that this rank leaves. Returns whether all do."""
         with contextlib.suppress(RuntimeException):
             notes = self._swap(_LEAVING + how)
             self._end(_marked(notes, _LEAVING))
@@ -100,7 +102,7 @@ class World:
         return False
 
     def give_up(self, cause: str) -> RuntimeException:
-        """The error for a rank that does not answer. MPI's orderly end would wait for it."""
+        """The error for a rank that does not answer. The job will abort at exit, not hang."""
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
@@ -108,7 +110,7 @@ class World:
         return RuntimeException(cause)
 
     def last_words(self) -> str:
-        """After giving up: how the ranks that are known to have left or failed did so."""
+        """After a timeout, the message of any rank that is known to have left or failed."""
         slots = [bytearray(_NOTE_BYTES) for _ in range(self.size)]
         for peer, slot in enumerate(slots):
             # A probe may miss what has arrived, until an earlier one has made MPI look.
@@ -164,7 +166,7 @@ class World:
 
 
 _UNFINISHED: list[object] = []
-"""What MPI may yet write to. A request keeps its buffers alive."""
+"""Requests that timed out. They keep alive the buffers that MPI may yet write to."""
 
 
 def described(error: BaseException) -> str:
@@ -197,7 +199,7 @@ def _read(slots: Sequence[bytearray]) -> list[str]:
 
 
 def _fitted(note: str) -> bytes:
-    """Notes that are cut short still differ if they did."""
+    """Truncates a note to its slot, with a hash so that different notes still differ."""
     if len(text := note.encode(errors="replace")) <= _NOTE_BYTES:
         return text
     ending = f"... ({xxhash.xxh3_64_hexdigest(text)})".encode()

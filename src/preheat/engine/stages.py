@@ -50,7 +50,7 @@ class LoadedCall:
 
 def blame(call: HostCall, fault: Exception) -> Exception:
     """The error for a fault in a host operator: the user's only if the operator says so."""
-    if OPERATORS[call.operator].is_misfit(fault):
+    if OPERATORS[call.operator].blames_operands(fault):
         return misfit(call, fault)
     return errors.Fail(f"preheat has a bug, which {call} has met: {fault!r}. Please report it.")
 

@@ -1,4 +1,4 @@
-"""Beam search. The device ranks the continuations, and the host keeps the accounts."""
+"""Beam search. The device ranks the continuations, and the host tracks the hypotheses."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from preheat.genai.contract import SamplerConfig
 from preheat.genai.search import Search
 from preheat.genai.token_mask import needs_marks
 
-_UNSTARTED = -1e9
-"""The score of all of a prompt's beams but one, which would otherwise all choose alike."""
+_INACTIVE_SCORE = -1e9
+"""The first score of all of a prompt's beams but one, so that they do not all choose alike."""
 
 
 class _Hypothesis(NamedTuple):
@@ -25,13 +25,13 @@ class _Continuation(NamedTuple):
 
 
 class BeamSearch(Search):
-    """A beam stays in its parent's row, so the cache is copied only where a beam forks."""
+    """A beam stays in its parent's row, so the KV cache is copied only where a beam forks."""
 
     def restart(self) -> None:
         super().restart()
         batch, beams = self._options.batch_size, self._options.num_beams
         self._scores = self._selector.numbers
-        self._scores[:] = ([0] + [_UNSTARTED] * (beams - 1)) * batch
+        self._scores[:] = ([0] + [_INACTIVE_SCORE] * (beams - 1)) * batch
         self._rows = [list(range(n * beams, (n + 1) * beams)) for n in range(batch)]
         """For each prompt, the rows of its beams, best first."""
         self._ended: list[list[_Hypothesis]] = [[] for _ in range(batch)]
@@ -44,11 +44,11 @@ class BeamSearch(Search):
             if self._is_settled[prompt]:
                 tokens[rows] = self._pad
                 continue
-            going_on = self._continuations(prompt)
-            heirless = sorted(set(rows) - {x.parent for x in going_on})
+            live = self._continuations(prompt)
+            free_rows = sorted(set(rows) - {x.parent for x in live})
             rows.clear()
-            for parent, token, score in going_on:
-                if (row := heirless.pop() if parent in rows else parent) != parent:
+            for parent, token, score in live:
+                if (row := free_rows.pop() if parent in rows else parent) != parent:
                     moves.append((row, parent))
                 rows.append(row)
                 tokens[row], self._scores[row] = token, score
@@ -75,25 +75,25 @@ class BeamSearch(Search):
         return SamplerConfig(vocabulary, needs_marks(self._options), beams, candidates)
 
     def _continuations(self, prompt: int) -> list[_Continuation]:
-        """The best that go on. Those that end are put aside."""
-        beams, going_on = self._options.num_beams, list[_Continuation]()
+        """A prompt's best live continuations. Those that end become finished hypotheses."""
+        beams, live = self._options.num_beams, list[_Continuation]()
         places, scores = (
             x[prompt].tolist() for x in (self._selector.chosen, self._selector.scores)
         )
         for rank, (place, score) in enumerate(zip(places, scores, strict=True)):
             parent, token = divmod(prompt * beams * self._vocabulary + place, self._vocabulary)
             if token not in self._eos:
-                going_on.append(_Continuation(parent, token, score))
+                live.append(_Continuation(parent, token, score))
             elif rank < beams:
                 self._ended[prompt] = self._best(
                     self._ended[prompt], self._hypothesis(parent, score)
                 )
-            if len(going_on) == beams:
+            if len(live) == beams:
                 break
         if len(ended := self._ended[prompt]) == beams:
             can_improve = ended[-1].score < self._per_length(scores[0])
             self._is_settled[prompt] = self._options.early_stopping or not can_improve
-        return going_on
+        return live
 
     def _hypothesis(self, row: int, score: float) -> _Hypothesis:
         return _Hypothesis(self._per_length(score), super().sequence(row))

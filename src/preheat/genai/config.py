@@ -1,4 +1,4 @@
-"""genai_config.json: as users may change it, and as the rest of the package reads it."""
+"""genai_config.json: its schema, the `Config` that users edit, and the checked form of that."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Config:
         self._json = read_json(self._folder, CONFIG)
         self._provider_options = _provider_options(self._json, str(self._folder / CONFIG))
         self._providers: list[str] = []
-        """Those that the user has named. What the folder was built for decides nothing."""
+        """The providers that the user has named. What the folder was built for decides nothing."""
 
     def clear_providers(self) -> None:
         """As in onnxruntime-genai, this leaves the CPU."""
@@ -119,7 +119,7 @@ class Config:
 
 @dataclass(frozen=True)
 class DecoderIO:
-    """The names of the decoder's inputs and outputs, and the sizes that its graph leaves free."""
+    """The names of the decoder's inputs and outputs, and the shape of its KV cache."""
 
     ids: str
     mask: str
@@ -149,7 +149,7 @@ class Description:
     search: Mapping[str, Any]
     session: Mapping[str, Any]
     threads: int
-    """Of the CPU. 0 leaves the choice to preheat."""
+    """The CPU threads to use. 0 leaves the choice to preheat."""
 
     @classmethod
     def of(cls, config: Config) -> Description:
@@ -203,7 +203,7 @@ def _provider_options(tree: Any, source: str) -> dict[str, dict[str, str]]:
 
 
 def _long_rope_offset(by_provider: Mapping[str, Mapping[str, str]]) -> int:
-    """It describes the graph, so it holds whichever provider runs the model."""
+    """The LongRoPE offset in any provider's options, since it describes the graph itself."""
     for provider, given in by_provider.items():
         for key in ROPE_OFFSET_OPTIONS:
             if offset := OptionText(provider, given).count(key):

@@ -1,4 +1,4 @@
-"""What the graphs and the code that runs them agree on."""
+"""The names and settings that the compiled decoder and sampler share with their callers."""
 
 from __future__ import annotations
 
@@ -6,30 +6,30 @@ import enum
 from typing import NamedTuple
 
 LAST_POSITIONS = "\0last positions"
-"""The decoder's input that stands in for the mask: each row's count of tokens, less one."""
+"""The decoder's input that replaces the attention mask: `[rows]`, each row's length less one."""
 ROTARY_SWITCH, LONG_ROWS = "preheat.rotary_switch", "preheat.long_rows"
-"""In its metadata: the most tokens that the short rotary tables serve, and where the long start."""
+"""LongRoPE's metadata keys: the most tokens for the short table, and the long table's offset."""
 
 
 def held(name: str) -> str:
-    """The edited decoder's name for a past or present tensor, which has a fixed capacity."""
+    """The edited decoder's name for a past or present KV cache tensor, of fixed capacity."""
     return f"{name}\0held"
 
 
 class Mark(enum.IntFlag):
-    """What a row's history says about a token."""
+    """The flags of the token mask: penalise this token as a repetition, or ban it."""
 
     SEEN = 1
     BARRED = 2
 
 
 class SamplerConfig(NamedTuple):
-    """A way to choose tokens, without the settings that are data. Each is compiled once."""
+    """The compile-time settings of the sampler. Temperature, top-p and the penalty are inputs."""
 
     vocabulary: int
     is_marked: bool = False
-    """Whether there are penalties or bans."""
+    """Whether logits processors apply, so that the sampler reads a token mask."""
     beams: int = 1
     candidates: int = 1
-    """How many of the best tokens take part. One is a greedy choice."""
+    """Top-k: how many of the best tokens take part. 1 is greedy."""
     has_nucleus: bool = False

@@ -1,4 +1,4 @@
-"""A chat of many turns, in which the model reads each token once."""
+"""A multi-turn chat that keeps its KV cache, so that each token is prefilled once."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _USUAL_TOP_K = 50
 
 
 @dataclass
-class Pace:
-    """Of one reply."""
+class ReplyStats:
+    """The time to the first token, and the decode speed, of one reply."""
 
     prompt_tokens: int = 0
-    """Those that the model had not read before."""
+    """The tokens that were prefilled, as they were not in the KV cache."""
     tokens: int = 0
     first_seconds: float = 0
     last_seconds: float = 0
@@ -53,8 +53,8 @@ class Conversation:
             top_k = _USUAL_TOP_K if top_k == 1 else top_k
             params.set_search_options(do_sample=True, temperature=temperature, top_k=top_k)
         self._generator = Generator(model, params)
-        self.pace = Pace()
-        # So that the first answer's pace is the model's, and not the compiler's.
+        self.stats = ReplyStats()
+        # Warm up, so that the first reply's times leave out compiling.
         self._generator.append_tokens([0])
         self._generator.generate_next_token()
         self._generator.rewind_to(0)
@@ -66,18 +66,18 @@ class Conversation:
     def reply(self, question: str, max_tokens: int | None) -> abc.Generator[str, None, None]:
         """The answer, piece by piece. However it ends, what has been said is remembered."""
         generator, start = self._generator, time.perf_counter()
-        self.pace = pace = Pace()
+        self.stats = stats = ReplyStats()
         messages = [*self._messages, {"role": "user", "content": question}]
-        pace.prompt_tokens = self._read(self._tokenizer.apply_chat_template(messages))
+        stats.prompt_tokens = self._read(self._tokenizer.apply_chat_template(messages))
         # An answer follows its role's token, so SentencePiece's first space is no part of it.
         stream, pieces = TokenizerStream(self._tokenizer, follows_special=True), []
         try:
-            while not generator.is_done() and pace.tokens != max_tokens:
+            while not generator.is_done() and stats.tokens != max_tokens:
                 before = generator.token_count()
                 generator.generate_next_token()
-                pace.last_seconds = time.perf_counter() - start
-                pace.first_seconds = pace.first_seconds or pace.last_seconds
-                pace.tokens += 1
+                stats.last_seconds = time.perf_counter() - start
+                stats.first_seconds = stats.first_seconds or stats.last_seconds
+                stats.tokens += 1
                 if generator.token_count() > before:
                     pieces.append(stream.decode(generator.get_next_tokens()[0]))
                     yield pieces[-1]
@@ -85,7 +85,10 @@ class Conversation:
             self._messages = [*messages, {"role": "assistant", "content": "".join(pieces)}]
 
     def _read(self, text: str) -> int:
-        """A template may rewrite earlier turns, so the cache is kept as far as it agrees."""
+        """Prefills what follows the cached prefix, and returns that count of tokens.
+
+        A template may rewrite earlier turns, so the KV cache is kept only as far as it agrees.
+        """
         generator, ids = self._generator, self._tokenizer.encode(text)
         kept = _common_length(generator.get_sequence(0), ids[:-1])
         generator.rewind_to(kept)

@@ -26,7 +26,7 @@ class Detokenizer:
         self._join = tokenizer.decoder.decode if tokenizer.decoder else " ".join
         self._added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, added in self._added.items() if added.special)
-        # A decoder may be any sequence of steps, so what it does is the surest sign of its kind.
+        # A decoder may be any pipeline of steps, so its kind is found by probing it.
         self._is_byte_level = self._join(["a", "\u0120a"]) == "a a"
         self._has_byte_fallback = self._join(["<0x61>"]) == "a"
         self._has_dummy_prefix = self._join(["\u2581a"]) == "a"

@@ -36,7 +36,7 @@ def check_folder(folder: Path) -> None:
 
 
 def member(folder: Path, name: str) -> Path:
-    """A file that must be there, and must be more than a pointer to itself."""
+    """The path of a file in the folder. Raises if it is missing, or is a Git LFS pointer."""
     path = folder / name
     if Path(name).anchor or ".." in Path(name).parts:
         raise Misuse(f"{folder / CONFIG} names the file {name!r}, which is outside its folder.")

@@ -26,13 +26,13 @@ _TRACES = (
 
 
 @dataclass
-class _Settings:
+class _LogSettings:
     is_enabled: bool = False
     sink: Path | Callable[[str], object] | None = None
     """A file or a callback, whichever was set last. Without one, the log is standard error."""
 
 
-_settings = _Settings()
+_settings = _LogSettings()
 
 
 def set_log_options(**options: object) -> None:

@@ -1,4 +1,4 @@
-"""The search options: their defaults, their types and their limits."""
+"""The search options (sampling parameters and beam search): defaults, types and limits."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ class SearchOptions:
     """No effect, as in onnxruntime-genai."""
     random_seed: int = -1
     past_present_share_buffer: bool = False
-    """No effect: the cache is always updated in place."""
+    """No effect: the KV cache is always updated in place."""
     chunk_size: int = 0
 
     @property
     def samples(self) -> bool:
+        """Whether tokens are drawn at random. Otherwise the search is greedy, or a beam search."""
         return self.do_sample and self.top_k != 1 and self.temperature != 0
 
     def changed(self, changes: Mapping[str, object]) -> SearchOptions:

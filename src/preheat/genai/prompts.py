@@ -13,6 +13,8 @@ from preheat.genai.tokenizer import as_ids, encoded_lengths
 
 
 class Prompt(NamedTuple):
+    """A batch of token ids, and which of them are padding."""
+
     ids: Array
     """`[batch, tokens]`."""
     is_padding: Array

@@ -1,4 +1,4 @@
-"""Choosing each row's next token, greedily or at random."""
+"""The decode loop's choice of each row's next token: greedy search, or sampling."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from preheat.genai.token_mask import TokenMask, needs_marks
 
 
 class Search(ABC):
+    """A decoding strategy. The sampler runs on the device, and this tracks rows on the host."""
+
     def __init__(
         self, history: TokenSequence, options: SearchOptions, description: Description
     ) -> None:
         self._history, self._options = history, options
         self._eos, self._vocabulary = frozenset(description.eos), description.vocabulary
-        # Finished rows go on being fed, so it has to be a token.
+        # Finished rows are still fed to the model, so the pad must be in the vocabulary.
         self._pad = description.pad if 0 <= description.pad < self._vocabulary else 0
         self._selector = selector = history.selector(self._selection())
         selector.settings[:] = options.repetition_penalty, options.temperature, options.top_p
@@ -29,15 +31,15 @@ class Search(ABC):
         )
         self.next_tokens = np.zeros(history.rows, np.int32)
         self.has_ended = False
-        """Whether every row has come to an end of its own."""
+        """Whether every row has reached an end-of-sequence token."""
         self.restart()
 
     @abstractmethod
     def advance(self) -> None:
-        """Choose the next tokens, and add them to the history."""
+        """One decode step: chooses the next tokens, and appends them to the sequence."""
 
     def restart(self) -> None:
-        """Go on from whatever the history now holds."""
+        """Starts again from the sequence as it now is, after a prompt or a rewind."""
         self.has_ended = False
         if self._marks:
             self._marks.reset()
@@ -56,7 +58,7 @@ class Search(ABC):
 
 
 class Sampling(Search):
-    """A greedy search is a draw among one candidate."""
+    """Top-k and top-p (nucleus) sampling. Greedy search is the case of one candidate."""
 
     def __init__(
         self, history: TokenSequence, options: SearchOptions, description: Description

@@ -1,4 +1,4 @@
-"""Generation by several ranks, each of which holds a shard of the decoder."""
+"""Tensor-parallel generation: each rank holds a shard of the decoder and of its KV cache."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from preheat import machine
 from preheat.cache import digest
 from preheat.distributed import Communicator
-from preheat.distributed.group import Group
+from preheat.distributed.process_group import ProcessGroup
 from preheat.dtypes import Array
 from preheat.engine import Backend, Reading
 from preheat.errors import Misuse
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class TensorParallel:
     """Every rank runs the same program on the same tokens, and gets the same logits."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self.group, self._world = group, group.world
         self.threads = self._share_of_cores()
 
@@ -71,7 +71,7 @@ class TensorParallel:
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """If one rank fails, all do. One may compile for long, while another has its plans."""
+        """Makes all ranks fail if one does. It has no timeout, as some may have to compile."""
         with self._world.patiently():
             with self._world.together():
                 yield
@@ -83,13 +83,14 @@ class TensorParallel:
         self.group.transport(ordinal)  # What is wrong with it should show now.
 
     def with_one_seed(self, options: SearchOptions) -> SearchOptions:
+        """Gives every rank rank 0's random seed, so that all sample the same tokens."""
         if options.random_seed != -1 or not options.samples:
             return options
         seeds = self._world.share(int(np.random.default_rng().integers(2**31)))
         return options.changed({"random_seed": seeds[0]})
 
     def check_same_run(self, tokens: Array, start: int, chunk: int) -> None:
-        """Ranks with different tokens would add up sums that have nothing to do with each other."""
+        """Raises unless all ranks are about to run the same tokens, which all-reduce assumes."""
         rows, count = tokens.shape
         self.group.agree(
             f"the model's run over {rows} x {count} tokens with the digest "
@@ -97,7 +98,7 @@ class TensorParallel:
         )
 
     def _share_of_cores(self) -> int:
-        """Unless the launcher has bound them apart, the ranks on a machine want the same cores."""
+        """This rank's thread count: the cores, divided among the ranks whose affinity overlaps."""
         own = machine.affinity()
         hosts, everyones = self._world.hosts, self._world.share(sorted(own))
         rivals = sum(

@@ -1,4 +1,8 @@
-"""Which tokens are penalised or barred at a step. The device applies that to the logits."""
+"""The logits processors: repetition penalty, minimum length and no-repeat n-grams.
+
+The host keeps a mask of `Mark`s, `[rows, vocabulary]`, and the sampler applies it to the logits on
+the device.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ def needs_marks(options: SearchOptions) -> bool:
 
 
 class TokenMask:
-    """Brought up to date at each step, at a cost that does not depend on the vocabulary."""
+    """Updates the mask at each decode step, at a cost that does not depend on the vocabulary."""
 
     def __init__(self, marks: Array, options: SearchOptions, eos: Sequence[int]) -> None:
         self._marks, self._options = marks, options
@@ -31,7 +35,7 @@ class TokenMask:
         self.reset()
 
     def reset(self) -> None:
-        """For when tokens have been taken back or replaced."""
+        """Clears the mask, after tokens have been rewound or replaced."""
         self._marks.fill(0)
         self._barred, self._length = [], 0
 

@@ -101,7 +101,7 @@ class Tokenizer:
         return np.array(encoded.ids, np.int32)
 
     def encode_batch(self, texts: Sequence[str]) -> Tensor:
-        """Padded on the right."""
+        """Token ids of shape `[texts, longest]`, padded on the right."""
         rows = list(map(self.encode, texts))
         padded = np.full((len(rows), max(map(len, rows), default=0)), self.pad_token_id, np.int32)
         for target, row in zip(padded, rows, strict=True):
@@ -151,6 +151,8 @@ class Tokenizer:
 
 
 class TokenizerStream:
+    """Incremental detokenisation: takes one token at a time, and gives whole characters."""
+
     def __init__(self, tokenizer: Tokenizer, *, follows_special: bool = False) -> None:
         self._detokenizer, self._follows_special = tokenizer._detokenizer, follows_special
         self._skips_special = tokenizer._options["skip_special_tokens"]

@@ -10,9 +10,9 @@ from preheat.host import (
     images,
     labels,
     ngrams,
+    nms,
     selection,
     structure,
-    suppression,
     text,
 )
 from preheat.host.registry import OPERATORS, Operator
@@ -25,8 +25,8 @@ __all__ = [
     "images",
     "labels",
     "ngrams",
+    "nms",
     "selection",
     "structure",
-    "suppression",
     "text",
 ]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from preheat.dtypes import Array, DType
-from preheat.host.registry import Misfit, defines, require, scalar
+from preheat.host.registry import OperandError, defines, require, scalar
 
 
 @defines("SequenceEmpty")
@@ -25,7 +25,7 @@ def construct(*items: Array) -> list[Array]:
 @defines("SequenceInsert", shares=True)
 def insert(items: list[Array], item: Array, position: Array | None = None) -> list[Array]:
     if items and items[0].dtype != item.dtype:
-        raise Misfit(f"it inserts {item.dtype} into a sequence of {items[0].dtype}")
+        raise OperandError(f"it inserts {item.dtype} into a sequence of {items[0].dtype}")
     at = len(items) if position is None else place(_index(position), len(items), len(items))
     return [*items[:at], item, *items[at:]]
 
@@ -52,7 +52,7 @@ def _index(position: Array) -> int:
 
 def place(position: int, count: int, last: int) -> int:
     if not -count <= position <= last:
-        raise Misfit(f"position {position} is out of range for a sequence of {count}")
+        raise OperandError(f"position {position} is out of range for a sequence of {count}")
     return position + count if position < 0 else position
 
 

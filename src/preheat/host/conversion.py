@@ -8,7 +8,7 @@ import re
 import numpy as np
 
 from preheat.dtypes import Array, DType
-from preheat.host.registry import Misfit, defines, each
+from preheat.host.registry import OperandError, defines, each
 
 _INTEGER = re.compile(r"\s*[+-]?\d+", re.ASCII)
 _REAL = re.compile(
@@ -52,11 +52,11 @@ def _spell(number: float) -> str:
 def _integer(text: str) -> int:
     """The bits of the number that `text` starts with."""
     if not (found := _INTEGER.match(text)) or not -(2**63) <= int(found[0]) < 2**64:
-        raise Misfit(f"it cannot read {text!r} as an integer")
+        raise OperandError(f"it cannot read {text!r} as an integer")
     return int(found[0]) % 2**64
 
 
 def _real(text: str) -> float:
     if not (found := _REAL.match(text)):
-        raise Misfit(f"it cannot read {text!r} as a number")
+        raise OperandError(f"it cannot read {text!r} as a number")
     return float.fromhex(found[0]) if found["hex"] else float(found[0])

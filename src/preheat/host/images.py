@@ -8,7 +8,7 @@ import numpy as np
 
 from preheat import errors
 from preheat.dtypes import Array
-from preheat.host.registry import Function, Misfit, defines, require
+from preheat.host.registry import Function, OperandError, defines, require
 
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
@@ -27,7 +27,7 @@ def decoder(*, pixel_format: str = "RGB") -> Function:
             with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:
                 pixels = np.atleast_3d(np.asarray(image.convert(mode)))
         except Image.DecompressionBombError as error:
-            raise Misfit(str(error)) from None
+            raise OperandError(str(error)) from None
         except (OSError, SyntaxError):  # ONNX asks for an empty result.
             return np.empty((0, 0, len(mode)), np.uint8)
         return (pixels[..., ::-1] if pixel_format == "BGR" else pixels).copy()

@@ -10,7 +10,7 @@ import numpy as np
 
 from preheat.dtypes import Array, DType
 from preheat.host.conversion import cast
-from preheat.host.registry import Function, Misfit, defines, require
+from preheat.host.registry import Function, OperandError, defines, require
 
 _MOST_SPELLED_OUT = 128
 
@@ -25,7 +25,7 @@ def zip_map(
 
     def run(x: Array) -> list[dict[Any, float]]:
         if x.ndim not in (1, 2) or x.shape[-1] != count:
-            raise Misfit(f"it has {count} labels for scores of shape {x.shape}")
+            raise OperandError(f"it has {count} labels for scores of shape {x.shape}")
         # `zip` reuses one tuple, where a list for each row would wake the garbage collector.
         return as_dicts(zip(*[iter(x.ravel().tolist())] * count))  # noqa: B905 - a keyword is slow
 
@@ -33,7 +33,10 @@ def zip_map(
 
 
 def _dict_maker(labels: Sequence[Any]) -> Callable[[Iterable[Any]], list[dict[Any, float]]]:
-    """Keys are sorted, as in ONNX Runtime. A display is three times as fast as `dict(zip())`."""
+    """Generates ZipMap's function. A dict literal is three times as fast as `dict(zip())`.
+
+    Keys are sorted, as in ONNX Runtime.
+    """
     order = sorted(range(len(labels)), key=labels.__getitem__)
     if len(labels) > _MOST_SPELLED_OUT:
         pairs = [(labels[n], n) for n in order]
@@ -91,14 +94,14 @@ def category_mapper(
 
 
 def _look_up(keys: Array, values: Array, default: object) -> Function:
-    """The last of equal keys wins, and NaN matches NaN."""
+    """A function that maps keys to values. The last duplicate wins, and NaN matches NaN."""
     require(len(keys) == len(values), f"it has {len(keys)} keys for {len(values)} values")
     find = dict(zip(keys.tolist(), values.tolist(), strict=True)).get
     for_nan = values[np.isnan(keys)] if keys.dtype.kind == "f" else values[:0]
 
     def run(x: Array) -> Array:
         if x.dtype != keys.dtype:
-            raise Misfit(f"its keys are {DType.of(keys)}, but its input is {DType.of(x)}")
+            raise OperandError(f"its keys are {DType.of(keys)}, but its input is {DType.of(x)}")
         found = map(find, x.ravel().tolist(), itertools.repeat(default))
         result = np.fromiter(found, values.dtype, x.size).reshape(x.shape)
         if len(for_nan):

@@ -64,7 +64,7 @@ def vectorizer(
 
 
 def _grams(pool: Sequence[Any], starts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-    """The pool lists those of one token, then those of two, and so on."""
+    """The n-grams of the pool, which lists the unigrams, then the bigrams, and so on."""
     for length, (start, stop) in enumerate(zip(starts, [*starts[1:], len(pool)], strict=True), 1):
         fits = 0 <= start <= stop <= len(pool) and (stop - start) % length == 0
         require(fits, "ngram_counts does not fit its pool")

@@ -1,7 +1,7 @@
 """The table of host operators. Inputs are passed by position, and attributes by keyword.
 
-Several outputs come as a tuple. An operator raises `Misfit` if its operands or attributes do not
-suit it, and its caller knows which node to blame. Any other exception is a bug in preheat.
+Several outputs come as a tuple. An operator raises `OperandError` if its operands or attributes do
+not suit it, and its caller adds the node's name. Any other exception is a bug in preheat.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ Function: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Function)
 
 
-class Misfit(ValueError):
-    """An operator's operands or attributes do not suit it. The message is a clause about it."""
+class OperandError(ValueError):
+    """Bad operands or attributes. The message is a clause, to follow the node's name."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,13 @@ class Operator:
     library_checks: bool = False
     """Whether it leaves the checking of shapes and values to a library, such as NumPy."""
 
-    def is_misfit(self, fault: Exception) -> bool:
-        """Whether the operands are to blame for `fault`."""
-        if isinstance(fault, Misfit | UnicodeEncodeError):  # A string may hold a lone surrogate.
+    def blames_operands(self, error: Exception) -> bool:
+        """Whether the operands are to blame for `error`."""
+        if isinstance(
+            error, OperandError | UnicodeEncodeError
+        ):  # A string may hold a lone surrogate.
             return True
-        return self.library_checks and isinstance(fault, ValueError | IndexError | OverflowError)
+        return self.library_checks and isinstance(error, ValueError | IndexError | OverflowError)
 
     @functools.cached_property
     def attributes(self) -> set[str]:
@@ -67,6 +69,8 @@ def defines(
     several: bool = False,
     library_checks: bool = False,
 ) -> Callable[[_Function], _Function]:
+    """Registers a host operator. The keywords set the fields of `Operator`."""
+
     def register(function: _Function) -> _Function:
         OPERATORS[name] = Operator(function, factory, shares, fixed_axes, several, library_checks)
         return function
@@ -74,20 +78,20 @@ def defines(
     return register
 
 
-def require(holds: object, fault: str) -> None:
+def require(holds: object, error: str) -> None:
     if not holds:
-        raise Misfit(fault)
+        raise OperandError(error)
 
 
 def scalar(x: Array, name: str) -> Any:
     if x.size != 1:
-        raise Misfit(f"{name} has {x.size} elements, but must have 1")
+        raise OperandError(f"{name} has {x.size} elements, but must have 1")
     return x.item()
 
 
 def vector(x: Array, name: str) -> list[Any]:
     if x.ndim != 1:
-        raise Misfit(f"{name} has {x.ndim} axes, but must have 1")
+        raise OperandError(f"{name} has {x.ndim} axes, but must have 1")
     return list(x.tolist())
 
 

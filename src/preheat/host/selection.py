@@ -1,4 +1,4 @@
-"""Operators whose results have a length that only their data can tell."""
+"""Operators with data-dependent output shapes, such as NonZero, Compress and Unique."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def unique(
 
 @defines("Range", library_checks=True)
 def arange(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
-    """For floats that are known only when the model runs. Other ranges are compiled."""
+    """Range, for floats that are known only at run time. Other ranges are compiled."""
     first, stop, step = (float(scalar(x, "a bound or step")) for x in (start, limit, delta))
     require(step and math.isfinite((stop - first) / step), "its length is not finite")
     count = max(math.ceil((stop - first) / step), 0)

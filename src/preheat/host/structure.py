@@ -1,4 +1,4 @@
-"""The common ways to rearrange a tensor of strings. Rarer ones run in kernels, on its codes."""
+"""Data movement on tensors of strings. Rarer operators run in kernels, on dictionary codes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from preheat.dtypes import Array
-from preheat.host.registry import Misfit, defines, each, require, vector
+from preheat.host.registry import OperandError, defines, each, require, vector
 
 
 @defines("preheat.Encode", several=True)
 def encode(*tensors: Array) -> tuple[Array, ...]:
-    """A table of strings, then each tensor as positions in it. The empty string is at 0."""
+    """Dictionary encoding: a table of strings, then each tensor as indices. "" is at 0."""
     table = {"": 0}
     codes = [each(lambda word: table.setdefault(word, len(table)), x, np.int64) for x in tensors]
     return np.array(list(table), object), *codes
@@ -42,7 +42,7 @@ def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     if 0 in extents and not allowzero:
         extents = [extent or x.shape[axis] for axis, extent in enumerate(extents)]
     if extents and min(extents) < -1:
-        raise Misfit(f"it asks for the length {min(extents)}")
+        raise OperandError(f"it asks for the length {min(extents)}")
     return x.reshape(extents)
 
 
@@ -102,7 +102,7 @@ def extract_features(x: Array, features: Array) -> Array:
     picks = features.ravel()
     # This picks the labels of many classifiers. `argmin` is far quicker to call than `min`.
     if picks.size and picks[picks.argmin()] < 0:
-        raise Misfit("an index is negative")
+        raise OperandError("an index is negative")
     return (x[None] if x.ndim == 1 else x).take(picks, -1)
 
 

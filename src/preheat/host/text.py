@@ -12,10 +12,10 @@ import numpy as np
 
 from preheat import errors
 from preheat.dtypes import Array
-from preheat.host.registry import Function, Misfit, defines, each, padded, require
+from preheat.host.registry import Function, OperandError, defines, each, padded, require
 
 _RUN_OF_A_CLASS = re.compile(r"\[(\w-\w|\w)+\]\+", re.ASCII)
-"""What the converters mostly write. Python's own engine agrees on it, and is quicker to call."""
+"""The usual token pattern. Python's `re` agrees with RE2 on it, and is quicker to call."""
 
 
 @defines("StringConcat", library_checks=True)
@@ -59,7 +59,7 @@ def normalizer(
 
 
 def _lower(text: str) -> str:
-    """Letter by letter, and each stays one letter, as in C."""
+    """Lowercases each letter to exactly one letter, as C does."""
     return text.lower() if text.isascii() else "".join(x.lower()[0] for x in text)
 
 
@@ -111,7 +111,7 @@ def tokenizer(
 
 
 def _matches(pattern: Any, shortest: int, text: str) -> list[str]:
-    """After a match that is too short, the search goes on from its second character."""
+    """The matches of at least `shortest`. After a shorter one, it resumes one character on."""
     data, tokens, position = text.encode(), [], 0
     while position < len(data) and (found := pattern.search(data, position)):
         token = found[0].decode(errors="ignore")
@@ -141,7 +141,7 @@ def _compile(pattern: str, *, longest: bool) -> Any:
     try:
         return re2.compile(pattern, options)
     except re2.error:
-        raise Misfit(f"{pattern!r} is not a regular expression") from None
+        raise OperandError(f"{pattern!r} is not a regular expression") from None
 
 
 @defines("com.microsoft.MurmurHash3", fixed_axes=None)

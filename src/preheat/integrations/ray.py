@@ -128,7 +128,7 @@ class Predictor:
 
 
 def _contents(bundle: Path) -> Any:
-    """Ray shares an array among a machine's workers, where it would copy bytes for each."""
+    """The bundle as an array, which Ray shares among a machine's workers. It would copy bytes."""
     return np.asarray(np.memmap(bundle, np.uint8, "r"))
 
 

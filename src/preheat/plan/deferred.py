@@ -1,4 +1,4 @@
-"""Weights that are packed only when they are asked for."""
+"""Lazily packed weights."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from preheat.dtypes import Array
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A costly way to make a weight. With its method and ingredient, it need be followed once."""
+    """A costly packing of a weight. `method` and `ingredient` are its key in the cache."""
 
     make: Callable[[], Array]
     method: str
@@ -24,7 +24,7 @@ class Recipe:
 
 
 class Deferred(Sequence[Array]):
-    """Each access packs anew, so a model's weights never have to be in memory twice."""
+    """Weights that are packed at each access, so that a model is never in memory twice."""
 
     def __init__(self, makers: Iterable[Callable[[], Array]]) -> None:
         self._makers = deque(makers)
@@ -39,6 +39,6 @@ class Deferred(Sequence[Array]):
         return (make() for make in self._makers)
 
     def drain(self) -> Iterator[Callable[[], Array]]:
-        """Each maker for the last time, so that what it makes a weight from can be let go."""
+        """Yields and drops each packing function, so that its source array can be freed."""
         while self._makers:
             yield self._makers.popleft()

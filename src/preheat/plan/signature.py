@@ -12,6 +12,8 @@ from preheat.dtypes import Array
 
 @dataclass(frozen=True)
 class Signature:
+    """A variant's guards on its inputs, and where a call's symbolic sizes are read from."""
+
     ranks: Mapping[str, int | None]
     """Exactly the inputs that are fed, each with its rank, or `None` if anything will do."""
     symbols: Mapping[str, tuple[str, int]] = field(default_factory=dict)

@@ -15,12 +15,12 @@ class CpuTarget:
     triple: str
     cpu: str
     features: str
-    """These three are LLVM's. The code uses every feature that they allow."""
+    """LLVM's target triple, CPU and features. The code uses every feature that they allow."""
     lanes: int
     """How many float32 numbers a vector holds."""
     registers: int
     has_byte_dot: bool = False
-    """Whether one instruction adds four products of bytes to each 32-bit lane."""
+    """Whether it has an int8 dot product, such as VNNI or Arm's `sdot`."""
 
     def __str__(self) -> str:
         return self.name
@@ -35,11 +35,12 @@ class CpuTarget:
 
     @property
     def has_mask_registers(self) -> bool:
-        """Without them, a load or store of some lanes is slow, and so is a gather."""
+        """AVX-512's. Without them, masked loads, masked stores and gathers are slow."""
         return self.cpu == "x86-64-v4"
 
     @property
     def has_tile_registers(self) -> bool:
+        """Whether it has Intel's AMX."""
         return "+amx-int8" in self.features
 
 
@@ -58,6 +59,6 @@ CPU_TARGETS = {
         CpuTarget("neon", _ARM, "generic", "+neon", lanes=4, registers=32),
     )
 }
-"""The least processor of each instruction set, best first."""
+"""The baseline processor of each instruction set, best first."""
 
 Target: TypeAlias = GpuTarget | CpuTarget

@@ -1,4 +1,4 @@
-"""The bytes that a model comes as: a file and its external data, or a bundle."""
+"""Where a model's bytes come from: a file and its external data, a bundle, or the Hub."""
 
 from preheat.sources.source import (
     BUNDLE_SUFFIX,

@@ -17,21 +17,23 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from preheat.cache import BlobStore, Bytes, Kind, Span, digest, own_digest, sealed
+from preheat.cache import BlobStore, Bytes, EntryKind, Span, digest, own_digest, sealed
 from preheat.errors import InvalidProtobuf
 from preheat.sources.contents import Contents
 
 FORMAT, VERSION = "preheat-bundle", 1
 _MANIFEST = "manifest.json"
 _LOCAL_HEADER = struct.Struct("<26xHH")
-"""It ends with the lengths of the two fields that lie between it and a member's data."""
+"""A ZIP local file header, of which only the lengths of the name and extra field are read."""
 _PIECE_BYTES = 1 << 22
 _FREE_BYTES, _MOST_EXPANSION = 64 << 20, 20
-"""Weights hardly compress, so an archive that does is not a model's."""
+"""The limit on ZIP bombs. Weights hardly compress, so a real bundle is far below it."""
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 class Bundle(BlobStore):
+    """Reads a bundle: its model's files, and as a `BlobStore` its plans and packed weights."""
+
     def __init__(self, span: Span, subject: str) -> None:
         self._span, self._subject = span, subject
         with self._reading():
@@ -58,7 +60,7 @@ class Bundle(BlobStore):
             return self._unpack(self._members[name])
 
     def in_place(self, name: str) -> Span | None:
-        """Where a member lies, if it is not compressed."""
+        """A member's byte range in the archive, or `None` if it is compressed."""
         member = self._members.get(name)
         if member is None or member.compress_type != zipfile.ZIP_STORED:
             return None
@@ -76,7 +78,7 @@ class Bundle(BlobStore):
             while file.read(_PIECE_BYTES):
                 pass
 
-    def entry(self, kind: Kind, key: str) -> Span:
+    def entry(self, kind: EntryKind, key: str) -> Span:
         if (member := self._members.get(_entry_name(kind, key))) is None:
             raise FileNotFoundError(errno.ENOENT, key)
         if member.compress_type == zipfile.ZIP_STORED:
@@ -101,7 +103,7 @@ class Bundle(BlobStore):
         return InvalidProtobuf(f"{self._subject} cannot be opened as a bundle: {reason}.")
 
     def _unpack(self, member: zipfile.ZipInfo) -> bytes:
-        """Given no count, `zipfile` unpacks all that there is before it looks at the size."""
+        """Decompresses at most the declared size. An unbounded `read` would trust a ZIP bomb."""
         with self._archive.open(member) as file:
             return file.read(member.file_size)
 
@@ -139,7 +141,7 @@ class Bundle(BlobStore):
 
 
 class BundleWriter(BlobStore):
-    """Unlike a store, it raises if the disk is full."""
+    """Writes a bundle. Unlike a `Store`, it raises if the disk is full."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._archive = zipfile.ZipFile(file, "w")
@@ -148,12 +150,12 @@ class BundleWriter(BlobStore):
         """These are written last, as a later variant changes the list of them."""
         self._lock = threading.Lock()
 
-    def entry(self, kind: Kind, key: str) -> Span:
+    def entry(self, kind: EntryKind, key: str) -> Span:
         if (data := self._plans.get(_entry_name(kind, key))) is None:
             raise FileNotFoundError(errno.ENOENT, key)
         return Span(data, 0, len(data))
 
-    def put_pieces(self, kind: Kind, key: str, pieces: Iterable[Bytes]) -> bool:
+    def put_pieces(self, kind: EntryKind, key: str, pieces: Iterable[Bytes]) -> bool:
         if kind == "plans":
             self._plans[_entry_name(kind, key)] = b"".join(sealed(key, pieces))
         else:
@@ -193,7 +195,7 @@ class BundleWriter(BlobStore):
 
 
 class _Stream(io.RawIOBase):
-    """A span, as `zipfile` wants it."""
+    """A span as a seekable file, for `zipfile`."""
 
     def __init__(self, span: Span) -> None:
         self._span, self._position = span, 0
@@ -220,7 +222,7 @@ def _pieces(contents: Contents) -> Iterator[memoryview]:
         contents.release()
 
 
-def _entry_name(kind: Kind, key: str) -> str:
+def _entry_name(kind: EntryKind, key: str) -> str:
     return f"compiled/{kind}/{key}"
 
 

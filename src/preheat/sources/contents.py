@@ -1,4 +1,4 @@
-"""A file's contents as they were when a session opened it, whatever becomes of the file."""
+"""Snapshots of a model's files, which stay as they were when a session opened them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from preheat.sources.hashing import Hashing, checked_blocks
 
 
 class Contents(Protocol):
+    """A snapshot of one file."""
+
     @property
     def digest(self) -> str: ...
 
@@ -26,10 +28,12 @@ class Contents(Protocol):
         """Stop the pages that have been read from counting as this process's memory."""
 
     def forget(self) -> None:
-        """No view will be wanted for a while. Those that exist stay valid."""
+        """Unmaps the file until the next `view`. Existing views stay valid."""
 
 
 class InMemory:
+    """The snapshot of a small file, or of one that must stay off the disk."""
+
     def __init__(self, data: bytes | memoryview) -> None:
         self._view = memoryview(data)
         self._digest = ""
@@ -50,10 +54,10 @@ class InMemory:
 
 
 class OnDisk:
-    """Holds a copy open, so it costs no memory and survives the deletion of the store.
+    """The snapshot of a large file: an open copy, which costs no memory and outlives the store.
 
-    Reading a mapped file that has been truncated kills the process. So what is mapped is always a
-    copy with no name. If the store has none, it gets that one when the mapping has ended.
+    Reading a mapped file that has been truncated kills the process, so only a nameless copy is ever
+    mapped. If the store has no copy, it adopts that one when the mapping ends.
     """
 
     def __init__(
@@ -75,7 +79,7 @@ class OnDisk:
             self._take_copy(original)
 
     def start_hashing(self) -> None:
-        """In the background, so that the first use has less to wait for."""
+        """Hashes in the background, so that the first use has less to wait for."""
         if self._unhashed:
             self._hashing = Hashing(self._unhashed)
 
@@ -133,7 +137,7 @@ class OnDisk:
             ) from None
 
     def _map(self, span: Span) -> tuple[mmap.mmap, OpenFile | None]:
-        """Of a new copy, which is in memory if no disk will take it."""
+        """Maps a new copy of `span`, which is in memory if no disk will take it."""
         import tempfile
 
         for create in (partial(self._store.nameless_file, "models"), tempfile.TemporaryFile):

@@ -11,8 +11,8 @@ from preheat.cache import OpenFile, Span, Store
 from preheat.errors import InvalidProtobuf, NoSuchFile
 from preheat.options import Overrides
 from preheat.sources.contents import Contents, InMemory, OnDisk
+from preheat.sources.external_paths import resolve
 from preheat.sources.hashing import Hashing
-from preheat.sources.locations import resolve
 from preheat.sources.protobuf import external_locations
 
 if TYPE_CHECKING:
@@ -56,9 +56,9 @@ class Source:
         self.subject = f"The file {given}" if given else "The data"
         self.bundle: Bundle | None = None
         self.externals: dict[str, Contents] = {}
-        """Those that have been asked for, by location."""
+        """The external data files that have been opened, by location."""
         self._opened: dict[Path | str, Contents] = {}
-        """By path or member, since any number of locations can spell the same one."""
+        """The same by real path or bundle member, since many locations can name one file."""
         try:
             span = _open(origin) if isinstance(origin, Path) else Span(origin, 0, len(origin))
             may_copy = not _is_only_in_memory(span) if cache_weights is None else cache_weights
@@ -84,7 +84,7 @@ class Source:
             raise NoSuchFile(f"Cannot read the model {given}: {reason}.") from None
 
     def external(self, location: str) -> Contents:
-        """The file that a tensor's data is in. Errors are clauses about that tensor."""
+        """An external data file. An error's message is a clause, to follow the tensor's name."""
         if location not in self.externals:
             try:
                 self.externals[location] = self._external(location)
@@ -150,7 +150,7 @@ class Source:
         return OnDisk(span, lambda: span, str(self.path), store, digest)
 
     def _store_for(self, span: Span) -> Store | None:
-        """The store, if this is better kept there than in memory."""
+        """The store, if `span` is better kept there than in memory."""
         if span.size < LARGE_BYTES or not isinstance(span.source, OpenFile):
             return None
         # Some exporters write a file for each tensor, and each takes up to two descriptors here.

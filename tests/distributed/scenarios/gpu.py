@@ -15,8 +15,8 @@ from preheat import OrtValue, cli
 from preheat.cache import Store
 from preheat.distributed import Communicator, algorithms, kernels, nccl, region
 from preheat.distributed.algorithms import NCCL, Algorithm, Choice
-from preheat.distributed.choices import Entry, StoredChoices
-from preheat.distributed.group import Group
+from preheat.distributed.choices import StoredChoices, TunedChoice
+from preheat.distributed.process_group import ProcessGroup
 from preheat.dtypes import DType
 from preheat.errors import RuntimeException
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
@@ -41,7 +41,7 @@ def set_up(device):
         ranks.install(_found["rank"])
     else:
         share_one_gpu(_found["rank"])
-    with Group() as group:
+    with ProcessGroup() as group:
         _found["hardware"] = group.gpu(0).hardware
 
 
@@ -121,7 +121,7 @@ def check_a_graph_of_tuned_calls_can_be_replayed():
         512: NCCL,
         4096: Choice(Algorithm.TWO_SHOT, 2, 256),
     }
-    with communicator([(kind, dtype, Entry(*x)) for x in table.items()]) as comm:
+    with communicator([(kind, dtype, TunedChoice(*x)) for x in table.items()]) as comm:
         driver, lengths = buffers.gpu(0).driver, [size // 2 for size in table]
         stream = driver.create_stream()
         if _found["is_fake"]:
@@ -187,7 +187,7 @@ def check_the_tuner_rejects_a_wrong_algorithm_and_goes_by_the_slowest_rank():
     assert entry.choice.algorithm is not Algorithm.ONE_SHOT
     assert 0 < entry.microseconds <= entry.nccl_microseconds
     if _found["is_fake"]:
-        assert entry == Entry(1024, Choice(Algorithm.TWO_SHOT, 1, 512), 5, 9)
+        assert entry == TunedChoice(1024, Choice(Algorithm.TWO_SHOT, 1, 512), 5, 9)
 
 
 def check_a_file_from_mscclpp_is_adopted_as_far_as_it_can_be():
@@ -225,7 +225,10 @@ def check_a_file_from_mscclpp_is_adopted_as_far_as_it_can_be():
         assert "preheat has no collective named alltoall" in output
         assert "two-shot, 2 x 512 is the nearest launch" in output
         stored = _stored().entries(CollectiveKind.ALL_REDUCE, DType.FLOAT32)
-        assert stored == [Entry(512, Choice(Algorithm.TWO_SHOT, 2, 512)), Entry(2048, NCCL)]
+        assert stored == [
+            TunedChoice(512, Choice(Algorithm.TWO_SHOT, 2, 512)),
+            TunedChoice(2048, NCCL),
+        ]
 
 
 def check_nccl_serves_if_one_rank_cannot_map_the_others():
@@ -234,7 +237,7 @@ def check_nccl_serves_if_one_rank_cannot_map_the_others():
     with (
         mock.patch.object(driver, "import_memory", wraps=driver.import_memory, side_effect=refusal),
         mock.patch("warnings.warn") as warn,
-        communicator([(CollectiveKind.ALL_REDUCE, DType.FLOAT32, Entry(64, choice))]) as comm,
+        communicator([(CollectiveKind.ALL_REDUCE, DType.FLOAT32, TunedChoice(64, choice))]) as comm,
     ):
         assert "cannot share memory. On rank 1, No peer access." in warn.call_args.args[0]
         given, wanted = case(comm, CollectiveKind.ALL_REDUCE, 16, DType.FLOAT32, whole=True)
@@ -253,7 +256,7 @@ def _unannounced(comm, length):
 
 
 _ONE_SHOT = [
-    (CollectiveKind.ALL_REDUCE, DType.FLOAT32, Entry(64, Choice(Algorithm.ONE_SHOT, 1, 256)))
+    (CollectiveKind.ALL_REDUCE, DType.FLOAT32, TunedChoice(64, Choice(Algorithm.ONE_SHOT, 1, 256)))
 ]
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from preheat.distributed.algorithms import Algorithm, Choice
-from preheat.distributed.choices import Entry
+from preheat.distributed.choices import TunedChoice
 from preheat.dtypes import DType
 from preheat.plan import CollectiveKind
 from tests.distributed.scenarios.gpu import communicator, set_up
@@ -24,7 +24,7 @@ def check_pytorch_captures_our_kernels_and_nccl():
     tuned = (
         CollectiveKind.ALL_REDUCE,
         DType.FLOAT16,
-        Entry(6144, Choice(Algorithm.ONE_SHOT, 3, 256)),
+        TunedChoice(6144, Choice(Algorithm.ONE_SHOT, 3, 256)),
     )
     x = torch.ones(3072, device="cuda", dtype=torch.float16)
     gathered, graph = torch.cat([x, x]), torch.cuda.CUDAGraph()

@@ -96,7 +96,7 @@ def check_calls_back_to_back():
         driver.synchronize_all()
         for graph, _ in graphs:
             driver.destroy_graph(graph)
-        assert [peers.fault() for peers in group] == [None] * ranks
+        assert [peers.failure() for peers in group] == [None] * ranks
     for rank, log in enumerate(logs):
         wanted = np.concatenate([results[rank].view(np.uint8) for *_, results in calls])
         assert_same_bits(buffers.to_host(log), wanted, rank)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from preheat.compiler.frontend.onnx.operators.packed import _FORMATS
+from preheat.compiler.frontend.onnx.operators.gguf import _FORMATS
 from preheat.dtypes import DType
 from tests.support.models import CPU, assert_close, parse_model, run
 from tests.support.operators import Case, i64, on

@@ -1,1 +1,1 @@
-"""The graphs that generation compiles. They import the compiler, so a warm start never does."""
+"""The decoder's and sampler's graphs. They import the compiler, so a warm start skips them."""

@@ -1,7 +1,7 @@
-"""Edits a folder's decoder so that one binding serves every token.
+"""Edits a folder's decoder to static shapes, so that one binding serves every decode step.
 
-The mask gives way to each row's length, so no shape changes as the text grows. The caches keep
-their capacity, and can be updated in place. Only the last position reaches the output head, unless
+Each row's length replaces the attention mask, so no shape changes as the text grows. The KV cache
+has a fixed capacity, and is updated in place. Only the last position reaches the LM head, unless
 the logits of every position are asked for.
 """
 
@@ -22,7 +22,7 @@ from preheat.dtypes import DType
 from preheat.genai.config import DecoderIO
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, held
 from preheat.genai.graphs.long_rope import Definitions, find_long_rope
-from preheat.genai.graphs.padding import padded_mask, padded_past, updated_cache
+from preheat.genai.graphs.static_cache import padded_mask, padded_past, updated_cache
 from preheat.plan import Declaration, Interface
 from preheat.sources import Source
 
@@ -37,7 +37,11 @@ _Ends: TypeAlias = tuple[list[Node], list[Node]]
 
 
 def read_decoder(source: Source, wiring: DecoderIO, *, all_positions: bool = False) -> Model:
-    """Logits are `[rows, vocabulary]`, or with `all_positions`, `[rows, tokens, vocabulary]`."""
+    """The edited decoder. Its logits are `[rows, vocabulary]`.
+
+    With `all_positions` they are `[rows, tokens, vocabulary]`. Each KV cache tensor is `[rows,
+    kv_heads, capacity, head_size]`.
+    """
     return _Editor(read_model(source), wiring).model(all_positions)
 
 
@@ -111,7 +115,7 @@ class _Editor:
         return Interface(tuple(inputs), (), tuple(outputs), metadata)
 
     def _in_place(self, attention: Sequence[Node], has_long_rope: bool) -> _Ends:
-        """GroupQueryAttention is made for a cache of fixed capacity."""
+        """For GroupQueryAttention, which already supports a KV cache of fixed capacity."""
         wiring = self._wiring
         self._replaced |= {node: self._attention(node, has_long_rope) for node in attention}
         return (
@@ -120,6 +124,7 @@ class _Editor:
         )
 
     def _padded(self) -> _Ends:
+        """For any other attention, which sees the KV cache as a left-padded past."""
         wiring = self._wiring
         if not {wiring.mask, wiring.positions} <= self._declared.keys():
             raise errors.NotImplemented(
@@ -161,14 +166,14 @@ class _Editor:
         return True
 
     def _check_independence(self, nodes: Sequence[Node]) -> None:
-        """A choice that is made from the text's length would now be made from something else."""
+        """Refuses a graph that still branches on the text's length, which the edits hide."""
         for node in nodes:
             is_highest = node.operator == "ReduceMax" and self._wiring.positions in node.inputs
             if node.operator == "If" or is_highest:
                 raise errors.NotImplemented(f"Generation cannot follow the choice made in {node}.")
 
     def _narrow_head(self) -> None:
-        """Follows the logits back to the product that makes them, if nothing else reads them."""
+        """Gives the LM head's matmul only the last position, if nothing else reads its result."""
         name = self._wiring.logits
         while node := self._producers.get(name):
             if sum(name in other.reads for other in self._model.nodes) > (

@@ -1,7 +1,8 @@
-"""Finds where a LongRoPE model changes its rotary tables, in any of the ways that it is written.
+"""Finds where a LongRoPE model switches RoPE tables, in each way that exporters write it.
 
-The graph would decide from the call in hand, which may be one chunk of a longer text. So the choice
-is taken out of it: the long tables follow the short, and the host offsets the positions.
+The graph would decide from the current call, which may be one chunk of a longer prefill. So the
+choice is taken out of it: the long tables are appended to the short, and the host offsets the
+positions.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ class Definitions:
         return literal_of(node) if node else self.model.constants.get(name)
 
     def behind(self, name: str, *operators: str) -> str:
-        """The first operand of each of these in turn, where they are what made the value."""
+        """Walks back from a value through each of `operators` that made it, by first operands."""
         for operator in operators:
             if (node := self.producers.get(name)) and node.operator == operator:
                 name = node.inputs[0]
@@ -42,7 +43,7 @@ class LongRope:
     """The most tokens that the short tables serve."""
     long_rows: int
     tables: dict[str, Array] = field(default_factory=dict)
-    """Joined, in place of the outputs of `If` nodes."""
+    """The short and long tables concatenated, to replace the outputs of `If` nodes."""
     offset_positions: str = ""
     """The value in which the graph offsets the positions itself."""
 

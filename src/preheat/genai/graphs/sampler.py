@@ -11,8 +11,8 @@ from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.model import Node
 from preheat.compiler.frontend.onnx.node_builder import UNCHECKED
 from preheat.compiler.frontend.onnx.operators.normalization import log_softmax
-from preheat.compiler.frontend.onnx.operators.ranking import top_k
 from preheat.compiler.frontend.onnx.operators.reductions import arg_max, largest, total
+from preheat.compiler.frontend.onnx.operators.top_k import top_k
 from preheat.compiler.frontend.onnx.registry import Lowering
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType

@@ -1,4 +1,4 @@
-"""Edits a decoder so that a rank holds the cache of its own heads, and no others."""
+"""Edits a decoder for tensor parallelism: each rank holds the KV cache of its own heads only."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from preheat.genai.graphs.decoder import own_node
 from preheat.plan import Declaration
 
 _HEADS = 1
-"""The axis of a cache."""
+"""The head axis of a KV cache tensor."""
 
 
 def with_own_heads(model: Model, wiring: DecoderIO, shard: Shard) -> Model:
-    """It gathers the whole cache, and keeps its part of the new one. Sharding undoes both."""
+    """All-gathers the past KV cache and slices the present one. Sharding then removes both."""
     pasts, presents = ([*map(held, names)] for names in (wiring.pasts, wiring.presents))
     whole = {name: f"{name}\0whole" for name in (*pasts, *presents)}
     heads = wiring.kv_heads // shard.ranks
@@ -60,6 +60,6 @@ def shard_decoder(graph: Graph, shard: Shard) -> Graph:
         ):
             raise errors.NotImplemented(
                 "The model cannot be sharded by head: some attention does not lead straight to a "
-                "product with float or block-quantised weights, whose rows are in the heads' order."
+                "matmul with float or block-quantised weights, whose rows are in the heads' order."
             )
     return graph

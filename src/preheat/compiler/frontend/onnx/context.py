@@ -16,18 +16,20 @@ from preheat.dtypes import Array, DType
 from preheat.plan import RNG_STATE
 
 
-class Misfit(Exception):
-    """Some sizes do not suit a node. `reason` has a `{}` for each of them."""
+class SizeMismatch(Exception):
+    """A node's operands have sizes that do not fit. `reason` has a `{}` for each size."""
 
     def __init__(self, reason: str, *sizes: Dim) -> None:
         self.reason, self.sizes = reason, sizes
 
 
-class Irregular(Exception):
-    """Control flow that cannot be part of a plan. The message says why."""
+class DynamicControlFlow(Exception):
+    """Control flow that no plan can hold, and that causes a graph break. The message says why."""
 
 
 class Context:
+    """A lowering's view of symbolic sizes: comparing, broadcasting and specialising them."""
+
     def __init__(
         self,
         inputs: Inputs,
@@ -38,11 +40,11 @@ class Context:
         await_operands: Callable[[ir.Graph], None],
     ) -> None:
         self._await_operands = await_operands
-        """Raises if the data in a graph could be computed before the plan starts."""
+        """Raises a graph break if the host could compute this graph before the plan starts."""
         self.call = call
-        """Lowers a serialised model in place of this node."""
+        """Inlines a serialised model in place of this node."""
         self.measure: Callable[[Value], Dim]
-        """A size that data decides. It is set for the operators that `measuring` names."""
+        """Turns a computed scalar into a size. Only `data_dependent_sizes` sets it."""
         self._counts = counts
         """The trip count of each loop around the node, by its counter."""
         self._loops = itertools.count()
@@ -58,17 +60,19 @@ class Context:
     # Sizes
 
     def hint(self, size: Dim) -> int:
-        """`size` in the example call. It may choose what to assume, but proves nothing."""
+        """The value of `size` in the example call. It can guide a choice, but proves nothing."""
         return self._assumptions.value(dims.substitute(size, dict.fromkeys(self._counts, 0)))
 
     def assume(self, condition: Condition) -> bool:
+        """The condition's truth in the example call, with a guard unless it can be proven."""
         if self.varies(condition.left, condition.right):
-            return self._on_every_turn(condition)
+            return self._on_every_iteration(condition)
         return self._assumptions.assume(condition)
 
     def specialize(self, size: Dim) -> int:
+        """Fixes `size` at its value in the example call, under a guard."""
         if self.varies(size):
-            raise Irregular("a setting in its body changes from turn to turn")
+            raise DynamicControlFlow("a setting in its body changes between iterations")
         return self._inputs.specialize(size)
 
     def squeezes(self, extent: Dim) -> bool:
@@ -77,20 +81,21 @@ class Context:
         return self.assume(dims.equal(extent, 1))
 
     def require(self, condition: Condition, reason: str, *sizes: Dim) -> None:
+        """Guards on a condition that must hold, or raises `SizeMismatch` with `reason`."""
         sides = condition.left, condition.right
         if self.varies(*sides):
-            if not self._on_every_turn(condition):
-                raise Irregular("the sizes in its body do not fit on every turn")
+            if not self._on_every_iteration(condition):
+                raise DynamicControlFlow("the sizes in its body do not fit on every iteration")
         elif not self._assumptions.require(condition):
-            raise Misfit(reason, *(sizes or sides))
+            raise SizeMismatch(reason, *(sizes or sides))
 
     def unify(self, a: Dim, b: Dim, reason: str) -> Dim:
-        """The simpler of two sizes that must be equal."""
+        """Requires two sizes to be equal, and gives the simpler."""
         self.require(dims.equal(a, b), reason)
         return min(a, b, key=lambda size: (not isinstance(size, int), len(str(size))))
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
-        """Whichever is smaller in the example, so that later sizes stay polynomials."""
+        """The smaller in the example, under a guard, so that later sizes stay polynomials."""
         low, high = sorted((a, b), key=lambda size: (self.hint(size), isinstance(size, int)))
         if dims.proves_at_least(low, high):
             return high
@@ -139,24 +144,24 @@ class Context:
         return ir.view(x, shape, index)
 
     def conform(self, x: Value, shape: Sequence[Dim], name: str) -> Value:
-        """Like `broadcast_to`, for an operand that may not repeat."""
+        """`x` with exactly `shape`. Unlike `broadcast_to`, it repeats no axis."""
         if x.rank != len(shape):
             raise errors.InvalidGraph(f"{name} must have rank {len(shape)}, not {x.rank}")
         for axis, (found, needed) in enumerate(zip(x.shape, shape, strict=True)):
             self.unify(found, needed, f"axis {axis} of {name} has length {{}}, but must have {{}}")
         return self.broadcast_to(x, shape)
 
-    # Values that are needed now
+    # Values that are needed at compile time
 
     def known(self, value: Value) -> Array:
-        """The contents of `value`, at the price of fixing all that they depend on."""
+        """Evaluates `value` at compile time, and specialises on all that it depends on."""
         if isinstance(value.op, ir.Constant):
             return value.op.data
         graph = ir.Graph((value,))
         own = {x.op.counter for x in graph.values if isinstance(x.op, ir.Loop)}
         symbols = sorted({s for x in graph.values for s in ir.symbols_of(x)} - own, key=str)
         if self.varies(*(symbol.expr for symbol in symbols)):
-            raise Irregular("a size or setting in its body changes from turn to turn")
+            raise DynamicControlFlow("a size or setting in its body changes between iterations")
         needed = [x.op.name for x in graph.values if isinstance(x.op, ir.Input)]
         if needed or any(symbol.name in self._inputs.entries for symbol in symbols):
             self._await_operands(graph)
@@ -186,7 +191,10 @@ class Context:
         return self.numbers(value)
 
     def _could_be_sizes(self, part: Value, whole: Value) -> bool:
-        """A vector of free length is data, unless all of it is needed."""
+        """Whether `part` is a small integer tensor, whose elements may become symbols.
+
+        A vector of free length counts as data, unless all of it is needed.
+        """
         most = symbolic.MOST_ENTRIES if part.is_static else self.hint(whole.size)
         is_few = self.hint(part.size) <= min(most, symbolic.MOST_ENTRIES)
         is_drawn = part.op == ir.Input(RNG_STATE)
@@ -201,35 +209,35 @@ class Context:
 
     # Control flow
 
-    def steering(self, value: Value) -> Dim:
-        """A condition or trip count, which only sizes and switches may decide."""
+    def control_value(self, value: Value) -> Dim:
+        """A condition or trip count as a size. It may depend only on sizes and scalar inputs."""
         value = self.scalar(value)
         self._inputs.ranks_may_vary |= not isinstance(value.op, ir.Constant)
         if (entries := symbolic.entries(value, self.assume)) is not None:
             return entries[0]
         parts = ir.Graph((value,)).values
         if not all(self._inputs.is_switch(x) for x in parts if isinstance(x.op, ir.Input)):
-            raise Irregular("its course depends on data")
+            raise DynamicControlFlow("its course depends on data")
         if switches := [x.op.name for x in parts if isinstance(x.op, ir.Input)]:
             self._inputs.pin(switches)
         if not any(map(ir.symbols_of, parts)):
             return int(self.number(value))
-        raise Irregular("its course follows from sizes in a way that no guard can state")
+        raise DynamicControlFlow("its course follows from sizes in a way that no guard can state")
 
     def loop(
-        self, count: Dim, initial: Sequence[Value], turn: ir.Turn
+        self, count: Dim, initial: Sequence[Value], iteration: ir.Turn
     ) -> tuple[list[Value], list[Value]]:
         if self.varies(count):
-            raise Irregular("the length of an inner loop changes from turn to turn")
+            raise DynamicControlFlow("the length of an inner loop changes between iterations")
         counter = ir.counter(f"t{self.origin.position}_{next(self._loops)}", count)
         self._counts[counter] = count
         try:
-            return ir.loop(counter, count, initial, turn)
+            return ir.loop(counter, count, initial, iteration)
         finally:
             del self._counts[counter]
 
     @property
-    def turns(self) -> list[Dim]:
+    def loop_counters(self) -> list[Dim]:
         """The counter of each loop around this node."""
         return [counter.expr for counter in self._counts]
 
@@ -237,8 +245,11 @@ class Context:
         """Whether any of `sizes` mentions the counter of a loop around this node."""
         return any(counter in dims.variables(size) for counter in self._counts for size in sizes)
 
-    def _on_every_turn(self, condition: Condition) -> bool:
-        """A linear inequality that has one answer on the first and last turns has it on all."""
+    def _on_every_iteration(self, condition: Condition) -> bool:
+        """Decides a condition on a loop counter, if the answer is the same in every iteration.
+
+        For a linear inequality it is enough to check the first iteration and the last.
+        """
         if (answer := condition.decide()) is not None:
             return answer
         gap = condition.left - condition.right
@@ -253,4 +264,4 @@ class Context:
             answers = {self.assume(dims.at_least(end, 0)) for end in (first, last)}
             if len(answers) == 1:
                 return answers.pop()
-        raise Irregular("its turns differ in more than their data")
+        raise DynamicControlFlow("its iterations differ in more than their data")

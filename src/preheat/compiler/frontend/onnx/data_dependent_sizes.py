@@ -1,6 +1,6 @@
-"""Splits a node whose amount of work depends on its data: one node measures, the other works.
+"""Splits a node whose loop bounds depend on its data: one node measures them, the other works.
 
-The measurements are then an operand like any other, which a cut can turn into symbols.
+The bounds are then an ordinary operand, which a graph break can turn into symbols.
 """
 
 from __future__ import annotations

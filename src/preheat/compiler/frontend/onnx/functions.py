@@ -1,4 +1,4 @@
-"""Expands calls to a model's own functions, and to operators that ONNX defines by a body."""
+"""Inlines calls to a model's local functions, and to operators that ONNX defines as functions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from preheat.errors import InvalidGraph
 
 
 def own_functions(model: ModelProto) -> dict[tuple[str, str, str], FunctionProto]:
-    """By domain, name and overload. None replaces an operator, which ONNX's own bodies may call."""
+    """The model's local functions, by domain, name and overload.
+
+    None may shadow a standard operator, since ONNX's own function bodies call those.
+    """
     return {
         (x.domain, x.name, x.overload): x
         for x in model.functions
@@ -36,7 +39,7 @@ def standard_function(operator: str, opset: int) -> FunctionProto | None:
 
 
 def expand(call: NodeProto, function: FunctionProto, name: str, scope: str) -> Iterator[NodeProto]:
-    """The nodes that stand for `call`. `scope` sets their values apart from all others."""
+    """The function's body, inlined for `call`. The prefix `scope` makes its names unique."""
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise InvalidGraph("it has more inputs or outputs than the function that it calls")
     arguments = {attribute.name: attribute for attribute in function.attribute_proto}
@@ -62,7 +65,7 @@ class _Binder:
 
     renamed: Mapping[str, str]
     scope: str
-    """What comes before any name that is not in `renamed`."""
+    """The prefix for any name that is not in `renamed`."""
     arguments: Mapping[str, AttributeProto]
 
     def rename(self, value: str) -> str:
@@ -94,7 +97,7 @@ class _Binder:
                 yield attribute
 
     def _graph(self, graph: GraphProto, owner: str) -> GraphProto:
-        """What it defines may hide a value of the function, so that gets another name."""
+        """A copy of a subgraph. Its own values are renamed, as they may shadow the function's."""
         own = {value: f"{self.scope}\0{value}" for value in defined_in(graph)}
         inner = replace(self, renamed={**self.renamed, **own})
         bound = GraphProto(

@@ -1,4 +1,4 @@
-"""TokenMask the nodes that must run on the host, after rewriting as many as it can not to."""
+"""Marks the nodes that must run on the host, after rewriting as many as possible not to."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from preheat import errors
 from preheat.compiler.frontend.onnx.data_dependent_sizes import with_measurements
-from preheat.compiler.frontend.onnx.kinds import Kind, kind_given
 from preheat.compiler.frontend.onnx.model import Block, Model, Node, needed_for
 from preheat.compiler.frontend.onnx.node_builder import UNCHECKED, NodeBuilder, literal_of
-from preheat.compiler.frontend.onnx.static_sequences import Dissolver
+from preheat.compiler.frontend.onnx.static_sequences import SequenceFolder
 from preheat.compiler.frontend.onnx.strings import without_strings
+from preheat.compiler.frontend.onnx.value_kinds import ValueKind, result_kind
 from preheat.dtypes import Array, DType
 from preheat.host import OPERATORS
 from preheat.plan import Declaration
@@ -24,20 +24,22 @@ def place(model: Model) -> Model:
 
 
 class _Placer:
+    """Infers each value's `ValueKind`, and sets `Node.on_host` where kernels cannot run."""
+
     def __init__(self, model: Model) -> None:
         self._model, self._make = model, NodeBuilder()
-        self._dissolver = Dissolver(self._make)
+        self._folder = SequenceFolder(self._make)
         self._inputs = {x.name: x for x in model.interface.all_inputs}
-        self._kinds: dict[str, Kind] = {}
+        self._kinds: dict[str, ValueKind] = {}
 
     def model(self) -> Model:
         model = self._model
         self._define({k: x for k, x in model.initializers.items() if k not in self._inputs})
-        self._kinds |= {name: Kind.declared(x) for name, x in self._inputs.items()}
+        self._kinds |= {name: ValueKind.declared(x) for name, x in self._inputs.items()}
         nodes = self._nodes(model.nodes, model.outputs)
         for output in model.interface.outputs:
-            declared, found = Kind.declared(output), self._kind(output.name)
-            if (declared ^ found) & ~Kind.OPTIONAL:
+            declared, found = ValueKind.declared(output), self._kind(output.name)
+            if (declared ^ found) & ~ValueKind.OPTIONAL:
                 raise errors.InvalidGraph(
                     f"The output {output.name!r} is declared {output.onnx_name}, but is a {found}."
                 )
@@ -46,18 +48,18 @@ class _Placer:
     def _define(self, constants: Mapping[str, Array]) -> None:
         self._make.literals |= constants
 
-    def _kind(self, name: str) -> Kind:
+    def _kind(self, name: str) -> ValueKind:
         if name in self._make.literals:
-            return Kind.of(self._make.literals[name])
-        return self._kinds.get(name, Kind.NUMBERS)
+            return ValueKind.of(self._make.literals[name])
+        return self._kinds.get(name, ValueKind.NUMBERS)
 
     def _nodes(self, nodes: Sequence[Node], outputs: Sequence[str]) -> tuple[Node, ...]:
         placed: list[Node] = []
         for node in nodes:
             try:
                 placed += self._rewritten(node)
-            except (ValueError, TypeError) as fault:
-                raise errors.InvalidGraph(f"Invalid {node}: {fault}.") from None
+            except (ValueError, TypeError) as error:
+                raise errors.InvalidGraph(f"Invalid {node}: {error}.") from None
             except _Unsupported as feature:
                 raise errors.NotImplemented(f"Not supported: {feature}, in {node}.") from None
         return needed_for(outputs, placed) if any(x.on_host for x in placed) else tuple(placed)
@@ -65,16 +67,16 @@ class _Placer:
     def _rewritten(self, node: Node) -> Iterator[Node]:
         if (literal := literal_of(node)) is not None:
             self._define({node.outputs[0]: literal})
-            if Kind.of(literal):
+            if ValueKind.of(literal):
                 self._make.constant(node, literal, node.outputs[0])
                 return
         takes = list(map(self._kind, node.inputs))
         _check_operands(node, takes)
         if _changes_nothing(node, takes):
             node = self._make.node(node, "Identity", node.inputs, node.outputs)
-        for dissolved in self._dissolver.rewrite(node, of_numbers=not any(takes)):
-            strings = [name for name in dissolved.inputs if self._kind(name) is Kind.STRING]
-            for numeric in without_strings(self._make, dissolved, strings):
+        for folded in self._folder.rewrite(node, of_numbers=not any(takes)):
+            strings = [name for name in folded.inputs if self._kind(name) is ValueKind.STRING]
+            for numeric in without_strings(self._make, folded, strings):
                 yield from map(self._placed, with_measurements(self._make, numeric))
 
     def _placed(self, node: Node) -> Node:
@@ -85,7 +87,7 @@ class _Placer:
             if any(takes):
                 raise _Unsupported(f"a {next(filter(None, takes))}")
             return node
-        gives = self._kinds[node.outputs[0]] = kind_given(node.operator, takes, node.attributes)
+        gives = self._kinds[node.outputs[0]] = result_kind(node.operator, takes, node.attributes)
         if node.operator == "preheat.Encode":
             return replace(node, on_host="it takes a tensor of strings")
         if node.lowering and not (gives or any(takes)):
@@ -101,12 +103,12 @@ class _Placer:
             raise _Unsupported(feature) from None
         return replace(node, on_host=_reason(node, takes, gives))
 
-    def _with_blocks(self, node: Node, takes: Sequence[Kind]) -> Node:
-        each = Kind.SEQUENCE if node.operator == "SequenceMap" else Kind.NUMBERS
+    def _with_blocks(self, node: Node, takes: Sequence[ValueKind]) -> Node:
+        each = ValueKind.SEQUENCE if node.operator == "SequenceMap" else ValueKind.NUMBERS
         arguments = [kind & ~each for kind in takes]
         blocks = {name: self._block(block, arguments) for name, block in node.blocks.items()}
         node = replace(node, attributes={**node.attributes, **blocks})
-        gives = [Kind.NUMBERS] * len(node.outputs)
+        gives = [ValueKind.NUMBERS] * len(node.outputs)
         for block in blocks.values():
             results = map(self._kind, block.outputs[node.operator == "Loop" :])
             gives = [kind | result | each for kind, result in zip(gives, results, strict=False)]
@@ -121,32 +123,32 @@ class _Placer:
         reason = f"it holds {inner[0]}" if inner else _reason(node, takes, max(gives, key=bool))
         return replace(node, on_host=reason)
 
-    def _block(self, block: Block, arguments: Sequence[Kind]) -> Block:
+    def _block(self, block: Block, arguments: Sequence[ValueKind]) -> Block:
         self._define(block.initializers)
         # A Loop's first two operands may be left out, and are numbers like its body's.
         for name, kind in zip(block.inputs[::-1], arguments[::-1], strict=False):
             declared: Declaration | None = block.declared.get(name)
-            self._kinds[name] = kind | Kind.declared(declared) if declared else kind
+            self._kinds[name] = kind | ValueKind.declared(declared) if declared else kind
         return replace(block, nodes=self._nodes(block.nodes, block.outputs))
 
 
 class _Unsupported(Exception):
-    """A feature, for a message that names the node."""
+    """An unsupported feature. Whoever catches it adds the node's name."""
 
 
-def _changes_nothing(node: Node, takes: Sequence[Kind]) -> bool:
+def _changes_nothing(node: Node, takes: Sequence[ValueKind]) -> bool:
     if node.operator == "Cast":
-        return takes[0] is Kind.STRING and node.attributes["to"] is DType.STRING
-    return node.operator == "OptionalGetElement" and not takes[0] & Kind.OPTIONAL
+        return takes[0] is ValueKind.STRING and node.attributes["to"] is DType.STRING
+    return node.operator == "OptionalGetElement" and not takes[0] & ValueKind.OPTIONAL
 
 
-def _check_operands(node: Node, takes: Sequence[Kind]) -> None:
+def _check_operands(node: Node, takes: Sequence[ValueKind]) -> None:
     if node.schema is UNCHECKED or node.blocks:
         return
     takes_either = node.operator.startswith(("Identity", "Optional"))
     for position, (name, kind) in enumerate(zip(node.inputs, takes, strict=True)):
         operand = node.schema.operand(position)  # It lists only the types of tensors.
-        if kind & ~Kind.STRING:
+        if kind & ~ValueKind.STRING:
             fits = takes_either or not operand.types
         else:
             fits = bool(operand.types & {DType.STRING} if kind else operand.types - {DType.STRING})
@@ -154,7 +156,7 @@ def _check_operands(node: Node, takes: Sequence[Kind]) -> None:
             raise ValueError(f"its input {operand.name!r} cannot be a {kind}")
 
 
-def _reason(node: Node, takes: Sequence[Kind], gives: Kind) -> str:
+def _reason(node: Node, takes: Sequence[ValueKind], gives: ValueKind) -> str:
     if node.operator in _SIZED_BY_DATA:
         return "the size of its result depends on data"
     if taken := next(filter(None, takes), None):

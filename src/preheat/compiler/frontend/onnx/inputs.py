@@ -1,4 +1,4 @@
-"""The inputs of one variant: a symbol for each free axis, and all that is learned about them."""
+"""The symbolic inputs of one variant: a symbol for each free axis, and the guards on them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ _OPEN_END = 2**31 - 1
 
 
 class Inputs:
+    """What lowering has assumed about the inputs. It survives each restart after `Refined`.
+
+    An input's data can enter a variant in two ways. `read` makes each of its integers a symbol, and
+    `pin` specialises on its whole value.
+    """
+
     def __init__(
         self,
         interface: Interface,
@@ -64,7 +70,7 @@ class Inputs:
             self._fix(name, axes)
 
     def _fix(self, name: str, axes: Collection[int]) -> None:
-        """Take these axes of an input to have the example's lengths, under a guard."""
+        """Specialises these axes of an input to the example's lengths, under a guard."""
         lengths = self._axes[name]
         for axis, length in enumerate(lengths):
             if isinstance(length, str) and (axis in axes or axis - len(lengths) in axes):
@@ -72,7 +78,7 @@ class Inputs:
                     self.assumptions.specialize(self.assumptions.sizes[length])
 
     def _merge_namesakes(self, labels: Mapping[str, str]) -> None:
-        """Equal names promise nothing, but are a good reason to try one symbol for both."""
+        """Gives one symbol, under a guard, to axes that have the same name and the same hint."""
         first: dict[tuple[str, int], str] = {}
         for symbol, label in labels.items():
             namesake = first.setdefault((label, self.assumptions.hints[symbol]), symbol)
@@ -85,7 +91,7 @@ class Inputs:
         return {name: len(axes) for name, axes in self._axes.items()}
 
     def values(self) -> dict[str, Value]:
-        """The inputs as they are now known."""
+        """Each input as an IR value, under the assumptions made so far."""
         values = {}
         for declared in self._declarations:
             axes = self._axes[declared.name]
@@ -101,7 +107,7 @@ class Inputs:
         return [sign * sizes[s] for s, (owner, _, sign) in self.entries.items() if owner == name]
 
     def example(self, name: str) -> str:
-        """For a message."""
+        """Describes an input of the example call, for an error message."""
         if self._feeds is not None and (name in self.pinned or self._entries_of(name)):
             return f"{name!r} is {self._feeds[name].tolist()}"
         return f"{name!r} has shape {self.example_shape(name)}"
@@ -115,11 +121,11 @@ class Inputs:
         return self.assumptions.specialize(size)
 
     def is_switch(self, given: Value) -> bool:
-        """Whether control flow may pin this input. A lone integer is a setting, and not data."""
+        """Whether control flow may specialise on this input, as on a sample rate: one integer."""
         return self._pin_switches and given.size == 1 and not given.dtype.is_float
 
     def read(self, names: Sequence[str]) -> NoReturn:
-        """Start again with a symbol for each integer in these inputs."""
+        """Restarts lowering, with a symbol for each integer in these inputs."""
         for name in names:
             if self._feeds is None:
                 raise NeedsExample(f"it needs the value of the input {name!r}")
@@ -136,7 +142,7 @@ class Inputs:
         raise dims.Refined
 
     def pin(self, names: Sequence[str]) -> NoReturn:
-        """Start again with these inputs as constants."""
+        """Restarts lowering, with these inputs as constants."""
         if RNG_STATE in names:
             raise errors.NotImplemented("a size or setting that is drawn at random")
         for name in names:
@@ -152,7 +158,7 @@ class Inputs:
 def guess_shapes(
     declarations: Sequence[Declaration], examples: Mapping[str, tuple[int, ...]]
 ) -> dict[str, tuple[int, ...]]:
-    """For each input its example, or else a plausible shape."""
+    """Each input's example shape, or a plausible one where none is given."""
     lengths = _named_lengths(declarations, examples)
     return {
         x.name: examples[x.name] if x.name in examples else _guess(x, lengths) for x in declarations
@@ -177,7 +183,7 @@ def _named_lengths(
 
 
 def _guess(declared: Declaration, named_lengths: dict[object, int]) -> tuple[int, ...]:
-    """A free length is never 1, which would pass for broadcasting."""
+    """A plausible shape. A free length is never 1, which would look like broadcasting."""
     if declared.shape is None and not declared.containers:
         raise NeedsExample(f"The model does not declare the rank of the input {declared.name!r}.")
     shape = []

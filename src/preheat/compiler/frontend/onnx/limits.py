@@ -20,9 +20,9 @@ DEEPEST_CALL = 64
 DEEPEST_SUBGRAPH = 24
 MOST_AXES = 32
 MOST_ELEMENTS = 2**48
-"""Of one tensor. Many are never stored, such as the scores of attention."""
+"""The elements of one tensor. Many are never stored, such as attention's scores."""
 MOST_EVALUATED = 2**22
-"""The elements of a tensor that a size or setting is worked out from, while compiling."""
+"""The elements of a tensor that is evaluated at compile time, to get a size or a setting."""
 
 Functions: TypeAlias = Mapping[tuple[str, str, str], FunctionProto]
 
@@ -35,12 +35,13 @@ def check_shape(shape: Sequence[int]) -> None:
 
 
 def is_countable(shape: Iterable[int]) -> bool:
-    """The other axes of an empty tensor still make its strides."""
+    """Whether a shape is within `MOST_ELEMENTS`. Zeros count as 1, as strides ignore them."""
     return math.prod(max(1, length) for length in shape) <= MOST_ELEMENTS
 
 
 def check_expansion(nodes: Iterable[NodeProto], functions: Functions) -> None:
-    found = _Survey(functions).nodes(nodes, ())
+    """Refuses a model that would be past a limit once its functions were inlined."""
+    found = _ExpansionCounter(functions).nodes(nodes, ())
     limits = (
         (found.nodes, MOST_NODES, "nodes"),
         (found.size, MOST_EXPANDED_BYTES, "bytes of nodes"),
@@ -53,62 +54,72 @@ def check_expansion(nodes: Iterable[NodeProto], functions: Functions) -> None:
             raise InvalidGraph(f"The model is past the limit of {limit:,} {what}{expanded}.")
 
 
-class _Extent(NamedTuple):
+class _ExpandedSize(NamedTuple):
+    """How large some nodes are after inlining, and how deeply their calls and subgraphs nest."""
+
     nodes: int = 0
     size: int = 0
     """The bytes that expanding copies."""
     calls: int = 0
     subgraphs: int = 0
 
-    def beside(self, other: _Extent) -> _Extent:
+    def beside(self, other: _ExpandedSize) -> _ExpandedSize:
         deepest = max(self.calls, other.calls), max(self.subgraphs, other.subgraphs)
-        return _Extent(self.nodes + other.nodes, self.size + other.size, *deepest)
+        return _ExpandedSize(self.nodes + other.nodes, self.size + other.size, *deepest)
 
 
-class _Survey:
+class _ExpansionCounter:
     def __init__(self, functions: Functions) -> None:
         self._functions = functions
-        self._known: dict[tuple[str, str, str], _Extent] = {}
+        self._known: dict[tuple[str, str, str], _ExpandedSize] = {}
 
-    def nodes(self, nodes: Iterable[NodeProto], around: tuple[object, ...]) -> _Extent:
-        """`around` has the key of each function that they are in, and `None` for each subgraph."""
+    def nodes(self, nodes: Iterable[NodeProto], around: tuple[object, ...]) -> _ExpandedSize:
+        """`around` is the call stack: a key for each function, and `None` for each subgraph."""
         if len(around) > DEEPEST_CALL + DEEPEST_SUBGRAPH:
-            return _Extent()  # The levels so far are enough to refuse the model.
-        total, plain = _Extent(), 0
+            return _ExpandedSize()  # The levels so far are enough to refuse the model.
+        total, plain = _ExpandedSize(), 0
         for node in nodes:
             inner = self._subgraphs(node.attribute, around)
             if self._functions and (key := _key(node)) in self._functions:
                 inner = self._call(node, key, inner, around)
             plain += 1
             total = total.beside(inner) if any(inner) else total
-        return total.beside(_Extent(plain))
+        return total.beside(_ExpandedSize(plain))
 
-    def _subgraphs(self, given: Iterable[AttributeProto], around: tuple[object, ...]) -> _Extent:
-        total = _Extent()
+    def _subgraphs(
+        self, given: Iterable[AttributeProto], around: tuple[object, ...]
+    ) -> _ExpandedSize:
+        total = _ExpandedSize()
         for attribute in (x for x in given if x.HasField("g")):
             inner = self.nodes(attribute.g.node, (*around, None))
             total = total.beside(inner._replace(subgraphs=inner.subgraphs + 1))
         return total
 
     def _call(
-        self, node: NodeProto, key: tuple[str, str, str], given: _Extent, around: tuple[object, ...]
-    ) -> _Extent:
-        """At worst, each node of the body takes a copy of all that the call gives it."""
+        self,
+        node: NodeProto,
+        key: tuple[str, str, str],
+        given: _ExpandedSize,
+        around: tuple[object, ...],
+    ) -> _ExpandedSize:
+        """An upper bound for one call: each node of the body may copy all of its arguments."""
         function = self._functions[key]
         if key in around:
             raise InvalidGraph(f"The function {function.name!r} calls itself.")
         if key not in self._known:
             body = self.nodes(function.node, (*around, key))
             defaults = self._subgraphs(function.attribute_proto, (*around, key))
-            self._known[key] = _given(body.beside(_Extent(size=function.ByteSize())), defaults)
+            self._known[key] = _given(
+                body.beside(_ExpandedSize(size=function.ByteSize())), defaults
+            )
         name_bytes = max(map(len, (node.name, *node.input, *node.output)))
         size = given.size + name_bytes + sum(x.ByteSize() for x in node.attribute)
         found = _given(self._known[key], given._replace(size=size))
         return found._replace(calls=found.calls + 1)
 
 
-def _given(body: _Extent, arguments: _Extent) -> _Extent:
-    return _Extent(
+def _given(body: _ExpandedSize, arguments: _ExpandedSize) -> _ExpandedSize:
+    return _ExpandedSize(
         body.nodes * (1 + arguments.nodes),
         body.size + body.nodes * arguments.size,
         body.calls + arguments.calls,

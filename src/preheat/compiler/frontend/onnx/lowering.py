@@ -1,4 +1,4 @@
-"""Lowers a model node by node, starting again whenever more is learned about its inputs."""
+"""Lowers a model to IR node by node, restarting whenever a guard refines its symbolic inputs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.lowered import Lowered, NeedsExample
 from preheat.compiler.frontend.onnx import limits
-from preheat.compiler.frontend.onnx.context import Context, Irregular, Misfit
+from preheat.compiler.frontend.onnx.context import Context, DynamicControlFlow, SizeMismatch
 from preheat.compiler.frontend.onnx.inputs import Inputs
 from preheat.compiler.frontend.onnx.model import Block, Model, Node
 from preheat.compiler.frontend.onnx.reader import read_model
@@ -26,10 +26,11 @@ _read_body = functools.lru_cache(maxsize=256)(read_model)
 
 
 class NeedsHost(NeedsExample):
-    """No one plan can serve the calls that `signature` accepts.
+    """A graph break: no single plan can serve the calls that `signature` accepts.
 
-    The host must drive `node`, or else compute its `awaited` operands before its plan starts.
-    `so_far` is what was lowered before it, if a call of other sizes might not need the host.
+    The host must run `node`, or else compute its `awaited` operands before the plan that holds it
+    starts. `so_far` is what was lowered before it, if a call of other sizes might not need the
+    host.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class NeedsHost(NeedsExample):
         self.so_far, self.awaited = so_far, awaited
 
 
-class _Unsettled(Irregular):
+class _DataDependentSize(DynamicControlFlow):
     def __init__(self, node: Node, awaited: Sequence[str]) -> None:
         super().__init__(f"a size in {node} depends on data")
         self.node, self.awaited = node, awaited
@@ -61,8 +62,8 @@ def lower(
 ) -> Lowered:
     """The variant that serves `feeds`, which must already fit the model's declarations.
 
-    Without feeds, the shapes that `sizes` does not give are guessed, and whatever fault a real
-    call might avoid raises `NeedsExample`. With `pin_switches`, an input of one integer that
+    Without feeds, the shapes that `sizes` does not give are guessed, and any error that a real
+    call might avoid raises `NeedsExample`. With `pin_switches`, a scalar integer input that
     steers control flow is compiled in. So are the lengths of `fixed_axes`.
     """
     _refuse_host_values(model, feeds)
@@ -72,7 +73,7 @@ def lower(
     try:
         while True:
             with suppress(dims.Refined):
-                lowered = _Attempt(inputs).model(model)
+                lowered = _LoweringPass(inputs).model(model)
                 return replace(lowered, graph=precompute_tables(lowered.graph))
     except errors.InvalidArgument as error:
         if feeds is None:
@@ -89,14 +90,14 @@ def _refuse_host_values(model: Model, feeds: Mapping[str, Array] | None) -> None
         raise NeedsHost(node, reason, Signature(dict.fromkeys(fed)))
 
 
-class _Placed(Exception):
+class _LocatedError(Exception):
     """Carries an error that already names its node out through the nodes around that one."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
-class _Attempt:
+class _LoweringPass:
     """One pass over the nodes, with what is known about the inputs so far."""
 
     def __init__(self, inputs: Inputs) -> None:
@@ -114,9 +115,9 @@ class _Attempt:
         for node in model.nodes:
             try:
                 self._node(node)
-            except Irregular as reason:
+            except DynamicControlFlow as reason:
                 raise self._needs_host(node, reason) from None
-            except _Placed as placed:
+            except _LocatedError as placed:
                 raise placed.error from None
         for output in model.interface.outputs:
             if (dtype := self._values[output.name].dtype) is not output.dtype:
@@ -125,8 +126,8 @@ class _Attempt:
                 )
         return self._lowered(model.outputs)
 
-    def _needs_host(self, node: Node, why: Irregular) -> Exception:
-        if isinstance(why, _Unsettled) and why.node is node:
+    def _needs_host(self, node: Node, why: DynamicControlFlow) -> Exception:
+        if isinstance(why, _DataDependentSize) and why.node is node:
             always = Signature(dict.fromkeys(self._inputs.ranks))
             return NeedsHost(node, "its size depends on data", always, awaited=why.awaited)
         if not node.can_be_driven:
@@ -135,13 +136,16 @@ class _Attempt:
         return NeedsHost(node, str(why), so_far.signature, so_far)
 
     def _await_operands(self, needed: ir.Graph) -> None:
-        """Compiling in the inputs that `needed` comes from would cost a plan for each value."""
+        """Breaks the graph before a node whose sizes are computed from data.
+
+        The alternative, specialising on the inputs of `needed`, would cost a plan for each value.
+        """
         node, operands = self._operands
         given, parts = self._inputs.ranks, set(needed.values)
         awaited = [name for name, x in operands.items() if name not in given and x in parts]
         awaited = [name for name in awaited if self._holds_data(operands[name])]
         if awaited or node.operator == "Range":
-            raise _Unsettled(node, awaited)
+            raise _DataDependentSize(node, awaited)
 
     def _holds_data(self, value: Value) -> bool:
         return any(
@@ -190,10 +194,10 @@ class _Attempt:
         operands = [self._values[name] if name else None for name in node.inputs]
         try:
             node.schema.check_types([None if x is None else x.dtype for x in operands])
-        except errors.InvalidGraph as fault:
-            raise _Placed(errors.InvalidGraph(f"Invalid {node}: {fault}.")) from None
+        except errors.InvalidGraph as error:
+            raise _LocatedError(errors.InvalidGraph(f"Invalid {node}: {error}.")) from None
         if node.on_host or node.lowering is None:
-            raise Irregular(f"it holds {node}")
+            raise DynamicControlFlow(f"it holds {node}")
         if not self._calls:
             self._operands = node, {name: self._values[name] for name in node.inputs if name}
         context = Context(
@@ -205,16 +209,16 @@ class _Attempt:
             if any(node.outputs[len(results) :]):
                 raise errors.NotImplemented(f"output {len(results) + 1} of {node.op_type}")
             _check_limits(context, results)
-        except (Misfit, errors.InvalidGraph, errors.NotImplemented, NeedsExample) as fault:
-            raise _Placed(_place(fault, node, self._inputs)) from None
+        except (SizeMismatch, errors.InvalidGraph, errors.NotImplemented, NeedsExample) as error:
+            raise _LocatedError(_locate(error, node, self._inputs)) from None
         if any(context.varies(*result.shape) for result in results):
-            raise Irregular("a shape in its body changes from turn to turn")
+            raise DynamicControlFlow("a shape in its body changes between iterations")
         self._define(dict(zip(node.outputs, results, strict=False)), origin)
 
 
 @dataclass(frozen=True)
 class _Subgraph:
-    attempt: _Attempt
+    attempt: _LoweringPass
     block: Block
     owner: Origin
 
@@ -233,7 +237,7 @@ def _check_limits(context: Context, results: Sequence[Value]) -> None:
             )
         if not limits.is_countable(map(context.hint, x.shape)):
             shape = ", ".join(["{}"] * x.rank)
-            raise Misfit(
+            raise SizeMismatch(
                 f"it gives the shape ({shape}), past the limit of 2**48 elements", *x.shape
             )
 
@@ -244,23 +248,24 @@ def _constants(initializers: Mapping[str, Array]) -> dict[str, Value]:
     }
 
 
-def _place(fault: Exception, node: Node, inputs: Inputs) -> Exception:
-    """Lowerings say only what is wrong. This adds where, and decides whose fault it is."""
-    match fault:
-        case Misfit():
-            return _explain(fault, node, inputs)
+def _locate(error: Exception, node: Node, inputs: Inputs) -> Exception:
+    """Adds the node to a lowering's error, and blames either the model or the call's inputs."""
+    match error:
+        case SizeMismatch():
+            return _explain(error, node, inputs)
         case errors.InvalidGraph() if inputs.ranks_may_vary:
-            return errors.InvalidArgument(_blame_all(inputs, node, str(fault)))
+            return errors.InvalidArgument(_blame_all(inputs, node, str(error)))
         case errors.InvalidGraph():
-            return errors.InvalidGraph(f"Invalid {node}: {fault}.")
+            return errors.InvalidGraph(f"Invalid {node}: {error}.")
         case errors.NotImplemented():
-            return errors.NotImplemented(f"Not supported: {fault}, in {node}.")
-    return NeedsExample(f"Cannot compile {node} before the first call: {fault}.")
+            return errors.NotImplemented(f"Not supported: {error}, in {node}.")
+    return NeedsExample(f"Cannot compile {node} before the first call: {error}.")
 
 
-def _explain(misfit: Misfit, node: Node, inputs: Inputs) -> Exception:
-    reason = misfit.reason.format(*map(inputs.assumptions.value, misfit.sizes))
-    symbols = {str(symbol) for size in misfit.sizes for symbol in dims.variables(size)}
+def _explain(mismatch: SizeMismatch, node: Node, inputs: Inputs) -> Exception:
+    """An error that names the input axes which the mismatched sizes come from."""
+    reason = mismatch.reason.format(*map(inputs.assumptions.value, mismatch.sizes))
+    symbols = {str(symbol) for size in mismatch.sizes for symbol in dims.variables(size)}
     culprits = [
         f"axis {axis} of input {name!r}, whose shape is {inputs.example_shape(name)}"
         for symbol, (name, axis) in inputs.symbols.items()

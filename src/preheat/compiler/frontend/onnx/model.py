@@ -14,10 +14,10 @@ from preheat.plan import Declaration, Interface
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One operator. An empty name marks an optional input or output that is left out."""
+    """An ONNX node. An empty name marks an optional input or output that is left out."""
 
     operator: str
-    """With its domain. A rewrite may have made it differ from `op_type`, which the model gave."""
+    """The operator with its domain. After a rewrite it may differ from the model's `op_type`."""
     op_type: str
     name: str
     inputs: tuple[str, ...]
@@ -26,17 +26,17 @@ class Node:
     schema: Schema
     lowering: Lowering | None
     on_host: str = ""
-    """Why no plan can ever hold it, if that is so."""
+    """Why it must run on the host (a graph break), or empty if it can be compiled."""
 
     @property
     def can_be_driven(self) -> bool:
-        """Whether the host can stand in for its lowering."""
+        """Whether it can fall back to host control flow, if its lowering fails."""
         is_batched = self.operator == "Scan" and self.schema.operand(0).is_optional
         return self.operator in ("If", "Loop", "Range", "Scan", "SequenceMap") and not is_batched
 
     @property
     def size_inputs(self) -> Sequence[str]:
-        """The inputs whose contents its lowering is sure to need."""
+        """The inputs whose values, and not just shapes, its lowering needs at compile time."""
         if self.operator == "Range" or self.lowering is None:
             return self.inputs
         return [name for n, name in enumerate(self.inputs) if self.lowering.reads_contents(n)]
@@ -47,7 +47,7 @@ class Node:
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
-        """Its inputs, and whatever its subgraphs take from around it."""
+        """Its inputs, and the outer-scope values that its subgraphs capture."""
         captured = (name for block in self.blocks.values() for name in block.captures)
         return tuple(filter(None, dict.fromkeys((*self.inputs, *captured))))
 
@@ -57,36 +57,38 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A branch, or a loop's body. No other graph in the model defines the names that it does."""
+    """A subgraph: a branch or a loop's body. The names it defines are unique in the model."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     initializers: Mapping[str, Array]
     nodes: tuple[Node, ...]
     declared: Mapping[str, Declaration]
-    """Those inputs and outputs that have a type."""
+    """The inputs and outputs whose types the model declares."""
 
     @cached_property
     def captures(self) -> tuple[str, ...]:
-        """The names that it takes from the graphs around it."""
+        """The outer-scope values that it reads."""
         own = {*self.inputs, *self.initializers, *(x for node in self.nodes for x in node.outputs)}
         read = (*(name for node in self.nodes for name in node.reads), *self.outputs)
         return tuple(name for name in dict.fromkeys(read) if name not in own)
 
     def scalar_shape(self, position: int) -> tuple[int, ...]:
-        """Some bodies declare their counter and condition as vectors of one element."""
+        """The shape of a scalar input. Some bodies declare their counter and condition as `[1]`."""
         declared = self.declared.get(self.inputs[position])
         return (1,) if declared and declared.shape else ()
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A checked ONNX graph with its initializers, ready to be lowered for any sizes."""
+
     interface: Interface
     initializers: Mapping[str, Array]
     nodes: tuple[Node, ...]
-    """Each after the nodes that it reads, with every function call expanded."""
+    """In topological order, with every function call inlined."""
     outputs: tuple[str, ...]
-    """A part cut from a model has outputs that no interface declares."""
+    """The values to compute. A segment has some that no interface declares."""
 
     @cached_property
     def constants(self) -> Mapping[str, Array]:
@@ -120,6 +122,7 @@ class Model:
 
 
 def needed_for(outputs: Iterable[str], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The nodes that `outputs` depend on: dead code elimination."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):

@@ -16,7 +16,7 @@ from preheat.dtypes import Array, DType
 
 _MANY = range(2**31)
 UNCHECKED = Schema((Operand("input", True, None, frozenset(DType)),), _MANY, _MANY, {}, frozenset())
-"""For an operator that ONNX has no record of."""
+"""A schema that accepts anything, for operators that ONNX does not define."""
 _OPSET = 18
 
 
@@ -25,7 +25,8 @@ class NodeBuilder:
         self.added: dict[str, Array] = {}
         """The constants that it has made."""
         self.literals: dict[str, Array] = {}
-        """All the values that are spelled out in the model, and that no call can replace."""
+        """Every value known at compile time: Constant nodes, and initializers that cannot be fed.
+        """
         self._numbers = itertools.count()
 
     def name(self, origin: Node) -> str:
@@ -50,7 +51,7 @@ class NodeBuilder:
         outputs: Sequence[str] | None = None,
         attributes: Mapping[str, object] | None = None,
     ) -> Node:
-        """It keeps the name and type of `origin`, by which users know it."""
+        """A new node. It keeps the name and type of `origin`, so that messages show the user's."""
         return replace(
             origin,
             operator=operator if isinstance(operator, str) else "",

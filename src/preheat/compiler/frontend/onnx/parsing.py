@@ -26,7 +26,7 @@ def parse(source: Source) -> tuple[ModelProto, TensorData]:
     whole = source.graph.view()
     try:
         slim, stripped = strip_large_tensors(whole)
-    except ValueError:  # Protobuf is the judge of that.
+    except ValueError:  # Let protobuf say whether it is malformed.
         slim, stripped = bytes(whole), {}
     try:
         proto = ModelProto.FromString(slim)
@@ -36,14 +36,14 @@ def parse(source: Source) -> tuple[ModelProto, TensorData]:
         proto = ModelProto()
     # The opsets follow the graph, so a file cut between two fields lacks them.
     if not proto.HasField("graph") or not proto.opset_import:
-        fault = _diagnose(bytes(whole[:256]))
-        raise InvalidProtobuf(f"{source.subject} is not an ONNX model: {fault}.")
+        problem = _diagnose(bytes(whole[:256]))
+        raise InvalidProtobuf(f"{source.subject} is not an ONNX model: {problem}.")
     _mend_text(proto)
     return proto, TensorData(source, stripped)
 
 
 def _mend_text(message: Any) -> None:
-    """Text that is not UTF-8 arrives as bytes. Old exporters wrote names in a local encoding."""
+    """Escapes names that are not UTF-8, which old exporters wrote and protobuf gives as bytes."""
     for field, value in message.ListFields():
         if field.type == field.TYPE_STRING:
             if isinstance(value, bytes):

@@ -110,8 +110,8 @@ class _Cutter:
             return node.on_host
         if node is self._need.node:
             return "" if self._need.awaited else self._need.reason
-        steering = {"If": node.inputs, "Loop": node.inputs[:2]}.get(node.operator, ())
-        if not self._are_known(filter(None, steering)):
+        control_value = {"If": node.inputs, "Loop": node.inputs[:2]}.get(node.operator, ())
+        if not self._are_known(filter(None, control_value)):
             return "its course depends on data"
         if node.operator == "Identity" and not (node.inputs[0] in dense or self._is_free(node)):
             return "it only passes a value on"

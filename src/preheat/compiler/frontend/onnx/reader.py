@@ -37,10 +37,10 @@ def read_model(source: str | os.PathLike[str] | bytes | Source) -> Model:
     """The model or bundle at a path, or in bytes. Its files are not needed afterwards."""
     if not isinstance(source, Source):
         source = Source(source if isinstance(source, bytes) else Path(source))
-    return place(_Reader(*parse(source)).model())
+    return place(_ModelReader(*parse(source)).model())
 
 
-class _Reader:
+class _ModelReader:
     def __init__(self, proto: onnx.ModelProto, data: TensorData) -> None:
         self._proto = proto
         self._data = data
@@ -50,7 +50,7 @@ class _Reader:
         self._unsupported: dict[str, list[str]] = {}
         self._taken = set(functions.defined_in(proto.graph))
         self._renamed: dict[str, str] = {}
-        """The new names of those values in scope whose own were taken by another graph."""
+        """New names for the values in scope whose own names another graph has already used."""
 
     def model(self) -> Model:
         graph, overrides = self._proto.graph, self._data.source.overrides
@@ -116,15 +116,15 @@ class _Reader:
 
     @contextmanager
     def _reading(self, place: str) -> Iterator[None]:
-        """Name `place` in any fault, and save what is unsupported to report it all together."""
+        """Adds `place` to any error. Unsupported features are collected, to report together."""
         try:
             yield
         except errors.NotImplemented as feature:
             self._unsupported.setdefault(str(feature), []).append(place)
-        except errors.InvalidGraph as fault:
-            raise errors.InvalidGraph(f"Invalid {place}: {str(fault).rstrip('.')}.") from None
-        except errors.NoSuchFile as fault:
-            raise errors.NoSuchFile(f"Cannot load {place}: {fault}.") from None
+        except errors.InvalidGraph as error:
+            raise errors.InvalidGraph(f"Invalid {place}: {str(error).rstrip('.')}.") from None
+        except errors.NoSuchFile as error:
+            raise errors.NoSuchFile(f"Cannot load {place}: {error}.") from None
 
     def _declarations(self, role: str, values: Iterable[onnx.ValueInfoProto]) -> list[Declaration]:
         found = []
@@ -146,7 +146,7 @@ class _Reader:
     def _read_node(
         self, node: onnx.NodeProto, name: str, opsets: Mapping[str, int]
     ) -> onnx.FunctionProto | None:
-        """Add the node, or return the function that stands for it."""
+        """Adds the node, or returns the function to inline in its place."""
         if (local := self._functions.get((node.domain, node.op_type, node.overload))) is not None:
             return local
         operator, opset = _operator(node, opsets)
@@ -205,7 +205,7 @@ def _operator(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[str, int
 
 
 def _is_outdated(op_type: str, opset: int) -> bool:
-    """An old opset does no harm to an operator that has not changed since."""
+    """Whether the operator has changed between `opset` and the oldest supported one."""
     if opset >= OLDEST_OPSET:
         return False
     current = definition(op_type, OLDEST_OPSET)

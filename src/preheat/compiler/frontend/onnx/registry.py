@@ -28,6 +28,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Value | Sequence[Value]])
 
 
 class Lowering:
+    """A function that builds one operator's IR, and the binding of a node's operands to it."""
+
     def __init__(
         self,
         function: Callable[..., Value | Sequence[Value]],
@@ -77,10 +79,11 @@ LOWERINGS: dict[str, dict[int, Lowering]] = {}
 def lowers(
     operator: str, *, since: int = 1, attributes: Sequence[str] = (), types: str | None = None
 ) -> Callable[[_Function], _Function]:
-    """`attributes` names those that the function accepts through `**`.
+    """Registers a lowering for `operator`, from opset `since` on.
 
-    An operator that ONNX does not define takes its schema from the function's signature, and from
-    `types`, which has a letter of `schemas.TYPE_LETTERS` for each input.
+    `attributes` names those that the function accepts through `**`. An operator that ONNX does not
+    define takes its schema from the function's signature, and from `types`, which has a letter of
+    `schemas.TYPE_LETTERS` for each input.
     """
 
     def register(function: _Function) -> _Function:

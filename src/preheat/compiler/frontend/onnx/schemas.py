@@ -1,4 +1,4 @@
-"""What the ONNX specification allows a node to look like."""
+"""Operator schemas: the inputs, types and attributes that ONNX allows a node to have."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ TYPE_LETTERS = {
     "P": frozenset({DType.BOOL}),
     "X": frozenset(DType),
 }
-"""Inputs with the same capital share a type. A small letter allows the same types, unshared."""
+"""The types that each letter of `@lowers(types=...)` allows.
+
+Inputs with the same capital letter must share a type. A small letter has no such constraint.
+"""
 _ATTRIBUTE_KINDS = {
     "int": onnx.AttributeProto.INT,
     "float": onnx.AttributeProto.FLOAT,
@@ -37,7 +40,7 @@ _SHARED_ATTRIBUTES = {
     **dict.fromkeys(["ceil_mode", "count_include_pad", "group"], "int"),
     **dict.fromkeys(["dilations", "kernel_shape", "pads", "strides"], "Sequence[int]"),
 }
-"""Those that a lowering may pass on to a standard operator's."""
+"""The attributes that a contrib operator's lowering may forward to a standard operator's."""
 _ANY_NUMBER = 2**31
 
 
@@ -96,7 +99,7 @@ class Schema:
 
 
 def definition(operator: str, opset: int) -> OpSchema | None:
-    """ONNX's own record of an operator."""
+    """The operator's schema in the `onnx` package, if it has one."""
     domain, _, op_type = operator.rpartition(".")
     try:
         return onnx.defs.get_schema(op_type, max(0, min(opset, _ANY_NUMBER - 1)), domain)
@@ -128,6 +131,7 @@ def find_schema(operator: str, opset: int) -> Schema | None:
 
 
 def _from_signature(lowering: Lowering) -> Schema | None:
+    """A schema for an operator that ONNX does not define, from its lowering's signature."""
     if lowering.types is None:
         return None
     parameters = [p for p in lowering.parameters.values() if p.name != "context"]

@@ -1,4 +1,4 @@
-"""Reads through sequences whose elements are known, so that most never exist.
+"""Replaces ONNX sequences whose elements are known with those tensors, so that most never exist.
 
 The nodes that make a sequence stay in the model, and are dropped later if nothing reads them.
 """
@@ -24,14 +24,14 @@ from preheat.host.containers import place
 _MOST_LISTED = 1024
 
 
-class Dissolver:
+class SequenceFolder:
     def __init__(self, rewriter: NodeBuilder) -> None:
         self._make = rewriter
         self._lists: dict[str, list[str]] = {}
         self._splits: dict[str, Node] = {}
 
     def rewrite(self, node: Node, *, of_numbers: bool) -> list[Node]:
-        """What stands for `node`. Only a tensor `of_numbers` can be split in kernels."""
+        """The nodes that replace `node`. Kernels can split only a tensor `of_numbers`."""
         source = node.inputs[0] if node.inputs else ""
         if node.operator in ("SequenceEmpty", "SequenceConstruct"):
             self._lists[node.outputs[0]] = list(node.inputs)

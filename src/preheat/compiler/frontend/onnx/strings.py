@@ -1,4 +1,4 @@
-"""Rewrites that keep arithmetic in kernels, by giving it integers in place of strings."""
+"""Dictionary-encodes strings as integers, so that the operators around them can run in kernels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from preheat.compiler.frontend.onnx.model import Node
 from preheat.compiler.frontend.onnx.node_builder import UNCHECKED, NodeBuilder
 
 ATTRIBUTES = frozenset({"cats_strings", "classlabels_strings", "value_string", "value_strings"})
-"""Those that no lowering has to accept."""
+"""The string attributes that these rewrites remove, so that no lowering has to accept them."""
 _MOVERS = frozenset(
     {
         "CenterCropPad",
@@ -36,7 +36,7 @@ _MOVERS = frozenset(
 
 
 def without_strings(make: NodeBuilder, node: Node, strings: Collection[str]) -> list[Node]:
-    """What stands for `node`, of whose inputs `strings` are strings."""
+    """The nodes that replace `node`. `strings` names those of its inputs that hold strings."""
     attributes: Mapping[str, Any] = node.attributes
     if node.lowering and "classlabels_strings" in attributes:
         return _numbered_classes(make, node, attributes["classlabels_strings"])
@@ -71,6 +71,7 @@ def _numbered_categories(make: NodeBuilder, node: Node, categories: list[str]) -
 
 
 def _on_codes(make: NodeBuilder, node: Node, strings: Collection[str]) -> list[Node]:
+    """Encodes the strings, runs a data movement operator on the codes, and decodes them."""
     table, codes = make.name(node), {name: make.name(node) for name in strings}
     moved = [make.name(node) for _ in node.outputs]
     inputs = tuple(codes.get(name, name) for name in node.inputs)

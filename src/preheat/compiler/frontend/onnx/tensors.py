@@ -1,18 +1,21 @@
-"""Decodes tensors, types and attributes."""
+"""Decodes ONNX's tensors, external data, types and attributes from protobuf."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, TypeProto, numpy_helper
 
 from preheat import errors
-from preheat.compiler.frontend.onnx.external import read_external
 from preheat.compiler.frontend.onnx.limits import check_shape
 from preheat.compiler.frontend.onnx.parsing import TensorData
 from preheat.dtypes import Array, DType
 from preheat.plan import Declaration
+from preheat.sources import Source
+
+_EXTERNAL_KEYS = frozenset({"location", "offset", "length", "checksum"})
 
 
 def element_type(code: int) -> DType:
@@ -37,7 +40,7 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
             return np.array(words, object).reshape(shape)
         if tensor.data_location == TensorProto.EXTERNAL:
             entries = {entry.key: entry.value for entry in tensor.external_data}
-            raw = read_external(data.source, entries, dtype.packed_bytes(count))
+            raw = _read_external(data.source, entries, dtype.packed_bytes(count))
         elif tensor.HasField("raw_data"):
             raw = data.stripped.get(token := tensor.raw_data, token)
         else:
@@ -45,6 +48,33 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
         return dtype.unpack(np.frombuffer(raw, np.uint8), count).reshape(shape)
     except ValueError:
         raise errors.InvalidGraph(f"its data does not fit {dtype}{list(shape)}") from None
+
+
+def _read_external(source: Source, entries: Mapping[str, str], size: int) -> memoryview:
+    """The `size` bytes that a tensor's `external_data` entries point to."""
+    if unknown := entries.keys() - _EXTERNAL_KEYS:
+        raise errors.InvalidGraph(f"its external data has the unknown key {min(unknown)!r}")
+    offset, length = _byte_count(entries, "offset"), _byte_count(entries, "length")
+    if length not in (0, size):
+        raise errors.InvalidGraph(
+            f"its external data has length {length}, but its shape needs {size}"
+        )
+    location = entries.get("location", "")
+    data = source.external(location).view()
+    if offset + size > len(data):
+        raise errors.InvalidGraph(
+            f"it needs {offset + size} bytes of {location!r}, which has {len(data)}"
+        )
+    return data[offset : offset + size]
+
+
+def _byte_count(entries: Mapping[str, str], key: str) -> int:
+    text = entries.get(key, "0")
+    if not (text.isascii() and text.isdigit() and len(text) <= 20):
+        raise errors.InvalidGraph(
+            f"the {key} of its external data is {text!r}, not a number of bytes"
+        )
+    return int(text)
 
 
 def read_type(name: str, proto: TypeProto) -> Declaration:

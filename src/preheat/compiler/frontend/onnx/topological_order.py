@@ -1,4 +1,4 @@
-"""Checks that nodes form a graph, and puts them in an order that can run."""
+"""Checks that nodes form an acyclic graph in SSA form, and sorts them topologically."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from preheat.errors import InvalidGraph
 def sort_nodes(
     nodes: Sequence[Node], given: Collection[str], outputs: Sequence[str]
 ) -> tuple[Node, ...]:
-    """The model's own order, changed only where a node comes before one that it reads."""
+    """A stable topological sort: the model's own order is kept wherever it is valid."""
     producers = _producers(nodes, given)
     for name in outputs:
         if name not in producers and name not in given:

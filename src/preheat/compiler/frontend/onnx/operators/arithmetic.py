@@ -93,7 +93,7 @@ def _is_never_zero(x: Value) -> bool:
 
 @lowers("Sum")
 def total(context: Context, *operands: Value) -> Value:
-    """A long sum spans kernels, so its partial sums must not be stored in half precision."""
+    """Sum. A long one spans kernels, so its partial sums must not be stored in half precision."""
     terms = [x.widened() for x in operands] if len(operands) > 2 else operands
     return variadic(Op.ADD)(context, *terms).held_as(operands[0].dtype)
 
@@ -173,7 +173,7 @@ def acosh(x: Value) -> Value:
 
 
 def _unless_huge(x: Value, result: Value) -> Value:
-    """Both inverse functions reach log(2x) long before their formulas overflow."""
+    """`result`, or log(2x) for a huge `x`, where the formulas of asinh and acosh overflow."""
     return ir.where(x > 2.0**28, ir.apply(Op.LOG, x) + math.log(2), result)
 
 

@@ -8,9 +8,9 @@ from preheat.compiler.ir import Value
 from preheat.errors import InvalidGraph
 
 
-def check(holds: object, fault: str) -> None:
+def check(holds: object, problem: str) -> None:
     if not holds:
-        raise InvalidGraph(fault)
+        raise InvalidGraph(problem)
 
 
 def check_choice(name: str, choice: str, *choices: str) -> None:

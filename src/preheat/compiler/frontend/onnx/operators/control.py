@@ -1,4 +1,4 @@
-"""If, Loop and Scan, where sizes decide their course. Otherwise they raise `Irregular`."""
+"""If, Loop and Scan, where sizes decide the control flow. Otherwise they cause a graph break."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from preheat import dims, errors
 from preheat.compiler import ir
-from preheat.compiler.frontend.onnx.context import Context, Irregular
+from preheat.compiler.frontend.onnx.context import Context, DynamicControlFlow
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_length,
@@ -19,8 +19,8 @@ from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
 
-_MOST_TURNS = 2**20
-"""A plan lists every launch. Larger trip counts mostly stand for "until the condition fails"."""
+_MOST_ITERATIONS = 2**20
+"""A call unrolls its loops. A larger trip count usually means "until the condition fails"."""
 
 
 class Subgraph(Protocol):
@@ -36,7 +36,7 @@ class Subgraph(Protocol):
 def branch(
     context: Context, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Sequence[Value]:
-    taken = context.assume(~dims.equal(context.steering(condition), 0))
+    taken = context.assume(~dims.equal(context.control_value(condition), 0))
     return (then_branch if taken else else_branch)()
 
 
@@ -49,10 +49,10 @@ def loop(
     body: Subgraph,
 ) -> Sequence[Value]:
     def require_going_on(condition: Value) -> None:
-        if not context.assume(~dims.equal(context.steering(condition), 0)):
-            raise Irregular("its condition ends it")
+        if not context.assume(~dims.equal(context.control_value(condition), 0)):
+            raise DynamicControlFlow("its condition ends it")
 
-    def turn(counter: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+    def iteration(counter: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
         number = ir.sizes([counter], body.scalar_shape(0))
         goes_on, *results = body(number, ir.full(body.scalar_shape(1), True, DType.BOOL), *state)
         check(goes_on.dtype is DType.BOOL, f"its body gives a condition of type {goes_on.dtype}")
@@ -60,15 +60,15 @@ def loop(
         return _next_state(context, state, results), results[len(state) :]
 
     if trips is None:
-        raise Irregular("it has no trip count")
-    count = context.steering(trips)
+        raise DynamicControlFlow("it has no trip count")
+    count = context.control_value(trips)
     if condition is not None:
         require_going_on(condition)
     if not context.assume(dims.at_least(count, 1)):
-        raise Irregular("it makes no turns")
-    if not context.assume(dims.at_least(_MOST_TURNS, count)):
-        raise Irregular("its trip count is very large")
-    final, stacks = context.loop(count, initial, turn)
+        raise DynamicControlFlow("it has no iterations")
+    if not context.assume(dims.at_least(_MOST_ITERATIONS, count)):
+        raise DynamicControlFlow("its trip count is very large")
+    final, stacks = context.loop(count, initial, iteration)
     return [*final, *stacks]
 
 
@@ -83,7 +83,7 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> Sequence[Value]:
-    def turn(counter: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+    def iteration(counter: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
         results = body(*state, *(ir.select(x, 0, counter) for x in sequences))
         return _next_state(context, state, results), results[len(state) :]
 
@@ -91,7 +91,7 @@ def scan(
     sequences = []
     for x, axis, backwards in _along(scanned, scan_input_axes, scan_input_directions):
         sequences.append(ir.move_axis(ir.flip(x, axis) if backwards else x, axis, 0))
-    final, stacks = context.loop(_common_length(context, sequences), initial, turn)
+    final, stacks = context.loop(_common_length(context, sequences), initial, iteration)
     for x, axis, backwards in _along(stacks, scan_output_axes, scan_output_directions):
         final.append(ir.move_axis(ir.flip(x, 0) if backwards else x, 0, axis))
     return final
@@ -108,7 +108,7 @@ def scan_batch(
 ) -> Sequence[Value]:
     """In opset 8 every operand has a batch axis in front."""
 
-    def turn(row: Dim, _: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+    def iteration(row: Dim, _: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
         rows = (ir.select(x, 0, row) for x in operands)
         return (), scan(
             context,
@@ -121,8 +121,8 @@ def scan_batch(
     if lengths is not None:
         raise errors.NotImplemented("sequence_lens in a Scan of opset 8")
     try:
-        return context.loop(_common_length(context, operands), (), turn)[1]
-    except Irregular:
+        return context.loop(_common_length(context, operands), (), iteration)[1]
+    except DynamicControlFlow:
         raise errors.NotImplemented("control flow on data in a Scan of opset 8") from None
 
 
@@ -152,6 +152,6 @@ def _next_state(context: Context, state: Sequence[Value], results: Sequence[Valu
         check(new.dtype is old.dtype, f"its body turns a state of {old.dtype} into {new.dtype}")
         lengths = map(dims.equal, old.shape, new.shape)
         if old.rank != new.rank or not all(map(context.assume, lengths)):
-            raise Irregular("its state changes shape")
+            raise DynamicControlFlow("its state changes shape")
         fitted.append(context.broadcast_to(new, old.shape))
     return fitted

@@ -18,7 +18,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     check_rank,
 )
 from preheat.compiler.frontend.onnx.operators.reshaping import exact_quotient
-from preheat.compiler.frontend.onnx.operators.sliding import Slide
+from preheat.compiler.frontend.onnx.operators.sliding import WindowAxis
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
@@ -34,7 +34,7 @@ def conv(
     return add_bias(context, convolve(sliding.pad_for(x, slides), weights, slides, groups), bias)
 
 
-def convolve(padded: Value, weights: Value, slides: Sequence[Slide], groups: int) -> Value:
+def convolve(padded: Value, weights: Value, slides: Sequence[WindowAxis], groups: int) -> Value:
     strides, dilations = [s.stride for s in slides], [s.dilation for s in slides]
     return ir.conv(padded, weights, strides, dilations, groups)
 
@@ -50,8 +50,8 @@ def geometry(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> tuple[Value, Value, list[Slide], int]:
-    """The operands once their shapes are checked, how the window moves, and the groups."""
+) -> tuple[Value, Value, list[WindowAxis], int]:
+    """Checks a convolution, and gives its operands, its window's axes and its group count."""
     weights = _checked_weights(context, weights, kernel_shape, group)
     declared = sliding.declared_slides(x, weights.shape[2:], strides, dilations, pads, auto_pad)
     slides = [sliding.auto_padded(slide, auto_pad) for slide in declared]
@@ -95,7 +95,7 @@ def conv_transpose(
     return add_bias(context, ir.pad(y, widths), bias)
 
 
-def _crop(slide: Slide, extra: int, target: Dim | None, auto_pad: str) -> tuple[Dim, Dim]:
+def _crop(slide: WindowAxis, extra: int, target: Dim | None, auto_pad: str) -> tuple[Dim, Dim]:
     """The start and length of the part of a transposed convolution that is kept."""
     whole = (slide.extent - 1) * slide.stride + slide.reach + extra
     if target is None and not auto_pad.startswith("SAME"):
@@ -104,11 +104,14 @@ def _crop(slide: Slide, extra: int, target: Dim | None, auto_pad: str) -> tuple[
     return sliding.leading_share(dims.maximum(whole - length, 0), auto_pad), length
 
 
-def _uncropped_transpose(x: Value, weights: Value, slides: Sequence[Slide], groups: int) -> Value:
-    """Outputs at the same offset within a stride (a phase) use the same taps.
+def _uncropped_transpose(
+    x: Value, weights: Value, slides: Sequence[WindowAxis], groups: int
+) -> Value:
+    """A transposed convolution as a sub-pixel convolution, with no zeros between the inputs.
 
-    So each phase is an ordinary convolution, and no zeros are put between the inputs. All the
-    phases run as one convolution with more filters, whose results are then interleaved.
+    Outputs at the same offset within a stride (a phase) use the same taps, so each phase is an
+    ordinary convolution. All the phases run as one convolution with more filters, whose results are
+    then interleaved.
     """
     rank = len(slides)
     strides = [slide.stride for slide in slides]
@@ -125,7 +128,7 @@ def _uncropped_transpose(x: Value, weights: Value, slides: Sequence[Slide], grou
     return ir.reshape(shuffled, [batch, groups * depth, *lengths])
 
 
-def _filters_by_phase(weights: Value, slides: Sequence[Slide], groups: int) -> Value:
+def _filters_by_phase(weights: Value, slides: Sequence[WindowAxis], groups: int) -> Value:
     """`[C, M / groups, *window]` as `[groups * phases * M / groups, C / groups, *taps]`."""
     channels, depth = dims.floordiv(weights.shape[0], groups), weights.shape[1]
     for axis, slide in enumerate(slides, 2):
@@ -148,7 +151,8 @@ def _checked_weights(
     check(groups > 0, f"group is {groups}")
     exact_quotient(context, weights.shape[0], groups)
     if groups > 1:
-        context.specialize(weights.shape[0])  # Only a known length is its groups' product again.
+        # Only a static length splits into groups and joins again.
+        context.specialize(weights.shape[0])
     shape = (*weights.shape[:2], *(kernel_shape or weights.shape[2:]))
     return context.conform(weights, shape, "the weights")
 

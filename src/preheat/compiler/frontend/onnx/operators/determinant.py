@@ -1,4 +1,4 @@
-"""Det, by Gaussian elimination with partial pivoting: a turn of a loop for each column."""
+"""Det, by Gaussian elimination with partial pivoting: one loop iteration for each column."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def determinant(context: Context, x: Value) -> Value:
     batch, last = x.shape[:-2], x.rank - 1
     x = context.broadcast_to(x, (*batch, order, order))
 
-    def turn(step: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+    def iteration(step: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
         matrix, product = state
         rows, done = ir.positions((order, 1), 0), ir.sizes([step], [])
         sizes = ir.where(rows < done, -1, abs(ir.narrow(matrix, last, step, 1)))
@@ -41,4 +41,4 @@ def determinant(context: Context, x: Value) -> Value:
     start = x.widened(), ir.full(batch, 1, x.dtype.arithmetic)
     if not context.assume(dims.at_least(order, 1)):
         return start[1].cast(x.dtype)
-    return context.loop(order, start, turn)[0][1].cast(x.dtype)
+    return context.loop(order, start, iteration)[0][1].cast(x.dtype)

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, sums and matrix products."""
+"""Einsum, as transposes, sums and batched matmuls."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Label: TypeAlias = str | int
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class Term(NamedTuple):
+class _LabelledTensor(NamedTuple):
     value: Value
     labels: list[Label]
 
@@ -72,22 +72,25 @@ def _labels(text: str, rank: int) -> list[Label]:
     return [*before, *range(-hidden, 0), *after]
 
 
-def _diagonal(x: Value, labels: Sequence[Label]) -> Term:
-    """Axes that share a label are walked together."""
+def _diagonal(x: Value, labels: Sequence[Label]) -> _LabelledTensor:
+    """Takes the diagonal along axes that share a label."""
     distinct = list(dict.fromkeys(labels))
     shape = [x.shape[labels.index(label)] for label in distinct]
     position = ir.axes(shape)
-    return Term(ir.view(x, shape, [position[distinct.index(label)] for label in labels]), distinct)
+    return _LabelledTensor(
+        ir.view(x, shape, [position[distinct.index(label)] for label in labels]), distinct
+    )
 
 
-def _sum_unless(term: Term, needed: Sequence[Label]) -> Term:
+def _sum_unless(term: _LabelledTensor, needed: Sequence[Label]) -> _LabelledTensor:
     x = term.value
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     summed = total(x.cast(x.dtype.arithmetic), axes).cast(x.dtype) if axes else x
-    return Term(summed, [label for label in term.labels if label in needed])
+    return _LabelledTensor(summed, [label for label in term.labels if label in needed])
 
 
-def _contract(a: Term, b: Term, needed: Sequence[Label]) -> Term:
+def _contract(a: _LabelledTensor, b: _LabelledTensor, needed: Sequence[Label]) -> _LabelledTensor:
+    """Contracts two operands, as one batched matmul, keeping the `needed` labels."""
     a, b = _sum_unless(a, [*needed, *b.labels]), _sum_unless(b, [*needed, *a.labels])
     groups = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label not in needed]
@@ -99,4 +102,4 @@ def _contract(a: Term, b: Term, needed: Sequence[Label]) -> Term:
     left = ir.reshape(a.arranged(groups, rows, inner), [*outer, depth])
     right = ir.reshape(b.arranged(groups, inner, columns), [*b.extents(groups), depth, width])
     product = ir.reshape(ir.matmul(left, right), [*outer, *b.extents(columns)])
-    return Term(product, [*groups, *rows, *columns])
+    return _LabelledTensor(product, [*groups, *rows, *columns])

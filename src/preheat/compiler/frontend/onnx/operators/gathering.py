@@ -1,4 +1,4 @@
-"""Operators that read at positions given by another tensor."""
+"""Gather and its relatives, which read at indices given by another tensor."""
 
 from __future__ import annotations
 
@@ -66,9 +66,9 @@ def _gather(context: Context, x: Value, coordinates: Sequence[Value]) -> Value:
 
 
 def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
-    """Check positions that sizes alone determine now, when the input at fault can be named.
+    """Checks indices that sizes alone determine now, so that an error can name the input.
 
-    What this learns usually lets the gather become a view. Otherwise it checks as it runs.
+    What this proves usually lets the gather become a view. Other indices are checked in the kernel.
     """
     if not isinstance(indices.op, ir.Iota) or context.hint(indices.size) == 0:
         return
@@ -83,14 +83,14 @@ def _require_in_range(context: Context, indices: Value, extent: Dim) -> None:
 
 
 def _assume_ends_exist(context: Context, indices: Value, extent: Dim) -> None:
-    """So that picking the first or last token is a view, and the others need not be computed."""
+    """Guards that the axis is long enough for picking its first or last token to be a view."""
     is_an_end = indices.size == 1 and symbolic.entries(indices) in ([0], [-1], [extent - 1])
     if is_an_end and not context.varies(extent) and context.hint(extent) > 0:
         context.assume(dims.at_least(extent, 1))
 
 
 def checked(positions: Value) -> Value:
-    """For operators in which a negative position is a fault, and does not count from the end."""
+    """Makes negative indices out of range, for operators in which they do not wrap around."""
     positions = positions.cast(DType.INT64)
     if isinstance(positions.op, ir.Iota) and dims.is_nonnegative(positions.op.formula):
         return positions

@@ -1,7 +1,7 @@
-"""Norms over whole feature maps: of each channel, or of each group of channels.
+"""InstanceNorm and GroupNorm, by a parallel variance in two levels (Chan et al.).
 
-A map has few groups, each too large for the cache, and its channels usually lie side by side in
-memory. So the statistics are taken for short runs of each channel, in one pass, and then combined.
+A feature map has few groups, each too large for the cache, and is usually channels-last. So the
+mean and variance are taken for short runs of each channel, in one pass, and then combined.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def _group_depth(context: Context, x: Value, groups: int) -> Dim:
 
 
 def _ungrouped(x: Value) -> Value:
-    """Exporters spell a group norm as an instance norm of a map that has one row for each group."""
+    """Undoes the reshape to `[N, groups, -1]` with which exporters spell GroupNorm."""
     if not isinstance(x.op, ir.Reindex) or x.op.valid or x.inputs[0].rank < 3:
         return x
     (image,), groups = x.inputs, x.shape[1]
@@ -77,7 +77,10 @@ def _ungrouped(x: Value) -> Value:
 
 
 def _standardize_groups(x: Value, groups: Dim, depth: Dim, epsilon: float) -> Value:
-    """A group's variance is that within its runs, and that between them. Neither can cancel."""
+    """Normalises `[N, groups * depth, ...]` by each group's mean and variance.
+
+    The variance is that within the runs plus that between them, so nothing cancels.
+    """
     batch, channels, pixels = *x.shape[:2], dims.product(x.shape[2:])
     run = max(1, min(pixels, _RUN)) if isinstance(pixels, int) else _RUN
     runs = dims.maximum(dims.ceildiv(pixels, run), 1)
@@ -99,7 +102,7 @@ def _standardize_groups(x: Value, groups: Dim, depth: Dim, epsilon: float) -> Va
     variance = total(within + between * between * counts, [2, 3]) * share
 
     def for_each_channel(statistic: Value) -> Value:
-        """Stored over the runs, by their kernel, so that channels can read it as a vector."""
+        """Broadcasts a group's statistic. The copy stores it by channel, for vector loads."""
         first = ir.select(ir.apply(Op.COPY, ir.unreduce(statistic, means, [2, 3])), 3, 0)
         return ir.broadcast(ir.reshape(first, [batch, channels]), x.shape, [0, 1])
 

@@ -1,4 +1,4 @@
-"""Reading between the cells of an image, as weighted sums of the cells nearby."""
+"""Linear and cubic interpolation, as a weighted sum of the nearby pixels (the taps)."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from preheat.dtypes import DType
 
 
 class Taps(NamedTuple):
-    """The cells along one axis that each sample reads, on a last axis, and their weights."""
+    """The pixels that each sample reads along one axis, and their weights: both `[..., taps]`."""
 
     cells: Value
     weights: Value
 
     def within(self, extent: Dim) -> Taps:
-        """A cell outside the axis counts for nothing."""
+        """These taps, with a weight of 0 for any that is outside the axis."""
         inside = (self.cells >= 0) & (self.cells < length_as(extent, DType.INT64))
         return Taps(self.cells, ir.where(inside, self.weights, 0))
 
@@ -31,11 +31,12 @@ def length_as(extent: Dim, dtype: DType) -> Value:
 
 
 def tent(distance: Value) -> Value:
+    """The kernel of linear interpolation."""
     return (1 - distance).at_least(0)
 
 
 def cubic(distance: Value, a: float = -0.75) -> Value:
-    """Keys's kernel."""
+    """Keys's cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return ir.where(distance < 1, near, ir.where(distance >= 2, 0, far))
@@ -48,14 +49,14 @@ def split(position: Value) -> tuple[Value, Value]:
 
 
 def cell_of(whole: Value) -> Value:
-    """Whatever is far outside any image, or NaN, stays outside it and overflows nothing."""
+    """A whole float as an int64 index. NaN and huge values stay out of range, with no overflow."""
     return ir.where(whole > -(2.0**30), whole, -(2.0**30)).at_most(2.0**30).cast(DType.INT64)
 
 
 def taps_around(
     cell: Value, fraction: Value, radius: Dim, weight: Callable[[Value], Value]
 ) -> Taps:
-    """`radius` cells on either side, each weighed by its distance."""
+    """`radius` taps on either side of `cell + fraction`, each weighted by its distance."""
     steps = ir.iota([2 * radius], ir.axes([2 * radius])[0] - radius + 1)
     cell, fraction = (ir.insert_axes(x, [x.rank]) for x in (cell, fraction))
     return Taps(cell + steps, weight(abs(steps.cast(fraction.dtype) - fraction)))
@@ -73,9 +74,9 @@ def sample(
     taps: Sequence[Taps],
     fold: Op = Op.ADD,
 ) -> Value:
-    """`leading` picks along the first axes of `x`, and `taps` along each of the rest.
+    """Interpolates `x`. `leading` indexes its first axes, and `taps` each of the rest.
 
-    All of them have the axes of `shape`, or 1 in place of any.
+    All of them broadcast to `shape`, which is the result's.
     """
     rank, extents = len(shape), x.shape[len(leading) :]
     for extent in extents:

@@ -1,4 +1,4 @@
-"""Softmax and the norms. Each works in at least float32, and per row wherever it can."""
+"""Softmax and the norms, decomposed into primitives. Each computes in at least float32."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def softmax_over(x: Value, axes: Sequence[int]) -> Value:
 
 def _log_softmax_over(x: Value, axes: Sequence[int]) -> Value:
     shifted = _below_peak(x, axes)
-    # The peak's own 1 stays out of the sum, where it would swamp a confident row's remainder.
+    # The maximum's own exp(0) stays out of the sum, where it would swamp the other terms.
     at_peak = ir.apply(Op.EQUAL, shifted, 0)
     ties = total(at_peak.cast(shifted.dtype), axes) - 1
     rest = total(ir.where(at_peak, 0, ir.apply(Op.EXP, shifted)), axes)
@@ -63,7 +63,7 @@ def _log_softmax_over(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _below_peak(x: Value, axes: Sequence[int]) -> Value:
-    """The shift stops exp overflowing."""
+    """`x` minus its row maximum, so that exp cannot overflow."""
     wide = x.widened()
     return wide - ir.unreduce(largest(wide, axes), x, axes)
 
@@ -175,7 +175,10 @@ def local_response_norm(
 
 
 def standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean and inverse deviation. One pass would cancel badly under a large mean."""
+    """The normalised `x`, its mean and its inverse standard deviation.
+
+    The variance takes two passes, because E[x²] - E[x]² cancels badly under a large mean.
+    """
     centre = mean(x, axes)
     centred = x - ir.unreduce(centre, x, axes)
     inverse_deviation = inverse_rms(centred, axes, epsilon)

@@ -1,4 +1,4 @@
-"""The steps of gradient descent in `ai.onnx.preview.training`."""
+"""The optimiser steps of `ai.onnx.preview.training`: Adagrad, Adam and Momentum."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 
 _Step = Callable[..., Sequence[Value]]
-"""From the rate, the count, a parameter, its gradient and its state, to the next ones."""
+"""Maps the learning rate, step count, parameter, gradient and state to a new parameter and state.
+"""
 
 
 @lowers("ai.onnx.preview.training.Momentum")
@@ -86,7 +87,7 @@ def adam(
 def _for_each(
     context: Context, step: _Step, roles: int, rate: Value, count: Value, tensors: Sequence[Value]
 ) -> list[Value]:
-    """The inputs and the outputs are both grouped by role."""
+    """Applies a step to each parameter. Inputs and outputs are both grouped by role."""
     parameters, left_over = divmod(len(tensors), roles)
     check(not left_over, f"it needs {roles} inputs for each parameter")
     results = []

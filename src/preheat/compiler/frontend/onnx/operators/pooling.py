@@ -1,4 +1,4 @@
-"""Pools, over sliding windows or whole images."""
+"""Max, average and Lp pooling, over sliding windows or whole images."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_rank,
 )
-from preheat.compiler.frontend.onnx.operators.sliding import Slide
+from preheat.compiler.frontend.onnx.operators.sliding import WindowAxis
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim, Shape
@@ -61,14 +61,14 @@ def max_pool(
     )
 
 
-def _may_miss(slide: Slide) -> bool:
+def _may_miss(slide: WindowAxis) -> bool:
     """Whether a window can step over the whole axis, or lie within the padding."""
     padding = dims.maximum(slide.before, slide.after)
     return slide.dilation > 1 or dims.proves_at_least(padding, slide.reach)
 
 
 def _by_columns(offsets: Value, size: Shape) -> Value:
-    """Row-major offsets, with the axes within each image put in the opposite order."""
+    """Converts row-major indices to column-major within each image, for `storage_order=1`."""
     within = ir.full((), 0, DType.INT64)
     for extent in (ir.sizes([n], []) for n in reversed(size)):
         within = within * extent + ir.apply(Op.REM, offsets, extent)
@@ -126,8 +126,8 @@ def average_pool(
     return (sums * ir.apply(Op.RECIPROCAL, count.cast(sums.dtype))).cast(x.dtype)
 
 
-def _cells_counted(slide: Slide, place: Dim, include_pad: bool) -> Dim:
-    """What `ceil_mode` lets a window overhang beyond the padding is never counted."""
+def _cells_counted(slide: WindowAxis, place: Dim, include_pad: bool) -> Dim:
+    """AveragePool's divisor along one axis. A `ceil_mode` overhang is never counted."""
     low, high = (0, slide.padded) if include_pad else (slide.before, slide.before + slide.extent)
     first, stop = (
         dims.ceildiv(edge - place * slide.stride, slide.dilation) for edge in (low, high)
@@ -135,13 +135,15 @@ def _cells_counted(slide: Slide, place: Dim, include_pad: bool) -> Dim:
     return dims.minimum(stop, slide.window) - dims.maximum(first, 0)
 
 
-def _pooled(context: Context, op: Op, x: Value, slides: Sequence[Slide], ceil_mode: int) -> Value:
-    """Wide windows that overlap are folded an axis at a time, so neighbours share the work."""
+def _pooled(
+    context: Context, op: Op, x: Value, slides: Sequence[WindowAxis], ceil_mode: int
+) -> Value:
+    """Reduces each window. Wide overlapping ones are separated by axis, to share the work."""
     slides = _fitted(context, slides, ceil_mode)
     is_shared = all(dims.proves_at_least(s.window, 2 * s.stride + 2) for s in slides)
     for axes in [[n] for n in range(len(slides))] if is_shared else [range(len(slides))]:
         moving = [
-            slide if axis in axes else Slide(x.shape[2 + axis], 1, 1, 1, 0, 0)
+            slide if axis in axes else WindowAxis(x.shape[2 + axis], 1, 1, 1, 0, 0)
             for axis, slide in enumerate(slides)
         ]
         windows = _windows(x, moving, ir.identity_of(op, x.dtype))
@@ -149,14 +151,14 @@ def _pooled(context: Context, op: Op, x: Value, slides: Sequence[Slide], ceil_mo
     return x
 
 
-def _fitted(context: Context, slides: Sequence[Slide], ceil_mode: int) -> list[Slide]:
+def _fitted(context: Context, slides: Sequence[WindowAxis], ceil_mode: int) -> list[WindowAxis]:
     return [
         _without_idle_taps(context, _with_overhang(context, axis, slide, ceil_mode))
         for axis, slide in enumerate(slides, 2)
     ]
 
 
-def _windows(x: Value, slides: Sequence[Slide], fill: Scalar) -> Value:
+def _windows(x: Value, slides: Sequence[WindowAxis], fill: Scalar) -> Value:
     return ir.windows(
         sliding.pad_for(x, slides, fill),
         [slide.window for slide in slides],
@@ -165,7 +167,7 @@ def _windows(x: Value, slides: Sequence[Slide], fill: Scalar) -> Value:
     )
 
 
-def _with_overhang(context: Context, axis: int, slide: Slide, ceil_mode: int) -> Slide:
+def _with_overhang(context: Context, axis: int, slide: WindowAxis, ceil_mode: int) -> WindowAxis:
     """Make room for a last, partial window, unless it would start in the padding.
 
     ONNX Runtime rounds towards zero, so it also rounds up when the input is smaller than a window.
@@ -179,8 +181,8 @@ def _with_overhang(context: Context, axis: int, slide: Slide, ceil_mode: int) ->
     return slide.stopping_after(dims.floordiv(last_start, slide.stride) + 1)
 
 
-def _without_idle_taps(context: Context, slide: Slide) -> Slide:
-    """Some models pool a whole map with a window far larger than it, which is mostly padding."""
+def _without_idle_taps(context: Context, slide: WindowAxis) -> WindowAxis:
+    """Shrinks a window that is far larger than the map, and so covers mostly padding."""
     useful = dims.ceildiv(slide.before + slide.extent, slide.dilation)
     if dims.proves_at_least(_WIDEST_USUAL_WINDOW, slide.window):
         return slide

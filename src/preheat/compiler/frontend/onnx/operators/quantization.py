@@ -1,4 +1,4 @@
-"""Conversions between real numbers and their quantised codes."""
+"""QuantizeLinear, DequantizeLinear and dynamic quantisation: per tensor, axis or block."""
 
 from __future__ import annotations
 
@@ -81,14 +81,14 @@ def dynamic_quantize_linear(x: Value) -> Sequence[Value]:
 
 
 def _extremes(lows: Value, highs: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """Starting from the least changes nothing about the greatest, and puts both in one kernel."""
+    """The minimum and maximum. The second depends on the first only to share its kernel."""
     least = smallest(lows, axes)
     floor = ir.unreduce(least, highs, axes)
     return least, largest(ir.where(highs > floor, highs, floor), axes)
 
 
 def zero_point(given: Value | None) -> Value:
-    """One number, if all of them are alike, as they are in symmetric weights."""
+    """The zero point, as a scalar if all its entries are equal, as in symmetric quantisation."""
     if given is None:
         return ir.constant(0, DType.INT32)
     if isinstance(given.op, ir.Constant):

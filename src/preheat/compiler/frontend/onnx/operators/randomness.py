@@ -1,4 +1,4 @@
-"""Random operators. Each element is a hash of its position and the call, so they fuse freely.
+"""Random operators, on a counter-based RNG: each element hashes its position and the call.
 
 With a seed, every session draws the same series of tensors, on any device. It is not the series
 that ONNX Runtime draws.
@@ -64,11 +64,11 @@ def random_normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Value:
-    """By the Box-Muller transform."""
+    """Normal noise, by the Box-Muller transform."""
     check(dtype.is_float, f"it cannot draw {dtype}")
-    share, turn = (_uniform(context, shape, dtype, seed, stream) for stream in (0, 1))
+    share, angle = (_uniform(context, shape, dtype, seed, stream) for stream in (0, 1))
     radius = ir.apply(Op.SQRT, ir.apply(Op.LOG1P, -share) * -2)
-    return (radius * ir.apply(Op.COS, turn * math.tau) * scale + mean).cast(dtype)
+    return (radius * ir.apply(Op.COS, angle * math.tau) * scale + mean).cast(dtype)
 
 
 def _like(draw: Callable[..., Value]) -> Callable[..., Value]:
@@ -99,7 +99,7 @@ def multinomial(
     sample_size: int = 1,
     seed: float | None = None,
 ) -> Value:
-    """The class whose logit is greatest once Gumbel noise is added."""
+    """Samples classes by the Gumbel-max trick: the argmax of the logits plus Gumbel noise."""
     check_exact_rank("its input", logits, 2)
     check(dtype in (DType.INT32, DType.INT64), f"it cannot draw {dtype}")
     shape = (logits.shape[0], sample_size, logits.shape[1])
@@ -134,15 +134,15 @@ def dropout(
 def _uniform(
     context: Context, shape: Sequence[Dim], dtype: DType, seed: float | None, stream: int = 0
 ) -> Value:
-    """From 0 up to 1, with as many bits as the arithmetic on `dtype` has."""
+    """Uniform noise in [0, 1), with 24 random bits, or 53 for float64."""
     require_lengths(context, shape)
-    draw = Value(ir.Input(RNG_STATE), (), DType.INT64, (2,))
-    entropy, call = (ir.select(draw, 0, n) for n in (0, 1))
+    state = Value(ir.Input(RNG_STATE), (), DType.INT64, (2,))
+    entropy, call = (ir.select(state, 0, n) for n in (0, 1))
     if seed is None:
         key = entropy + context.origin.position
     else:
         key = ir.constant(np.float64(seed).view(np.int64))
-    counters = [ir.sizes([n], []) for n in (stream, *context.turns)]
+    counters = [ir.sizes([n], []) for n in (stream, *context.loop_counters)]
     key = key.cast(DType.UINT64)
     for counter in (call, *counters, ir.iota(shape, dims.flatten(ir.axes(shape), shape))):
         key = _mixed(key + (counter.cast(DType.UINT64) + 1) * _GOLDEN_RATIO)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each is a cell, which `_Layer` runs along the sequence."""
+"""RNN, GRU and LSTM. Each defines a cell, which `_RecurrentLayer` runs along the sequence."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators.checks import check, check_choice
-from preheat.compiler.frontend.onnx.operators.gates import Gate, read_gates
+from preheat.compiler.frontend.onnx.operators.recurrent_activations import Gate, read_gates
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
@@ -45,9 +45,9 @@ class _Direction:
 
 
 _Cell: TypeAlias = Callable[[Value, Sequence[Value]], Sequence[Value]]
-"""From one step's projected input and the state, to the next state. The output comes first."""
-_Design: TypeAlias = Callable[[_Direction], tuple[Value | None, _Cell]]
-"""Gives the bias that can be added ahead of the loop, and the cell."""
+"""Maps one step's projected input and the state to the next state, whose first item is `h`."""
+_CellFactory: TypeAlias = Callable[[_Direction], tuple[Value | None, _Cell]]
+"""For a direction, gives the bias that can be hoisted out of the loop, and the cell."""
 
 
 @lowers("RNN", since=7, attributes=_SHARED_ATTRIBUTES)
@@ -61,12 +61,12 @@ def rnn(
     initial_h: Value | None = None,
     **attributes: Any,
 ) -> Sequence[Value]:
-    def design(d: _Direction) -> tuple[Value | None, _Cell]:
+    def make_cell(d: _Direction) -> tuple[Value | None, _Cell]:
         (f,) = d.gates
         return d.bias, lambda given, state: [f(ir.matmul(state[0], d.recurrence) + given)]
 
-    layer = _Layer(context, x, w, r, b, 1, ["Tanh"], **attributes)
-    return layer.run(design, lengths, [initial_h])
+    layer = _RecurrentLayer(context, x, w, r, b, 1, ["Tanh"], **attributes)
+    return layer.run(make_cell, lengths, [initial_h])
 
 
 @lowers("GRU", since=7, attributes=_SHARED_ATTRIBUTES)
@@ -82,26 +82,26 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> Sequence[Value]:
-    def reset_after_product(d: _Direction, given: Value, state: Sequence[Value]) -> list[Value]:
+    def reset_after_matmul(d: _Direction, given: Value, state: Sequence[Value]) -> list[Value]:
         (f, g), (h,) = d.gates, state
         recurred = _plus(ir.matmul(h, d.recurrence), d.state_bias)
         (xz, xr, xn), (hz, hr, hn) = layer.split(given, 3), layer.split(recurred, 3)
         return [_blend(f(xz + hz), h, g(xn + f(xr + hr) * hn))]
 
-    def reset_before_product(d: _Direction, given: Value, state: Sequence[Value]) -> list[Value]:
+    def reset_before_matmul(d: _Direction, given: Value, state: Sequence[Value]) -> list[Value]:
         (f, g), (h,) = d.gates, state
         both = ir.matmul(h, layer.columns(d.recurrence, 0, 2)) + layer.columns(given, 0, 2)
         update, reset = layer.split(f(both), 2)
         candidate = ir.matmul(reset * h, layer.columns(d.recurrence, 2)) + layer.columns(given, 2)
         return [_blend(update, h, g(candidate))]
 
-    def design(d: _Direction) -> tuple[Value | None, _Cell]:
+    def make_cell(d: _Direction) -> tuple[Value | None, _Cell]:
         if linear_before_reset:
-            return d.input_bias, partial(reset_after_product, d)
-        return d.bias, partial(reset_before_product, d)
+            return d.input_bias, partial(reset_after_matmul, d)
+        return d.bias, partial(reset_before_matmul, d)
 
-    layer = _Layer(context, x, w, r, b, 3, ["Sigmoid", "Tanh"], **attributes)
-    return layer.run(design, lengths, [initial_h])
+    layer = _RecurrentLayer(context, x, w, r, b, 3, ["Sigmoid", "Tanh"], **attributes)
+    return layer.run(make_cell, lengths, [initial_h])
 
 
 @lowers("LSTM", since=7, attributes=_SHARED_ATTRIBUTES)
@@ -120,20 +120,22 @@ def lstm(
     **attributes: Any,
 ) -> Sequence[Value]:
     def cell(d: _Direction, given: Value, state: Sequence[Value]) -> list[Value]:
-        def peeping(gate: Value, number: int, c: Value) -> Value:
+        def with_peephole(gate: Value, number: int, c: Value) -> Value:
             if peepholes is None:
                 return gate
             return gate + layer.columns(ir.select(peepholes, 0, d.number), number) * c
 
         (f, g, squash), (h, c) = d.gates, state
-        admit, show, keep, candidate = layer.split(ir.matmul(h, d.recurrence) + given, 4)
-        admit = f(peeping(admit, 0, c))
-        keep = 1 - admit if input_forget else f(peeping(keep, 2, c))
-        c = keep * c + admit * g(candidate)
+        input_gate, output_gate, forget_gate, candidate = layer.split(
+            ir.matmul(h, d.recurrence) + given, 4
+        )
+        input_gate = f(with_peephole(input_gate, 0, c))
+        forget_gate = 1 - input_gate if input_forget else f(with_peephole(forget_gate, 2, c))
+        c = forget_gate * c + input_gate * g(candidate)
         # Like ONNX Runtime, clip the gates' inputs and never the cell.
-        return [f(peeping(show, 1, c)) * squash.function(c), c]
+        return [f(with_peephole(output_gate, 1, c)) * squash.function(c), c]
 
-    layer = _Layer(context, x, w, r, b, 4, ["Sigmoid", "Tanh", "Tanh"], **attributes)
+    layer = _RecurrentLayer(context, x, w, r, b, 4, ["Sigmoid", "Tanh", "Tanh"], **attributes)
     if peepholes is not None:
         peepholes = context.conform(peepholes, (layer.directions, 3 * layer.hidden), "P")
     return layer.run(lambda d: (d.bias, partial(cell, d)), lengths, [initial_h, initial_c])
@@ -147,7 +149,7 @@ def _plus(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
-class _Layer:
+class _RecurrentLayer:
     """All that the three operators share: operands, directions, layouts and ragged batches."""
 
     def __init__(
@@ -201,13 +203,15 @@ class _Layer:
         return [self.columns(x, number) for number in range(count)]
 
     def run(
-        self, design: _Design, lengths: Value | None, initial: Sequence[Value | None]
+        self, make_cell: _CellFactory, lengths: Value | None, initial: Sequence[Value | None]
     ) -> list[Value]:
-        """The output of every step, then each final state."""
+        """The outputs `[steps, directions, batch, hidden]` in layout 0, then each final state."""
         states = list(map(self._initial_state, initial))
         lengths = lengths and self._checked_lengths(lengths)
         runs = [
-            self._run_direction(number, design, lengths, [ir.select(x, 0, number) for x in states])
+            self._run_direction(
+                number, make_cell, lengths, [ir.select(x, 0, number) for x in states]
+            )
             for number in range(self.directions)
         ]
         outputs, *finals = zip(*runs, strict=True)
@@ -216,14 +220,16 @@ class _Layer:
         return [y, *(self._swap_batch(ir.stack(final, 0)) for final in finals)]
 
     def _run_direction(
-        self, number: int, design: _Design, lengths: Value | None, initial: Sequence[Value]
+        self, number: int, make_cell: _CellFactory, lengths: Value | None, initial: Sequence[Value]
     ) -> list[Value]:
-        bias, cell = design(self._direction(number))
+        bias, cell = make_cell(self._direction(number))
         weights = ir.transpose(ir.select(self._w, 0, number), (1, 0))
         projected = _plus(ir.matmul(self._x, weights), bias)
         backwards = self._backwards[number]
 
-        def turn(counter: Dim, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+        def iteration(
+            counter: Dim, state: Sequence[Value]
+        ) -> tuple[Sequence[Value], Sequence[Value]]:
             time = self._steps - 1 - counter if backwards else counter
             new = cell(ir.select(projected, 0, time), state)
             if lengths is None:
@@ -232,7 +238,7 @@ class _Layer:
             held = [ir.where(live, *pair) for pair in zip(new, state, strict=True)]
             return held, [ir.where(live, new[0], 0)]
 
-        final, (outputs,) = self._context.loop(self._steps, initial, turn)
+        final, (outputs,) = self._context.loop(self._steps, initial, iteration)
         if lengths is not None:
             # As in ONNX Runtime, an empty sequence ends in zeros, not in its initial state.
             final = [ir.where(lengths > 0, x, 0) for x in final]
@@ -252,7 +258,7 @@ class _Layer:
         return self._context.conform(self._swap_batch(given), shape, "an initial state")
 
     def _checked_lengths(self, lengths: Value) -> Value:
-        """As a column. Looking each up among the possible lengths reports one that is not."""
+        """The lengths as `[batch, 1]`. A gather from their valid range does the bounds check."""
         lengths = self._context.conform(lengths, [self._batch], "sequence_lens").cast(DType.INT64)
         shape = [self._steps + 1]
         possible = ir.iota(shape, *ir.axes(shape))

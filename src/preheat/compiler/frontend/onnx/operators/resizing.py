@@ -17,14 +17,14 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     check_length,
     normalize_axes,
 )
-from preheat.compiler.frontend.onnx.operators.filtering import (
+from preheat.compiler.frontend.onnx.operators.interpolation import length_as
+from preheat.compiler.frontend.onnx.operators.resize_filters import (
+    AxisResize,
     Filter,
-    Stretch,
     as_real,
     crop_and_resize,
     rounded_to,
 )
-from preheat.compiler.frontend.onnx.operators.interpolation import length_as
 from preheat.compiler.frontend.onnx.registry import Dims, Floats, lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim, Shape
@@ -85,7 +85,7 @@ def resize(
 
 def _by_scales(
     context: Context, x: Value, axes: Sequence[int], scales: Sequence[float]
-) -> list[Stretch]:
+) -> list[AxisResize]:
     check_length("scales", scales, len(axes))
     stretches = []
     for axis, scale in zip(axes, scales, strict=True):
@@ -94,16 +94,16 @@ def _by_scales(
         if ratio == scale:
             new = dims.floordiv(old * ratio.numerator, ratio.denominator)
         else:
-            # The length hangs on how float32 rounds, which no formula over sizes can say.
+            # The length depends on float32 rounding, which no formula over sizes can state.
             new = int(np.float32(scale) * np.float32(context.specialize(old)))
             ratio = ratio if np.float32(float(ratio)) == scale else Fraction(scale)
-        stretches.append(Stretch(axis, old, new, ratio.numerator, ratio.denominator))
+        stretches.append(AxisResize(axis, old, new, ratio.numerator, ratio.denominator))
     return stretches
 
 
 def _by_sizes(
     context: Context, x: Value, axes: Sequence[int], sizes: Sequence[Dim], policy: str
-) -> list[Stretch]:
+) -> list[AxisResize]:
     check_length("sizes", sizes, len(axes))
     check_choice("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
     stretches = []
@@ -112,13 +112,13 @@ def _by_sizes(
         if old != new or policy != "stretch":
             for size in (old, new):
                 context.require(dims.at_least(size, 1), "it resizes {} cells to {}", old, new)
-        stretches.append(Stretch(axis, old, new, *_lowest_terms(new, old)))
+        stretches.append(AxisResize(axis, old, new, *_lowest_terms(new, old)))
     if policy == "stretch":
         return stretches
     ratios = [Fraction(context.specialize(s.up), context.specialize(s.down)) for s in stretches]
     up, down = (min if policy == "not_larger" else max)(ratios).as_integer_ratio()
     return [
-        Stretch(s.axis, s.old, dims.floordiv(2 * s.old * up + down, 2 * down), up, down)
+        AxisResize(s.axis, s.old, dims.floordiv(2 * s.old * up + down, 2 * down), up, down)
         for s in stretches
     ]
 
@@ -134,7 +134,7 @@ def _lowest_terms(up: Dim, down: Dim) -> tuple[Dim, Dim]:
 
 
 def _resample(
-    context: Context, x: Value, stretches: Sequence[Stretch], mode: str, rule: str, rounding: str
+    context: Context, x: Value, stretches: Sequence[AxisResize], mode: str, rule: str, rounding: str
 ) -> Value:
     if mode == "linear" and not x.dtype.is_float:
         # ONNX Runtime truncates. The nudge keeps a whole number from falling to the one below.
@@ -157,13 +157,15 @@ def _resample(
     return x
 
 
-def _sample(x: Value, shape: Shape, stretch: Stretch, position: Dim) -> Value:
+def _sample(x: Value, shape: Shape, stretch: AxisResize, position: Dim) -> Value:
     index = list(ir.axes(shape))
     index[stretch.axis] = dims.minimum(dims.maximum(position, 0), stretch.old - 1)
     return ir.view(x, shape, index)
 
 
-def _source_position(context: Context, stretch: Stretch, place: Dim, rule: str) -> tuple[Dim, Dim]:
+def _source_position(
+    context: Context, stretch: AxisResize, place: Dim, rule: str
+) -> tuple[Dim, Dim]:
     """Where `place` in the result lies in the source, as a numerator and a denominator."""
     old, new, up, down = stretch.old, stretch.new, stretch.up, stretch.down
     centre = (2 * place + 1) * down

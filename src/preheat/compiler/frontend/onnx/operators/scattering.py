@@ -1,4 +1,4 @@
-"""Operators that write at positions given by another tensor."""
+"""Scatter and its relatives, which write at indices given by another tensor."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
 )
 from preheat.compiler.frontend.onnx.operators.creation import require_lengths
 from preheat.compiler.frontend.onnx.operators.gathering import below, checked, coordinate
-from preheat.compiler.frontend.onnx.operators.ranking import floats_from, ordered
+from preheat.compiler.frontend.onnx.operators.top_k import floats_from, ordered
 from preheat.compiler.frontend.onnx.registry import Dims, lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType

@@ -1,4 +1,4 @@
-"""The geometry that convolutions and pools share."""
+"""The sliding-window geometry that convolution and pooling share: strides, dilations, padding."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from preheat.dtypes import Scalar
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """How a window moves along one axis."""
 
     extent: Dim
@@ -32,13 +32,14 @@ class Slide:
 
     @property
     def reach(self) -> Dim:
+        """The window's extent with its dilation."""
         return (self.window - 1) * self.dilation + 1
 
     @property
     def padded(self) -> Dim:
         return self.before + self.extent + self.after
 
-    def stopping_after(self, count: Dim) -> Slide:
+    def stopping_after(self, count: Dim) -> WindowAxis:
         """With the end padded or cropped so that exactly `count` windows fit."""
         covered = (count - 1) * self.stride + self.reach
         return replace(self, after=covered - self.extent - self.before)
@@ -51,8 +52,8 @@ def declared_slides(
     dilations: Sequence[int] | None,
     pads: Sequence[int] | None,
     auto_pad: str,
-) -> list[Slide]:
-    """The attributes, checked and with their defaults. Automatic padding is not yet applied."""
+) -> list[WindowAxis]:
+    """A `WindowAxis` for each spatial axis, from the attributes. `auto_pad` is not applied yet."""
     check_rank(x, 3)
     check_choice("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     rank = x.rank - 2
@@ -64,10 +65,10 @@ def declared_slides(
     check_length("pads", pads, 2 * rank)
     check(min(pads) >= 0, "pads must not be negative")
     geometry = zip(x.shape[2:], window, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    return [Slide(*along) for along in geometry]
+    return [WindowAxis(*along) for along in geometry]
 
 
-def auto_padded(slide: Slide, auto_pad: str) -> Slide:
+def auto_padded(slide: WindowAxis, auto_pad: str) -> WindowAxis:
     if not auto_pad.startswith("SAME"):
         return slide
     count = dims.ceildiv(slide.extent, slide.stride)
@@ -80,15 +81,15 @@ def leading_share(padding: Dim, auto_pad: str) -> Dim:
     return dims.floordiv(padding + int(auto_pad != "SAME_UPPER"), 2)
 
 
-def require_room(context: Context, axis: int, slide: Slide, overhang: int = 0) -> None:
+def require_room(context: Context, axis: int, slide: WindowAxis, overhang: int = 0) -> None:
     reason = f"axis {axis} has length {{}} once padded, too little for its window of {{}}"
     room = dims.at_least(slide.padded + overhang, slide.reach)
     context.require(room, reason, slide.padded, slide.reach)
 
 
-def widths(slides: Sequence[Slide]) -> list[tuple[Dim, Dim]]:
+def widths(slides: Sequence[WindowAxis]) -> list[tuple[Dim, Dim]]:
     return [(slide.before, slide.after) for slide in slides]
 
 
-def pad_for(x: Value, slides: Sequence[Slide], fill: Scalar = 0) -> Value:
+def pad_for(x: Value, slides: Sequence[WindowAxis], fill: Scalar = 0) -> Value:
     return ir.pad(x, widths(slides), fill)

@@ -1,4 +1,4 @@
-"""Operators that sample an image at positions given by another tensor."""
+"""GridSample and DeformConv, which sample an image at positions from another tensor."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import convolution, interpolation, products
+from preheat.compiler.frontend.onnx.operators import convolution, interpolation, matmul
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_choice,
@@ -60,7 +60,7 @@ def grid_sample(
 
 
 def _has_adjacent_channels(x: Value) -> bool:
-    """Products write their maps that way. One position then serves a whole vector of channels."""
+    """Whether `x` is channels-last, as matmuls write it. One index then loads a vector."""
     source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
     return dims.proves_at_least(x.shape[1], _VECTOR) and not isinstance(source.op, ir.Input)
 
@@ -106,7 +106,7 @@ def deformable_conv(
     filters, inner = weights.shape[0], dims.product(weights.shape[1:])
     columns = ir.reshape(patches.cast(x.dtype), (batch, groups, inner, dims.product(size)))
     rows = ir.reshape(weights, (groups, dims.floordiv(filters, groups), inner))
-    y = ir.reshape(products.matmul(context, rows, columns), (batch, filters, *size))
+    y = ir.reshape(matmul.matmul(context, rows, columns), (batch, filters, *size))
     return convolution.add_bias(context, y, bias)
 
 
@@ -121,7 +121,7 @@ def _taps(position: Value, mode: str) -> Taps:
 
 
 def _reflected(cells: Value, extent: Dim, about_centres: bool) -> Value:
-    """The mirrors stand on the outermost cells, or else at their outer edges."""
+    """Reflection padding, about the outermost pixels' centres or else their outer edges."""
     edge = int(not about_centres)
     period = length_as(2 * (extent - 1 + edge), DType.INT64)
     phase = ir.apply(Op.REM, ir.where(cells < 0, -cells - edge, cells), period)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import integer_products, products, rotary
+from preheat.compiler.frontend.onnx.operators import matmul, qlinear, rope
 from preheat.compiler.frontend.onnx.operators.attention import (
     after_past,
     join_heads,
@@ -60,7 +60,7 @@ def attention(
     unidirectional: int = 0,
 ) -> Sequence[Value]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    projected = products.biased(context, products.matmul(context, x, weights), bias)
+    projected = matmul.biased(context, matmul.matmul(context, x, weights), bias)
     settings = _Settings(num_heads, scale, unidirectional, mask_filter_value)
     return _self_attention(context, projected, qkv_hidden_sizes, mask, past, score_bias, settings)
 
@@ -87,7 +87,7 @@ def quantized_attention(
     unidirectional: int = 0,
 ) -> Sequence[Value]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    projected = integer_products.matmul_to_float(
+    projected = qlinear.matmul_to_float(
         context, x, weights, x_scale, weights_scale, x_zero, weights_zero, bias
     )
     settings = _Settings(num_heads, scale, unidirectional, mask_filter_value)
@@ -159,7 +159,7 @@ def rotary_embedding(
         cos, sin = (_partial_table(context, y, rotary_embedding_dim, depth) for y in (cos, sin))
     if positions.rank < 2:
         positions = context.scalar(positions).cast(DType.INT64) + ir.positions([x.shape[-2]], 0)
-    return rotary.rotary_embedding(
+    return rope.rotary_embedding(
         context,
         x,
         cos,

@@ -1,4 +1,4 @@
-"""Products and look-ups on weights of a few bits, in blocks that share a scale."""
+"""MatMulNBits and GatherBlockQuantized: weight-only quantisation, with a scale for each block."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import products
+from preheat.compiler.frontend.onnx.operators import matmul
 from preheat.compiler.frontend.onnx.operators.checks import check, check_rank, normalize_axis
 from preheat.compiler.frontend.onnx.operators.gathering import checked
 from preheat.compiler.frontend.onnx.registry import lowers
@@ -44,7 +44,7 @@ def matmul_n_bits(
     check_rank(a, 1)
     a = context.conform(a, (*a.shape[:-1], K), "its input")
     if packed.size == 0:
-        return products.biased(context, ir.full((*a.shape[:-1], N), 0, a.dtype), bias)
+        return matmul.biased(context, ir.full((*a.shape[:-1], N), 0, a.dtype), bias)
 
     count = -(-K // block_size)
     packed = _shaped(context, packed, "weights", N, count, block_size * bits // 8)
@@ -73,8 +73,8 @@ def matmul_n_bits(
             context, ir.reshape(packed, (N, dims.product(packed.shape[1:]))), [column, row], bits
         )
         dense = _dequantized(context, codes, scales, zeros, [column, block], bits)
-        y = products.matmul(context, a, ir.transpose(dense, (1, 0)))
-    return products.biased(context, y, bias)
+        y = matmul.matmul(context, a, ir.transpose(dense, (1, 0)))
+    return matmul.biased(context, y, bias)
 
 
 @lowers("com.microsoft.GatherBlockQuantized", types="X I T X")
@@ -157,7 +157,7 @@ def _weights(packed: Value, scales: Value, zeros: Value | None, bits: int) -> Qu
 def _sorted_by_group(
     context: Context, a: Value, packed: Value, groups: Value, bits: int
 ) -> tuple[Value, Value] | None:
-    """Both with K reordered so that each group is a block, if constants show that it can be."""
+    """Permutes K by GPTQ's `g_idx`, so that each group is a block, if all have a block's size."""
     numbers, data = _contents(groups), _contents(packed)
     if numbers is None or data is None:
         return None
@@ -198,7 +198,7 @@ def _dequantized(
     block: list[Value],
     bits: int,
 ) -> Value:
-    """Without zero points, the middle code of `bits` is zero. With no bits, that is 0."""
+    """`(codes - zero) * scale`. The default zero is the middle code, or 0 with no `bits`."""
     steps = codes - (_codes(context, zeros, block, bits) if zeros else (1 << bits) // 2)
     wide = ir.gather(scales, block, str(context.origin)).widened()
     return (steps.cast(wide.dtype) * wide).cast(scales.dtype)

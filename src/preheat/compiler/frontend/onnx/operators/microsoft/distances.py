@@ -1,4 +1,4 @@
-"""What scikit-learn's converter emits for neighbours and Gaussian processes."""
+"""CDist, which scikit-learn's converter emits for neighbours and Gaussian processes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from preheat.compiler.ir import Op, Value
 
 @lowers("com.microsoft.CDist", types="T T")
 def distances(context: Context, a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
-    """By differences, since the form with a matrix product cancels between near neighbours."""
+    """Pairwise distances, from differences. The matmul form cancels between near neighbours."""
     check_choice("metric", metric, "sqeuclidean", "euclidean")
     for operand in (a, b):
         check_exact_rank("an input", operand, 2)

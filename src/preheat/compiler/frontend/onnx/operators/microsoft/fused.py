@@ -1,4 +1,4 @@
-"""Activations, alone or fused with a product."""
+"""Contrib activations, alone or fused with a matmul or a convolution."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import activations, convolution, products
+from preheat.compiler.frontend.onnx.operators import activations, convolution, matmul
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
     check_length,
 )
-from preheat.compiler.frontend.onnx.operators.gates import read_gates
+from preheat.compiler.frontend.onnx.operators.recurrent_activations import read_gates
 from preheat.compiler.frontend.onnx.registry import lowers
 from preheat.compiler.ir import Value
 
@@ -24,12 +24,12 @@ def gelu(x: Value) -> Value:
 
 @lowers("com.microsoft.BiasGelu", types="T T")
 def bias_gelu(context: Context, x: Value, bias: Value) -> Value:
-    return activations.gelu(products.biased(context, x, bias))
+    return activations.gelu(matmul.biased(context, x, bias))
 
 
 @lowers("com.microsoft.FastGelu", types="T T")
 def fast_gelu(context: Context, x: Value, bias: Value | None = None) -> Value:
-    return activations.gelu(products.biased(context, x, bias), approximate="tanh")
+    return activations.gelu(matmul.biased(context, x, bias), approximate="tanh")
 
 
 @lowers("com.microsoft.QuickGelu", types="T")
@@ -54,7 +54,7 @@ def fused_matmul(
         return ir.move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
     a, b = arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)
-    return products.matmul(context, a, b) * alpha
+    return matmul.matmul(context, a, b) * alpha
 
 
 @lowers("com.microsoft.FusedGemm", types="T T T")
@@ -73,7 +73,7 @@ def fused_gemm(
     transA: int = 0,  # noqa: N803
     transB: int = 0,  # noqa: N803
 ) -> Value:
-    y = products.gemm(context, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = matmul.gemm(context, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     settings = {name: x for name, x in given.items() if x is not None}
     if activation == "Selu":

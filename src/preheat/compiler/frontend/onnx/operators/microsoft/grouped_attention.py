@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from preheat import dims, errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import normalization, rotary
+from preheat.compiler.frontend.onnx.operators import normalization, rope
 from preheat.compiler.frontend.onnx.operators.attention import join_heads, split_heads
 from preheat.compiler.frontend.onnx.operators.checks import check, check_exact_rank
 from preheat.compiler.frontend.onnx.operators.gathering import checked
@@ -99,9 +99,9 @@ def group_query_attention(
             else places
         )
         cos, sin = (_angles(table, at) for table in (cos, sin))
-        q = rotary.rotate(context, q, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
+        q = rope.rotate(context, q, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
         if appends:
-            k = rotary.rotate(context, k, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
+            k = rope.rotate(context, k, cos, sin, 2 * cos.shape[-1], rotary_interleaved)
 
     check((past_k is None) == (past_v is None), "it has only one of past_key and past_value")
     past_k, past_v = _pasts(context, k, past_k, past_v)

@@ -10,11 +10,11 @@ from preheat.compiler.frontend.onnx.context import Context
 from preheat.compiler.frontend.onnx.operators import (
     activations,
     convolution,
-    integer_products,
     logic,
+    matmul,
     normalization,
     pooling,
-    products,
+    qlinear,
     slicing,
 )
 from preheat.compiler.frontend.onnx.operators.checks import (
@@ -43,8 +43,8 @@ def dynamic_quantize_matmul(
     bias: Value | None = None,
 ) -> Value:
     codes, scale, zero = dynamic_quantize_linear(a.cast(DType.FLOAT32))
-    y = integer_products.matmul_to_float(context, codes, b, scale, b_scale, zero, b_zero)
-    return products.biased(context, y.cast(a.dtype), bias)
+    y = qlinear.matmul_to_float(context, codes, b, scale, b_scale, zero, b_zero)
+    return matmul.biased(context, y.cast(a.dtype), bias)
 
 
 @lowers("com.microsoft.QGemm", types="A T A B T B I T C")
@@ -66,13 +66,13 @@ def quantized_gemm(
 ) -> Value:
     check(a.rank == b.rank == 2, "its operands must be matrices")
     a, b = (ir.transpose(x, [1, 0]) if turned else x for x, turned in ((a, transA), (b, transB)))
-    sums = integer_products.matmul_integer(context, a, b, a_zero, b_zero)
-    sums = products.biased(context, sums, c and c.cast(sums.dtype))
-    scale = integer_products.joint_scale(context, a_scale, b_scale) * alpha
+    sums = qlinear.matmul_integer(context, a, b, a_zero, b_zero)
+    sums = matmul.biased(context, sums, c and c.cast(sums.dtype))
+    scale = qlinear.joint_scale(context, a_scale, b_scale) * alpha
     if y_scale is None or y_zero is None:
         check(y_scale is y_zero, "it has only one of y_scale and y_zero_point")
-        return integer_products.scaled(context, sums, scale)
-    return integer_products.requantize(context, sums, scale, y_scale, y_zero)
+        return qlinear.scaled(context, sums, scale)
+    return qlinear.requantize(context, sums, scale, y_scale, y_zero)
 
 
 @lowers("com.microsoft.QLinearConv", attributes=convolution.ATTRIBUTES, types="A T A B T B T C I")
@@ -96,7 +96,7 @@ def quantized_conv(
     return _on_image(
         x,
         channels_last,
-        lambda x: integer_products.qlinear_conv(context, x, *rest, bias, **attributes),
+        lambda x: qlinear.qlinear_conv(context, x, *rest, bias, **attributes),
     )
 
 

@@ -134,7 +134,7 @@ def as_rows(x: Value) -> Value:
 
 
 def _look_up(context: Context, x: Value, keys: Array, values: Array, default: Scalar) -> Value:
-    """Directly or by binary search. The last of equal keys wins, and NaN matches NaN."""
+    """Maps keys to values by a table or a binary search. The last duplicate wins; NaN matches."""
 
     def entry(table: Array, place: Value) -> Value:
         return ir.take(ir.constant(table), place, 0, str(context.origin))

@@ -33,7 +33,7 @@ def compare(
 ) -> Value:
     """For each row of `x` and each vector, the sum of `term` over their features.
 
-    This is no matrix product, which a GPU may round to TF32, and so change a label.
+    This is not a matmul, because a GPU may round that to TF32 and so change a label.
     """
     x = context.conform(x, (x.shape[0], vectors.shape[1]), "its input")
     return total(term(ir.insert_axes(x, [1]), ir.constant(vectors)), [2])
@@ -45,7 +45,7 @@ def best_label(context: Context, scores: Value, labels: Sequence[int]) -> Value:
 
 
 def transformed(scores: Value, transform: str) -> Value:
-    """As in ONNX Runtime, only PROBIT changes a lone column."""
+    """Applies `post_transform`. As in ONNX Runtime, only PROBIT changes a single column."""
     check_choice(
         "post_transform", transform, "NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT"
     )
@@ -69,7 +69,7 @@ def for_two_classes(score: Value, transform: str) -> Value:
 
 
 def _probit(chance: Value) -> Value:
-    """By Winitzki's approximation to the inverse of erf, as in ONNX Runtime."""
+    """The probit, by Winitzki's approximation to the inverse of erf, as in ONNX Runtime."""
     centred, shape = 2 * chance - 1, 0.147
     log = ir.apply(Op.LOG, (1 - centred) * (1 + centred))
     middle = 2 / (math.pi * shape) + 0.5 * log

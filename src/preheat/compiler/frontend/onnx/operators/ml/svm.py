@@ -30,7 +30,7 @@ from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 
 _SWEEPS = 12
-"""Twice what the coupling was ever seen to need. A row that has settled stands still."""
+"""Iterations of pairwise coupling: twice the most seen. A converged row stops changing."""
 
 
 @lowers("ai.onnx.ml.SVMRegressor")
@@ -73,7 +73,7 @@ def svm_classifier(
     support_vectors: Sequence[float] = (),
     vectors_per_class: Sequence[int] = (),
 ) -> Sequence[Value]:
-    """Each pair of classes has a machine of its own, and a vote."""
+    """One-vs-one classification: each pair of classes has its own machine, and one vote."""
     if not vectors_per_class:
         raise errors.NotImplemented("SVMClassifier without support vectors")
     classes = len(classlabels_ints)
@@ -122,7 +122,7 @@ def _kernel(
 
 
 def _coupled(context: Context, chances: Value, classes: int) -> Value:
-    """Each class's probability, from its chance against each other class.
+    """Class probabilities from pairwise ones, by pairwise coupling.
 
     This is the second method of Wu, Lin and Weng: coordinate descent on `p Q p`. It stops where
     LIBSVM does, since that is early enough to show in the result.

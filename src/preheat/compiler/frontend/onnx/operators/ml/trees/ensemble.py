@@ -1,4 +1,4 @@
-"""Arranges checked trees as a forest, and applies it to a table of features."""
+"""Lays out checked trees as a `Forest`, and applies it to features of shape `[rows, features]`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from preheat.compiler.ir.forest import Forest
 from preheat.dtypes import Array, DType
 
 _TREES_IN_A_PART = 64
-"""Few enough to stay in a core's cache. Parts also let threads share the work on one row."""
+"""The trees of a part fit in a core's cache. Parts also let threads share one row's work."""
 _MOST_SUBTOTALS = 64
-"""For each row, unless there are more targets than this."""
+"""The most partial sums for each row, unless there are more targets than this."""
 _TREES_AT_ONCE = 8
 _MOST_WEIGHTS = 2**28
 _FOLDS = {Op.ADD: np.add, Op.MIN: np.minimum, Op.MAX: np.maximum}
@@ -49,10 +49,10 @@ class Ensemble:
         self._nodes = as_ranges(tables, feature, compared)
         self._leaves = int(self._nodes.leaf_number[-1]) + 1
         self._check_size(targets * _TREES_AT_ONCE, targets)
-        teams = self._teams(tables.roots)
-        self._width = self._targets // len(teams)
+        groups = self._target_groups(tables.roots)
+        self._width = self._targets // len(groups)
         self._check_size(self._leaves * self._width, targets)
-        self._roots = self._in_parts(teams)
+        self._roots = self._in_parts(groups)
 
     def fold(self, op: Op) -> Value:
         """`[rows, targets]`, in float64. A target that gets no vote has 0."""
@@ -60,7 +60,7 @@ class Ensemble:
         return folded if op is Op.ADD else ir.where(folded.equals(_identity(op)), 0, folded)
 
     def has_votes(self) -> Value:
-        """Whether any leaf that a row reaches names a target. Most models settle that for all."""
+        """`[rows, targets]`: whether a row reaches any leaf for that target. Often a constant."""
         ones = np.ones(len(self.votes.node), np.float32)
         always = self._nodes.upwards(self._weights(Op.ADD, ones) > 0, np.logical_and)
         sure = always[self._roots].any((1, 2)).reshape(-1)
@@ -71,11 +71,11 @@ class Ensemble:
         return self._fold(Op.ADD, ones) > 0
 
     def _fold(self, op: Op, weights: Array) -> Value:
-        teams, parts, trees = self._roots.shape
+        groups, parts, trees = self._roots.shape
         forest = Forest(self._nodes, self._roots.reshape(-1, trees), self._weights(op, weights), op)
         subtotals, rows = ir.walk_trees(self._keys, forest), self._keys.shape[0]
-        by_team = ir.reshape(subtotals, (teams, parts, rows, self._width))
-        by_row = ir.reshape(ir.transpose(by_team, (2, 0, 3, 1)), (rows, self._targets, parts))
+        by_group = ir.reshape(subtotals, (groups, parts, rows, self._width))
+        by_row = ir.reshape(ir.transpose(by_group, (2, 0, 3, 1)), (rows, self._targets, parts))
         return ir.pad(ir.reduce(op, by_row, [2]), [self._margins])
 
     def _weights(self, op: Op, weights: Array) -> Array:
@@ -84,8 +84,8 @@ class Ensemble:
         _FOLDS[op].at(table, leaf * self._width + self.votes.target % self._width, weights)
         return table.reshape(self._leaves, self._width)
 
-    def _teams(self, roots: Array) -> list[Array]:
-        """Each target's own trees, if they are shared out as in boosting. Else all, as one team."""
+    def _target_groups(self, roots: Array) -> list[Array]:
+        """Groups the trees by target if each has one, as in boosting. Otherwise gives one group."""
         leaf = self._nodes.leaf_number[self.votes.node]
         bounds = []
         for fold, neutral in ((np.minimum, self._targets - 1), (np.maximum, 0)):
@@ -99,17 +99,17 @@ class Ensemble:
             return [roots]
         return np.split(roots[np.argsort(least, kind="stable")], np.cumsum(sizes)[:-1])
 
-    def _in_parts(self, teams: list[Array]) -> Array:
-        """`[teams, parts, trees]`. Neighbours are alike in height, and idle trees fill the gaps."""
-        most = max(map(len, teams))
+    def _in_parts(self, groups: list[Array]) -> Array:
+        """Roots as `[groups, parts, trees]`, sorted by height and padded with empty trees."""
+        most = max(map(len, groups))
         parts = min(math.ceil(most / _TREES_IN_A_PART), math.ceil(_MOST_SUBTOTALS / self._targets))
         trees = math.ceil(most / parts)
         if trees > _TREES_AT_ONCE:
             trees += -trees % _TREES_AT_ONCE
-        roots = np.full((len(teams), parts * trees), len(self._nodes) - 1)
-        for places, team in zip(roots, teams, strict=True):
-            places[: len(team)] = team[np.argsort(self._nodes.heights[team], kind="stable")]
-        return roots.reshape(len(teams), parts, trees)
+        roots = np.full((len(groups), parts * trees), len(self._nodes) - 1)
+        for places, group in zip(roots, groups, strict=True):
+            places[: len(group)] = group[np.argsort(self._nodes.heights[group], kind="stable")]
+        return roots.reshape(len(groups), parts, trees)
 
     def _check_size(self, weights: int, targets: int) -> None:
         if weights > _MOST_WEIGHTS:

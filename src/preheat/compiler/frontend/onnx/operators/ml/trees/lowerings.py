@@ -117,7 +117,7 @@ def tree_classifier(
 def _two_classes(
     ensemble: Ensemble, bases: Array, labels: Sequence[int], transform: str
 ) -> tuple[Value, Value]:
-    """Converters give all the weights to the first class, and mean them for the second."""
+    """Binary scores. Converters give all the weights to class 0, but mean them for class 1."""
     check(len(bases) <= 2, f"base_values has {len(bases)} entries, but there are 2 classes")
     sums, voted = _aggregate(ensemble, "SUM"), ensemble.has_votes()
     first, second = (ir.narrow(sums, 1, column, 1) for column in (0, 1))

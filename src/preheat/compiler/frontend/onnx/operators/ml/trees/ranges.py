@@ -1,4 +1,4 @@
-"""Turns every kind of test into ranges of keys."""
+"""Rewrites every kind of split as one test: is the feature's integer key within a range?"""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SETS = (Mode.BRANCH_EQ, Mode.BRANCH_NEQ, Mode.BRANCH_MEMBER)
 
 
 def as_ranges(tables: Tables, feature: Array, precision: DType) -> Nodes:
-    """The nodes keep their places. Those that search sets follow, and then one more leaf."""
+    """The nodes as range tests, in their order. Binary searches for sets and one leaf follow."""
     mode, is_leaf = tables.mode, tables.mode == Mode.LEAF
     key = constant_keys(tables.threshold.astype(precision.numpy))
     missing, last = np.iinfo(key.dtype).min, np.iinfo(key.dtype).max

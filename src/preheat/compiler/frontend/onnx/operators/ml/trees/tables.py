@@ -40,21 +40,21 @@ class Votes(NamedTuple):
 
 @dataclass(frozen=True)
 class Tables:
-    """The first five have an entry for each node, and nodes are known by their place in them."""
+    """An ensemble's nodes as arrays. The first five fields are indexed by node."""
 
     mode: Array
     feature: Array
     threshold: Array
     missing_is_true: Array
     children: Array
-    """If the test is true, and if it is false."""
+    """`[nodes, 2]`: the child for a true test, and the child for a false one."""
     roots: Array
     votes: Votes
     members: Array
     member_of: Array
     """For each of `members`, the node whose set it is in."""
     describe: Callable[[int], str]
-    """A node, in the model's terms."""
+    """Names a node by the model's own ids, for error messages."""
 
 
 class Attributes:
@@ -66,7 +66,7 @@ class Attributes:
         return self._sized(name, np.asarray(entries, np.int64), length)
 
     def floats(self, name: str, length: int | None = None) -> Array:
-        """They may be a list of float32, or a tensor under a longer name."""
+        """A list of float32, or the tensor that `<name>_as_tensor` holds."""
         forms = [self._given[key] for key in (name, f"{name}_as_tensor") if key in self._given]
         check(len(forms) < 2, f"it has both {name} and {name}_as_tensor")
         entries = forms[0] if forms else ()
@@ -74,7 +74,7 @@ class Attributes:
         return self._sized(name, np.asarray(entries, np.float64 if is_wide else np.float32), length)
 
     def flags(self, name: str, length: int) -> Array:
-        """Those that are left out are false."""
+        """Booleans, padded with false up to `length`."""
         given = self.integers(name)[:length] == 1
         return np.pad(given, (0, length - len(given)))
 

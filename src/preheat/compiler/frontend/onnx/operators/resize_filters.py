@@ -1,4 +1,4 @@
-"""The resizes that read more than two cells, or at positions that come from data."""
+"""Resize with cubic or antialiasing filters, or at positions that come from data."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from preheat.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisResize:
     """One axis going from length `old` to `new`, at a scale of `up / down`."""
 
     axis: int
@@ -39,7 +39,7 @@ class Filter:
     exclude_outside: bool
 
     def apply(
-        self, context: Context, x: Value, stretch: Stretch, cell: Value, fraction: Value
+        self, context: Context, x: Value, stretch: AxisResize, cell: Value, fraction: Value
     ) -> Value:
         """Sample one axis at `cell + fraction`."""
         axis, site = stretch.axis, str(context.origin)
@@ -61,8 +61,8 @@ class Filter:
         check_choice("nearest_mode", self.rounding, *tests)
         return tests[self.rounding]
 
-    def _taps(self, stretch: Stretch, cell: Value, fraction: Value) -> Taps:
-        """Antialiasing widens the kernel by as much as the axis shrinks."""
+    def _taps(self, stretch: AxisResize, cell: Value, fraction: Value) -> Taps:
+        """The filter's taps. Antialiasing widens the filter by as much as the axis shrinks."""
         up, down = (
             (stretch.up, dims.maximum(stretch.up, stretch.down)) if self.antialias else (1, 1)
         )
@@ -85,7 +85,7 @@ class Filter:
 def crop_and_resize(
     context: Context,
     x: Value,
-    stretches: Sequence[Stretch],
+    stretches: Sequence[AxisResize],
     roi: Value | None,
     kernel: Filter,
     extrapolation: float,

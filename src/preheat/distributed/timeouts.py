@@ -1,4 +1,4 @@
-"""Waiting for other ranks, which may never come."""
+"""Timeouts for waits on other ranks, which may never come."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0)
 
 
 def poll(is_done: Callable[[], bool], seconds: float, *, naps: bool = True) -> bool:
-    """Whether it was done in time. Naps add at most a fiftieth to the wait."""
+    """Polls until `is_done`, and returns false on a timeout. Sleeps add at most 2% to the wait."""
     start = time.monotonic()
     while not is_done():
         if (waited := time.monotonic() - start) > seconds:
@@ -32,7 +32,7 @@ def poll(is_done: Callable[[], bool], seconds: float, *, naps: bool = True) -> b
 
 
 def within(seconds: float, work: Callable[[], _T]) -> _T:
-    """Raises `TimeoutError` and abandons the work, for which an executor would wait at exit."""
+    """Runs `work` with a timeout, on a daemon thread: an executor would wait for it at exit."""
     future: Future[_T] = Future()
 
     def run() -> None:

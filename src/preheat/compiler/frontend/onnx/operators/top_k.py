@@ -1,4 +1,4 @@
-"""Operators that put elements in order."""
+"""TopK and Hardmax, and the radix keys that order floats as unsigned integers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def top_k(
     largest: int = 1,
     sorted: int = 1,  # noqa: A002 - attributes keep their ONNX names
 ) -> Sequence[Value]:
-    """The results are sorted, whether or not that is asked for."""
+    """The values and indices. They are sorted, whether or not that is asked for."""
     axis, counts = normalize_axis(axis, x.rank), [k] if isinstance(k, int) else k
     check_length("K", counts, 1)
     count, extent = counts[0], x.shape[axis]

@@ -1,4 +1,4 @@
-"""Fourier transforms, by Cooley and Tukey's algorithm for any length."""
+"""DFT, STFT and mel filters, by a mixed-radix Cooley-Tukey FFT of any length."""
 
 from __future__ import annotations
 
@@ -70,10 +70,10 @@ def dft(
         raise errors.NotImplemented("a transform of over 2**24 points")
     signal = _parts(context, ir.move_axis(x, axis, last))
     if gives_real:
-        # The missing half mirrors this one, so every frequency that has a twin counts double.
-        twins = [1 if 2 * n % length == 0 else 2 for n in range(length // 2 + 1)]
-        factors = ir.constant(twins, signal.real.dtype)
-        signal = signal.map(lambda part: _fitted(part, len(twins)) * factors)
+        # The spectrum is Hermitian, so every frequency that has a mirror image counts twice.
+        multiplicity = [1 if 2 * n % length == 0 else 2 for n in range(length // 2 + 1)]
+        factors = ir.constant(multiplicity, signal.real.dtype)
+        signal = signal.map(lambda part: _fitted(part, len(multiplicity)) * factors)
     result = _transform(
         signal.map(lambda part: _fitted(part, length)), length, 1 if inverse else -1
     )
@@ -114,7 +114,7 @@ def short_time_dft(
 def mel_weights(
     bands: Int, length: Int, rate: Int, lower: Number, upper: Number, *, output_datatype: int = 1
 ) -> Value:
-    """Triangles whose corners are evenly spaced in mels, and then moved to whole bins."""
+    """A mel filter bank: triangles whose corners are evenly spaced in mels, at whole bins."""
     check(min(bands, length, rate) > 0, "its sizes and its sample rate must be positive")
     check(0 <= lower <= upper <= rate, "its edges are out of order, or beyond the sample rate")
     mels = np.linspace(math.log1p(lower / 700), math.log1p(upper / 700), bands + 2, endpoint=False)
@@ -154,7 +154,10 @@ def _fitted(x: Value, length: int) -> Value:
 
 
 def _transform(x: Complex, length: int, sign: int) -> Complex:
-    """Along the last axis. These are sums, since a GPU may round a matrix product to TF32."""
+    """The FFT along the last axis, by decimation in frequency.
+
+    Each stage is a sum and not a matmul, which a GPU may round to TF32.
+    """
     if length == 1:
         return x
     radix = _radix(length)
@@ -162,13 +165,13 @@ def _transform(x: Complex, length: int, sign: int) -> Complex:
     shape = (*lead, radix, radix, rest)
     *outer, _, part, place = ir.axes(shape)
     terms = x.map(lambda y: ir.view(y, shape, (*outer, part * rest + place)))
-    cos, sin = _roots(radix, rest, sign, x.real.dtype)
-    turned = Complex(terms.real * cos, terms.real * sin)
+    cos, sin = _twiddles(radix, rest, sign, x.real.dtype)
+    twiddled = Complex(terms.real * cos, terms.real * sin)
     if ir.uniform(x.imaginary) != 0:
-        turned = Complex(
-            turned.real - terms.imaginary * sin, turned.imaginary + terms.imaginary * cos
+        twiddled = Complex(
+            twiddled.real - terms.imaginary * sin, twiddled.imaginary + terms.imaginary * cos
         )
-    summed = turned.map(lambda y: ir.reduce(Op.ADD, y, [len(lead) + 1], over_window=True))
+    summed = twiddled.map(lambda y: ir.reduce(Op.ADD, y, [len(lead) + 1], over_window=True))
     inner = _transform(summed, rest, sign)
     return inner.map(lambda y: ir.reshape(ir.move_axis(y, -1, -2), (*lead, length)))
 
@@ -179,8 +182,8 @@ def _radix(length: int) -> int:
     return next(itertools.chain(small, large), length)
 
 
-def _roots(radix: int, rest: int, sign: int, dtype: DType) -> Complex:
-    """By frequency, part and place within the part."""
+def _twiddles(radix: int, rest: int, sign: int, dtype: DType) -> Complex:
+    """One stage's DFT matrix times its twiddle factors: `[radix, radix, rest]`."""
     length, shape = radix * rest, (radix, radix, rest)
     circle = np.exp(sign * 2j * np.pi * np.arange(length) / length)
     circle = np.where(4 * np.arange(length) % length, circle, circle.round())  # Exact on the axes.

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul and Gemm."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ def matmul(context: Context, a: Value, b: Value) -> Value:
     if b.rank == 1:
         column = matmul(context, a, ir.insert_axes(b, [1]))
         return ir.reshape(column, column.shape[:-1])
-    depth = context.unify(a.shape[-1], b.shape[-2], "it multiplies rows of {} by columns of {}")
-    groups = context.common_shape(a.shape[:-2], b.shape[:-2]) if b.rank > 2 else ()
-    rows = a.shape[-2:-1] if groups else a.shape[:-1]
+    k = context.unify(a.shape[-1], b.shape[-2], "it multiplies rows of {} by columns of {}")
+    batch = context.common_shape(a.shape[:-2], b.shape[:-2]) if b.rank > 2 else ()
+    rows = a.shape[-2:-1] if batch else a.shape[:-1]
     return ir.matmul(
-        context.broadcast_to(a, (*groups, *rows, depth)),
-        context.broadcast_to(b, (*groups, depth, b.shape[-1])),
+        context.broadcast_to(a, (*batch, *rows, k)),
+        context.broadcast_to(b, (*batch, k, b.shape[-1])),
     )
 
 

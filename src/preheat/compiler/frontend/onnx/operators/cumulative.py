@@ -1,4 +1,4 @@
-"""Running sums and products."""
+"""CumSum and CumProd, as prefix scans."""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
-"""NonMaxSuppression."""
+"""NonMaxSuppression: greedy NMS, with each block of overlaps as a bit mask."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from preheat.dtypes import Array
-from preheat.host.registry import Misfit, defines, require, scalar
+from preheat.host.registry import OperandError, defines, require, scalar
 
 _BLOCK = 128
 """Candidates are compared this many at a time, and most calls never need a second block."""
@@ -22,7 +22,7 @@ def suppress(
     center_point_box: int = 0,
 ) -> Array:
     if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        raise Misfit(f"it has boxes of shape {boxes.shape} for scores of {scores.shape}")
+        raise OperandError(f"it has boxes of shape {boxes.shape} for scores of {scores.shape}")
     quota = 0 if most is None else scalar(most, "max_output_boxes_per_class")
     limit = 0.0 if iou_threshold is None else scalar(iou_threshold, "iou_threshold")
     require(0 <= limit <= 1, f"iou_threshold is {limit}, but must be from 0 to 1")
@@ -36,14 +36,14 @@ def suppress(
         candidates = passes[image, label].nonzero()[0]
         candidates = candidates[(-scores[image, label, candidates]).argsort(kind="stable")]
         if len(candidates) > 1:
-            outlines = _outlines(boxes[image, candidates], centred=bool(center_point_box))
-            candidates = candidates[_survivors(outlines, quota, limit)]
+            table = _box_table(boxes[image, candidates], centred=bool(center_point_box))
+            candidates = candidates[_survivors(table, quota, limit)]
         chosen += ((image, label, box) for box in candidates.tolist())
     return np.array(chosen, np.int64).reshape(-1, 3)
 
 
-def _outlines(boxes: Array, *, centred: bool) -> Array:
-    """A column for each box: its two lower bounds, its two upper bounds, and its area."""
+def _box_table(boxes: Array, *, centred: bool) -> Array:
+    """`[5, boxes]`: each box's two lower bounds, two upper bounds and area."""
     first, second = boxes.T[:2], boxes.T[2:]
     if centred:
         low, high, sides = first - second / 2, first + second / 2, second
@@ -53,16 +53,16 @@ def _outlines(boxes: Array, *, centred: bool) -> Array:
     return np.concatenate([low, high, sides[:1] * sides[1:]])
 
 
-def _survivors(outlines: Array, quota: int, limit: float) -> list[int]:
-    """The boxes, best first, that no better survivor covers."""
+def _survivors(table: Array, quota: int, limit: float) -> list[int]:
+    """The boxes, best first, that no better surviving box suppresses."""
     kept: list[int] = []
-    count = outlines.shape[1]
+    count = table.shape[1]
     for start in range(0, count, _BLOCK):
         block = np.arange(start, min(start + _BLOCK, count))
         if kept:
-            block = block[~_covers(outlines[:, kept], outlines[:, block], limit).any(0)]
+            block = block[~_suppresses(table[:, kept], table[:, block], limit).any(0)]
         # Each row becomes the bits of one integer, so the greedy pass needs no NumPy.
-        rows = np.packbits(_covers(outlines[:, block], outlines[:, block], limit), 1, "little")
+        rows = np.packbits(_suppresses(table[:, block], table[:, block], limit), 1, "little")
         covered = 0
         for place, box in enumerate(block.tolist()):
             if not covered >> place & 1:
@@ -73,8 +73,8 @@ def _survivors(outlines: Array, quota: int, limit: float) -> list[int]:
     return kept
 
 
-def _covers(these: Array, those: Array, limit: float) -> Array:
-    """For each pair, whether its intersection over its union is above `limit`."""
+def _suppresses(these: Array, those: Array, limit: float) -> Array:
+    """For each pair of boxes, whether its IoU is above `limit`."""
     a, b = these[:, :, None], those[:, None, :]
     with np.errstate(all="ignore"):
         sides = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)

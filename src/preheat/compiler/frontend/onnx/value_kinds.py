@@ -1,4 +1,4 @@
-"""What a value is, as far as that can be told without lowering."""
+"""Infers without lowering whether a value is numbers, strings, a sequence, an optional or a map."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from preheat.dtypes import Array, DType
 from preheat.plan import Declaration
 
 
-class Kind(enum.Flag):
-    """Kernels can hold only `NUMBERS`, the plain tensor, which has no flag."""
+class ValueKind(enum.Flag):
+    """A value's containers, and whether it holds strings. Kernels take only plain `NUMBERS`."""
 
     NUMBERS = 0
     STRING = enum.auto()
@@ -21,51 +21,55 @@ class Kind(enum.Flag):
     MAP = enum.auto()
 
     @classmethod
-    def declared(cls, declared: Declaration) -> Kind:
+    def declared(cls, declared: Declaration) -> ValueKind:
         kind = cls.holding(declared.dtype)
         for container in declared.containers:
             kind |= {"seq": cls.SEQUENCE, "optional": cls.OPTIONAL, "map": cls.MAP}[container]
         return kind
 
     @classmethod
-    def holding(cls, dtype: object) -> Kind:
+    def holding(cls, dtype: object) -> ValueKind:
         return cls.STRING if dtype is DType.STRING else cls.NUMBERS
 
     @classmethod
-    def of(cls, array: Array) -> Kind:
+    def of(cls, array: Array) -> ValueKind:
         return cls.STRING if array.dtype.hasobject else cls.NUMBERS
 
     def __str__(self) -> str:
-        containers = [flag.name.lower() for flag in self & ~Kind.STRING if flag.name]
-        contents = "strings" if self & Kind.STRING else "numbers"
+        containers = [flag.name.lower() for flag in self & ~ValueKind.STRING if flag.name]
+        contents = "strings" if self & ValueKind.STRING else "numbers"
         return f"{' '.join(containers[::-1]) or 'tensor'} of {contents}"
 
 
-def kind_given(operator: str, takes: Sequence[Kind], attributes: Mapping[str, object]) -> Kind:
+def result_kind(
+    operator: str, takes: Sequence[ValueKind], attributes: Mapping[str, object]
+) -> ValueKind:
     """The kind of a host operator's first output. Any others are numbers."""
-    first = takes[0] if takes else Kind.NUMBERS
+    first = takes[0] if takes else ValueKind.NUMBERS
     match operator.rpartition(".")[2]:
         case "SequenceEmpty":
-            return Kind.SEQUENCE | Kind.holding(attributes.get("dtype"))
+            return ValueKind.SEQUENCE | ValueKind.holding(attributes.get("dtype"))
         case "SequenceConstruct" | "SplitToSequence":
-            return Kind.SEQUENCE | first
+            return ValueKind.SEQUENCE | first
         case "SequenceAt" | "ConcatFromSequence":
-            return first & ~Kind.SEQUENCE
+            return first & ~ValueKind.SEQUENCE
         case "Optional":
             declared = attributes.get("type")
-            return Kind.OPTIONAL | (
-                Kind.declared(declared) if isinstance(declared, Declaration) else first
+            return ValueKind.OPTIONAL | (
+                ValueKind.declared(declared) if isinstance(declared, Declaration) else first
             )
         case "OptionalGetElement":
-            return first & ~Kind.OPTIONAL
+            return first & ~ValueKind.OPTIONAL
         case "ZipMap":
-            return Kind.SEQUENCE | Kind.MAP
+            return ValueKind.SEQUENCE | ValueKind.MAP
         case "DictVectorizer":
-            return first & Kind.STRING
+            return first & ValueKind.STRING
         case "CastMap":
-            return Kind.STRING if attributes.get("cast_to") == "TO_STRING" else Kind.NUMBERS
+            return (
+                ValueKind.STRING if attributes.get("cast_to") == "TO_STRING" else ValueKind.NUMBERS
+            )
         case "Cast":
-            return Kind.holding(attributes["to"])
+            return ValueKind.holding(attributes["to"])
         case "CastLike" | "Where":
             return takes[1]
         case "LabelEncoder" if "classes_strings" not in attributes:
@@ -73,11 +77,11 @@ def kind_given(operator: str, takes: Sequence[Kind], attributes: Mapping[str, ob
             spells = "values_strings" in attributes or getattr(values, "dtype", None) == np.dtype(
                 "O"
             )
-            return Kind.STRING if spells else Kind.NUMBERS
+            return ValueKind.STRING if spells else ValueKind.NUMBERS
         case "LabelEncoder" | "CategoryMapper":
-            return first ^ Kind.STRING
+            return first ^ ValueKind.STRING
         case name if name in _MEASURES:
-            return Kind.NUMBERS
+            return ValueKind.NUMBERS
     return first
 
 
@@ -92,4 +96,4 @@ _MEASURES = {
     "Size",
     "TfIdfVectorizer",
 }
-"""Those that give numbers, whatever they take."""
+"""The host operators that give a tensor of numbers, whatever they take."""

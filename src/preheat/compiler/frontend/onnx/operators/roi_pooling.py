@@ -1,4 +1,4 @@
-"""Pools over regions of interest. Where a region's size decides the work, the largest sets it."""
+"""RoiAlign and MaxRoiPool. Where sampling is adaptive, the largest region sets the loop bounds."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def max_roi_pool(
 def _samples(
     context: Context, starts: Value, width: Value, extent: Dim, ratio: int, mode: str
 ) -> Taps:
-    """Evenly spaced samples in each bin of each region, and the two cells around each sample."""
+    """Bilinear taps for evenly spaced samples in each bin: `[regions, bins, 2 * samples]`."""
     starts, width = ir.insert_axes(starts, [2]), ir.insert_axes(width, [2])
     length = length_as(extent, width.dtype)
     if ratio:
@@ -127,7 +127,7 @@ def _most(context: Context, counts: Value) -> Dim:
 
 
 def _pool(context: Context, x: Value, images: Value, taps: Sequence[Taps], fold: Op) -> Value:
-    """The taps are by region and bin, first down the image and then across."""
+    """Folds each bin. `taps` is `[regions, bins, taps]` for the height, and then for the width."""
     shape = (images.shape[0], x.shape[1], *(along.cells.shape[1] for along in taps))
     leading = [ir.insert_axes(checked(images), [1, 2, 3]), ir.positions(shape, 1)]
     placed = [

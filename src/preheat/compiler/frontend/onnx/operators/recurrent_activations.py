@@ -54,7 +54,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 def read_gates(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None
 ) -> list[Gate]:
-    """Each function takes the next alpha and the next beta only if it has a use for them."""
+    """The named activations. Each consumes the next alpha and beta only if it uses them."""
     check(clip is None or clip > 0, f"clip is {clip}")
     unused = {"alpha": list(alphas), "beta": list(betas)}
     gates = []

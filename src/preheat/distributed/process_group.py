@@ -1,4 +1,4 @@
-"""A process's place among the ranks, and its transports."""
+"""The process group behind `Communicator` and tensor-parallel generation."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 120.0
 
 
-class Group:
-    """Every rank calls the same methods in the same order, from one thread at a time."""
+class ProcessGroup:
+    """The ranks, and their transports for the host and for a GPU.
+
+    Every rank calls the same methods in the same order, from one thread at a time.
+    """
 
     def __init__(self, comm: Any = None, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not 0 < timeout < math.inf:
@@ -33,7 +36,7 @@ class Group:
         atexit.register(self._at_exit)
 
     def transport(self, ordinal: int | None) -> Transport:
-        """For a GPU, or with `None` for the host. It is opened once, and not during a capture."""
+        """The transport for a GPU, or with `None` for the host. Open it before a capture."""
         return self._host if ordinal is None else self.gpu(ordinal)
 
     def gpu(self, ordinal: int) -> GpuTransport:
@@ -51,7 +54,7 @@ class Group:
             )
 
     def own_gpu(self) -> int:
-        """That of its place on the machine, unless the launcher has left it only one to see."""
+        """The GPU numbered like the local rank, or 0 if the launcher shows it only one."""
         try:
             buffers.gpu(self.world.local_rank)
         except EPFail:
@@ -66,13 +69,13 @@ class Group:
         self.world.agree(call)
 
     def wait(self, stream: int) -> None:
-        """For a CUDA stream that belongs to the caller."""
+        """Waits for a CUDA stream that belongs to the caller."""
         if self._gpu:
             self._gpu.driver.activate()
             self._gpu.wait(self._gpu.driver.foreign_stream(stream or DEFAULT_STREAM))
 
     def close(self, error: BaseException | None = None) -> None:
-        """After a failure the GPU's memory is kept, since freeing it might wait for a kernel."""
+        """Leaves the group. After a failure GPU memory is kept, as freeing it might hang."""
         atexit.unregister(self._at_exit)
         gpu, self._gpu = self._gpu, None
         in_order = gpu if error is None and not self.world.ended else None

@@ -1,4 +1,4 @@
-"""Products of quantised tensors, with exact sums."""
+"""Integer and QLinear matmuls and convolutions, with exact int32 accumulation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from preheat import errors
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
-from preheat.compiler.frontend.onnx.operators import convolution, products
+from preheat.compiler.frontend.onnx.operators import convolution, matmul
 from preheat.compiler.frontend.onnx.operators.checks import (
     check_rank,
 )
@@ -25,7 +25,7 @@ def matmul_integer(
     check_rank(a, 1)
     check_rank(b, 1)
     left = _centred(context, a, a_zero, _by_row if a.rank > 1 else context.scalar)
-    return products.matmul(context, left, _centred(context, b, b_zero, lambda zero: zero))
+    return matmul.matmul(context, left, _centred(context, b, b_zero, lambda zero: zero))
 
 
 @lowers("QLinearMatMul")
@@ -59,7 +59,7 @@ def matmul_to_float(
 ) -> Value:
     sums = matmul_integer(context, a, b, a_zero, b_zero)
     y = scaled(context, sums, joint_scale(context, a_scale, b_scale)).cast(a_scale.dtype)
-    return products.biased(context, y, bias)
+    return matmul.biased(context, y, bias)
 
 
 @lowers("ConvInteger", attributes=convolution.ATTRIBUTES)
@@ -101,7 +101,7 @@ def qlinear_conv(
 
 
 def joint_scale(context: Context, a_scale: Value, b_scale: Value) -> Value:
-    """What one step of a matrix product's sums is worth."""
+    """The scale of an integer matmul's accumulator: `a_scale * b_scale`, broadcast."""
     scales = _by_row(a_scale).cast(DType.FLOAT32), b_scale.cast(DType.FLOAT32)
     return ir.apply(Op.MUL, *context.broadcast(*scales))
 
@@ -120,7 +120,7 @@ def scaled(context: Context, sums: Value, factor: Value) -> Value:
 def _centred(
     context: Context, codes: Value, given: Value | None, align: Callable[[Value], Value]
 ) -> Value:
-    """`align` gives the axes of `codes` to a zero point that has several entries."""
+    """`codes` minus its zero point. `align` reshapes a per-channel zero point to broadcast."""
     if given is not None:
         each = context.scalar(given) if given.size == 1 else align(given)
         each = context.broadcast_to(each, codes.shape)

@@ -1,4 +1,4 @@
-"""DequantizePacked: the block formats of GGUF files, bar those that need large codebooks."""
+"""DequantizePacked: GGUF's block-quantised formats, except those with large codebooks."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from preheat.compiler.frontend.onnx.tensors import element_type
 from preheat.compiler.ir import Value
 from preheat.dtypes import DType
 
-_CURVED_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ4_CODEBOOK = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass
 class _Blocks:
-    """Reads the fields of every block, in order. Each comes with a row for each block."""
+    """A cursor over the fields of all blocks at once. Each field is `[blocks, count]`."""
 
     data: Value
     site: str
@@ -42,18 +42,18 @@ class _Blocks:
         return ir.reinterpret(bits.cast(DType.UINT16), DType.FLOAT16).widened()
 
     def codes(self, count: int, bits: int, run: int) -> Value:
-        """Each run of bytes gives all its lowest fields, then all the next, and so on."""
+        """Unpacks `count` codes of `bits`. Each `run` bytes give their lowest fields first."""
         packed, fields = self.bytes(count * bits // 8), 8 // bits
         runs = ir.reshape(packed, (packed.shape[0], count // fields // run, 1, run))
         shifts = ir.positions((fields, 1), 0).cast(DType.INT32) * bits
         return ir.reshape(runs >> shifts & (1 << bits) - 1, (packed.shape[0], count))
 
-    def curved(self, count: int) -> Value:
-        return ir.take(ir.constant(_CURVED_LEVELS), self.codes(count, 4, 16), 0, self.site)
+    def from_codebook(self, count: int) -> Value:
+        return ir.take(ir.constant(_IQ4_CODEBOOK), self.codes(count, 4, 16), 0, self.site)
 
 
 def _times(*factors: Value) -> Value:
-    """Each factor has more columns than the last, whose own are repeated to match."""
+    """The product of per-block, per-sub-block and per-element factors, given coarsest first."""
     product = factors[0]
     for factor in factors[1:]:
         product = _repeated(product, factor) * factor.cast(DType.FLOAT32)
@@ -115,7 +115,7 @@ def _q6_k(blocks: _Blocks) -> Value:
 
 def _iq4_xs(blocks: _Blocks) -> Value:
     scale, parts = blocks.half(), blocks.codes(8, 2, 1) << 4 | blocks.codes(8, 4, 1)
-    return _times(scale, parts - 32, blocks.curved(256))
+    return _times(scale, parts - 32, blocks.from_codebook(256))
 
 
 def _tq2_0(blocks: _Blocks) -> Value:
@@ -124,37 +124,37 @@ def _tq2_0(blocks: _Blocks) -> Value:
 
 
 def _mxfp4(blocks: _Blocks) -> Value:
-    """Unlike in float8_e8m0fnu, the greatest exponent is a number. Half of it fits a float32."""
+    """MXFP4. Unlike float8_e8m0fnu's, its top exponent is finite, so half the scale is used."""
     exponent, codes = blocks.bytes(1), blocks.codes(32, 4, 16)
     half = ir.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23).bits_as(DType.FLOAT32)
     levels = ir.convert(codes.cast(DType.UINT8).bits_as(DType.FLOAT4_E2M1FN), DType.FLOAT32)
     return _times(half, levels * 2)
 
 
-class _Format(NamedTuple):
+class _BlockFormat(NamedTuple):
     elements: int
     bytes: int
     decode: Callable[[_Blocks], Value]
 
 
 _FORMATS = {
-    "gguf:q1_0": _Format(128, 18, lambda b: _times(b.half(), b.codes(128, 1, 1) * 2 - 1)),
-    "gguf:q2_0": _Format(64, 18, lambda b: _times(b.half(), b.codes(64, 2, 1) - 1)),
-    "gguf:q4_0": _Format(32, 18, lambda b: _times(b.half(), b.codes(32, 4, 16) - 8)),
-    "gguf:q4_1": _Format(32, 20, lambda b: _with_offset(b, lambda: b.codes(32, 4, 16))),
-    "gguf:q5_0": _Format(32, 22, lambda b: _times(b.half(), _five_bits(b) - 16)),
-    "gguf:q5_1": _Format(32, 24, lambda b: _with_offset(b, lambda: _five_bits(b))),
-    "gguf:q8_0": _Format(32, 34, lambda b: _times(b.half(), b.signed(32))),
-    "gguf:q8_1": _Format(32, 36, _q8_1),
-    "gguf:q2_k": _Format(256, 84, _q2_k),
-    "gguf:q3_k": _Format(256, 110, _q3_k),
-    "gguf:q4_k": _Format(256, 144, lambda b: _q4_or_5_k(b, 4)),
-    "gguf:q5_k": _Format(256, 176, lambda b: _q4_or_5_k(b, 5)),
-    "gguf:q6_k": _Format(256, 210, _q6_k),
-    "gguf:iq4_nl": _Format(32, 18, lambda b: _times(b.half(), b.curved(32))),
-    "gguf:iq4_xs": _Format(256, 136, _iq4_xs),
-    "gguf:tq2_0": _Format(256, 66, _tq2_0),
-    "gguf:mxfp4": _Format(32, 17, _mxfp4),
+    "gguf:q1_0": _BlockFormat(128, 18, lambda b: _times(b.half(), b.codes(128, 1, 1) * 2 - 1)),
+    "gguf:q2_0": _BlockFormat(64, 18, lambda b: _times(b.half(), b.codes(64, 2, 1) - 1)),
+    "gguf:q4_0": _BlockFormat(32, 18, lambda b: _times(b.half(), b.codes(32, 4, 16) - 8)),
+    "gguf:q4_1": _BlockFormat(32, 20, lambda b: _with_offset(b, lambda: b.codes(32, 4, 16))),
+    "gguf:q5_0": _BlockFormat(32, 22, lambda b: _times(b.half(), _five_bits(b) - 16)),
+    "gguf:q5_1": _BlockFormat(32, 24, lambda b: _with_offset(b, lambda: _five_bits(b))),
+    "gguf:q8_0": _BlockFormat(32, 34, lambda b: _times(b.half(), b.signed(32))),
+    "gguf:q8_1": _BlockFormat(32, 36, _q8_1),
+    "gguf:q2_k": _BlockFormat(256, 84, _q2_k),
+    "gguf:q3_k": _BlockFormat(256, 110, _q3_k),
+    "gguf:q4_k": _BlockFormat(256, 144, lambda b: _q4_or_5_k(b, 4)),
+    "gguf:q5_k": _BlockFormat(256, 176, lambda b: _q4_or_5_k(b, 5)),
+    "gguf:q6_k": _BlockFormat(256, 210, _q6_k),
+    "gguf:iq4_nl": _BlockFormat(32, 18, lambda b: _times(b.half(), b.from_codebook(32))),
+    "gguf:iq4_xs": _BlockFormat(256, 136, _iq4_xs),
+    "gguf:tq2_0": _BlockFormat(256, 66, _tq2_0),
+    "gguf:mxfp4": _BlockFormat(32, 17, _mxfp4),
 }
 
 

@@ -1,4 +1,4 @@
-"""Col2Im. Each cell gathers from the blocks that cover it, so nothing is scattered."""
+"""Col2Im, the inverse of im2col. Each pixel gathers from the blocks over it, with no scatter."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Lets a decoder that lengthens its cache at every step run on one of fixed capacity.
+"""Runs a decoder that concatenates to its KV cache at every step on a static cache instead.
 
-It is shown the cache as a text padded on the left, which every such decoder understands, and only
-the rows that it adds are written back. Its attention covers the whole capacity.
+It is shown the cache as a left-padded text, which every such decoder understands, and only the rows
+that it adds are written back. Its attention covers the whole capacity.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _starts(ids: Value, last: Value) -> Value:
 
 
 def _cached_rows(cache: Value, ids: Value, last: Value, width: Dim) -> Value:
-    """For each place of the padded text, its row in the cache. Padding has negative ones."""
+    """`[rows, width]`: the KV cache index of each left-padded position, negative for padding."""
     shape = (cache.shape[0], width)
     starts = ir.broadcast(_starts(ids, last).cast(DType.INT64), shape, [0])
     return starts + ir.iota(shape, ir.axes(shape)[1] - cache.shape[2])

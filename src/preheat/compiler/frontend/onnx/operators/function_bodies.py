@@ -1,6 +1,6 @@
-"""Operators that ONNX defines by a body which depends on their operands' types.
+"""Operators that ONNX defines by a context-dependent function: a body built from operand types.
 
-The reader expands a fixed body. These must wait until the node is lowered.
+The reader inlines fixed bodies. These must wait until the node is lowered.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def lowering_by_body(operator: str, opset: int) -> Lowering | None:
         model = _calling(call, schema, max(versions), list(map(_type_of, inputs)))
         given = [x for x in inputs if x is not None]
         if model is None:
-            # Some bodies need a length. Each one that is fixed starts the lowering again.
+            # Some bodies need static lengths. Specialising one restarts the lowering.
             for extent in (extent for x in (*given[1:], given[0]) for extent in x.shape):
                 context.specialize(extent)
             raise errors.InvalidGraph("its attributes do not suit its inputs")
@@ -78,7 +78,7 @@ def _calling(
     # A declaration needs some type. Only the outputs' names are read.
     outputs = [helper.make_value_info(name, types[0]) for name in call.output if name]
     graph = helper.make_graph([call], schema.name, inputs, outputs)
-    # Under the operator's own name it would be the operator again.
+    # With the operator's own name, the call would recurse.
     function.name = graph.node[0].op_type = f"{schema.name}Body"
     model = helper.make_model(graph, functions=[function], opset_imports=function.opset_import)
     return model.SerializeToString()

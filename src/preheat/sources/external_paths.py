@@ -1,4 +1,4 @@
-"""Finds the files that a model refers to, without trusting where it points."""
+"""Resolves the paths of external data, and refuses any that escape the model's folder."""
 
 from __future__ import annotations
 

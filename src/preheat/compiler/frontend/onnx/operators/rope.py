@@ -1,4 +1,4 @@
-"""Rotary position embeddings: each pair of a head's channels turns by an angle."""
+"""Rotary position embeddings (RoPE): each pair of a head's channels is rotated by an angle."""
 
 from __future__ import annotations
 
@@ -47,7 +47,10 @@ def look_up(context: Context, table: Value, positions: Value) -> Value:
 def rotate(
     context: Context, x: Value, cos: Value, sin: Value, width: Dim, interleaved: int
 ) -> Value:
-    """Turn the first `width` channels. The angles are by batch, token and pair."""
+    """Applies RoPE to the first `width` channels of `[batch, heads, tokens, head_size]`.
+
+    `cos` and `sin` broadcast to `[batch, tokens, width / 2]`.
+    """
     batch, heads, tokens, depth = x.shape
     context.require(dims.at_least(depth, width), "it turns {} channels of {}", width, depth)
     context.require(dims.at_least(width, 0), "it turns {} channels", width)
@@ -64,6 +67,6 @@ def rotate(
     # The sign goes into the table, which every head and every layer shares.
     signs = ir.constant(np.reshape([-1, 1], (2,) if interleaved else (2, 1)), sin.dtype)
     paired = ir.reshape(ir.narrow(x.widened(), 3, 0, width), shape)
-    turned = paired * cos + ir.flip(paired, side) * (sin * signs)
-    turned = ir.reshape(turned.cast(x.dtype), (batch, heads, tokens, width))
-    return ir.concat([turned, ir.narrow(x, 3, width, depth - width)], 3)
+    rotated = paired * cos + ir.flip(paired, side) * (sin * signs)
+    rotated = ir.reshape(rotated.cast(x.dtype), (batch, heads, tokens, width))
+    return ir.concat([rotated, ir.narrow(x, 3, width, depth - width)], 3)
