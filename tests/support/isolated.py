@@ -24,9 +24,12 @@ def run_every_size_class(model, calls, use_tf32=False, **options):
 
 
 def run_lowered(lowered, calls, use_tf32=False, **options):
-    device = gpu.open_gpu(0)
-    plan = pipeline.plan_by_rule(lowered, device.target, CompileOptions(use_tf32, **options))
-    driver, binaries = device.driver, pipeline.build(plan)
+    target, options = gpu.open_gpu(0).target, CompileOptions(use_tf32, **options)
+    return run_plan(pipeline.plan_by_rule(lowered, target, options), calls)
+
+
+def run_plan(plan, calls):
+    driver, binaries = gpu.open_gpu(0).driver, pipeline.build(plan)
     driver.activate()
     functions = {kernel: driver.load(kernel, binaries[kernel]) for kernel in plan.kernels}
     for feeds in calls:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 
 from preheat import dims
 from preheat.compiler.codegen.fused import Fused
+from preheat.compiler.codegen.strided import Strided
 from preheat.compiler.codegen.template import ErrorFlag
 from preheat.compiler.codegen.triton import scalars
 from preheat.compiler.codegen.triton.source import Source, Term, combine
@@ -23,6 +24,8 @@ class TritonFused(Fused[Term]):
     def __init__(self, schedule: Schedule, group: Group, target: GpuTarget) -> None:
         super().__init__(schedule, group)
         self.source = Source(wide_offsets=schedule.wide_offsets, takes_first_block=target.is_amd)
+        self.tma_tiles: list[tuple[Index, ...]] = []
+        """The axes of the tiles that are stored by TMA, wherever the buffer's layout allows."""
         self._epoch = 0
         if target.has_pdl:
             self._take_turn()
@@ -90,9 +93,21 @@ class TritonFused(Fused[Term]):
     def _store(self, value: Value, offset: Dim, term: Term, conditions: tuple[Term, ...]) -> None:
         if value in self.schedule.rounded_to_tf32:
             term = self._apply("round_to_tf32({})", term)
-        pointer = self.source.pointer(value, value.dtype)
         stored = self._apply(scalars.before_store(value.dtype), term)
-        self._store_block(pointer, offset, stored, conditions)
+        if conditions or not self._store_by_tma(value, offset, stored):
+            self._store_block(self.source.pointer(value, value.dtype), offset, stored, conditions)
+
+    def _store_by_tma(self, value: Value, offset: Dim, term: Term) -> bool:
+        """Gives whether it could. The tile waits in shared memory, so wide types are left out."""
+        for axes in self.tma_tiles if value.dtype.is_half else ():
+            view = Strided.along(value, offset, axes)
+            # At the end of a row, TMA writes whole groups of 16 bytes.
+            if view and view.suits_tma and dims.content(view.shape[-1]) % 8 == 0:
+                start, block = zip(*(self.source.spans[axis] for axis in axes), strict=True)
+                descriptor, at = self.source.descriptor(view, block), self.source.coordinates(start)
+                self.source.line(f"{descriptor}.store({at}, tl.broadcast_to({term}, {block}))")
+                return True
+        return False
 
     def _report(self, fault: ErrorFlag, conditions: tuple[Term, ...]) -> None:
         self._store_block(self.source.pointer(fault, DType.INT32), 0, Term("1"), conditions)

@@ -176,11 +176,14 @@ class Matmul(TritonTemplate):
 
     def _pieces(self, tile: Tile, column_tile: Dim, source: Source) -> list[Index]:
         """A few columns at a time, where all at once would take the registers of a second block."""
-        columns, count, axes = self.product.columns, 1, []
-        each = self._sums_per_thread(tile)
+        count, each = 1, self._sums_per_thread(tile)
         most = 16 if self._is_heavy else 32 if self.product.itemsize == 4 else each
         while each > most * count and tile.columns > _NARROWEST_PIECE * count:
             count *= 2
+        return self._column_axes(tile, count, column_tile, source)
+
+    def _column_axes(self, tile: Tile, count: int, column_tile: Dim, source: Source) -> list[Index]:
+        columns, axes = self.product.columns, []
         for number in range(count):
             piece = column_tile * count + number
             axes.append(
@@ -205,13 +208,22 @@ class Matmul(TritonTemplate):
 
 
 def _place_block(source: Source, groups: Dim, rows: Dim, columns: Dim) -> Shape:
-    """Blocks that run at once share operands through the L2 cache, so they form a squat patch."""
-    if dims.proves_at_least(_WIDEST_PATCH, columns) or dims.proves_at_least(1, rows):
+    if not _is_banded(rows, columns):
         return source.block(groups, rows, columns)
     group, number = source.block(groups, rows * columns)
+    return group, *place_tile(source, number, rows, columns)
+
+
+def place_tile(source: Source, number: Dim, rows: Dim, columns: Dim) -> Shape:
+    """The row and column of a tile, in a grouped order that keeps operands in the L2 cache."""
+    if not _is_banded(rows, columns):
+        return dims.unflatten(number, (rows, columns))
     terms = [source.formula(x) for x in (number, rows, columns)]
-    row, column = (
+    return tuple(
         source.define(Index(name, count), source.let(combine(f"{name}({{}}, {{}}, {{}})", *terms)))
         for name, count in (("banded_row", rows), ("banded_column", columns))
     )
-    return group, row, column
+
+
+def _is_banded(rows: Dim, columns: Dim) -> bool:
+    return not dims.proves_at_least(_WIDEST_PATCH, columns) and not dims.proves_at_least(1, rows)

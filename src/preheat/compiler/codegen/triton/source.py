@@ -62,7 +62,8 @@ class Source:
         self._variables: dict[Index, Term] = {}
         self._depths: dict[Index, int] = {}
         self._bounds: dict[Index, Term] = {}
-        self._vectors: dict[Index, None] = {}
+        self.spans: dict[Index, tuple[Dim, int]] = {}
+        """The first position and the width of each tile axis."""
         self._names = 0
 
     # Statements
@@ -158,7 +159,7 @@ class Source:
         offsets = self._widened(f"tl.arange(0, {width}){shape}")
         axis = self._declare(Index(name, extent), self._depth(first.axes))
         self.line(f"{name} = {offsets if tile == 0 else f'{first} + {offsets}'}", [axis])
-        self._vectors[axis] = None
+        self.spans[axis] = tile * width, width
         if dims.content(end) % width or (tile == 0 and not dims.proves_at_least(end, width)):
             self.limit(axis, end)
         return axis
@@ -189,7 +190,7 @@ class Source:
     def spread(self, offset: Term, axes: Iterable[Index]) -> Term:
         """Give `offset` the shape of a block that has `axes`."""
         missing = set(axes) - offset.axes
-        for axis in (axis for axis in self._vectors if axis in missing):
+        for axis in (axis for axis in self.spans if axis in missing):
             offset = self.let(combine("{} + 0 * {}", offset, self._variables[axis]))
         return offset
 
@@ -260,6 +261,11 @@ class Source:
         name, kind = f"descriptor{len(self._buffers)}", DescriptorType(view.base.dtype, block)
         new = _BufferParameter(name, kind, view.base, (view.offset, *view.shape, *view.strides))
         return self._buffers.setdefault((view, block), new).name
+
+    def coordinates(self, position: Shape) -> str:
+        """Where a descriptor's tile starts. TMA takes 32-bit coordinates."""
+        template = "{}" if self.index_type == "int32" else "tl.cast({}, tl.int32)"
+        return f"[{', '.join(template.format(self.formula(x)) for x in position)}]"
 
     def workspace(self, element: DType, count: Dim) -> str:
         """The parameter that points to `count` elements that are zero at each launch."""

@@ -12,6 +12,7 @@ from preheat.compiler.codegen.triton import (  # noqa: F401
     reduction,
     scan,
     scatter,
+    tma_matmul,
     top_k,
     trees,
 )

@@ -1,0 +1,128 @@
+"""A persistent matmul for Hopper, whose tiles the Tensor Memory Accelerator (TMA) copies.
+
+One or two blocks stay on each SM and loop over output tiles. TMA needs neither address arithmetic
+nor masks, and it loads a block's next tile during the epilogue of the last.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.strided import Strided
+from preheat.compiler.codegen.template import Declined, SizeClasses, implements
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.matmul import Matmul, place_tile
+from preheat.compiler.codegen.triton.source import Source
+from preheat.compiler.codegen.triton.template import Tile
+from preheat.dims import Dim, Index
+from preheat.plan import GpuTarget
+
+_LEAST_M, _LEAST_N, _LEAST_K = 1024, 256, 256
+
+
+@dataclass(frozen=True)
+class TmaTile(Tile):
+    pieces: int = 1
+    """The epilogue takes the columns in this many pieces, to save registers and shared memory."""
+    resident: int = 1
+    """Blocks on each SM. With two, one's epilogue runs beside the other's main loop."""
+    flatten: int = 1
+    tma_store: int = 1
+
+    def __str__(self) -> str:
+        return f"persistent TMA {super().__str__()}, {self.resident} on each SM"
+
+
+_TILES = (
+    TmaTile(128, 256, 64, 8, 3, pieces=2),
+    TmaTile(128, 128, 64, 4, 4),
+    TmaTile(128, 128, 64, 8, 3, pieces=2, resident=2, flatten=0),
+)
+
+
+class _Operand(NamedTuple):
+    """A matrix as it lies in memory."""
+
+    view: Strided
+    is_transposed: bool
+
+    def load(self, source: Source, block: tuple[int, int], start: tuple[Dim, Dim]) -> str:
+        """The tile of that shape and first position, both as the matmul sees them."""
+        if self.is_transposed:
+            block, start = block[::-1], start[::-1]
+        descriptor = source.descriptor(self.view, block)
+        return f"{descriptor}.load({source.coordinates(start)}){'.T' * self.is_transposed}"
+
+
+@implements(ir.Matmul, on=GpuTarget, priority=1)
+class TmaMatmul(Matmul):
+    """(M x K) by (K x N) in float16 or bfloat16. Either operand may lie transposed."""
+
+    def can_run(self) -> Literal[True] | Declined:
+        if self.target.name != "sm_90":
+            return Declined("its tiles are for sm_90")
+        if not self.group.anchor.inputs[0].dtype.is_half:
+            return Declined("the operands are not float16 or bfloat16")
+        p = self.product
+        if p.groups != 1:
+            return Declined("the matmul is batched")
+        m, n, k = map(dims.interval, (p.rows, p.columns, p.depth))
+        if m[1] < _LEAST_M or n[0] < _LEAST_N or k[0] < _LEAST_K:
+            return Declined("the matrices may be too small to keep it busy")
+        if len(self._operands(TritonFused(self.schedule, self.group, self.target))) < 2:
+            return Declined("an operand is not a strided matrix with 16-byte alignment")
+        return True
+
+    def _operands(self, fused: TritonFused) -> list[_Operand]:
+        """Those of the two that TMA can copy."""
+        found = []
+        for value in self.group.anchor.inputs:
+            if (view := fused.strided(value)) and (matrix := view.as_matrix()):
+                ways = _Operand(matrix, False), _Operand(matrix.transposed, True)
+                found += [way for way in ways if way.view.suits_tma][:1]
+        return found
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        return SizeClasses(_TILES[:1])
+
+    def size_classes_over(self, fallback: SizeClasses[Any]) -> SizeClasses[Any]:
+        return fallback
+
+    def candidates(self) -> Sequence[Tile]:
+        return _TILES
+
+    def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
+        return _TILES if dims.evaluate(self.product.rows, sizes) >= _LEAST_M else ()
+
+    def most_registers(self, tile: Tile) -> int:
+        assert isinstance(tile, TmaTile)
+        return 128 if tile.resident * tile.warps == 16 else 0
+
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        assert isinstance(tile, TmaTile)
+        source, p, (a, b) = fused.source, self.product, self._operands(fused)
+        counts = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.columns)
+        tiles = dims.product(counts)
+        steps = f"{source.block_number}, {source.formula(tiles)}, tl.num_programs(0)"
+        # Flattening the two loops into one lets the software pipeline run on across tiles.
+        header = f"for tile in tl.range({steps}, flatten={bool(tile.flatten)}):"
+        with source.nested(header, Index("tile", tiles)) as number:
+            row_tile, column_tile = place_tile(source, number, *counts)
+            top, left = row_tile * tile.rows, column_tile * tile.columns
+            source.line(f"total = tl.zeros({tile.rows, tile.columns}, tl.float32)")
+            with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
+                k = step * tile.depth
+                x = a.load(source, (tile.rows, tile.depth), (top, k))
+                y = b.load(source, (tile.depth, tile.columns), (k, left))
+                source.line(f"total = tl.dot({x}, {y}, total)")
+            m = source.tile_axis("m", 0, tile.rows, row_tile, p.rows)
+            pieces = self._column_axes(tile, tile.pieces, column_tile, source)
+            fused.bind(self.group.loops[:-1], m.expr)
+            if tile.tma_store:
+                fused.tma_tiles = [(m, n) for n in pieces]
+            self._finish(m, pieces, fused)
+        return dims.minimum(tiles, self.target.processors * tile.resident)

@@ -1,0 +1,158 @@
+"""The persistent TMA matmul, which shares large matmuls with the general template."""
+
+from dataclasses import replace
+
+import pytest
+
+from preheat.cache.encoding import decode, encode
+from preheat.compiler import pipeline
+from preheat.compiler.codegen.assemble import Selection, assemble
+from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.templates import Alternatives
+from preheat.compiler.codegen.triton.matmul import Matmul
+from preheat.compiler.codegen.triton.tma_matmul import TmaTile
+from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.compiler.schedule import schedule
+from preheat.compiler.tuning.keys import tuning_key
+from preheat.plan import DescriptorType, GpuTarget
+from tests.support.isolated import run_plan
+from tests.support.layers import Layer
+from tests.support.models import assert_close, noise
+from tests.support.oracle import run_oracle
+from tests.support.templates import ROUNDING
+
+HOPPER = GpuTarget.named("sm_90")
+
+
+def weights(k, n):
+    return {"w": noise(k, n, scale=k**-0.5), "b": noise(n)}
+
+
+LAYERS = {
+    "gelu": Layer(
+        """f (real[batch, m, 264] x, real[batch, m, 328] skip) => (real[batch, m, 328] y) {
+            p = MatMul(x, w)  s = Add(p, b)  g = Gelu(s)  y = Add(g, skip)
+        }""",
+        [{"batch": 3, "m": 99}, {"batch": 1, "m": 1}, {"batch": 0, "m": 5}],
+        weights(264, 328),
+    ),
+    "transposed": Layer(
+        """f (real[256, 1032] x, real[256, 256] w) => (real[1032, 256] y) {
+            y = Gemm<transA=1, transB=1>(x, w)
+        }""",
+        [{}],
+    ),
+    "sliced-input-and-float32-output": Layer(
+        """f (real[m, 520] x) => (real[m, 256] y, float[m, 256] z) {
+            part = Slice(x, first, last, axis)  y = MatMul(part, w)  z = Cast<to=1>(y)
+        }""",
+        [{"m": 130}],
+        {"w": weights(256, 256)["w"], "first": [264], "last": [520], "axis": [1]},
+    ),
+    "pointwise-convolution": Layer(
+        "f (real[n, 256, 5, 5] x) => (real[n, 256, 5, 5] y) { r = Relu(x)  y = Conv(r, w) }",
+        [{"n": 2}],
+        {"w": noise(256, 256, 1, 1, scale=1 / 16)},
+    ),
+}
+LARGE = Layer(
+    "f (real[m, 520] x) => (real[m, 6408] y) { p = MatMul(x, w)  y = Add(p, b) }",
+    [{"m": 4099}],
+    weights(520, 6408),
+)
+
+
+def draft_for(model, target=HOPPER):
+    return pipeline.draft_for(lower(read_model(model), None), target)
+
+
+def with_each_tma_tile(draft):
+    def select(template):
+        tiles = tuple(x for x in template.candidates() if isinstance(x, TmaTile))
+        return Selection(SizeClasses(tiles) if tiles else template.size_classes())
+
+    plan = assemble(draft, select)
+    assert any("TMA" in x.summary for step in plan.steps for x in step.launches)
+    return plan
+
+
+def check(layer, dtype, processors=2):
+    """With few SMs, each block takes several tiles."""
+    model = layer.model(dtype)
+    plan = with_each_tma_tile(draft_for(model, replace(HOPPER, processors=processors)))
+    for feeds, outputs in run_plan(plan, layer.calls(dtype)):
+        assert_close(outputs, run_oracle(model, feeds), ROUNDING[dtype])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "float16") for name in LAYERS), ("pointwise-convolution", "bfloat16")],
+)
+def test_each_tile_matches_the_oracle(hopper, name, dtype):
+    check(LAYERS[name], dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", ["real"], indirect=True)
+def test_a_matmul_that_fills_the_device_matches_the_oracle(hopper):
+    check(LARGE, "float16", hopper.target.processors)
+
+
+def test_64_bit_offsets_match_the_oracle(hopper, monkeypatch):
+    monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
+    check(LAYERS["sliced-input-and-float32-output"], "float16")
+
+
+def test_triton_builds_each_tile_with_tma_and_wgmma(each_triton):
+    plan = with_each_tma_tile(draft_for(LAYERS["gelu"].model("float16")))
+    for kernel, binary in pipeline.build(plan).items():
+        assert "cp.async.bulk.tensor.2d.shared::" in binary.ptx
+        assert "cp.async.bulk.tensor.2d.global" in binary.ptx
+        assert "wgmma" in binary.ptx
+        assert (len(binary.tensor_maps), binary.hidden_pointers) == (3, 2)
+        assert decode(encode((kernel, binary))) == (kernel, binary)
+
+
+def test_operands_are_described_as_they_lie():
+    (step,) = with_each_tma_tile(draft_for(LAYERS["transposed"].model("float16"))).steps
+    launch = step.launches[0]
+    x, w, y = launch.kernel.typed_arguments([0, 0, 0, *launch.sizes])
+    assert all(isinstance(kind, DescriptorType) for kind in launch.kernel.parameters)
+    assert [view[1:] for view in (x, w, y)] == [
+        ((256, 1032), (1032, 1)),
+        ((256, 256), (256, 1)),
+        ((1032, 256), (256, 1)),
+    ]
+
+
+def test_a_step_keeps_the_general_templates_tuning_key():
+    (both,) = draft_for(LAYERS["gelu"].model("float16")).templates
+    assert isinstance(both, Alternatives)
+    assert tuning_key(both) == tuning_key(Matmul(both.schedule, both.group, HOPPER))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "target", "reason"),
+    [
+        ("float16[m, 256] a, float16[256, 256] b", "sm_80", "for sm_90"),
+        ("float[m, 256] a, float[256, 256] b", "sm_90", "not float16"),
+        ("float16[2, m, 256] a, float16[2, 256, 256] b", "sm_90", "batched"),
+        ("float16[m, 256] a, float16[256, 64] b", "sm_90", "too small"),
+        ("float16[m, k] a, float16[k, 256] b", "sm_90", "too small"),
+    ],
+)
+def test_it_says_why_it_declines(inputs, target, reason):
+    kind = inputs.partition("[")[0]
+    model = Layer(f"f ({inputs}) => ({kind}[?, ?] y) {{ y = MatMul(a, b) }}", []).model()
+    draft = draft_for(model, GpuTarget.named(target))
+    (declined,) = Alternatives(draft.schedule, draft.schedule.groups[-1], draft.target).declined
+    assert reason in declined
+
+
+def test_the_patches_of_a_convolution_are_not_a_strided_matrix():
+    text = (
+        "f (real[n, 64, 14, 14] x) => (real[n, 256, 14, 14] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    )
+    draft = draft_for(Layer(text, [], {"w": noise(256, 64, 3, 3)}).model("float16"))
+    (group,) = (x.group for x in draft.templates if x.kind == "convolution")
+    assert "not a strided matrix" in Alternatives(draft.schedule, group, HOPPER).declined[0]
