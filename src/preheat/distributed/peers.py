@@ -13,7 +13,7 @@ from preheat.distributed.kernels import kernel_for
 from preheat.distributed.region import VECTOR, Wait
 from preheat.dtypes import DType
 from preheat.plan import Binary, CollectiveKind, Kernel
-from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch
+from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch
 from preheat.runtime.gpu.driver import Driver, Handle
 from preheat.runtime.ranks import Message
 
@@ -37,7 +37,7 @@ class Peers:
     def connect(self, addresses: Sequence[int], stream: Handle) -> None:
         """Clears the buffer and records the peers' addresses. All must return before a launch."""
         distances = np.array([(x - self.address) // VECTOR for x in addresses], np.int64)
-        self._driver.fill(self.address, 0, region.size_for(self._ranks), stream)
+        self._driver.enqueue([Fill(self.address, 0, region.size_for(self._ranks))], stream)
         self._driver.copy_in(self.address + region.DISTANCES, distances, stream)
         self._driver.synchronize(stream)
         self._report.fill(0)

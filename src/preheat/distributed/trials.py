@@ -16,6 +16,7 @@ from preheat.dtypes import Array, DType
 from preheat.plan import CollectiveKind
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, address_of
+from preheat.runtime.gpu.commands import Fill
 from preheat.runtime.gpu.driver import Handle
 from preheat.runtime.ranks import Message
 
@@ -77,7 +78,8 @@ class CollectiveTrials:
 
     def check(self, candidate: Choice) -> None:
         for call in self._calls:
-            self._driver.fill(call.message.destination, 0xFF, call.result.nbytes, self._stream)
+            poison = Fill(call.message.destination, 0xFF, call.result.nbytes)
+            self._driver.enqueue([poison], self._stream)
         self._world.agree(f"checking {candidate}")
         with self._transport.watched(2 * _PATIENCE_SECONDS):
             for message, *_ in self._calls:

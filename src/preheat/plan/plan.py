@@ -62,6 +62,15 @@ class Plan:
     def slot_bytes(self, sizes: Mapping[str, int]) -> list[int]:
         return [max(dims.evaluate(need, sizes) for need in slot) for slot in self.slots]
 
+    def workspace_bytes(self, sizes: Mapping[str, int]) -> int:
+        """The most that any launch needs. They all share one workspace."""
+        needs = (step.launch_for(sizes).workspace for step in self._steps_with_workspace)
+        return max((dims.evaluate(need, sizes) for need in needs), default=0)
+
+    @cached_property
+    def _steps_with_workspace(self) -> list[Step]:
+        return [step for step in self.steps if any(x.workspace != 0 for x in step.launches)]
+
     @cached_property
     def _launch_table(self) -> LaunchTable:
         return LaunchTable(self.steps, self.repeats)

@@ -47,10 +47,11 @@ class Benchmarker:
         pointers: Sequence[int],
         sizes: Sequence[int],
         cycles: int,
+        workspace: tuple[int, int] | None = None,
     ) -> BoundLaunch:
         """Of a kernel that has been loaded."""
         function = self._modules[kernel].functions[kernel]
-        return BoundLaunch(kernel, function, blocks, pointers, sizes, cycles)
+        return BoundLaunch(kernel, function, blocks, pointers, sizes, cycles, workspace=workspace)
 
     def allocate(self, size: int) -> int:
         """The address of that many zeros."""

@@ -44,6 +44,8 @@ class BoundLaunch(NamedTuple):
     """What a profile calls it."""
     may_overlap: bool = True
     """Whether it may start before the kernel ahead of it has ended."""
+    workspace: tuple[int, int] | None = None
+    """The address and size of memory that must be zeroed before it starts."""
 
 
 class Work(ABC):
@@ -73,7 +75,8 @@ class BoundPlan(Work):
         self.plan, self._module, self._weights, self._sizes = plan, module, weights, sizes
         self.in_place, self.error_sites = plan.in_place, plan.faults
         self.outputs = _layouts(plan.outputs, sizes)
-        *self._slots, self.scratch_bytes = lay_out(plan.slot_bytes(sizes), SLOT_ALIGNMENT)
+        needs = [*plan.slot_bytes(sizes), plan.workspace_bytes(sizes)]
+        *self._slots, self._workspace, self.scratch_bytes = lay_out(needs, SLOT_ALIGNMENT)
         self.thread_bytes = max((kernel.scratch_bytes for kernel in module.functions), default=0)
 
     @cached_property
@@ -90,6 +93,7 @@ class BoundPlan(Work):
             Space.WEIGHT: self._weights.addresses,
             Space.SCRATCH: [scratch + offset for offset in self._slots],
             Space.ERROR_FLAG: range(flags, 1 << 63, ERROR_FLAG_BYTES),
+            Space.WORKSPACE: [scratch + self._workspace],
         }
         # Kernels read a KV cache and its length before they wait for the kernel ahead.
         may_overlap = not plan.in_place
@@ -97,9 +101,9 @@ class BoundPlan(Work):
             kernel, step = call.kernel, plan.steps[call.step]
             function = transport if isinstance(kernel, CollectiveKernel) else functions[kernel]
             pointers = [addresses[x.space][x.number] for x in call.buffers]
-            yield BoundLaunch(
-                kernel, function, call.blocks, pointers, call.sizes, call.cycles, step, may_overlap
-            )
+            workspace = (scratch + self._workspace, call.workspace) if call.workspace else None
+            launch = kernel, function, call.blocks, pointers, call.sizes, call.cycles
+            yield BoundLaunch(*launch, step, may_overlap, workspace)
             may_overlap = True
 
 

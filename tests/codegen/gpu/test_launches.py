@@ -18,7 +18,8 @@ from preheat.errors import Fail
 from preheat.plan import DescriptorType, GpuTarget, IntegerType, Kernel, PointerType
 from preheat.runtime.gpu.commands import Fill, KernelLaunch
 from tests.support.isolated import run_every_size_class
-from tests.support.models import noise, parse_model, plan_for
+from tests.support.models import CUDA, noise, open_session, parse_model, plan_for
+from tests.support.tuning import EXHAUSTIVE, session_with
 
 HOPPER = GpuTarget.named("sm_90")
 IMPORTS = "import triton\nimport triton.language as tl\n\n@triton.jit\n"
@@ -173,6 +174,23 @@ def test_a_template_gets_a_workspace_and_a_cooperative_launch(hopper, grid_scan)
     assert (first.kernel.cooperative, first.blocks, first.workspace) == (True, 4, 20)
     for feeds, outputs in run_every_size_class(TWO_SCANS, [feeds_of(1000)]):
         assert_scanned_twice(feeds, outputs)
+
+
+def test_the_workspace_is_zero_at_each_launch_of_a_session(hopper, grid_scan, builds):
+    session = open_session(TWO_SCANS, CUDA)
+    for length in (700, 700, 700, 1500, 1, 0):  # The second call builds a graph.
+        assert_scanned_twice(feeds := feeds_of(length), session.run(None, feeds))
+    stored = open_session(TWO_SCANS, CUDA)
+    assert_scanned_twice(feeds := feeds_of(700), stored.run(None, feeds))
+    assert len(builds) == 1
+
+
+def test_the_tuner_checks_and_times_a_kernel_with_a_workspace(hopper, grid_scan):
+    session = session_with(EXHAUSTIVE, CUDA, TWO_SCANS)
+    session._backend.observe = (subjects := []).append
+    assert_scanned_twice(feeds := feeds_of(700), session.run(None, feeds))
+    assert GridTile(1, 256) in subjects[0].outcome.seconds
+    assert not any(subject.outcome.rejected for subject in subjects)
 
 
 def test_triton_builds_a_grid_barrier(each_triton, grid_scan):

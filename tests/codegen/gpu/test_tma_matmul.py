@@ -9,7 +9,9 @@ from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import Selection, assemble
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.templates import Alternatives
+from preheat.compiler.codegen.triton import tma_matmul
 from preheat.compiler.codegen.triton.matmul import Matmul
+from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.codegen.triton.tma_matmul import TmaTile
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.schedule import schedule
@@ -17,9 +19,10 @@ from preheat.compiler.tuning.keys import tuning_key
 from preheat.plan import DescriptorType, GpuTarget
 from tests.support.isolated import run_plan
 from tests.support.layers import Layer
-from tests.support.models import assert_close, noise
+from tests.support.models import CUDA, assert_close, noise
 from tests.support.oracle import run_oracle
 from tests.support.templates import ROUNDING
+from tests.support.tuning import EXHAUSTIVE, session_with
 
 HOPPER = GpuTarget.named("sm_90")
 
@@ -46,7 +49,7 @@ LAYERS = {
         """f (real[m, 520] x) => (real[m, 256] y, float[m, 256] z) {
             part = Slice(x, first, last, axis)  y = MatMul(part, w)  z = Cast<to=1>(y)
         }""",
-        [{"m": 130}],
+        [{"m": 70}],
         {"w": weights(256, 256)["w"], "first": [264], "last": [520], "axis": [1]},
     ),
     "pointwise-convolution": Layer(
@@ -101,6 +104,19 @@ def test_a_matmul_that_fills_the_device_matches_the_oracle(hopper):
 def test_64_bit_offsets_match_the_oracle(hopper, monkeypatch):
     monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
     check(LAYERS["sliced-input-and-float32-output"], "float16")
+
+
+def test_a_search_compares_the_two_templates(hopper, monkeypatch):
+    monkeypatch.setattr(Matmul, "shortlist", lambda self, sizes: [self.safe_choice()])
+    monkeypatch.setattr(tma_matmul, "_LEAST_M", 1)
+    layer = LAYERS["sliced-input-and-float32-output"]
+    session = session_with(EXHAUSTIVE, CUDA, model := layer.model("float16"))
+    session._backend.observe = (subjects := []).append
+    (feeds,) = layer.calls("float16")
+    assert_close(session.run(None, feeds), run_oracle(model, feeds), ROUNDING["float16"])
+    (outcome,) = (subject.outcome for subject in subjects)
+    assert {type(tile) for tile in outcome.seconds} >= {Tile, TmaTile}
+    assert not outcome.rejected
 
 
 def test_triton_builds_each_tile_with_tma_and_wgmma(each_triton):

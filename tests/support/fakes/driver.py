@@ -120,7 +120,7 @@ class FakeDriver:
 
     def _fill(self, address, byte, size, stream):
         def fill():
-            self._check(np.array([address, address + size - 1]), 1, is_store=True)
+            self._check(np.array([address, address + size - 1][: 2 * size]), 1, is_store=True)
             ctypes.memset(address, byte, size)
 
         stream.queue.append(fill)
@@ -132,9 +132,6 @@ class FakeDriver:
     def copy_out(self, host, address, stream):
         self.copies += 1
         stream.queue.append(lambda: self._copy(host.ctypes.data, address, host, address))
-
-    def fill(self, address, byte, size, stream):
-        stream.queue.append(lambda: self.memory[address][:size].fill(byte))
 
     def create_stream(self):
         return self._open(Stream())

@@ -69,13 +69,17 @@ class Replay:
         """Run the plan's next call. Its weights are on the device only for that long."""
         self.bench.load(call.kernel, self.code_of(call.kernel))
         with self.bench.scope():
-            pointers = [
-                self.bench.upload(self.weight(x)) if x.space is Space.WEIGHT else self.address_of(x)
-                for x in call.buffers
-            ]
+            pointers = [self._place(buffer, call) for buffer in call.buffers]
             launch = self.bench.launch(call.kernel, call.blocks, pointers, call.sizes, call.cycles)
             self.bench.device.run([launch])
         self._weights.clear()
+
+    def _place(self, buffer: Buffer, call: Call) -> int:
+        if buffer.space is Space.WORKSPACE:
+            return self.bench.allocate(call.workspace)  # A new allocation is zero.
+        if buffer.space is Space.WEIGHT:
+            return self.bench.upload(self.weight(buffer))
+        return self.address_of(buffer)
 
 
 def _bytes_of(tensor: Tensor, sizes: Mapping[str, int]) -> int:

@@ -50,6 +50,8 @@ class StepTrials:
         )
         self._timers: dict[Any, Callable[[], float]] = {}
         self._copies: dict[Buffer, list[int]] = {}
+        self._workspaces: dict[int, int] = {}
+        """An address for each size that some candidate needs."""
         self._launches = 0
         safe, group, locate = template.safe_choice(), template.group, replay.buffers.locate
         stores = {locate(value): value for value in group.stores}
@@ -121,11 +123,22 @@ class StepTrials:
         blocks, cycles, *values = (
             dims.evaluate(x, sizes) for x in (emitted.blocks, emitted.cycles, *emitted.sizes)
         )
-        return self._bench.launch(emitted.kernel, blocks, pointers, values, cycles)
+        return self._bench.launch(
+            emitted.kernel, blocks, pointers, values, cycles, self._workspace(candidate)
+        )
 
     def _pointers(self, candidate: Any, copy: int) -> list[int]:
         buffers = map(self._replay.buffers.locate, self._kernel_of(candidate).pointers)
-        return [self._address(buffer, copy) for buffer in buffers]
+        workspace, _ = self._workspace(candidate) or (0, 0)
+        return [
+            workspace if x.space is Space.WORKSPACE else self._address(x, copy) for x in buffers
+        ]
+
+    def _workspace(self, candidate: Any) -> tuple[int, int] | None:
+        size = dims.evaluate(self._kernel_of(candidate).workspace, self._replay.first_iteration)
+        if size and size not in self._workspaces:
+            self._workspaces[size] = self._bench.allocate(size)
+        return (self._workspaces[size], size) if size else None
 
     def _address(self, buffer: Buffer, copy: int) -> int:
         if buffer in self._outputs:

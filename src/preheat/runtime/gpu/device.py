@@ -13,7 +13,7 @@ from preheat.plan import Kernel
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, address_of
 from preheat.runtime.device import Device
 from preheat.runtime.gpu.allocator import Allocation, Allocator
-from preheat.runtime.gpu.commands import Copy
+from preheat.runtime.gpu.commands import Copy, Fill
 from preheat.runtime.gpu.context import GpuContext
 from preheat.runtime.gpu.discovery import Gpu
 from preheat.runtime.gpu.driver import DEFAULT_STREAM, Handle, resources_of
@@ -87,7 +87,9 @@ class GpuDevice(Device):
         return min(wanted, self.allocator.grown(needed, wanted))
 
     def fill(self, buffer: Buffer, byte: int) -> None:
-        self._driver.fill(address_of(buffer), byte, buffer.nbytes, stream := self._queue())
+        self._driver.enqueue(
+            [Fill(address_of(buffer), byte, buffer.nbytes)], stream := self._queue()
+        )
         self._driver.synchronize(stream)
 
     def copy_ranges(self, pairs: Iterable[tuple[int, ...]], size: int) -> None:
@@ -107,8 +109,8 @@ class GpuDevice(Device):
 
         def prepare() -> None:
             # This also keeps the device busy while the host submits the graph.
-            driver.fill(evictor.address, 0, evictor.size, stream)
-            driver.enqueue(commands_for([lead_in], self.gpu), stream)
+            eviction = Fill(evictor.address, 0, evictor.size)
+            driver.enqueue([eviction, *commands_for([lead_in], self.gpu)], stream)
 
         def seconds() -> float:
             return driver.time_replay(graph, stream, prepare)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from preheat.lru import LruCache
 from preheat.plan import CollectiveKernel, Step
-from preheat.runtime.gpu.commands import Command, Copy, KernelLaunch
+from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch
 from preheat.runtime.gpu.discovery import Gpu
 from preheat.runtime.gpu.driver import DEFAULT_STREAM, Handle, resources_of
 from preheat.runtime.hooks import RUN_HOOKS, Timing
@@ -111,7 +111,7 @@ def commands_for(work: Iterable[BoundLaunch | Copy], gpu: Gpu) -> list[Command]:
 def _commands(
     work: Iterable[BoundLaunch | Copy], has_pdl: bool
 ) -> Iterator[tuple[Command, Step | None]]:
-    """With PDL, a kernel overlaps the kernel ahead of it, but never a copy or a collective."""
+    """With PDL, a kernel overlaps the kernel ahead of it, but never a copy, fill or collective."""
     follows_kernel = False
     for item in work:
         if isinstance(item, Copy):
@@ -122,6 +122,10 @@ def _commands(
             message = Message.of(item.kernel, item.blocks, item.pointers)
             yield from ((command, item.step) for command in item.function.commands(message))
         else:
+            if item.workspace:
+                address, size = item.workspace
+                follows_kernel = False
+                yield Fill(address, 0, size), None
             pdl, follows_kernel = has_pdl and follows_kernel and item.may_overlap, True
             arguments = [*item.pointers, *item.sizes]
             yield KernelLaunch(item.function, item.blocks, arguments, pdl), item.step

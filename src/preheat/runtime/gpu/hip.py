@@ -186,9 +186,6 @@ class HipDriver:
         destination, size = host.ctypes.data, host.nbytes
         self._check(self._hip.hipMemcpyAsync(destination, address, size, _TO_HOST, stream))
 
-    def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
-        self._check(self._hip.hipMemsetAsync(address, byte, size, stream))
-
     def create_stream(self) -> Handle:
         return self._create(self._hip.hipStreamCreateWithFlags, _NON_BLOCKING)
 

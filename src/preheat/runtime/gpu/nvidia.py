@@ -229,9 +229,6 @@ class NvidiaDriver:
     def copy_out(self, host: Array, address: int, stream: Handle) -> None:
         _check(cu.cuMemcpyDtoHAsync(host.ctypes.data, address, host.nbytes, stream))
 
-    def fill(self, address: int, byte: int, size: int, stream: Handle) -> None:
-        _check(cu.cuMemsetD8Async(address, byte, size, stream))
-
     def create_stream(self) -> Handle:
         return _check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
