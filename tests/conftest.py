@@ -15,6 +15,8 @@ from preheat.runtime import gpu as runtime
 from tests.support.isolated_cpu import compile_object
 from tests.support.models import CPU, CUDA
 
+pytest_plugins = ["tests.tiers"]
+
 
 def _why_no_gpu():
     try:
@@ -25,10 +27,6 @@ def _why_no_gpu():
 
 
 NO_GPU = _why_no_gpu()
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
 def pytest_runtest_setup(item):

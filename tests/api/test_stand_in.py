@@ -52,6 +52,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("script", [["program.py"], ["-m", "program"]])
 def test_exec_passes_everything_on(tmp_path, script):
     (tmp_path / "program.py").write_text(PROGRAM)
@@ -61,6 +62,7 @@ def test_exec_passes_everything_on(tmp_path, script):
     assert json.loads(done.stdout) == [arguments, stand_in.__version__, ["preheat"] * 3]
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(os.name != "posix", reason="needs a shebang")
 def test_exec_runs_a_command_and_names_a_missing_one(tmp_path):
     command = tmp_path / "tool"
@@ -82,6 +84,7 @@ assert importlib.metadata.version("onnxruntime") == onnxruntime.get_version_stri
 """
 
 
+@pytest.mark.integration
 def test_replacing_needs_no_onnxruntime(tmp_path):
     hide = "sys.path[:] = [x for x in sys.path if not os.path.isdir(x + '/onnxruntime')]"
     code = f"import importlib.util, os, sys, preheat\n{hide}\n"
@@ -90,6 +93,7 @@ def test_replacing_needs_no_onnxruntime(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.integration
 def test_replacing_late_warns_and_keeps_onnxruntimes_tools(tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL)
     quantize = """

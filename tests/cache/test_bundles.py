@@ -91,6 +91,7 @@ def test_bundle_runs_without_compiling_and_compiles_what_it_lacks(bundle_for, bu
     assert len(builds) == 1
 
 
+@pytest.mark.integration
 def test_command_runs_a_bundle_with_no_compiler_and_no_cache(bundle_for, tmp_path, monkeypatch):
     bundle = bundle_for(HERE, external=True)
     np.savez(tmp_path / "in.npz", **feeds_for(0))

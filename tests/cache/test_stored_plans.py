@@ -73,6 +73,7 @@ def damage(how, *kinds):
         how(entry.path)
 
 
+@pytest.mark.integration
 def test_start_from_stored_plans_imports_no_compiler(model):
     session = InferenceSession(model)
     assert_runs(session, 0)

@@ -145,6 +145,7 @@ def test_kernels_match_oracle_and_stay_inside_their_buffers(instruction_set, nam
     assert_all_close(run_guarded(assemble(draft), calls), expected)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not can_emulate_arm(), reason=f"needs {', '.join(ARM_TOOLS)}")
 @pytest.mark.parametrize(
     ("name", "dtype"),

@@ -52,6 +52,7 @@ def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monk
     check(name, run_guarded(plan, EXACT[name].calls()))
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not can_emulate_arm(), reason=f"needs {', '.join(ARM_TOOLS)}")
 @pytest.mark.parametrize("target", ARM)
 @pytest.mark.parametrize("name", ["dense", "ragged-signed", "two-activations", "conv", "stem"])
@@ -95,6 +96,7 @@ def test_gpu_products_are_exact(cuda, name):
         assert_close(outputs, run_oracle(model, feeds))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [("sm_80", r"mma\.sync\S*\.s32\.s8\.s8"), ("sm_90", r"wgmma\.mma_async\S*\.s32\.s8\.s8")],

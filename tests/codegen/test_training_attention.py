@@ -196,6 +196,7 @@ def test_nothing_is_stored_for_each_score_or_copied():
     assert kinds(projected) == ["reduction", "attention_backward", "matmul"]
 
 
+@pytest.mark.integration
 def test_hoppers_backward_kernel_does_not_wait_for_each_matrix_instruction():
     """ptxas falls back to that at the least doubt, and says so only in a log."""
     pytest.importorskip("triton")

@@ -76,6 +76,7 @@ def test_cpu_kernels_match_oracle_and_stay_inside_their_buffers(name, instructio
     check_cpu(name, cpu.host.runnable_targets()[instruction_set], run_guarded)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not can_emulate_arm(), reason=f"needs {', '.join(ARM_TOOLS)}")
 def test_neon_kernels_match_oracle_under_emulation(tmp_path):
     check_cpu("by-target", CPU_TARGETS["neon"], lambda *job: run_on_arm(*job, tmp_path))
@@ -93,6 +94,7 @@ def test_64_bit_offsets_match_oracle(provider, monkeypatch):
     assert_close(open_session(model, provider).run(None, feeds), expected, 0)
 
 
+@pytest.mark.integration
 def test_gpu_kernels_build():
     pytest.importorskip("triton")
     plans = [plan_for(forest(name)[0]) for name in ("wide-leaves", "deep", "sets")]

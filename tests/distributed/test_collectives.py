@@ -13,6 +13,8 @@ from preheat.plan import GpuTarget
 from tests.distributed.scenarios import gpu, host, streams
 from tests.support.ranks import mpiexec, run_scenarios
 
+pytestmark = pytest.mark.integration
+
 if not importlib.util.find_spec("mpi4py"):
     pytest.skip("needs mpi4py", allow_module_level=True)
 

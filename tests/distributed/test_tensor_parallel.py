@@ -18,6 +18,8 @@ from tests.support.genai import (
 )
 from tests.support.ranks import mpiexec, run_scenarios
 
+pytestmark = pytest.mark.integration
+
 HALVED = replace(TINY, heads=6, kv_heads=2, head_size=16, inner=96)
 """Two ranks cut a block of weights, both in attention and in the MLP."""
 

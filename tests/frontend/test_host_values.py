@@ -268,6 +268,7 @@ print(*labels, len(chances), [x for x in sys.modules if x.startswith(("onnx", "p
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("bundled", [False, True], ids=["cache", "bundle"])
 def test_a_script_starts_without_the_compiler(tmp_path, monkeypatch, bundled):
     (path := tmp_path / "model.onnx").write_bytes(CLASSIFIER)

@@ -139,6 +139,7 @@ def archive(members, compression=zipfile.ZIP_DEFLATED):
     return file.getvalue()
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on a process")
 def test_great_demands_are_settled_in_little_memory(tmp_path, subtests):
     files = {name: (make().SerializeToString(), said) for name, (make, said) in DEMANDS.items()}

@@ -206,6 +206,7 @@ def test_generating_needs_a_prompt_and_room(model):
         start(model, [1, 2], max_length=2).generate_next_token()
 
 
+@pytest.mark.integration
 def test_a_second_start_compiles_nothing_and_stands_in_for_onnxruntime_genai(folder, model):
     (expected,) = finish(start(model, [1, 2], max_length=6))
     script = f"""

@@ -617,6 +617,7 @@ def test_smollm2_answers_sensibly():
     assert "Paris" in tokenizer.decode(tokens[len(prompt) :])
 
 
+@pytest.mark.integration
 def test_the_gpu_benchmark_runs_and_checks_its_outputs(small_gpu, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(language, "_BATCH", 2)
     work = language.Workload(long=6, short=3, steps=2, repeats=1)

@@ -118,6 +118,7 @@ def test_a_revision_may_have_slashes(address, revision, path):
     assert hub._parse(address) == ("a/b", revision, path)
 
 
+@pytest.mark.integration
 def test_a_model_from_a_pull_request_brings_its_external_data(preheat, server, tmp_path):
     server.revision, weight = "refs/pr/1", noise(32, 32)
     text = "f (float[32, 32] x) => (float[32, 32] y) { y = Add(x, w) }"
@@ -134,6 +135,7 @@ def test_a_model_from_a_pull_request_brings_its_external_data(preheat, server, t
     assert "Cannot download 'onnx/m.onnx'" in preheat("run", "hf://a/b/onnx/m.onnx").stderr
 
 
+@pytest.mark.integration
 def test_chat_works_offline_after_downloading_one_variant(preheat, server, tmp_path):
     for variant in ("cpu", "cuda"):
         (server.folder / variant).mkdir()

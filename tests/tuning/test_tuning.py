@@ -156,6 +156,7 @@ def test_default_is_one_configuration(provider, searches):
     assert {len(step.launches) for step in searches.plans[-1].steps} == {1}
 
 
+@pytest.mark.integration
 def test_exhaustive_in_a_second_process_times_nothing_and_loads_no_compiler(tmp_path):
     (model := tmp_path / "model.onnx").write_bytes(LAYERS)
     script = f"""if True:

@@ -11,7 +11,10 @@ from preheat.compiler.codegen.triton import builder
 from preheat.errors import Fail
 from preheat.plan import Binary, GpuTarget, Kernel
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="workers are killed by signal")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(os.name != "posix", reason="workers are killed by signal"),
+]
 
 HOPPER = GpuTarget.named("sm_90")
 MIB = 1 << 20

@@ -101,12 +101,14 @@ def build_negation(name):
     return binary
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_120"])
 def test_the_newest_triton_builds_what_a_driver_for_cuda_12_loads(monkeypatch, name):
     monkeypatch.syspath_prepend(newest_triton())  # The workers inherit it.
     assert ".version 8." in build_negation(name).ptx  # CUDA 13 has PTX 9.
 
 
+@pytest.mark.integration
 def test_a_triton_that_is_too_old_for_the_card_is_named():
     if not pytest.importorskip("triton").__version__.startswith("3.6."):
         pytest.skip("needs Triton 3.6")
@@ -114,6 +116,16 @@ def test_a_triton_that_is_too_old_for_the_card_is_named():
         build_negation("sm_110")
 
 
+@pytest.mark.integration
+@pytest.mark.long
+def test_every_kernel_fits_hopper_pascal_and_an_amd_card():
+    names = ["sm_60", "sm_90", "gfx942"]
+    done = check_targets(*(f"--target={name}" for name in names))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(f"{name}: " in done.stdout for name in names)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.long
 @pytest.mark.parametrize("release", ["installed", "newest"])
 def test_every_kernel_fits_every_target(release):
@@ -122,6 +134,7 @@ def test_every_kernel_fits_every_target(release):
     assert all(f"{name}: " in done.stdout for name in ARCHITECTURES)
 
 
+@pytest.mark.integration
 def test_the_quick_check_finds_a_refused_instruction_and_an_overflow(tmp_path):
     """Only the one-row int4 product has an eviction hint, which Pascal's assembler refuses."""
     write_case(tmp_path / "phi", cut_down.MODELS["phi-token"])

@@ -20,6 +20,8 @@ from tests.support.hazards import disassembled
 from tests.support.layers import LAYERS
 from tests.support.models import CUDA, assert_close, parse_model, plan_for, reference, run
 
+pytestmark = pytest.mark.integration
+
 pytest.importorskip("triton")
 
 HOPPER = GpuTarget.named("sm_90")

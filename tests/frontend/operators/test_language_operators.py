@@ -440,6 +440,7 @@ def test_one_warp_attends_to_each_part_of_a_half_precision_cache(cuda, shape, fo
     assert_close(run(model, feeds, CUDA)[0], run_oracle(model, feeds)[0], 2e-3)
 
 
+@pytest.mark.integration
 def test_old_keys_are_read_early_and_go_straight_to_the_tensor_cores():
     pytest.importorskip("triton")
     plan = plan_for(half_attention(2, 2, 96), feeds=half_feeds(2, 2, 96, [100]))
@@ -524,6 +525,7 @@ def first_product(tokens):
     return pipeline.triton.build([kernel], plan.target)[kernel]
 
 
+@pytest.mark.integration
 def test_one_rows_codes_are_read_early_and_go_straight_to_the_tensor_cores():
     early, late = first_product(1).ptx.split("griddepcontrol.wait")
     assert len(re.findall(r"ld\.global\S*evict_first\S*\.v4\.b32", early)) == 4
@@ -532,6 +534,7 @@ def test_one_rows_codes_are_read_early_and_go_straight_to_the_tensor_cores():
     assert not re.search(r"\.shared|shfl", late[late.index("mma.sync") : late.rindex("mma.sync")])
 
 
+@pytest.mark.integration
 def test_tiles_unpack_in_registers_that_no_running_product_reads():
     binary = first_product(300)
     loop = binary.ptx[binary.ptx.index("cp.async") : binary.ptx.rindex("wgmma.mma_async")]
