@@ -18,7 +18,7 @@ from preheat.compiler import ir
 from preheat.compiler.frontend import onnx
 from preheat.compiler.ir import oracle
 from preheat.distributed import mscclpp
-from preheat.engine import OpenModel
+from preheat.engine import OnnxFile
 from preheat.genai.config import Config, Description
 from preheat.genai.folder import CONFIG, member
 from preheat.genai.params import GeneratorParams
@@ -99,7 +99,7 @@ def plan(data: bytes, _: Path) -> None:
 def bundle(data: bytes, folder: Path) -> None:
     """All but loading its machine code, which is trusted."""
     (path := folder / "model.preheat").write_bytes(data)
-    OpenModel(path, Store(folder, capacity=0)).parsed()
+    OnnxFile(path, Store(folder, capacity=0)).parsed()
 
 
 def tuning(data: bytes, _: Path) -> None:

@@ -17,7 +17,7 @@ from preheat.cache import Store, encode, tuning_file
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.distributed import mscclpp
-from preheat.engine import OpenModel
+from preheat.engine import OnnxFile
 from preheat.engine.bundling import target_named, write_bundle
 from preheat.genai.folder import CONFIG
 from preheat.options import CompileOptions
@@ -69,7 +69,7 @@ def plan(_: Path) -> Iterator[bytes]:
 
 
 def bundle(folder: Path) -> Iterator[bytes]:
-    opened, path = OpenModel(_saved_apart(folder), Store(folder, capacity=0)), folder / "bundle"
+    opened, path = OnnxFile(_saved_apart(folder), Store(folder, capacity=0)), folder / "bundle"
     write_bundle(opened, [target_named("sse")], [], CompileOptions(), path, "0")
     yield path.read_bytes()
     yield archive_of(members_of(path.read_bytes()), zipfile.ZIP_DEFLATED)

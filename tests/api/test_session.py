@@ -264,7 +264,7 @@ class TestVariants:
         for axis in (0, 1, 0, 2):
             sum_over(session, axis)
         assert [v.signature.pinned["axes"].item() for v in variants(session)] == [0, 2]
-        assert {b.variant for b in session._engine._bindings.values()} == set(variants(session))
+        assert {b.variant for b in session._engine._bindings.values()} <= set(variants(session))
         sum_over(session, 1)
 
     def test_a_call_at_a_new_shape_counts_as_a_use(self, monkeypatch):

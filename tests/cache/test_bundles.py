@@ -71,7 +71,7 @@ def write_archive(path, members, compression=zipfile.ZIP_STORED):
 
 
 def become_another_release(monkeypatch):
-    for module in ("engine.opening", "sources.bundle"):
+    for module in ("engine.onnx_file", "sources.bundle"):
         monkeypatch.setattr(f"preheat.{module}.own_digest", lambda: "another release")
 
 

@@ -17,7 +17,7 @@ import pytest
 from preheat import InferenceSession, errors
 from preheat.cache import KINDS, Span, Store, digests
 from preheat.cache import store as store_module
-from preheat.engine import Backend, CpuBackend, Engine, OpenModel, opening
+from preheat.engine import Backend, CpuBackend, Engine, OnnxFile, OnnxModel, onnx_file
 from preheat.sources import Source, hashing
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 from tests.support.stored import (
@@ -97,7 +97,7 @@ def test_options_target_and_release_each_get_their_own_plan(model, cuda, builds,
     InferenceSession(model).run(None, feeds_for(0))
     for use_tf32 in (False, True):
         open_session(model, CUDA, use_tf32).run(None, feeds_for(0))
-    monkeypatch.setattr(opening, "own_digest", lambda: "another release")
+    monkeypatch.setattr(onnx_file, "own_digest", lambda: "another release")
     assert_runs(InferenceSession(model))
     assert len(builds) == 4
 
@@ -154,7 +154,7 @@ def test_variants_share_weights_on_disk(model):
 
 def test_weights_of_the_last_run_are_read_ahead(model, monkeypatch):
     def engine():
-        (opened := OpenModel(model, Store.open())).preload("test")
+        (opened := OnnxModel(OnnxFile(model, Store.open()))).preload("test")
         return Engine(opened, CpuBackend(1))
 
     engine().run(feeds_for(0))
@@ -225,7 +225,7 @@ class TestChangedFiles:
         assert len({x.digest for x in files}) == len(started) == 10
 
     def test_file_cut_short_while_it_is_hashed_is_named(self, model):
-        opened = OpenModel(model, Store.open())
+        opened = OnnxModel(OnnxFile(model, Store.open()))
         os.truncate(model, 100)
         with pytest.raises(errors.NoSuchFile, match=r"model\.onnx.*ends too soon"):
             Engine(opened, CpuBackend(1))
@@ -374,7 +374,7 @@ def test_original_weights_are_not_copied_into_memory(tmp_path, external, monkeyp
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=external)
     tracemalloc.start()
     try:
-        parsed = OpenModel(tmp_path / "m.onnx", Store.open()).parsed()
+        parsed = OnnxFile(tmp_path / "m.onnx", Store.open()).parsed()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

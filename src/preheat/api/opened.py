@@ -188,7 +188,7 @@ class Session:
             # They only save time, and may name tensors inside the model, which TensorRT allows.
             log.warn(f"Ignoring the trt_profile shapes. {reason}")
         if options.optimized_model_filepath:
-            save_graph(started.model.source, options.optimized_model_filepath)
+            save_graph(started.model.file.source, options.optimized_model_filepath)
 
         self._backend, self._engine, self._log = started.backend, started.engine, log
         self._providers, self._provider_options = list(started.providers), started.providers

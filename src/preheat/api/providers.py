@@ -26,7 +26,7 @@ from preheat.api.session_options import (
     thread_count,
 )
 from preheat.cache import Store
-from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
+from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OnnxFile, OnnxModel
 from preheat.errors import EPFail, Fail, InvalidArgument
 from preheat.options import Requirements
 
@@ -44,7 +44,7 @@ Provider: TypeAlias = str | tuple[str, Options]
 
 
 class Started(NamedTuple):
-    model: OpenModel
+    model: OnnxModel
     providers: dict[str, dict[str, str]]
     """The options in effect for each provider."""
     backend: Backend
@@ -86,7 +86,7 @@ def start_provider(
     if cache_weights is None and gpu and gpu.cache_weights:
         cache_weights = True
     store = Store.open(gpu.cache_folder if gpu else None)
-    model = OpenModel(source, store, overrides_of(options), cache_weights=cache_weights)
+    model = OnnxModel(OnnxFile(source, store, overrides_of(options), cache_weights))
     model.preload(repr(known))
     on_cpu = {CPU: {key: str(value) for key, value in requested.get(CPU, {}).items()}}
     if gpu:
@@ -99,7 +99,7 @@ def start_provider(
             if CPU not in requested:
                 raise EPFail(f"{gpu_names[0]} cannot start. {reason}") from None
             log.warn(f"{gpu_names[0]} cannot start, so the model runs on the CPU. {reason}")
-    backend = CpuBackend(threads, cpu_tuning, model.store)
+    backend = CpuBackend(threads, cpu_tuning, store)
     backend.report = log.info
     return Started(model, on_cpu, backend, Engine(model, backend))
 
@@ -140,14 +140,14 @@ def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
 
 
 def _start_on_gpu(
-    model: OpenModel, gpu: GpuSettings, required: Requirements, log: Log
+    model: OnnxModel, gpu: GpuSettings, required: Requirements, log: Log
 ) -> tuple[Backend, Engine]:
     backend = GpuBackend(
-        gpu.device_id, gpu.compile, gpu.tuning, model.store, gpu.memory, gpu.stream
+        gpu.device_id, gpu.compile, gpu.tuning, model.file.store, gpu.memory, gpu.stream
     )
     backend.report, backend.requirements = log.info, required
     engine = Engine(model, backend)
-    if not (engine.variants or engine.is_bundle):
+    if not (engine.variants or model.file.source.bundle):
         backend.check_compiler()  # The first call would be too late to fall back.
     return backend, engine
 

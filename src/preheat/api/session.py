@@ -13,7 +13,6 @@ from preheat.api.opened import Session
 from preheat.api.run_options import RunOptions, check_not_terminated, devices_to_shrink
 from preheat.api.values import OrtValue, is_wrapped, unwrapped
 from preheat.engine.feeds import unknown_names
-from preheat.engine.serving import serve
 from preheat.errors import InvalidArgument
 from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, Layout, Request
@@ -130,7 +129,7 @@ class InferenceSession(Session):
     def _serve(
         self, feeds: Mapping[str, Any], allocate: Callable[[int, Layout], Buffer | None]
     ) -> list[Any]:
-        return serve(self._engine, self._backend, feeds, Request(allocate))
+        return self._engine.run_into(feeds, Request(allocate))
 
     def _watch(self, given: object, call: Callable[[], Result]) -> Result:
         """Make a call that has options, or is logged or profiled."""

@@ -19,7 +19,7 @@ from preheat.cli.display import format_bytes, say
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.outputs import check_output
 from preheat.engine.bundling import local_targets, target_named, write_bundle
-from preheat.engine.opening import OpenModel
+from preheat.engine.onnx_file import OnnxFile
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions
 from preheat.sources import BUNDLE_SUFFIX, is_bundle_name
@@ -52,7 +52,7 @@ def build(
     if not is_bundle_name(output):
         raise InvalidArgument(f"Cannot write {output}: a bundle's name ends in {BUNDLE_SUFFIX}.")
 
-    opened = OpenModel(path, Store.open())
+    opened = OnnxFile(path, Store.open())
     calls = [choose_inputs(opened, file, None) for file in inputs or ()]
     if shape or not calls:
         calls.append(choose_inputs(opened, None, shape))

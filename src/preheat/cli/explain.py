@@ -22,14 +22,11 @@ from preheat.cli.arguments import (
 )
 from preheat.cli.display import format_bytes, say, say_lines, show_table
 from preheat.cli.inputs import choose_inputs
-from preheat.engine import Engine, OpenModel
+from preheat.engine import Engine, OnnxFile, OnnxModel
 from preheat.engine.backends import Variant
 from preheat.engine.bundling import local_targets, target_named
-from preheat.engine.control import Driven
-from preheat.engine.dry_run import DryRunBackend, Rehearsed
-from preheat.engine.engine import Scripted
-from preheat.engine.graphs import LoadedGraph
-from preheat.engine.stages import LoadedSegment
+from preheat.engine.dry_run import DryRunBackend, DryRunVariant
+from preheat.engine.partitioned import LoadedGraph, LoadedSegment, PartitionedVariant
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, Kernel, Launch, Plan, Repeat, Signature, Step, Target, Tensor
 from preheat.sources.hub import locate
@@ -61,11 +58,11 @@ def explain(
     """Show the kernels, host calls, guards and memory that a model compiles to. Needs no GPU."""
     chosen = target_named(target) if target else _session_target()
     options, store = CompileOptions(precision=precision.dtype), Store.open()
-    opened = OpenModel(locate(model), store)
+    opened = OnnxFile(locate(model), store)
     feeds = choose_inputs(opened, inputs, shape)
     report = _Report(chosen, options, shows_ir=ir, shows_source=source)
     backend = DryRunBackend(chosen, options, store, report.plan)
-    engine = Engine(opened, backend, Store(store.folder, capacity=0))
+    engine = Engine(OnnxModel(opened), backend, Store(store.folder, capacity=0))
     engine.warm_up(feeds)
     report.variant(engine.bind(feeds)[1].variant)
 
@@ -102,10 +99,10 @@ class _Report:
         return Compiled(plan, {})
 
     def variant(self, variant: Variant) -> None:
-        if isinstance(variant, Scripted):
-            self._graph(variant.script.graph)
-        elif isinstance(variant, Rehearsed) and variant.calls:
-            self._plan(variant.plan, variant.calls[0])
+        if isinstance(variant, PartitionedVariant):
+            self._graph(variant.graph)
+        elif isinstance(variant, DryRunVariant) and variant.first_sizes is not None:
+            self._plan(variant.plan, variant.first_sizes)
 
     def _plan(self, plan: Plan, sizes: Mapping[str, int]) -> None:
         if self._shows_ir:
@@ -124,11 +121,11 @@ class _Report:
         for stage in graph.stages:
             if isinstance(stage, LoadedSegment):
                 self._segment(stage)
-            else:
-                say(f"Host call {next(self._calls)}: {stage.call}", "bold yellow")
-                say(f"  because {stage.call.reason}")
-                say()
-            if isinstance(stage, Driven):
+                continue
+            say(f"Host call {next(self._calls)}: {stage.call}", "bold yellow")
+            say(f"  because {stage.call.reason}")
+            say()
+            if stage.bodies:
                 for name, body in stage.bodies.items():
                     say(f"The {name} of {stage.call}", "underline")
                     self._graph(body)
@@ -141,7 +138,7 @@ class _Report:
             say()
             return
         for variant in segment.engine.variants:
-            if isinstance(variant, Rehearsed) and variant.calls:
+            if isinstance(variant, DryRunVariant) and variant.first_sizes is not None:
                 say(f"Segment {next(self._segments)}", "bold underline")
                 self.variant(variant)
                 say()

@@ -8,16 +8,16 @@ from typing import Any
 from preheat.cache import Store
 from preheat.cli.arguments import parse_shapes
 from preheat.cli.npz import read_arrays
-from preheat.engine import OpenModel
+from preheat.engine import OnnxFile
 from preheat.engine.feeds import conform
 from preheat.errors import InvalidArgument
 
 
 def choose_inputs(
-    model: Path | OpenModel, file: Path | None, specs: list[str] | None
+    model: Path | OnnxFile, file: Path | None, specs: list[str] | None
 ) -> dict[str, Any]:
     if isinstance(model, Path):
-        model = OpenModel(model, Store.open())
+        model = OnnxFile(model, Store.open())
     if file is None:
         from preheat.cli.random_inputs import make_up_inputs
 

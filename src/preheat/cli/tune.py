@@ -24,7 +24,7 @@ from preheat.cli.arguments import (
 )
 from preheat.cli.display import say, show_table
 from preheat.cli.inputs import choose_inputs
-from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
+from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OnnxFile, OnnxModel
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Effort, TuningOptions
 from preheat.sources.hub import locate
@@ -73,7 +73,7 @@ def tune(
             _export(export, list(stored_results(store)))
         return
 
-    opened = OpenModel(path, store)
+    opened = OnnxFile(path, store)
     feeds = choose_inputs(opened, inputs, shape)
     options = TuningOptions(Effort.SEARCH_AGAIN if again else Effort.SEARCH_HERE, budget)
     backend = _start(device, options, store, {"use_tf32": tf32, "precision": precision.value})
@@ -81,7 +81,7 @@ def tune(
     backend.observe = subjects.append
     started, interrupted = time.perf_counter(), False
     try:
-        Engine(opened, backend).warm_up(feeds)
+        Engine(OnnxModel(opened), backend).warm_up(feeds)
     except KeyboardInterrupt:
         interrupted = True
     _report(subjects, backend.table, time.perf_counter() - started)

@@ -27,7 +27,7 @@ from preheat.cli.comparison import distance
 from preheat.cli.display import format_value, say, show_table
 from preheat.cli.inputs import choose_inputs
 from preheat.cli.peer import import_onnxruntime, start_onnxruntime
-from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OpenModel
+from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OnnxFile, OnnxModel
 from preheat.engine.dry_run import DryRunBackend
 from preheat.errors import Fail
 from preheat.options import CompileOptions
@@ -62,7 +62,7 @@ def verify(
     if against is Reference.ONNXRUNTIME:
         import_onnxruntime()
     path = locate(model)
-    opened = OpenModel(path, Store.open())
+    opened = OnnxFile(path, Store.open())
     feeds = choose_inputs(opened, inputs, shape)
     backend: Backend
     if (provider := device.provider()) == CPU:
@@ -79,7 +79,7 @@ def verify(
         return start_onnxruntime(path, CPU, feeds, names)[1]
 
     names = [output.name for output in opened.interface.outputs]
-    outputs = Engine(opened, backend).run(feeds)
+    outputs = Engine(OnnxModel(opened), backend).run(feeds)
     errors = list(map(distance, outputs, theirs(names)))
     say(f"{provider} against {against}")
     rows = zip(names, outputs, errors, strict=True)
@@ -95,7 +95,7 @@ def verify(
 
 
 def _first_departure(
-    model: OpenModel, outputs: Sequence[str], ours: Compute, theirs: Compute, tolerance: float
+    model: OnnxFile, outputs: Sequence[str], ours: Compute, theirs: Compute, tolerance: float
 ) -> str:
     from preheat.compiler.frontend.onnx.model import needed_for
 
@@ -127,11 +127,11 @@ def _first_departure(
 
 
 def _compute(
-    model: OpenModel, backend: Backend, feeds: Mapping[str, Any], names: Sequence[str]
+    model: OnnxFile, backend: Backend, feeds: Mapping[str, Any], names: Sequence[str]
 ) -> list[Any]:
     """Nothing is stored, as no session would ask for these plans."""
-    part = model.part(Segment(tuple(feeds), tuple(names)), feeds)
-    return Engine(part, backend, Store(model.store.folder, capacity=0)).run(feeds)
+    segment = OnnxModel(model).segment(Segment(tuple(feeds), tuple(names)), feeds)
+    return Engine(segment, backend, Store(model.store.folder, capacity=0), lazy=True).run(feeds)
 
 
 def _oracle(like: Backend) -> Backend:

@@ -4,7 +4,18 @@ The compiler is imported only inside the functions that compile, so `import preh
 """
 
 from preheat.engine.backends import Backend, CpuBackend, GpuBackend
+from preheat.engine.compilable import Compilable, IrFunction
 from preheat.engine.engine import Engine
-from preheat.engine.opening import OpenModel, Reading
+from preheat.engine.onnx_file import OnnxFile
+from preheat.engine.onnx_model import OnnxModel
 
-__all__ = ["Backend", "CpuBackend", "Engine", "GpuBackend", "OpenModel", "Reading"]
+__all__ = [
+    "Backend",
+    "Compilable",
+    "CpuBackend",
+    "Engine",
+    "GpuBackend",
+    "IrFunction",
+    "OnnxFile",
+    "OnnxModel",
+]

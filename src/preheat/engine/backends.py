@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import sys
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,27 +27,49 @@ if TYPE_CHECKING:
     from preheat.runtime.device import Device
 
 
-@dataclass(eq=False)
-class Variant:
+class Variant(ABC):
     """One compilation of a model, which serves every call that fits its signature."""
 
-    signature: Signature
-    run: Callable[[Mapping[str, Array], Mapping[str, int]], list[Array]]
-    """From the feeds and the value of each size symbol, to all outputs in the model's order."""
-    warm_up: Callable[[Mapping[str, int]], None] | None = None
-    """Prepares for calls at these sizes. A variant without it is warmed by running it."""
-    last_used: int = 0
-    serve: Callable[[Mapping[str, Any], Mapping[str, int], Request], list[Any]] | None = None
-    """`run`, on the caller's own buffers. A variant without it needs arrays on the host."""
-    program: Program | None = None
-    """For fixed calls. A variant that the host drives has none."""
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.last_used = signature, 0
+
+    @abstractmethod
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None
+    ) -> list[Any]:
+        """All outputs, in the model's order: fresh arrays, or what the request allocated.
+
+        `sizes` has the value of each symbol. Only with a request may a feed be a `DeviceArray`.
+        """
+
+    def warm_up(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+        """Prepare for calls like this one."""
+        self.run(feeds, sizes, None)
+
+    def start(self) -> None:  # noqa: B027 - only a partitioned model has more to compile
+        """Compile whatever can be compiled before a first call."""
+
+
+class PlanVariant(Variant):
+    """A variant that is one plan, loaded on a device."""
+
+    def __init__(self, program: Program, run: Run) -> None:
+        super().__init__(program.plan.signature)
+        self.plan, self.program, self._run = program.plan, program, run
+
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None
+    ) -> list[Any]:
+        return self._run(feeds, sizes, request)
+
+    def warm_up(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+        self.program.warm_up(sizes)
 
 
 class Backend:
     """Compiles for one device, and loads onto it. Only `build` imports the compiler."""
 
     device: Device
-    """Only a dry run has none."""
     ordinal: int | None = None
     """The GPU whose memory its kernels can use."""
     stream = 0
@@ -112,9 +134,8 @@ class Backend:
         return pipeline.finish(draft, self.tuning.effort, self.table, self.store)
 
     def load(self, compiled: Compiled) -> Variant:
-        plan, program = compiled.plan, Program(self.device, *compiled)
-        run = self._with_draws(plan, program.run)
-        return Variant(plan.signature, run, program.warm_up, serve=run, program=program)
+        program = Program(self.device, *compiled)
+        return PlanVariant(program, self._with_draws(program.plan, program.run))
 
     def _with_draws(self, plan: Plan, run: Run) -> Run:
         is_random = any(tensor.name == RNG_STATE for tensor in plan.inputs)

@@ -14,7 +14,8 @@ from preheat.dtypes import Array
 from preheat.engine.backends import build_for
 from preheat.engine.dry_run import DryRunBackend
 from preheat.engine.engine import Engine
-from preheat.engine.opening import OpenModel
+from preheat.engine.onnx_file import OnnxFile
+from preheat.engine.onnx_model import OnnxModel
 from preheat.errors import EPFail, InvalidArgument
 from preheat.options import CompileOptions
 from preheat.plan import CPU_TARGETS, GpuTarget, Target
@@ -44,7 +45,7 @@ def local_targets() -> list[Target]:
 
 
 def write_bundle(
-    model: OpenModel,
+    model: OnnxFile,
     targets: Sequence[Target],
     calls: Sequence[Mapping[str, Array]],
     options: CompileOptions,
@@ -57,23 +58,25 @@ def write_bundle(
         if isinstance(destination, Path)
         else contextlib.nullcontext(destination)
     )
+    compilable = OnnxModel(model)
     with output as file, contextlib.closing(BundleWriter(file)) as writer:
-        model.write_outline(writer)
+        model.write_interface(writer)
         for target in targets:
             own = options if isinstance(target, GpuTarget) else CompileOptions()
-            _add_plans(model, target, own, calls, writer)
+            _add_plans(compilable, target, own, calls, writer)
         source = model.source
         writer.finish(source.graph, source.externals, release, [str(x) for x in targets])
 
 
 def _add_plans(
-    model: OpenModel,
+    model: OnnxModel,
     target: Target,
     options: CompileOptions,
     calls: Sequence[Mapping[str, Array]],
     destination: BlobStore,
 ) -> None:
-    build = functools.partial(build_for, target=target, options=options, store=model.store)
-    engine = Engine(model, DryRunBackend(target, options, model.store, build), destination)
+    store = model.file.store
+    build = functools.partial(build_for, target=target, options=options, store=store)
+    engine = Engine(model, DryRunBackend(target, options, store, build), destination)
     for feeds in calls:
         engine.warm_up(feeds)

@@ -3,28 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from preheat.cache import Store
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, Plan, Target
+from preheat.runtime.buffers import Request
+from preheat.runtime.rng import Run
 
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Lowered
 
 
-@dataclass(eq=False)
-class Rehearsed(Variant):
-    plan: Plan = field(kw_only=True)
-    calls: list[Mapping[str, int]] = field(kw_only=True)
-    """The sizes of the first call that needed it, if one has."""
+class DryRunVariant(Variant):
+    """A plan that is never launched. Where its results are needed, the oracle computes them."""
+
+    def __init__(self, plan: Plan, evaluate: Run) -> None:
+        super().__init__(plan.signature)
+        self.plan, self._evaluate = plan, evaluate
+        self.first_sizes: Mapping[str, int] | None = None
+        """The sizes of the first call that needed it, if one has."""
+
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None
+    ) -> list[Any]:
+        self.warm_up(feeds, sizes)
+        return self._evaluate(feeds, sizes)
+
+    def warm_up(self, feeds: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+        if self.first_sizes is None:
+            self.first_sizes = sizes
 
 
 class DryRunBackend(Backend):
-    """Use it through `Engine.warm_up`, which runs only the segments of a script.
+    """Use it through `Engine.warm_up`, which runs only the segments of a partitioned model.
 
     Those run in NumPy, since their results decide which segment comes next.
     """
@@ -50,15 +65,5 @@ class DryRunBackend(Backend):
     def load(self, compiled: Compiled) -> Variant:
         from preheat.compiler.ir import oracle
 
-        graph = self._just_built.pop().graph
-        calls: list[Mapping[str, int]] = []
-
-        def reach(sizes: Mapping[str, int]) -> None:
-            calls[:] = calls or [sizes]
-
-        def run(feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-            reach(sizes)
-            return oracle.run(graph, feeds, sizes)
-
-        plan = compiled.plan
-        return Rehearsed(plan.signature, self._with_draws(plan, run), reach, plan=plan, calls=calls)
+        evaluate = partial(oracle.run, self._just_built.pop().graph)
+        return DryRunVariant(compiled.plan, self._with_draws(compiled.plan, evaluate))

@@ -1,220 +1,244 @@
-"""A model's variants, and the table that sends a repeated call straight to its own."""
+"""A model's variants, and the dispatch table that sends a repeated call straight to its own."""
 
 from __future__ import annotations
 
-import functools
 import gc
 import itertools
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
 
-from preheat.cache import BlobStore, encode
+import numpy as np
+
+from preheat.cache import BlobStore
 from preheat.dtypes import Array
 from preheat.engine.backends import Backend, Variant
+from preheat.engine.compilable import Compilable
 from preheat.engine.feeds import conform
-from preheat.engine.library import Library
 from preheat.engine.locks import ProcessLock
-from preheat.engine.opening import OpenModel
+from preheat.engine.plan_cache import PlanCache
 from preheat.engine.requirements import check_requirements
-from preheat.plan import Compiled, PartitionedModel
-
-if TYPE_CHECKING:
-    from preheat.engine.script import LoadedScript
+from preheat.lru import LruCache
+from preheat.plan import Compiled, PartitionedModel, Signature
+from preheat.runtime import buffers
+from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
 
 MAX_VARIANTS = 8
 MAX_BINDINGS = 1024
 MAX_SWITCHED_VARIANTS = 4
-"""An input that steers control flow and keeps changing is data after all."""
+"""An input that steers control flow and keeps changing is treated as data after this many."""
+MAX_INSPECTED_ELEMENTS = 64
+"""The values in a larger tensor are never compiled in, nor read as sizes."""
 
 
 class Binding(NamedTuple):
+    """The variant that serves a call, and the value of each of its size symbols."""
+
     variant: Variant
     sizes: Mapping[str, int]
 
 
-@dataclass(eq=False)
-class Scripted(Variant):
-    script: LoadedScript = field(kw_only=True)
-
-
 class Engine:
-    """Runs one model on one back end, from any number of threads."""
+    """Compiles, caches and runs one model on one back end, from any number of threads.
+
+    Args:
+        destination: If given, every plan is compiled afresh and put there, not in the store.
+        lazy: Whether to wait for the first call, and not `start` at once.
+    """
 
     def __init__(
         self,
-        source: Path | bytes | OpenModel,
+        model: Compilable,
         backend: Backend,
         destination: BlobStore | None = None,
+        *,
+        lazy: bool = False,
     ) -> None:
-        """With a `destination`, every plan is compiled afresh and put there, not in the store."""
-        model = source if isinstance(source, OpenModel) else OpenModel(source, backend.store)
         self._model, self._backend, self._destination = model, backend, destination
         self.interface = model.interface
-        self._library = Library(model, backend, destination)
-        self.is_bundle = model.source.bundle is not None
+        self._plans = PlanCache(model, backend, destination)
         self.variants: tuple[Variant, ...] = ()
-        self._bindings: dict[Hashable, Binding] = {}
         self.pinned: frozenset[str] = frozenset()
         """The inputs whose values some variant depends on."""
-        self._scripts: dict[bytes, LoadedScript] = {}
-        """Variants that differ only in their signatures share one, and so its segments."""
+        self._bindings: LruCache[Hashable, Binding] = LruCache(MAX_BINDINGS)
+        self._latest: tuple[list[object], Binding] | None = None
+        """The last call's key and binding. Comparing a key is quicker than hashing it."""
         self._takes_tensors = not any(x.containers for x in self.interface.all_inputs)
-        """Containers must be checked at every call, so they leave no binding."""
+        """Containers must be checked at every call, so they are never in the dispatch table."""
         self._clock = itertools.count(1)
-        # A call that has a variant never waits for the first, and a repeated one for neither.
-        self._compiling, self._remembering = ProcessLock(), ProcessLock()
-        if not model.is_part:
+        # One lock for compiling, and one for the dispatch table. A repeated call takes neither.
+        self._compile_lock, self._table_lock = ProcessLock(), ProcessLock()
+        if not lazy:
             self.start()
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """All outputs, in the model's order."""
-        try:
-            binding = self._bindings.get(self._key(feeds))
-        except (AttributeError, TypeError):  # Some feed is not an array.
-            binding = None
-        if binding is None:
-            return self._run_anew(feeds)
-        variant, sizes = binding
-        variant.last_used = next(self._clock)
-        return variant.run(feeds, sizes)
+    def start(self) -> None:
+        """Load the newest plan that is stored, or else compile one for guessed sizes."""
+        found = self._plans.find(lambda signature: True)
+        if not (found or self._backend.needs_example or self._plans.needs_example):
+            from preheat.compiler.frontend.lowered import NeedsExample
 
-    def recall(self, feeds: Mapping[str, Array]) -> Binding | None:
-        """The binding that an earlier call left for feeds like these."""
-        if binding := self._takes_tensors and self._bindings.get(self._key(feeds)):
-            binding.variant.last_used = next(self._clock)
-        return binding or None
+            try:
+                found = self._compile(None)
+            except NeedsExample:
+                self._plans.own.note_needs_example()
+        if found:
+            self._admit(found).start()
+            self._model.forget()
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """All outputs, in the model's order. The feeds and the outputs are on the host."""
+        if (binding := self._recall(feeds)) is not None:
+            variant, sizes = binding
+            return variant.run(feeds, sizes, None)
+        feeds, (variant, sizes) = self.bind(feeds)
+        outputs = variant.run(feeds, sizes, None)
+        self._model.forget()  # A partitioned model's segments compile as they first run.
+        return outputs
+
+    def run_into(self, feeds: Mapping[str, Any], request: Request) -> list[Any]:
+        """`run` on the caller's buffers, which may be on a GPU. Tensors go where `request` says.
+
+        A buffer on a GPU that is not the back end's crosses through the host.
+        """
+        ordinal = self._backend.ordinal
+        foreign: dict[int, DeviceArray] = {}
+
+        def allocate(position: int, layout: Layout) -> Buffer | None:
+            target = request.allocate(position, layout)
+            if type(target) is DeviceArray and target.ordinal != ordinal:
+                foreign[position] = target
+                return np.empty(*layout)
+            return target
+
+        for name, feed in feeds.items():
+            if type(feed) is DeviceArray and feed.ordinal != ordinal:
+                feeds = {**feeds, name: buffers.to_host(feed)}
+        binding = recalled = self._recall(feeds)
+        if binding is None:
+            feeds, binding = self.bind(feeds)
+        outputs = binding.variant.run(feeds, binding.sizes, Request(allocate))
+        if recalled is None:
+            self._model.forget()
+        for position, target in foreign.items():
+            buffers.copy(target, outputs[position])
+            outputs[position] = target
+        return outputs
 
     def bind(self, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Any], Binding]:
         """All of `run` but the running: the checked feeds, and what serves them."""
         feeds = conform(self.interface, feeds)
-        return feeds, self.recall(feeds) or self._bind(feeds)
-
-    def warm_up(self, feeds: Mapping[str, Any]) -> None:
-        """Do now all that a first call with feeds like these would have to."""
-        feeds, (variant, sizes) = self.bind(feeds)
-        if variant.warm_up:
-            variant.warm_up(sizes)
-        else:
-            self._run_anew(feeds)
-
-    def _run_anew(self, feeds: Mapping[str, Any]) -> list[Any]:
-        feeds, (variant, sizes) = self.bind(feeds)
-        outputs = variant.run(feeds, sizes)
-        if self._model.is_parsed:  # A script's segments have compiled.
-            self._model.forget()
-        return outputs
-
-    def start(self) -> None:
-        """Load the newest plan that is stored, or else compile one for guessed sizes."""
-        found = self._library.find(None)
-        if not self._model.is_part:
-            self._model.weights.end_preload()
-        if not (found or self._backend.needs_example or self._library.waits_for_example):
-            from preheat.compiler.frontend import onnx
-
-            try:
-                found = self._compile(None)
-            except onnx.NeedsExample:
-                self._library.own.note_waiting()
-        if found:
-            if isinstance(variant := self._admit(found), Scripted):
-                variant.script.start_early()
-            self._model.forget()
-
-    def _key(self, feeds: Mapping[str, Array]) -> Hashable:
-        """All that validation and the choice of a variant depend on."""
-        pinned = self.pinned
-        key: list[object] = []
-        for name, array in feeds.items():
-            key += name, type(array), array.dtype, array.shape
-            if name in pinned:
-                key.append(array.tobytes())
-        return tuple(key)
-
-    def _bind(self, feeds: Mapping[str, Array]) -> Binding:
+        if self._takes_tensors and (binding := self._recall(feeds)):
+            return feeds, binding
         if (binding := self._find(feeds)) is None:
-            with self._compiling():
-                if (binding := self._find(feeds)) is None:
-                    self._admit(self._library.find(feeds) or self._compile(feeds))
+            with self._compile_lock():
+                if (binding := self.find(feeds)) is None:
+                    self._admit(self._compile(self._example(feeds)))
                     binding = self._find(feeds)
             assert binding is not None, "a variant serves the call that it was compiled for"
         binding.variant.last_used = next(self._clock)
         if self._takes_tensors:
-            self._remember(self._key(feeds), binding)
+            key = self._key(feeds)
+            with self._table_lock():
+                if binding.variant in self.variants:  # Another thread may have evicted it.
+                    self._latest = key, self._bindings.put(tuple(key), binding)
+        return feeds, binding
+
+    def find(self, feeds: Mapping[str, Any]) -> Binding | None:
+        """A loaded or stored variant for feeds that have been checked. It never compiles."""
+        with self._compile_lock():
+            if binding := self._find(feeds):
+                return binding
+            if stored := self._plans.find(lambda x: self._sizes(x, feeds) is not None):
+                self._admit(stored)
+            return self._find(feeds)
+
+    def warm_up(self, feeds: Mapping[str, Any]) -> None:
+        """Do now all that a first call with feeds like these would have to."""
+        feeds, (variant, sizes) = self.bind(feeds)
+        variant.warm_up(feeds, sizes)
+        self._model.forget()
+
+    # Dispatch
+
+    def _key(self, feeds: Mapping[str, Buffer]) -> list[object]:
+        """All that validation and the choice of a variant depend on."""
+        pinned = self.pinned
+        key: list[object] = []
+        for name, feed in feeds.items():
+            key += name, type(feed), feed.dtype, feed.shape
+            if name in pinned:
+                key.append(self._on_host(feed).tobytes())
+        return key
+
+    def _recall(self, feeds: Mapping[str, Any]) -> Binding | None:
+        """The binding that an earlier call left for feeds like these."""
+        try:
+            key = self._key(feeds)
+            if (latest := self._latest) and latest[0] == key:
+                return latest[1]
+            binding = self._bindings.get(tuple(key))
+        except (AttributeError, TypeError):  # Some feed is not a tensor.
+            return None
+        if binding is not None:
+            binding.variant.last_used = next(self._clock)
+            self._latest = key, binding
         return binding
 
-    def _remember(self, key: Hashable, binding: Binding) -> None:
-        with self._remembering():
-            if len(self._bindings) >= MAX_BINDINGS:
-                del self._bindings[next(iter(self._bindings))]
-            if binding.variant in self.variants:  # Another thread may have evicted it.
-                self._bindings[key] = binding
-
-    def _find(self, feeds: Mapping[str, Array]) -> Binding | None:
+    def _find(self, feeds: Mapping[str, Any]) -> Binding | None:
         for variant in self.variants:
-            if (sizes := variant.signature.bind(feeds)) is not None:
+            if (sizes := self._sizes(variant.signature, feeds)) is not None:
                 return Binding(variant, sizes)
         return None
 
-    def _compile(self, example: Mapping[str, Array] | None) -> Compiled | PartitionedModel:
-        from preheat.compiler.frontend import onnx
+    def _sizes(self, signature: Signature, feeds: Mapping[str, Any]) -> dict[str, int] | None:
+        return signature.bind(self._fetched(feeds, signature.inspected))
 
-        model = self._model
-        # A segment's inputs are computed, so none of them is a setting of the user's.
+    def _example(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The feeds for the compiler. Lowering may read the small ones, and a search reads all."""
+        on_gpu = {name: x.size for name, x in feeds.items() if isinstance(x, DeviceArray)}
+        small = [name for name, size in on_gpu.items() if size <= MAX_INSPECTED_ELEMENTS]
+        return self._fetched(feeds, on_gpu if self._backend.needs_example else small)
+
+    def _fetched(self, feeds: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+        return {name: self._on_host(x) if name in names else x for name, x in feeds.items()}
+
+    def _on_host(self, feed: Buffer) -> Array:
+        if isinstance(feed, DeviceArray):
+            return buffers.to_host(feed, self._backend.stream)
+        return feed
+
+    # Variants
+
+    def _compile(self, example: Mapping[str, Any] | None) -> Compiled | PartitionedModel:
         switched = sum(bool(variant.signature.pinned) for variant in self.variants)
-        pin_switches = not model.is_part and switched < MAX_SWITCHED_VARIANTS
-        parsed, shapes = model.parsed(), model.reading.shapes if model.reading else None
-        try:
-            lowered = onnx.lower(
-                parsed, example, shapes, pin_switches=pin_switches, fixed_axes=model.fixed_axes()
-            )
-        except onnx.NeedsHost as need:
-            if example is None and need.so_far:
-                raise  # A real call may settle the node's course.
-            self._library.own.add_script(script := onnx.cut(parsed, need))
-            return script
-        self._library.check_compiler()
-        if model.reading and model.reading.rewrite:
-            lowered = replace(lowered, graph=model.reading.rewrite(lowered.graph))
+        lowered = self._model.lower(example, may_pin=switched < MAX_SWITCHED_VARIANTS)
+        if isinstance(lowered, PartitionedModel):
+            self._plans.own.add_partitioned(lowered)
+            return lowered
+        self._plans.check_compiler()
         compiled = self._backend.build(lowered, example)
-        # Without the graph, each weight that it made goes as soon as it has been packed.
-        del lowered, parsed
-        if model.source.is_large and not model.is_part:
+        # Without the graph, each weight that it made is freed as soon as it has been packed.
+        del lowered
+        if self._model.is_large:
             gc.collect()  # The code generators leave cycles that refer to weights.
-        compiled = self._library.own.add(compiled)
-        model.forget()
+        compiled = self._plans.own.add(compiled)
+        self._model.forget()
         self._backend.store.trim_if_due()
         return compiled
 
-    def _load(self, found: Compiled | PartitionedModel) -> Variant:
-        check_requirements(found, self._backend.requirements)
-        if isinstance(found, Compiled):
-            for output in found.plan.outputs:
-                fixed = [axis for axis, n in enumerate(output.shape) if isinstance(n, int)]
-                self._model.note_fixed_axes(output.name, fixed)
-            return self._backend.load(found)
-        from preheat.engine.script import LoadedScript
-
-        if (key := encode((found.stages, [*found.signature.ranks]))) not in self._scripts:
-            start = functools.partial(Engine, backend=self._backend, destination=self._destination)
-            self._scripts[key] = LoadedScript(found, self._model, start)
-        return Scripted(found.signature, self._scripts[key].run, script=self._scripts[key])
-
     def _admit(self, found: Compiled | PartitionedModel) -> Variant:
-        variant = self._load(found)
+        backend = self._backend
+        check_requirements(found, backend.requirements)
+        if isinstance(found, Compiled):
+            variant = backend.load(found)
+        else:
+            variant = self._model.load_partitioned(found, backend, self._destination, self.variants)
         variant.last_used = next(self._clock)
-        if len(self.variants) >= MAX_VARIANTS:
-            self._evict(min(self.variants, key=lambda kept: kept.last_used))
-        # First, or a call could leave a binding whose key ignores a value that matters.
-        self.pinned = self.pinned.union(variant.signature.inspected)
-        self.variants = (*self.variants, variant)
+        with self._table_lock():
+            if len(kept := list(self.variants)) >= MAX_VARIANTS:
+                kept.remove(min(kept, key=lambda x: x.last_used))
+                self._bindings.trim()
+            self._latest = None
+            # Update `pinned` before publishing the variant, or a thread may cache a stale key.
+            self.pinned = self.pinned.union(variant.signature.inspected)
+            self.variants = (*kept, variant)
         return variant
-
-    def _evict(self, variant: Variant) -> None:
-        with self._remembering():
-            self.variants = tuple(kept for kept in self.variants if kept is not variant)
-            self._bindings = {
-                key: bound for key, bound in self._bindings.items() if bound.variant is not variant
-            }

@@ -10,6 +10,7 @@ import numpy as np
 from preheat.dtypes import Array, DType
 from preheat.errors import InvalidArgument
 from preheat.plan import Declaration, Interface
+from preheat.runtime.buffers import Buffer, DeviceArray
 
 
 class MissingInput(InvalidArgument, ValueError):
@@ -103,7 +104,7 @@ def _wrong_class(declared: Declaration, value: object, needed: str) -> InvalidAr
     return InvalidArgument(f"Input {declared.name!r} must be {needed}, not {type(value).__name__}.")
 
 
-def _as_array(declared: Declaration, value: object) -> Array:
+def _as_array(declared: Declaration, value: object) -> Buffer:
     name, dtype = declared.name, declared.dtype
     if isinstance(value, list):
         try:
@@ -111,10 +112,10 @@ def _as_array(declared: Declaration, value: object) -> Array:
         except (TypeError, ValueError, OverflowError) as error:
             message = f"Input {name!r} is a list that does not make a {dtype} tensor: {error}"
             raise InvalidArgument(message) from None
-    if not isinstance(value, np.ndarray | np.generic):
+    if not isinstance(value, np.ndarray | np.generic | DeviceArray):
         raise _wrong_class(declared, value, "a NumPy array or a list")
     if dtype is DType.STRING and value.dtype.kind in "OSTU":
-        # A script converts a plain tensor at each call, so that any form of it leaves a binding.
+        # A plain tensor is converted at each call, so that any form of it can be dispatched.
         return as_strings(name, np.asarray(value)) if declared.containers else np.asarray(value)
     if value.dtype != dtype.numpy and value.dtype.name != dtype.numpy.name:
         remedy = "str" if dtype is DType.STRING else repr(str(dtype))
@@ -122,7 +123,7 @@ def _as_array(declared: Declaration, value: object) -> Array:
             f"Input {name!r} has type {value.dtype.name}, but the model declares {dtype}. "
             f"Convert it with .astype({remedy})."
         )
-    return np.asarray(value, dtype.numpy)
+    return value if isinstance(value, DeviceArray) else np.asarray(value, dtype.numpy)
 
 
 def as_strings(name: str, array: Array) -> Array:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
 from preheat.dtypes import DType
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Requirements
-from preheat.plan import Compiled, HostCall, PartitionedModel, PointerType, Stage, Step
+from preheat.plan import Compiled, PartitionedModel, PointerType, Step
 
 
 def check_requirements(variant: Compiled | PartitionedModel, required: Requirements) -> None:
     if isinstance(variant, PartitionedModel):
-        if required.gpu_only and (call := next(_computed_on_host(variant.stages), None)):
+        # Control flow computes nothing itself, and ONNX Runtime drives it from the host too.
+        computed = (call for call in variant.host_calls() if not call.bodies)
+        if required.gpu_only and (call := next(computed, None)):
             raise Fail(
                 f"session.disable_cpu_ep_fallback is set, but {call} runs on the CPU, because "
                 f"{call.reason}."
@@ -24,15 +24,6 @@ def check_requirements(variant: Compiled | PartitionedModel, required: Requireme
                 f"`use_deterministic_compute` is set, but on a GPU the scatter in {nodes} adds "
                 "floats in no fixed order. Turn the option off, or run the model on the CPU."
             )
-
-
-def _computed_on_host(stages: Sequence[Stage]) -> Iterator[HostCall]:
-    """Control flow computes nothing itself, and ONNX Runtime drives it from the host too."""
-    for call in (x for x in stages if isinstance(x, HostCall)):
-        if not call.bodies:
-            yield call
-        for body in call.bodies.values():
-            yield from _computed_on_host(body.stages)
 
 
 def _adds_floats_atomically(step: Step) -> bool:

@@ -1,4 +1,4 @@
-"""Packed weights on their way to and from a blobs. A model's variants share them."""
+"""Packed weights, on their way to and from a blob store. A model's variants share them."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from preheat.cache import BlobStore, digest
+from preheat.cache import BlobStore, Store, digest, encode, recall
 from preheat.cache.workers import MOST_THREADS, Workers
 from preheat.dtypes import Array
 from preheat.engine.locks import ProcessLock
-from preheat.plan import Recipe
+from preheat.plan import Deferred, Plan, Recipe
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
+from preheat.sources import Source
 
 Reference: TypeAlias = bytes | tuple[str, int]
 """A small weight itself, or the key and size of a large one."""
@@ -24,30 +26,19 @@ _SMALL_BYTES = 64 << 10
 
 
 class Weights:
-    """Each is a vector of bytes, which is all that a runtime asks of it."""
+    """A model's packed weights, each a vector of bytes. `source` is the model's files, if any."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: Source | None = None) -> None:
+        self.source = source
         self._in_use: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
         self._made: dict[str, Reference] = {}
         """By the digest of each recipe that has been followed."""
         self._held: list[Array] | None = None
         self._loading = ProcessLock()
-        self._preloaded: list[object] = []
 
-    def preload(self, references: Sequence[Reference], blobs: BlobStore) -> None:
-        """Load them in the background, and hold them until `end_preload`."""
-        held = self._preloaded
-
-        def load() -> None:
-            with contextlib.suppress(MemoryError):
-                held.append(self.load(references, blobs))
-
-        with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
-            threading.Thread(target=load, daemon=True).start()
-
-    def end_preload(self) -> None:
-        with self._loading():
-            self._preloaded = []
+    def may_store(self, blobs: BlobStore) -> bool:
+        """Private weights stay out of the cache. A bundle is written because the user asked."""
+        return not (self.source and self.source.is_private and isinstance(blobs, Store))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -59,22 +50,20 @@ class Weights:
         finally:
             self._held = None
 
-    def adopt(
-        self, makers: Iterable[Callable[[], Array]], blobs: BlobStore
-    ) -> list[tuple[Reference, Array]]:
-        """Shelve each weight while the next is packed, and return it in memory of its own."""
+    def adopt(self, plan: Plan, blobs: BlobStore) -> list[tuple[Reference, Array]]:
+        """Store each weight while the next is packed, and return it in memory of its own."""
         from concurrent.futures import ThreadPoolExecutor
 
         adopted, writes = [], []
         with ThreadPoolExecutor(MOST_THREADS) as writers:
-            for make in makers:
+            for make in self._packers(plan):
                 reference, weight = self._obtain(make, blobs)
                 adopted.append((reference, weight))
                 if not isinstance(reference, bytes):
                     try:
-                        writes.append(writers.submit(_shelve, reference[0], weight, blobs))
+                        writes.append(writers.submit(_store, reference[0], weight, blobs))
                     except RuntimeError:  # The system refuses a thread, or Python is exiting.
-                        _shelve(reference[0], weight, blobs)
+                        _store(reference[0], weight, blobs)
         for write in writes:
             write.result()
         return adopted
@@ -93,8 +82,18 @@ class Weights:
             np.frombuffer(x, np.uint8) if isinstance(x, bytes) else found[x[0]] for x in references
         ]
 
+    def _packers(self, plan: Plan) -> Iterator[Callable[[], Array]]:
+        """The pages of the model's files are released after each, to keep the peak low."""
+        weights, release = plan.weights, self.source.release if self.source else lambda: None
+        if not isinstance(weights, Deferred):
+            weights = Deferred(partial(np.asarray, array) for array in weights)
+        release()
+        for make in weights.drain():
+            yield make
+            release()
+
     def _obtain(self, make: Callable[[], Array], blobs: BlobStore) -> tuple[Reference, Array]:
-        """An earlier variant may have made it."""
+        """One packed weight, which an earlier variant may have made already."""
         if not isinstance(make, Recipe):
             return self._own(make())
         if (given := make.ingredient).nbytes < _SMALL_BYTES or not given.flags.c_contiguous:
@@ -125,7 +124,41 @@ class Weights:
             held += weights.values()
 
 
-def _shelve(key: str, weight: Array, blobs: BlobStore) -> None:
+class Preloader:
+    """Reads in the background the weights that `key` last led to, and holds them until `end`.
+
+    Weights are stored under their own digests, so a wrong guess only reads some in vain.
+    """
+
+    def __init__(self, weights: Weights, store: Store, key: str) -> None:
+        self._store, self._key = store, key
+        self._held: list[object] = []
+        self._thread: threading.Thread | None = None
+        held, references = self._held, recall(store, "plans", key)
+
+        def load() -> None:
+            with contextlib.suppress(MemoryError):
+                held.append(weights.load(references, store))
+
+        if references:
+            with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
+                (thread := threading.Thread(target=load, daemon=True)).start()
+                self._thread = thread
+
+    def note(self, plan: Plan) -> None:
+        """Have the next process preload this plan's weights."""
+        pairs = zip(plan.weight_keys, plan.weights, strict=True)
+        data = encode([(key, weight.size) for key, weight in pairs if key])
+        if data != self._store.get("plans", self._key):
+            self._store.put("plans", self._key, data)
+
+    def end(self) -> None:
+        if thread := self._thread:
+            thread.join()
+            self._thread, self._held = None, []
+
+
+def _store(key: str, weight: Array, blobs: BlobStore) -> None:
     if not blobs.holds("weights", key):
         blobs.put("weights", key, weight.data)
 

@@ -6,6 +6,8 @@ import contextlib
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,17 +16,20 @@ from preheat import errors
 from preheat.api.config_entries import CACHE_WEIGHTS, switch
 from preheat.cache import digest
 from preheat.dims import Dim
-from preheat.engine import Backend, Engine, OpenModel, Reading
-from preheat.engine.engine import Binding
-from preheat.genai.config import Description
+from preheat.dtypes import DType
+from preheat.engine import Backend, Engine, IrFunction, OnnxFile, OnnxModel
+from preheat.engine.backends import PlanVariant
+from preheat.genai.config import DecoderIO, Description
 from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, SamplerConfig, held
 from preheat.genai.folder import member
+from preheat.plan import Declaration, PartitionedModel
 from preheat.runtime.buffers import Buffer, Layout
 from preheat.runtime.program import Invocation
 from preheat.sources import Source
 
 if TYPE_CHECKING:
-    from preheat.compiler.frontend.onnx import Model
+    from preheat.compiler.frontend.onnx import Lowered, Model
+    from preheat.compiler.ir import Value
     from preheat.genai.decoder import Decoder
     from preheat.genai.tensor_parallel import TensorParallel
 
@@ -38,6 +43,7 @@ class Network:
         self.description = team.own_part(description, backend) if team else description
         self.ordinal, self._backend, self.team = backend.ordinal, backend, team
         self._whole_wiring = description.wiring
+        self._shard = (team.group.rank, team.group.size) if team else None
         self._selectors: dict[SamplerConfig, Engine] = {}
         self._scorer: Engine | None = None
         self._lock = threading.Lock()
@@ -63,7 +69,7 @@ class Network:
             self.decoder = Engine(model, backend)
             for tokens in (_TYPICAL_PROMPT, 1):
                 self._check_width(self._logits_shape(self.decoder, tokens)[-1])
-        self.digest = _digest_of(model.source)
+        self.digest = _digest_of(model.file.source)
 
     def shrink(self) -> None:
         self.idle.clear()
@@ -77,7 +83,7 @@ class Network:
             if self._scorer is None:
                 with self.team.loading() if self.team else contextlib.nullcontext():
                     model = self._open(all_positions=True)
-                    if _digest_of(model.source) != self.digest:
+                    if _digest_of(model.file.source) != self.digest:
                         raise errors.Misuse(
                             f"{self._path} has changed since it was loaded. Make a new Model."
                         )
@@ -86,30 +92,21 @@ class Network:
         return None if is_pruned else self._scorer
 
     def selector(self, selection: SamplerConfig) -> Engine:
-        def read(_: Source) -> Model:
-            from preheat.genai.graphs.sampler import selection_model
-
-            return selection_model(selection)
-
         with self._lock:
             if selection not in self._selectors:
-                reading = Reading(repr(selection), read, {})
-                model = OpenModel(b"", self._backend.store, reading=reading)
-                self._selectors[selection] = Engine(model, self._backend)
+                self._selectors[selection] = Engine(_sampler(selection), self._backend)
             return self._selectors[selection]
 
-    def _open(self, *, all_positions: bool) -> OpenModel:
-        wiring = self._whole_wiring
-
-        def read(source: Source) -> Model:
-            from preheat.genai.graphs.decoder import read_decoder
-
-            return read_decoder(source, wiring, all_positions=all_positions)
-
-        reading = Reading(repr((wiring, all_positions)), read, self._shapes(_TYPICAL_PROMPT))
-        reading = self.team.sharded(reading, wiring) if self.team else reading
-        may_store = switch(self.description.session, CACHE_WEIGHTS)
-        return OpenModel(self._path, self._backend.store, reading=reading, cache_weights=may_store)
+    def _open(self, *, all_positions: bool) -> _DecoderModel:
+        edits = self._whole_wiring, all_positions, self._shard
+        file = OnnxFile(
+            self._path,
+            self._backend.store,
+            cache_weights=switch(self.description.session, CACHE_WEIGHTS),
+            read=partial(_read_decoder, *edits),
+            edits=repr(edits),
+        )
+        return _DecoderModel(file, self._shapes(_TYPICAL_PROMPT), self._shard)
 
     def _shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         wiring = self.description.wiring
@@ -121,9 +118,7 @@ class Network:
         """Compiles the variant for one row of that many tokens."""
         shapes = self._shapes(tokens)
         layouts = {name: (shapes[name], dtype) for name, dtype in self.input_types.items()}
-        program = _bind(engine, layouts).variant.program
-        assert program is not None
-        return program.plan.outputs[0].shape
+        return _bind(engine, layouts)[0].plan.outputs[0].shape
 
     def _check_width(self, width: Dim) -> None:
         if width != self.description.vocabulary:
@@ -131,6 +126,60 @@ class Network:
                 f"The model gives logits for {width} tokens, but genai_config.json has a "
                 f"vocab_size of {self.description.vocabulary}. Correct that."
             )
+
+
+class _DecoderModel(OnnxModel):
+    """The edited decoder. With a `shard`, which is a rank and a count, that rank's part of it."""
+
+    def __init__(
+        self, file: OnnxFile, shapes: Mapping[str, tuple[int, ...]], shard: tuple[int, int] | None
+    ) -> None:
+        super().__init__(file, shapes)
+        self._shard = shard
+
+    def lower(
+        self, example: Mapping[str, Buffer] | None, *, may_pin: bool
+    ) -> Lowered | PartitionedModel:
+        lowered = super().lower(example, may_pin=may_pin)
+        if self._shard is None or isinstance(lowered, PartitionedModel):
+            return lowered
+        from preheat.compiler.passes.sharding import Shard
+        from preheat.genai.graphs.sharded import shard_decoder
+
+        return replace(lowered, graph=shard_decoder(lowered.graph, Shard(*self._shard)))
+
+
+def _read_decoder(
+    io: DecoderIO, all_positions: bool, shard: tuple[int, int] | None, source: Source
+) -> Model:
+    from preheat.genai.graphs.decoder import read_decoder
+
+    model = read_decoder(source, io, all_positions=all_positions)
+    if shard is None:
+        return model
+    from preheat.compiler.passes.sharding import Shard
+    from preheat.genai.graphs.sharded import with_own_heads
+
+    return with_own_heads(model, io, Shard(*shard))
+
+
+def _sampler(config: SamplerConfig) -> IrFunction:
+    def sample(*inputs: Value) -> Sequence[Value]:
+        from preheat.genai.graphs import sampler
+
+        return sampler.sample(config, *inputs)
+
+    scores = ("rows", config.beams, config.vocabulary)
+    inputs = [
+        Declaration("logits", DType.FLOAT32, scores),
+        Declaration("marks", DType.UINT8, scores),
+        Declaration("settings", DType.FLOAT32, (3,)),
+        Declaration("numbers", DType.FLOAT32, scores[:2]),
+    ]
+    outputs = [Declaration("chosen", DType.INT64, None)]
+    if config.beams > 1:
+        outputs.append(Declaration("scores", DType.FLOAT32, None))
+    return IrFunction(repr(config), sample, inputs, outputs, guesses={"rows": 2})
 
 
 def invoke(
@@ -147,12 +196,12 @@ def _digest_of(source: Source) -> str:
     return digest(source.graph.digest, *(x.digest for x in source.externals.values()))
 
 
-def _bind(engine: Engine, layouts: Mapping[str, Layout]) -> Binding:
+def _bind(engine: Engine, layouts: Mapping[str, Layout]) -> tuple[PlanVariant, Mapping[str, int]]:
     """The variant for inputs of these shapes, whatever they hold."""
     blanks = {x: np.broadcast_to(np.zeros((), x[1]), x[0]) for x in set(layouts.values())}
-    _, binding = engine.bind({name: blanks[layout] for name, layout in layouts.items()})
-    if binding.variant.program is None or engine.pinned:
+    _, (variant, sizes) = engine.bind({name: blanks[layout] for name, layout in layouts.items()})
+    if not isinstance(variant, PlanVariant) or engine.pinned:
         raise errors.NotImplemented(
             "The model's course depends on its data, so it cannot generate."
         )
-    return binding
+    return variant, sizes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,15 +13,10 @@ from preheat.cache import digest
 from preheat.distributed import Communicator
 from preheat.distributed.process_group import ProcessGroup
 from preheat.dtypes import Array
-from preheat.engine import Backend, Reading
+from preheat.engine import Backend
 from preheat.errors import Misuse
-from preheat.genai.config import DecoderIO, Description
+from preheat.genai.config import Description
 from preheat.genai.options import SearchOptions
-from preheat.sources import Source
-
-if TYPE_CHECKING:
-    from preheat.compiler.frontend.onnx import Model
-    from preheat.compiler.ir import Graph
 
 
 class TensorParallel:
@@ -51,23 +45,6 @@ class TensorParallel:
         if backend.tuning.effort.searches:
             raise Misuse("A sharded model cannot search for kernels. Turn tuning off for it.")
         return replace(description, wiring=replace(wiring, kv_heads=wiring.kv_heads // ranks))
-
-    def sharded(self, whole: Reading, wiring: DecoderIO) -> Reading:
-        shard = self.group.rank, self.group.size
-
-        def read(source: Source) -> Model:
-            from preheat.compiler.passes.sharding import Shard
-            from preheat.genai.graphs.sharded import with_own_heads
-
-            return with_own_heads(whole.read(source), wiring, Shard(*shard))
-
-        def rewrite(graph: Graph) -> Graph:
-            from preheat.compiler.passes.sharding import Shard
-            from preheat.genai.graphs.sharded import shard_decoder
-
-            return shard_decoder(graph, Shard(*shard))
-
-        return Reading(f"{whole.identity} {shard}", read, whole.shapes, rewrite)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

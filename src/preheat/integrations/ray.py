@@ -18,7 +18,7 @@ from preheat.api.providers import CPU, Provider, local_gpu_providers
 from preheat.api.session import InferenceSession
 from preheat.api.session_options import SessionOptions
 from preheat.cache import Store
-from preheat.engine import OpenModel
+from preheat.engine import OnnxFile
 from preheat.engine.bundling import local_targets, target_named, write_bundle
 from preheat.engine.feeds import check_names
 from preheat.errors import EPFail, InvalidArgument
@@ -95,7 +95,7 @@ class Predictor:
         if isinstance(targets, str):
             raise TypeError(f"`targets` must be a list, such as [{targets!r}].")
         ray, origin = _running_ray(), model if isinstance(model, bytes) else Path(model)
-        opened = OpenModel(origin, Store.open())
+        opened = OnnxFile(origin, Store.open())
         if isinstance(origin, Path) and opened.source.bundle and not (targets or shapes):
             return SharedBundle(ray.put(_contents(origin)))
         each = [shapes] if isinstance(shapes, Mapping) else shapes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from preheat.dtypes import DType
 
@@ -51,7 +51,7 @@ class Interface:
     optional_inputs: tuple[Declaration, ...]
     """Inputs with an initializer, which is their default."""
     outputs: tuple[Declaration, ...]
-    metadata: Metadata
+    metadata: Metadata = field(default_factory=lambda: Metadata("", "", "", "", "", 0, {}))
 
     @property
     def all_inputs(self) -> tuple[Declaration, ...]:

@@ -5,7 +5,7 @@ No two values of a model share a name, even in subgraphs. So a segment needs onl
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,14 +22,28 @@ class Segment:
     outputs: tuple[str, ...]
 
 
+class _Graph:
+    stages: tuple[Stage, ...]
+
+    def all_stages(self) -> Iterator[Stage]:
+        """Its own stages, and those of the bodies inside it."""
+        for stage in self.stages:
+            yield stage
+            for body in stage.bodies.values() if isinstance(stage, HostCall) else ():
+                yield from body.all_stages()
+
+    def host_calls(self) -> Iterator[HostCall]:
+        return (stage for stage in self.all_stages() if isinstance(stage, HostCall))
+
+
 @dataclass(frozen=True)
-class Body:
+class Body(_Graph):
     """A branch, or what a loop repeats."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     captures: tuple[str, ...]
-    """What its stages take from around it."""
+    """The values that its stages take from the graphs around it."""
     stages: tuple[Stage, ...]
     declared: Mapping[str, Declaration]
 
@@ -44,7 +58,7 @@ class HostCall:
     """A node that runs in Python. An empty name marks an input or output that is left out."""
 
     operator: str
-    """With its domain. A rewrite may have made it differ from `op_type`, which the model gave."""
+    """The name with its domain. After a rewrite it may differ from the model's `op_type`."""
     op_type: str
     name: str
     inputs: tuple[str, ...]
@@ -61,9 +75,9 @@ Stage: TypeAlias = Segment | HostCall
 
 
 @dataclass(frozen=True)
-class PartitionedModel:
+class PartitionedModel(_Graph):
     signature: Signature
     constants: Mapping[str, Array]
-    """Those that host calls read, or that are outputs."""
+    """The constants that host calls read, or that are outputs."""
     stages: tuple[Stage, ...]
     outputs: tuple[str, ...]

@@ -30,6 +30,10 @@ class DeviceArray:
     """Whatever keeps the memory alive."""
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

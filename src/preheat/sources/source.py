@@ -175,7 +175,7 @@ def _is_only_in_memory(span: Span) -> bool:
     """Whether it was given as bytes, through a pipe, or as a file with no name, such as a memfd."""
     if isinstance(span.source, OpenFile):
         return span.source.status().st_nlink == 0
-    return span.size > 0  # A `Reading` may make a model of nothing.
+    return True
 
 
 def _open(path: Path) -> Span:

@@ -10,7 +10,7 @@ import numpy as np
 
 import preheat.genai as og
 from preheat.distributed import Communicator
-from preheat.engine.plans import Plans
+from preheat.engine.plan_cache import PlanIndex
 from preheat.genai import network
 from preheat.runtime import buffers
 from tests.support.ranks import share_one_gpu
@@ -34,14 +34,14 @@ def use_device(device, rank):
 
 
 def main(folder, device, results):
-    weights, add = [], Plans.add
+    weights, add = [], PlanIndex.add
 
     def weighing(plans, compiled):
         compiled = add(plans, compiled)
         weights.append(sum(x.nbytes for x in compiled.plan.weights))
         return compiled
 
-    Plans.add = weighing
+    PlanIndex.add = weighing
     with Communicator() as comm, np.load(Path(results, "pieces.npz")) as pieces:
         use_device(device, comm.rank)
         if all(len(piece) == 1 for piece in pieces.values()):

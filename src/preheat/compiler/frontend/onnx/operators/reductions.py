@@ -99,6 +99,17 @@ def _real(x: Value) -> Value:
     return x if x.dtype.is_float else x.cast(DType.FLOAT64)
 
 
+def position_of(extreme: Reduction, x: Value, axis: int, *, last: bool = False) -> Value:
+    """Argmax or argmin, along an axis that is not empty. The result lacks that axis."""
+    found = ir.apply(Op.EQUAL, x, ir.unreduce(extreme(x, [axis]), x, [axis]))
+    if x.dtype.is_float:
+        found |= ir.apply(Op.IS_NAN, x)  # Then the extreme is NaN, which equals nothing.
+    positions = ir.iota(x.shape, ir.axes(x.shape)[axis])
+    if last:
+        return largest(ir.where(found, positions, 0), [axis])
+    return smallest(ir.where(found, positions, DType.INT64.highest), [axis])
+
+
 def _position_of(extreme: Reduction) -> Callable[..., Value]:
     def lowering(
         context: Context, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
@@ -106,14 +117,7 @@ def _position_of(extreme: Reduction) -> Callable[..., Value]:
         axis = normalize_axis(axis, x.rank)
         extent = x.shape[axis]
         context.require(dims.at_least(extent, 1), "it searches an axis of length {}", extent)
-        found = ir.apply(Op.EQUAL, x, ir.unreduce(extreme(x, [axis]), x, [axis]))
-        if x.dtype.is_float:
-            found |= ir.apply(Op.IS_NAN, x)  # Then the extreme is NaN, which equals nothing.
-        positions = ir.iota(x.shape, ir.axes(x.shape)[axis])
-        if select_last_index:
-            position = largest(ir.where(found, positions, 0), [axis])
-        else:
-            position = smallest(ir.where(found, positions, DType.INT64.highest), [axis])
+        position = position_of(extreme, x, axis, last=bool(select_last_index))
         return ir.insert_axes(position, [axis]) if keepdims else position
 
     return lowering

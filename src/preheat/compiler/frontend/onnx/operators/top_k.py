@@ -12,7 +12,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     normalize_axis,
 )
 from preheat.compiler.frontend.onnx.operators.normalization import trailing_axes
-from preheat.compiler.frontend.onnx.operators.reductions import arg_max, arg_min
+from preheat.compiler.frontend.onnx.operators.reductions import arg_max, position_of, smallest
 from preheat.compiler.frontend.onnx.registry import Dims, lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
@@ -37,15 +37,23 @@ def top_k(
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     if not context.assume(dims.at_least(count, 1)):
         return ir.full(shape, 0, x.dtype), ir.full(shape, 0, DType.INT64)
+    return sorted_top_k(x, count, axis, str(context.origin), largest=bool(largest))
+
+
+def sorted_top_k(
+    x: Value, count: dims.Dim, axis: int, site: str, *, largest: bool = True
+) -> tuple[Value, Value]:
+    """The values and their positions, for a `count` from 1 to the length of the axis."""
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     # Adding zero makes -0.0 equal to 0.0.
     keys = ordered(x + 0.0 if x.dtype.is_float else x, nan_is_greatest=True)
     keys = ~keys if largest else keys
     if count == 1:
-        chosen = arg_min(context, keys, axis=axis)
+        chosen = ir.insert_axes(position_of(smallest, keys, axis), [axis])
     else:
         chosen = ir.move_axis(ir.top_k(ir.move_axis(keys, axis, -1), count), x.rank - 1, axis)
     coordinates = [chosen if n == axis else ir.positions(shape, n) for n in range(x.rank)]
-    return ir.gather(x, coordinates, str(context.origin)), chosen
+    return ir.gather(x, coordinates, site), chosen
 
 
 @lowers("Hardmax", since=1)

@@ -1,0 +1,309 @@
+"""Runs a partitioned model: its segments, each in an engine of its own, and its host calls."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from preheat import errors
+from preheat.cache import encode
+from preheat.dtypes import Array, DType
+from preheat.engine.backends import Backend, Variant
+from preheat.engine.control_flow import HostControlFlow, InferLayouts, Transfers, misfit
+from preheat.engine.engine import MAX_INSPECTED_ELEMENTS, Engine
+from preheat.engine.feeds import as_strings
+from preheat.engine.locks import ProcessLock
+from preheat.engine.placement import DOWNLOAD, Placement, place
+from preheat.engine.straight_line import Function, Step, straight_line, timed
+from preheat.host import OPERATORS
+from preheat.plan import Declaration, HostCall, Interface, PartitionedModel, Segment, Stage
+from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
+from preheat.runtime.hooks import RUN_HOOKS, RunHooks, Timing
+
+_REQUEST = 0
+"""The name of the call's `Request` among the values, whose own names are strings."""
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+class Loader(NamedTuple):
+    """What a partitioned model needs from the model that it was cut from."""
+
+    interface: Interface
+    backend: Backend
+    open_engine: Callable[[Segment, Mapping[str, Any]], Engine]
+    """Takes an example of each of the segment's inputs that is computed."""
+    infer_layouts: InferLayouts
+
+
+class PartitionedVariant(Variant):
+    """It shares its stages with any of the `loaded` variants that differs only in its guards."""
+
+    def __init__(self, model: PartitionedModel, loader: Loader, loaded: Sequence[Variant]) -> None:
+        super().__init__(model.signature)
+        self._inputs = inputs = tuple(model.signature.ranks)
+        self._loader, self._key = loader, encode((model.stages, inputs))
+        self._transfers = Transfers(loader.backend)
+        self._on_gpu = loader.backend.ordinal is not None
+        twins = (x for x in loaded if isinstance(x, PartitionedVariant) and x._key == self._key)
+        if twin := next(twins, None):
+            self.graph: LoadedGraph = twin.graph
+        else:
+            placement = place(model) if self._on_gpu else Placement(model.stages)
+            self.graph = LoadedGraph(inputs, placement, model.outputs, model.constants, loader)
+        self._strings = [
+            (inputs.index(x.name), x.name)
+            for x in loader.interface.all_inputs
+            if x.name in inputs and x.dtype is DType.STRING and not x.containers
+        ]
+        """The type of such an array does not tell what it holds, so each call must look."""
+        declared = {x.name: x for x in loader.interface.outputs}
+        self._borrowed = [(n, declared.get(model.outputs[n])) for n in _borrowed(model)]
+
+    def start(self) -> None:
+        """Start the segments that read only the model's inputs."""
+        declared = {x.name for x in self._loader.interface.all_inputs}
+        for stage in self.graph.stages:
+            if isinstance(stage, LoadedSegment) and declared.issuperset(stage.segment.inputs):
+                stage.open({}).start()
+
+    def run(
+        self, feeds: Mapping[str, Any], sizes: Mapping[str, int], request: Request | None
+    ) -> list[Any]:
+        inputs = [*map(feeds.__getitem__, self._inputs)]
+        for position, name in self._strings:
+            inputs[position] = as_strings(name, inputs[position])
+        targets = request and _Targets(request, inputs, self._transfers)
+        outputs = self.graph.run(inputs, targets and Request(targets.direct))
+        for position, declared in self._borrowed:
+            outputs[position] = _owned(outputs[position], declared)
+        if targets:
+            return targets.deliver(outputs)
+        return [*map(self._transfers.download, outputs)] if self._on_gpu else outputs
+
+
+class _Targets:
+    """The caller's memory for one call's outputs, which may be that of its feeds."""
+
+    def __init__(self, request: Request, feeds: Sequence[Any], transfers: Transfers) -> None:
+        self._request, self._transfers = request, transfers
+        self._in_use = [x for feed in feeds for x in (feed if isinstance(feed, list) else [feed])]
+        self._targets: dict[int, Buffer | None] = {}
+
+    def direct(self, position: int, layout: Layout) -> Buffer | None:
+        """An output's memory, if a segment can write there with no harm to the later stages."""
+        target = self._targets[position] = self._request.allocate(position, layout)
+        if any(_overlap(target, x) for x in self._in_use):
+            return None
+        self._in_use.append(target)
+        return target
+
+    def deliver(self, outputs: list[Any]) -> list[Any]:
+        """Copy the other tensors to theirs."""
+        due: dict[int, Buffer] = {}
+        for n, x in enumerate(outputs):
+            if isinstance(x, np.ndarray | DeviceArray) and not x.dtype.hasobject:
+                if n not in self._targets:
+                    self._targets[n] = self._request.allocate(n, (x.shape, x.dtype))
+                if (target := self._targets[n]) is not None and target is not x:
+                    due[n] = target
+        for n in due:
+            if isinstance(x := outputs[n], DeviceArray) and any(
+                _overlap(x, y) for y in due.values()
+            ):
+                outputs[n] = self._transfers.upload(x)
+        for n, target in due.items():
+            self._transfers.copy(target, outputs[n])
+            outputs[n] = target
+        return outputs
+
+
+class LoadedSegment:
+    """A segment's engine, which is made once the types of its inputs are known.
+
+    Args:
+        positions: For each output, its position among the model's, if it is one of those.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        positions: Sequence[int | None],
+        placement: Placement,
+        loader: Loader,
+    ) -> None:
+        self.segment, self._positions, self._open = segment, positions, loader.open_engine
+        self.engine: Engine | None = None
+        self._lock, self._transfers = ProcessLock(), Transfers(loader.backend)
+        self._on_gpu = loader.backend.ordinal is not None
+        self._is_read = [name in placement.on_device for name in segment.outputs]
+        self._is_returned = [name in placement.returned for name in segment.outputs]
+
+    def open(self, feeds: Mapping[str, Any]) -> Engine:
+        with self._lock():
+            self.engine = self.engine or self._open(self.segment, feeds)
+            return self.engine
+
+    def run(self, feeds: Mapping[str, Any], request: Request | None) -> list[Any]:
+        engine = self.engine or self.open(feeds)
+        if self._on_gpu and (
+            request or any(self._is_read) or DeviceArray in map(type, feeds.values())
+        ):
+            return engine.run_into(feeds, Request(partial(self._allocate, request)))
+        return engine.run(feeds)
+
+    def _allocate(self, request: Request | None, n: int, layout: Layout) -> Buffer:
+        # A tensor that could hold sizes crosses with the kernels, which costs less than a fetch.
+        is_large = math.prod(layout[0]) > MAX_INSPECTED_ELEMENTS
+        if request and (position := self._positions[n]) is not None:
+            target = request.allocate(position, layout)
+            is_wanted_on_gpu = is_large and self._is_read[n]
+            if isinstance(target, DeviceArray) or not (target is None or is_wanted_on_gpu):
+                return target
+        if is_large and (self._is_read[n] or (request and self._is_returned[n])):
+            return self._transfers.empty(layout)
+        return np.empty(*layout)
+
+
+class LoadedCall(NamedTuple):
+    call: HostCall
+    run: Function
+    bodies: Mapping[str, LoadedGraph]
+
+
+LoadedStage: TypeAlias = LoadedSegment | LoadedCall
+
+
+class LoadedGraph:
+    """The model's own stages, or those of a branch or a loop's body."""
+
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        placement: Placement,
+        outputs: Sequence[str],
+        constants: Mapping[str, Array],
+        loader: Loader,
+        *,
+        is_body: bool = False,
+    ) -> None:
+        positions = {} if is_body else {name: n for n, name in [*enumerate(outputs)][::-1]}
+        self.stages: list[LoadedStage] = [
+            LoadedSegment(x, [*map(positions.get, x.outputs)], placement, loader)
+            if isinstance(x, Segment)
+            else _load_call(x, placement, constants, loader)
+            for x in placement.stages
+        ]
+        self._functions = [stage.run for stage in self.stages]
+        steps = list(map(_step, placement.stages))
+        self._run = straight_line([*inputs, _REQUEST], steps, outputs, constants)
+
+    def run(self, inputs: list[Any], request: Request | None) -> list[Any]:
+        """Empties `inputs`."""
+        inputs.append(request)
+        if (hooks := RUN_HOOKS.get()) is None:
+            return self._run(self._functions, inputs)
+        hooks.check()  # A loop's body may have no stage.
+        return self._run([_hooked(stage, hooks) for stage in self.stages], inputs)
+
+
+def _load_call(
+    call: HostCall, placement: Placement, constants: Mapping[str, Array], loader: Loader
+) -> LoadedCall:
+    transfers = Transfers(loader.backend)
+    if call.operator == DOWNLOAD:
+        return LoadedCall(call, transfers.download, {})
+    if not call.bodies:
+        try:
+            return LoadedCall(call, OPERATORS[call.operator].bind(call.attributes), {})
+        except errors.NotImplemented as feature:  # Another machine may have stored the model.
+            raise errors.NotImplemented(f"Not supported: {feature}, in {call}.") from None
+    bodies = {}
+    for name, body in call.bodies.items():
+        inputs, own = (*body.inputs, *body.captures), placement._replace(stages=body.stages)
+        bodies[name] = LoadedGraph(inputs, own, body.outputs, constants, loader, is_body=True)
+    runs = {name: body.run for name, body in bodies.items()}
+    flow = HostControlFlow(call, runs, placement.on_device, transfers, loader.infer_layouts)
+    return LoadedCall(call, flow.run, bodies)
+
+
+def _step(stage: Stage) -> Step:
+    inputs, outputs = ([name or None for name in x] for x in (stage.inputs, stage.outputs))
+    if isinstance(stage, Segment):
+        return Step([stage.inputs, _REQUEST], outputs)
+    if stage.operator == DOWNLOAD:
+        return Step(inputs, outputs, gives_several=False)
+    if stage.bodies:
+        captures = tuple(name for body in stage.bodies.values() for name in body.captures)
+        return Step([captures, _REQUEST, *inputs], outputs)
+    return Step(inputs, outputs, OPERATORS[stage.operator].gives_several, partial(_blame, stage))
+
+
+def _hooked(stage: LoadedStage, hooks: RunHooks) -> Function:
+    """A stage of a call that may be stopped or timed. Plans time themselves."""
+    function, timings = stage.run, hooks.timings
+    if (
+        timings is not None
+        and isinstance(stage, LoadedCall)
+        and stage.call.reason
+        and not stage.bodies
+    ):
+        nodes = [(stage.call.op_type, stage.call.name)]
+
+        def record(start: float, stop: float) -> None:
+            timings.append(Timing("host", nodes, start, stop - start))
+
+        function = timed(function, time.perf_counter, record)
+
+    def run(*operands: Any) -> Any:
+        hooks.check()
+        return function(*operands)
+
+    return run
+
+
+def _blame(call: HostCall, fault: Exception) -> Exception:
+    """The error for a fault in a host operator: the user's only if the operator says so."""
+    if OPERATORS[call.operator].is_misfit(fault):
+        return misfit(call, fault)
+    return errors.Fail(f"preheat has a bug, which {call} has met: {fault!r}. Please report it.")
+
+
+def _borrowed(model: PartitionedModel) -> list[int]:
+    """The outputs that may share memory with a feed, a constant or another output."""
+    owners: dict[str, str] = {}
+    for stage in model.stages:
+        if isinstance(stage, Segment) or not (stage.bodies or OPERATORS[stage.operator].shares):
+            owners.update(zip(stage.outputs, stage.outputs, strict=True))
+        elif stage.operator in _VIEWS and stage.inputs[0] in owners:
+            owners[stage.outputs[0]] = owners[stage.inputs[0]]
+    unclaimed, positions = set(owners.values()), []
+    for position, name in enumerate(model.outputs):
+        if owners.get(name) in unclaimed:
+            unclaimed.remove(owners[name])
+        else:
+            positions.append(position)
+    return positions
+
+
+def _owned(value: Any, declared: Declaration | None) -> Any:
+    """A copy for the caller. A tensor on the GPU needs none, as it is about to be copied out."""
+    if isinstance(value, list):
+        return [_owned(item, declared) for item in value]
+    if not isinstance(value, np.ndarray | DeviceArray):
+        return None if value is None else dict(value)
+    if declared and value.dtype != declared.dtype.numpy:
+        raise errors.InvalidGraph(
+            f"The output {declared.name!r} is declared {declared.dtype}, but is {DType.of(value)}."
+        )
+    return value if isinstance(value, DeviceArray) else value.copy()
+
+
+def _overlap(a: object, b: object) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return a.address < b.address + b.nbytes and b.address < a.address + a.nbytes
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)

@@ -1,0 +1,95 @@
+"""Runs segments and host operators in order, and frees each value after its last use.
+
+The steps become one generated Python function, whose locals are the values. For a small model, a
+loop that passed values around would cost more than the kernels. Only numbers enter the source.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+Function: TypeAlias = Callable[..., Any]
+Mark = TypeVar("Mark")
+
+
+class Step(NamedTuple):
+    """How one function is called. Values have any names, and `None` is one that is left out."""
+
+    reads: Sequence[Hashable]
+    """Passed by position. A tuple of names is passed as a dict."""
+    writes: Sequence[Hashable]
+    gives_several: bool = True
+    """Whether it returns a sequence, which may be longer than `writes`."""
+    blame: Callable[[Exception], Exception] | None = None
+    """Gives the error to raise for one of `FAULTS`."""
+
+
+FAULTS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
+
+
+def straight_line(
+    inputs: Sequence[Hashable],
+    steps: Sequence[Step],
+    outputs: Sequence[Hashable],
+    constants: Mapping[Any, object],
+) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
+    """`run(functions, inputs)`, given a function for each step. It empties the list of inputs."""
+    numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
+
+    def listed(names: Iterable[Hashable], blank: str = "None") -> str:
+        return ", ".join(blank if name is None else spelled(name) for name in names)
+
+    def spelled(name: Hashable) -> str:
+        if isinstance(name, tuple):
+            return "{" + ", ".join(f"name{numbers[x]}: value{numbers[x]}" for x in name) + "}"
+        return f"value{numbers[name]}"
+
+    lines = ["def run(functions, inputs):", f"[{listed(inputs)}] = inputs", "inputs.clear()"]
+    for n, (step, spent) in enumerate(zip(steps, _last_uses(inputs, steps, outputs), strict=True)):
+        targets = listed(step.writes, blank="_")
+        targets = f"[{targets}{', ' * bool(targets)}*_]" if step.gives_several else targets or "_"
+        call = f"{targets} = functions[{n}]({listed(step.reads)})"
+        handler = f"except FAULTS as fault: raise steps[{n}].blame(fault) from fault"
+        lines += [f"try: {call}", handler] if step.blame else [call]
+        if spent and n + 1 < len(steps):
+            lines.append(f"del {listed(spent)}")
+    lines.append(f"return [{listed(outputs)}]")
+    scope: dict[str, object] = {"FAULTS": FAULTS, "steps": steps}
+    scope |= {f"name{n}": name for name, n in numbers.items()}
+    scope |= {f"value{n}": constants[name] for name, n in numbers.items() if name in constants}
+    made: dict[str, Function] = {}  # Apart from its scope, to make no reference cycle.
+    exec("\n  ".join(lines), scope, made)
+    return made["run"]
+
+
+def timed(
+    function: Function, clock: Callable[[], Mark], record: Callable[[Mark, Mark], object]
+) -> Function:
+    """`function`, which now also records what `clock` gives before and after it."""
+
+    def run(*operands: Any) -> Any:
+        start = clock()
+        result = function(*operands)
+        record(start, clock())
+        return result
+
+    return run
+
+
+def _last_uses(
+    inputs: Sequence[Hashable], steps: Sequence[Step], outputs: Sequence[Hashable]
+) -> list[list[Hashable]]:
+    """For each step, the values that can be freed after it."""
+    live = {*inputs, *(name for step in steps for name in step.writes)} - {None, *outputs}
+    spent = []
+    for step in reversed(steps):
+        spent.append([x for x in dict.fromkeys(_flat([*step.reads, *step.writes])) if x in live])
+        live.difference_update(spent[-1])
+    return spent[::-1]
+
+
+def _flat(names: Iterable[Hashable]) -> Iterator[Hashable]:
+    for name in names:
+        yield from name if isinstance(name, tuple) else [name]
