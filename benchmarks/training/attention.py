@@ -21,6 +21,7 @@ from corpus.synthetic.attention_graphs import Layer
 from preheat import dims
 from preheat.compiler.ir import oracle
 from preheat.dtypes import Array, DType
+from preheat.engine.backends import PlanVariant
 from preheat.options import TuningOptions
 from preheat.training import devices
 from preheat.training.arrays import TORCH_TYPES, to_array, to_tensor
@@ -55,7 +56,10 @@ def compiled(
     """A function that runs the plan, once its results on `feeds` match the oracle's."""
     lowered, runner = layer.lower(feeds, outputs), devices.open_device(device, TuningOptions())
     built = runner.backend.build(lowered, None)
-    plan, loaded = built.plan, runner.load(built)
+    with runner.current():
+        variant = runner.backend.load(built)
+    assert isinstance(variant, PlanVariant)
+    plan, loaded = built.plan, runner.load(variant)
 
     def run(given: Tensors) -> dict[str, torch.Tensor]:
         sizes = dict(zip("bq", given["q"].shape, strict=False))

@@ -18,15 +18,17 @@ _MOVES = {"view", "_unsafe_view", "t", "transpose", "select", "expand", "alias",
 
 def labels_of_first(step: Callable[[], Any]) -> list[tuple[str, str]]:
     """Takes the first step, and gives the name and a description of each of preheat's kernels."""
-    from preheat.training.parts import LoadedPart
+    from preheat.training.segments import SegmentRunner
 
-    with mock.patch.object(LoadedPart, "at", autospec=True, side_effect=LoadedPart.at) as bound:
+    with mock.patch.object(
+        SegmentRunner, "at", autospec=True, side_effect=SegmentRunner.at
+    ) as bound:
         step()
     return [x for (part, sizes), _ in bound.call_args_list for x in _labels(part, sizes)]
 
 
 def _labels(part: Any, sizes: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    plan = part.variants[-1][0]
+    plan = part.plan
     for call in plan.calls(sizes):
         step = plan.steps[call.step]
         names = dict.fromkeys(x.split(".")[1] for x, _ in step.nodes if "." in x)

@@ -30,7 +30,7 @@ def interpreted(fake_driver, monkeypatch):
     from preheat.training import devices
 
     class Interpreted(devices.Gpu):
-        _current = contextlib.nullcontext
+        current = contextlib.nullcontext
 
         def _stream(self):
             return 0, False

@@ -12,7 +12,7 @@ from preheat import dims
 from preheat.errors import InvalidArgument
 from preheat.plan import GpuTarget
 from preheat.training import ORTModule, backend
-from preheat.training.parts import LoadedPart
+from preheat.training.segments import SegmentRunner
 from tests.training.support import (
     TOLERANCE,
     VOCABULARY,
@@ -30,8 +30,8 @@ from tests.training.support import (
 @pytest.fixture
 def bound(monkeypatch):
     """Each part that has been readied to run, with its sizes."""
-    found, at = [], LoadedPart.at
-    monkeypatch.setattr(LoadedPart, "at", lambda *given: found.append(given) or at(*given))
+    found, at = [], SegmentRunner.at
+    monkeypatch.setattr(SegmentRunner, "at", lambda *given: found.append(given) or at(*given))
     return found
 
 
@@ -106,17 +106,16 @@ def test_autocast_and_a_scaler(either_device, dtype, bound):
     assert_same_gradients(wrapped, eager, 8 * torch.finfo(dtype).eps)
     assert not left_to_pytorch(wrapped)
     for part, sizes in bound:
-        for plan, _ in part.variants:
-            if isinstance(plan.target, GpuTarget):  # A CPU's products take only float32.
-                stored = [dims.evaluate(need, sizes) for slot in plan.slots for need in slot]
-                assert 4 * ids.numel() * VOCABULARY not in stored, "float32 logits"
+        if isinstance(part.plan.target, GpuTarget):  # A CPU's matmuls take only float32.
+            stored = [dims.evaluate(need, sizes) for slot in part.plan.slots for need in slot]
+            assert 4 * ids.numel() * VOCABULARY not in stored, "float32 logits"
 
 
 def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted, bound):
     wrapped = ORTModule(Calls(lambda x: (x @ x.mT).softmax(-1)), strict=True)
     wrapped(torch.randn(8, 8))
     ((stage, sizes),) = bound
-    run = stage.variants[0][1](sizes)
+    run = stage._load(stage._engine.variants[0])(sizes)
     scratch = torch.empty(1 << 16, dtype=torch.uint8)
     stage._device._bytes = lambda count: scratch
     x, results = torch.empty(8, 8), [torch.empty(8, 8), torch.empty(8, 8)]

@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from preheat import errors
-from preheat.engine.backends import Backend
 from preheat.engine.engine import MAX_INSPECTED_ELEMENTS
 from preheat.plan import HostCall, Segment
-from preheat.runtime import buffers
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
+from preheat.runtime.device import Device
 
 Captures: TypeAlias = Mapping[str, Any]
 RunBody: TypeAlias = Callable[[list[Any], Request | None], list[Any]]
@@ -27,26 +26,9 @@ def misfit(call: HostCall, reason: object) -> errors.InvalidArgument:
     return errors.InvalidArgument(f"The inputs do not fit {call}: {str(reason).rstrip('.')}.")
 
 
-class Transfers:
-    """Copies to, from and within a back end's GPU. Each one waits."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-
-    def empty(self, layout: Layout) -> Any:
-        return buffers.empty(layout, self._backend.ordinal)
-
-    def copy(self, destination: Buffer, source: Buffer) -> None:
-        buffers.copy(destination, source, self._backend.stream)
-
-    def upload(self, tensor: Buffer) -> Any:
-        """A new copy on the GPU."""
-        self.copy(copy := self.empty((tensor.shape, tensor.dtype)), tensor)
-        return copy
-
-    def download(self, value: Any) -> Any:
-        """The value itself, unless it is a tensor on the GPU."""
-        return buffers.to_host(value, self._backend.stream)
+def copy_to(device: Device, tensor: Buffer) -> Buffer:
+    device.write(copy := device.temporary((tensor.shape, tensor.dtype)), tensor)
+    return copy
 
 
 class HostControlFlow:
@@ -61,11 +43,11 @@ class HostControlFlow:
         call: HostCall,
         bodies: Mapping[str, RunBody],
         on_device: Container[str],
-        transfers: Transfers,
+        device: Device,
         infer_layouts: InferLayouts,
     ) -> None:
         self._call, self._bodies, self._on_device = call, bodies, on_device
-        self._transfers, self._infer_layouts = transfers, infer_layouts
+        self._device, self._infer_layouts = device, infer_layouts
 
     @property
     def run(self) -> Callable[..., Sequence[Any]]:
@@ -94,7 +76,7 @@ class HostControlFlow:
         results: list[list[Any]] = [[] for _ in self._call.outputs]
         for arguments in zip(*columns, strict=True):
             for items, x in zip(results, run([*arguments, *invariants], request), strict=False):
-                items.append(self._transfers.download(x))
+                items.append(self._device.read(x))
         return results
 
     def _loop(
@@ -124,7 +106,7 @@ class HostControlFlow:
 
     def _scan(self, captures: Captures, request: Request | None, *operands: Any) -> list[Any]:
         scanned = self._call.attributes["num_scan_inputs"]
-        state, download = list(operands[:-scanned]), self._transfers.download
+        state, download = list(operands[:-scanned]), self._device.read
         sequences = [
             (np.moveaxis(download(x), axis, 0) if axis else x, backwards)
             for x, axis, backwards in self._along("input", operands[-scanned:])
@@ -164,19 +146,20 @@ class HostControlFlow:
         """The body's captures. Large ones that its segments read go to the GPU once for all."""
         values = {name: captures[name] for name in self._call.bodies["body"].captures}
         for name, x in values.items():
-            if name in self._on_device and _is_large_array(x):
-                values[name] = self._transfers.upload(x)
+            is_numeric = isinstance(x, np.ndarray) and not x.dtype.hasobject
+            if name in self._on_device and is_numeric and x.size > MAX_INSPECTED_ELEMENTS:
+                values[name] = copy_to(self._device, x)
         return list(values.values())
 
     def _number(self, tensor: Buffer) -> int:
         if tensor.size != 1:
             reason = f"a condition or trip count has {tensor.size} elements, but must have 1"
             raise misfit(self._call, reason)
-        return int(self._transfers.download(tensor).item())
+        return int(self._device.read(tensor).item())
 
     def _stacks(self, first: int, rows: int) -> list[_Stack]:
         outputs = self._call.bodies["body"].outputs[first:]
-        return [_Stack(self._call, rows, self._transfers) for _ in outputs]
+        return [_Stack(self._call, rows, self._device) for _ in outputs]
 
     def _empty_stacks(self, given: Sequence[Any], first: int) -> list[Any]:
         """The body's outputs from `first` onwards, stacked over no iterations."""
@@ -186,7 +169,7 @@ class HostControlFlow:
         feeds = dict(zip((*body.inputs, *body.captures), given, strict=True))
         if all(isinstance(x, np.ndarray | DeviceArray) for x in feeds.values()):
             small = (name for name, x in feeds.items() if x.size <= MAX_INSPECTED_ELEMENTS)
-            feeds |= {name: self._transfers.download(feeds[name]) for name in small}
+            feeds |= {name: self._device.read(feeds[name]) for name in small}
             if layouts := self._infer_layouts(Segment(tuple(feeds), names), feeds):
                 return [np.empty((0, *shape), dtype) for shape, dtype in layouts]
         # An iteration that never runs need not suit the inputs, so go by what the body declares.
@@ -206,36 +189,37 @@ class _Stack:
     On the GPU each row is copied at once, so that the next iteration can reuse its address.
     """
 
-    def __init__(self, call: HostCall, capacity: int, transfers: Transfers) -> None:
+    def __init__(self, call: HostCall, capacity: int, device: Device) -> None:
         self._call, self._capacity = call, capacity
-        self._transfers = transfers
+        self._device = device
         self._rows: list[Any] = []
-        self._block: DeviceArray | None = None
+        self._block: Any = None
         self._count, self._shape = 0, tuple[int, ...]()
 
     def append(self, row: Buffer) -> None:
-        transfers = self._transfers
+        device = self._device
         if not self._count:
             self._shape = row.shape
             if isinstance(row, DeviceArray):
-                self._block = transfers.empty(((self._capacity, *row.shape), row.dtype))
+                self._block = device.temporary(((self._capacity, *row.shape), row.dtype))
         elif row.shape != self._shape:
             raise misfit(
                 self._call, f"it cannot stack results of shapes {self._shape} and {row.shape}"
             )
         if (block := self._block) is None:
-            self._rows.append(transfers.download(row))
+            self._rows.append(device.read(row))
         else:
             if self._count == block.shape[0]:
-                self._block = transfers.empty(((2 * self._count, *row.shape), row.dtype))
-                transfers.copy(self.result(), block)
-            transfers.copy(_row(self._block, self._count), row)
+                self._block = device.temporary(((2 * self._count, *row.shape), row.dtype))
+                device.write(self.result(), block)
+            device.write(_row(self._block, self._count), row)
         self._count += 1
 
     def result(self) -> Buffer:
         if self._block is None:
             return np.stack(self._rows)
-        return replace(self._block, shape=(self._count, *self._shape))
+        block: DeviceArray = self._block
+        return replace(block, shape=(self._count, *self._shape))
 
 
 def _row(tensor: Any, n: int) -> Any:
@@ -243,8 +227,3 @@ def _row(tensor: Any, n: int) -> Any:
         address = tensor.address + n * (tensor.nbytes // tensor.shape[0])
         return replace(tensor, address=address, shape=tensor.shape[1:])
     return tensor[n, ...]
-
-
-def _is_large_array(value: object) -> bool:
-    is_numeric = isinstance(value, np.ndarray) and not value.dtype.hasobject
-    return is_numeric and np.size(value) > MAX_INSPECTED_ELEMENTS  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from preheat.cache import Store
@@ -12,6 +12,7 @@ from preheat.engine.backends import Backend, Variant
 from preheat.options import CompileOptions
 from preheat.plan import Compiled, Plan, Target
 from preheat.runtime.buffers import Request
+from preheat.runtime.device import Device
 from preheat.runtime.rng import Run
 
 if TYPE_CHECKING:
@@ -54,6 +55,13 @@ class DryRunBackend(Backend):
         super().__init__(target, "", options, None, store)
         self._build = build
         self._just_built: list[Lowered] = []
+
+    @cached_property
+    def device(self) -> Device:  # type: ignore[override]
+        """The host, which holds the oracle's results."""
+        from preheat.runtime import cpu
+
+        return cpu.CpuDevice(1)
 
     def check_compiler(self) -> None:
         """Left to `build`, which may need none."""

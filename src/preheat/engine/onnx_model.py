@@ -86,7 +86,7 @@ class _OnnxGraph(Compilable):
             return Engine(self.segment(segment, feeds), backend, destination, lazy=True)
 
         self._static_axes.note_host_calls(partitioned)
-        loader = Loader(self.interface, backend, open_engine, self._infer_layouts)
+        loader = Loader(self.interface, backend.device, open_engine, self._infer_layouts)
         return PartitionedVariant(partitioned, loader, loaded)
 
     def _infer_layouts(self, segment: Segment, feeds: Mapping[str, Any]) -> list[Layout] | None:

@@ -13,8 +13,8 @@ import numpy as np
 from preheat import errors
 from preheat.cache import encode
 from preheat.dtypes import Array, DType
-from preheat.engine.backends import Backend, Variant
-from preheat.engine.control_flow import HostControlFlow, InferLayouts, Transfers, misfit
+from preheat.engine.backends import Variant
+from preheat.engine.control_flow import HostControlFlow, InferLayouts, copy_to, misfit
 from preheat.engine.engine import MAX_INSPECTED_ELEMENTS, Engine
 from preheat.engine.feeds import as_strings
 from preheat.engine.locks import ProcessLock
@@ -23,6 +23,7 @@ from preheat.engine.straight_line import Function, Step, straight_line, timed
 from preheat.host import OPERATORS
 from preheat.plan import Declaration, HostCall, Interface, PartitionedModel, Segment, Stage
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
+from preheat.runtime.device import Device
 from preheat.runtime.hooks import RUN_HOOKS, RunHooks, Timing
 
 _REQUEST = 0
@@ -34,7 +35,7 @@ class Loader(NamedTuple):
     """What a partitioned model needs from the model that it was cut from."""
 
     interface: Interface
-    backend: Backend
+    device: Device
     open_engine: Callable[[Segment, Mapping[str, Any]], Engine]
     """Takes an example of each of the segment's inputs that is computed."""
     infer_layouts: InferLayouts
@@ -47,8 +48,8 @@ class PartitionedVariant(Variant):
         super().__init__(model.signature)
         self._inputs = inputs = tuple(model.signature.ranks)
         self._loader, self._key = loader, encode((model.stages, inputs))
-        self._transfers = Transfers(loader.backend)
-        self._on_gpu = loader.backend.ordinal is not None
+        self._device = loader.device
+        self._on_gpu = loader.device.ordinal is not None
         twins = (x for x in loaded if isinstance(x, PartitionedVariant) and x._key == self._key)
         if twin := next(twins, None):
             self.graph: LoadedGraph = twin.graph
@@ -77,20 +78,20 @@ class PartitionedVariant(Variant):
         inputs = [*map(feeds.__getitem__, self._inputs)]
         for position, name in self._strings:
             inputs[position] = as_strings(name, inputs[position])
-        targets = request and _Targets(request, inputs, self._transfers)
-        outputs = self.graph.run(inputs, targets and Request(targets.direct))
+        targets = _Targets(request, inputs, self._device) if request else None
+        outputs = self.graph.run(inputs, Request(targets.direct) if targets else None)
         for position, declared in self._borrowed:
             outputs[position] = _owned(outputs[position], declared)
         if targets:
             return targets.deliver(outputs)
-        return [*map(self._transfers.download, outputs)] if self._on_gpu else outputs
+        return [*map(self._device.read, outputs)] if self._on_gpu else outputs
 
 
 class _Targets:
     """The caller's memory for one call's outputs, which may be that of its feeds."""
 
-    def __init__(self, request: Request, feeds: Sequence[Any], transfers: Transfers) -> None:
-        self._request, self._transfers = request, transfers
+    def __init__(self, request: Request, feeds: Sequence[Any], device: Device) -> None:
+        self._request, self._device = request, device
         self._in_use = [x for feed in feeds for x in (feed if isinstance(feed, list) else [feed])]
         self._targets: dict[int, Buffer | None] = {}
 
@@ -115,9 +116,9 @@ class _Targets:
             if isinstance(x := outputs[n], DeviceArray) and any(
                 _overlap(x, y) for y in due.values()
             ):
-                outputs[n] = self._transfers.upload(x)
+                outputs[n] = copy_to(self._device, x)
         for n, target in due.items():
-            self._transfers.copy(target, outputs[n])
+            self._device.write(target, outputs[n])
             outputs[n] = target
         return outputs
 
@@ -138,8 +139,8 @@ class LoadedSegment:
     ) -> None:
         self.segment, self._positions, self._open = segment, positions, loader.open_engine
         self.engine: Engine | None = None
-        self._lock, self._transfers = ProcessLock(), Transfers(loader.backend)
-        self._on_gpu = loader.backend.ordinal is not None
+        self._lock, self._device = ProcessLock(), loader.device
+        self._on_gpu = loader.device.ordinal is not None
         self._is_read = [name in placement.on_device for name in segment.outputs]
         self._is_returned = [name in placement.returned for name in segment.outputs]
 
@@ -165,7 +166,7 @@ class LoadedSegment:
             if isinstance(target, DeviceArray) or not (target is None or is_wanted_on_gpu):
                 return target
         if is_large and (self._is_read[n] or (request and self._is_returned[n])):
-            return self._transfers.empty(layout)
+            return self._device.temporary(layout)
         return np.empty(*layout)
 
 
@@ -214,9 +215,9 @@ class LoadedGraph:
 def _load_call(
     call: HostCall, placement: Placement, constants: Mapping[str, Array], loader: Loader
 ) -> LoadedCall:
-    transfers = Transfers(loader.backend)
+    device = loader.device
     if call.operator == DOWNLOAD:
-        return LoadedCall(call, transfers.download, {})
+        return LoadedCall(call, device.read, {})
     if not call.bodies:
         try:
             return LoadedCall(call, OPERATORS[call.operator].bind(call.attributes), {})
@@ -227,7 +228,7 @@ def _load_call(
         inputs, own = (*body.inputs, *body.captures), placement._replace(stages=body.stages)
         bodies[name] = LoadedGraph(inputs, own, body.outputs, constants, loader, is_body=True)
     runs = {name: body.run for name, body in bodies.items()}
-    flow = HostControlFlow(call, runs, placement.on_device, transfers, loader.infer_layouts)
+    flow = HostControlFlow(call, runs, placement.on_device, device, loader.infer_layouts)
     return LoadedCall(call, flow.run, bodies)
 
 
@@ -268,7 +269,7 @@ def _hooked(stage: LoadedStage, hooks: RunHooks) -> Function:
 
 def _blame(call: HostCall, fault: Exception) -> Exception:
     """The error for a fault in a host operator: the user's only if the operator says so."""
-    if OPERATORS[call.operator].is_misfit(fault):
+    if OPERATORS[call.operator].blames_operands(fault):
         return misfit(call, fault)
     return errors.Fail(f"preheat has a bug, which {call} has met: {fault!r}. Please report it.")
 
@@ -297,8 +298,9 @@ def _owned(value: Any, declared: Declaration | None) -> Any:
     if not isinstance(value, np.ndarray | DeviceArray):
         return None if value is None else dict(value)
     if declared and value.dtype != declared.dtype.numpy:
+        found = DType.of(np.empty(0, value.dtype))
         raise errors.InvalidGraph(
-            f"The output {declared.name!r} is declared {declared.dtype}, but is {DType.of(value)}."
+            f"The output {declared.name!r} is declared {declared.dtype}, but is {found}."
         )
     return value if isinstance(value, DeviceArray) else value.copy()
 

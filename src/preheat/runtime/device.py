@@ -89,6 +89,10 @@ class Device(ABC):
     def empty(self, layout: Layout) -> Buffer:
         """It counts against the client's limit until it is collected."""
 
+    def temporary(self, layout: Layout) -> Buffer:
+        """As `empty`, for a tensor that each call makes anew. Equal calls get equal addresses."""
+        return self.empty(layout)
+
     @abstractmethod
     def check_room(self, size: int) -> None:
         """Raises `MemoryError` if `empty` would promise that many bytes without having them."""

@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from preheat import dims
 from preheat.cache import Store, stored_kernels
 from preheat.compiler import ir
 from preheat.compiler.codegen import triton
 from preheat.compiler.codegen.triton import adam
-from preheat.compiler.frontend.lowered import Lowered
-from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array, DType
+from preheat.engine import Engine, IrFunction
+from preheat.engine.backends import PlanVariant
 from preheat.options import TuningOptions
+from preheat.plan import Declaration
 from preheat.plan.adam import Coefficients, Corrections
 from preheat.runtime import buffers
 from preheat.runtime.gpu.commands import KernelLaunch
@@ -95,12 +95,17 @@ class CpuStep:
 
     def __init__(self, dtype: DType) -> None:
         device = devices.Cpu(TuningOptions())
-        compiled = device.backend.build(_lowered(dtype), None)
-        assert len(compiled.plan.steps) == 1, "a second kernel would read what the first replaced"
-        self._inputs = [tensor.name for tensor in compiled.plan.inputs]
+        (variant,) = Engine(_function(dtype), device.backend).variants
+        assert isinstance(variant, PlanVariant)
+        assert len(variant.plan.steps) == 1, "a second kernel would read what the first replaced"
+        self._inputs = [tensor.name for tensor in variant.plan.inputs]
         self._wide = dtype.arithmetic.numpy
-        loaded = device.load(compiled)
-        self._run_for = functools.cache(lambda count: loaded({"count": count}))
+        loaded, symbols = device.load(variant), variant.signature.symbols
+
+        def run_for(count: int) -> devices.Run:
+            return loaded(dict.fromkeys(symbols, count))
+
+        self._run_for = functools.cache(run_for)
 
     def __call__(
         self, batches: Sequence[Batch], scale: torch.Tensor | None, overflow: torch.Tensor | None
@@ -122,18 +127,19 @@ class CpuStep:
 _UPDATED = ("weights", "means", "squares")
 
 
-def _lowered(dtype: DType) -> Lowered:
-    # With a hint this large, no guard limits the count.
-    assumptions = dims.Assumptions({"count": 2**32})
-    shape, fields = (assumptions.sizes["count"],), len(Coefficients._fields)
-    names = adam.ADDRESSES[:4]
-    weight, grad, mean, square = (ir.Value(ir.Input(x), (), dtype, shape).widened() for x in names)
-    given = ir.Value(ir.Input("coefficients"), (), dtype.arithmetic, (fields,))
+def _function(dtype: DType) -> IrFunction:
+    inputs = [Declaration(name, dtype, ("count",)) for name in adam.ADDRESSES[:4]]
+    inputs.append(Declaration("coefficients", dtype.arithmetic, (len(Coefficients._fields),)))
+    outputs = [Declaration(name, dtype, ("count",)) for name in _UPDATED]
+    # With a guess this large, no guard limits the count.
+    return IrFunction("Adam", _update, inputs, outputs, guesses={"count": 2**32})
+
+
+def _update(*inputs: ir.Value) -> list[ir.Value]:
+    weight, grad, mean, square, given = (x.widened() for x in inputs)
     by = {name: ir.select(given, 0, n) for n, name in enumerate(Coefficients._fields)}
     grad = grad * by["unscale"] + weight * by["l2"]
     mean += (grad - mean) * by["mean_share"]
     square = square * by["beta2"] + grad * grad * by["square_share"]
     weight = weight * by["kept"] - mean / (ir.apply(ir.Op.SQRT, square) + by["eps"]) * by["rate"]
-    graph = simplifier().graph(ir.Graph(tuple(x.cast(dtype) for x in (weight, mean, square))))
-    ranks = dict.fromkeys([*names, "coefficients"], 1)
-    return Lowered(graph, _UPDATED, assumptions, ranks, {"count": ("weights", 0)}, {})
+    return [x.cast(inputs[0].dtype) for x in (weight, mean, square)]

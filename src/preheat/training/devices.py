@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -11,9 +12,9 @@ import torch
 
 from preheat import dims
 from preheat.engine import Backend, CpuBackend, GpuBackend
+from preheat.engine.backends import PlanVariant
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions, TuningOptions
-from preheat.plan import Compiled
 from preheat.runtime import buffers
 from preheat.runtime.work import ERROR_FLAG_BYTES
 
@@ -27,7 +28,11 @@ class Device(ABC):
     backend: Backend
 
     @abstractmethod
-    def load(self, compiled: Compiled) -> Loaded: ...
+    def load(self, variant: PlanVariant) -> Loaded: ...
+
+    def current(self) -> Any:
+        """A context in which it is PyTorch's current device."""
+        return contextlib.nullcontext()
 
 
 def open_device(name: str, tuning: TuningOptions) -> Device:
@@ -39,9 +44,8 @@ class Cpu(Device):
     def __init__(self, tuning: TuningOptions) -> None:
         self.backend = CpuBackend(torch.get_num_threads(), tuning)
 
-    def load(self, compiled: Compiled) -> Loaded:
-        program: Any = self.backend.load(compiled).program
-        tensors = compiled.plan.inputs
+    def load(self, variant: PlanVariant) -> Loaded:
+        program, tensors = variant.program, variant.plan.inputs
 
         def at(sizes: Mapping[str, int]) -> Run:
             spans = [
@@ -70,15 +74,14 @@ class Gpu(Device):
     def __init__(self, device: torch.device, tuning: TuningOptions) -> None:
         self._device = device
         options = CompileOptions(use_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
-        with self._current():
+        with self.current():
             self.backend = GpuBackend(device.index or 0, options, tuning)
 
-    def load(self, compiled: Compiled) -> Loaded:
+    def load(self, variant: PlanVariant) -> Loaded:
         from preheat.runtime.gpu.graphs import StreamLauncher
 
-        with self._current():
-            program: Any = self.backend.load(compiled).program
-        launcher, sites = StreamLauncher(program.device.gpu), compiled.plan.faults
+        program: Any = variant.program
+        launcher, sites = StreamLauncher(program.device.gpu), variant.plan.faults
         flags = self._bytes(ERROR_FLAG_BYTES * len(sites)).zero_()
         complaint = f"An index is out of range in {' or '.join(sites)}."
 
@@ -86,7 +89,7 @@ class Gpu(Device):
             bound = program.bind(sizes)
 
             def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
-                with self._current():
+                with self.current():
                     scratch = self._bytes(bound.scratch_bytes)
                     stream, is_capturing = self._stream()
                     addresses = (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
@@ -102,7 +105,7 @@ class Gpu(Device):
     def _bytes(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self._device)
 
-    def _current(self) -> Any:
+    def current(self) -> Any:
         return torch.cuda.device(self._device)
 
     def _stream(self) -> tuple[int, bool]:

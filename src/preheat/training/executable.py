@@ -1,29 +1,29 @@
-"""Runs a trace: preheat's parts, and between them the operators that stay with PyTorch."""
+"""Runs an ATen graph: compiled segments, and between them the operators left to PyTorch."""
 
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from preheat import dims
 from preheat.compiler.frontend import aten
+from preheat.engine.straight_line import Function, Step, straight_line, timed
 from preheat.plan import AtenGraph, Named, Operation, Ref
-from preheat.plan.aten_graph import CONSTANT, mapped, references
+from preheat.plan.aten_graph import CONSTANT, mapped
 from preheat.training import operators
 from preheat.training.arrays import to_array, to_tensor
 from preheat.training.importing import ITSELF
 from preheat.training.names import Names
-from preheat.training.parts import LoadedPart
+from preheat.training.segments import SegmentRunner
 from preheat.training.settings import CompileFailure, Settings, compiling
-from preheat.training.stopwatch import Stopwatch
 
-Step: TypeAlias = Callable[[list[Any]], None]
 _MOST_SHAPES = 128
 _TIMED_CALLS = 4
-"""The last of them is what `explain` reports."""
+"""The first calls are timed, and `explain` reports the last of those."""
 
 
 class Executable:
@@ -34,21 +34,25 @@ class Executable:
     ) -> None:
         self.trace, self._names, self._settings = trace, names, settings
         self._in_pytorch = in_pytorch
-        self.stopwatch: Stopwatch | None = None
+        self._marks: list[tuple[Any, Any]] = []
         self._calls = 0
         self._bound = functools.lru_cache(_MOST_SHAPES)(self._bind)
         devices = (kind.device for kind in trace.types if kind and kind.device != "cpu")
         self._gpu = next(devices, None)
 
     @functools.cached_property
-    def stages(self) -> Sequence[LoadedPart | Operation]:
+    def stages(self) -> Sequence[SegmentRunner | Operation]:
         if self._in_pytorch:
             return self.trace.operations
         stages = aten.cut(self.trace, deterministic=torch.are_deterministic_algorithms_enabled())
         for stage in stages:
             if isinstance(stage, Operation) and _is_ours(stage):
                 raise CompileFailure(f"{stage.operator} is used in a way that has no lowering.")
-        return [x if isinstance(x, Operation) else LoadedPart(x, self._settings) for x in stages]
+        symbols = tuple(self.trace.symbols)
+        return [
+            x if isinstance(x, Operation) else SegmentRunner(x, symbols, self._settings)
+            for x in stages
+        ]
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """Empties `inputs`, so that each can be freed after its last use."""
@@ -56,45 +60,57 @@ class Executable:
             inputs[position] if axis is None else inputs[position].shape[axis]
             for position, axis in self.trace.symbols.values()
         )
-        steps, outputs = self._bound(lengths)
-        values = inputs + [None] * (len(self.trace.types) - len(inputs))
-        if not self._settings.tune:  # A search may fail halfway, and its caller start again.
-            inputs.clear()
-        stopwatch = self._start_stopwatch()
-        with torch.no_grad(), torch._C._DisableAutocast():
-            for step, spent in steps:
-                step(values)
-                for number in spent:
-                    values[number] = None
-                if stopwatch:
-                    stopwatch.mark()
-        self.stopwatch = stopwatch or self.stopwatch
-        return [values[x.number] if type(x) is Ref else x for x in outputs]
-
-    def _start_stopwatch(self) -> Stopwatch | None:
+        functions, outputs = self._bound(lengths)
+        marks: list[tuple[Any, Any]] = []
         self._calls += 1
-        if self._calls > _TIMED_CALLS or (self._gpu and torch.cuda.is_current_stream_capturing()):
-            return None
-        return Stopwatch(self._gpu)
+        if self._calls <= _TIMED_CALLS and not (
+            self._gpu and torch.cuda.is_current_stream_capturing()
+        ):
+            functions = [timed(x, self._mark, lambda *pair: marks.append(pair)) for x in functions]
+        with torch.no_grad(), torch._C._DisableAutocast():
+            # A search may fail halfway, and the caller then needs the inputs again.
+            results = iter(self._run(functions, inputs[:] if self._settings.tune else inputs))
+        self._marks = marks or self._marks
+        return [next(results) if type(x) is Ref else x for x in outputs]
 
-    def _bind(self, lengths: tuple[int, ...]) -> tuple[list[tuple[Step, set[int]]], Sequence[Any]]:
+    def timings(self) -> list[tuple[SegmentRunner | Operation, float]]:
+        """Each stage with its seconds, once a call has been timed."""
+        if not self._marks:
+            return []
+        if self._gpu is None:
+            seconds = [stop - start for start, stop in self._marks]
+        else:
+            self._marks[-1][1].synchronize()
+            seconds = [start.elapsed_time(stop) / 1e3 for start, stop in self._marks]
+        return list(zip(self.stages, seconds, strict=True))
+
+    def _mark(self) -> Any:
+        """The time, or on a GPU an event, which does not make it wait."""
+        if self._gpu is None:
+            return time.perf_counter()
+        return torch.cuda.current_stream(self._gpu).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
+        steps = [
+            Step(x.reads, x.results, x.gives_several or _is_ours(x))
+            if isinstance(x, Operation)
+            else Step(x.segment.reads, x.segment.results)
+            for x in self.stages
+        ]
+        outputs = [x.number for x in self.trace.outputs if type(x) is Ref]
+        return straight_line(range(self.trace.inputs), steps, outputs, {})
+
+    def _bind(self, lengths: tuple[int, ...]) -> tuple[list[Function], Sequence[Any]]:
         sizes = dict(zip(self.trace.symbols, lengths, strict=True))
         with compiling():
-            steps = [
+            functions = [
                 self._operation(x, sizes) if isinstance(x, Operation) else x.at(sizes)
                 for x in self.stages
             ]
-        outputs = self._resolved(self.trace.outputs, sizes)
-        return list(zip(steps, self._last_reads, strict=True)), outputs
-
-    @functools.cached_property
-    def _last_reads(self) -> list[set[int]]:
-        later, spent = set(references(self.trace.outputs)), []
-        for stage in reversed(self.stages):
-            own = stage if isinstance(stage, Operation) else stage.part
-            spent.append({*own.reads, *own.results} - later)
-            later |= spent[-1]
-        return spent[::-1]
+        return functions, self._resolved(self.trace.outputs, sizes)
 
     def _resolved(self, argument: Any, sizes: Mapping[str, int]) -> Any:
         def resolve(x: Any) -> Any:
@@ -102,24 +118,23 @@ class Executable:
 
         return mapped(resolve, argument)
 
-    def _operation(self, operation: Operation, sizes: Mapping[str, int]) -> Step:
+    def _operation(self, operation: Operation, sizes: Mapping[str, int]) -> Function:
+        """A function of the values that the operation reads."""
         if _is_ours(operation):
             return functools.partial(self._in_numpy, operation, sizes)
         arguments = self._resolved(operation.arguments, sizes)
         keywords = {name: self._resolved(x, sizes) for name, x in operation.keywords.items()}
         function = self._function(operation)
+        positions = {number: n for n, number in enumerate(operation.reads)}
 
-        def step(values: list[Any]) -> None:
+        def run(*operands: Any) -> Any:
             def read(x: Any) -> Any:
-                return values[x.number] if type(x) is Ref else x
+                return operands[positions[x.number]] if type(x) is Ref else x
 
             options = {name: mapped(read, x) for name, x in keywords.items()}
-            given = function(*mapped(read, arguments), **options)
-            listed = given if operation.gives_several else [given]
-            for number, value in zip(operation.results, listed, strict=False):
-                values[number] = value
+            return function(*mapped(read, arguments), **options)
 
-        return step
+        return run
 
     def _function(self, operation: Operation) -> Callable[..., Any]:
         if operation.operator == CONSTANT:
@@ -133,13 +148,18 @@ class Executable:
             return lambda x, shape: x.view(shape).detach()
         return function
 
-    def _in_numpy(self, operation: Operation, sizes: Mapping[str, int], values: list[Any]) -> None:
-        operands = [to_array(values[number]) for number in operation.reads]
-        for number, array in aten.evaluate(self.trace, operation, operands, sizes).items():
-            kind = self.trace.tensor(number)
-            strides = [dims.evaluate(n, sizes) for n in kind.strides]
+    def _in_numpy(
+        self, operation: Operation, sizes: Mapping[str, int], *operands: Any
+    ) -> list[Any]:
+        results = dict.fromkeys(operation.results)
+        for n, array in aten.evaluate(
+            self.trace, operation, [*map(to_array, operands)], sizes
+        ).items():
+            kind = self.trace.tensor(n)
+            strides = [dims.evaluate(stride, sizes) for stride in kind.strides]
             given = to_tensor(array, kind.device)
-            values[number] = given.new_empty_strided(given.shape, strides).copy_(given)
+            results[n] = given.new_empty_strided(given.shape, strides).copy_(given)
+        return list(results.values())
 
 
 def _is_ours(operation: Operation) -> bool:

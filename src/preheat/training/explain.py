@@ -1,4 +1,4 @@
-"""Says what runs where, and how long it takes."""
+"""The report of `explain`: what preheat and PyTorch each run, and how long that takes."""
 
 from __future__ import annotations
 
@@ -31,19 +31,17 @@ def explain(backend: Backend) -> str:
 
 
 def _rows(executable: Executable) -> Iterator[tuple[str, str, float]]:
-    if executable.stopwatch is None:
-        return
     operators = 0
     kernels: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     seconds: defaultdict[str, float] = defaultdict(float)
-    for stage, lap in zip(executable.stages, executable.stopwatch.laps(), strict=True):
+    for stage, lap in executable.timings():
         if isinstance(stage, Operation):
             calls[stage.operator] += 1
             seconds[stage.operator] += lap
         else:
-            operators += len(stage.part.trace.operations)
-            kernels.update(step.kind for step in stage.variants[-1][0].steps)
+            operators += len(stage.segment.graph.operations)
+            kernels.update(step.kind for step in stage.plan.steps)
             seconds[""] += lap
     if kernels:
         kinds = ", ".join(f"{count} {kind}" for kind, count in kernels.most_common())

@@ -80,6 +80,11 @@ class GpuDevice(Device):
         allocation = self.allocator.allocate(math.prod(shape) * dtype.itemsize)
         return DeviceArray(self.ordinal, allocation.address, shape, dtype, allocation)
 
+    def temporary(self, layout: Layout) -> DeviceArray:
+        shape, dtype = layout
+        allocation = self.allocator.allocate_cached(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(self.ordinal, allocation.address, shape, dtype, allocation)
+
     def check_room(self, size: int) -> None:
         """The driver promises nothing that it lacks."""
 

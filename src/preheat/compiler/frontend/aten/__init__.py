@@ -2,7 +2,7 @@
 
 from preheat.compiler.frontend.aten import operators as _operators  # noqa: F401 - registers them
 from preheat.compiler.frontend.aten.lowering import SIZES, evaluate, lower
-from preheat.compiler.frontend.aten.partition import Part, cut
+from preheat.compiler.frontend.aten.partition import AtenSegment, cut
 from preheat.compiler.frontend.aten.pruning import without_gradients
 
-__all__ = ["SIZES", "Part", "cut", "evaluate", "lower", "without_gradients"]
+__all__ = ["SIZES", "AtenSegment", "cut", "evaluate", "lower", "without_gradients"]

@@ -1,4 +1,4 @@
-"""Divides a trace between preheat and PyTorch, in as few parts as its order allows.
+"""Partitions an ATen graph between preheat and PyTorch, in as few segments as its order allows.
 
 Views, and values that read no tensor, belong to neither. Each side makes those that it needs, so
 only whole buffers cross, and nothing is copied to give it another shape.
@@ -17,32 +17,32 @@ from preheat.plan.aten_graph import CONSTANT, mapped, references
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """What one plan computes. `reads` and `results` number its inputs and outputs in the whole."""
+class AtenSegment:
+    """What one plan computes. `reads` and `results` are its inputs and outputs in the whole."""
 
-    trace: AtenGraph
+    graph: AtenGraph
     device: str
     reads: tuple[int, ...]
     results: tuple[int, ...]
 
 
-def cut(trace: AtenGraph, *, deterministic: bool) -> list[Part | Operation]:
-    cutter = _Cutter(trace, deterministic)
-    for operation in trace.operations:
+def cut(graph: AtenGraph, *, deterministic: bool) -> list[AtenSegment | Operation]:
+    cutter = _Cutter(graph, deterministic)
+    for operation in graph.operations:
         cutter.place(operation)
     return cutter.finish()
 
 
 class _Cutter:
-    def __init__(self, trace: AtenGraph, deterministic: bool) -> None:
-        self._trace, self._deterministic = trace, deterministic
+    def __init__(self, graph: AtenGraph, deterministic: bool) -> None:
+        self._graph, self._deterministic = graph, deterministic
         self._stages: list[Operation | tuple[str, list[Operation]]] = []
         self._free: dict[int, Operation] = {}
         self._given_to_pytorch: set[Operation] = set()
         self._device = ""
         self._open: list[Operation] = []
         self._unfinished: set[int] = set()
-        """What the open part computes, and views of that."""
+        """What the open segment computes, and views of that."""
         self._verdicts: dict[Hashable, bool] = {}
 
     def place(self, operation: Operation) -> None:
@@ -61,46 +61,46 @@ class _Cutter:
             self._open.append(operation)
             self._unfinished.update(operation.results)
 
-    def finish(self) -> list[Part | Operation]:
+    def finish(self) -> list[AtenSegment | Operation]:
         self._close()
-        wanted = set(references(self._trace.outputs))
+        wanted = set(references(self._graph.outputs))
         self._provide(sorted(wanted))
-        stages: list[Part | Operation] = []
+        stages: list[AtenSegment | Operation] = []
         for stage in reversed(self._stages):
             if isinstance(stage, Operation):
                 stages.append(stage)
-            elif (part := self._part(*stage, wanted)).results:
-                stages.append(part)
+            elif (segment := self._segment(*stage, wanted)).results:
+                stages.append(segment)
             wanted.update(stages[-1].reads if stages else ())
         return stages[::-1]
 
     def _can_lower(self, operation: Operation) -> bool:
-        """Finding out takes a trial, which serves for the same operation in every other layer."""
+        """Finding out takes a trial lowering, whose verdict serves for equal operations too."""
         if operation.operator == CONSTANT:
             return True
 
         def form(x: object) -> Hashable:
-            return self._trace.types[x.number] if isinstance(x, Ref) else (type(x), x)
+            return self._graph.types[x.number] if isinstance(x, Ref) else (type(x), x)
 
         results = tuple(map(Ref, operation.results))
-        parts = operation.operator, operation.arguments, (*operation.keywords.items(),), results
-        if (key := mapped(form, parts)) not in self._verdicts:
-            self._verdicts[key] = can_lower(self._trace, operation)
+        fields = operation.operator, operation.arguments, (*operation.keywords.items(),), results
+        if (key := mapped(form, fields)) not in self._verdicts:
+            self._verdicts[key] = can_lower(self._graph, operation)
         return self._verdicts[key]
 
     def _is_free(self, operation: Operation) -> bool:
         if not operation.reads or LOWERINGS[operation.operator].is_view:
             return True
         # Arithmetic on plain numbers, which PyTorch puts on the host whatever they are used with.
-        kinds = (self._trace.types[number] for number in (*operation.reads, *operation.results))
+        kinds = (self._graph.types[number] for number in (*operation.reads, *operation.results))
         return all(kind and not kind.shape for kind in kinds) and not self._in_memory(operation)
 
     def _in_memory(self, operation: Operation) -> list[int]:
         return self._sources(operation.reads, self._free_behind(operation.reads))
 
     def _device_for(self, operation: Operation) -> str | None:
-        """Where a kernel of ours can compute it, if anywhere."""
-        types = self._trace.types
+        """The device on which a generated kernel can compute it, if there is one."""
+        types = self._graph.types
         results = [kind for number in operation.results if (kind := types[number])]
         in_memory = self._in_memory(operation)
         devices = {kind.device for kind in (*results, *(types[n] for n in in_memory)) if kind}
@@ -111,7 +111,7 @@ class _Cutter:
         return None if races else device
 
     def _leave_to_pytorch(self, operation: Operation) -> None:
-        """It goes ahead of the open part, if it needs nothing from it."""
+        """It ends the open segment only if it reads from that. Otherwise it runs ahead of it."""
         if not self._unfinished.isdisjoint(operation.reads):
             self._close()
         self._provide(operation.reads)
@@ -142,19 +142,19 @@ class _Cutter:
         every = [*reads, *(number for operation in operations for number in operation.reads)]
         return [number for number in dict.fromkeys(every) if number not in made]
 
-    def _part(self, device: str, own: Sequence[Operation], wanted: set[int]) -> Part:
+    def _segment(self, device: str, own: Sequence[Operation], wanted: set[int]) -> AtenSegment:
         needed = (x for operation in own for x in (*self._free_behind(operation.reads), operation))
         operations = list(dict.fromkeys(needed))
         reads = self._sources((), operations)
-        # In the order of the trace, which the schedule follows, so that values die young.
+        # In the order of the graph, which the schedule follows, so that values die young.
         results = [number for operation in own for number in operation.results if number in wanted]
         every = [*reads, *(number for operation in operations for number in operation.results)]
         numbers = {old: new for new, old in enumerate(every)}
-        trace = AtenGraph(
-            types=tuple(self._trace.types[number] for number in every),
+        graph = AtenGraph(
+            types=tuple(self._graph.types[number] for number in every),
             inputs=len(reads),
             operations=tuple(operation.renumbered(numbers) for operation in operations),
             outputs=tuple(Ref(numbers[number]) for number in results),
             symbols={},
         )
-        return Part(trace, device, tuple(reads), tuple(results))
+        return AtenSegment(graph, device, tuple(reads), tuple(results))

@@ -1,0 +1,149 @@
+"""The segments of an ATen graph that preheat runs, and how PyTorch's tensors reach their plans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from preheat import dims
+from preheat.cache import digest, encode, own_digest
+from preheat.compiler.frontend import aten
+from preheat.compiler.frontend.lowered import Lowered
+from preheat.dtypes import Array, DType
+from preheat.engine import Compilable, Engine
+from preheat.engine.backends import PlanVariant
+from preheat.options import Effort, TuningOptions
+from preheat.plan import Declaration, Interface, Plan, TensorType
+from preheat.runtime.work import POINTER_ALIGNMENT
+from preheat.training import devices
+from preheat.training.arrays import TORCH_TYPES, to_array
+from preheat.training.settings import Settings, compiling
+
+Run: TypeAlias = Callable[..., list[torch.Tensor]]
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    span: int
+
+
+class _CompilableSegment(Compilable):
+    """Its inputs are flat memory, named by position. One more holds the value of each symbol."""
+
+    def __init__(
+        self, segment: aten.AtenSegment, symbols: Sequence[str], settings: Settings
+    ) -> None:
+        super().__init__()
+        self._segment, self._symbols, self._settings = segment, symbols, settings
+
+    @property
+    def key(self) -> str:
+        return digest(own_digest(), encode((self._segment.graph, self._symbols)))
+
+    @property
+    def interface(self) -> Interface:
+        graph = self._segment.graph
+        inputs = (Declaration(str(n), graph.tensor(n).dtype, None) for n in range(graph.inputs))
+        return Interface((Declaration(aten.SIZES, DType.INT64, None), *inputs), (), ())
+
+    def lower(self, example: Mapping[str, Any] | None, *, may_pin: bool) -> Lowered:
+        assert example is not None, "its engine is lazy"
+        graph, device = self._segment.graph, self._segment.device
+        self._settings.inform(f"Compiling {len(graph.operations)} operators for {device}.")
+        return aten.lower(
+            graph, dict(zip(self._symbols, example[aten.SIZES].tolist(), strict=True))
+        )
+
+
+class SegmentRunner:
+    """Dynamo's guards leave a segment one variant, unless its tensors outgrow 32-bit offsets."""
+
+    def __init__(
+        self, segment: aten.AtenSegment, symbols: Sequence[str], settings: Settings
+    ) -> None:
+        self.segment = segment
+        self.plan: Plan
+        """The one that it was last bound to."""
+        tuning = TuningOptions(Effort.SEARCH if settings.tune else Effort.STORED)
+        self._device = devices.open_device(segment.device, tuning)
+        self._load = functools.cache(self._device.load)
+        model = _CompilableSegment(segment, symbols, settings)
+        self._engine = Engine(model, self._device.backend, lazy=True)
+
+    def at(self, sizes: Mapping[str, int]) -> Run:
+        """A function from its input tensors to its outputs. A search waits for real inputs."""
+        feeds = {x.name: np.empty(0, x.dtype.numpy) for x in self._engine.interface.inputs}
+        feeds[aten.SIZES] = np.array([*sizes.values()], np.int64)
+        with self._device.current():
+            if not self._device.backend.needs_example or self._engine.find(feeds):
+                return self._bind(feeds, sizes)
+        bound: list[Run] = []
+
+        def search_first(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            if not bound:
+                with compiling(), self._device.current():
+                    bound.append(self._bind(feeds | self._example(tensors, sizes), sizes))
+            return bound[0](*tensors)
+
+        return search_first
+
+    def _bind(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> Run:
+        variant = self._engine.bind(feeds)[1].variant
+        assert isinstance(variant, PlanVariant)
+        self.plan, graph = variant.plan, self.segment.graph
+        launch, device = self._load(variant)(sizes), torch.device(self.segment.device)
+        layout = functools.cache(functools.partial(_layout, sizes=sizes))
+        reads = [(n, layout(graph.tensor(n))) for n in (int(x.name) for x in self.plan.inputs)]
+        writes = [layout(graph.tensor(x.number)) for x in graph.outputs]
+
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            inputs = [_as_expected(tensors[n], expected) for n, expected in reads]
+            outputs = [
+                torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                for shape, strides, dtype, _ in writes
+            ]
+            launch([x.data_ptr() for x in inputs], [x.data_ptr() for x in outputs])
+            return outputs
+
+        return run
+
+    def _example(
+        self, tensors: Sequence[torch.Tensor], sizes: Mapping[str, int]
+    ) -> dict[str, Array]:
+        feeds = {}
+        for n, tensor in enumerate(tensors):
+            layout = _layout(self.segment.graph.tensor(n), sizes)
+            feeds[str(n)] = to_array(_as_expected(tensor, layout).as_strided([layout.span], [1]))
+        return feeds
+
+
+def _layout(kind: TensorType, sizes: Mapping[str, int]) -> _Layout:
+    shape, strides = (tuple(dims.evaluate(n, sizes) for n in x) for x in (kind.shape, kind.strides))
+    return _Layout(shape, strides, TORCH_TYPES[kind.dtype], dims.evaluate(kind.span, sizes))
+
+
+def _as_expected(tensor: torch.Tensor, expected: _Layout) -> torch.Tensor:
+    """A gradient may have any strides, and an operator's may differ from those that were traced."""
+    shape, strides, dtype, span = expected
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise RuntimeError(
+            f"An operator gave {tensor.dtype}{list(tensor.shape)}, where its fake kernel had "
+            f"promised {dtype}{list(shape)}."
+        )
+    # A gradient that autograd knows to be zero has no memory at all.
+    is_aligned = (address := tensor.data_ptr()) and address % POINTER_ALIGNMENT == 0
+    if is_aligned and tensor.stride() == strides:
+        return tensor
+    pairs = zip(tensor.stride(), strides, shape, strict=True)
+    if is_aligned and all(given == wanted or length == 1 for given, wanted, length in pairs):
+        return tensor
+    copy = tensor.new_empty(span).as_strided(shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    copy[once].copy_(tensor[once])
+    return copy
