@@ -196,7 +196,7 @@ class FakeDriver:
         return sum(map(self._seconds, graph.queue))
 
     def _seconds(self, work):
-        return self.seconds_for(work.kernel, work.blocks) if isinstance(work, Launch) else 0
+        return self.seconds_for(work.kernel, work.blocks) if hasattr(work, "kernel") else 0
 
     def _open(self, handle):
         self.handles.add(handle)
