@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from preheat.compiler import ir
-from preheat.compiler.codegen.equal_steps import Writer
 from preheat.compiler.codegen.index_width import IndexWidths
+from preheat.compiler.codegen.kernel_key import KernelWriter
 from preheat.compiler.codegen.template import (
     Emitted,
     ErrorFlag,
@@ -72,7 +72,7 @@ class Draft:
 def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = None) -> Plan:
     schedule = draft.schedule
     buffers = buffers or Buffers(schedule)
-    widths = IndexWidths(schedule, draft.hints, Writer(draft.templates).emit)
+    widths = IndexWidths(schedule, draft.hints, KernelWriter(schedule).emit)
     steps = tuple(_step(x, select(x), widths, buffers) for x in draft.templates)
     guards = dict.fromkeys([*draft.signature.guards, *widths.guards])
     outputs = zip(draft.output_names, schedule.graph.outputs, strict=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import UnionType
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from preheat import dims
-from preheat.compiler.ir import Value
+from preheat.compiler.ir import Constant, Value
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.dims import Dim
@@ -40,6 +40,29 @@ class Packed(Protocol):
     """A pointer parameter: weights in an arrangement of the template's own."""
 
     def pack(self) -> Array: ...
+
+
+class Rebindable(ABC):
+    """Packed weights that can be swapped for another layer's. Without this, no kernel is reused."""
+
+    @abstractmethod
+    def rebind(self, counterparts: Mapping[Value, Value]) -> Hashable:
+        """The same arrangement, of the counterparts of its values."""
+
+
+@dataclass(frozen=True)
+class PackedConstant(Rebindable):
+    """A base for `Packed` weights that are made from one constant."""
+
+    weights: Value
+
+    @property
+    def data(self) -> Array:
+        assert isinstance(self.weights.op, Constant)
+        return self.weights.op.data
+
+    def rebind(self, counterparts: Mapping[Value, Value]) -> Hashable:
+        return replace(self, weights=counterparts[self.weights])
 
 
 @dataclass(frozen=True)
@@ -128,6 +151,10 @@ class Template(ABC, Generic[Device, Choice]):
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Choice]:
         """The candidates that are worth building for these sizes, most promising first."""
         return self.candidates()
+
+    def specialization(self) -> Hashable:
+        """What its source depends on that a `KernelKey` leaves out, such as its weights' range."""
+        return None
 
     @abstractmethod
     def emit(self, choice: Choice) -> Emitted: ...

@@ -76,6 +76,9 @@ class Alternatives(Template[Target, Hashable]):
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Hashable]:
         return [choice for x in reversed(self.templates) for choice in x.shortlist(sizes)]
 
+    def specialization(self) -> Hashable:
+        return tuple((type(x), x.specialization()) for x in self.templates)
+
     def emit(self, choice: Hashable) -> Emitted:
         return self._owners.get(choice, self.general).emit(choice)
 

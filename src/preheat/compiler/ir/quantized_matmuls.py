@@ -116,6 +116,9 @@ class QuantizedWeights:
         """Whether a template can pack them at compile time."""
         return all(isinstance(x.op, Constant) for x in self.stored)
 
+    def replaced(self, new: Mapping[Value, Value]) -> QuantizedWeights:
+        return QuantizedWeights(new[self.codes], new[self.scales], new[self.zeros], self.bits)
+
     def dequantized(self) -> Value:
         """`[N, K]`, in the type of the scales."""
         shape, real = (self.n, self.k), self.scales.dtype.arithmetic

@@ -10,14 +10,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from preheat import dims
-from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
 from preheat.compiler.codegen.llvm.template import Tile, Work
-from preheat.compiler.ir import Value
+from preheat.compiler.codegen.template import PackedConstant
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 from preheat.runtime.memory import aligned_empty
@@ -38,15 +37,13 @@ def panels_of(matrices: Array, width: int) -> Array:
 
 
 @dataclass(frozen=True)
-class FloatPanels:
+class FloatPanels(PackedConstant):
     """A constant B, packed in panels that are `width` columns wide."""
 
-    weights: Value
     width: int
 
     def pack(self) -> Array:
-        assert isinstance(self.weights.op, ir.Constant)
-        return panels_of(self.weights.op.data, self.width)
+        return panels_of(self.data, self.width)
 
 
 @dataclass(frozen=True)

@@ -11,34 +11,31 @@ from functools import reduce
 import numpy as np
 
 from preheat import dims
-from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.byte_dots import CODES_IN_A_WORD, ByteDot, half_of
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.gemm import Packing, panels_of
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
-from preheat.compiler.ir import Value
+from preheat.compiler.codegen.template import PackedConstant
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
-class Int8Panels:
+class Int8Panels(PackedConstant):
     """A constant int8 B in VNNI's layout: each 32-bit word holds four steps of K for one column.
 
     Each run of K is padded with zeros to whole words. With `steps` of 2, a word holds two int16.
     """
 
-    weights: Value
     width: int
     run: int
     steps: int
 
     def pack(self) -> Array:
-        assert isinstance(self.weights.op, ir.Constant)
-        *groups, _, columns = self.weights.op.data.shape
-        runs = _split_last(np.swapaxes(self.weights.op.data, -1, -2), self.run)
+        *groups, _, columns = self.data.shape
+        runs = _split_last(np.swapaxes(self.data, -1, -2), self.run)
         codes = _split_last(runs, CODES_IN_A_WORD)
         if self.steps == 2:
             codes = codes[..., [0, 2, 1, 3]].astype(np.int16, order="C")

@@ -94,6 +94,9 @@ class Matmul(LlvmTemplate[Algorithm]):
                 found += [self._winograd(vectors, block) for block in (2, 4, 8)]
         return list(dict.fromkeys(found))
 
+    def specialization(self) -> ByteDot | None:
+        return self._int8_dot
+
     def write(self, choice: Algorithm, fused: LlvmFused) -> Work:
         if not isinstance(choice, PackedGemm):
             return choice.write(self._matmul, fused)

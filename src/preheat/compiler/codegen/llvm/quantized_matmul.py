@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,7 +24,7 @@ from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
 from preheat.compiler.codegen.llvm.scopes import Variable
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
-from preheat.compiler.codegen.template import SizeClasses, implements, reachable
+from preheat.compiler.codegen.template import Rebindable, SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.ir.quantized_matmuls import QuantizedWeights
 from preheat.dims import Dim
@@ -43,7 +43,7 @@ _LEAST_PEAK = 0x08000000
 
 
 @dataclass(frozen=True)
-class _Panels:
+class _Panels(Rebindable):
     """By panel and block: each word of codes, the scales and any zero points, a vector of each.
 
     Panels are dealt out to `_STREAMS` long streams, which a tile reads side by side.
@@ -51,6 +51,9 @@ class _Panels:
 
     weights: QuantizedWeights
     lanes: int
+
+    def rebind(self, counterparts: Mapping[Value, Value]) -> _Panels:
+        return _Panels(self.weights.replaced(counterparts), self.lanes)
 
     def pack(self) -> Array:
         codes, *settings = map(ir.data_of, self.weights.stored)

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from preheat import dims
-from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.gemm import FloatPanels, panels_of
@@ -23,6 +22,7 @@ from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Lookahead, Sums
 from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.codegen.template import PackedConstant
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.group import extent
 from preheat.dims import Dim, Shape
@@ -58,19 +58,17 @@ def transform_output(m: Sequence[Val]) -> list[Val]:
 
 
 @dataclass(frozen=True)
-class TransformedFilters:
+class TransformedFilters(PackedConstant):
     """Constant filters after the filter transform, in panels: `[groups, panels, 36, C, width]`."""
 
-    weights: Value
     width: int
 
     def pack(self) -> Array:
-        assert isinstance(self.weights.op, ir.Constant)
         points = np.array([0, _A, -_A, _B, -_B])
         spacings = np.prod(points[:, None] - points + np.eye(len(points)), axis=1)
         along = np.vstack([np.vander(points, TAPS, True) / spacings[:, None], [0, 0, 1]])
-        *_, depth, columns = self.weights.op.data.shape
-        filters = self.weights.op.data.reshape(-1, TAPS**2, depth // TAPS**2 * columns)
+        *_, depth, columns = self.data.shape
+        filters = self.data.reshape(-1, TAPS**2, depth // TAPS**2 * columns)
         with np.errstate(all="ignore"):
             planes = np.kron(along, along).astype(np.float32) @ filters
         return panels_of(planes.reshape(len(planes), -1, columns), self.width)

@@ -10,7 +10,7 @@ next seven columns, and a warp reads all eight from neighbouring addresses.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from preheat import machine
 from preheat.compiler import ir
+from preheat.compiler.codegen.template import Rebindable
 from preheat.compiler.codegen.triton.source import Source
 from preheat.compiler.ir import Value
 from preheat.compiler.ir.quantized_matmuls import QuantizedWeights
@@ -33,12 +34,15 @@ _MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
-class PackedWeights:
+class PackedWeights(Rebindable):
     weights: QuantizedWeights
 
     @classmethod
     def of(cls, matmul: Value) -> PackedWeights:
         return cls(QuantizedWeights.of(matmul))
+
+    def rebind(self, counterparts: Mapping[Value, Value]) -> PackedWeights:
+        return PackedWeights(self.weights.replaced(counterparts))
 
     @property
     def planes(self) -> int:
@@ -143,9 +147,12 @@ def plane_by_pairs(shift: int, mask: int, origin: int) -> str:
 
 
 @dataclass(frozen=True)
-class _ByBlock:
+class _ByBlock(Rebindable):
     arranged: PackedWeights
     table: Value
+
+    def rebind(self, counterparts: Mapping[Value, Value]) -> _ByBlock:
+        return _ByBlock(self.arranged.rebind(counterparts), counterparts[self.table])
 
     def pack(self) -> Array:
         weights = self.arranged.weights
