@@ -98,7 +98,8 @@ def _unpacked(
     by_span = tile.columns, spans, tile.depth // spans
     source.line(f"steps = tl.reshape(tl.permute(planes, (0, 1, 3, 2)), {by_span})")
     starts = f"{source.formula(start)} + tl.arange(0, {spans})[None, :] * {by_span[2]}"
-    source.line(f"setting = ({starts}) // {weights.block_size} * {layout.n} + column")
+    stride = source.stride(layout.n)
+    source.line(f"setting = ({starts}) // {weights.block_size} * {stride} + column")
     scale, zero = (f"tl.load({x} + setting).to(steps.dtype)" for x in (scales, zeros))
     zero = f"{zero}[:, :, None]" if zeros else str(weights.middle)
     source.line(f"steps -= {zero} + {_ORIGIN * is_exact}")

@@ -78,7 +78,7 @@ def _load(source: Source, tile: Tile, matmuls: list[ir.Value], step: int) -> Non
         block = f"({start} + runs * {layout.run}) // {layout.weights.block_size}"
         for stem, table in (("scales", scales), ("zeros", zeros)):
             if table:
-                address = f"{table} + {block} * {layout.n} + column"
+                address = f"{table} + {block} * {source.stride(layout.n)} + column"
                 source.line(f"{stem}{name} = tl.load({address}{run_mask})")
 
 

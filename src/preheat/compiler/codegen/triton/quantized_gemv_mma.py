@@ -179,10 +179,12 @@ class MmaGemv:
             source.line(f"codes{number}_{turn} = tl.load({address}, eviction_policy='evict_first')")
             for stem, table in (("scales", scales), ("zeros", zeros)):
                 if table and turn % len(self._rounds[0]) == 0:
-                    even, odd = (self._setting(table, start, f"(2 * runs + {x})") for x in (0, 1))
+                    even, odd = (
+                        self._setting(source, table, start, f"(2 * runs + {x})") for x in (0, 1)
+                    )
                     source.line(f"{stem}{number}_{turn} = tl.join({even}, {odd})")
 
-    def _setting(self, table: str, start: int, line: str) -> str:
+    def _setting(self, source: Source, table: str, start: int, line: str) -> str:
         """The scale or zero point of the part of the row that a line holds."""
         layout, scales = self._layout, self._scales
         at = f"{start} + {line} // {scales} * {self.tile.depth} + warp * {layout.slice}"
@@ -190,7 +192,8 @@ class MmaGemv:
         block = f"tl.minimum({at}, {layout.k - 1}) // {layout.weights.block_size}"
         # With two axes, Triton would load along the columns, and then pass the values around.
         count = self.tile.columns * self.tile.warps * _RUNS
-        return f"tl.load({table} + tl.reshape({block} * {layout.n} + column, [{count}]))"
+        offset = f"{block} * {source.stride(layout.n)} + column"
+        return f"tl.load({table} + tl.reshape({offset}, [{count}]))"
 
     def _planes(self, fused: TritonFused, x: ir.Value, position: Shape) -> list[str]:
         """They are zero past the end of the row, and in a line that has another scale."""

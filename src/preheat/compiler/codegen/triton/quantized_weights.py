@@ -74,6 +74,7 @@ class PackedWeights(Rebindable):
 
     def pointers(self, source: Source) -> tuple[str, str, str | None]:
         """To the words, and to the scales and any zero points, by block."""
+        source.int32_formulas.add(self.n * self.k // self.planes)  # This bounds every offset.
         real = self.weights.scales.dtype
         words, scales = (
             source.pointer(self, DType.UINT16),

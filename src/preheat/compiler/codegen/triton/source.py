@@ -212,7 +212,7 @@ class Source:
             sizes_alone = (atom.expr for atom in dims.atoms(dim) if atom.is_size)
             self.int32_formulas.update(sizes_alone if in_int64 else [dim])
         elif isinstance(dim, int) and dim >= 2**31:
-            return Term(f"tl.full((), {dim}, tl.int64)")  # The bare literal could be a uint32.
+            return Term(_int64(dim))  # The bare literal could be a uint32.
         by_axes: dict[frozenset[Index], list[str]] = defaultdict(list)
         for monomial, factor in dims.terms(dim):
             # As one argument, so that rows of `batch * length` and of `batch` share a kernel.
@@ -230,6 +230,10 @@ class Source:
             named = part if part.code.lstrip("-").isdigit() else self.let(part)
             total = named if total is None else self.let(combine("{} + {}", total, named))
         return total or Term("0")
+
+    def stride(self, elements: int) -> str:
+        """A literal for hand-written addresses. A product with it has the kernel's index type."""
+        return str(elements) if self.index_type == "int32" else _int64(elements)
 
     def _size(self, size: Dim) -> Term:
         return Term(self._sizes.setdefault(size, f"size{len(self._sizes)}"))
@@ -292,6 +296,10 @@ class Source:
         parameters += self._block_offset
         body = "".join(f"    {line}\n" for line in (*self._scopes[0].lines, *self.closing))
         return f"{prelude_for(body)}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+
+
+def _int64(number: int) -> str:
+    return f"tl.full((), {number}, tl.int64)"
 
 
 def _compound_template(atom: dims.Compound) -> str:
