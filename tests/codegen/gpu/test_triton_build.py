@@ -130,7 +130,7 @@ def test_scatters_scans_and_selections_build(name):
 
 @pytest.mark.parametrize("name", ["sm_60", "gfx90a"])
 def test_what_a_card_lacks_is_done_another_way(name):
-    """bfloat16, products of bytes and atomics on the one; PTX and `rint` on the other."""
+    """bfloat16, products of bytes and atomics on the one; PTX and libdevice on the other."""
     texts = [
         "f (bfloat16[n] x) => (bfloat16[n] y) { r = Round(x)  d = Sub(x, r)  y = Max(d, x) }",
         "f (double[n] x) => (double[n] y) { r = Round(x)  y = Sub(x, r) }",

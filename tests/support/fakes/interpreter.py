@@ -45,7 +45,7 @@ def _library_function(function):
 _LIBDEVICE = SimpleNamespace(
     **{
         name: _library_function(getattr(np, name))
-        for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "fmod", "rint")
+        for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "fmod")
     },
     atan=_library_function(np.arctan),
     fast_dividef=_library_function(np.divide),

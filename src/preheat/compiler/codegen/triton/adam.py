@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from preheat.compiler.codegen.triton import scalars
-from preheat.compiler.codegen.triton.prelude import prelude_for
+from preheat.compiler.codegen.triton.prelude import IMPORTS
 from preheat.compiler.ir import Op
 from preheat.dtypes import DType
 from preheat.plan import IntegerType, Kernel, PointerType
@@ -103,7 +103,7 @@ def kernels(dtype: DType) -> tuple[Kernel, Kernel]:
         "root": scalars.operation(Op.SQRT, wide).format("square"),
         "quotient": scalars.operation(Op.DIV, wide).format("mean", "spread"),
     }
-    advance, update = (f"{prelude_for('')}\n{x.format_map(blanks)}" for x in (_ADVANCE, _UPDATE))
+    advance, update = (f"{IMPORTS}\n{x.format_map(blanks)}" for x in (_ADVANCE, _UPDATE))
     return (
         Kernel("adam_advance", advance, (PointerType(DType.INT64), *[IntegerType(64)] * 2)),
         Kernel("adam_update", update, (PointerType(DType.INT64), IntegerType(32)), warps=4),

@@ -23,7 +23,7 @@ WAIT, _RELEASE = "tl.extra.cuda.gdc_wait()", "tl.extra.cuda.gdc_launch_dependent
 class TritonFused(Fused[Term]):
     def __init__(self, schedule: Schedule, group: Group, target: GpuTarget) -> None:
         super().__init__(schedule, group)
-        self.source = Source(wide_offsets=schedule.wide_offsets, takes_first_block=target.is_amd)
+        self.source = Source(target, wide_offsets=schedule.wide_offsets)
         self.tma_tiles: list[tuple[Index, ...]] = []
         """The axes of the tiles that are stored by TMA, wherever the buffer's layout allows."""
         self._epoch = 0

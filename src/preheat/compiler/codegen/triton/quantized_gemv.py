@@ -72,9 +72,7 @@ def _load(source: Source, tile: Tile, matmuls: list[ir.Value], step: int) -> Non
         word_mask = f", words < {left // layout.planes}, 0" * (left < tile.depth)
         run_mask = f", runs < {left // layout.run}, 0" * (left < tile.depth)
         offset = layout.offset("column", f"{start // layout.planes} + words")
-        source.line(
-            f"codes{name} = tl.load({words} + {offset}{word_mask}, eviction_policy='evict_first')"
-        )
+        source.line(f"codes{name} = {source.load_once(f'{words} + {offset}{word_mask}')}")
         block = f"({start} + runs * {layout.run}) // {layout.weights.block_size}"
         for stem, table in (("scales", scales), ("zeros", zeros)):
             if table:

@@ -176,7 +176,7 @@ class MmaGemv:
             address = f"{words} + {layout.offset('column', along)}"
             if (left := layout.k - start) < self.tile.depth:
                 address += f", warp < {left // layout.slice}, 0"
-            source.line(f"codes{number}_{turn} = tl.load({address}, eviction_policy='evict_first')")
+            source.line(f"codes{number}_{turn} = {source.load_once(address)}")
             for stem, table in (("scales", scales), ("zeros", zeros)):
                 if table and turn % len(self._rounds[0]) == 0:
                     even, odd = (

@@ -53,7 +53,7 @@ _FLOAT64 = {
     Op.MIN: "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
     Op.FLOOR: "tl.floor({0})",
     Op.CEIL: "tl.ceil({0})",
-    Op.ROUND: "libdevice.rint({0})",
+    Op.ROUND: "libdevice.nearbyint({0})",
 }
 _FLOAT32 = _FLOAT64 | {
     Op.DIV: "tl.div_rn({0}, {1})",

@@ -14,7 +14,7 @@ from preheat.compiler.codegen.template import Workspace
 from preheat.compiler.codegen.triton.prelude import prelude_for
 from preheat.dims import Dim, Index, Shape
 from preheat.dtypes import DType
-from preheat.plan import DescriptorType, IntegerType, ParameterType, PointerType
+from preheat.plan import DescriptorType, GpuTarget, IntegerType, ParameterType, PointerType
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,10 @@ class _BufferParameter(NamedTuple):
 class Source:
     """Equal expressions are written once, in the outermost loop where they do not change."""
 
-    def __init__(self, *, wide_offsets: bool, takes_first_block: bool = False) -> None:
+    def __init__(self, target: GpuTarget, *, wide_offsets: bool) -> None:
+        self._target = target
         self.index_type = "int64" if wide_offsets else "int32"
-        self._block_offset = ["first_block"] if takes_first_block else []
+        self._block_offset = ["first_block"] if target.is_amd else []
         self._buffers: dict[Hashable, _BufferParameter] = {}
         self._sizes: dict[Dim, str] = {}
         self.int32_formulas: set[Dim] = set()
@@ -127,6 +128,11 @@ class Source:
         later, outermost.lines = outermost.lines, []
         yield
         outermost.lines += later
+
+    def load_once(self, arguments: str) -> str:
+        """A `tl.load` of what will not be read again, and so should leave the cache first."""
+        hint = ", eviction_policy='evict_first'" * self._target.architecture.has_eviction_hints
+        return f"tl.load({arguments}{hint})"
 
     def _scope_for(self, axes: Iterable[Index]) -> _Scope:
         return self._scopes[self._depth(axes)]
@@ -295,7 +301,8 @@ class Source:
         parameters = [*(x.name for x in self._buffers.values()), *self._sizes.values()]
         parameters += self._block_offset
         body = "".join(f"    {line}\n" for line in (*self._scopes[0].lines, *self.closing))
-        return f"{prelude_for(body)}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+        prelude = prelude_for(body, is_amd=self._target.is_amd)
+        return f"{prelude}\n\n@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
 
 
 def _int64(number: int) -> str:

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from preheat.compiler.codegen.template import Emitted, Template
-from preheat.compiler.codegen.triton.dialects import respelled
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term
 from preheat.dims import Dim
@@ -72,11 +71,10 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         fused = TritonFused(self.schedule, self.group, self.target)
         blocks = self.write(choice, fused)
         source, name = fused.source, self.kind
-        text = respelled(source.text(name), self.target)
         types, registers = source.parameter_types, self.most_registers(choice)
         kernel = Kernel(
             name,
-            text,
+            source.text(name),
             types,
             choice.warps,
             choice.stages,
