@@ -59,6 +59,8 @@ class FakeDriver:
         self.handles = set()
         self.foreign_streams = defaultdict(Stream)
         self.copies = 0
+        self.pinned = {}
+        self.bytes_to_host = self.bytes_to_device = 0
         self.allocations = 0
         self.launches = 0
         self.graphs = 0
@@ -77,9 +79,17 @@ class FakeDriver:
         if size + sum(block.size for block in list(self.memory.values())) > self.capacity:
             raise RuntimeException("The fake device is out of memory.")
         self.allocations += 1
-        return self.allocate_pinned(size).ctypes.data
+        return self._block(size).ctypes.data
 
     def allocate_pinned(self, size):
+        block = self._block(size)
+        self.pinned[block.ctypes.data] = size
+        return block
+
+    def _is_pinned(self, address):
+        return any(0 <= address - start < size for start, size in list(self.pinned.items()))
+
+    def _block(self, size):
         assert size > 0
         padded = np.full(size + ALIGNMENT, POISON, np.uint8)
         block = padded[-padded.ctypes.data % ALIGNMENT :][:size]
@@ -93,6 +103,7 @@ class FakeDriver:
         return any(0 <= address - start < block.size for start, block in list(self.memory.items()))
 
     def free_pinned(self, memory):
+        del self.pinned[memory.ctypes.data]
         self.free(memory.ctypes.data)
 
     def enqueue(self, commands, stream):
@@ -114,6 +125,8 @@ class FakeDriver:
             for address in (destination, source):
                 self._check(np.array([address, address + size - 1]), 1, is_store=False)
             ctypes.memmove(destination, source, size)
+            self.bytes_to_host += size * self._is_pinned(destination)
+            self.bytes_to_device += size * self._is_pinned(source)
 
         self.copies += 1
         stream.queue.append(copy)
@@ -126,10 +139,12 @@ class FakeDriver:
         stream.queue.append(fill)
 
     def copy_in(self, address, host, stream):
+        self.bytes_to_device += host.nbytes
         self.copies += 1
         stream.queue.append(lambda: self._copy(address, host.ctypes.data, host, address))
 
     def copy_out(self, host, address, stream):
+        self.bytes_to_host += host.nbytes
         self.copies += 1
         stream.queue.append(lambda: self._copy(host.ctypes.data, address, host, address))
 

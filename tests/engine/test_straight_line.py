@@ -1,0 +1,25 @@
+import weakref
+
+import numpy as np
+
+from preheat.engine.straight_line import Step, straight_line
+
+
+def test_each_value_is_freed_after_its_last_use():
+    values, alive = {}, []
+
+    def make(name):
+        def function(*_):
+            alive.append({name for name, value in values.items() if value() is not None})
+            values[name] = weakref.ref(result := np.zeros(1))
+            return result
+
+        return function
+
+    reads = {"a": ["x"], "unread": ["a"], "b": [("a", "k")], "c": ["b", None]}
+    steps = [Step(inputs, [name], gives_several=False) for name, inputs in reads.items()]
+    inputs = [make("x")()]
+    outputs = straight_line(["x"], steps, ["c", "k"], {"k": 7})([*map(make, reads)], inputs)
+    assert alive[1:] == [{"x"}, {"a"}, {"a"}, {"b"}]
+    assert outputs[0] is values["c"]()
+    assert outputs[1] == 7
