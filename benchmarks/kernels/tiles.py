@@ -71,7 +71,7 @@ def measure(name: str, source: Path | bytes, calls: Mapping[int, Feeds]) -> Iter
         profiles = step_microseconds(replace(plan, steps=tuple(steps)), binaries, [*calls.values()])
         for (batch, feeds), times in zip(calls.items(), profiles, strict=True):
             for n, (p, tiles) in zip(where, matmuls, strict=True):
-                extents = (p.groups * p.rows, p.columns, p.depth, p.itemsize)
+                extents = (p.groups * p.m, p.n, p.k, p.itemsize)
                 for tile in tiles[choice : choice + 1]:
                     yield {
                         "model": name,

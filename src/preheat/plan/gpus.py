@@ -14,20 +14,20 @@ class Architecture:
     """What Triton's code gets from a family of cards, which may be less than the cards have."""
 
     shared_kib: int
-    """The most shared memory for one block."""
+    """The most shared memory for one thread block."""
     processors: int
-    """On a typical card."""
+    """The SMs of a typical card."""
     matrix_types: tuple[DType, ...] = ()
     """What its tensor cores multiply. float32 stands for TF32."""
     float8: str | None = None
-    """The encoding that it has instructions for, `OCP` or `FNUZ`. Kernels decode any by hand."""
+    """The FP8 encoding that it has instructions for: `OCP` or `FNUZ`. Kernels need neither."""
     lanes: int = 32
     """Threads in a warp."""
     has_atomics: bool = True
-    """On 32 and 64 bits. Triton's name an ordering, which Pascal cannot. None is used on 16."""
+    """On 32 and 64 bits. Triton's atomics name a memory ordering, which Pascal lacks."""
     has_eviction_hints: bool = True
     has_async_copies: bool = False
-    """Whether loads go straight to shared memory, so that a deep pipeline costs no registers."""
+    """`cp.async`: loads go straight to shared memory, so a deep pipeline costs no registers."""
     has_pdl: bool = False
     """Programmatic dependent launch: a kernel may start before the one ahead has finished."""
     has_tma: bool = False

@@ -82,17 +82,17 @@ class Step:
     """One kernel launch, with a version for each class of sizes."""
 
     kind: str
-    """What its template calls it, such as pointwise, matmul or attention."""
+    """Its template's name for it, such as pointwise, matmul or attention."""
     launches: tuple[Launch, ...]
     work: Dim
     limits: tuple[int, ...]
-    """Those of `size_class`, which picks among the launches by `work`."""
+    """The upper ends of the size classes (buckets), which pick a launch by `work`."""
     nodes: tuple[tuple[str, str], ...]
     """The operator type and name of each ONNX node that this step computes some of."""
     refusals: tuple[str, ...]
     """Why this step did not join an earlier one."""
     tuning_key: str = ""
-    """What the tuner knows this step's problem by, if there is anything to tune."""
+    """The key of this step's problem in tuning files, if there is anything to tune."""
     tuned: str = ""
     """The stored result of tuning that this step was built with, if any."""
 

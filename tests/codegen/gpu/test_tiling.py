@@ -1,4 +1,4 @@
-"""The rule that gives a GPU's products their tiles."""
+"""The rule that gives a GPU's matmuls their tiles."""
 
 import itertools
 
@@ -23,7 +23,7 @@ def test_no_class_is_for_less_than_one_image(pixels):
     assert all(limit >= pixels for limit in classes(pixels, 64, 576).limits)
 
 
-def test_only_few_results_of_great_depth_are_sliced():
+def test_only_small_outputs_with_a_long_k_take_sliced_k():
     first, *_, last = classes(49, 512, 4608).choices
     assert isinstance(first, SlicedK)
     assert not isinstance(last, SlicedK)

@@ -233,5 +233,5 @@ class FakeDriver:
             ends = (at + x.size for at, x in list(self.memory.items()) if at <= first)
             end = max(ends, default=0)
             assert first + itemsize <= end, f"a {'store' if is_store else 'load'} is out of bounds"
-            if stop > end:  # Twins' weights are loaded together, from two buffers.
+            if stop > end:  # Sibling matmuls' weights are loaded together, from two buffers.
                 self._check(addresses[addresses + itemsize > end], itemsize, is_store)

@@ -23,7 +23,7 @@ Device = TypeVar("Device", bound=Target)
 
 @dataclass(frozen=True)
 class ErrorFlag:
-    """A pointer parameter: the word that blames `site` for a bad index or divisor."""
+    """A pointer parameter: the error flag that blames `site` for a bad index or divisor."""
 
     site: str
 
@@ -67,6 +67,8 @@ class PackedConstant(Rebindable):
 
 @dataclass(frozen=True)
 class Emitted:
+    """A kernel, and how to launch it for one group."""
+
     kernel: Kernel
     blocks: Dim
     pointers: Sequence[Hashable]
@@ -84,7 +86,7 @@ class Emitted:
 
 @dataclass(frozen=True)
 class SizeClasses(Generic[Choice]):
-    """A choice for each `size_class` of `work`."""
+    """Buckets of `work`, each with a configuration. See `size_class`."""
 
     choices: tuple[Choice, ...]
     work: Dim = 0
@@ -105,9 +107,9 @@ class Declined:
 
 
 class Template(ABC, Generic[Device, Choice]):
-    """A way to run a group. It does not time, build, allocate or launch.
+    """A way to run a fusion group as one kernel. It does not time, build, allocate or launch.
 
-    A choice is a frozen dataclass of integers that are 0 or more.
+    A choice is a configuration, such as a tile: a frozen dataclass of integers that are 0 or more.
     """
 
     version: ClassVar[int] = 1
@@ -198,7 +200,7 @@ def covering_width(extent: Dim, least: int, most: int) -> int:
 
 
 def reachable(work: Dim, ladder: Sequence[tuple[float, Choice]]) -> SizeClasses[Choice]:
-    """Of choices that each serve up to some amount of work, those that `work` can need."""
+    """Size classes from (upper limit, choice) pairs, less those that `work` can never reach."""
     low, high = dims.interval(work)
     rungs = [rung for rung in ladder if rung[0] >= low]
     rungs = rungs[: 1 + sum(limit < high for limit, _ in rungs)]

@@ -35,7 +35,7 @@ class Driver(Protocol):
         """Make the device current. Each thread calls this before anything else."""
 
     def visit(self) -> contextlib.AbstractContextManager[None]:
-        """The same for a while, for what may happen in the middle of another device's work."""
+        """Make the device current for a while, and then restore the one that was."""
 
     def allocate(self, size: int) -> int: ...
 
@@ -92,7 +92,7 @@ class Driver(Protocol):
 
 
 class PeerDriver(Driver, Protocol):
-    """One whose memory other processes can map. Only NVIDIA's is."""
+    """A driver whose memory other processes can map, by CUDA IPC. Only NVIDIA's is one."""
 
     def bus_id(self) -> str: ...
 
@@ -108,6 +108,8 @@ class PeerDriver(Driver, Protocol):
 
 
 class Function(NamedTuple):
+    """A loaded kernel."""
+
     module: Handle
     entry: Handle
     kernel: Kernel
@@ -138,7 +140,7 @@ class CaptureLock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """What the collector finds on this thread may want the lock too, so it is freed later."""
+        """Finalizers that run on this thread meanwhile are postponed: they may want the lock."""
         with contextlib.ExitStack() as later:
             token = _POSTPONED.set(later)
             try:

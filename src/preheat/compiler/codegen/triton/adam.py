@@ -1,6 +1,6 @@
-"""Adam for many tensors in one launch. A table has a row for each, in 64-bit fields.
+"""Multi-tensor Adam. A table has a row for each tensor, in 64-bit fields.
 
-`advance` has a block for each row: it counts the step, and works the step into the coefficients.
+`advance` has a block for each row: it counts the step, and applies the bias correction.
 `update` has a block for each `CHUNK` elements of each tensor.
 """
 

@@ -64,11 +64,11 @@ def build_each(
         return
     with (
         tempfile.TemporaryDirectory(prefix="preheat-", ignore_cleanup_errors=True) as folder,
-        contextlib.closing(_Crew(kernels, target, folder)) as crew,
+        contextlib.closing(_CompilePool(kernels, target, folder)) as pool,
     ):
-        crew.start()
+        pool.start()
         for _ in kernels:
-            if isinstance(result := crew.results.get(), Exception):
+            if isinstance(result := pool.results.get(), Exception):
                 raise result
             yield result
 
@@ -102,8 +102,8 @@ class _Job(NamedTuple):
     """How many were allowed when it began."""
 
 
-class _Crew:
-    """A thread for each seat. Only the first `_allowed` seats have a process and take jobs."""
+class _CompilePool:
+    """A thread for each worker slot. Only the first `_allowed` have a process and take jobs."""
 
     def __init__(self, kernels: Sequence[Kernel], target: GpuTarget, folder: str) -> None:
         self.results: queue.SimpleQueue[tuple[Kernel, Binary | Fail] | Exception]
@@ -119,8 +119,8 @@ class _Crew:
         self._closed = False
 
     def start(self) -> None:
-        for seat in range(len(self._workers)):
-            thread = threading.Thread(target=self._serve, args=[seat], daemon=True)
+        for slot in range(len(self._workers)):
+            thread = threading.Thread(target=self._serve, args=[slot], daemon=True)
             thread.start()
             self._threads.append(thread)
 
@@ -138,23 +138,23 @@ class _Crew:
         fitting = self._room // (self._peak * _HEADROOM or _UNMEASURED_BYTES)
         return max(1, min(self._ceiling, int(fitting)))
 
-    def _serve(self, seat: int) -> None:
-        worker = self._workers[seat]
+    def _serve(self, slot: int) -> None:
+        worker = self._workers[slot]
         try:
-            while job := self._take(seat):
+            while job := self._take(slot):
                 self._settle(job, worker.ask(request_for(job.kernel, self._target)))
         except Exception as error:  # noqa: BLE001 - the caller's thread raises it
             self.results.put(error)
         finally:
             worker.stop()
 
-    def _take(self, seat: int) -> _Job | None:
+    def _take(self, slot: int) -> _Job | None:
         with self._changed:
             while not self._closed:
-                if self._pending and seat < self._allowed:
-                    self._workers[seat].start()
+                if self._pending and slot < self._allowed:
+                    self._workers[slot].start()
                     return _Job(self._pending.popleft(), self._allowed)
-                self._workers[seat].stop()
+                self._workers[slot].stop()
                 self._changed.wait()
         return None
 

@@ -1,4 +1,4 @@
-"""Fused values in Triton: each is a block, whose shape follows from the axes it varies with."""
+"""Fused values in Triton: each is a block, whose shape follows from its tile axes."""
 
 from __future__ import annotations
 
@@ -28,10 +28,13 @@ class TritonFused(Fused[Term]):
         """The axes of the tiles that are stored by TMA, wherever the buffer's layout allows."""
         self._epoch = 0
         if target.has_pdl:
-            self._take_turn()
+            self._synchronize_for_pdl()
 
-    def _take_turn(self) -> None:
-        """Wait for the kernels ahead, and let the next one start."""
+    def _synchronize_for_pdl(self) -> None:
+        """Programmatic dependent launch: waits for the kernels ahead, and lets the next start.
+
+        In a run of concurrent kernels, only the first waits before its work.
+        """
         source, run = self.source, self.schedule.beside.get(self.group, [self.group])
         # Releasing a kernel that has to wait is slower, unless it has weights to fetch.
         if self.schedule.streams_weights:
@@ -50,14 +53,14 @@ class TritonFused(Fused[Term]):
         return self._load_block(stored, self.bound(offset), self.tests(valid), axes)
 
     def load_ahead(self, reads: Iterable[Read]) -> None:
-        """Start these loads now. Nothing waits for them until their elements are asked for."""
+        """Prefetch into registers. Nothing waits until the elements are asked for."""
         for value, position in reads:
             if self.is_inside(value, position):
                 offset = self.bound(self.schedule.layout.offset(value, position))
                 self._load_block(value, offset, (), ())
 
     def forget_elements(self) -> None:
-        """Call this before binding the loops to other axes."""
+        """Call this before binding the loops to other tile axes."""
         self._epoch += 1
 
     def number(self, number: Scalar, dtype: DType) -> Term:

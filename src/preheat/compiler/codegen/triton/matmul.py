@@ -1,4 +1,7 @@
-"""Matrix products on tensor cores. A convolution is one whose left operand is a view."""
+"""The general matmul: (M x K) by (K x N), with a block for each output tile and a fused epilogue.
+
+A convolution is an implicit GEMM. Its left operand is an im2col view, which is never stored.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,11 @@ from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim, Index, Shape
 from preheat.plan import GpuTarget
 
-_WIDEST_PATCH = 24
+_WIDEST_UNGROUPED = 24
+"""With more tiles than this along N, blocks take them in a grouped order."""
 _NARROWEST_PIECE = 32
 _SPARE_BYTES = {32: 192, 64: 64}
-"""By the sums that a thread holds: the registers that it can fill without keeping a block out."""
+"""The register budget for epilogue prefetch that keeps occupancy, by accumulators per thread."""
 
 
 @implements(ir.Matmul, on=GpuTarget)
@@ -37,28 +41,28 @@ class Matmul(TritonTemplate):
 
     @property
     def problem(self) -> str:
-        p = self.product
+        p = self.shape
         copies = "" if p.groups == 1 else f"{p.groups} of "
         how = " in 8 bits" if self.group.anchor.inputs[0].dtype.itemsize == 1 else ""
-        return f"{copies}({p.rows} x {p.depth}) by ({p.depth} x {p.columns}){how}"
+        return f"{copies}({p.m} x {p.k}) by ({p.k} x {p.n}){how}"
 
     @cached_property
-    def product(self) -> tiling.MatmulShape:
+    def shape(self) -> tiling.MatmulShape:
         a, b = self.group.anchor.inputs
         groups = b.rank - 2
         return tiling.MatmulShape(
             groups=dims.product(b.shape[:groups]),
-            rows=dims.product(a.shape[groups:-1]),
-            columns=b.shape[-1],
-            depth=a.shape[-1],
+            m=dims.product(a.shape[groups:-1]),
+            n=b.shape[-1],
+            k=a.shape[-1],
             itemsize=a.dtype.itemsize if self.target.has_tensor_cores(a.dtype) else 4,
             tensor_cores=self.uses_tensor_cores(a.dtype),
             share=self._share,
-            is_turned=self._is_turned,
+            is_transposed=self._is_transposed,
         )
 
     @property
-    def _is_turned(self) -> bool:
+    def _is_transposed(self) -> bool:
         a = self.group.anchor.inputs[0]
         inner = Index("inner", a.shape[-1])
         _, offset, _ = self.schedule.locate(self.group, a, (*self.group.loops[:-1], inner.expr))
@@ -66,91 +70,94 @@ class Matmul(TritonTemplate):
 
     @property
     def _share(self) -> float:
-        """Its part of the work of the products that run beside it, unless it is the last."""
+        """Its share of the work of the matmuls that run concurrently with it, or 1 for the last."""
         run = self.schedule.beside.get(self.group, [self.group])
-        products = [group.anchor for group in run if isinstance(group.anchor.op, ir.Matmul)]
-        work = {x: typical(x.size * x.inputs[0].shape[-1]) for x in products}
+        matmuls = [group.anchor for group in run if isinstance(group.anchor.op, ir.Matmul)]
+        work = {x: typical(x.size * x.inputs[0].shape[-1]) for x in matmuls}
         return (
-            1 if self.group.anchor is products[-1] else work[self.group.anchor] / sum(work.values())
+            1 if self.group.anchor is matmuls[-1] else work[self.group.anchor] / sum(work.values())
         )
 
     def size_classes(self) -> SizeClasses[Tile]:
-        return tiling.choose(self.product, self.target)
+        return tiling.choose(self.shape, self.target)
 
     def safe_choice(self) -> Tile:
-        return tiling.safe_tile(self.product, self.target)
+        return tiling.safe_tile(self.shape, self.target)
 
     def candidates(self) -> Sequence[Tile]:
-        rule, alone = self.size_classes(), replace(self.product, share=1)
+        rule, alone = self.size_classes(), replace(self.shape, share=1)
         if len(rule.choices) == 1 and rule != tiling.choose(alone, self.target):
             return rule.choices  # A search would time it alone, and undo that choice.
-        return tiling.candidates(self.product, self.target)
+        return tiling.candidates(self.shape, self.target)
 
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
-        p = self.product
-        extents = p.groups * p.rows, p.columns, p.depth, p.itemsize
+        p = self.shape
+        extents = p.groups * p.m, p.n, p.k, p.itemsize
         size = Size(*(dims.evaluate(extent, sizes) for extent in extents))._replace(share=p.share)
         return tiling.shortlist(p, size, self.target)
 
     def most_registers(self, tile: Tile) -> int:
-        """An epilogue has to run beside another block's main loop, even if it then spills."""
-        has_room = 2 * shared_bytes(tile, self.product.itemsize) < self.target.shared_bytes
-        each = self._sums_per_thread(tile)
-        is_tight = tile.warps == 8 and (each == 64 or (each < 64 and self._is_heavy))
+        """Keeps two blocks on an SM, even with spills, so that a main loop hides each epilogue."""
+        has_room = 2 * shared_bytes(tile, self.shape.itemsize) < self.target.shared_bytes
+        each = self._accumulators_per_thread(tile)
+        is_tight = tile.warps == 8 and (each == 64 or (each < 64 and self._has_heavy_epilogue))
         return 128 if is_tight and has_room and not self.target.is_amd else 0
 
     @cached_property
-    def _is_heavy(self) -> bool:
-        """Whether its epilogue moves more than a result and a residual."""
+    def _has_heavy_epilogue(self) -> bool:
+        """Whether it moves more than a result and a residual."""
         loops, stores = dims.indices(*self.group.loops), self.group.stores
         loaded = {x for x, position in self.group.reads if dims.indices(*position) == loops}
         moved = sum(x.dtype.itemsize for x in (*stores, *loaded))
         return len(stores) > 1 or moved > 2 * self.group.anchor.dtype.itemsize
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
-        source, p, loops = fused.source, self.product, self.group.loops
+        source, p, loops = fused.source, self.shape, self.group.loops
         a, b = self.group.anchor.inputs
         batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1:]
 
-        counts = p.groups, dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.columns)
+        counts = p.groups, dims.ceildiv(p.m, tile.rows), dims.ceildiv(p.n, tile.columns)
         group, row_tile, column_tile = _place_block(source, *counts)
         # Loads are wide only if a whole vector is in or out, so they go on into any padding.
-        last_row = readable_length(a, -2) if len(rows) == 1 else p.rows
-        m = source.tile_axis("m", 0, tile.rows, row_tile, p.rows, last_row)
-        n = source.tile_axis("n", 1, tile.columns, column_tile, p.columns, readable_length(b, -1))
+        last_row = readable_length(a, -2) if len(rows) == 1 else p.m
+        m = source.tile_axis("m", 0, tile.rows, row_tile, p.m, last_row)
+        n = source.tile_axis("n", 1, tile.columns, column_tile, p.n, readable_length(b, -1))
         pieces = self._pieces(tile, column_tile, source)
         fused.bind(batch, group)
         fused.bind(rows, m.expr)
 
-        early = self._early_reads(tile, with_rows=last_row == p.rows)
+        prefetched = self._prefetched_reads(tile, with_rows=last_row == p.m)
         for piece in pieces:
             fused.bind(column, piece.expr)
-            fused.load_ahead(early)
+            fused.load_ahead(prefetched)
         fused.bind(column, n.expr)
         self._multiply(tile, m, n, fused)
-        if last_row != p.rows:
-            source.limit(m, p.rows)
+        if last_row != p.m:
+            source.limit(m, p.m)
         self._finish(m, pieces, fused)
         return dims.product(counts)
 
-    def _sums_per_thread(self, tile: Tile) -> int:
+    def _accumulators_per_thread(self, tile: Tile) -> int:
         return tile.rows * tile.columns // (tile.warps * self.target.architecture.lanes)
 
-    def _early_reads(self, tile: Tile, with_rows: bool) -> list[Read]:
-        """Those of the epilogue that registers can hold, so that the main loop hides their wait."""
-        each, along_columns = self._sums_per_thread(tile), dims.indices(self.group.loops[-1])
-        spare_bytes, early = _SPARE_BYTES.get(max(each, 32), 0), []
+    def _prefetched_reads(self, tile: Tile, with_rows: bool) -> list[Read]:
+        """The epilogue's reads to prefetch before the main loop, as far as registers allow."""
+        each, along_columns = (
+            self._accumulators_per_thread(tile),
+            dims.indices(self.group.loops[-1]),
+        )
+        spare_bytes, prefetched = _SPARE_BYTES.get(max(each, 32), 0), []
         for read in dict.fromkeys(self.group.reads):
             varies_with = dims.indices(*read.position)
             if varies_with <= (dims.indices(*self.group.loops) if with_rows else along_columns):
                 count = min(each, tile.columns // 4) if varies_with <= along_columns else each
                 if (need := count * read.value.dtype.itemsize) <= spare_bytes:
                     spare_bytes -= need
-                    early.append(read)
-        return early
+                    prefetched.append(read)
+        return prefetched
 
     def _multiply(self, tile: Tile, m: Index, n: Index, fused: TritonFused) -> None:
-        """The main loop, which leaves the tile's sums in `total`."""
+        """The loop over K, which leaves the tile's accumulators in `total`."""
         source, anchor, loops = fused.source, self.group.anchor, self.group.loops
         a, b = anchor.inputs
         shape, width, slices = [tile.rows, tile.columns], tile.depth // tile.slices, []
@@ -158,11 +165,11 @@ class Matmul(TritonTemplate):
             shape.insert(0, tile.slices)
             slices.append(source.tile_axis("slice", -1, tile.slices, 0, tile.slices))
 
-        # The depth is a counter plus an axis, so a filter's tap comes out as scalar arithmetic.
+        # K is a counter plus a tile axis, so a filter's tap comes out as scalar arithmetic.
         across = source.tile_axis("across", 1, width, 0, width)
         down = source.tile_axis("down", 0, width, 0, width)
         source.line(f"total = tl.zeros({tuple(shape)}, {scalars.register_type(anchor.dtype)})")
-        with source.loop("step", dims.ceildiv(self.product.depth, tile.depth)) as step:
+        with source.loop("step", dims.ceildiv(self.shape.k, tile.depth)) as step:
             start = step * tile.depth + sum(axis.expr * width for axis in slices)
             for axis, depth in ((across, readable_length(a, -1)), (down, readable_length(b, -2))):
                 if dims.content(depth) % tile.depth:
@@ -175,15 +182,15 @@ class Matmul(TritonTemplate):
             source.line(f"total = add_slices(total, {tile.slices.bit_length() - 1})")
 
     def _pieces(self, tile: Tile, column_tile: Dim, source: Source) -> list[Index]:
-        """A few columns at a time, where all at once would take the registers of a second block."""
-        count, each = 1, self._sums_per_thread(tile)
-        most = 16 if self._is_heavy else 32 if self.product.itemsize == 4 else each
+        """Epilogue subtiling: a few columns at a time, where all at once would cost occupancy."""
+        count, each = 1, self._accumulators_per_thread(tile)
+        most = 16 if self._has_heavy_epilogue else 32 if self.shape.itemsize == 4 else each
         while each > most * count and tile.columns > _NARROWEST_PIECE * count:
             count *= 2
         return self._column_axes(tile, count, column_tile, source)
 
     def _column_axes(self, tile: Tile, count: int, column_tile: Dim, source: Source) -> list[Index]:
-        columns, axes = self.product.columns, []
+        columns, axes = self.shape.n, []
         for number in range(count):
             piece = column_tile * count + number
             axes.append(
@@ -208,7 +215,7 @@ class Matmul(TritonTemplate):
 
 
 def _place_block(source: Source, groups: Dim, rows: Dim, columns: Dim) -> Shape:
-    if not _is_banded(rows, columns):
+    if not _is_grouped(rows, columns):
         return source.block(groups, rows, columns)
     group, number = source.block(groups, rows * columns)
     return group, *place_tile(source, number, rows, columns)
@@ -216,7 +223,7 @@ def _place_block(source: Source, groups: Dim, rows: Dim, columns: Dim) -> Shape:
 
 def place_tile(source: Source, number: Dim, rows: Dim, columns: Dim) -> Shape:
     """The row and column of a tile, in a grouped order that keeps operands in the L2 cache."""
-    if not _is_banded(rows, columns):
+    if not _is_grouped(rows, columns):
         return dims.unflatten(number, (rows, columns))
     terms = [source.formula(x) for x in (number, rows, columns)]
     return tuple(
@@ -225,5 +232,7 @@ def place_tile(source: Source, number: Dim, rows: Dim, columns: Dim) -> Shape:
     )
 
 
-def _is_banded(rows: Dim, columns: Dim) -> bool:
-    return not dims.proves_at_least(_WIDEST_PATCH, columns) and not dims.proves_at_least(1, rows)
+def _is_grouped(rows: Dim, columns: Dim) -> bool:
+    return not dims.proves_at_least(_WIDEST_UNGROUPED, columns) and not dims.proves_at_least(
+        1, rows
+    )

@@ -1,6 +1,6 @@
-"""The first stage of long reductions. Each block folds a run of rows, and may do more with them.
+"""The first stage of a split reduction. Each block reduces a run of rows to one partial result.
 
-So the gradients of a norm's gain and bias come out of the row kernel that computes its input's.
+It may be a row kernel too, so a norm's backward pass gives all three gradients from one read.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from preheat.plan import GpuTarget
 
 _VECTOR = 4
 _ELEMENTS = 4096
-"""Of one turn. Blocks are few, so each needs many loads in flight."""
+"""The elements of one iteration. Blocks are few, so each needs many loads in flight."""
 
 
 @implements(ir.PartialReduce, on=GpuTarget)
@@ -84,10 +84,10 @@ class PartialReduction(Reduction):
         totals = {x: Term(source.fresh("total"), frozenset([self._column])) for x in partials}
         for member, total in totals.items():
             source.line(f"{total} = {scalars.filled(_identity(member), member.dtype, shape)}")
-        turns = dims.floordiv(self._run, tile.rows)
-        left = dims.ceildiv(self._rows, tile.rows) - part * turns
-        with source.loop("turn", dims.minimum(turns, left)) as turn:
-            row = source.tile_axis("row", 0, tile.rows, part * turns + turn, self._rows)
+        iterations = dims.floordiv(self._run, tile.rows)
+        left = dims.ceildiv(self._rows, tile.rows) - part * iterations
+        with source.loop("iteration", dims.minimum(iterations, left)) as iteration:
+            row = source.tile_axis("row", 0, tile.rows, part * iterations + iteration, self._rows)
             fused.bind(self._kept, row.expr)
             self._reduce_rows(tile, row, fused)
             terms = [self._term(member, row, tile, fused) for member in partials]
@@ -106,7 +106,7 @@ class PartialReduction(Reduction):
         yield self._column
 
     def _term(self, member: Value, row: Index, tile: Tile, fused: TritonFused) -> Term:
-        """A tile of what `member` folds, which changes nothing where it hangs over the end."""
+        """A tile of what `member` reduces, with the identity wherever it overhangs."""
         source = fused.source
         term = fused.element(member.inputs[0], self.group.operand_positions[member])
         if inside := source.mask([row]):

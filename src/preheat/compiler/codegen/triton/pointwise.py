@@ -16,7 +16,7 @@ from preheat.plan import GpuTarget
 
 _THREADS = 128
 _BYTES_PER_BLOCK = 16 * _THREADS
-"""One widest access for each thread."""
+"""One 16-byte access for each thread."""
 _WIDEST_ROW = 256
 _LONG_ROW = 8192
 """The last tile of such a row may hang over its end: few lanes are wasted."""
@@ -36,9 +36,9 @@ class Pointwise(TritonTemplate):
 
     @cached_property
     def _loops(self) -> tuple[Shape, Shape]:
-        """Those along a block's rows and its columns.
+        """The loops along a block's rows, and those along its columns.
 
-        With the innermost loop alone in the columns, addresses are a sum of two thin vectors.
+        With the innermost loop alone in the columns, addresses are a sum of two 1-D vectors.
         One that would leave lanes idle is flattened with the others instead.
         """
         loops = self.schedule.layout.loops(self.group)
@@ -48,7 +48,7 @@ class Pointwise(TritonTemplate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         lanes = self.target.architecture.lanes
-        # Between the products of a token only latency counts. It is least with an element for each
+        # Between the GEMVs of decoding only latency counts. It is least with an element for each
         # thread, and a block for each warp.
         is_small = dims.proves_at_least(_THREADS * self.target.processors, self.group.anchor.size)
         is_urgent = is_small and self.schedule.streams_weights

@@ -1,7 +1,7 @@
 """Row kernels: reductions and the elementwise work around them, such as softmax and norms.
 
 A short row stays in registers. A long one is read again for each reduction, and for the stores,
-but a softmax's maximum and sum share a pass.
+but a softmax's maximum and sum share a pass (online softmax).
 """
 
 from __future__ import annotations
@@ -54,11 +54,11 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
         return reachable(self._length, [(64, self._across(8)), (math.inf, self._across(widest))])
 
     def _across(self, columns: int) -> Tile:
-        """Neighbouring rows are neighbours in memory, so a block takes a sector's worth."""
+        """For a reduction along an outer axis, with enough rows to fill a 32-byte sector."""
         return self._tile(covering_width(self._rows, 1, max(16, 2048 // columns)), columns, 16)
 
     def _tile(self, rows: int, columns: int, each: int) -> Tile:
-        """With about `each` elements for a thread."""
+        """A tile with about `each` elements for a thread."""
         warps = rows * columns // (self.target.architecture.lanes * each)
         return Tile(rows, columns, warps=min(max(warps, 1), 16))
 
@@ -109,51 +109,57 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
             self._load_ahead(tile, fused)
         while pending:
             member = pending.pop(0)
-            mass = next((x for x in pending if self._sums_powers(x, member)), None)
-            if mass and not is_resident:
-                pending.remove(mass)
-                self._peak_and_mass(member, mass, tile, row, fused)
+            row_sum = next((x for x in pending if self._is_softmax_pair(x, member)), None)
+            if row_sum and not is_resident:
+                pending.remove(row_sum)
+                self._online_softmax(member, row_sum, tile, row, fused)
             else:
                 fused.provide(member, self._reduce(member, tile, row, fused))
 
     def _load_ahead(self, tile: Tile, fused: TritonFused) -> None:
-        """No load is moved above a reduction, so each would wait out its own latency."""
+        """Prefetch the row's operands, since Triton moves no load above a reduction."""
         with self._columns(tile, fused):
             for value, position in list(dict.fromkeys(self.group.reads))[:_MOST_LOADS_AHEAD]:
                 if fused.is_inside(value, position):
                     fused.element(value, position)
 
-    def _sums_powers(self, mass: Value, peak: Value) -> bool:
-        """Whether these are `sum(exp(x - peak))` and `max(x)`."""
-        assert isinstance(mass.op, ir.Reduce)
-        (powers,), positions = mass.inputs, self.group.operand_positions
-        if mass.op.op is not Op.ADD or peak.op != ir.Reduce(Op.MAX, mass.op.axes):
+    def _is_softmax_pair(self, row_sum: Value, row_max: Value) -> bool:
+        """Whether these are `sum(exp(x - row_max))` and `max(x)`."""
+        assert isinstance(row_sum.op, ir.Reduce)
+        (powers,), positions = row_sum.inputs, self.group.operand_positions
+        if row_sum.op.op is not Op.ADD or row_max.op != ir.Reduce(Op.MAX, row_sum.op.axes):
             return False
         if not (powers.applies(Op.EXP) and powers.inputs[0].applies(Op.SUB)):
             return False
         x, shift = powers.inputs[0].inputs
-        is_peak = shift.inputs == (peak,) and shift.op == ir.unreduce(peak, x, mass.op.axes).op
-        is_same = peak.inputs == (x,) and positions[mass] == positions[peak]
-        return is_peak and is_same and x.dtype is DType.FLOAT32
+        is_maximum = (
+            shift.inputs == (row_max,) and shift.op == ir.unreduce(row_max, x, row_sum.op.axes).op
+        )
+        is_same = row_max.inputs == (x,) and positions[row_sum] == positions[row_max]
+        return is_maximum and is_same and x.dtype is DType.FLOAT32
 
-    def _peak_and_mass(
-        self, peak: Value, mass: Value, tile: Tile, row: Index, fused: TritonFused
+    def _online_softmax(
+        self, row_max: Value, row_sum: Value, tile: Tile, row: Index, fused: TritonFused
     ) -> None:
-        """In one pass: the sum so far is rescaled whenever the peak rises."""
+        """Both reductions in one pass: the sum so far is rescaled whenever the maximum rises."""
         source, shape = fused.source, (tile.rows, 1)
-        high, total = (Term(source.fresh(name), frozenset([row])) for name in ("peak", "mass"))
-        source.line(f"{high} = {scalars.filled(-math.inf, peak.dtype, shape)}")
-        source.line(f"{total} = {scalars.filled(0, peak.dtype, shape)}")
+        high, total = (
+            Term(source.fresh(name), frozenset([row])) for name in ("row_max", "row_sum")
+        )
+        source.line(f"{high} = {scalars.filled(-math.inf, row_max.dtype, shape)}")
+        source.line(f"{total} = {scalars.filled(0, row_max.dtype, shape)}")
         with self._columns(tile, fused) as column:
-            x = fused.element(peak.inputs[0], self.group.operand_positions[peak])
+            x = fused.element(row_max.inputs[0], self.group.operand_positions[row_max])
             whole = f"tl.broadcast_to({x}, ({tile.rows}, {tile.columns}))"
             if inside := source.mask([column]):
                 whole = f"tl.where({inside}, {whole}, float('-inf'))"
             source.line(f"{high}, {total} = add_powers({high}, {total}, {whole})")
         # Where all is masked, the sum is of exp(-inf + inf).
         is_blank = combine("({} == float('-inf')) & ({} > 0)", high, source.formula(self._length))
-        fused.provide(peak, high)
-        fused.provide(mass, source.let(combine("tl.where({}, float('nan'), {})", is_blank, total)))
+        fused.provide(row_max, high)
+        fused.provide(
+            row_sum, source.let(combine("tl.where({}, float('nan'), {})", is_blank, total))
+        )
 
     def _reduce(self, member: Value, tile: Tile, row: Index, fused: TritonFused) -> Term:
         assert isinstance(member.op, ir.Reduce)

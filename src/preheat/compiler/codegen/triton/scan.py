@@ -1,4 +1,4 @@
-"""Running sums and products. A block takes some lines, a tile at a time, and carries the last."""
+"""Prefix sums and products. A block scans some lines a tile at a time, with a running carry."""
 
 from __future__ import annotations
 

@@ -62,8 +62,8 @@ class Scatter(TritonTemplate):
         blocks = dims.ceildiv(width, tile.columns)
         column = source.tile_axis("column", 1, tile.columns, source.block(blocks)[0], width)
         fused.bind(self._at_once, column.expr)
-        with source.loop("turn", _length(in_order)) as turn:
-            fused.bind(in_order, turn)
+        with source.loop("iteration", _length(in_order)) as iteration:
+            fused.bind(in_order, iteration)
             at = fused.checked_offset(anchor, anchor.inputs[2:], self._position, anchor.op.site)
             offset = source.spread(source.formula(at), [column])
             pointer = source.pointer(anchor, anchor.dtype)

@@ -19,7 +19,7 @@ from preheat.plan import DescriptorType, GpuTarget, IntegerType, ParameterType, 
 
 @dataclass(frozen=True)
 class Term:
-    """A Triton expression, and the axes and counters that it varies with."""
+    """A Triton expression, and the tile axes and loop counters that it varies with."""
 
     code: str
     axes: frozenset[Index] = frozenset()
@@ -48,7 +48,7 @@ class _BufferParameter(NamedTuple):
 
 
 class Source:
-    """Equal expressions are written once, in the outermost loop where they do not change."""
+    """A kernel being written. It eliminates common subexpressions and hoists loop invariants."""
 
     def __init__(self, target: GpuTarget, *, wide_offsets: bool) -> None:
         self._target = target
@@ -74,6 +74,7 @@ class Source:
         (self._scopes[-1] if axes is None else self._scope_for(axes)).lines.append(text)
 
     def let(self, term: Term) -> Term:
+        """A variable that holds `term`, assigned as far out as its axes allow."""
         if term.code.isidentifier() or term.code.isdigit():
             return term
         if (named := self.recall(term)) is None:
@@ -107,8 +108,8 @@ class Source:
         if count == 1:
             yield 0
             return
-        turns = self.formula(count).code
-        header = f"for {name} in range({f'tl.where({needed}, {turns}, 0)' if needed else turns}):"
+        stop = self.formula(count).code
+        header = f"for {name} in range({f'tl.where({needed}, {stop}, 0)' if needed else stop}):"
         with self.nested(header, Index(name, count)) as counter:
             yield counter
 
@@ -123,7 +124,7 @@ class Source:
 
     @contextmanager
     def ahead(self) -> Iterator[None]:
-        """Put the lines added inside first, and so before any wait for other kernels."""
+        """Put the lines added inside first, and so before the PDL wait for other kernels."""
         (outermost,) = self._scopes
         later, outermost.lines = outermost.lines, []
         yield
@@ -171,6 +172,7 @@ class Source:
         return axis
 
     def limit(self, axis: Index, end: Dim) -> None:
+        """Mask the loads and stores along `axis` from `end` on."""
         self.bound(axis, combine("{} < {}", self._variables[axis], self.formula(end)))
 
     def bound(self, axis: Index, in_range: Term) -> None:
@@ -212,7 +214,7 @@ class Source:
     # Formulas
 
     def formula(self, dim: Dim, *, in_int64: bool = False) -> Term:
-        """Terms are gathered by what they vary with, so most sums are of thin vectors."""
+        """An index expression. Terms are grouped by their axes, so that most sums are 1-D."""
         if self.index_type == "int32":
             # Even a 64-bit formula receives its sizes as 32-bit arguments.
             sizes_alone = (atom.expr for atom in dims.atoms(dim) if atom.is_size)

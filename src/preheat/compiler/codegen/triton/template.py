@@ -1,4 +1,4 @@
-"""What the GPU's templates share."""
+"""The base of the GPU's templates, and their configurations."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from preheat.plan import GpuTarget, Kernel
 
 @dataclass(frozen=True)
 class Tile:
-    """The work of one block."""
+    """The work of one thread block. For a matmul, `rows`, `columns` and `depth` are M, N and K."""
 
     rows: int
     columns: int
     depth: int = 1
     warps: int = 4
     stages: int = 1
-    """How many turns of the main loop have their loads in flight."""
+    """The depth of the software pipeline: how many iterations have their loads in flight."""
 
     @property
     def slices(self) -> int:
-        """How many sums there are of each result, until the main loop ends."""
+        """How many accumulators each result has, until the main loop ends."""
         return 1
 
     def __str__(self) -> str:
@@ -37,9 +37,9 @@ class Tile:
 
 @dataclass(frozen=True)
 class SlicedK(Tile):
-    """Each warp takes the whole tile through a slice of the depth, and their sums are added.
+    """Sliced-K: each warp takes the whole tile through a slice of K, and their sums are added.
 
-    A small tile that warps shared would leave each with one long chain of dependent products.
+    A small tile that warps shared would leave each with one long chain of dependent `mma`s.
     """
 
     @property
@@ -56,7 +56,7 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         """Write the kernel's body, and return the number of blocks to launch."""
 
     def most_registers(self, tile: Tile) -> int:
-        """For each thread. With 0, the assembler chooses."""
+        """The register limit of a thread. With 0, ptxas chooses."""
         return 0
 
     def cluster_size(self, tile: Tile) -> int:
@@ -93,12 +93,12 @@ class TritonTemplate(Template[GpuTarget, Tile]):
         )
 
     def uses_tensor_cores(self, operands: DType) -> bool:
-        """If not, a product is scalar arithmetic, on operands that are widened to 32 bits."""
+        """If not, a matmul is scalar arithmetic, on operands that are widened to 32 bits."""
         allowed = operands is not DType.FLOAT32 or self.schedule.use_tf32
         return allowed and self.target.has_tensor_cores(operands)
 
     def multiply_add(self, left: Term, right: Term, total: str, operands: DType) -> str:
-        """The matrix product of two blocks, added to `total`."""
+        """The expression `left @ right + total`, of blocks."""
         if operands is DType.FLOAT32 or self.uses_tensor_cores(operands):
             how = f"'{self.dot_precision}'" if operands.is_float else "out_dtype=tl.int32"
             return f"tl.dot({left}, {right}, {total}, {how})"

@@ -1,4 +1,4 @@
-"""Predicts how long a product takes with a given tile."""
+"""The cost model of the general matmul: its time with a given tile, from occupancy and waves."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from preheat.plan import GpuTarget
 
 _REGISTERS = 65536
 _OTHER_REGISTERS = 48
-"""What a thread needs beside its sums."""
+"""The registers that a thread needs besides its accumulators."""
 _WARPGROUP_ROWS = 64
-"""Shorter tiles cannot use Hopper's asynchronous matrix instruction."""
+"""Shorter tiles cannot use `wgmma`, Hopper's asynchronous matrix instruction."""
 
 
 class Costs(NamedTuple):
-    """Microseconds on one multiprocessor, fitted on an H100. `benchmarks tiles` refits them."""
+    """Microseconds on one SM, fitted on an H100. `benchmarks tiles` refits them."""
 
     launch: float
     block: float
@@ -26,16 +26,17 @@ class Costs(NamedTuple):
     latency: float
     """For a load to come back."""
     chain: float
-    """For one warp to go through a byte of depth, since each product waits for the last."""
+    """For one warp to go through a byte of K, since each `mma` waits for the last."""
     store: float
     """For a megabyte of results."""
     load: float
     """For a megabyte of operands."""
     multiply: float
-    """For a million products of one byte."""
+    """For a million multiply-adds of one byte."""
     short_multiply: float
+    """The same without `wgmma`."""
     shared_load: float
-    """What a megabyte of operands adds when all multiprocessors draw on the L2 cache at once."""
+    """What a megabyte of operands adds when all SMs draw on the L2 cache at once."""
     shared_store: float
     """For a megabyte of the whole result. No tile changes it, but it shrinks what one can save."""
 
@@ -58,12 +59,14 @@ _SCALAR_SLOWDOWN = 150
 
 
 class Size(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+    """A matmul at known sizes. `m` counts the rows of all its groups."""
+
+    m: int
+    n: int
+    k: int
     itemsize: int
     share: float = 1
-    """Of the processors. With less than all, later kernels fill those that it leaves idle."""
+    """Its share of the SMs. With less than all, later kernels fill those that it leaves idle."""
 
 
 def shared_bytes(tile: Tile, itemsize: int) -> int:
@@ -73,21 +76,21 @@ def shared_bytes(tile: Tile, itemsize: int) -> int:
 
 
 def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) -> float:
-    """Blocks that share a multiprocessor wait together, but take turns to work."""
-    steps = math.ceil(size.depth / tile.depth)
-    blocks = math.ceil(size.rows / tile.rows) * math.ceil(size.columns / tile.columns)
+    """Microseconds. Blocks that share an SM overlap their latencies, but not their work."""
+    steps = math.ceil(size.k / tile.depth)
+    blocks = math.ceil(size.m / tile.rows) * math.ceil(size.n / tile.columns)
     shared = shared_bytes(tile, size.itemsize)
     registers = tile.rows * tile.columns * tile.slices + 32 * tile.warps * _OTHER_REGISTERS
-    resident = max(1, min(target.shared_bytes // shared, _REGISTERS // registers))
+    occupancy = max(1, min(target.shared_bytes // shared, _REGISTERS // registers))
 
-    whole = math.ceil if size.share == 1 else lambda turns: max(turns, 1)
+    whole = math.ceil if size.share == 1 else lambda count: max(count, 1)
     processors = target.processors * size.share
-    in_turn = whole(blocks / processors)
-    waves = whole(in_turn / resident)
+    per_processor = whole(blocks / processors)
+    waves = whole(per_processor / occupancy)
 
-    depth_bytes = steps * tile.depth * size.itemsize
-    operands = (tile.rows + tile.columns) * depth_bytes / 1e6
-    products = tile.rows * tile.columns * depth_bytes / 1e6
+    k_bytes = steps * tile.depth * size.itemsize
+    operands = (tile.rows + tile.columns) * k_bytes / 1e6
+    multiply_adds = tile.rows * tile.columns * k_bytes / 1e6
     # Requantising a result takes about as long as storing a second byte would.
     result = max(size.itemsize, 2) / 1e6
     multiply = costs.multiply if tile.rows >= _WARPGROUP_ROWS else costs.short_multiply
@@ -95,9 +98,9 @@ def predict(size: Size, tile: Tile, target: GpuTarget, costs: Costs = FITTED) ->
         multiply *= _SCALAR_SLOWDOWN
 
     waiting = costs.block + shared / 1e6 * costs.fill + steps * costs.latency / (tile.stages - 1)
-    waiting += depth_bytes / tile.slices * costs.chain
+    waiting += k_bytes / tile.slices * costs.chain
     waiting += tile.rows * tile.columns * result * costs.store
-    working = operands * costs.load + products * multiply
+    working = operands * costs.load + multiply_adds * multiply
     crowding = blocks / processors * operands * costs.shared_load
-    crowding += size.rows * size.columns * result * costs.shared_store
-    return float(costs.launch + waves * waiting + in_turn * working + crowding)
+    crowding += size.m * size.n * result * costs.shared_store
+    return float(costs.launch + waves * waiting + per_processor * working + crowding)

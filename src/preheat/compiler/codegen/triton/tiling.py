@@ -1,7 +1,7 @@
-"""Chooses a product's tiles without running anything.
+"""Chooses the general matmul's tiles without running anything.
 
 `tile_cost` predicts each tile's time at each size. The few tiles that lose least over all the
-sizes that the product can have become its size classes.
+sizes that the matmul can have become its size classes.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _WORTH_A_KERNEL = 0.25
 """What one more class must save, as a share of the time at one size."""
 _WORTH_VARYING = 4
 
-# rows, columns, bytes of depth, warps, stages
+# Rows (M), columns (N), bytes along K, warps and stages.
 _TENSOR_CORE_TILES = (
     (16, 32, 512, 4, 4),
     (64, 16, 512, 4, 4),
@@ -51,69 +51,71 @@ _SLICED_TILES = (
     (32, 32, 1024, 8, 3),
 )
 _WIDE_TILE = 128, 256, 128, 8, 4
-"""It has a multiprocessor to itself, so its start and its end are hidden only by a great depth."""
-_GREAT_DEPTH = 4096
+"""Its occupancy is one block, so only a long K amortises its prologue and its epilogue."""
+_LONG_K = 4096
 _SCALAR_TILES = ((16, 32, 128, 4, 3), (64, 64, 64, 4, 3))
 _TILES_OF_OLDER_CARDS = ((16, 32, 128, 4, 2), (64, 64, 64, 4, 2), (128, 64, 64, 4, 2))
-"""With no tensor cores at all, large products are scalar too, and gain from more sums a thread."""
+"""With no tensor cores, large matmuls are scalar too, and gain from more accumulators a thread."""
 
 
 @dataclass(frozen=True)
 class MatmulShape:
+    """A batch of `groups` matmuls, each (M x K) by (K x N)."""
+
     groups: Dim
-    rows: Dim
-    columns: Dim
-    depth: Dim
+    m: Dim
+    n: Dim
+    k: Dim
     itemsize: int
-    """Of an operand, as it is multiplied."""
+    """The bytes of an operand's element, as it is multiplied."""
     tensor_cores: bool
     share: float = 1
     """See `Size`."""
-    is_turned: bool = False
+    is_transposed: bool = False
     """Whether the left operand lies transposed."""
 
     @property
-    def least_depth(self) -> int:
-        """What one matrix instruction takes."""
+    def least_k(self) -> int:
+        """The K of one `mma` instruction."""
         return 32 if self.itemsize == 1 else 16
 
 
-def usual_tiles(product: MatmulShape, target: GpuTarget) -> list[Tile]:
-    """Those that the rule chooses from. They fit the device, and are cut down to the product."""
+def usual_tiles(matmul: MatmulShape, target: GpuTarget) -> list[Tile]:
+    """The tiles that the rule chooses from, which fit the device and are cut to the matmul."""
     shapes: list[tuple[int, int, int, int, int]] = list(_SCALAR_TILES)
     if not target.architecture.matrix_types:
         shapes = list(_TILES_OF_OLDER_CARDS)
-    elif product.tensor_cores:
-        shapes = [*_TENSOR_CORE_TILES, *[_WIDE_TILE] * (typical(product.depth) >= _GREAT_DEPTH)]
-    tiles = [_cut_down(product, target, Tile, *shape) for shape in shapes]
-    if product.tensor_cores and target.architecture.has_async_copies and not product.is_turned:
-        sliced = (_cut_down(product, target, SlicedK, *shape) for shape in _SLICED_TILES)
-        tiles += (tile for tile in sliced if tile.depth < typical(product.depth))
-    fitting = (x for x in tiles if shared_bytes(x, product.itemsize) <= target.shared_bytes)
+    elif matmul.tensor_cores:
+        shapes = [*_TENSOR_CORE_TILES, *[_WIDE_TILE] * (typical(matmul.k) >= _LONG_K)]
+    tiles = [_cut_down(matmul, target, Tile, *shape) for shape in shapes]
+    if matmul.tensor_cores and target.architecture.has_async_copies and not matmul.is_transposed:
+        sliced = (_cut_down(matmul, target, SlicedK, *shape) for shape in _SLICED_TILES)
+        tiles += (tile for tile in sliced if tile.depth < typical(matmul.k))
+    fitting = (x for x in tiles if shared_bytes(x, matmul.itemsize) <= target.shared_bytes)
     return list(dict.fromkeys(fitting))
 
 
-def safe_tile(product: MatmulShape, target: GpuTarget) -> Tile:
-    """It takes 48 KiB of shared memory at most, which every device has."""
-    return _cut_down(product, target, Tile, 64, 64, 128 if product.tensor_cores else 64, 4, 3)
+def safe_tile(matmul: MatmulShape, target: GpuTarget) -> Tile:
+    """A tile with 48 KiB of shared memory at most, which every device has."""
+    return _cut_down(matmul, target, Tile, 64, 64, 128 if matmul.tensor_cores else 64, 4, 3)
 
 
 @lru_cache(maxsize=1024)
-def candidates(product: MatmulShape, target: GpuTarget) -> tuple[Tile, ...]:
-    usual = usual_tiles(product, target)
-    near = (other for tile in usual for other in _neighbours(tile, product, target))
-    return tuple(dict.fromkeys([*usual, safe_tile(product, target), *near]))
+def candidates(matmul: MatmulShape, target: GpuTarget) -> tuple[Tile, ...]:
+    usual = usual_tiles(matmul, target)
+    near = (other for tile in usual for other in _neighbours(tile, matmul, target))
+    return tuple(dict.fromkeys([*usual, safe_tile(matmul, target), *near]))
 
 
-def shortlist(product: MatmulShape, size: Size, target: GpuTarget) -> list[Tile]:
+def shortlist(matmul: MatmulShape, size: Size, target: GpuTarget) -> list[Tile]:
     """The usual tiles, and the neighbours of those that are predicted to do best."""
-    usual = sorted(usual_tiles(product, target), key=lambda tile: predict(size, tile, target))
-    near = (x for tile in usual[:_WORTH_VARYING] for x in _neighbours(tile, product, target))
+    usual = sorted(usual_tiles(matmul, target), key=lambda tile: predict(size, tile, target))
+    near = (x for tile in usual[:_WORTH_VARYING] for x in _neighbours(tile, matmul, target))
     return list(dict.fromkeys([*usual, *near]))
 
 
 def _cut_down(
-    product: MatmulShape,
+    matmul: MatmulShape,
     target: GpuTarget,
     kind: type[Tile],
     rows: int,
@@ -124,17 +126,17 @@ def _cut_down(
 ) -> Tile:
     if not target.architecture.has_async_copies:
         stages = 2  # Loads in flight wait in registers.
-    if product.is_turned and product.itemsize == 2 and (rows, columns) == (128, 128):
+    if matmul.is_transposed and matmul.itemsize == 2 and (rows, columns) == (128, 128):
         warps = 4  # Measured on Hopper: eight take a third longer.
-    least = product.least_depth * (warps if kind is SlicedK else 1)
-    depth = covering_width(product.depth, least, depth_bytes // product.itemsize)
-    if isinstance(product.depth, int):
-        # Buffers that no turn would fill only keep other blocks out.
-        stages = min(stages, max(math.ceil(product.depth / depth), 1) + 1)
-    return kind(rows, covering_width(product.columns, 16, columns), depth, warps, stages)
+    least = matmul.least_k * (warps if kind is SlicedK else 1)
+    depth = covering_width(matmul.k, least, depth_bytes // matmul.itemsize)
+    if isinstance(matmul.k, int):
+        # Stages that no iteration would fill only lower occupancy.
+        stages = min(stages, max(math.ceil(matmul.k / depth), 1) + 1)
+    return kind(rows, covering_width(matmul.n, 16, columns), depth, warps, stages)
 
 
-def _neighbours(tile: Tile, product: MatmulShape, target: GpuTarget) -> Iterator[Tile]:
+def _neighbours(tile: Tile, matmul: MatmulShape, target: GpuTarget) -> Iterator[Tile]:
     """The tiles one step away that neither spill registers nor leave threads idle."""
     scaled = (
         replace(tile, **{name: int(getattr(tile, name) * factor)})
@@ -144,23 +146,23 @@ def _neighbours(tile: Tile, product: MatmulShape, target: GpuTarget) -> Iterator
     restaged = (replace(tile, stages=tile.stages + more) for more in (-2, -1, 1, 2))
     for other in (*scaled, *restaged):
         threads = target.architecture.lanes * other.warps
-        sums_per_thread = other.rows * other.columns * other.slices // threads
-        deepest = covering_width(product.depth, 16, max(256, tile.depth))
+        accumulators = other.rows * other.columns * other.slices // threads
+        deepest = covering_width(matmul.k, 16, max(256, tile.depth))
         if (
             16 <= other.rows <= (256 if other.slices == 1 else 32)
-            and 16 <= other.columns <= covering_width(product.columns, 16, 256)
-            and product.least_depth * other.slices <= other.depth <= deepest
+            and 16 <= other.columns <= covering_width(matmul.n, 16, 256)
+            and matmul.least_k * other.slices <= other.depth <= deepest
             and 2 <= other.warps <= 8
             and other.stages >= 2
-            and 2 <= sums_per_thread <= (128 if product.tensor_cores else 1024 // other.depth)
-            and shared_bytes(other, product.itemsize) <= target.shared_bytes
+            and 2 <= accumulators <= (128 if matmul.tensor_cores else 1024 // other.depth)
+            and shared_bytes(other, matmul.itemsize) <= target.shared_bytes
         ):
             yield other
 
 
 @lru_cache(maxsize=1024)
-def choose(product: MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
-    work = product.groups * product.rows
+def choose(matmul: MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
+    work = matmul.groups * matmul.m
     low, high = dims.interval(work)
     # Rows come in whole images, or whatever else is their common factor.
     fewest = int(max(low, min(high, max(dims.content(work), 16)), 1))
@@ -168,8 +170,8 @@ def choose(product: MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
     samples = [round(fewest * 2 ** (half / 2)) for half in range(40)]
     samples = [rows for rows in samples if rows <= min(high, most)] or [fewest]
 
-    tiles = usual_tiles(product, target)
-    rest = typical(product.columns), typical(product.depth), product.itemsize, product.share
+    tiles = usual_tiles(matmul, target)
+    rest = typical(matmul.n), typical(matmul.k), matmul.itemsize, matmul.share
     times = np.array([[predict(Size(n, *rest), tile, target) for tile in tiles] for n in samples])
     chosen, cuts = best_partition(times)
     limits = tuple(math.isqrt(samples[cut - 1] * samples[cut]) for cut in cuts)
@@ -177,7 +179,10 @@ def choose(product: MatmulShape, target: GpuTarget) -> SizeClasses[Tile]:
 
 
 def best_partition(times: Array) -> tuple[list[int], tuple[int, ...]]:
-    """Cut the rows of `times[size, tile]` into runs. Gives each run's tile, and the cuts."""
+    """Cuts the rows of `times[size, tile]` into runs, by dynamic programming.
+
+    Returns each run's tile, and the cuts.
+    """
     count, losses = len(times), np.log(times / times.min(axis=1, keepdims=True))
     totals = np.cumsum([np.zeros_like(losses[0]), *losses], axis=0)
     runs = totals[None] - totals[:, None]  # [start, stop, tile]

@@ -67,10 +67,10 @@ class TmaMatmul(Matmul):
             return Declined("its tiles are for sm_90")
         if not self.group.anchor.inputs[0].dtype.is_half:
             return Declined("the operands are not float16 or bfloat16")
-        p = self.product
+        p = self.shape
         if p.groups != 1:
             return Declined("the matmul is batched")
-        m, n, k = map(dims.interval, (p.rows, p.columns, p.depth))
+        m, n, k = map(dims.interval, (p.m, p.n, p.k))
         if m[1] < _LEAST_M or n[0] < _LEAST_N or k[0] < _LEAST_K:
             return Declined("the matrices may be too small to keep it busy")
         if len(self._operands(TritonFused(self.schedule, self.group, self.target))) < 2:
@@ -96,7 +96,7 @@ class TmaMatmul(Matmul):
         return _TILES
 
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
-        return _TILES if dims.evaluate(self.product.rows, sizes) >= _LEAST_M else ()
+        return _TILES if dims.evaluate(self.shape.m, sizes) >= _LEAST_M else ()
 
     def most_registers(self, tile: Tile) -> int:
         assert isinstance(tile, TmaTile)
@@ -104,8 +104,8 @@ class TmaMatmul(Matmul):
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         assert isinstance(tile, TmaTile)
-        source, p, (a, b) = fused.source, self.product, self._operands(fused)
-        counts = dims.ceildiv(p.rows, tile.rows), dims.ceildiv(p.columns, tile.columns)
+        source, p, (a, b) = fused.source, self.shape, self._operands(fused)
+        counts = dims.ceildiv(p.m, tile.rows), dims.ceildiv(p.n, tile.columns)
         tiles = dims.product(counts)
         steps = f"{source.block_number}, {source.formula(tiles)}, tl.num_programs(0)"
         # Flattening the two loops into one lets the software pipeline run on across tiles.
@@ -114,12 +114,12 @@ class TmaMatmul(Matmul):
             row_tile, column_tile = place_tile(source, number, *counts)
             top, left = row_tile * tile.rows, column_tile * tile.columns
             source.line(f"total = tl.zeros({tile.rows, tile.columns}, tl.float32)")
-            with source.loop("step", dims.ceildiv(p.depth, tile.depth)) as step:
+            with source.loop("step", dims.ceildiv(p.k, tile.depth)) as step:
                 k = step * tile.depth
                 x = a.load(source, (tile.rows, tile.depth), (top, k))
                 y = b.load(source, (tile.depth, tile.columns), (k, left))
                 source.line(f"total = tl.dot({x}, {y}, total)")
-            m = source.tile_axis("m", 0, tile.rows, row_tile, p.rows)
+            m = source.tile_axis("m", 0, tile.rows, row_tile, p.m)
             pieces = self._column_axes(tile, tile.pieces, column_tile, source)
             fused.bind(self.group.loops[:-1], m.expr)
             if tile.tma_store:

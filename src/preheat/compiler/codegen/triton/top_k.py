@@ -1,4 +1,4 @@
-"""Selection, with a block for each row. The work is in the prelude's `select_least`."""
+"""Top-k by radix select and a bitonic sort, with a block for each row. See `select_least`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tree ensembles. A block takes some rows through one part, with a lane for each row and tree."""
+"""Tree traversal. A block takes some rows through some trees, with a lane for each pair."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from preheat.dtypes import DType
 from preheat.plan import GpuTarget
 
 _FEW_ROWS = 512
-"""With no more than these, a block's time is that of its longest chain of loads."""
+"""With no more rows than these, a block's time is that of its longest chain of loads."""
 _MOST_TARGETS = 32
-"""In one block. More take further blocks, which descend again."""
+"""The targets of one block. More take further blocks, which traverse the trees again."""
 _MOST_TOTALS = 2048
 
 

@@ -77,7 +77,7 @@ def compile_kernel(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         if target.arch in _FIRST_CUDA:
             _choose_assembler(target.arch)
         if target.arch == _HOPPER:
-            _keep_products_rolled()
+            _keep_wgmma_loops_rolled()
         built = triton.compile(source, target, options)
     metadata = built.metadata
     if getattr(metadata, "global_scratch_size", 0):
@@ -122,8 +122,8 @@ def _choose_assembler(arch: int) -> None:
 
 
 @functools.cache
-def _keep_products_rolled() -> None:
-    """If ptxas unrolls a loop of Hopper's products, it may drop them all and store zeros.
+def _keep_wgmma_loops_rolled() -> None:
+    """If ptxas unrolls a loop of `wgmma` instructions, it may drop them all and store zeros.
 
     It does so when their sum is first read as bits, as by `abs` or a rounding to TF32.
     """
