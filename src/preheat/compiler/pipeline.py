@@ -24,8 +24,7 @@ from preheat.compiler.passes.alignment import align_operands
 from preheat.compiler.passes.attention import recognise_attention
 from preheat.compiler.passes.decoding import lower_decoding
 from preheat.compiler.passes.decompose import decompose_matmuls
-from preheat.compiler.passes.merge_integer_matmuls import merge_integer_matmuls
-from preheat.compiler.passes.merge_matmuls import merge_matmuls
+from preheat.compiler.passes.merge_matmuls import merge_integer_matmuls, merge_matmuls
 from preheat.compiler.passes.one_hot import sum_one_hots
 from preheat.compiler.passes.precision import fills_tensor_cores, lower_precision
 from preheat.compiler.passes.quantization import lower_quantization

@@ -1,7 +1,7 @@
-"""Evaluates everything that is fused into a kernel, in the terms of some back end.
+"""Prologue and epilogue fusion: evaluates all that is fused into a kernel, for either back end.
 
-A template owns its tiling and its main loop. It reaches values and memory through `Fused`, so it
-never learns what was fused around it.
+A template owns its tiling and its main loop. It loads operands with `element`, which applies any
+prologue, and hands its results to `provide`, after which `finish` runs the epilogue and stores.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ from preheat.dtypes import DType
 
 
 class Fused(Terms[T]):
-    """Methods take `conditions`: where one is false, the position may be out of range."""
+    """One kernel's view of its fusion group.
+
+    Methods take `conditions`, or masks: where one is false, the position may be out of range.
+    """
 
     def __init__(self, schedule: Schedule, group: Group) -> None:
         self.schedule = schedule
@@ -48,6 +51,7 @@ class Fused(Terms[T]):
         self._remember(member, term)
 
     def locate(self, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
+        """A tile operand's buffer, the offset in it, and the tests for its padding."""
         if operand not in self._in_memory:
             self.computed.add(operand)
         return self.schedule.locate(self.group, operand, position)
@@ -60,6 +64,7 @@ class Fused(Terms[T]):
         return Strided.along(base, offset, axes) if all(map(dims.is_nonnegative, valid)) else None
 
     def element(self, value: Value, position: Shape, conditions: tuple[T, ...] = ()) -> T:
+        """An element of any value: from registers, loaded, or computed from its operands."""
         if value in self.group.members:
             # Fusion has shown that members are read only at their own position.
             key: Hashable = value

@@ -1,4 +1,4 @@
-"""What a back end provides to `Fused`: how each small thing is spelled."""
+"""The scalar operations, loads and stores that a back end provides to `Fused`."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ class Terms(ABC, Generic[T]):
 
     @abstractmethod
     def operation(self, op: Op, dtype: DType, *operands: T) -> T:
-        """`dtype` is that of the operands."""
+        """An elementwise operation. `dtype` is that of the operands."""
 
     @abstractmethod
     def _cast(self, term: T, source: DType, to: DType) -> T: ...
 
     @abstractmethod
     def _integer(self, formula: Dim) -> T:
-        """As an int64 element."""
+        """A formula's value, as an int64 element."""
 
     @abstractmethod
     def _is_nonnegative(self, formula: Dim) -> T: ...
@@ -45,14 +45,14 @@ class Terms(ABC, Generic[T]):
 
     @abstractmethod
     def _load(self, value: Value, offset: Dim, conditions: tuple[T, ...]) -> T:
-        """Gives zero, and touches nothing, where a condition is false."""
+        """A masked load. It gives zero, and touches nothing, where a condition is false."""
 
     @abstractmethod
     def _store(self, value: Value, offset: Dim, term: T, conditions: tuple[T, ...]) -> None: ...
 
     @abstractmethod
-    def _report(self, fault: ErrorFlag, conditions: tuple[T, ...]) -> None:
-        """Set the fault's word if all of `conditions` hold anywhere."""
+    def _report(self, flag: ErrorFlag, conditions: tuple[T, ...]) -> None:
+        """Set the error flag if all of `conditions` hold anywhere."""
 
     @abstractmethod
     def _remember(self, key: Hashable, term: T) -> object: ...

@@ -27,7 +27,7 @@ from preheat.compiler.ir.heavy import (
 )
 from preheat.compiler.ir.kv_cache import KVCacheUpdate, update_kv_cache
 from preheat.compiler.ir.loops import (
-    Turn,
+    LoopBody,
     bodies,
     counter,
     enclosing_loops,
@@ -152,6 +152,7 @@ __all__ = [
     "Iota",
     "KVCacheUpdate",
     "Loop",
+    "LoopBody",
     "Matmul",
     "Op",
     "Operand",
@@ -171,7 +172,6 @@ __all__ = [
     "Sizes",
     "Stacked",
     "TopK",
-    "Turn",
     "Value",
     "WalkTrees",
     "all_gather",

@@ -1,4 +1,4 @@
-"""Dropout's masks: hashes of a seed and a position, which are made again and never stored."""
+"""Dropout's masks, from a counter-based RNG. They are recomputed, and never stored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The scalar operations."""
+"""The scalar operations of pointwise and reduction primitives, and their definitions in NumPy."""
 
 from __future__ import annotations
 

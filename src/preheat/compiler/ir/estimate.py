@@ -1,4 +1,4 @@
-"""A stand-in number for a symbolic size. It may steer a choice, never a result."""
+"""Size estimates for heuristics: a typical number for a symbolic size. None may affect a result."""
 
 from preheat import dims
 from preheat.compiler.ir import Value

@@ -1,4 +1,4 @@
-"""Decision trees in which every test asks whether an integer key lies in a range."""
+"""Tree ensembles, in which every test asks whether an integer key lies in a range."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from preheat.dtypes import Array, DType
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Nodes:
-    """A node leads to its first child if `low <= keys[feature] <= high`, and else to its second.
+    """The nodes of all trees, as arrays with an entry for each.
 
-    A leaf is both of its own children, and only a leaf's range holds every key. A node may have
+    A node leads to its first child if `low <= keys[feature] <= high`, and else to its second. A
+    leaf is both of its own children, and only a leaf's range holds every key. A node may have
     several parents.
     """
 
@@ -82,7 +83,7 @@ class Forest:
 
 @dataclass(frozen=True)
 class WalkTrees(Heavy):
-    """Keys `[rows, features]` give each part's totals: `[parts, rows, width]` in float64."""
+    """Tree traversal: keys `[rows, features]` give float64 totals `[parts, rows, width]`."""
 
     forest: Forest = field(repr=False)
 
@@ -101,7 +102,7 @@ class WalkTrees(Heavy):
 
 
 def walk_trees(keys: Value, forest: Forest) -> Value:
-    """The keys are read many times."""
+    """`keys` is `[rows, features]`. It is stored first, since every tree reads it."""
     assert (keys.rank, keys.dtype.numpy) == (2, forest.nodes.low.dtype)
     shape = (len(forest.roots), keys.shape[0], forest.weights.shape[1])
     return Value(WalkTrees(forest), (apply(Op.COPY, keys),), DType.FLOAT64, shape)

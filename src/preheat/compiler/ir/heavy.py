@@ -130,7 +130,8 @@ def results(op: Heavy, operands: Iterable[Value], *types: tuple[DType, Shape]) -
 
     With several, each is a `Result` of one node, as with XLA's get-tuple-element. That node is a
     tuple: nothing else reads it, and it has no buffer. It carries the first result's type and
-    shape, over which its kernel loops. A result that nothing uses is not stored.
+    shape, over which its kernel loops. So the first may be empty only where all are. A result that
+    nothing uses is not stored.
     """
     assert len(types) == op.result_count
     node = Value(op, tuple(operands), *types[0])

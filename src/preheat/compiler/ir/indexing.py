@@ -1,4 +1,4 @@
-"""Reading a tensor through an index map, and reading or writing at positions from data."""
+"""The oracle's views and gathers, in NumPy. A view that strides can express is not copied."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class KVCacheUpdate(Heavy):
 
 
 def update_kv_cache(past: Value, new: Value, starts: Value, length: Dim, site: str) -> Value:
-    """`length` must be at least that of the past."""
+    """`new` is `[batch, heads, tokens, head_size]`, and `length` is at least that of the past."""
     batch, heads, _, head_size = new.shape
     assert (past.dtype, *past.shape[:2], past.shape[3]) == (new.dtype, batch, heads, head_size)
     assert (starts.dtype, starts.shape) == (DType.INT32, (batch,))

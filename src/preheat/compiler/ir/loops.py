@@ -1,8 +1,8 @@
 """Counted loops.
 
 A loop's body is not a graph apart. It is whatever depends on the loop's state or mentions its
-counter. So every pass reaches bodies without knowing of them, and what does not change from turn
-to turn is outside the loop by definition.
+counter. So every pass reaches bodies without knowing of them, and what does not change between
+iterations is outside the loop by definition, so loop-invariant code needs no pass to move it.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from preheat.compiler.ir.views import insert_axes
 from preheat.dims import Dim, Symbol
 from preheat.dtypes import DType
 
-Turn: TypeAlias = Callable[[Dim, Sequence[Value]], tuple[Sequence[Value], Sequence[Value]]]
-"""From the counter and the state, to the next state and the values to stack."""
+LoopBody: TypeAlias = Callable[[Dim, Sequence[Value]], tuple[Sequence[Value], Sequence[Value]]]
+"""One iteration. It takes the counter and the state, and gives the next state and what to stack."""
 
 
 def counter(name: str, count: Dim) -> Symbol:
@@ -28,11 +28,11 @@ def counter(name: str, count: Dim) -> Symbol:
 
 
 def loop(
-    counter: Symbol, count: Dim, initial: Sequence[Value], turn: Turn
+    counter: Symbol, count: Dim, initial: Sequence[Value], body: LoopBody
 ) -> tuple[list[Value], list[Value]]:
-    """The state after `count` turns, and what the turns emit, stacked along a new first axis."""
+    """The state after `count` iterations, and what they emit, stacked along a new first axis."""
     if count in (0, 1):
-        updated, emitted = turn(0, initial)
+        updated, emitted = body(0, initial)
         if count == 0:
             return list(initial), [full((0, *x.shape), 0, x.dtype) for x in emitted]
         return list(updated), [insert_axes(x, [0]) for x in emitted]
@@ -40,7 +40,7 @@ def loop(
     carried = [
         Value(prim.Carried(counter, n), (x,), x.dtype, x.shape) for n, x in enumerate(initial)
     ]
-    updated, emitted = turn(counter.expr, carried)
+    updated, emitted = body(counter.expr, carried)
     assert [(x.dtype, x.shape) for x in updated] == [(x.dtype, x.shape) for x in initial]
     op = prim.Loop(counter, count, len(carried))
     whole = (Value(op, (*carried, *updated, *emitted), DType.BOOL, ()),)
@@ -79,7 +79,7 @@ def symbols_of(value: Value) -> set[Symbol]:
 
 
 def enclosing_loops(graph: Graph) -> dict[Value, Value]:
-    """For each value that changes from turn to turn, the innermost loop that changes it."""
+    """For each value that changes between iterations, the innermost loop that changes it."""
     loops = {x.op.counter: x for x in graph.values if isinstance(x.op, prim.Loop)}
     if not loops:
         return {}

@@ -1,4 +1,4 @@
-"""Conversions to and from the narrow types, as arithmetic on their bits.
+"""Casts to and from the narrow types (FP8, FP6, FP4, int4 and int2), as arithmetic on their bits.
 
 So no back end knows of these types, and they work on devices that have no instructions for them.
 """
@@ -18,12 +18,12 @@ _BIAS = 127
 
 
 class _Format(NamedTuple):
-    """A sign bit, then a size: an exponent and a fraction, which are ordered like an integer."""
+    """A float format: a sign bit, then a magnitude whose bits are ordered like an integer."""
 
     fraction_bits: int
     bias: int
     largest: int
-    """The code of the largest finite size. Any above it is NaN, or `infinity`."""
+    """The code of the largest finite magnitude. Any above it is NaN, or `infinity`."""
     nan: int | None = None
     infinity: int | None = None
 
@@ -83,7 +83,7 @@ def range_of(dtype: DType) -> tuple[int, int] | None:
 
 
 def _decode(x: Value) -> Value:
-    """As float32, or as an integer of 8 bits."""
+    """A narrow value as float32, or as an integer of 8 bits."""
     if range_of(x.dtype):
         spare = 8 - x.dtype.bits
         return x.bits_as(DType.INT8 if x.dtype in _SIGNED else DType.UINT8) << spare >> spare

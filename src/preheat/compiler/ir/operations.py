@@ -53,7 +53,10 @@ def reduce(op: Op, x: Value, over: Iterable[int], *, over_window: bool = False) 
 
 
 def partial_reduce(op: Op, x: Value, over: Iterable[int], most_parts: int, step: int) -> Value:
-    """The runs are the shortest multiple of `step` that is enough. The last may be empty."""
+    """A `PartialReduce` in up to `most_parts` runs, of the least multiple of `step` that serves.
+
+    The last runs may be empty.
+    """
     folded = tuple(sorted(over))
     count = dims.product(x.shape[axis] for axis in folded)
     parts = dims.minimum(most_parts, dims.ceildiv(count, step))
@@ -99,7 +102,7 @@ class Scatter(Heavy):
 def scatter(
     base: Value, updates: Value, coordinates: Sequence[Value], op: Op | None, site: str
 ) -> Value:
-    """`base` must have elements, if `updates` does."""
+    """A `Scatter`. `base` must have elements, if `updates` does."""
     assert (base.dtype, base.rank) == (updates.dtype, len(coordinates))
     assert all(along.shape == updates.shape for along in coordinates)
     if 0 in updates.shape:
@@ -149,6 +152,6 @@ class TopK(Heavy):
 
 
 def top_k(keys: Value, count: Dim) -> Value:
-    """`count` must be from 1 to the length of the last axis. The keys are read many times."""
+    """A `TopK`, where `1 <= count <= keys.shape[-1]`. The keys are stored, as they are reread."""
     assert keys.dtype in (DType.UINT32, DType.UINT64)
     return Value(TopK(), (apply(Op.COPY, keys),), DType.INT64, (*keys.shape[:-1], count))

@@ -1,7 +1,7 @@
-"""Runs the IR in NumPy: the meaning that every pass and kernel must keep.
+"""The oracle, a reference interpreter in NumPy: the meaning that every pass and kernel must keep.
 
 Half-precision values are held in float32, as in kernels. They are rounded by an explicit cast,
-and on the way out.
+and on the way out. A heavy primitive brings its own definition.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from preheat.plan import error_at
 def run(graph: Graph, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
     """The outputs, which may share memory with the feeds and the graph's constants."""
     with np.errstate(all="ignore"):
-        arrays = _Run(graph, feeds).body(None, sizes)
+        arrays = _Interpreter(graph, feeds).body(None, sizes)
         return [arrays[value].astype(value.dtype.numpy, copy=False) for value in graph.outputs]
 
 
-class _Run:
+class _Interpreter:
     def __init__(self, graph: Graph, feeds: Mapping[str, Array]) -> None:
         self._graph, self._feeds = graph, feeds
         self._enclosing = enclosing_loops(graph)
@@ -39,7 +39,7 @@ class _Run:
         self._arrays: dict[Value, Array] = {}
 
     def body(self, loop: Value | None, sizes: Mapping[str, int]) -> Mapping[Value, Array]:
-        """Compute one turn of `loop`, or all that is outside any."""
+        """Compute one iteration of `loop`, or all that is outside any."""
         arrays = self._arrays
         for value in self._bodies[loop]:
             match value.op:
@@ -68,12 +68,12 @@ class _Run:
             np.empty([count, *(dims.evaluate(n, sizes) for n in x.shape)], _held_as(x))
             for x in emitted
         ]
-        for turn in range(count):
+        for iteration in range(count):
             arrays.update(zip(carried, state, strict=True))
-            self.body(loop, {**sizes, op.counter.name: turn})
+            self.body(loop, {**sizes, op.counter.name: iteration})
             state = [arrays[x] for x in updated]
             for stack, x in zip(stacks, emitted, strict=True):
-                stack[turn] = arrays[x]
+                stack[iteration] = arrays[x]
         for result in self._graph.users[loop]:
             assert isinstance(result.op, prim.Final | prim.Stacked)
             arrays[result] = (state if isinstance(result.op, prim.Final) else stacks)[

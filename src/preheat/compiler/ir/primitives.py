@@ -27,7 +27,7 @@ class Input(Primitive):
 class Constant(Primitive):
     data: Array = field(compare=False, repr=False)
     identity: bytes | int = field(repr=False)
-    """Small constants are equal by content; weights, only to themselves."""
+    """What constants are compared by: a small one's bytes, or a weight's `id`."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Sizes(Primitive):
 
 @dataclass(frozen=True)
 class Iota(Primitive):
-    """Each element is a formula of its own position."""
+    """An int64 tensor in which each element is a formula of its own position."""
 
     formula: Dim
 
@@ -49,12 +49,12 @@ class DivisorCheck:
     """Fails the call where an integer DIV or REM meets a divisor of 0."""
 
     site: str = field(compare=False)
-    """The node to blame. Of equal divisions, the first."""
+    """The model's node that the error names. If equal divisions merge, it is the first."""
 
 
 @dataclass(frozen=True)
 class Elementwise(Primitive):
-    """The operands have the result's shape: broadcasts are explicit."""
+    """A pointwise operation. The operands have the result's shape: broadcasts are explicit."""
 
     op: Op
     rounds: bool = field(default=True, repr=False)
@@ -102,22 +102,25 @@ class Gather(Primitive):
     """`source[c0, c1, ...]`, with one coordinate tensor for each axis of the source."""
 
     site: str = field(compare=False)
-    """The node to blame for a coordinate that is out of range. Of equal gathers, the first."""
+    """The model's node that an index out of range is blamed on: the first, if gathers merge."""
 
 
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """Folds `axes` away with ADD, MUL, MAX or MIN."""
+    """A reduction over `axes` with ADD, MUL, MAX or MIN. The result lacks those axes."""
 
     op: Op
     axes: tuple[int, ...]
     over_window: bool = False
-    """Neighbouring results read neighbouring elements, as in pooling."""
+    """Whether neighbouring results read neighbouring elements, as in pooling."""
 
 
 @dataclass(frozen=True)
 class PartialReduce(Primitive):
-    """Folds each `run` of the elements along `axes`, in row-major order, into a new first axis."""
+    """The first stage of a split reduction: `[parts, *kept axes]`.
+
+    Each part reduces `run` consecutive elements along `axes`, counted in row-major order.
+    """
 
     op: Op
     axes: tuple[int, ...]
@@ -146,20 +149,20 @@ class Result(Primitive):
 
 @dataclass(frozen=True)
 class Loop(Primitive):
-    """Runs `count` turns. It is no tensor: only `Final` and `Stacked` read it.
+    """A loop of `count` iterations. It is not a tensor: only `Final` and `Stacked` read it.
 
     Operands: a `Carried` for each state, the next value of each, then the values to stack.
     """
 
     counter: Symbol
-    """The number of the turn. Formulas may mention it, but shapes may not."""
+    """The number of the iteration. Formulas may mention it, but shapes may not."""
     count: Dim
     states: int
 
 
 @dataclass(frozen=True)
 class Carried(Primitive):
-    """A state of a loop as a turn begins. The operand is its value before the first."""
+    """A loop-carried value as an iteration begins. The operand is its value before the first."""
 
     counter: Symbol
     number: int
@@ -167,13 +170,13 @@ class Carried(Primitive):
 
 @dataclass(frozen=True)
 class Final(Primitive):
-    """A state of a loop after its last turn."""
+    """A loop-carried value after the last iteration."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class Stacked(Primitive):
-    """What every turn of a loop emitted, along a new first axis."""
+    """What every iteration of a loop emitted, along a new first axis."""
 
     number: int

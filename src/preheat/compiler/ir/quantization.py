@@ -12,14 +12,14 @@ from preheat.dtypes import DType, Scalar
 
 BYTES = (DType.INT8, DType.UINT8)
 _ROUNDER = 1.5 * 2**23
-"""Adding this leaves the nearest integer in the low bits, and is quicker than a conversion."""
+"""The magic number for rounding: adding it leaves the nearest integer in a float's low bits."""
 _SINKS_NAN = 1 << 28
 """Added to a float's bits, this wraps NaN round to below every number near `_ROUNDER`."""
 _RAISE = int(np.float32(_ROUNDER).view(np.int32)) + _SINKS_NAN
 
 
 def quantize(x: Value, scale: Value, zero: Value, dtype: DType) -> Value:
-    """`x` and `scale` are float32, and `zero` is of any integer type."""
+    """QuantizeLinear. `x` and `scale` are float32, and `zero` is of any integer type."""
     if dtype not in BYTES:
         return _to_codes(x / scale, zero, dtype)
     settings = (broadcast(setting, x.shape) for setting in (scale, convert(zero, DType.INT32)))

@@ -1,4 +1,7 @@
-"""Runs the IR on small integer tensors whose entries are sizes, so shape arithmetic vanishes."""
+"""Symbolic shape propagation: runs the IR on small integer tensors whose entries are sizes.
+
+So the arithmetic that exporters do on shapes leaves no kernel behind.
+"""
 
 from __future__ import annotations
 

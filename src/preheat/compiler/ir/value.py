@@ -83,7 +83,7 @@ class Value:
         return Value(Elementwise(Op.BITCAST), (self,), dtype, self.shape)
 
     def widened(self) -> Value:
-        """In at least float32, if it is a float."""
+        """The value in at least float32, if it is a float."""
         return self.cast(self.dtype.arithmetic)
 
     def equals(self, other: Operand) -> Value:

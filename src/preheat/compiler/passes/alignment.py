@@ -1,6 +1,7 @@
-"""Pads the rows of a product's operand, such as a vocabulary's, to a whole number of cache lines.
+"""Pads the rows of a matmul's operand to whole cache lines, like Inductor's `pad_mm`.
 
-Otherwise they could only be loaded an element at a time, and not ahead of their use.
+Rows such as a vocabulary's 50,257 logits are not whole vectors. Unpadded, they could only be loaded
+an element at a time, and the loads could not be pipelined.
 """
 
 from __future__ import annotations

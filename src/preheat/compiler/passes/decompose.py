@@ -1,7 +1,7 @@
-"""Leaves one kind of product: convolutions become matrix products over a view.
+"""Turns a convolution into an implicit GEMM: a matmul whose left operand is an im2col view.
 
 What that template would waste or cannot do (depthwise filters, wide integers, float64) becomes a
-product and a sum, which the general kernels fuse.
+multiplication and a sum, which the general kernels fuse.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from preheat.dims import Dim
 from preheat.dtypes import DType
 
 _THINNEST_GROUP = 4
-"""With fewer channels in each group, a tile of the product would be mostly padding."""
+"""With fewer channels in each group, a tile of the matmul would be mostly padding."""
 THINNEST_PADDED_IMAGE = 16
 """With fewer channels, testing each tap for padding would cost more than multiplying it."""
 
@@ -41,26 +41,28 @@ def decompose_matmuls(graph: Graph, vector_bytes: int) -> Graph:
 def _conv_as_matmul(value: Value, op: ir.Conv, vector_bytes: int) -> Value:
     x, weights = _channels_last_operands(value.inputs[0], value.inputs[1], op.groups, vector_bytes)
     batch, filters, *pixels = value.shape
-    _, depth, *window = weights.shape
+    _, channels, *window = weights.shape
     rank, per_group = len(window), dims.floordiv(filters, op.groups)
 
     patches = ir.windows(x, window, op.strides, op.dilations)
-    if window and (missing := _missing_taps(depth, window[-1], vector_bytes)):
+    if window and (missing := _missing_taps(channels, window[-1], vector_bytes)):
         patches, weights = ir.pad(patches, [(0, missing)]), ir.pad(weights, [(0, missing)])
         window[-1] += missing
     inner = dims.product(weights.shape[1:])
-    patches = ir.reshape(patches, (batch, op.groups, depth, *pixels, *window))
+    patches = ir.reshape(patches, (batch, op.groups, channels, *pixels, *window))
     patches = ir.transpose(patches, (1, 0, *range(3, 3 + 2 * rank), 2))
     patches = ir.reshape(patches, (op.groups, batch, *pixels, inner))
     matrix = ir.reshape(ir.move_axis(weights, 1, -1), (op.groups, per_group, inner))
-    product = ir.matmul(patches, ir.move_axis(matrix, 1, 2))
-    return ir.reshape(ir.transpose(product, (1, 0, 2 + rank, *range(2, 2 + rank))), value.shape)
+    result = ir.matmul(patches, ir.move_axis(matrix, 1, 2))
+    return ir.reshape(ir.transpose(result, (1, 0, 2 + rank, *range(2, 2 + rank))), value.shape)
 
 
 def _missing_taps(channels: Dim, width: Dim, vector_bytes: int) -> int:
-    """With few channels, a GPU's turn takes whole rows of a window, if they are a power of two.
+    """How many zero taps to add to a window's width, to make its rows a power of two.
 
-    The taps that make them so are never loaded, and are worth at most a seventh more products.
+    With few channels, a GPU's tile of K then takes whole rows of the window. The extra taps are
+    never loaded, and cost at most a seventh more multiplications. The rule is fitted to ResNet's
+    stem, a 7x7 convolution of 3 channels. A width of 15 only follows by analogy.
     """
     is_thin = vector_bytes >= 16 and channels in (1, 2, 4, 8)
     return int(is_thin and width in (7, 15))
@@ -94,14 +96,14 @@ def _is_strided(view: ir.Reindex) -> bool:
 
 def _conv_as_sum(value: Value, op: ir.Conv) -> Value:
     x, weights = value.inputs
-    filters, depth, *window = weights.shape
-    shape = (*value.shape, depth, *window)
+    filters, channels, *window = weights.shape
+    shape = (*value.shape, channels, *window)
     position = ir.axes(shape)
     image, output, *pixel = position[: value.rank]
     channel, *tap = position[value.rank :]
     group = dims.floordiv(output, dims.floordiv(filters, op.groups))
     patches = ir.windows(x, window, op.strides, op.dilations)
-    inputs = ir.view(patches, shape, (image, group * depth + channel, *pixel, *tap))
+    inputs = ir.view(patches, shape, (image, group * channels + channel, *pixel, *tap))
     filters_last = ir.move_axis(weights, 0, -1)
     factors = ir.view(filters_last, shape, (channel, *tap, output))
     terms = inputs.cast(value.dtype) * factors.cast(value.dtype)

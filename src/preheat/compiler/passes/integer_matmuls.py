@@ -1,7 +1,7 @@
-"""Turns a product of dequantised tensors into an exact product of their codes.
+"""Turns a matmul or convolution of dequantised tensors into an exact int8 one of their codes.
 
-The codes are multiplied as they are, 8 bits by 8, which is what integer instructions do. The zero
-points come off afterwards: (a - p)(b - q) summed is ab - q * sum(a) - p * sum(b - q).
+The codes are multiplied as they are, 8 bits by 8, which is what integer instructions do. Zero-point
+compensation follows, as in gemmlowp: (a - p)(b - q) summed is ab - q * sum(a) - p * sum(b - q).
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.passes.decompose import THINNEST_PADDED_IMAGE
 from preheat.compiler.passes.rewrite import Rewriter
-from preheat.compiler.passes.signs import flipped, shift_to
+from preheat.compiler.passes.sign_flips import flipped, shift_to
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 
@@ -28,7 +28,7 @@ _MOST_BORDER_CASES = 1024
 
 
 class _Operand(NamedTuple):
-    """All three have the operand's shape."""
+    """A quantised operand. All three have its shape."""
 
     codes: Value
     """Any padding is zeros, whatever the zero point."""
@@ -40,7 +40,7 @@ class _Operand(NamedTuple):
         return self.codes.op.valid if isinstance(self.codes.op, ir.Reindex) else ()
 
     def filled(self) -> _Operand:
-        """Padded with the zero point, which costs a copy."""
+        """The operand padded with its zero point, which costs a copy."""
         op = self.codes.op
         if not isinstance(op, ir.Reindex) or not op.valid or ir.uniform(self.zero) == 0:
             return self
@@ -51,25 +51,25 @@ class _Operand(NamedTuple):
         return self._replace(codes=ir.where(inside, self.codes, self.zero.cast(self.codes.dtype)))
 
 
-def as_integer_matmul(product: Value, activations: DType, simplified: Rewriter) -> Value | None:
-    left, right = map(partial(_operand, simplified), product.inputs, (activations, DType.INT8))
+def as_integer_matmul(value: Value, activations: DType, simplified: Rewriter) -> Value | None:
+    left, right = map(partial(_operand, simplified), value.inputs, (activations, DType.INT8))
     if left is None or right is None:
         return None
-    is_conv = isinstance(product.op, ir.Conv)
+    is_conv = isinstance(value.op, ir.Conv)
     summed = (slice(1, None),) * 2 if is_conv else (slice(-1, None), slice(-2, -1))
     for operand, axes in zip((left, right), summed, strict=True):
         if _varies(operand.scale, axes) or _varies(operand.zero, axes):
             return None
-    if product.dtype.is_float:
+    if value.dtype.is_float:
         # Between two activations floats are quicker: they need no sums, and attention fuses.
-        depth = dims.product(right.codes.shape[summed[1]])
+        k = dims.product(right.codes.shape[summed[1]])
         source = right.codes.inputs[0] if isinstance(right.codes.op, ir.Reindex) else right.codes
         has_weights = isinstance(source.op, ir.Constant | ir.Input)
-        if not has_weights or not dims.proves_at_least(_DEEPEST_SUM, depth):
+        if not has_weights or not dims.proves_at_least(_DEEPEST_SUM, k):
             return None
     right = right.filled()
     weights = simplified(_centred_sums(right, 1 if is_conv else right.codes.rank - 2))
-    return (_conv if is_conv else _matmul)(product, left, right, weights).cast(product.dtype)
+    return (_conv if is_conv else _matmul)(value, left, right, weights).cast(value.dtype)
 
 
 def _operand(simplified: Rewriter, value: Value, dtype: DType) -> _Operand | None:
@@ -99,9 +99,9 @@ def _varies(setting: Value, along: slice) -> bool:
     return not dims.indices(*used).isdisjoint(dims.indices(*position[along]))
 
 
-def _matmul(product: Value, left: _Operand, right: _Operand, totals: Value) -> Value:
+def _matmul(matmul: Value, left: _Operand, right: _Operand, totals: Value) -> Value:
     """`totals` are the sums of the columns of `right`, less its zero point."""
-    left, shape = left.filled(), product.shape
+    left, shape = left.filled(), matmul.shape
     *outer, column = ir.axes(shape)
     groups = outer[: right.codes.rank - 2]
 
@@ -119,12 +119,12 @@ def _matmul(product: Value, left: _Operand, right: _Operand, totals: Value) -> V
     return _scaled(sums, by_row(left.scale) * by_column(right.scale))
 
 
-def _conv(product: Value, left: _Operand, right: _Operand, taps: Value) -> Value:
+def _conv(conv: Value, left: _Operand, right: _Operand, taps: Value) -> Value:
     """`taps` are the weights less their zero point, summed over the channels."""
-    op, shape = product.op, product.shape
+    op, shape = conv.op, conv.shape
     assert isinstance(op, ir.Conv)
     image, output, *pixel = ir.axes(shape)
-    corner = [0] * (product.rank - 1)
+    corner = [0] * (conv.rank - 1)
 
     def by_image(setting: Value) -> Value:
         return ir.view(setting, shape, (image, *corner))
@@ -135,7 +135,7 @@ def _conv(product: Value, left: _Operand, right: _Operand, taps: Value) -> Value
     def convolve(weights: Value) -> Value:
         return ir.conv(left.codes, weights, op.strides, op.dilations, op.groups)
 
-    if (borders := _sums_by_border(product, left, taps)) is None:
+    if (borders := _sums_by_border(conv, left, taps)) is None:
         left, totals = left.filled(), ir.reduce(Op.ADD, taps, range(1, taps.rank))
         sums = convolve(right.codes)
         if ir.uniform(left.zero) != 0:
@@ -151,13 +151,13 @@ def _conv(product: Value, left: _Operand, right: _Operand, taps: Value) -> Value
     return _scaled(sums, by_image(left.scale) * by_filter(right.scale))
 
 
-def _sums_by_border(product: Value, image: _Operand, taps: Value) -> tuple[Value, Shape] | None:
+def _sums_by_border(conv: Value, image: _Operand, taps: Value) -> tuple[Value, Shape] | None:
     """A table of the sums of those taps that fall inside the image, and each pixel's row of it.
 
     With this, padding can be zeros, which need no copy. The table has an axis for each edge of the
     image, along which ever more taps hang over that edge.
     """
-    op, pixel = product.op, ir.axes(product.shape)[2:]
+    op, pixel = conv.op, ir.axes(conv.shape)[2:]
     assert isinstance(op, ir.Conv)
     is_copied = dims.proves_at_least(THINNEST_PADDED_IMAGE - 1, image.codes.shape[1])
     has_one_zero = ir.uniform(image.zero) != 0 and not _varies(image.zero, slice(None))
@@ -190,9 +190,9 @@ def _as_edge(test: Dim, position: Sequence[Dim]) -> tuple[int, int, Dim] | None:
     return None
 
 
-def _less(product: Value, zero: Value, sums: Value, index: Sequence[Dim]) -> Value:
-    """Operands are scheduled in order, and only the last kernel can take in the addition."""
-    return -zero * ir.view(sums, product.shape, index) + product
+def _less(matmul: Value, zero: Value, sums: Value, index: Sequence[Dim]) -> Value:
+    """`matmul - zero * sums`, with the matmul last, so that the addition is its epilogue."""
+    return -zero * ir.view(sums, matmul.shape, index) + matmul
 
 
 def _scaled(sums: Value, scale: Value) -> Value:
@@ -201,8 +201,8 @@ def _scaled(sums: Value, scale: Value) -> Value:
 
 def _centred_sums(operand: _Operand, axis: int) -> Value:
     zero = ir.select(operand.zero, axis, 0)
-    depth = ir.sizes([operand.codes.shape[axis]], (), DType.INT32)
-    return _sums(operand.codes, axis) - zero * depth
+    k = ir.sizes([operand.codes.shape[axis]], (), DType.INT32)
+    return _sums(operand.codes, axis) - zero * k
 
 
 def _sums(codes: Value, axis: int) -> Value:

@@ -22,7 +22,7 @@ def sum_one_hots(graph: Graph) -> Graph:
 
 
 def _picked(rows: Value, axis: int) -> Value | None:
-    """From `where(position == place, number, 0)`, perhaps cast."""
+    """The sum along `axis`, if `rows` is `where(position == place, number, 0)`, perhaps cast."""
     if rows.applies(Op.CAST):
         picked = _picked(rows.inputs[0], axis)
         return picked and Value(rows.op, (picked,), rows.dtype, picked.shape)

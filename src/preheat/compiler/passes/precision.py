@@ -1,4 +1,4 @@
-"""Gives a float32 model's products half-precision operands, where that is safe.
+"""Mixed precision: gives a float32 model's matmuls half-precision operands, where that is safe.
 
 Only what tensor cores and `erf` read is rounded. Sums, norms, softmax and masks are computed in
 float32 as before, and inputs and outputs keep their types.
@@ -42,14 +42,14 @@ def lower_precision(graph: Graph, half: DType) -> Graph:
     return _shared(simplify.replace(graph, replacements), half)
 
 
-def _multiplied(product: Value) -> tuple[Value, ...]:
-    return product.inputs[:3]
+def _multiplied(matmul: Value) -> tuple[Value, ...]:
+    return matmul.inputs[:3]
 
 
-def _in_half(product: Value, half: DType) -> Value:
-    operands = [_rounded(x, half) for x in _multiplied(product)]
-    inputs = (*operands, *product.inputs[len(operands) :])
-    return replace(product, inputs=inputs, dtype=half).cast(DType.FLOAT32)
+def _in_half(matmul: Value, half: DType) -> Value:
+    operands = [_rounded(x, half) for x in _multiplied(matmul)]
+    inputs = (*operands, *matmul.inputs[len(operands) :])
+    return replace(matmul, inputs=inputs, dtype=half).cast(DType.FLOAT32)
 
 
 def _rounded(value: Value, half: DType) -> Value:
@@ -61,7 +61,7 @@ def _rounded(value: Value, half: DType) -> Value:
 
 
 def _rough(erf: Value, half: DType) -> Value:
-    """In float32, a GELU can take as long as the product before it."""
+    """`erf` in half precision. In float32, a GELU can take as long as the matmul before it."""
     (x,) = erf.inputs
     if x.applies(Op.DIV) and (divisor := ir.uniform(x.inputs[1])):
         x = x.inputs[0] * (1 / divisor)
@@ -69,7 +69,7 @@ def _rough(erf: Value, half: DType) -> Value:
 
 
 def _shared(graph: Graph, half: DType) -> Graph:
-    """A residual connection reads the copy that was rounded for a product, so there is only one."""
+    """A residual connection reads the copy that was rounded for a matmul, so there is only one."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
         users = graph.users[value]
@@ -82,7 +82,7 @@ def _shared(graph: Graph, half: DType) -> Graph:
 
 
 def _is_added(graph: Graph, user: Value) -> bool:
-    """A layer that is trimmed to one token takes its residual through a view."""
+    """Whether it is an addition. After slice pushdown, a residual may pass through a view first."""
     if isinstance(user.op, ir.Reindex) and user not in graph.outputs:
         return all(x.applies(Op.ADD) for x in graph.users[user])
     return user.applies(Op.ADD)
@@ -127,7 +127,7 @@ def _is_huge(value: Value, huge: set[Value]) -> bool:
 
 
 def _is_below_its_peak(exponent: Value) -> bool:
-    """As in a softmax."""
+    """Whether it is `x - max(x)`, as in a softmax."""
     if not exponent.applies(Op.SUB):
         return False
     shift = exponent.inputs[1]
@@ -136,7 +136,7 @@ def _is_below_its_peak(exponent: Value) -> bool:
 
 
 def _overflows(data: Array) -> bool:
-    """Infinity is no trouble: float16 has it too."""
+    """Whether a finite element is beyond float16's range."""
     if data.min(initial=0) >= -_FLOAT16_MOST and data.max(initial=0) <= _FLOAT16_MOST:
         return False
     return bool((np.abs(data[np.isfinite(data)]) > _FLOAT16_MOST).any())
@@ -149,9 +149,9 @@ def _underflows(data: Array) -> bool:
 
 
 def fills_tensor_cores(graph: Graph, assumptions: Assumptions) -> bool:
-    """Whether any product's matrix fills a tile. If none does, full float32 is about as quick.
+    """Whether TF32 is worth its error: some matmul's K x N fills a tile.
 
-    Rows are left out of it, so weights settle the answer and nearly no model needs a guard.
+    M is left out, so weights settle the answer and nearly no model needs a guard.
     """
     sizes: list[Dim] = []
     for x in graph.values:

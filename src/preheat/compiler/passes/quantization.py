@@ -1,4 +1,4 @@
-"""Keeps a quantised model in its integers, then spells out the conversions that remain."""
+"""Lowers QDQ graphs: keeps a quantised model in its integers, and spells out the rest."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value, oracle
 from preheat.compiler.passes import simplify
-from preheat.compiler.passes.conversions import spell_out_conversions
 from preheat.compiler.passes.integer_matmuls import as_integer_matmul
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
-from preheat.compiler.passes.signs import flipped, flipped_number, shift_to, unflipped
+from preheat.compiler.passes.sign_flips import flipped, flipped_number, shift_to, unflipped
 from preheat.dtypes import DType, Scalar
 
 _RULES = RuleSet(simplify.RULES)
@@ -21,7 +20,7 @@ _DEEPEST_SUM = 4
 
 
 def lower_quantization(graph: Graph, activations: DType) -> Graph:
-    """`activations` is the 8-bit type that the device's products take as their left operand."""
+    """`activations` is the 8-bit type that the device's matmuls take as their left operand."""
     if not any(isinstance(value.op, ir.Quantize | ir.Dequantize) for value in graph.values):
         return graph
     rules, simplified = RuleSet(_RULES), simplify.simplifier()
@@ -100,7 +99,7 @@ def _code_of(number: Scalar, quantized: Value) -> int:
 
 @_RULES.on(ir.Quantize)
 def fold_output_scale(value: Value, _: ir.Quantize) -> Value | None:
-    """The scales of a product or a sum take in the division, as in every integer runtime."""
+    """The scales of a matmul or a sum take in the division, as in every integer runtime."""
     x, scale, zero = value.inputs
     step = ir.uniform(scale)
     only_rescales = isinstance(x.op, ir.Dequantize) and x.inputs[0].dtype in ir.BYTES
@@ -131,3 +130,50 @@ def _is_rounded(x: Value) -> bool:
 
 def _is_constant(x: Value) -> bool:
     return isinstance((x.inputs[0] if isinstance(x.op, ir.Reindex) else x).op, ir.Constant)
+
+
+# The conversions that remain
+
+
+def spell_out_conversions(graph: Graph) -> Graph:
+    """Turn each into elementwise operations, in such a way that the codes are what is stored."""
+    stage = _stages(graph)
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        if isinstance(value.op, ir.Quantize):
+            # A copy is always a candidate for storing, in place of the wider values around it.
+            plain = ir.spelled_out(value)
+            is_stored = _is_only_multiplied(graph, value)
+            replacements[value] = plain if is_stored else ir.apply(Op.COPY, plain)
+        elif isinstance(value.op, ir.Dequantize):
+            codes = value.inputs[0]
+            in_passing = (
+                isinstance(codes.op, ir.Quantize)
+                and graph.sole_user(codes) is value
+                and all(_continues(user, codes, stage) for user in graph.users[value])
+            )
+            replacements[value] = ir.round_trip(value) if in_passing else ir.spelled_out(value)
+    return simplify.replace(graph, replacements)
+
+
+def _stages(graph: Graph) -> dict[Value, int]:
+    """For each value, how many matmuls and reductions run before it."""
+    stage, count = {}, 0
+    for value in graph.values:
+        stage[value] = count = count + isinstance(value.op, ir.Matmul | ir.Conv | ir.Reduce)
+    return stage
+
+
+def _continues(user: Value, codes: Value, stage: dict[Value, int]) -> bool:
+    """Whether `user` is likely to be in the kernel that makes `codes`."""
+    return isinstance(user.op, ir.Elementwise) and stage[user] == stage[codes]
+
+
+def _is_only_multiplied(graph: Graph, value: Value) -> bool:
+    """Whether only matmuls read it. They have their operands stored anyway, and choose how."""
+    return all(
+        _is_only_multiplied(graph, user)
+        if isinstance(user.op, ir.Reindex)
+        else isinstance(user.op, ir.Matmul | ir.Conv)
+        for user in graph.users[value]
+    )

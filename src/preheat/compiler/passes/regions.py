@@ -8,11 +8,11 @@ from typing import TypeAlias
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
-from preheat.compiler.passes import runs
-from preheat.compiler.passes.runs import Runs
+from preheat.compiler.passes import slices
+from preheat.compiler.passes.slices import Slices
 from preheat.dims import Dim, Shape
 
-Region: TypeAlias = Mapping[int, Runs]
+Region: TypeAlias = Mapping[int, Slices]
 """What is kept of some axes. All of every other axis is."""
 
 WHOLE: Region = {}
@@ -22,17 +22,17 @@ def union(a: Region, b: Region, shape: Shape) -> Region:
     """A region that holds both."""
     if not (a and b):
         return WHOLE
-    joined = {axis: runs.union(a[axis], b[axis], shape[axis]) for axis in a if axis in b}
-    return {axis: x for axis, x in joined.items() if runs.length(x) != shape[axis]}
+    joined = {axis: slices.union(a[axis], b[axis], shape[axis]) for axis in a if axis in b}
+    return {axis: x for axis, x in joined.items() if slices.length(x) != shape[axis]}
 
 
 def box(region: Region) -> Region:
-    """With one run to an axis."""
-    return {axis: x if len(x) == 1 else (runs.hull(x),) for axis, x in region.items()}
+    """The bounding box: the region with one slice for each axis."""
+    return {axis: x if len(x) == 1 else (slices.hull(x),) for axis, x in region.items()}
 
 
 def shape_of(region: Region, shape: Shape) -> Shape:
-    return tuple(runs.length(region[a]) if a in region else n for a, n in enumerate(shape))
+    return tuple(slices.length(region[a]) if a in region else n for a, n in enumerate(shape))
 
 
 def over_part(formula: Dim, shape: Shape, region: Region) -> Dim:
@@ -45,7 +45,7 @@ def over_part(formula: Dim, shape: Shape, region: Region) -> Dim:
 
 def position_in_part(region: Region, position: Shape) -> Shape:
     """Where a position in the whole lies in a box."""
-    return tuple(runs.place(i, region[a]) if a in region else i for a, i in enumerate(position))
+    return tuple(slices.place(i, region[a]) if a in region else i for a, i in enumerate(position))
 
 
 def computable(value: Value, wanted: Region) -> Region:
@@ -60,7 +60,7 @@ def computable(value: Value, wanted: Region) -> Region:
 
 
 def read_by(value: Value, region: Region) -> list[Region]:
-    """For each operand, given a region that is computable."""
+    """The region of each operand that a computable region of `value` reads."""
     match value.op:
         case ir.Reindex(index):
             return [_swept(index, value, region)]
@@ -94,7 +94,7 @@ def _passed_axes(value: Value) -> Sequence[Mapping[int, int]]:
 
 
 def _formula_in_range(coordinate: Value, extent: Dim) -> Dim | None:
-    """A gather wraps a negative coordinate round, and must still catch one that is too large."""
+    """The coordinate's formula, if it is sure to need neither wrapping round nor a check."""
     op = coordinate.op
     if isinstance(op, ir.Iota) and dims.proves_within(op.formula, extent):
         return op.formula
@@ -104,8 +104,8 @@ def _formula_in_range(coordinate: Value, extent: Dim) -> Dim | None:
 def _swept(index: Iterable[Dim | None], value: Value, region: Region) -> Region:
     """The box of the source that the formulas stay in. `None` may be anywhere."""
     swept = {
-        axis: runs.swept(over_part(formula, value.shape, region), extent)
+        axis: slices.swept(over_part(formula, value.shape, region), extent)
         for axis, (formula, extent) in enumerate(zip(index, value.inputs[0].shape, strict=True))
         if formula is not None
     }
-    return {axis: (run,) for axis, run in swept.items() if run}
+    return {axis: (part,) for axis, part in swept.items() if part}

@@ -38,7 +38,7 @@ class RuleSet:
 
 
 class Rewriter:
-    """Applies rules from the operands upwards until none fits, and merges equal values.
+    """Applies rules from the operands upwards until none fits, and merges equal values (CSE).
 
     It remembers its work, so a front end can call it after every node.
     """

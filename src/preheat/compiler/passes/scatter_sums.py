@@ -8,7 +8,7 @@ from preheat.compiler.passes import simplify
 
 
 def scatter_into_sums(graph: Graph) -> Graph:
-    """It adds in another order, so half precision is left alone."""
+    """This changes the order of the additions, so half precision is left alone."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
         if not isinstance(value.op, ir.Scatter) or value.op.op is not Op.ADD or value.dtype.is_half:

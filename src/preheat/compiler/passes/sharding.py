@@ -1,9 +1,9 @@
-"""Tensor parallelism: one rank's share of a graph.
+"""Tensor parallelism in the style of Megatron-LM: one rank's share of a graph.
 
-The pass only decides where the ranks meet. A product that ends a block, such as attention's output
-projection, sums over this rank's share of its depth, and the ranks add their sums. Trimming then
-carries that share back through the heads or the gate, to the columns of the products that began
-the block. Any other product, and any embedding, is split by column and gathered.
+The pass only decides where the ranks meet. A matmul that ends a block, such as attention's output
+projection, is row-parallel: it sums over this rank's share of K, and an all-reduce follows. Slice
+pushdown then carries that share back through the heads or the gate, which makes the matmuls that
+began the block column-parallel. Any other matmul, and any embedding, is split along N and gathered.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.regions import Region
 from preheat.compiler.passes.rewrite import Rewriter, RuleSet
-from preheat.compiler.passes.runs import Run
 from preheat.compiler.passes.slice_pushdown import push_down_all_slices
+from preheat.compiler.passes.slices import Slice
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
 
 
@@ -28,17 +28,17 @@ class Shard(NamedTuple):
 
 
 def take_shard(graph: Graph, shard: Shard) -> Graph:
-    """With the other ranks' shards, it gives every rank the graph's outputs.
+    """This rank's graph. Slice with the others, it gives every rank the whole graph's outputs.
 
     The graph may gather inputs that are held in parts. If it then reads only its own part, as
     with a cache that is held by head, that collective goes.
     """
     varying = _varying(graph)
-    products = {x: None for x in graph.values if _has_weights(x, varying, shard)}
-    feeds = _nearest_users(graph, products)
-    ends, beginnings = _blocks(list(products), feeds)
+    matmuls = {x: None for x in graph.values if _has_weights(x, varying, shard)}
+    feeds = _nearest_users(graph, matmuls)
+    ends, beginnings = _blocks(list(matmuls), feeds)
     tables = (x for x in _look_ups(graph, varying) if not feeds[x] <= ends)
-    gathered = {*(products.keys() - ends - beginnings), *_embeddings(graph, tables)}
+    gathered = {*(matmuls.keys() - ends - beginnings), *_embeddings(graph, tables)}
     meetings: dict[Value, Value] = {}
     after: Sequence[Value] = ()
     for value in graph.values:
@@ -67,24 +67,24 @@ def _has_weights(value: Value, varying: Container[Value], shard: Shard) -> bool:
     is_batched = isinstance(value.op, ir.Matmul) and weights[0].rank != 2
     if is_batched or any(x in varying or not x.is_static for x in weights):
         return False
-    return value in varying and value.dtype in COLLECTIVE_TYPES and _depth(value) >= shard.ranks
+    return value in varying and value.dtype in COLLECTIVE_TYPES and _k_of(value) >= shard.ranks
 
 
-def _nearest_users(graph: Graph, products: Container[Value]) -> dict[Value, set[Value]]:
-    """The products that each value reaches without passing through another."""
+def _nearest_users(graph: Graph, matmuls: Container[Value]) -> dict[Value, set[Value]]:
+    """The matmuls that each value reaches without passing through another."""
     found: dict[Value, set[Value]] = {}
     for value in reversed(graph.values):
-        reached = ({user} if user in products else found[user] for user in graph.users[value])
+        reached = ({user} if user in matmuls else found[user] for user in graph.users[value])
         found[value] = set().union(*reached)
     return found
 
 
-def _blocks(products: list[Value], feeds: dict[Value, set[Value]]) -> tuple[set[Value], set[Value]]:
-    """The products that end a block, and those that begin one, and so feed only its end."""
+def _blocks(matmuls: list[Value], feeds: dict[Value, set[Value]]) -> tuple[set[Value], set[Value]]:
+    """The matmuls that end a block, and those that begin one, and so feed only its end."""
     ends: set[Value] = set()
     beginnings: set[Value] = set()
-    for end in reversed(products):
-        feeders = [x for x in products if end in feeds[x]]
+    for end in reversed(matmuls):
+        feeders = [x for x in matmuls if end in feeds[x]]
         if end not in beginnings and feeders and all(feeds[x] == {end} for x in feeders):
             ends.add(end)
             beginnings.update(feeders)
@@ -109,33 +109,34 @@ def _embeddings(graph: Graph, look_ups: Iterator[Value]) -> Iterator[Value]:
 # This rank's part in each meeting
 
 
-def _summed(product: Value, shard: Shard, after: Sequence[Value]) -> Value:
-    depth, op = _depth(product), product.op
-    start, stop = (depth * n // shard.ranks for n in (shard.rank, shard.rank + 1))
-    x = ir.narrow(product.inputs[0], product.rank - 1, start, stop - start)
+def _summed(matmul: Value, shard: Shard, after: Sequence[Value]) -> Value:
+    """A row-parallel matmul, and its all-reduce."""
+    k, op = _k_of(matmul), matmul.op
+    start, stop = (k * n // shard.ranks for n in (shard.rank, shard.rank + 1))
+    x = ir.narrow(matmul.inputs[0], matmul.rank - 1, start, stop - start)
     if not isinstance(op, ir.QuantizedMatmul):
-        rows = ir.narrow(product.inputs[1], 0, start, stop - start)
+        rows = ir.narrow(matmul.inputs[1], 0, start, stop - start)
         return ir.all_reduce(ir.matmul(x, rows), after)
     # Two ranks keep a block that is cut, and each multiplies the other's half by zeros.
-    size = ir.QuantizedWeights.of(product).block_size
+    size = ir.QuantizedWeights.of(matmul).block_size
     first, last = start // size, (stop - 1) // size
-    weights = (ir.narrow(each, 1, first, last - first + 1) for each in product.inputs[1:])
+    weights = (ir.narrow(each, 1, first, last - first + 1) for each in matmul.inputs[1:])
     x = ir.pad(x, [(start % size, -stop % size)])
-    return ir.all_reduce(product.with_inputs([x, *weights]), after)
+    return ir.all_reduce(matmul.with_inputs([x, *weights]), after)
 
 
-def _depth(product: Value) -> int:
-    """Without the zeros that fill the last block of quantised weights."""
-    x = product.inputs[0]
+def _k_of(matmul: Value) -> int:
+    """A matmul's K, without the zeros that fill the last block of quantised weights."""
+    x = matmul.inputs[0]
     tests = x.op.valid if isinstance(x.op, ir.Reindex) and x.op.fill == 0 else ()
     stops = [test + ir.axes(x.shape)[-1] + 1 for test in tests]
-    is_padded = isinstance(product.op, ir.QuantizedMatmul)
+    is_padded = isinstance(matmul.op, ir.QuantizedMatmul)
     own = [stop for stop in stops if is_padded and isinstance(stop, int)]
     return min([dims.evaluate(x.shape[-1], {}), *own])
 
 
 def _gathered(value: Value, shard: Shard, after: Sequence[Value]) -> Value:
-    """The parts must be equal, so the last may be padded."""
+    """`value` from an all-gather along its last axis. Parts are equal, so the last is padded."""
     axis, columns = value.rank - 1, value.shape[-1]
     width = dims.ceildiv(columns, shard.ranks)
     start = shard.rank * width
@@ -144,7 +145,7 @@ def _gathered(value: Value, shard: Shard, after: Sequence[Value]) -> Value:
 
 
 def _own_parts(graph: Graph, shard: Shard) -> Iterator[tuple[Value, tuple[Region, Value]]]:
-    own = {0: (Run(shard.rank, 1),)}
+    own = {0: (Slice(shard.rank, 1),)}
     for value in graph.values:
         if value.op == ir.Collective(CollectiveKind.ALL_GATHER):
             (sent,) = value.inputs[0].inputs

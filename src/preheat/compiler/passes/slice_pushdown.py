@@ -1,4 +1,4 @@
-"""Computes only the part of each value that is read, and keeps only that part of each weight.
+"""Slice pushdown: computes only the part of each value that is read, weights included.
 
 Regions flow from the outputs to the operands. Whatever cannot be computed in part is computed
 whole, so the graph means the same however little the pass achieves.
@@ -17,16 +17,17 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.ir.estimate import typical
-from preheat.compiler.passes import regions, runs, simplify
+from preheat.compiler.passes import regions, simplify
+from preheat.compiler.passes import slices as slices
 from preheat.compiler.passes.regions import WHOLE, Region
-from preheat.compiler.passes.runs import Run, Runs
+from preheat.compiler.passes.slices import Slice, Slices
 from preheat.dtypes import Array
 
 _PRODUCTS = (ir.Matmul, ir.QuantizedMatmul, ir.Attention)
 _LEAST_SAVING = 4
-"""With less, a product might fill as many tiles as before."""
+"""A matmul must lose 75% of its rows. With less, it might fill as many tiles as before."""
 _LEAST_WORK = 1 << 20
-"""In multiplications. Fewer take no longer than the launch that a cut can, rarely, add."""
+"""The fewest multiplications worth cutting, since a cut can, rarely, add a launch."""
 
 Widen: TypeAlias = Callable[[Value, Region], Region]
 """Given the region of a value that is read, a computable one that holds it."""
@@ -52,7 +53,10 @@ def push_down_slices(graph: Graph) -> Graph:
 
 
 def push_down_all_slices(graph: Graph, known: Mapping[Value, tuple[Region, Value]]) -> Graph:
-    """`known` has a part of some values, which serves if it is all that is read of them."""
+    """Slice pushdown as far as it goes, whatever it saves.
+
+    `known` has a part of some values, which serves if it is all that is read of them.
+    """
 
     def is_known(value: Value, region: Region) -> bool:
         return value in known and known[value][0] == region
@@ -92,10 +96,10 @@ def keep(graph: Graph, kept: Mapping[Value, Region], given: Mapping[Value, Value
 def _part(x: Value, held: Region, wanted: Region) -> Value:
     """`x` is the region `held` of some value, and that region contains `wanted`."""
     for axis, along in wanted.items():
-        among = held.get(axis, (Run(0, x.shape[axis]),))
+        among = held.get(axis, (Slice(0, x.shape[axis]),))
         if along != among:
             pieces = [
-                ir.narrow(x, axis, runs.place(r.start, among), r.length, r.step) for r in along
+                ir.narrow(x, axis, slices.place(r.start, among), r.length, r.step) for r in along
             ]
             x = ir.concat(pieces, axis)
     return x
@@ -120,7 +124,7 @@ def _remade(
                 along = value.inputs[1 + axis].op
                 assert isinstance(along, ir.Iota)
                 moved = regions.over_part(along.formula, value.shape, region)
-                coordinates[axis] = ir.iota(shape, runs.place(moved, among))
+                coordinates[axis] = ir.iota(shape, slices.place(moved, among))
             operands = source, *coordinates
     return replace(value, op=op, inputs=operands, shape=shape)
 
@@ -139,10 +143,10 @@ def _shifted_view(value: Value, op: ir.Reindex, region: Region, read: Region) ->
     return ir.Reindex(regions.position_in_part(read, index), valid, op.fill, inverse)
 
 
-def _taken(array: Array, axis: int, along: Runs) -> Array:
-    """One run is a view, which reads nothing from the model's file."""
-    slices = (slice(run.start, run.stop, run.step) for run in along)
-    pieces = [array[(*[slice(None)] * axis, piece)] for piece in slices]
+def _taken(array: Array, axis: int, along: Slices) -> Array:
+    """The slices of a constant. One is a view, which reads nothing from the model's file."""
+    cuts = (slice(x.start, x.stop, x.step) for x in along)
+    pieces = [array[(*[slice(None)] * axis, piece)] for piece in cuts]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
 
 
@@ -162,7 +166,7 @@ def _pays(value: Value, region: Region) -> bool:
 
 
 def _widest(value: Value, region: Region, kept: Mapping[Value, Region]) -> Region:
-    """As much as the operands allow, so that the value can still join their kernel."""
+    """The largest region that the operands allow, so that the value still joins their kernel."""
     for axis in list(region):
         wider = _without(region, axis)
         pairs = zip(value.inputs, regions.read_by(value, wider), strict=True)
@@ -172,9 +176,9 @@ def _widest(value: Value, region: Region, kept: Mapping[Value, Region]) -> Regio
 
 
 def _would_skip_checks(graph: Graph, read: Mapping[Value, Region]) -> set[Value]:
-    """An index that is out of range fails the call, even in a row that nothing reads.
+    """The values that must stay whole: gathers, and what follows them up to a matmul's operand.
 
-    So a gather stays whole, with all that computes it on the way to a product's operand.
+    An index that is out of range fails the call, even in a row that nothing reads.
     """
     found: set[Value] = set()
     for value in graph.values:

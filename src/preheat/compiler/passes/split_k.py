@@ -1,4 +1,4 @@
-"""Long sums with few results would leave most of a GPU idle, so they are done in two stages.
+"""Split-K, and split reductions: a long sum with few results is done in two stages, to fill a GPU.
 
 The parts follow from the sizes alone, and nothing is atomic: equal inputs give equal bits.
 """
@@ -20,43 +20,47 @@ _FEW_ROWS, _LONG_ROW = 64, 65536
 _LONG_COLUMN, _MANY_ELEMENTS = 1024, 65536
 _LEAST_WORK = 4096
 """The fewest elements that are worth a part."""
-_TILE, _TURN = 128, 64
-"""About the rows and columns of a product that one block takes, and the depth of one turn."""
-_SHALLOWEST_PART = 1024
+_TILE, _TILE_K = 128, 64
+"""About the M and N of a matmul's tile, and its K."""
+_SHORTEST_PART = 1024
 
 
 def split_k(graph: Graph, processors: int) -> Graph:
-    """The gradient of a weight is the usual case: its depth is the whole batch."""
+    """A matmul with a long K and few tiles becomes a batched one in float32, and a sum.
+
+    The gradient of a weight is the usual case: its K is the whole batch.
+    """
     replacements: dict[Value, Value] = {}
     for value in graph.values:
         if isinstance(value.op, ir.Matmul) and (parts := _parts(value, processors)) > 1:
             a, b = value.inputs
-            run = dims.ceildiv(a.shape[-1], parts * _TURN) * _TURN
-            product = ir.matmul(_in_parts(a, a.rank - 1, parts, run), _in_parts(b, 0, parts, run))
-            sums = replace(product, dtype=DType.FLOAT32)
+            run = dims.ceildiv(a.shape[-1], parts * _TILE_K) * _TILE_K
+            matmul = ir.matmul(_in_parts(a, a.rank - 1, parts, run), _in_parts(b, 0, parts, run))
+            sums = replace(matmul, dtype=DType.FLOAT32)
             replacements[value] = ir.reduce(Op.ADD, sums, [0]).held_as(value.dtype)
     return simplify.replace(graph, replacements)
 
 
-def _parts(product: Value, processors: int) -> int:
-    a, b = product.inputs
-    if b.rank > 2 or not (product.is_static and product.dtype.is_float) or 0 in product.shape:
+def _parts(matmul: Value, processors: int) -> int:
+    a, b = matmul.inputs
+    if b.rank > 2 or not (matmul.is_static and matmul.dtype.is_float) or 0 in matmul.shape:
         return 1
     rows, columns = typical(dims.product(a.shape[:-1])), typical(b.shape[-1])
     tiles = -(-rows // _TILE) * -(-columns // _TILE)
-    is_deep = typical(b.shape[0]) >= 4 * max(rows, columns, _SHALLOWEST_PART)
-    most = min(processors // tiles, typical(b.shape[0]) // _SHALLOWEST_PART)
-    return most if is_deep and min(rows, columns) >= _TILE else 1
+    is_long = typical(b.shape[0]) >= 4 * max(rows, columns, _SHORTEST_PART)
+    most = min(processors // tiles, typical(b.shape[0]) // _SHORTEST_PART)
+    return most if is_long and min(rows, columns) >= _TILE else 1
 
 
 def _in_parts(x: Value, axis: int, parts: int, run: dims.Dim) -> Value:
-    """Runs of `axis`, along a new first axis, and then zeros."""
+    """`axis` padded with zeros and cut into `parts` runs, which lie along a new first axis."""
     widths = [(0, parts * run - x.shape[axis]), *[(0, 0)] * (x.rank - 1 - axis)]
     shape = (*x.shape[:axis], parts, run, *x.shape[axis + 1 :])
     return ir.move_axis(ir.reshape(ir.pad(x, widths), shape), axis, 0)
 
 
 def split_reductions(graph: Graph, processors: int) -> Graph:
+    """A long reduction with few results becomes a `PartialReduce`, and a short second stage."""
     replacements: dict[Value, Value] = {}
     for value in graph.values:
         if isinstance(value.op, ir.Reduce) and (step := _step(value, value.op)):

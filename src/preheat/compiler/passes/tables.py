@@ -1,4 +1,4 @@
-"""Works out, once, the tables that a model would build at every call from no input at all.
+"""Constant folding of whole subgraphs: the tables that a model builds from no input at all.
 
 Position embeddings, relative indices and shifted masks are the usual ones. Each grows from a small
 seed, which is just what the simplifier declines to fold, as it sees only one operation at a time.

@@ -1,4 +1,4 @@
-"""Gives half-precision products float32 operands, for devices that can multiply nothing else."""
+"""Gives half-precision matmuls float32 operands, for devices that can multiply nothing else."""
 
 from __future__ import annotations
 

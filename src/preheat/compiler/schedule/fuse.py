@@ -1,7 +1,8 @@
-"""Merges roots into kernels.
+"""Vertical and horizontal fusion: puts each root in a fusion group, which becomes one kernel.
 
 Each root, in order, tries to join the last kernel that feeds it. It may if its elements can be
-laid over that kernel's loops so that whatever it reads from there is already in registers.
+laid over that kernel's loops so that whatever it reads from there is already in registers. Heavy
+primitives never join their feeders, but siblings among them share a kernel.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ class _Fuser:
         self._add(group, value, position)
 
     def _join_sibling(self, key: Hashable, feeder: Group | None, root: Value) -> bool:
-        """A gate and what it gates, or a cache's keys and values, are worked on side by side."""
+        """Horizontal fusion: add `root` to the last kernel with its key, if it can run there."""
         sibling = self._latest.get(key)
         earliest = max(self._first_open, self.order[feeder] + 1 if feeder else 0)
         if (

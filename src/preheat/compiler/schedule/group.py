@@ -1,4 +1,4 @@
-"""A group of values that one kernel computes, and the elements that they read."""
+"""Fusion groups: the values that one kernel computes, and the elements that they read."""
 
 from __future__ import annotations
 
@@ -9,21 +9,24 @@ from typing import NamedTuple
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
-from preheat.compiler.schedule.operands import sets_an_error_flag
+from preheat.compiler.schedule.operand_limit import sets_an_error_flag
 from preheat.compiler.schedule.roots import is_row_reduction, is_stored_already
 from preheat.dims import Dim, Shape
 
 
 class Read(NamedTuple):
+    """An element of a value, at a position that is written over a kernel's loops."""
+
     value: Value
     position: Shape
 
 
 @dataclass(eq=False)
 class Group:
-    """One kernel. It runs `loops`, and at each point computes one element of every member."""
+    """One kernel's fusion group. At each point of `loops` it computes an element of each member."""
 
     anchor: Value
+    """The root that began the group. Its shape, or a reduction's operand's, gives the loops."""
     loops: Shape
     """An index for each axis of the domain, or 0 where its length is 1."""
     reduced: Shape = ()
@@ -41,11 +44,13 @@ class Group:
     reads: list[Read] = field(default_factory=list)
     """What it loads from memory."""
     operands: frozenset[Value] = frozenset()
-    """The values that it loads, and those that set a error flag. Each costs a parameter."""
+    """The values that it loads, and those that set an error flag. Each costs a parameter."""
     stores: list[Value] = field(default_factory=list)
+    """The members that another kernel or the caller reads."""
 
     @property
     def is_template(self) -> bool:
+        """Whether a heavy primitive anchors it. If not, it is a pointwise or reduction kernel."""
         return isinstance(self.anchor.op, ir.Heavy)
 
     @property

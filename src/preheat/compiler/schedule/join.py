@@ -1,4 +1,4 @@
-"""When a root may be computed in a kernel, at a given position, and what that adds to it."""
+"""The legality of fusion: when a root may be computed in a kernel, and what that adds to it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.group import Group, extent, operands_with, subject, trace
-from preheat.compiler.schedule.operands import MOST_OPERANDS
+from preheat.compiler.schedule.operand_limit import MOST_OPERANDS
 from preheat.compiler.schedule.roots import is_row_reduction, reduced_count
 from preheat.dims import Dim, Shape
 
 LONGEST_RESIDENT_ROW = 8192
-"""A row of up to this many elements is kept in registers."""
+"""A row of up to this many elements is kept in registers, as in a persistent reduction."""
 MOST_MEMBERS = 32
 OTHER_LANES = "it reads elements that other lanes of the kernel before it compute"
 
@@ -28,7 +28,7 @@ def refusal(group: Group, root: Value, position: Shape, roots: Container[Value])
     if subject(root) is root:
         return None
     if group.is_template:
-        return "it reduces whole rows, and the product that feeds it works in tiles"
+        return "it reduces whole rows, and the matmul that feeds it works in tiles"
     fits = _can_reduce if is_row_reduction(root) else _can_span
     if dims.indices(*position) != dims.indices(*group.loops) or not fits(group, root, position):
         return "it reduces along axes that the kernel before it splits among blocks"

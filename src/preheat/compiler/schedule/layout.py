@@ -1,6 +1,6 @@
-"""Chooses the order of each kernel's loops, and of each buffer's axes.
+"""Layout assignment: the order of each kernel's loops, and of each buffer's axes.
 
-A buffer is laid out as its kernel writes it, and an elementwise kernel follows the product that
+A buffer is laid out as its kernel writes it, and an elementwise kernel follows the matmul that
 will read it, or else its own largest input. Channels-last convolution comes out of those rules.
 """
 
@@ -28,18 +28,20 @@ class Layout:
         self, graph: Graph, groups: Sequence[Group], shares: Mapping[Value, Share]
     ) -> None:
         self._shares = shares
-        wishes = _template_wishes(groups)
-        self._orders = {x: order for x, order in wishes.items() if isinstance(x.op, ir.Constant)}
+        preferences = _preferred_orders(groups)
+        self._orders = {
+            x: order for x, order in preferences.items() if isinstance(x.op, ir.Constant)
+        }
         self._loops: dict[Group, Shape] = {}
         sent = (x.inputs[0] for x in graph.values if isinstance(x.op, ir.Heavy) and x.op.is_extern)
         required = {x: tuple(range(x.rank)) for x in (*graph.outputs, *shares, *sent)}
         for group in groups:
-            loops = self._loops[group] = self._choose_loops(group, wishes | required)
+            loops = self._loops[group] = self._choose_loops(group, preferences | required)
             for value in group.stores:
                 natural = _order_of_visit(group.members[value], loops)
-                wish = wishes.get(value, natural)
-                coalesces = wish[-1:] == natural[-1:]
-                self._orders[value] = required.get(value, wish if coalesces else natural)
+                wanted = preferences.get(value, natural)
+                coalesces = wanted[-1:] == natural[-1:]
+                self._orders[value] = required.get(value, wanted if coalesces else natural)
 
     def loops(self, group: Group) -> Shape:
         """The group's loops that have any length, outermost first."""
@@ -53,12 +55,12 @@ class Layout:
         start = 0 if share is None else share.part * share.owner.size
         return start + _offset(value, position, self.order(value))
 
-    def _choose_loops(self, group: Group, wishes: Mapping[Value, Order]) -> Shape:
+    def _choose_loops(self, group: Group, preferences: Mapping[Value, Order]) -> Shape:
         loops = tuple(loop for loop in group.loops if loop != 0)
         if group.is_template:
             return loops
-        wished = [] if group.reduced else [x for x in group.stores if x in wishes]
-        guides = [_offset(x, group.members[x], wishes[x]) for x in wished]
+        preferred = [] if group.reduced else [x for x in group.stores if x in preferences]
+        guides = [_offset(x, group.members[x], preferences[x]) for x in preferred]
         by_size = sorted(group.reads, key=lambda read: -typical(read.value.size))
         guides += [self.offset(*read) for read in by_size]
         for offset in guides:
@@ -67,9 +69,9 @@ class Layout:
         return loops
 
 
-def _template_wishes(groups: Sequence[Group]) -> dict[Value, Order]:
+def _preferred_orders(groups: Sequence[Group]) -> dict[Value, Order]:
     """The orders that templates prefer for the buffers behind their operands."""
-    wishes: dict[Value, Order] = {}
+    preferences: dict[Value, Order] = {}
     for group in groups:
         if not isinstance(op := group.anchor.op, ir.Heavy):
             continue
@@ -79,17 +81,17 @@ def _template_wishes(groups: Sequence[Group]) -> dict[Value, Order]:
             loops = tuple(operand.position[axis] for axis in order)
             is_view = tile_source(operand.value) is not operand.value
             source: Read = operand_reads(*operand)[0] if is_view else operand
-            x, wish = source.value, _order_of_visit(source.position, loops)
+            x, wanted = source.value, _order_of_visit(source.position, loops)
             as_it_is = tuple(range(x.rank))
             # Tensor cores take 16-bit matrices either way round, so those are never transposed.
             is_matrix = (
                 len(loops) == min(map(len, orders.values()))
                 and source.position[-1:] == loops[-2:-1]
             )
-            if wish == as_it_is or (x.dtype.is_half and is_matrix and x.inputs):
-                wishes[x] = as_it_is
-            wishes.setdefault(x, wish)
-    return wishes
+            if wanted == as_it_is or (x.dtype.is_half and is_matrix and x.inputs):
+                preferences[x] = as_it_is
+            preferences.setdefault(x, wanted)
+    return preferences
 
 
 def _offset(value: Value, position: Shape, order: Order) -> Dim:
@@ -117,8 +119,8 @@ def _order_of_visit(position: Shape, loops: Shape) -> Order:
 
 
 def _stride(offset: Dim, loop: Dim) -> float:
-    """How far `offset` moves, on average, for one turn of `loop`."""
+    """How far `offset` moves, on average, for one iteration of `loop`."""
     start = typical_sizes(offset) | {index.name: 0 for index in dims.indices(offset)}
-    turns = max(1, typical(extent(loop)) - 1)
-    end = start | {str(loop): turns}
-    return float(abs(dims.evaluate(offset, end) - dims.evaluate(offset, start)) / turns)
+    steps = max(1, typical(extent(loop)) - 1)
+    end = start | {str(loop): steps}
+    return float(abs(dims.evaluate(offset, end) - dims.evaluate(offset, start)) / steps)

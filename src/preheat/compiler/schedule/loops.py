@@ -1,8 +1,8 @@
-"""Gives a loop's state and stacks a place in memory, so that its body is only ordinary kernels.
+"""Buffer aliasing for loops and updates in place, so that a loop's body is only ordinary kernels.
 
-A state has a buffer of two halves. Each turn reads one and writes the other, so nothing is moved
-between turns. A stack has a buffer in which each turn writes its own part.
-A result that must update an operand in place shares the buffer of a copy of that operand.
+A loop-carried value is double-buffered: each iteration reads one half and writes the other, so
+nothing is moved in between. A stack has a buffer in which each iteration writes its own part. A
+result that must update an operand in place shares the buffer of a copy of that operand.
 """
 
 from __future__ import annotations
@@ -41,12 +41,12 @@ class Loops:
 
     def _place(self, loop: Value, results: list[Value]) -> None:
         op, carried, updated, emitted = ir.parts_of(loop)
-        turn = op.counter.expr
+        iteration = op.counter.expr
         for state, update in zip(carried, updated, strict=True):
             self.shares[state.inputs[0]] = Share(state, 0, 2)
-            self.shares[state] = Share(state, dims.mod(turn, 2), 2)
-            self.shares[update] = Share(state, 1 - dims.mod(turn, 2), 2)
-        self.shares |= {x: Share(x, turn, op.count) for x in emitted}
+            self.shares[state] = Share(state, dims.mod(iteration, 2), 2)
+            self.shares[update] = Share(state, 1 - dims.mod(iteration, 2), 2)
+        self.shares |= {x: Share(x, iteration, op.count) for x in emitted}
         for result in results:
             match result.op:
                 case ir.Final(number):

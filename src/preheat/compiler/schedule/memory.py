@@ -1,4 +1,4 @@
-"""Assigns each intermediate value a scratch slot. Values whose lives do not overlap share one."""
+"""Memory planning: a scratch slot for each intermediate, shared by disjoint live ranges."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def plan_scratch(
     dying: list[list[Value]] = [[] for _ in groups]
     run_of = {step: run for run in overlaps for step in run}
     outputs = {shares[x].owner if x in shares else x for x in graph.outputs}
-    for value, life in _lives(groups, repeats, shares).items():
+    for value, life in _live_ranges(groups, repeats, shares).items():
         if value not in outputs:
             born[run_of.get(life[0], life)[0]].append(value)
             dying[run_of.get(life[-1], life)[-1]].append(value)
@@ -57,10 +57,10 @@ def plan_scratch(
     return Scratch(slot_of, tuple(tuple(slot) for slot in needs))
 
 
-def _lives(
+def _live_ranges(
     groups: Sequence[Group], repeats: Sequence[Repeat], shares: Mapping[Value, Share]
 ) -> dict[Value, range]:
-    """The kernels during which each buffer, named by its owner, must keep its contents."""
+    """Live ranges: the kernels during which each buffer, named by its owner, must be kept."""
     lives: dict[Value, range] = {}
     for now, group in enumerate(groups):
         for value in (*group.stores, *(read.value for read in group.reads)):
@@ -69,7 +69,7 @@ def _lives(
                 lives[owner] = range(lives[owner].start if owner in lives else now, now + 1)
     for loop in _spans(repeats):
         for owner, life in lives.items():
-            # What crosses the edge of a loop has to last through all its turns.
+            # What crosses the edge of a loop has to last through all its iterations.
             if (life[0] in loop) != (life[-1] in loop):
                 lives[owner] = range(min(life.start, loop.start), max(life.stop, loop.stop))
     return lives

@@ -1,7 +1,7 @@
-"""Second thoughts on fusion, which can see what reads each kernel as well as what feeds it.
+"""A second round of fusion, which sees each kernel's consumers as well as its producers.
 
 Kernels that pass over the same tensor become one. Then a value that only one other kernel reads
-moves there, if that makes for fewer bytes.
+sinks into that kernel, if that lessens memory traffic.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ class _Merger:
             merged = next(filter(None, trials), None)
 
     def sink(self, root: Value) -> None:
+        """Move `root` into the one kernel that reads it, if the two then move fewer bytes."""
         source = self.home.get(root)
         if source is None or root is source.anchor or len(self._readers[root]) != 1:
             return
@@ -100,7 +101,7 @@ class _Merger:
         return None if like.is_template and any(x in subjects for x in operands) else group
 
     def _feeds_itself(self, group: Group) -> bool:
-        """By way of other kernels."""
+        """Whether the merged kernel would be in a cycle, by way of other kernels."""
         pending, seen = [group], set()
         while pending:
             for value, _ in pending.pop().reads:
@@ -149,7 +150,7 @@ def _partials_read(group: Group) -> list[Value]:
 
 
 def _precedence(group: Group) -> tuple[bool, bool]:
-    """Products choose their neighbours first, and keep their loops. Then row kernels do."""
+    """A sort key: templates choose neighbours first and keep their loops, then row reductions."""
     return not group.is_template, not group.reduced
 
 

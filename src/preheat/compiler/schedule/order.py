@@ -1,4 +1,4 @@
-"""Puts kernels in an order that keeps scratch memory small, and finds those that can overlap."""
+"""Orders kernels to keep peak memory low, and finds those that can run concurrently."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from preheat.compiler.schedule.group import Group, extent
 
 
 def in_order(groups: Sequence[Group], outputs: Container[Value]) -> list[Group]:
-    """A kernel that needs no more scratch than it may free runs as soon as it can.
+    """A topological order, by list scheduling.
 
-    One that reads only inputs and weights runs as late as it can. The rest keep their order.
+    A kernel that needs no more scratch than it may free runs as soon as it can. One that reads only
+    inputs and weights runs as late as it can. The rest keep their order.
     """
     home = {value: group for group in groups for value in group.stores}
     feeders = {
@@ -74,7 +75,7 @@ def _is_plain(group: Group) -> bool:
 
 
 def _longest_blocks_first(group: Group) -> tuple[int, int]:
-    """Short blocks then fill the processors that long ones leave idle."""
+    """A sort key, so that short thread blocks fill the SMs that long ones leave idle."""
     op = group.anchor.op
     length = op.main_loop_length(group.anchor) if isinstance(op, ir.Heavy) else 0
     return 0 if length == 0 else -typical(length), -typical(dims.product(map(extent, group.loops)))

@@ -1,4 +1,4 @@
-"""Finds the roots: values that are computed once. The rest are computed wherever they are read."""
+"""Finds the roots: values that are computed once. The rest are inlined wherever they are read."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
 from preheat.compiler.ir.estimate import typical
 from preheat.compiler.ir.heavy import tile_operands, tile_source
-from preheat.compiler.schedule.operands import MOST_OPERANDS, sets_an_error_flag
+from preheat.compiler.schedule.operand_limit import MOST_OPERANDS, sets_an_error_flag
 
 _DEEPEST_INLINING = 24
 _TOLERATED_REPETITION = 1.5
-_TYPICAL_TURNS = 16
+_TYPICAL_ITERATIONS = 16
 
 
 def is_stored_already(value: Value) -> bool:
@@ -57,6 +57,7 @@ def _bound_operands(graph: Graph, roots: set[Value]) -> None:
 
 
 def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
+    """The values that inlining would compute too often, and that are therefore stored."""
     reads_memory: set[Value] = set()
     for value in graph.values:
         if value in roots or is_stored_already(value) or not reads_memory.isdisjoint(value.inputs):
@@ -75,7 +76,7 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
             for user in graph.users[value]
         )
         if any(enclosing.get(user) is not enclosing.get(value) for user in graph.users[value]):
-            repeats[value] *= _TYPICAL_TURNS
+            repeats[value] *= _TYPICAL_ITERATIONS
         costly = value.inputs and value in reads_memory and not _is_free(value)
         if value in roots or is_stored_already(value):
             repeats[value] = 1
@@ -85,7 +86,7 @@ def _evaluated_repeatedly(graph: Graph, roots: set[Value]) -> set[Value]:
 
 
 def _is_free(value: Value) -> bool:
-    """Cheaper than a store: views, widening, casting a stored vector, and scaling a constant."""
+    """Whether to recompute it always: a view, a widening, a vector's cast or a scaled constant."""
     if value.applies(Op.CAST):
         (source,) = value.inputs
         is_vector = value.size in (1, *value.shape) and is_stored_already(tile_source(source))

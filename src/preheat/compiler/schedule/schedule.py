@@ -1,4 +1,4 @@
-"""All the decisions that a code generator is given."""
+"""The schedule: the decisions on fusion, order, layout and memory that a code generator gets."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.layout import Layout
 from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
-from preheat.compiler.schedule.operands import split_wide_concats
+from preheat.compiler.schedule.operand_limit import split_wide_concats
 from preheat.compiler.schedule.order import independent_runs
 from preheat.compiler.schedule.roots import is_stored_already
 from preheat.compiler.schedule.tf32 import only_multiplied
@@ -39,7 +39,7 @@ class Schedule:
 
     @cached_property
     def streams_weights(self) -> bool:
-        """Whether its products have one row, and so do little but wait for their weights."""
+        """Whether its quantised matmuls are all GEMVs, which mostly wait for their weights."""
         reuses = {x.op.weight_reuse(x) for x in self.graph.values if isinstance(x.op, ir.Heavy)}
         return reuses - {None} == {1}
 

@@ -1,7 +1,7 @@
-"""Decides whether TF32 is worth its error, and which buffers to round to it as they are written.
+"""Finds the buffers to round to TF32 as they are written.
 
-Tensor cores drop the low bits of an operand. That shrinks every product a little, and the bias
-builds up from layer to layer. Rounding first leaves only noise.
+Tensor cores truncate a float32 operand. That shrinks every matmul's result a little, and the bias
+builds up from layer to layer. Rounding to nearest first leaves only noise.
 """
 
 from __future__ import annotations

@@ -177,10 +177,10 @@ class LlvmFused(Fused[Val]):
         with self.fn.when(self.all_of(conditions)) if conditions else nullcontext():
             self.write(self.buffer(value), offset, scalars.to_storage(term, value.dtype))
 
-    def _report(self, fault: ErrorFlag, conditions: tuple[Val, ...]) -> None:
+    def _report(self, flag: ErrorFlag, conditions: tuple[Val, ...]) -> None:
         mask = self.frame.mask
         with self.fn.when(self.all_of([*conditions, *([mask] if mask else [])]).any()):
-            self.frame.pointer(fault, DType.INT32).store(self.fn.constant(1, DType.INT32))
+            self.frame.pointer(flag, DType.INT32).store(self.fn.constant(1, DType.INT32))
 
     def _remember(self, key: Hashable, term: Val) -> None:
         self.fn.remember(key, term)

@@ -1,4 +1,4 @@
-"""Adds rows to a cache. The past is copied only if the result is somewhere else."""
+"""Writes new tokens to a KV cache. The past is copied only if the result is in other memory."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
         frame, anchor = fused.frame, self.group.anchor
         assert isinstance(anchor.op, ir.KVCacheUpdate)
         _, new, starts = anchor.inputs
-        batch, heads, tokens, depth = new.shape
+        batch, heads, tokens, head_size = new.shape
         with frame.tasks(batch, heads) as head:
             for cache in self.group.siblings:
                 with fused.fn.when(_has_moved(fused, cache)):
@@ -39,7 +39,7 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
             room = anchor.shape[2] - tokens + 1
             start, fits = fused.checked_index(fused.element(starts, head[:1]), room, anchor.op.site)
             with fused.fn.when(fits), frame.loop(tokens) as token:
-                for channel in frame.vectors(depth):
+                for channel in frame.vectors(head_size):
                     for cache in self.group.siblings:
                         element = fused.element(cache.inputs[1], (*head, token, channel))
                         fused.put(cache, (*head, start + token, channel), element)
@@ -57,13 +57,13 @@ def _has_moved(fused: LlvmFused, cache: Value) -> Val:
 
 def _copy_past(fused: LlvmFused, cache: Value, head: Shape) -> None:
     frame, past = fused.frame, cache.inputs[0]
-    kept, depth = past.shape[2:]
+    kept, head_size = past.shape[2:]
     if kept != 0:
         with frame.loop(kept) as row:
-            for channel in frame.vectors(depth):
+            for channel in frame.vectors(head_size):
                 position = (*head, row, channel)
                 fused.put(cache, position, fused.element(past, position))
     if not dims.proves_at_least(kept, cache.shape[2]):
         with frame.loop(cache.shape[2], frame.formula(kept)) as row:
-            for channel in frame.vectors(depth):
+            for channel in frame.vectors(head_size):
                 fused.put(cache, (*head, row, channel), fused.number(0, cache.dtype))

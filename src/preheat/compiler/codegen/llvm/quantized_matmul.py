@@ -1,8 +1,8 @@
-"""Products with weights of a few bits, which are unpacked in registers.
+"""Weight-only quantised matmul on a CPU: `[M, K]` times `[K, N]`, unpacked in registers.
 
-Each lane of a vector has a column of its own, so nothing is summed across lanes. The depth goes
-by in short *runs*. A run is multiplied by the bare codes, and the zero point and the scale are
-applied to its sum.
+Each lane of a vector has a column of its own, so nothing is summed across lanes. K goes by in short
+*runs*. A run is multiplied by the bare codes, and the zero point and the scale are applied to its
+sum. Where the model allows it, activations are quantised to int8 by run, for integer dot products.
 """
 
 from __future__ import annotations
@@ -44,8 +44,9 @@ _LEAST_PEAK = 0x08000000
 
 @dataclass(frozen=True)
 class _Panels(Rebindable):
-    """By panel and block: each word of codes, the scales and any zero points, a vector of each.
+    """The packed weights, in panels of `lanes` columns.
 
+    For each block, a panel has a vector for each word of codes, the scales and any zero points.
     Panels are dealt out to `_STREAMS` long streams, which a tile reads side by side.
     """
 
@@ -98,7 +99,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
 
     @property
     def _run_words(self) -> int:
-        """A prepared run: its elements, then the term for the zero point, then its scale."""
+        """The words of a prepared run: its elements, the zero point's term, and its scale."""
         return self._run // (4 if self._rounds else 1) + 2
 
     def size_classes(self) -> SizeClasses[Tile]:
@@ -138,6 +139,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         return Work(blocks * panels, (self._rows + 1) * (each // (4 if self._rounds else 1)))
 
     def _prepare(self, fused: LlvmFused, row: Dim, prepared: Pointer) -> None:
+        """Pack a row of activations by run, quantising it if that is allowed."""
         frame, run, weights = fused.frame, self._run, self._weights
         a, plain = self.group.anchor.inputs[0], frame.scratch(weights.k)
         position = dims.unflatten(row, a.shape[:-1])
@@ -167,11 +169,11 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         block_size = (runs * words + len(weights.stored) - 1) * lanes
         panel_size = weights.blocks * block_size
         stream_size = math.ceil(weights.n / (_STREAMS * lanes)) * panel_size
-        turn, stream = (
+        place, stream = (
             (panel * tile.vectors).instruction(part, _STREAMS) for part in ("udiv", "urem")
         )
         base = fused.frame.pointer(_Panels(weights, lanes), DType.INT32)
-        base += stream * stream_size + turn * panel_size
+        base += stream * stream_size + place * panel_size
         zeros = fused.number(0, DType.FLOAT32).spread(lanes)
         totals = [fn.variable(zeros) for _ in range(tile.rows * tile.vectors)]
         with fn.loop(0, weights.blocks * runs) as run:
@@ -232,5 +234,5 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
 
 
 def _order_of_codes(run: int, bits: int) -> list[int]:
-    """A shift and a mask pick one code from each byte of a word. The operand follows suit."""
+    """The order of a run's activations that matches codes taken one from each byte of a word."""
     return list(np.arange(run).reshape(-1, 4, 8 // bits).swapaxes(1, 2).reshape(-1).tolist())

@@ -112,8 +112,8 @@ class TritonFused(Fused[Term]):
                 return True
         return False
 
-    def _report(self, fault: ErrorFlag, conditions: tuple[Term, ...]) -> None:
-        self._store_block(self.source.pointer(fault, DType.INT32), 0, Term("1"), conditions)
+    def _report(self, flag: ErrorFlag, conditions: tuple[Term, ...]) -> None:
+        self._store_block(self.source.pointer(flag, DType.INT32), 0, Term("1"), conditions)
 
     def _remember(self, key: Hashable, term: Term) -> object:
         return self.source.remember((self._epoch, key), term)

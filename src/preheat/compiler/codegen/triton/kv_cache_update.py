@@ -1,4 +1,4 @@
-"""Adds rows to a cache. The past is copied only if the result is somewhere else."""
+"""Writes new tokens to a KV cache. The past is copied only if the result is in other memory."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ class KVCacheUpdate(TritonTemplate):
         return " x ".join(map(str, (len(self.group.siblings), *self.group.anchor.inputs[1].shape)))
 
     def size_classes(self) -> SizeClasses[Tile]:
-        *_, tokens, depth = self.group.anchor.inputs[1].shape
+        *_, tokens, head_size = self.group.anchor.inputs[1].shape
         rows = covering_width(tokens, 1, 16)
-        return SizeClasses((Tile(rows, covering_width(depth, 1, 512), warps=min(rows, 4)),))
+        return SizeClasses((Tile(rows, covering_width(head_size, 1, 512), warps=min(rows, 4)),))
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, anchor, caches = fused.source, self.group.anchor, self.group.siblings
         assert isinstance(anchor.op, ir.KVCacheUpdate)
         _, new, starts = anchor.inputs
-        (batch, heads, tokens, depth), length = new.shape, anchor.shape[2]
+        (batch, heads, tokens, head_size), length = new.shape, anchor.shape[2]
         tiles = dims.maximum(dims.ceildiv(tokens, tile.rows), 1)
         *head, share = source.block(batch, heads, tiles)
-        channel = source.tile_axis("channel", 1, tile.columns, 0, depth).expr
+        channel = source.tile_axis("channel", 1, tile.columns, 0, head_size).expr
         token = source.tile_axis("token", 0, tile.rows, share, tokens).expr
         given = fused.element(starts, (head[0],))
         rows = [fused.element(cache.inputs[1], (*head, token, channel)) for cache in caches]
@@ -45,10 +45,10 @@ class KVCacheUpdate(TritonTemplate):
         for cache, row in zip(caches, rows, strict=True):
             fused.put(cache, (*head, start + token, channel), row, (fits,))
 
-        # A head's blocks take turns at the rest, and leave out the rows that any of them adds.
+        # A head's blocks share the copying of the past, and skip the rows that any of them adds.
         moved = " | ".join(has_moved(fused, cache) for cache in caches)
-        with source.loop("turn", dims.ceildiv(length, 16 * tiles), needed=moved) as turn:
-            old = source.tile_axis("old", 0, 16, turn * tiles + share, length).expr
+        with source.loop("turn", dims.ceildiv(length, 16 * tiles), needed=moved) as step:
+            old = source.tile_axis("old", 0, 16, step * tiles + share, length).expr
             earlier, later = (fused.test(x) for x in (start - 1 - old, old - start - tokens))
             wanted = (
                 fused.operation(Op.OR, DType.BOOL, earlier, later),

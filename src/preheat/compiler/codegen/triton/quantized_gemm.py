@@ -1,8 +1,8 @@
-"""Many rows times weights of a few bits, which are unpacked in registers.
+"""The quantised GEMM: `[M, K]` times `[K, N]`, with the weights dequantised in registers.
 
 Tensor cores take only their left operand from registers. So the weights go on the left, and a
-tile of the result is transposed. Siblings share that operand, in alternating runs of eight
-*lines*, so that a thread ends with the same column of both.
+tile of the result is transposed. A *line* is a row of that operand. Siblings alternate in runs of
+eight lines, so that a thread ends with the same column of both.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
 
 
 def _by_line(pointers: Sequence[str | None]) -> str | None:
-    """Each line's own, of the siblings' pointers."""
+    """For each line, the pointer of the sibling that it belongs to."""
     if len(pointers) == 1 or pointers[0] is None:
         return pointers[0]
     return f"tl.where(line % 16 < 8, {pointers[0]}, {pointers[1]})"
@@ -75,7 +75,7 @@ def _by_line(pointers: Sequence[str | None]) -> str | None:
 def _unpacked(
     source: Source, matmuls: Sequence[Value], tile: Tile, start: Dim, target: GpuTarget
 ) -> Term:
-    """The weights of each line, from `start` on."""
+    """A tile of dequantised weights, `[lines, tile.depth]`, from `start` on along K."""
     matmul, layout = matmuls[0], PackedWeights.of(matmuls[0])
     pointers = zip(*(PackedWeights.of(x).pointers(source) for x in matmuls), strict=True)
     (words, scales, zeros), weights = map(_by_line, pointers), layout.weights
@@ -104,16 +104,16 @@ def _unpacked(
     zero = f"{zero}[:, :, None]" if zeros else str(weights.middle)
     source.line(f"steps -= {zero} + {_ORIGIN * is_exact}")
     if target.name == "sm_90":
-        scale = _after_earlier_products(scale, is_half=is_exact)
+        scale = _after_wgmma_wait(scale, is_half=is_exact)
     source.line(f"weights = tl.reshape(steps * {scale}[:, :, None], {tile.columns, tile.depth})")
     return Term(f"weights.to(tl.{matmul.dtype})")
 
 
-def _after_earlier_products(block: str, *, is_half: bool) -> str:
-    """The same block, but not before the last turn's matmuls have ended.
+def _after_wgmma_wait(block: str, *, is_half: bool) -> str:
+    """The same block, but not before the last iteration's `wgmma`s have ended.
 
-    They read their left operand from registers while they run. Triton lets the next turn write
-    over those too soon, which gives wrong sums whenever the tensor cores fall behind.
+    They read their left operand from registers while they run. Triton lets the next iteration
+    overwrite those too soon, which gives wrong sums whenever the tensor cores fall behind.
     """
     bits, kind = (16, "h") if is_half else (32, "r")
     text = f"wgmma.wait_group.sync.aligned 0; mov.b{bits} $0,$1;"

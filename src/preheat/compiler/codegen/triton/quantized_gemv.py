@@ -1,7 +1,7 @@
-"""One row times weights of a few bits. Reading the weights is all that should take time.
+"""The quantised GEMV on CUDA cores: `[1, K]` times `[K, N]`, bound by reading the weights.
 
-Each thread takes a run of every column in the tile. It asks for its weights before the kernel
-ahead has finished, since only the row depends on that.
+Each thread takes a run of every column in the tile. Under PDL it prefetches its weights before the
+kernel ahead has finished, since only the row depends on that.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from preheat.dtypes import DType
 _LIFT = 64
 """A masked word, read as a float32, is a subnormal number: the code times 2**-149, and times a
 power of two for its plane. That saves a shift and a conversion for each weight. The row is
-multiplied by two to this power, which keeps every matmul with a float16 normal."""
+multiplied by two to this power, which keeps every product with a float16 normal."""
 
 
 def write(tile: Tile, fused: TritonFused) -> Dim:
-    """A tile has `tile.depth` of the depth in each step, and `tile.stages` steps are read early."""
+    """Each step of the unrolled loop takes `tile.depth` of K, and `tile.stages` are prefetched."""
     source, group = fused.source, fused.group
     layout, op = PackedWeights.of(group.anchor), group.anchor.op
     rows, tiles = group.anchor.shape[:-1], math.ceil(layout.weights.n / tile.columns)

@@ -1,12 +1,12 @@
-"""One row of float16 times weights of a few bits, on tensor cores.
+"""The quantised GEMV on tensor cores: float16 `[1, K]` times `[K, N]`.
 
-Unpacking is half of the time of `block_rows`, and this takes a third of the instructions. Codes go
-to the tensor cores almost as they were loaded: a masked word is a subnormal float16, the code times
-a power of two. The other operand has eight columns. Each holds the part of the row that one scale
-applies to, and zeros elsewhere, so scales and zero points meet the sums and not each weight.
+Unpacking is half of the time of `quantized_gemv`, and this takes a third of the instructions. Codes
+go to the tensor cores almost as they were loaded: a masked word is a subnormal float16, the code
+times a power of two. The other operand has eight columns. Each holds the part of the row that one
+scale applies to, and zeros elsewhere, so scales and zero points meet the sums and not each weight.
 
-Every block is loaded as eight *lines* to a warp and four threads to a line, which is how tensor
-cores hold their operands. The reshapes then move nothing.
+Every block is loaded as eight *lines* to a warp and four threads to a line, which is the layout of
+an `mma` fragment. The reshapes then move nothing.
 """
 
 from __future__ import annotations
@@ -32,15 +32,18 @@ from preheat.dims import Dim, Shape
 _LINES, _RUNS = 8, 4
 _SUBNORMAL = 2.0**24
 _REGISTERS = 1 << 16
-"""Of a multiprocessor."""
+"""The registers of an SM."""
 _LEFT_FREE = 12 << 10
-"""Of those, so that a block of the next kernel can start, and fetch its own weights."""
+"""Registers left free on each SM, so that under PDL the next kernel can start and prefetch."""
 
 
 @dataclass(frozen=True)
 class MmaGemv:
-    """In a *turn*, each warp takes a slice of the tile's columns. `tile.stages` turns are read
-    early. A *round* is as many turns as the eight columns have room for."""
+    """The kernel for one tile size. Its loop along K is unrolled.
+
+    In each step, every warp takes a slice of the tile's columns, and `tile.stages` steps are
+    prefetched. A *round* is as many steps as the other operand's eight columns have room for.
+    """
 
     group: Group
     tile: Tile
@@ -56,14 +59,14 @@ class MmaGemv:
         return cls(group, Tile(1, columns, depth, warps, min(stages, -(-layout.k // depth))))
 
     def resident(self, processors: int) -> Tile:
-        """Reading as far ahead as leaves room for all blocks at once, if that can be done."""
+        """The tile with the deepest prefetch whose occupancy lets all blocks run in one wave."""
         for stages in range(self.tile.stages, 1, -1):
             if self._registers_for(stages) < self._share_of_registers(processors):
                 return replace(self.tile, stages=stages)
         return replace(self.tile, stages=min(self.tile.stages, 4))
 
     def registers(self, processors: int) -> int:
-        """With no limit, ptxas would read every turn at once, and few blocks would fit."""
+        """The cap for each thread. Without one, ptxas hoists every load, and occupancy falls."""
         left_free = _LEFT_FREE if len(self.group.siblings) == 1 else 0  # Siblings would spill.
         spared = min(self._share_of_registers(processors, left_free), 128)
         most = min(_REGISTERS // (32 * self.tile.warps), 255)
@@ -92,13 +95,13 @@ class MmaGemv:
 
     @property
     def _scales(self) -> int:
-        """In a slice."""
+        """How many scales a slice has."""
         return max(self._layout.slice // self._layout.weights.block_size, 1)
 
     @property
     def _rounds(self) -> list[range]:
-        turns, most = math.ceil(self._layout.k / self.tile.depth), _LINES // self._scales
-        return [range(first, min(first + most, turns)) for first in range(0, turns, most)]
+        steps, most = math.ceil(self._layout.k / self.tile.depth), _LINES // self._scales
+        return [range(first, min(first + most, steps)) for first in range(0, steps, most)]
 
     def write(self, fused: TritonFused) -> Dim:
         source, group, tile, rounds = fused.source, self.group, self.tile, self._rounds
@@ -106,8 +109,8 @@ class MmaGemv:
         packed = {x for matmul in group.siblings for x in QuantizedWeights.of(matmul).operands}
         with source.ahead():
             place = self._declare_axes(source)
-            for turn in range(tile.stages):
-                self._load(source, turn)
+            for step in range(tile.stages):
+                self._load(source, step)
             for gain in gains:
                 self._planes(fused, gain, (*[0] * len(rows), place))
 
@@ -115,22 +118,21 @@ class MmaGemv:
         n = source.tile_axis("n", 0, tile.columns, column_tile, self._layout.weights.n)
         fused.bind(group.loops[:-1], row)
         fused.bind(group.loops[-1:], n.expr)
-        for read in group.reads:  # Whatever else the result needs is on its way meanwhile.
-            if read.value not in packed and dims.indices(*read.position) <= dims.indices(
-                *group.loops
-            ):
+        for read in group.reads:  # The epilogue's loads are in flight during the main loop.
+            is_of_epilogue = dims.indices(*read.position) <= dims.indices(*group.loops)
+            if is_of_epilogue and read.value not in packed:
                 fused.element(*read)
 
         source.line("squares = 0.0")
         for number in range(len(group.siblings)):
             source.line(f"total{number} = 0.0")
-        for turns in rounds:
-            position = (*dims.unflatten(row, rows), turns.start * tile.depth + place)
+        for steps in rounds:
+            position = (*dims.unflatten(row, rows), steps.start * tile.depth + place)
             planes = self._planes(fused, a, position)
             for gain in gains:
                 source.line("keep_order()")
                 planes = self._gained(source, planes, self._planes(fused, gain, position))
-            self._multiply(source, turns, [self._operand(source, x) for x in planes])
+            self._multiply(source, steps, [self._operand(source, x) for x in planes])
 
         self._add_warps(source)
         factor = f" * {self._inverse_root('squares')}" if gains else ""
@@ -141,7 +143,7 @@ class MmaGemv:
         return dims.product(rows) * self._tiles
 
     def _add_warps(self, source: Source) -> None:
-        """All sums cross the warps together, since a crossing costs two barriers."""
+        """Reduce across warps. All sums go together, since each reduction costs two barriers."""
         sums = {f"total{n}": f"tl.sum(total{n}, 2)" for n in range(len(self.group.siblings))}
         if self._gains:
             shape = self.tile.warps, self.tile.columns
@@ -163,26 +165,26 @@ class MmaGemv:
         if scales > 1:
             is_own = f"line % {scales} == word // {SLICE_WORDS // scales}"
             source.bound(word, Term(is_own, frozenset([line, word])))
-        warp, turn, _ = dims.unflatten(line.expr, (tile.warps, _LINES // scales, scales))
+        warp, step, _ = dims.unflatten(line.expr, (tile.warps, _LINES // scales, scales))
         run, within = dims.unflatten(word.expr, (_RUNS, layout.run_words))
-        return turn * tile.depth + warp * layout.slice + run * layout.run + within
+        return step * tile.depth + warp * layout.slice + run * layout.run + within
 
-    def _load(self, source: Source, turn: int) -> None:
-        """A turn's codes. The first of a round brings the scales and zero points of them all."""
-        start = turn * self.tile.depth
+    def _load(self, source: Source, step: int) -> None:
+        """Load a step's codes. A round's first brings the scales and zero points of them all."""
+        start = step * self.tile.depth
         for number, layout in enumerate(map(PackedWeights.of, self.group.siblings)):
             words, scales, zeros = layout.pointers(source)
             along = f"{start // layout.planes} + warp * {SLICE_WORDS} + word"
             address = f"{words} + {layout.offset('column', along)}"
             if (left := layout.k - start) < self.tile.depth:
                 address += f", warp < {left // layout.slice}, 0"
-            source.line(f"codes{number}_{turn} = {source.load_once(address)}")
+            source.line(f"codes{number}_{step} = {source.load_once(address)}")
             for stem, table in (("scales", scales), ("zeros", zeros)):
-                if table and turn % len(self._rounds[0]) == 0:
+                if table and step % len(self._rounds[0]) == 0:
                     even, odd = (
                         self._setting(source, table, start, f"(2 * runs + {x})") for x in (0, 1)
                     )
-                    source.line(f"{stem}{number}_{turn} = tl.join({even}, {odd})")
+                    source.line(f"{stem}{number}_{step} = tl.join({even}, {odd})")
 
     def _setting(self, source: Source, table: str, start: int, line: str) -> str:
         """The scale or zero point of the part of the row that a line holds."""
@@ -196,7 +198,7 @@ class MmaGemv:
         return f"tl.load({table} + tl.reshape({offset}, [{count}]))"
 
     def _planes(self, fused: TritonFused, x: ir.Value, position: Shape) -> list[str]:
-        """They are zero past the end of the row, and in a line that has another scale."""
+        """The row, by plane. It is zero past its end, and in a line that has another scale."""
         layout, shape, planes = self._layout, (self.tile.warps * _LINES, SLICE_WORDS), []
         for plane in range(layout.planes):
             at = position[-1] + plane * layout.run_words
@@ -205,7 +207,10 @@ class MmaGemv:
         return planes
 
     def _gained(self, source: Source, planes: list[str], gains: list[str]) -> list[str]:
-        """Each warp's `fit` keeps them within float16's range, and is taken out of its sums."""
+        """The planes times the norm's gain, and times `fit`, which keeps them in float16's range.
+
+        Each warp has its own `fit`, and divides its sums by it afterwards.
+        """
         warps, each = self.tile.warps, _LINES * SLICE_WORDS
         squares = " + ".join(f"{x}.to(tl.float32) * {x}" for x in planes)
         source.line(f"more = tl.sum(tl.reshape({squares}, {warps, each}), 1)")
@@ -221,34 +226,34 @@ class MmaGemv:
         return f"libdevice.rsqrt({squares} / {self._layout.weights.k} + {op.epsilon})"
 
     def _operand(self, source: Source, plane: str) -> str:
-        """From lines to columns, with the depth in the order of the codes."""
+        """A plane as the right operand, `[warps, K, 8]`, with K in the order of the codes."""
         warps, name = self.tile.warps, source.fresh("x")
         pairs = f"tl.permute(tl.reshape({plane}, {warps, _LINES, _RUNS, 4, 2}), (0, 3, 2, 4, 1))"
         source.line(f"{name} = tl.reshape({pairs}, {warps, SLICE_WORDS, _LINES})")
         return name
 
-    def _multiply(self, source: Source, turns: range, planes: list[str]) -> None:
+    def _multiply(self, source: Source, steps: range, planes: list[str]) -> None:
         tile, weights, siblings = self.tile, self._layout.weights, range(len(self.group.siblings))
         ones = f"tl.full({tile.warps, tile.columns, SLICE_WORDS}, 1, tl.float16)"
         for number, plane in enumerate(planes):
             source.line(f"row_sum = tl.dot({ones}, {plane}, {'row_sum' if number else None})")
-        for turn in turns:
+        for step in steps:
             for number in siblings:
-                self._sum_codes(source, f"codes{number}_{turn}", planes)
-                kept = f"tl.where(turn == {turn - turns.start}, part, sums{number})"
-                source.line(f"sums{number} = {'part' if turn == turns.start else kept}")
-            if turn + tile.stages < self._rounds[-1].stop:
-                self._load(source, turn + tile.stages)
+                self._sum_codes(source, f"codes{number}_{step}", planes)
+                kept = f"tl.where(turn == {step - steps.start}, part, sums{number})"
+                source.line(f"sums{number} = {'part' if step == steps.start else kept}")
+            if step + tile.stages < self._rounds[-1].stop:
+                self._load(source, step + tile.stages)
                 source.line("keep_order()")
         unfit = " * (1 / fit.to(tl.float32))[:, None, None]" * len(self._gains)
         for number in siblings:
             scale, zero = (
-                f"{self._by_warp(f'{stem}{number}_{turns.start}', _LINES)}.to(tl.float32)"
+                f"{self._by_warp(f'{stem}{number}_{steps.start}', _LINES)}.to(tl.float32)"
                 for stem in ("scales", "zeros")
             )
             zero = str(weights.middle) if weights.is_symmetric else zero
-            steps = f"(sums{number} * {_SUBNORMAL} - {zero} * row_sum)"
-            source.line(f"total{number} += {steps} * {scale}{unfit}")
+            centred = f"(sums{number} * {_SUBNORMAL} - {zero} * row_sum)"
+            source.line(f"total{number} += {centred} * {scale}{unfit}")
 
     def _sum_codes(self, source: Source, codes: str, planes: list[str]) -> None:
         """Sets `part`. A code stays at its place in its byte, and the sum is scaled to match."""
@@ -263,7 +268,7 @@ class MmaGemv:
             total = f"part * {2.0**-bits}"
 
     def _by_warp(self, block: str, *rest: int) -> str:
-        """From lines, to warps and columns."""
+        """Reshape a block from `[lines, ...]` to `[warps, columns, *rest]`."""
         warps, columns = self.tile.warps, self.tile.columns
         lines = f"tl.reshape({block}, {columns // _LINES, warps, _LINES, math.prod(rest)})"
         return f"tl.reshape(tl.permute({lines}, (1, 0, 2, 3)), {(warps, columns, *rest)})"

@@ -1,4 +1,4 @@
-"""Products with weights of a few bits: which of three kernels serves a size, and its tile."""
+"""Weight-only quantised matmul on a GPU: a GEMV or a GEMM for each size class, and its tile."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from preheat.plan import GpuTarget
 @implements(RmsNormGemv, on=GpuTarget)
 @implements(ir.QuantizedMatmul, on=GpuTarget)
 class QuantizedMatmul(TritonTemplate):
-    """A tile's columns are those of each sibling."""
+    """A tile is M x N x K for each sibling. One with a single row is a GEMV's."""
 
     version = 3
 
@@ -52,13 +52,13 @@ class QuantizedMatmul(TritonTemplate):
         return isinstance(self.group.anchor.op, RmsNormGemv)
 
     @property
-    def _slices(self) -> bool:
-        """Whether one row goes to the tensor cores."""
+    def _uses_mma_gemv(self) -> bool:
+        """Whether a GEMV runs on the tensor cores."""
         is_half = self.group.anchor.dtype is DType.FLOAT16 and self.uses_tensor_cores(DType.FLOAT16)
         return is_half and not self.target.is_amd and MmaGemv.can_take(self.group)
 
     def size_classes(self) -> SizeClasses[Tile]:
-        siblings, one = len(self.group.siblings), self._one_row()
+        siblings, one = len(self.group.siblings), self._gemv_tile()
         if self._normalises or dims.proves_at_least(1, self._rows):
             return SizeClasses((one,))
         if not self.uses_tensor_cores(self.group.anchor.dtype):
@@ -84,7 +84,7 @@ class QuantizedMatmul(TritonTemplate):
 
     @cached_property
     def _candidates(self) -> list[Tile]:
-        siblings, tiles = len(self.group.siblings), self._one_row_candidates()
+        siblings, tiles = len(self.group.siblings), self._gemv_candidates()
         is_one_row = self._normalises or dims.proves_at_least(1, self._rows)
         if not is_one_row and self.uses_tensor_cores(self.group.anchor.dtype):
             shapes = [(16, 16, 256, 1), (16, 32, 256, 2), (16, 64, 128, 4), (16, 64, 256, 4)]
@@ -99,9 +99,9 @@ class QuantizedMatmul(TritonTemplate):
         least, most = (1, 1) if rows == 1 else (min(rows // 4, 128), max(16, 2 * rows))
         return [tile for tile in self._candidates if least <= tile.rows <= most] or self._candidates
 
-    def _one_row(self) -> Tile:
+    def _gemv_tile(self) -> Tile:
         layout = self._layout
-        if self._slices:
+        if self._uses_mma_gemv:
             warps = covering_width(math.ceil(layout.k / (8 * layout.slice)), 4, 8)
             return MmaGemv.of(self.group, 16, warps, stages=6).resident(self.target.processors)
         steps = math.ceil(layout.k / (32 * layout.run))
@@ -110,8 +110,8 @@ class QuantizedMatmul(TritonTemplate):
         runs, columns = (1, 8) if self._normalises else (4 // len(self.group.siblings), 4)
         return self._by_runs(columns, covering_width(math.ceil(steps / runs), 1, 8))
 
-    def _one_row_candidates(self) -> list[Tile]:
-        if self._slices:
+    def _gemv_candidates(self) -> list[Tile]:
+        if self._uses_mma_gemv:
             shapes = itertools.product([16], (2, 4, 8), (2, 4, 8))
             return [MmaGemv.of(self.group, *shape).tile for shape in shapes]
         runs = self._layout.k // self._layout.run
@@ -125,7 +125,7 @@ class QuantizedMatmul(TritonTemplate):
         return Tile(1, columns, 32 * warps * self._layout.run, warps, stages=4)
 
     def _fitted(self, tile: Tile) -> Tile:
-        """Shrink `tile` until it divides the depth and its operands fit in shared memory."""
+        """Shrink `tile` until it divides K and its operands fit in shared memory."""
         layout, dtype, siblings = self._layout, self.group.anchor.dtype, len(self.group.siblings)
         least = max(layout.run, 16 * self._layout.planes // 2)
         tile = replace(tile, depth=max(tile.depth, least))
@@ -154,10 +154,10 @@ class QuantizedMatmul(TritonTemplate):
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         if tile.rows > 1:
             return quantized_gemm.write(self, tile, fused)
-        if self._slices:
+        if self._uses_mma_gemv:
             return MmaGemv(self.group, tile).write(fused)
         return quantized_gemv.write(tile, fused)
 
     def most_registers(self, tile: Tile) -> int:
-        is_sliced = tile.rows == 1 and self._slices
-        return MmaGemv(self.group, tile).registers(self.target.processors) if is_sliced else 0
+        is_mma = tile.rows == 1 and self._uses_mma_gemv
+        return MmaGemv(self.group, tile).registers(self.target.processors) if is_mma else 0

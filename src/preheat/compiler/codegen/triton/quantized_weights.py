@@ -1,11 +1,12 @@
-"""Weights of a few bits, as the GPU's kernels read them. One arrangement serves every size.
+"""Packs quantised weights for the GPU's kernels at compile time. One layout serves every M.
 
-A column is cut into *runs* of up to 16 bytes, which share a scale. A run is a few 16-bit words,
-and its codes are dealt out to them in turn. So one shift and one mask of all its words give a
-*plane* of neighbouring weights, two to a register, which is how tensor cores want them.
+Each of the N columns is cut along K into *runs* of up to 16 bytes, which share a scale. A run is a
+few 16-bit words, and its codes are interleaved among them, as in AWQ and Marlin. So one shift and
+one mask of all its words give a *plane* of neighbouring weights, two to a register, which is how
+tensor cores want them.
 
 Those also want eight columns at once. So a *slice* of 64 bytes lies beside the same slice of the
-next seven columns, and a warp reads all eight from neighbouring addresses.
+next seven columns, and a warp's load of all eight is coalesced.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from preheat.plan import Recipe
 from preheat.runtime.memory import aligned_empty
 
 TILE_MULTIPLE = 128
-"""Columns and depth are padded to a multiple of this, with scales of zero."""
+"""N and K are padded to a multiple of this, with scales of zero."""
 SLICE_WORDS = 32
 _BYTES_AT_ONCE = 1 << 19
 _MOST_THREADS = 8
@@ -35,6 +36,8 @@ _MOST_THREADS = 8
 
 @dataclass(frozen=True)
 class PackedWeights(Rebindable):
+    """The codes as uint16 `[N / 8, slices, 8, SLICE_WORDS]`. `run`, `slice` and `k` count codes."""
+
     weights: QuantizedWeights
 
     @classmethod
@@ -73,7 +76,7 @@ class PackedWeights(Rebindable):
         return self.weights.is_symmetric or self.weights.zeros.dtype is DType.UINT8
 
     def pointers(self, source: Source) -> tuple[str, str, str | None]:
-        """To the words, and to the scales and any zero points, by block."""
+        """The kernel's parameters for the words, the scales and any zero points."""
         source.int32_formulas.add(self.n * self.k // self.planes)  # This bounds every offset.
         real = self.weights.scales.dtype
         words, scales = (
@@ -85,7 +88,7 @@ class PackedWeights(Rebindable):
         return words, scales, source.pointer(_ByBlock(self, self.weights.zeros), real)
 
     def offset(self, column: str, word: str) -> str:
-        """Of a column's word, in Triton."""
+        """The offset of a column's word, as Triton source."""
         down = f"{column} // 8 * {8 * self.k // self.planes} + {column} % 8 * {SLICE_WORDS}"
         along = f"({word}) // {SLICE_WORDS} * {8 * SLICE_WORDS} + ({word}) % {SLICE_WORDS}"
         return f"({down}) + ({along})"
@@ -101,7 +104,7 @@ class PackedWeights(Rebindable):
         words = aligned_empty((self.n // 8, width // 64, 8, 64), np.uint8)
         groups = max(_BYTES_AT_ONCE // (8 * width), 1)
 
-        def deal(start: int) -> None:
+        def interleave(start: int) -> None:
             some = words[start : start + groups]
             columns = given[8 * start : 8 * (start + groups)].reshape(-1, given[0].size)
             if columns.shape != (8 * len(some), width):
@@ -112,14 +115,14 @@ class PackedWeights(Rebindable):
                 _exchange(some.reshape(-1).view(np.uint64), low, high)
 
         with ThreadPoolExecutor(min(machine.logical_cores(), _MOST_THREADS)) as pool:
-            list(pool.map(deal, range(0, len(words), groups)))
+            list(pool.map(interleave, range(0, len(words), groups)))
         return words.view(np.uint16)
 
     def _exchanges(self) -> Iterator[tuple[int, int]]:
-        """Dealing rotates the binary digits of a code's place in its run, two at a time."""
+        """The interleaving, which rotates the bits of a code's place in its run, as swaps."""
         places = [self.weights.bits << digit for digit in range(self.run.bit_length() - 1)]
-        turn = self.run_words.bit_length() - 1
-        wanted, now = places[turn:] + places[:turn], places.copy()
+        shift = self.run_words.bit_length() - 1
+        wanted, now = places[shift:] + places[:shift], places.copy()
         for at, place in enumerate(wanted):
             if (other := now.index(place)) != at:
                 now[at], now[other] = place, now[at]
@@ -149,15 +152,17 @@ def plane_by_pairs(shift: int, mask: int, origin: int) -> str:
 
 @dataclass(frozen=True)
 class _ByBlock(Rebindable):
-    arranged: PackedWeights
+    """Scales or zero points as `[blocks, N]`, padded, and in the type of the scales."""
+
+    packed: PackedWeights
     table: Value
 
     def rebind(self, counterparts: Mapping[Value, Value]) -> _ByBlock:
-        return _ByBlock(self.arranged.rebind(counterparts), counterparts[self.table])
+        return _ByBlock(self.packed.rebind(counterparts), counterparts[self.table])
 
     def pack(self) -> Array:
-        weights = self.arranged.weights
-        shape = self.arranged.k // weights.block_size, self.arranged.n
+        weights = self.packed.weights
+        shape = self.packed.k // weights.block_size, self.packed.n
         table = np.zeros(shape, weights.scales.dtype.numpy)
         table[: weights.blocks, : weights.n] = ir.data_of(self.table).T
         return table

@@ -225,7 +225,7 @@ class Context:
         raise DynamicControlFlow("its course follows from sizes in a way that no guard can state")
 
     def loop(
-        self, count: Dim, initial: Sequence[Value], iteration: ir.Turn
+        self, count: Dim, initial: Sequence[Value], iteration: ir.LoopBody
     ) -> tuple[list[Value], list[Value]]:
         if self.varies(count):
             raise DynamicControlFlow("the length of an inner loop changes between iterations")

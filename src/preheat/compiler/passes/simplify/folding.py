@@ -53,7 +53,7 @@ def fold_constants(value: Value, op: object) -> Value | None:
 
 @RULES.on(ir.Quantize, ir.Dequantize)
 def spell_out_constant_conversion(value: Value, op: object) -> Value | None:
-    """So that it folds. Weights keep their codes, for the product that will read them."""
+    """Spell out a constant's conversion, so that it folds. Weights keep their codes for matmuls."""
     are_weights = isinstance(op, ir.Dequantize) and value.rank > 1
     is_known = isinstance(value.inputs[0].op, ir.Constant) and not are_weights
     return ir.spelled_out(value) if is_known or 0 in value.shape else None
