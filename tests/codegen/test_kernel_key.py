@@ -126,7 +126,7 @@ def test_steps_that_are_almost_equal_keep_what_is_their_own(writings, difference
 def looks_beyond_its_key(template, monkeypatch):
     """What a template reads, as it writes its kernels, that a key does not describe."""
     schedule, group, found = template.schedule, template.group, set()
-    subgraph = Subgraph(schedule, schedule.beside.get(group, [group]))
+    subgraph = Subgraph(schedule, schedule.concurrent_with.get(group, [group]))
     fresh = type(template)(schedule, group, template.target)
     fresh.specialization()
 
@@ -156,7 +156,7 @@ def looks_beyond_its_key(template, monkeypatch):
 
 UNDESCRIBED = {
     Group: {"domains", "refusal", "operands"},
-    Schedule: {"graph", "groups", "repeats", "overlaps", "scratch"},
+    Schedule: {"graph", "groups", "repeats", "concurrent_runs", "scratch"},
 }
 """Only the scheduler and the assembler may read these."""
 

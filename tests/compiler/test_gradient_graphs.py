@@ -134,7 +134,7 @@ def test_kernels_that_overlap_write_nothing_that_another_touches():
         lowered(replace(GPT2, layers=3).backward()), HOPPER, CompileOptions()
     )
     schedule = draft.schedule
-    runs = [schedule.groups[run.start : run.stop] for run in schedule.overlaps]
+    runs = [schedule.groups[run.start : run.stop] for run in schedule.concurrent_runs]
     assert any(sum(group.is_template for group in run) > 1 for run in runs)
     for run in runs:
         written = [schedule.scratch.slot_of.get(x, x) for group in run for x in group.stores]

@@ -155,7 +155,7 @@ class KernelWriter:
 
     def _subgraph_of(self, group: Group) -> tuple[Subgraph, Subgraph, int]:
         if group not in self._subgraphs:
-            groups = self._schedule.beside.get(group, [group])
+            groups = self._schedule.concurrent_with.get(group, [group])
             own = Subgraph(self._schedule, groups)
             first = self._firsts.setdefault(own.key, own)
             self._subgraphs |= {x: (own, first, place) for place, x in enumerate(groups)}

@@ -25,11 +25,11 @@ def plan_scratch(
     groups: Sequence[Group],
     repeats: Sequence[Repeat],
     shares: Mapping[Value, Share],
-    overlaps: Sequence[range],
+    concurrent_runs: Sequence[range],
 ) -> Scratch:
     born: list[list[Value]] = [[] for _ in groups]
     dying: list[list[Value]] = [[] for _ in groups]
-    run_of = {step: run for run in overlaps for step in run}
+    run_of = {step: run for run in concurrent_runs for step in run}
     outputs = {shares[x].owner if x in shares else x for x in graph.outputs}
     for value, life in _live_ranges(groups, repeats, shares).items():
         if value not in outputs:

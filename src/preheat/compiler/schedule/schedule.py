@@ -29,8 +29,8 @@ class Schedule:
     graph: Graph
     groups: list[Group]
     repeats: tuple[Repeat, ...]
-    overlaps: list[range]
-    """Runs of kernels that may all run at once."""
+    concurrent_runs: list[range]
+    """Runs of independent kernels, which PDL lets share the GPU."""
     layout: Layout
     scratch: Scratch
     use_tf32: bool
@@ -44,9 +44,9 @@ class Schedule:
         return reuses - {None} == {1}
 
     @cached_property
-    def beside(self) -> dict[Group, list[Group]]:
-        """For each kernel that overlaps others, the whole run."""
-        runs = [self.groups[run.start : run.stop] for run in self.overlaps]
+    def concurrent_with(self) -> dict[Group, list[Group]]:
+        """For each kernel in one of those runs, the whole run."""
+        runs = [self.groups[run.start : run.stop] for run in self.concurrent_runs]
         return {} if self.streams_weights else {group: run for run in runs for group in run}
 
     def locate(self, group: Group, operand: Value, position: Shape) -> tuple[Value, Dim, Shape]:
@@ -67,14 +67,14 @@ def schedule(
     graph = _with_own_outputs(with_own_stores(split_wide_concats(graph)))
     loops = Loops(graph)
     groups, repeats = fuse(graph, loops)
-    overlaps = independent_runs(groups) if has_pdl and not repeats else []
+    concurrent_runs = independent_runs(groups) if has_pdl and not repeats else []
     return Schedule(
         graph,
         groups,
         repeats,
-        overlaps,
+        concurrent_runs,
         Layout(graph, groups, loops.shares),
-        plan_scratch(graph, groups, repeats, loops.shares, overlaps),
+        plan_scratch(graph, groups, repeats, loops.shares, concurrent_runs),
         use_tf32,
         only_multiplied(graph, groups) if use_tf32 else set(),
         wide_offsets=not _offsets_fit_32_bits(graph, loops, assumptions),

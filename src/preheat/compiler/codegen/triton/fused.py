@@ -35,7 +35,7 @@ class TritonFused(Fused[Term]):
 
         In a run of concurrent kernels, only the first waits before its work.
         """
-        source, run = self.source, self.schedule.beside.get(self.group, [self.group])
+        source, run = self.source, self.schedule.concurrent_with.get(self.group, [self.group])
         # Releasing a kernel that has to wait is slower, unless it has weights to fetch.
         if self.schedule.streams_weights:
             source.line(_RELEASE)

@@ -71,7 +71,7 @@ class Matmul(TritonTemplate):
     @property
     def _share(self) -> float:
         """Its share of the work of the matmuls that run concurrently with it, or 1 for the last."""
-        run = self.schedule.beside.get(self.group, [self.group])
+        run = self.schedule.concurrent_with.get(self.group, [self.group])
         matmuls = [group.anchor for group in run if isinstance(group.anchor.op, ir.Matmul)]
         work = {x: typical(x.size * x.inputs[0].shape[-1]) for x in matmuls}
         return (
