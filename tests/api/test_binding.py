@@ -11,6 +11,7 @@ import pytest
 
 import preheat
 from preheat import OrtValue
+from preheat.engine import Engine
 from preheat.errors import InvalidArgument
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from tests.support.models import CPU, CUDA, assert_close, noise, open_session, parse_model
@@ -320,3 +321,56 @@ def test_freed_values_are_reused_and_make_way(fake_driver):
     assert_close(open_session(LAYER, CUDA).run(None, {"x": x, "b": x}), expected(x, x))
     gc.collect()
     assert not fake_driver.memory
+
+
+# A binding that has not changed takes a shorter way.
+
+
+def test_an_unchanged_binding_sees_new_contents_and_new_bindings(provider, monkeypatch):
+    session, device = open_session(LAYER, provider), "cuda" if provider == CUDA else "cpu"
+    x = on(device, X.copy())
+    binding = bound(session, {"x": x, "b": on(device, B)}, {"y": device, "z": "cpu"})
+    for scale in range(1, 6):
+        x.update_inplace(X * scale)
+        with monkeypatch.context() as patch:
+            if scale > 2:
+                patch.delattr(Engine, "run_into")
+            session.run_with_iobinding(binding)
+        assert_close(binding.copy_outputs_to_cpu(), expected(X * scale))
+    binding.bind_cpu_input("x", -X)
+    session.run_with_iobinding(binding)
+    assert_close(binding.copy_outputs_to_cpu(), expected(-X))
+
+
+def test_an_unchanged_binding_follows_an_input_that_steers_the_model(provider):
+    model = parse_model("f (float[6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
+    session, to = open_session(model, provider), np.array([2, 3])
+    binding = bound(
+        session, {"x": on("cpu", noise(6)), "s": OrtValue.ortvalue_from_numpy(to)}, {"y": "cpu"}
+    )
+    for shape in [(2, 3)] * 3 + [(3, 2)]:
+        to[:] = shape
+        session.run_with_iobinding(binding)
+        assert_close(binding.copy_outputs_to_cpu(), [noise(6).reshape(shape)])
+
+
+def test_an_unchanged_binding_draws_new_random_numbers(provider):
+    model = parse_model("f (float[8] x) => (float[8] y) { y = RandomUniformLike(x) }")
+    session, draws = open_session(model, provider), set()
+    binding = bound(session, {"x": on("cpu", noise(8))}, {"y": "cpu"})
+    for _ in range(5):
+        session.run_with_iobinding(binding)
+        draws.add(binding.copy_outputs_to_cpu()[0].tobytes())
+    assert len(draws) == 5
+
+
+def test_an_unchanged_binding_follows_its_session_to_another_provider(fake_driver):
+    session = open_session(LAYER, CUDA)
+    binding = bound(session, {"x": on("cpu", X), "b": on("cpu", B)}, {"y": "cpu", "z": "cpu"})
+    for _ in range(3):
+        session.run_with_iobinding(binding)
+    replays = fake_driver.replays
+    session.set_providers(["CPUExecutionProvider"])
+    session.run_with_iobinding(binding)
+    assert fake_driver.replays == replays
+    assert_close(binding.copy_outputs_to_cpu(), expected())

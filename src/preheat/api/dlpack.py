@@ -15,7 +15,8 @@ import numpy as np
 
 from preheat.dtypes import Array, DType
 from preheat.errors import Misuse
-from preheat.runtime.buffers import Buffer, DeviceArray, address_of, gpu, host_view
+from preheat.runtime.buffers import Buffer, DeviceArray, address_of, host_view
+from preheat.runtime.transfers import gpu
 
 _CPU, _CUDA, _PINNED, _ROCM, _MANAGED = 1, 2, 3, 10, 13
 _DEFAULT_STREAMS = {_CUDA: 1, _ROCM: 0}

@@ -13,8 +13,9 @@ from preheat.api.devices import ordinal_for
 from preheat.api.values import OrtValue, described, layout_of, unwrapped
 from preheat.engine.feeds import unknown_names
 from preheat.errors import InvalidArgument, Misuse
-from preheat.runtime import buffers
-from preheat.runtime.buffers import Buffer, DeviceArray, Layout
+from preheat.runtime import buffers, transfers
+from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
+from preheat.runtime.program import FixedCall
 
 if TYPE_CHECKING:
     from preheat.api.session import InferenceSession
@@ -37,7 +38,7 @@ class _Output:
                 f"The output {self.name!r} is {layout[1]} of shape {layout[0]}, but is bound to "
                 f"{described(held)}. Bind it to a device alone, and it will be allocated."
             )
-        return buffers.empty(layout, self.ordinal)
+        return transfers.empty(layout, self.ordinal)
 
 
 class IOBinding:
@@ -49,6 +50,10 @@ class IOBinding:
         self._feeds: dict[str, Any] = {}
         self._outputs: dict[int, _Output] = {}
         """By position among the model's, in the order of binding."""
+        self._fixed: FixedCall | None = None
+        """Set once the same memory has served two calls in a row."""
+        self._unchanged_calls = 0
+        session._io_bindings.add(self)  # Another provider would make the fixed call stale.
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._bind_input(name, unwrapped(arr_on_cpu))
@@ -102,12 +107,12 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         values = (output.value for output in self._outputs.values())
-        return [x.copy() if isinstance(x, np.ndarray) else buffers.to_host(x) for x in values]
+        return [x.copy() if isinstance(x, np.ndarray) else transfers.to_host(x) for x in values]
 
     def synchronize_inputs(self) -> None:
         """Wait for all work on the GPUs that hold inputs, on whichever stream."""
         for ordinal in {x.ordinal for x in self._feeds.values() if isinstance(x, DeviceArray)}:
-            driver = buffers.gpu(ordinal).driver
+            driver = transfers.gpu(ordinal).driver
             driver.activate()
             driver.synchronize_all()
 
@@ -116,34 +121,52 @@ class IOBinding:
 
     def clear_binding_inputs(self) -> None:
         self._feeds.clear()
+        self._changed()
 
     def clear_binding_outputs(self) -> None:
         self._outputs.clear()
+        self._changed()
 
     def _bind_input(self, name: str, value: object) -> None:
         if name not in self._input_names:
             raise Misuse(*unknown_names("input", [name], self._input_names).args)
         self._feeds[name] = value
+        self._changed()
 
     def _bind_output(self, output: _Output) -> None:
         positions = self._session._output_positions
         if output.name not in positions:
             raise Misuse(*unknown_names("output", [output.name], positions).args)
         self._outputs[positions[output.name]] = output
+        self._changed()
+
+    def _changed(self) -> None:
+        self._fixed, self._unchanged_calls = None, 0
 
     def _allocate(self, position: int, layout: Layout) -> Buffer | None:
         output = self._outputs.get(position)
         return output.memory(layout) if output else None
 
     def _run(self) -> None:
+        try:
+            if self._fixed is not None:
+                self._fixed()
+            else:
+                self._run_anew()
+        except InvalidArgument as error:
+            raise Misuse(str(error)) from None
+
+    def _run_anew(self) -> None:
         if not self._outputs:
             raise Misuse("No output is bound. Call bind_output for each one that is wanted.")
-        try:
-            results = self._session._serve(self._feeds, self._allocate)
-        except InvalidArgument as fault:
-            raise Misuse(str(fault)) from None
+        engine = self._session._engine
+        results = engine.run_into(self._feeds, Request(self._allocate))
         for position, output in self._outputs.items():
             output.value = results[position]
+        self._unchanged_calls += 1
+        if self._unchanged_calls == 2:
+            wanted = [x if n in self._outputs else None for n, x in enumerate(results)]
+            self._fixed = engine.fixed_call(self._feeds, wanted)
 
 
 def _at(name: str, ordinal: int | None, pointer: int, layout: Layout) -> Buffer:
@@ -154,7 +177,7 @@ def _at(name: str, ordinal: int | None, pointer: int, layout: Layout) -> Buffer:
         raise Misuse(f"The pointer for {name!r} is {address}, but its shape is {shape}.")
     if ordinal is None:
         return buffers.host_view(address, layout)
-    array, driver = DeviceArray(ordinal, address, *layout), buffers.gpu(ordinal).driver
+    array, driver = DeviceArray(ordinal, address, *layout), transfers.gpu(ordinal).driver
     driver.activate()
     # A kernel that met a bad address would end all use of the GPU in this process.
     if not (driver.knows(address) and driver.knows(address + array.nbytes - 1)):

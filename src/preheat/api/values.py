@@ -14,7 +14,7 @@ import numpy as np
 from preheat.api.devices import OrtMemoryInfo, ordinal_for
 from preheat.dtypes import Array, DType
 from preheat.errors import Misuse
-from preheat.runtime import buffers
+from preheat.runtime import buffers, transfers
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout
 
 
@@ -33,7 +33,7 @@ class OrtValue:
         array = _plain(numpy_obj)
         if (ordinal := ordinal_for(device_type, device_id, vendor_id)) is None:
             return cls(array)
-        buffers.copy(copy := buffers.empty((array.shape, array.dtype), ordinal), array)
+        transfers.copy(copy := transfers.empty((array.shape, array.dtype), ordinal), array)
         return cls(copy)
 
     @classmethod
@@ -59,7 +59,7 @@ class OrtValue:
         if memory_info is not None:
             device_type, device_id, vendor_id = memory_info.name, memory_info.device_id, -1
         ordinal = ordinal_for(device_type, device_id, vendor_id)
-        return cls(buffers.empty(layout_of(shape, element_type), ordinal))
+        return cls(transfers.empty(layout_of(shape, element_type), ordinal))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -109,7 +109,7 @@ class OrtValue:
 
     def numpy(self) -> Array:
         """On the CPU it shares the memory. From a GPU it is a copy."""
-        return buffers.to_host(self._tensor)
+        return transfers.to_host(self._tensor)
 
     def update_inplace(self, data: Array | OrtValue) -> None:
         """Overwrite it with as many elements of the same type. Its address stays."""
@@ -119,9 +119,9 @@ class OrtValue:
                 f"Cannot update an OrtValue that is {described(target)} from {described(source)}."
             )
         if isinstance(source, DeviceArray):
-            buffers.copy(target, dataclasses.replace(source, shape=target.shape))
+            transfers.copy(target, dataclasses.replace(source, shape=target.shape))
         else:
-            buffers.copy(target, source.reshape(target.shape))
+            transfers.copy(target, source.reshape(target.shape))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False and isinstance(self._value, DeviceArray):
@@ -164,15 +164,11 @@ class OrtValue:
         return self._value
 
 
-def is_wrapped(feed: object) -> bool:
-    """Whether it is an `OrtValue` or another library's tensor."""
-    return hasattr(feed, "__dlpack__") and not isinstance(feed, np.ndarray)
-
-
 def unwrapped(feed: Any) -> Any:
+    """The buffer of an `OrtValue` or of another library's tensor. Anything else stays as it is."""
     if isinstance(feed, OrtValue):
         return feed._value
-    if not is_wrapped(feed):
+    if isinstance(feed, np.ndarray) or not hasattr(feed, "__dlpack__"):
         return feed
     from preheat.api import dlpack
 

@@ -13,7 +13,7 @@ from preheat.distributed.process_group import DEFAULT_TIMEOUT, ProcessGroup
 from preheat.dtypes import DType
 from preheat.errors import InvalidArgument
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
-from preheat.runtime import buffers
+from preheat.runtime import buffers, transfers
 from preheat.runtime.buffers import Buffer, DeviceArray, address_of, ordinal_of
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from preheat.runtime.ranks import Message
@@ -84,7 +84,7 @@ class Communicator:
             if ordinal is not None:
                 group.check_gpu(ordinal)
             result = (
-                buffers.empty(layout, ordinal) if out is None else dlpack.adopt(out, stream or 0)
+                transfers.empty(layout, ordinal) if out is None else dlpack.adopt(out, stream or 0)
             )
             _check_result(result, layout, source, may_be_source=kind is CollectiveKind.ALL_REDUCE)
         place = "the CPU" if ordinal is None else "a GPU"

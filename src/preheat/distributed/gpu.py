@@ -20,7 +20,7 @@ from preheat.distributed.world import World
 from preheat.dtypes import DType
 from preheat.errors import EPFail, RuntimeException
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.gpu.commands import Command, LibraryCall
 from preheat.runtime.gpu.driver import Handle, PeerDriver
 from preheat.runtime.ranks import Message
@@ -38,7 +38,7 @@ class GpuTransport:
         self._entries: dict[tuple[CollectiveKind, DType], list[TunedChoice]] = {}
         with world.patiently(_OPENING_SECONDS):
             with world.together():
-                self.device = buffers.gpu(ordinal)
+                self.device = transfers.gpu(ordinal)
                 if self.device.target.is_amd:
                     raise EPFail("Collectives need NVIDIA's GPUs, or tensors on the CPU.")
                 self.driver = cast(PeerDriver, self.device.driver)

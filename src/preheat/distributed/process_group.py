@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from preheat.distributed.host import HostTransport
 from preheat.distributed.world import World, described
 from preheat.errors import EPFail, InvalidArgument
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from preheat.runtime.ranks import Transport
 
@@ -56,7 +56,7 @@ class ProcessGroup:
     def own_gpu(self) -> int:
         """The GPU numbered like the local rank, or 0 if the launcher shows it only one."""
         try:
-            buffers.gpu(self.world.local_rank)
+            transfers.gpu(self.world.local_rank)
         except EPFail:
             return 0
         return self.world.local_rank

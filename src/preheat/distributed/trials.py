@@ -14,7 +14,7 @@ from preheat.distributed.gpu import GpuTransport
 from preheat.distributed.host import HostTransport
 from preheat.dtypes import Array, DType
 from preheat.plan import CollectiveKind
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.buffers import Buffer, address_of
 from preheat.runtime.gpu.commands import Fill
 from preheat.runtime.gpu.driver import Handle
@@ -70,9 +70,9 @@ class CollectiveTrials:
             on_host = Message(kind, dtype, count, address_of(values), address_of(expected))
             HostTransport(self._world).run(on_host)
             source, result = (
-                buffers.empty((x.shape, x.dtype), ordinal) for x in (values, expected)
+                transfers.empty((x.shape, x.dtype), ordinal) for x in (values, expected)
             )
-            buffers.copy(source, values)
+            transfers.copy(source, values)
             message = on_host._replace(source=address_of(source), destination=address_of(result))
             self._calls.append(_Call(message, source, result, expected))
 
@@ -107,7 +107,7 @@ class CollectiveTrials:
 
     def _difference(self) -> str | None:
         for *_, result, expected in self._calls:
-            found, bits = buffers.to_host(result), f"u{expected.itemsize}"
+            found, bits = transfers.to_host(result), f"u{expected.itemsize}"
             if (wrong := np.flatnonzero(found.view(bits) != expected.view(bits))).size:
                 at = wrong[0]
                 return f"element {at} is {float(found[at]):g}, not {float(expected[at]):g}"

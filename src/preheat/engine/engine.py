@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 import itertools
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from preheat.cache import BlobStore
 from preheat.dtypes import Array
-from preheat.engine.backends import Backend, Variant
+from preheat.engine.backends import Backend, PlanVariant, Variant
 from preheat.engine.compilable import Compilable
 from preheat.engine.feeds import conform
 from preheat.engine.locks import ProcessLock
@@ -19,8 +19,9 @@ from preheat.engine.plan_cache import PlanCache
 from preheat.engine.requirements import check_requirements
 from preheat.lru import LruCache
 from preheat.plan import Compiled, PartitionedModel, Signature
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
+from preheat.runtime.program import FixedCall, Invocation
 
 MAX_VARIANTS = 8
 MAX_BINDINGS = 1024
@@ -111,7 +112,7 @@ class Engine:
 
         for name, feed in feeds.items():
             if type(feed) is DeviceArray and feed.ordinal != ordinal:
-                feeds = {**feeds, name: buffers.to_host(feed)}
+                feeds = {**feeds, name: transfers.to_host(feed)}
         binding = recalled = self._recall(feeds)
         if binding is None:
             feeds, binding = self.bind(feeds)
@@ -119,9 +120,26 @@ class Engine:
         if recalled is None:
             self._model.forget()
         for position, target in foreign.items():
-            buffers.copy(target, outputs[position])
+            transfers.copy(target, outputs[position])
             outputs[position] = target
         return outputs
+
+    def fixed_call(self, feeds: Mapping[str, Any], outputs: Sequence[Any]) -> FixedCall | None:
+        """A quick way to repeat a `run_into` that gave those outputs, where `None` is unwanted.
+
+        There is one only if that call was a single plan, on buffers that it could use as they lie.
+        """
+        checked, (variant, sizes) = self.bind(feeds)
+        used = (*feeds.values(), *(x for x in outputs if x is not None))
+        is_direct = all(checked[name] is feed for name, feed in feeds.items()) and all(
+            type(x) is np.ndarray or getattr(x, "ordinal", -1) == self._backend.ordinal
+            for x in used
+        )
+        if not is_direct or not isinstance(variant, PlanVariant) or variant.signature.inspected:
+            return None
+        if any(tensor.name not in feeds for tensor in variant.plan.inputs):  # It has an RNG state.
+            return None
+        return FixedCall.of(Invocation(variant.program, sizes, feeds, outputs))
 
     def bind(self, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Any], Binding]:
         """All of `run` but the running: the checked feeds, and what serves them."""
@@ -203,7 +221,7 @@ class Engine:
 
     def _on_host(self, feed: Buffer) -> Array:
         if isinstance(feed, DeviceArray):
-            return buffers.to_host(feed, self._backend.stream)
+            return transfers.to_host(feed, self._backend.stream)
         return feed
 
     # Variants

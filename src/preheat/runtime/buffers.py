@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from preheat.dtypes import Array
 
-if TYPE_CHECKING:
-    from preheat.runtime.gpu import Gpu
-
 Layout: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
+
+ARRAY_DATA_OFFSET = object.__basicsize__
+"""NumPy's ABI puts an array's data pointer first. `array.ctypes.data` takes a microsecond."""
+_word_at = ctypes.c_size_t.from_address
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,8 +52,6 @@ class Request(NamedTuple):
 
     allocate: Callable[[int, Layout], Buffer | None]
     """Contiguous memory for the output at a position, or `None` if it is not wanted."""
-    stream: int = 0
-    """The CUDA stream to run on, if not the session's."""
 
 
 def ordinal_of(buffer: Buffer) -> int | None:
@@ -60,15 +60,11 @@ def ordinal_of(buffer: Buffer) -> int | None:
 
 
 def address_of(buffer: Buffer) -> int:
-    return buffer.address if isinstance(buffer, DeviceArray) else int(buffer.ctypes.data)
-
-
-def empty(layout: Layout, ordinal: int | None) -> Buffer:
-    shape, dtype = layout
-    if ordinal is None:
-        return np.empty(shape, dtype)
-    block = gpu(ordinal).allocator.allocate_cached(math.prod(shape) * dtype.itemsize)
-    return DeviceArray(ordinal, block.address, shape, dtype, block)
+    return (
+        buffer.address
+        if isinstance(buffer, DeviceArray)
+        else _word_at(id(buffer) + ARRAY_DATA_OFFSET).value
+    )
 
 
 def host_view(address: int, layout: Layout, owner: object = None) -> Array:
@@ -79,24 +75,6 @@ def host_view(address: int, layout: Layout, owner: object = None) -> Array:
     interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
     memory = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
     return np.ndarray(shape, dtype, memory)
-
-
-def to_host(buffer: Buffer, stream: int = 0) -> Array:
-    if not isinstance(buffer, DeviceArray):
-        return buffer
-    copy(array := np.empty(buffer.shape, buffer.dtype), buffer, stream)
-    return array
-
-
-def copy(destination: Buffer, source: Buffer, stream: int = 0) -> None:
-    """Between equal layouts, after the work on `stream` and on the default one. It waits."""
-    on_gpus = [x.ordinal for x in (destination, source) if isinstance(x, DeviceArray)]
-    if not on_gpus:
-        np.copyto(to_host(destination), to_host(source))
-    elif len(set(on_gpus)) > 1:
-        copy(destination, to_host(source), stream)
-    elif source.nbytes:
-        gpu(on_gpus[0]).copy(destination, source, stream)
 
 
 def overlapping(
@@ -113,9 +91,3 @@ def overlapping(
         if stop > reach:
             reach, reacher = stop, position
     return found - {-1}
-
-
-def gpu(ordinal: int) -> Gpu:
-    from preheat.runtime import gpu as cuda
-
-    return cuda.open_gpu(ordinal)

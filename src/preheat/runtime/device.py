@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from preheat.dtypes import Array
 from preheat.plan import Kernel, Target
-from preheat.runtime.buffers import Buffer, Layout, Request, copy, to_host
+from preheat.runtime.buffers import Buffer, Layout, Request
 from preheat.runtime.work import BoundLaunch, Module, Weights, Work
 
 
@@ -101,12 +101,13 @@ class Device(ABC):
         """`wanted`, unless the client allows only what is needed."""
         return wanted
 
+    @abstractmethod
     def read(self, buffer: Buffer) -> Array:
-        """On the host, this is the buffer itself."""
-        return to_host(buffer, self.stream)
+        """If it is on the host already, this is the buffer itself."""
 
+    @abstractmethod
     def write(self, destination: Buffer, source: Buffer) -> None:
-        copy(destination, source, self.stream)
+        """Each is on this device or on the host, and their layouts are equal."""
 
     @abstractmethod
     def fill(self, buffer: Buffer, byte: int) -> None: ...

@@ -20,7 +20,7 @@ from preheat.engine.backends import PlanVariant
 from preheat.options import TuningOptions
 from preheat.plan import Declaration
 from preheat.plan.adam import Coefficients, Corrections
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.gpu.commands import KernelLaunch
 from preheat.runtime.gpu.driver import DEFAULT_STREAM
 from preheat.training import devices
@@ -53,7 +53,7 @@ class GpuStep:
     def __init__(self, device: torch.device, dtype: DType) -> None:
         self._device = device
         with self._current():
-            gpu = buffers.gpu(device.index or 0)
+            gpu = transfers.gpu(device.index or 0)
             kernels = adam.kernels(dtype)
             build = functools.partial(triton.build, target=gpu.target)
             built = stored_kernels(Store.open(), kernels, gpu.target, build)

@@ -20,7 +20,7 @@ from preheat.distributed.process_group import ProcessGroup
 from preheat.dtypes import DType
 from preheat.errors import RuntimeException
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.gpu.commands import KernelLaunch, LibraryCall
 from preheat.runtime.ranks import Message
 from tests.distributed.scenarios.common import assert_same_bits, case, method, raises
@@ -68,11 +68,11 @@ def communicator(choices=()):
 
 def _on_gpu(array, skew=0):
     """With `skew`, that many elements past an aligned address."""
-    whole = buffers.empty(((array.size + skew,), array.dtype), 0)
+    whole = transfers.empty(((array.size + skew,), array.dtype), 0)
     part = dataclasses.replace(
         whole, address=whole.address + skew * array.itemsize, shape=array.shape
     )
-    buffers.copy(part, array)
+    transfers.copy(part, array)
     return OrtValue(part)
 
 
@@ -91,7 +91,7 @@ def check_nccl_serves_until_something_is_tuned():
 def check_our_kernels_give_the_ordered_sum_at_awkward_lengths():
     # With these capacities, the longest messages go in pieces.
     with mock.patch.multiple(region, SLOT_DATA=4 << 10, AREA=24 << 10), communicator() as comm:
-        gpu, stream = comm._group.gpu(0), buffers.gpu(0).driver.foreign_stream(1)
+        gpu, stream = comm._group.gpu(0), transfers.gpu(0).driver.foreign_stream(1)
         shapes = itertools.cycle([(1, 0), (3, 1), (2, 0), (5, 0)])
         cases = list(itertools.product(OURS, COLLECTIVE_TYPES))
         assert not gpu.node.prepare([(Choice(x, 1, 256), dtype) for x, dtype in cases])
@@ -122,7 +122,7 @@ def check_a_graph_of_tuned_calls_can_be_replayed():
         4096: Choice(Algorithm.TWO_SHOT, 2, 256),
     }
     with communicator([(kind, dtype, TunedChoice(*x)) for x in table.items()]) as comm:
-        driver, lengths = buffers.gpu(0).driver, [size // 2 for size in table]
+        driver, lengths = transfers.gpu(0).driver, [size // 2 for size in table]
         stream = driver.create_stream()
         if _found["is_fake"]:
             driver.foreign_streams[int(stream)] = stream
@@ -164,7 +164,7 @@ def check_the_tuner_rejects_a_wrong_algorithm_and_goes_by_the_slowest_rank():
     rank, path = _found["rank"], Path(os.environ["PREHEAT_CACHE_DIR"] + ".tuned")
     if _found["is_fake"]:
         by_warps = {0: 9e-6, 8: 20e-6 if rank == 1 else 2e-6, 16: 5e-6}
-        buffers.gpu(0).driver.seconds_for = lambda kernel, blocks: (
+        transfers.gpu(0).driver.seconds_for = lambda kernel, blocks: (
             1e-6 if kernel.name == "one_shot" else by_warps[kernel.warps]
         )
     planted = kernels._BODIES[Algorithm.ONE_SHOT].replace(
@@ -232,7 +232,7 @@ def check_a_file_from_mscclpp_is_adopted_as_far_as_it_can_be():
 
 
 def check_nccl_serves_if_one_rank_cannot_map_the_others():
-    driver, choice = buffers.gpu(0).driver, Choice(Algorithm.ONE_SHOT, 1, 256)
+    driver, choice = transfers.gpu(0).driver, Choice(Algorithm.ONE_SHOT, 1, 256)
     refusal = RuntimeException("No peer access.") if _found["rank"] == 1 else None
     with (
         mock.patch.object(driver, "import_memory", wraps=driver.import_memory, side_effect=refusal),

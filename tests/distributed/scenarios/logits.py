@@ -12,7 +12,7 @@ import preheat.genai as og
 from preheat.distributed import Communicator
 from preheat.engine.plan_cache import PlanIndex
 from preheat.genai import network
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from tests.support.ranks import share_one_gpu
 
 
@@ -53,7 +53,7 @@ def main(folder, device, results):
             logits.append(generator.get_logits()[0, 0])
         found = {"logits": logits, "keys": generator.get_output("present.0.key")}
         if device == "fake":
-            driver = buffers.gpu(0).driver
+            driver = transfers.gpu(0).driver
             found["graphs"] = driver.graphs, driver.replays
         np.savez(Path(results, f"{comm.rank}.npz"), weight_bytes=max(weights), **found)
 

@@ -10,7 +10,7 @@ from preheat.compiler.codegen import triton
 from preheat.distributed.algorithms import THREADS, Algorithm, Choice
 from preheat.distributed.peers import Peers
 from preheat.plan import COLLECTIVE_TYPES, CollectiveKind
-from preheat.runtime import buffers
+from preheat.runtime import transfers
 from preheat.runtime.ranks import Message
 from tests.distributed.scenarios.common import assert_same_bits, expected, values
 
@@ -27,7 +27,7 @@ _VARIANTS = [
 @contextlib.contextmanager
 def connected(ranks, variants):
     """Each rank's `Peers` and its stream."""
-    device = buffers.gpu(0)
+    device = transfers.gpu(0)
     driver = device.driver
     driver.activate()
     with contextlib.ExitStack() as stack:
@@ -46,7 +46,7 @@ def connected(ranks, variants):
 
 
 def _upload(array):
-    buffers.copy(copy := buffers.empty((array.shape, array.dtype), 0), array)
+    transfers.copy(copy := transfers.empty((array.shape, array.dtype), 0), array)
     return copy
 
 
@@ -72,7 +72,7 @@ def _distinct_calls(ranks):
 
 def check_calls_back_to_back():
     """Every call has a result of its own, and nothing waits until the last has been launched."""
-    driver, ranks = buffers.gpu(0).driver, int(os.environ["RANKS"])
+    driver, ranks = transfers.gpu(0).driver, int(os.environ["RANKS"])
     calls = list(itertools.islice(itertools.cycle(_distinct_calls(ranks)), CALLS))
     ends = np.cumsum([0, *(results[0].nbytes for *_, results in calls)]).tolist()
     logs = [_upload(np.full(ends[-1], 0xFF, np.uint8)) for _ in range(ranks)]
@@ -99,4 +99,4 @@ def check_calls_back_to_back():
         assert [peers.failure() for peers in group] == [None] * ranks
     for rank, log in enumerate(logs):
         wanted = np.concatenate([results[rank].view(np.uint8) for *_, results in calls])
-        assert_same_bits(buffers.to_host(log), wanted, rank)
+        assert_same_bits(transfers.to_host(log), wanted, rank)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from preheat.dtypes import Array
 from preheat.plan import CollectiveKernel
+from preheat.runtime.buffers import ARRAY_DATA_OFFSET
 from preheat.runtime.cpu.pool import ThreadPool
 from preheat.runtime.hooks import RUN_HOOKS, RunHooks, Timing
 from preheat.runtime.ranks import Message
@@ -22,8 +23,6 @@ CHUNK_CYCLES = 500_000_000
 _MOST_SHARED_TASKS = 2**32 - 1
 
 _WORD = 8
-_ARRAY_DATA_OFFSET = object.__basicsize__
-"""NumPy's ABI puts an array's data pointer first. Python takes a microsecond to ask for it."""
 
 
 def late_addresses(count: int) -> range:
@@ -85,7 +84,7 @@ class CommandList:
         start, _ = self._steps.buffer_info()
         self.chunks = [(start + _WORD * word, before) for word, before in chunks]
         """Where each starts, and the collective that it must wait for."""
-        self._header = array.array("q", [pool.address, *scratch, _ARRAY_DATA_OFFSET, len(patches)])
+        self._header = array.array("q", [pool.address, *scratch, ARRAY_DATA_OFFSET, len(patches)])
         for word, which in patches:
             self._header.extend((start + _WORD * word, which))
         self.address, _ = self._header.buffer_info()

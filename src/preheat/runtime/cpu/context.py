@@ -11,7 +11,7 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.lru import LruCache
-from preheat.runtime.buffers import Request, overlapping
+from preheat.runtime.buffers import Request, address_of, overlapping
 from preheat.runtime.cpu.command_list import CommandList, ThreadScratch, late_addresses, packed
 from preheat.runtime.cpu.pool import ThreadPool
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
@@ -95,4 +95,4 @@ def unusable_outputs(work: Work, inputs: Sequence[Array], outputs: Sequence[Any]
 
 
 def _span(array: Array | None) -> range:
-    return range(0) if array is None else range(start := array.ctypes.data, start + array.nbytes)
+    return range(0) if array is None else range(start := address_of(array), start + array.nbytes)

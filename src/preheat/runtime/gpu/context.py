@@ -18,7 +18,7 @@ from preheat.runtime.buffers import DeviceArray, Request
 from preheat.runtime.gpu.allocator import Allocation, Allocator
 from preheat.runtime.gpu.commands import Copy
 from preheat.runtime.gpu.discovery import Gpu
-from preheat.runtime.gpu.driver import Driver, Handle, resources_of
+from preheat.runtime.gpu.driver import Driver, resources_of
 from preheat.runtime.gpu.graphs import GraphCache
 from preheat.runtime.gpu.placement import ARENA, HOST, ArenaLayout, Places, Region, places_of
 from preheat.runtime.gpu.staging import PIECE_BYTES, StagingBuffer
@@ -75,12 +75,11 @@ class GpuContext:
     def run(self, work: Work, inputs: list[Any], request: Request | None) -> list[Any]:
         self._driver.activate()
         if request is None:
-            return self._execute(self._binding(work, ()), inputs, None, self._stream)
+            return self._execute(self._binding(work, ()), inputs, None)
         outputs = [request.allocate(*each) for each in enumerate(work.outputs)]
         binding = self._binding(work, self._choose_places(work, inputs, outputs))
-        stream = self._driver.foreign_stream(request.stream) if request.stream else self._stream
-        self._driver.follow_default(stream)
-        return self._execute(binding, inputs, outputs, stream)
+        self._driver.follow_default(self._stream)
+        return self._execute(binding, inputs, outputs)
 
     def run_in_place(
         self, work: Work, inputs: list[Any], outputs: list[Any], places: Any, *, shared: bool
@@ -89,7 +88,7 @@ class GpuContext:
         binding = self._binding(work, places)
         if shared:
             self._driver.follow_default(self._stream)
-        self._execute(binding, inputs, outputs, self._stream)
+        self._execute(binding, inputs, outputs)
 
     def warm_up(self, work: Work) -> None:
         self._driver.activate()
@@ -100,28 +99,28 @@ class GpuContext:
             binding.has_run = True
             self._graphs.expect(binding)
             with contextlib.suppress(InvalidArgument):
-                self._execute(binding, [np.zeros(*x) for x in work.inputs], None, self._stream)
+                self._execute(binding, [np.zeros(*x) for x in work.inputs], None)
 
     # Running
 
     def _execute(
-        self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None, stream: Handle
+        self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None
     ) -> list[Any]:
         layout, transport = binding.layout, binding.work.transport
         staged = binding.staged or (self._stage(binding) if self._should_stage(binding) else None)
         binding.flags.clear()
         try:
             if layout.copied_inputs:
-                self._copy_within(layout.copied_inputs, inputs, stream, inwards=True)
+                self._copy_within(layout.copied_inputs, inputs, inwards=True)
             if staged:
-                self._enqueue_staged(binding, staged[0], inputs, stream)
+                self._enqueue_staged(binding, staged[0], inputs)
             else:
-                outputs = self._enqueue_unpinned(binding, inputs, outputs, stream)
+                outputs = self._enqueue_unpinned(binding, inputs, outputs)
             binding.has_run = True
             if layout.copied_outputs and outputs:
-                self._copy_within(layout.copied_outputs, outputs, stream, inwards=False)
+                self._copy_within(layout.copied_outputs, outputs, inwards=False)
         finally:
-            (transport.wait if transport else self._driver.synchronize)(stream)
+            (transport.wait if transport else self._driver.synchronize)(self._stream)
         binding.flags.check()
         if outputs is None:
             return [buffer.take() for buffer in staged[1]] if staged else []
@@ -130,31 +129,31 @@ class GpuContext:
         return outputs
 
     def _enqueue_unpinned(
-        self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None, stream: Handle
+        self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None
     ) -> list[Any]:
         driver, layout, arena = self._driver, binding.layout, self._base
         self._unpinned_calls += 1
         # The driver has read pageable memory by the time that a copy from it returns.
         for region in layout.inputs:
             if (feed := np.ascontiguousarray(inputs[region.position])).size:
-                driver.copy_in(arena + region.start, feed, stream)
-        self._graphs.enqueue(binding, partial(self._launches, binding), stream, replay=False)
+                driver.copy_in(arena + region.start, feed, self._stream)
+        self._graphs.enqueue(binding, partial(self._launches, binding), self._stream, replay=False)
         if outputs is None:
             outputs = [np.empty(*region.layout) for region in layout.outputs]
         for region in layout.outputs:
             if (output := outputs[region.position]).size:
-                driver.copy_out(output, arena + region.start, stream)
+                driver.copy_out(output, arena + region.start, self._stream)
         return outputs
 
     def _enqueue_staged(
-        self, binding: _Binding, buffers: list[StagingBuffer], inputs: list[Any], stream: Handle
+        self, binding: _Binding, buffers: list[StagingBuffer], inputs: list[Any]
     ) -> None:
         for region, buffer in zip(binding.layout.inputs, buffers, strict=True):
             for start, stop in buffer.put(inputs[region.position]):
                 if binding.streams_inputs and start < stop:
                     copy = self._upload(region.start + start, region.start + stop)
-                    self._driver.enqueue([copy], stream)
-        self._graphs.enqueue(binding, partial(self._staged_work, binding), stream)
+                    self._driver.enqueue([copy], self._stream)
+        self._graphs.enqueue(binding, partial(self._staged_work, binding), self._stream)
 
     def _staged_work(self, binding: _Binding) -> Iterator[BoundLaunch | Copy]:
         inputs, outputs = binding.layout.inputs, binding.layout.outputs
@@ -172,15 +171,13 @@ class GpuContext:
     def _upload(self, start: int, stop: int) -> Copy:
         return Copy(self._base + start, self._pinned.ctypes.data + start, stop - start)
 
-    def _copy_within(
-        self, regions: Sequence[Region], buffers: list[Any], stream: Handle, *, inwards: bool
-    ) -> None:
+    def _copy_within(self, regions: Sequence[Region], buffers: list[Any], *, inwards: bool) -> None:
         copies = []
         for position, _, start, stop in regions:
             if start < stop and isinstance(buffer := buffers[position], DeviceArray):
                 ends = self._base + start, buffer.address
                 copies.append(Copy(ends[not inwards], ends[inwards], stop - start))
-        self._driver.enqueue(copies, stream)
+        self._driver.enqueue(copies, self._stream)
 
     # Binding
 

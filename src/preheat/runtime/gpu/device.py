@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from preheat.dtypes import Array
 from preheat.options import MemoryOptions
 from preheat.plan import Kernel
@@ -90,6 +92,18 @@ class GpuDevice(Device):
 
     def room_to_grow(self, needed: int, wanted: int) -> int:
         return min(wanted, self.allocator.grown(needed, wanted))
+
+    def read(self, buffer: Buffer) -> Array:
+        if not isinstance(buffer, DeviceArray):
+            return buffer
+        self.write(array := np.empty(buffer.shape, buffer.dtype), buffer)
+        return array
+
+    def write(self, destination: Buffer, source: Buffer) -> None:
+        if not any(isinstance(x, DeviceArray) for x in (destination, source)):
+            np.copyto(self.read(destination), self.read(source))
+        elif source.nbytes:
+            self.gpu.copy(destination, source, self.stream)
 
     def fill(self, buffer: Buffer, byte: int) -> None:
         self._driver.enqueue(

@@ -41,7 +41,7 @@ class Gpu:
         return Allocator(self.driver)
 
     def copy(self, destination: Buffer, source: Buffer, stream: int) -> None:
-        """As `buffers.copy`, where at least one of the two is on this device."""
+        """As `transfers.copy`, where at least one of the two is on this device."""
         driver = self.driver
         driver.activate()
         queue = driver.foreign_stream(stream or DEFAULT_STREAM)

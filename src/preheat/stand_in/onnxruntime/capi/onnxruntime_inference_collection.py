@@ -1,2 +1,2 @@
 from preheat import InferenceSession, IOBinding, OrtDevice, OrtValue  # noqa: F401
-from preheat.api.opened import Session  # noqa: F401
+from preheat import InferenceSession as Session  # noqa: F401
