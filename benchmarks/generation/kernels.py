@@ -86,7 +86,7 @@ class Trial:
             Space.OUTPUT: outputs,
             Space.WEIGHT: [],
             Space.SCRATCH: list(map(bench.allocate, plan.slot_bytes(self.sizes))),
-            Space.ERROR_FLAG: [bench.allocate(16) for _ in plan.faults],
+            Space.ERROR_FLAG: [bench.allocate(16) for _ in plan.error_sites],
         }
 
     def alike(self) -> list[list[int]]:

@@ -131,18 +131,18 @@ def test_terminate_refuses_calls_until_it_is_cleared(ort):
 
 def test_terminate_stops_a_call_between_steps(monkeypatch):
     monkeypatch.setattr(command_list, "CHUNK_CYCLES", 0)
-    session, options, legs = preheat.InferenceSession(MODEL), preheat.RunOptions(), []
+    session, options, chunks = preheat.InferenceSession(MODEL), preheat.RunOptions(), []
     pool = session._backend.device.pool
 
-    def run_and_terminate(*leg):
-        legs.append(leg)
+    def run_and_terminate(*chunk):
+        chunks.append(chunk)
         options.terminate = True
 
     with monkeypatch.context() as patch:
         patch.setattr(pool, "run", run_and_terminate)
         with pytest.raises(Fail, match="terminate flag"):
             check(session, options=options)
-    assert len(legs) == 1
+    assert len(chunks) == 1
     check(session)
 
 

@@ -154,7 +154,7 @@ def test_a_fault_names_its_node_and_is_then_forgotten():
         br label %fine
       fine:"""
     steps = [step(kernel(body), X, Y, Buffer(Space.ERROR_FLAG, 1))]
-    checked = program(steps, threads=2, faults=["one node", "another node"])
+    checked = program(steps, threads=2, error_sites=["one node", "another node"])
     with pytest.raises(InvalidArgument, match="out of range in another node"):
         run(checked, np.array([1, -1]))
     assert list(run(checked, np.array([1, 2]))) == [1, 2]

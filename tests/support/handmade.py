@@ -44,7 +44,7 @@ def step(kernel, *buffers, sizes=(), cycles=LARGE):
     return Step("pointwise", (Launch(kernel, N, buffers, sizes, "", cycles),), N, (), (), ())
 
 
-def program(steps, threads, *, dtype=DType.INT64, weights=(), slots=0, faults=()):
+def program(steps, threads, *, dtype=DType.INT64, weights=(), slots=0, error_sites=()):
     """From `x` to `y`, each of `n` eight-byte elements, with one task for each element."""
     target = cpu.host_target()
     plan = Plan(
@@ -54,7 +54,7 @@ def program(steps, threads, *, dtype=DType.INT64, weights=(), slots=0, faults=()
         outputs=(Tensor("y", dtype, (N,)),),
         weights=tuple(weights),
         slots=((8 * N,),) * slots,
-        faults=tuple(faults),
+        error_sites=tuple(error_sites),
         steps=tuple(steps),
     )
     objects = {kernel: compile_object(kernel.source, target) for kernel in plan.kernels}

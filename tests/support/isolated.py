@@ -59,13 +59,13 @@ def _run(driver, plan, functions, feeds, size_class):
         shape = [dims.evaluate(extent, sizes) for extent in tensor.shape]
         size = int(np.prod(shape)) * tensor.dtype.itemsize
         outputs.append(poison(size).view(tensor.dtype.numpy).reshape(shape))
-    faults = [np.zeros(1, np.int32) for _ in plan.faults]
+    flags = [np.zeros(1, np.int32) for _ in plan.error_sites]
     contents = {
         Space.INPUT: [np.ascontiguousarray(feeds[tensor.name]) for tensor in plan.inputs],
         Space.OUTPUT: outputs,
         Space.WEIGHT: list(plan.weights),
         Space.SCRATCH: list(map(poison, plan.slot_bytes(sizes))),
-        Space.ERROR_FLAG: faults,
+        Space.ERROR_FLAG: flags,
     }
     with contextlib.ExitStack() as stack:
         stream = driver.create_stream()
@@ -91,5 +91,5 @@ def _run(driver, plan, functions, feeds, size_class):
                 if array.nbytes:
                     driver.copy_out(array, address, stream)
         driver.synchronize(stream)
-    assert not any(faults), "an index was reported to be out of range"
+    assert not any(flags), "an index was reported to be out of range"
     return outputs

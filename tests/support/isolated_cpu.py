@@ -111,7 +111,7 @@ def _buffers(plan, feeds, sizes):
         Space.OUTPUT: outputs,
         Space.WEIGHT: plan.weights,
         Space.SCRATCH: map(_poison, plan.slot_bytes(sizes)),
-        Space.ERROR_FLAG: [np.zeros(1, np.int32) for _ in plan.faults],
+        Space.ERROR_FLAG: [np.zeros(1, np.int32) for _ in plan.error_sites],
     }
     return {(space, n): x for space, arrays in contents.items() for n, x in enumerate(arrays)}
 

@@ -39,7 +39,7 @@ class Plan:
     weights: Sequence[Array] = field(repr=False)
     slots: tuple[tuple[Dim, ...], ...]
     """For each scratch slot, the bytes of every value that lives in it at some time."""
-    faults: tuple[str, ...]
+    error_sites: tuple[str, ...]
     """The node that each error flag blames."""
     steps: tuple[Step, ...]
     repeats: tuple[Repeat, ...] = ()

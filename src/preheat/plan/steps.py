@@ -37,7 +37,7 @@ class Space(enum.Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """An entry of `Plan.inputs`, `outputs`, `weights`, `slots` or `faults`, or the workspace."""
+    """An entry of `Plan.inputs`, `outputs`, `weights`, `slots` or `error_sites`, or the workspace."""
 
     space: Space
     number: int

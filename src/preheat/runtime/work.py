@@ -73,7 +73,7 @@ class BoundPlan(Work):
         self, plan: Plan, module: Module, weights: Weights, sizes: Mapping[str, int]
     ) -> None:
         self.plan, self._module, self._weights, self._sizes = plan, module, weights, sizes
-        self.in_place, self.error_sites = plan.in_place, plan.faults
+        self.in_place, self.error_sites = plan.in_place, plan.error_sites
         self.outputs = _layouts(plan.outputs, sizes)
         needs = [*plan.slot_bytes(sizes), plan.workspace_bytes(sizes)]
         *self._slots, self._workspace, self.scratch_bytes = lay_out(needs, SLOT_ALIGNMENT)

@@ -81,7 +81,7 @@ class Gpu(Device):
         from preheat.runtime.gpu.graphs import StreamLauncher
 
         program: Any = variant.program
-        launcher, sites = StreamLauncher(program.device.gpu), variant.plan.faults
+        launcher, sites = StreamLauncher(program.device.gpu), variant.plan.error_sites
         flags = self._bytes(ERROR_FLAG_BYTES * len(sites)).zero_()
         complaint = f"An index is out of range in {' or '.join(sites)}."
 

@@ -172,4 +172,4 @@ def test_a_size_of_zero_fails(provider, use):
 def test_a_divisor_that_cannot_be_zero_is_not_checked(divisor):
     text = f"g (int64[n, 3] x) => (int64[?, ?] y) {{ {divisor}  y = Div(x, d) }}"
     constants = {"steps": i64([2, -3, 4]), "two": i64([2]), "three": i64([3])}
-    assert plan_for(parse_model(text, constants)).faults == ()
+    assert plan_for(parse_model(text, constants)).error_sites == ()

@@ -83,7 +83,7 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
         outputs=tuple(Tensor(name, value.dtype, value.shape) for name, value in outputs),
         weights=Deferred(buffers.weights),
         slots=schedule.scratch.slots,
-        faults=tuple(buffers.faults),
+        error_sites=tuple(buffers.error_sites),
         steps=steps,
         repeats=schedule.repeats,
         in_place=tuple(_updates_in_place(schedule.graph, buffers)),
@@ -140,7 +140,7 @@ class Buffers:
     def __init__(self, schedule: Schedule) -> None:
         self.inputs: list[Tensor] = []
         self.weights: list[Callable[[], Array]] = []
-        self.faults: list[str] = []
+        self.error_sites: list[str] = []
         self._schedule = schedule
         self._located: dict[Hashable, Buffer] = {
             **{x: Buffer(Space.SCRATCH, slot) for x, slot in schedule.scratch.slot_of.items()},
@@ -158,8 +158,8 @@ class Buffers:
     def _add(self, key: Hashable) -> Buffer:
         match key:
             case ErrorFlag(site):
-                self.faults.append(site)
-                return Buffer(Space.ERROR_FLAG, len(self.faults) - 1)
+                self.error_sites.append(site)
+                return Buffer(Space.ERROR_FLAG, len(self.error_sites) - 1)
             case Workspace():
                 return Buffer(Space.WORKSPACE, 0)
             case Packed():

@@ -42,7 +42,7 @@ class Replay:
             Space.INPUT: [_bytes_of(tensor, sizes) for tensor in plan.inputs],
             Space.OUTPUT: [_bytes_of(tensor, sizes) for tensor in plan.outputs],
             Space.SCRATCH: plan.slot_bytes(sizes),
-            Space.ERROR_FLAG: [ERROR_FLAG_BYTES] * len(plan.faults),
+            Space.ERROR_FLAG: [ERROR_FLAG_BYTES] * len(plan.error_sites),
         }
         self._addresses = {
             space: list(map(bench.allocate, needs)) for space, needs in self._sizes.items()
