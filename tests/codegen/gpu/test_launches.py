@@ -27,8 +27,8 @@ PLANES = Kernel(
     "planes",
     IMPORTS
     + """def planes(x, y, addend):
-    tile = x.load([tl.program_id(0), 0, 0]).reshape(64, 128) + addend
-    at = tl.arange(0, 64)[:, None] * 128 + tl.arange(0, 128)[None, :]
+    tile = x.load([tl.program_id(0), 0, 0]) + addend
+    at = tl.arange(0, 64)[None, :, None] * 128 + tl.arange(0, 128)[None, None, :]
     tl.store(y + tl.program_id(0) * 64 * 128 + at, tile + x.shape[1] + x.strides[1].to(tl.int32))
 """,
     (DescriptorType(DType.FLOAT32, (1, 64, 128)), PointerType(DType.FLOAT32), IntegerType(32)),
@@ -100,12 +100,14 @@ def test_the_blocks_of_a_cooperative_launch_meet_at_a_barrier(hopper, in_graph):
     assert run(hopper, ARRIVALS, commands_for, counter, y, in_graph).tolist() == [20] * 20
 
 
+@pytest.mark.integration
 def test_triton_builds_a_cluster_that_takes_a_descriptor(each_triton):
     binary = build(replace(PLANES, cluster=2), HOPPER)
     assert ".reqnctapercluster 2" in binary.ptx
     assert (len(binary.tensor_maps), binary.hidden_pointers) == (1, 2)
 
 
+@pytest.mark.integration
 def test_a_descriptor_is_refused_without_tma():
     with pytest.raises(Fail, match="the target has no TMA"):
         build(PLANES, GpuTarget.named("sm_80"))
@@ -193,6 +195,7 @@ def test_the_tuner_checks_and_times_a_kernel_with_a_workspace(hopper, grid_scan)
     assert not any(subject.outcome.rejected for subject in subjects)
 
 
+@pytest.mark.integration
 def test_triton_builds_a_grid_barrier(each_triton, grid_scan):
     binaries = pipeline.build(plan_for(TWO_SCANS))
     assert any("atom.global" in x.ptx for kernel, x in binaries.items() if kernel.cooperative)

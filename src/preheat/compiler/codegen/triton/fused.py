@@ -26,6 +26,7 @@ class TritonFused(Fused[Term]):
         self.source = Source(target, wide_offsets=schedule.wide_offsets)
         self.tma_tiles: list[tuple[Index, ...]] = []
         """The axes of the tiles that are stored by TMA, wherever the buffer's layout allows."""
+        self.tma_loads = False
         self._epoch = 0
         if target.has_pdl:
             self._synchronize_for_pdl()
@@ -90,27 +91,34 @@ class TritonFused(Fused[Term]):
         return self.source.define(Index(self.source.fresh("pick"), extent), narrowed)
 
     def _load(self, value: Value, offset: Dim, conditions: tuple[Term, ...]) -> Term:
-        block = self._load_block(value, offset, conditions, ())
+        if self.tma_loads and not conditions and (tile := self._tma_tile(value, offset)):
+            descriptor, at, axes = tile
+            block = self.source.let(Term(f"{descriptor}.load({at})", frozenset(axes)))
+        else:
+            block = self._load_block(value, offset, conditions, ())
         return self._apply(scalars.after_load(value.dtype), block)
 
     def _store(self, value: Value, offset: Dim, term: Term, conditions: tuple[Term, ...]) -> None:
         if value in self.schedule.rounded_to_tf32:
             term = self._apply("round_to_tf32({})", term)
         stored = self._apply(scalars.before_store(value.dtype), term)
-        if conditions or not self._store_by_tma(value, offset, stored):
+        if not conditions and (tile := self._tma_tile(value, offset)):
+            descriptor, at, axes = tile
+            block = tuple(self.source.spans[axis][1] for axis in axes)
+            self.source.line(f"{descriptor}.store({at}, tl.broadcast_to({stored}, {block}))")
+        else:
             self._store_block(self.source.pointer(value, value.dtype), offset, stored, conditions)
 
-    def _store_by_tma(self, value: Value, offset: Dim, term: Term) -> bool:
-        """Gives whether it could. The tile waits in shared memory, so wide types are left out."""
+    def _tma_tile(self, value: Value, offset: Dim) -> tuple[str, str, tuple[Index, ...]] | None:
+        """The descriptor, coordinates and axes by which TMA can copy these elements, if it can."""
+        # The tile passes through shared memory, which has no room for wider types.
         for axes in self.tma_tiles if value.dtype.is_half else ():
             view = Strided.along(value, offset, axes)
             # At the end of a row, TMA writes whole groups of 16 bytes.
             if view and view.suits_tma and dims.content(view.shape[-1]) % 8 == 0:
                 start, block = zip(*(self.source.spans[axis] for axis in axes), strict=True)
-                descriptor, at = self.source.descriptor(view, block), self.source.coordinates(start)
-                self.source.line(f"{descriptor}.store({at}, tl.broadcast_to({term}, {block}))")
-                return True
-        return False
+                return self.source.descriptor(view, block), self.source.coordinates(start), axes
+        return None
 
     def _report(self, flag: ErrorFlag, conditions: tuple[Term, ...]) -> None:
         self._store_block(self.source.pointer(flag, DType.INT32), 0, Term("1"), conditions)

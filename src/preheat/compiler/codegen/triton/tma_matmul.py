@@ -124,5 +124,6 @@ class TmaMatmul(Matmul):
             fused.bind(self.group.loops[:-1], m.expr)
             if tile.tma_store:
                 fused.tma_tiles = [(m, n) for n in pieces]
+                fused.tma_loads = tile.tma_store == 2
             self._finish(m, pieces, fused)
         return dims.minimum(tiles, self.target.processors * tile.resident)
