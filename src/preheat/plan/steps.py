@@ -37,7 +37,7 @@ class Space(enum.Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """An entry of `Plan.inputs`, `outputs`, `weights`, `slots` or `error_sites`, or the workspace."""
+    """One of a plan's inputs, outputs, weights, slots or error flags, or its workspace."""
 
     space: Space
     number: int

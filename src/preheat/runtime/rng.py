@@ -23,14 +23,14 @@ def set_seed(seed: int) -> None:
 
 
 class RngState:
-    """One session's series of draws. All its plans share it, so that no variant restarts it."""
+    """One session's random series. All its plans share it, so that no variant restarts it."""
 
     def __init__(self) -> None:
         self._source, self._calls = _entropy, itertools.count()
         self._entropy: int | None = None
 
     def feeding(self, run: Run) -> Run:
-        """`run`, with the next draw added to the feeds of each call."""
+        """`run`, with the next seed and offset added to the feeds of each call."""
         if self._entropy is None:  # Only a session that draws moves the process's seed on.
             self._entropy = int.from_bytes(self._source(8)) >> 1
         entropy, calls = self._entropy, self._calls

@@ -29,6 +29,13 @@ class Module:
     functions: Mapping[Kernel, Any]
     owner: object = None
 
+    def launch(
+        self, kernel: Kernel, blocks: int, pointers: Sequence[int], sizes: Sequence[int] = ()
+    ) -> BoundLaunch:
+        """For a kernel that is in no plan, and so may not wait for the one ahead of it."""
+        function = self.functions[kernel]
+        return BoundLaunch(kernel, function, blocks, pointers, sizes, may_overlap=False)
+
 
 class BoundLaunch(NamedTuple):
     """A kernel or a collective, with every argument worked out."""

@@ -21,8 +21,8 @@ from preheat.options import TuningOptions
 from preheat.plan import Declaration
 from preheat.plan.adam import Coefficients, Corrections
 from preheat.runtime import transfers
-from preheat.runtime.gpu.commands import KernelLaunch
-from preheat.runtime.gpu.driver import DEFAULT_STREAM
+from preheat.runtime.gpu import GpuDevice
+from preheat.runtime.gpu.graphs import StreamLauncher
 from preheat.training import devices
 from preheat.training.arrays import OWN_TYPES
 
@@ -53,13 +53,10 @@ class GpuStep:
     def __init__(self, device: torch.device, dtype: DType) -> None:
         self._device = device
         with self._current():
-            gpu = transfers.gpu(device.index or 0)
-            kernels = adam.kernels(dtype)
+            gpu, self._kernels = transfers.gpu(device.index or 0), adam.kernels(dtype)
             build = functools.partial(triton.build, target=gpu.target)
-            built = stored_kernels(Store.open(), kernels, gpu.target, build)
-            self._driver = gpu.driver
-            self._driver.activate()
-            self._advance, self._update = (self._driver.load(x, built[x]) for x in kernels)
+            built = stored_kernels(Store.open(), self._kernels, gpu.target, build)
+            self._module, self._launcher = GpuDevice(gpu).load_kernels(built), StreamLauncher(gpu)
 
     def __call__(
         self, batches: Sequence[Batch], scale: torch.Tensor | None, overflow: torch.Tensor | None
@@ -72,12 +69,11 @@ class GpuStep:
         scaler = [0 if x is None else x.data_ptr() for x in (scale, overflow)]
         with self._current():
             uploaded, stream = self._upload(torch.from_numpy(table))
-            self._driver.activate()
-            queue, address = self._driver.foreign_stream(stream), uploaded.data_ptr()
-            launches = [KernelLaunch(self._advance, len(rows), [address, *scaler])]
+            address, (advance, update) = uploaded.data_ptr(), self._kernels
+            launches = [self._module.launch(advance, len(rows), [address, *scaler])]
             if total := int(blocks.sum()):
-                launches.append(KernelLaunch(self._update, total, [address, len(rows)]))
-            self._driver.enqueue(launches, queue)
+                launches.append(self._module.launch(update, total, [address], [len(rows)]))
+            self._launcher.enqueue(None, launches.__iter__, stream, replay=False)
 
     def _current(self) -> torch.cuda.device:
         return torch.cuda.device(self._device)
@@ -87,7 +83,7 @@ class GpuStep:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("FusedAdam.step cannot be captured. Call it outside the CUDA graph.")
         uploaded = table.pin_memory().to(self._device, non_blocking=True)
-        return uploaded, torch.cuda.current_stream().cuda_stream or DEFAULT_STREAM
+        return uploaded, torch.cuda.current_stream().cuda_stream
 
 
 class CpuStep:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
-from preheat import dims
 from preheat.engine import Backend, CpuBackend, GpuBackend
 from preheat.engine.backends import PlanVariant
 from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions, TuningOptions
 from preheat.runtime import buffers
+from preheat.runtime.gpu.graphs import StreamLauncher
 from preheat.runtime.work import ERROR_FLAG_BYTES
 
 Run: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
@@ -45,23 +45,18 @@ class Cpu(Device):
         self.backend = CpuBackend(torch.get_num_threads(), tuning)
 
     def load(self, variant: PlanVariant) -> Loaded:
-        program, tensors = variant.program, variant.plan.inputs
+        program, names = variant.program, [tensor.name for tensor in variant.plan.inputs]
 
         def at(sizes: Mapping[str, int]) -> Run:
-            spans = [
-                dims.evaluate(dims.product(x.shape), sizes) * x.dtype.itemsize for x in tensors
-            ]
+            layouts = program.bind(sizes).inputs
 
             def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
-                feeds = {
-                    tensor.name: buffers.host_view(address, ((span,), np.dtype(np.uint8)))
-                    for tensor, address, span in zip(tensors, inputs, spans, strict=True)
-                }
+                feeds = dict(zip(names, map(buffers.host_view, inputs, layouts), strict=True))
                 request = buffers.Request(lambda n, layout: buffers.host_view(outputs[n], layout))
                 try:
                     program.run(feeds, sizes, request)
-                except InvalidArgument as fault:
-                    raise IndexError(str(fault)) from None
+                except InvalidArgument as error:
+                    raise IndexError(str(error)) from None
 
             return run
 
@@ -78,8 +73,6 @@ class Gpu(Device):
             self.backend = GpuBackend(device.index or 0, options, tuning)
 
     def load(self, variant: PlanVariant) -> Loaded:
-        from preheat.runtime.gpu.graphs import StreamLauncher
-
         program: Any = variant.program
         launcher, sites = StreamLauncher(program.device.gpu), variant.plan.error_sites
         flags = self._bytes(ERROR_FLAG_BYTES * len(sites)).zero_()
@@ -93,7 +86,8 @@ class Gpu(Device):
                     scratch = self._bytes(bound.scratch_bytes)
                     stream, is_capturing = self._stream()
                     addresses = (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
-                    launcher.enqueue(bound, addresses, stream, replay=not is_capturing)
+                    record = partial(bound.launches, *addresses)
+                    launcher.enqueue((bound, addresses), record, stream, replay=not is_capturing)
                     if sites:
                         # On the device, like PyTorch's own check: waiting would stall every step.
                         torch._assert_async(~flags.any().bool(), complaint)

@@ -6,7 +6,6 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
 from typing import TypeAlias
 
 from preheat.lru import LruCache
@@ -16,12 +15,11 @@ from preheat.runtime.gpu.discovery import Gpu
 from preheat.runtime.gpu.driver import DEFAULT_STREAM, Handle, resources_of
 from preheat.runtime.hooks import RUN_HOOKS, Timing
 from preheat.runtime.ranks import Message
-from preheat.runtime.work import BoundLaunch, Work
+from preheat.runtime.work import BoundLaunch
 
 Record: TypeAlias = Callable[[], Iterable[BoundLaunch | Copy]]
 """Gives the work in order. It is not called for a replay."""
 
-_MOST_SEEN = 128
 _MOST_STREAM_GRAPHS = 8
 
 
@@ -33,7 +31,8 @@ class GraphCache:
 
     def __init__(self, gpu: Gpu, capacity: int) -> None:
         self._gpu, self._driver = gpu, gpu.driver
-        self._seen: LruCache[Hashable, bool] = LruCache(_MOST_SEEN)
+        # No more than there are graphs, or a long cycle of keys would build one at every call.
+        self._seen: LruCache[Hashable, bool] = LruCache(capacity)
         self._graphs: LruCache[Hashable, Handle] = LruCache(capacity, gpu.driver.destroy_graph)
         resources_of(self, self._driver).callback(self._graphs.trim)
 
@@ -93,15 +92,11 @@ class StreamLauncher:
         # The graphs and kernels are freed next, and may still be queued.
         resources_of(self, gpu.driver).callback(gpu.driver.synchronize_all)
 
-    def enqueue(
-        self, work: Work, addresses: tuple[tuple[int, ...], int, int], stream: int, *, replay: bool
-    ) -> None:
-        """`addresses` are the arguments of `Work.launches`."""
+    def enqueue(self, key: Hashable, record: Record, stream: int, *, replay: bool) -> None:
         self._driver.activate()
         queue = self._driver.foreign_stream(stream or DEFAULT_STREAM)
-        record = partial(work.launches, *addresses)
         with self._lock:
-            self._graphs.enqueue((work, addresses), record, queue, replay=replay)
+            self._graphs.enqueue(key, record, queue, replay=replay)
 
 
 def commands_for(work: Iterable[BoundLaunch | Copy], gpu: Gpu) -> list[Command]:
