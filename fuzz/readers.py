@@ -19,7 +19,7 @@ from preheat.compiler.frontend import onnx
 from preheat.compiler.ir import oracle
 from preheat.distributed import mscclpp
 from preheat.engine import OnnxFile
-from preheat.genai.config import Config, Description
+from preheat.genai.config import Config, ModelConfig
 from preheat.genai.folder import CONFIG, member
 from preheat.genai.params import GeneratorParams
 from preheat.sources import Source
@@ -117,10 +117,10 @@ def genai_config(data: bytes, folder: Path) -> None:
     (folder / "model.onnx").touch()
     config = Config(folder)
     config.overlay(data.decode(errors="replace"))
-    description = Description.of(config)
-    member(folder, description.filename)
-    stand_in: Any = SimpleNamespace(_description=description)
-    GeneratorParams(stand_in)._options.check(description.context_length)
+    model_config = ModelConfig.of(config)
+    member(folder, model_config.filename)
+    stand_in: Any = SimpleNamespace(_model_config=model_config)
+    GeneratorParams(stand_in)._options.check(model_config.context_length)
 
 
 READERS: dict[str, Reader] = {

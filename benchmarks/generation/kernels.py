@@ -26,8 +26,8 @@ from preheat.compiler.schedule.schedule import Schedule
 from preheat.compiler.tuning.keys import tuning_key
 from preheat.engine import Backend, CpuBackend, GpuBackend
 from preheat.errors import Fail
-from preheat.genai.config import Config, Description
-from preheat.genai.contract import LAST_POSITIONS, held
+from preheat.genai.config import Config, ModelConfig
+from preheat.genai.contract import LAST_POSITIONS, static_name
 from preheat.genai.graphs.decoder import read_decoder
 from preheat.options import CompileOptions
 from preheat.plan import Launch, Space
@@ -55,11 +55,11 @@ def feeds_for(phi: Phi, batch: int, new: int, past: int) -> Feeds:
 
 def for_generation(path: Path, feeds: Feeds) -> tuple[Model, Feeds]:
     """The decoder as `preheat.genai` edits it, which is given lengths and not a mask."""
-    wiring = Description.of(Config(path.parent)).wiring
-    last = feeds[wiring.mask].sum(axis=1, dtype=np.int32) - 1
-    caches = {held(name): feeds[name] for name in wiring.pasts}
-    return read_decoder(Source(path), wiring), {
-        wiring.ids: feeds[wiring.ids],
+    io = ModelConfig.of(Config(path.parent)).io
+    last = feeds[io.mask].sum(axis=1, dtype=np.int32) - 1
+    caches = {static_name(name): feeds[name] for name in io.pasts}
+    return read_decoder(Source(path), io), {
+        io.ids: feeds[io.ids],
         LAST_POSITIONS: last,
         **caches,
     }

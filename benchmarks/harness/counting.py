@@ -17,8 +17,8 @@ from preheat.compiler.frontend.onnx import Model, lower
 from preheat.compiler.ir import Graph, Value, oracle
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.genai.config import Config, Description
-from preheat.genai.contract import LAST_POSITIONS, held
+from preheat.genai.config import Config, ModelConfig
+from preheat.genai.contract import LAST_POSITIONS, static_name
 from preheat.genai.graphs.decoder import read_decoder
 from preheat.sources import Source
 
@@ -51,16 +51,16 @@ def count_passes(folder: Path, capacity: int, passes: Iterable[tuple[int, int]])
 
     Only the last token gets logits, and they stay on the device with the cache.
     """
-    description = Description.of(Config(folder))
-    wiring = description.wiring
-    model = read_decoder(Source(folder / description.filename), wiring)
+    model_config = ModelConfig.of(Config(folder))
+    io = model_config.io
+    model = read_decoder(Source(folder / model_config.filename), io)
     types = {x.name: x.dtype.numpy for x in model.interface.inputs}
-    shape = (1, wiring.kv_heads, capacity, wiring.head_size)
-    cache = {x: np.broadcast_to(np.zeros((), types[x]), shape) for x in map(held, wiring.pasts)}
+    shape = (1, io.kv_heads, capacity, io.head_size)
+    cache = {x: np.broadcast_to(np.zeros((), types[x]), shape) for x in map(static_name, io.pasts)}
 
     def count_pass(past: int, new: int) -> Demand:
         places = np.arange(past, past + new)[None]
-        fed = {wiring.ids: places * 0, wiring.positions: places, LAST_POSITIONS: places[:, -1]}
+        fed = {io.ids: places * 0, io.positions: places, LAST_POSITIONS: places[:, -1]}
         fed = {name: x.astype(types[name]) for name, x in fed.items() if name in types}
         return count(model, fed | cache, on_host=fed)
 

@@ -15,8 +15,8 @@ from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir import oracle
 from preheat.compiler.passes.sharding import Shard, take_shard
 from preheat.engine import CpuBackend
-from preheat.genai.config import Config, Description
-from preheat.genai.contract import LAST_POSITIONS, held
+from preheat.genai.config import Config, ModelConfig
+from preheat.genai.contract import LAST_POSITIONS, static_name
 from preheat.genai.graphs.decoder import read_decoder
 from preheat.genai.graphs.sharded import shard_decoder, with_own_heads
 from preheat.genai.tensor_parallel import TensorParallel
@@ -225,13 +225,13 @@ class Decoder:
     """One call of a folder's decoder, with 7 tokens in the cache."""
 
     def __init__(self, folder, rows, tokens):
-        self.wiring = wiring = Description.of(Config(folder)).wiring
-        self.model = read_decoder(Source(folder / "model.onnx", Store.open(), None), wiring)
+        self.io = io = ModelConfig.of(Config(folder)).io
+        self.model = read_decoder(Source(folder / "model.onnx", Store.open(), None), io)
         places = np.arange(7, 7 + tokens) + np.zeros((rows, 1), np.int64)
-        fed = {wiring.ids: places * 3 + np.arange(rows)[:, None], wiring.positions: places}
+        fed = {io.ids: places * 3 + np.arange(rows)[:, None], io.positions: places}
         fed[LAST_POSITIONS] = places[:, -1].astype(np.int32)
-        for seed, name in enumerate(wiring.pasts):
-            fed[held(name)] = noise(rows, wiring.kv_heads, 16, wiring.head_size, seed=seed)
+        for seed, name in enumerate(io.pasts):
+            fed[static_name(name)] = noise(rows, io.kv_heads, 16, io.head_size, seed=seed)
         self.feeds = {x.name: fed[x.name] for x in self.model.interface.inputs}
         self.whole = lower(self.model, self.feeds)
 
@@ -241,7 +241,7 @@ class Decoder:
         feeds = {
             n: np.split(x, ranks, 1)[rank] if x.ndim == 4 else x for n, x in self.feeds.items()
         }
-        lowered = lower(with_own_heads(self.model, self.wiring, shard), feeds)
+        lowered = lower(with_own_heads(self.model, self.io, shard), feeds)
         return replace(lowered, graph=shard_decoder(lowered.graph, shard)), feeds
 
 
@@ -289,8 +289,8 @@ def test_a_search_for_kernels_is_refused(folders):
     world = SimpleNamespace(hosts=["a", "b"], share=lambda value: [value] * 2)
     team = TensorParallel(SimpleNamespace(rank=0, size=2, world=world))
     with pytest.raises(errors.Misuse, match="cannot search for kernels"):
-        team.own_part(
-            Description.of(Config(folders("int4"))), CpuBackend(1, TuningOptions(Effort.SEARCH))
+        team.own_shard(
+            ModelConfig.of(Config(folders("int4"))), CpuBackend(1, TuningOptions(Effort.SEARCH))
         )
 
 

@@ -19,7 +19,7 @@ from preheat import errors
 from preheat.cache import Store, encoding
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import limits, lower, read_model
-from preheat.genai.config import Config, Description
+from preheat.genai.config import Config, ModelConfig
 from preheat.runtime.cpu import host_target
 from preheat.sources import Source
 from tests.support.genai import TINY
@@ -284,7 +284,7 @@ def folder(tmp_path_factory):
 def test_absurd_setting_is_named(folder, path, value):
     def describe(config):
         config.overlay(json.dumps(reduce(lambda x, key: {key: x}, path.split(".")[::-1], value)))
-        Description.of(config)
+        ModelConfig.of(config)
 
     with pytest.raises(errors.Misuse, match=f"for {path}, which must be"):
         describe(Config(folder))

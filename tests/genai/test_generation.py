@@ -364,13 +364,13 @@ def test_a_decoder_that_concatenates_its_cache_generates_too(tmp_path):
 
 def test_the_cache_grows_and_keeps_its_contents(folder):
     generator = start(open_model(folder), PROMPT)
-    small = generator._history.decoder.cache.capacity
+    small = generator._sequence.decoder.cache.capacity
     assert small < TINY.context
     generator.append_tokens(some_tokens(small - len(PROMPT) - 1))
     for _ in range(3):
         generator.generate_next_token()
     assert_as_fresh(generator, Reference(folder))
-    assert generator._history.decoder.cache.capacity > small
+    assert generator._sequence.decoder.cache.capacity > small
 
 
 def test_appending_after_generating_and_rewinding(folder, model):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from preheat.dtypes import Array
 from preheat.genai.contract import SamplerConfig
 from preheat.genai.search import Search
-from preheat.genai.token_mask import needs_marks
+from preheat.genai.token_mask import needs_mask
 
 _INACTIVE_SCORE = -1e9
 """The first score of all of a prompt's beams but one, so that they do not all choose alike."""
@@ -30,7 +30,7 @@ class BeamSearch(Search):
     def restart(self) -> None:
         super().restart()
         batch, beams = self._options.batch_size, self._options.num_beams
-        self._scores = self._selector.numbers
+        self._scores = self._sampler.numbers
         self._scores[:] = ([0] + [_INACTIVE_SCORE] * (beams - 1)) * batch
         self._rows = [list(range(n * beams, (n + 1) * beams)) for n in range(batch)]
         """For each prompt, the rows of its beams, best first."""
@@ -38,7 +38,7 @@ class BeamSearch(Search):
         self._is_settled = [False] * batch
 
     def advance(self) -> None:
-        self._select()
+        self._run_sampler()
         tokens, moves = self.next_tokens.copy(), []
         for prompt, rows in enumerate(self._rows):
             if self._is_settled[prompt]:
@@ -52,10 +52,10 @@ class BeamSearch(Search):
                     moves.append((row, parent))
                 rows.append(row)
                 tokens[row], self._scores[row] = token, score
-        self._history.copy_rows(moves)
-        self._history.push(tokens)
-        if moves and self._marks:
-            self._marks.reset()
+        self._sequence.copy_rows(moves)
+        self._sequence.push(tokens)
+        if moves and self._mask:
+            self._mask.reset()
         self.next_tokens[:] = tokens[[row for rows in self._rows for row in rows]]
         self.has_ended = all(self._is_settled)
 
@@ -68,18 +68,16 @@ class BeamSearch(Search):
             )
         return found[rank].tokens.copy()
 
-    def _selection(self) -> SamplerConfig:
+    def _sampler_config(self) -> SamplerConfig:
         beams, vocabulary = self._options.num_beams, self._vocabulary
         # Enough to leave a continuation for each beam, however many of the best are ends.
         candidates = beams * min(1 + len(self._eos), vocabulary)
-        return SamplerConfig(vocabulary, needs_marks(self._options), beams, candidates)
+        return SamplerConfig(vocabulary, needs_mask(self._options), beams, candidates)
 
     def _continuations(self, prompt: int) -> list[_Continuation]:
         """A prompt's best live continuations. Those that end become finished hypotheses."""
         beams, live = self._options.num_beams, list[_Continuation]()
-        places, scores = (
-            x[prompt].tolist() for x in (self._selector.chosen, self._selector.scores)
-        )
+        places, scores = (x[prompt].tolist() for x in (self._sampler.chosen, self._sampler.scores))
         for rank, (place, score) in enumerate(zip(places, scores, strict=True)):
             parent, token = divmod(prompt * beams * self._vocabulary + place, self._vocabulary)
             if token not in self._eos:
@@ -99,7 +97,7 @@ class BeamSearch(Search):
         return _Hypothesis(self._per_length(score), super().sequence(row))
 
     def _per_length(self, score: float) -> float:
-        return float(score / self._history.length**self._options.length_penalty)
+        return float(score / self._sequence.length**self._options.length_penalty)
 
     def _best(self, known: list[_Hypothesis], *new: _Hypothesis) -> list[_Hypothesis]:
         return sorted([*known, *new], key=lambda x: -x.score)[: self._options.num_beams]

@@ -134,7 +134,7 @@ class DecoderIO:
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelConfig:
     """A configuration, checked and frozen."""
 
     folder: Path
@@ -145,14 +145,14 @@ class Description:
     bos: int
     eos: tuple[int, ...]
     pad: int
-    wiring: DecoderIO
+    io: DecoderIO
     search: Mapping[str, Any]
     session: Mapping[str, Any]
     threads: int
     """The CPU threads to use. 0 leaves the choice to preheat."""
 
     @classmethod
-    def of(cls, config: Config) -> Description:
+    def of(cls, config: Config) -> ModelConfig:
         source, stated = str(config._folder / CONFIG), config._json.get("model")
         if isinstance(stated, dict) and (parts := _OTHER_PARTS & stated.keys()):
             raise Misuse(
@@ -162,7 +162,7 @@ class Description:
         file = convert(config._json, _GenaiConfig, source)
         model, decoder = file.model, file.model.decoder
         inputs, outputs = decoder.inputs, decoder.outputs
-        wiring = DecoderIO(
+        io = DecoderIO(
             ids=inputs.input_ids,
             mask=inputs.attention_mask or "attention_mask",
             positions=inputs.position_ids or "position_ids",
@@ -173,8 +173,8 @@ class Description:
             head_size=decoder.head_size,
             long_rope_offset=_long_rope_offset(config._provider_options),
         )
-        fed = (wiring.ids, wiring.mask, wiring.positions, *wiring.pasts)
-        [(commonest, uses)] = Counter([*fed, wiring.logits, *wiring.presents]).most_common(1)
+        fed = (io.ids, io.mask, io.positions, *io.pasts)
+        [(commonest, uses)] = Counter([*fed, io.logits, *io.presents]).most_common(1)
         if uses > 1:
             raise Misuse(f"{source} gives the name {commonest!r} to two tensors.")
         eos = model.eos_token_id if isinstance(model.eos_token_id, list) else [model.eos_token_id]
@@ -188,7 +188,7 @@ class Description:
             bos=model.bos_token_id,
             eos=tuple(eos),
             pad=eos[0] if model.pad_token_id is None else model.pad_token_id,
-            wiring=wiring,
+            io=io,
             search=file.search,
             session=session,
             threads=convert(session, _Threads, source, _SESSION).intra_op_num_threads,

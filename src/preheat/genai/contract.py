@@ -7,27 +7,27 @@ from typing import NamedTuple
 
 LAST_POSITIONS = "\0last positions"
 """The decoder's input that replaces the attention mask: `[rows]`, each row's length less one."""
-ROTARY_SWITCH, LONG_ROWS = "preheat.rotary_switch", "preheat.long_rows"
+ROPE_SWITCH, LONG_ROPE_OFFSET = "preheat.rope_switch", "preheat.long_offset"
 """LongRoPE's metadata keys: the most tokens for the short table, and the long table's offset."""
 
 
-def held(name: str) -> str:
+def static_name(name: str) -> str:
     """The edited decoder's name for a past or present KV cache tensor, of fixed capacity."""
     return f"{name}\0held"
 
 
-class Mark(enum.IntFlag):
+class TokenFlag(enum.IntFlag):
     """The flags of the token mask: penalise this token as a repetition, or ban it."""
 
     SEEN = 1
-    BARRED = 2
+    BANNED = 2
 
 
 class SamplerConfig(NamedTuple):
     """The compile-time settings of the sampler. Temperature, top-p and the penalty are inputs."""
 
     vocabulary: int
-    is_marked: bool = False
+    has_mask: bool = False
     """Whether logits processors apply, so that the sampler reads a token mask."""
     beams: int = 1
     candidates: int = 1

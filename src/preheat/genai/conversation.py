@@ -41,7 +41,7 @@ class Conversation:
     def __init__(
         self, model: Model, tokenizer: Tokenizer, system: str | None, temperature: float | None
     ) -> None:
-        self._tokenizer, self._context = tokenizer, model._description.context_length
+        self._tokenizer, self._context = tokenizer, model._model_config.context_length
         self._messages = [{"role": "system", "content": system}] if system else []
         params = GeneratorParams(model)
         params.set_search_options(

@@ -44,8 +44,8 @@ def member(folder: Path, name: str) -> Path:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
     except OSError as error:
-        mend = "Download the whole folder again."
-        raise Misuse(f"Cannot read {path}: {error.strerror}. {mend}") from None
+        remedy = "Download the whole folder again."
+        raise Misuse(f"Cannot read {path}: {error.strerror}. {remedy}") from None
     if start == _LFS_POINTER:
         raise Misuse(
             f"{path} is a Git LFS pointer, and not the file itself. "

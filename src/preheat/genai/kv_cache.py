@@ -20,13 +20,13 @@ _LEAST_ROOM = 256
 class KVCache:
     """A tensor `[rows, heads, capacity, head size]` for each of the decoder's past inputs."""
 
-    def __init__(self, wiring: DecoderIO, rows: int, dtype: np.dtype[Any], device: Device) -> None:
-        self._wiring, self._rows, self._dtype, self._device = wiring, rows, dtype, device
+    def __init__(self, io: DecoderIO, rows: int, dtype: np.dtype[Any], device: Device) -> None:
+        self._io, self._rows, self._dtype, self._device = io, rows, dtype, device
         self.capacity = 0
         self.tensors: list[Buffer] = []
 
     def bytes_for(self, tokens: int) -> int:
-        return len(self._wiring.pasts) * math.prod(self._shape(tokens)) * self._dtype.itemsize
+        return len(self._io.pasts) * math.prod(self._shape(tokens)) * self._dtype.itemsize
 
     def grow(self, needed: int, most: int, kept: int) -> bool:
         """Make room for `needed` tokens and half as many more. True if `kept` of them survive."""
@@ -51,7 +51,7 @@ class KVCache:
         pairs = [(x + to * row, x + of * row) for x in starts for to, of in moves]
         if self._device.ordinal is None:
             # A copy costs little to start here, so each head's unused capacity is left out.
-            heads = range(0, row, row // self._wiring.kv_heads)
+            heads = range(0, row, row // self._io.kv_heads)
             pairs = [(to + head, of + head) for to, of in pairs for head in heads]
             row = self._head_bytes(tokens)
         self._device.copy_ranges(pairs, row)
@@ -62,23 +62,23 @@ class KVCache:
         old, self.tensors, self.capacity = self.tensors if kept else [], [], 0
         self._device.check_room(extra)
         new = []
-        for _ in self._wiring.pasts:
+        for _ in self._io.pasts:
             new.append(self._device.empty((self._shape(capacity), self._dtype)))
             if old:
                 self._copy_start(new[-1], old.pop(0), kept)
         self.tensors, self.capacity = new, capacity
 
     def _copy_start(self, new: Buffer, old: Buffer, tokens: int) -> None:
-        heads = self._rows * self._wiring.kv_heads
+        heads = self._rows * self._io.kv_heads
         ends = ((address_of(x), x.nbytes) for x in (new, old))
         starts = (range(start, start + size, size // heads) for start, size in ends)
         self._device.copy_ranges(zip(*starts, strict=True), self._head_bytes(tokens))
 
     def _head_bytes(self, tokens: int) -> int:
-        return tokens * self._wiring.head_size * self._dtype.itemsize
+        return tokens * self._io.head_size * self._dtype.itemsize
 
     def _shape(self, tokens: int) -> tuple[int, ...]:
-        return self._rows, self._wiring.kv_heads, tokens, self._wiring.head_size
+        return self._rows, self._io.kv_heads, tokens, self._io.head_size
 
 
 def _rounded(tokens: int) -> int:

@@ -19,8 +19,14 @@ from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.engine import Backend, Engine, IrFunction, OnnxFile, OnnxModel
 from preheat.engine.backends import PlanVariant
-from preheat.genai.config import DecoderIO, Description
-from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, SamplerConfig, held
+from preheat.genai.config import DecoderIO, ModelConfig
+from preheat.genai.contract import (
+    LAST_POSITIONS,
+    LONG_ROPE_OFFSET,
+    ROPE_SWITCH,
+    SamplerConfig,
+    static_name,
+)
 from preheat.genai.folder import member
 from preheat.plan import Declaration, PartitionedModel
 from preheat.runtime.buffers import Buffer, Layout
@@ -30,7 +36,6 @@ from preheat.sources import Source
 if TYPE_CHECKING:
     from preheat.compiler.frontend.onnx import Lowered, Model
     from preheat.compiler.ir import Value
-    from preheat.genai.decoder import Decoder
     from preheat.genai.tensor_parallel import TensorParallel
 
 _TYPICAL_PROMPT, _TYPICAL_CAPACITY = 128, 512
@@ -38,41 +43,35 @@ _TYPICAL_PROMPT, _TYPICAL_CAPACITY = 128, 512
 
 class Network:
     def __init__(
-        self, description: Description, backend: Backend, team: TensorParallel | None = None
+        self, model_config: ModelConfig, backend: Backend, parallel: TensorParallel | None = None
     ) -> None:
-        self.description = team.own_part(description, backend) if team else description
-        self.ordinal, self._backend, self.team = backend.ordinal, backend, team
-        self._whole_wiring = description.wiring
-        self._shard = (team.group.rank, team.group.size) if team else None
-        self._selectors: dict[SamplerConfig, Engine] = {}
+        self.model_config = parallel.own_shard(model_config, backend) if parallel else model_config
+        self.ordinal, self._backend, self.parallel = backend.ordinal, backend, parallel
+        self._whole_io = model_config.io
+        self._shard = (parallel.group.rank, parallel.group.size) if parallel else None
+        self._samplers: dict[SamplerConfig, Engine] = {}
         self._scorer: Engine | None = None
         self._lock = threading.Lock()
-        self.idle: list[Decoder] = []
-        """What the last generator has left, whose cache and graphs the next one may take over."""
         self.device = backend.device
-        self.device.holders.add(self)
 
-        self._path = path = member(description.folder, description.filename)
+        self._path = path = member(model_config.folder, model_config.filename)
         beside = (x.name for x in path.parent.glob("*data*") if x.name.startswith(path.name))
         files = [path, *(member(path.parent, name) for name in beside)]
-        ranks = team.group.size if team else 1
+        ranks = parallel.group.size if parallel else 1
         self.device.check_room(sum(x.stat().st_size for x in files) // ranks)
 
         model = self._open(all_positions=False)
         model.preload(f"generation on {backend.target}")
         self.input_types = {x.name: x.dtype.numpy for x in model.interface.inputs}
         facts = model.interface.metadata.custom_metadata_map
-        self.rotary_switch = int(facts.get(ROTARY_SWITCH, sys.maxsize))
-        self.long_rows = int(facts.get(LONG_ROWS, 0))
+        self.rope_switch = int(facts.get(ROPE_SWITCH, sys.maxsize))
+        self.long_offset = int(facts.get(LONG_ROPE_OFFSET, 0))
         # So that neither the first token nor the second waits for a compiler.
         with model.held():
             self.decoder = Engine(model, backend)
             for tokens in (_TYPICAL_PROMPT, 1):
                 self._check_width(self._logits_shape(self.decoder, tokens)[-1])
         self.digest = _digest_of(model.file.source)
-
-    def shrink(self) -> None:
-        self.idle.clear()
 
     def scorer(self) -> Engine | None:
         """The decoder with logits for every position, or `None` if its graph keeps only the last.
@@ -81,7 +80,7 @@ class Network:
         """
         with self._lock:
             if self._scorer is None:
-                with self.team.loading() if self.team else contextlib.nullcontext():
+                with self.parallel.loading() if self.parallel else contextlib.nullcontext():
                     model = self._open(all_positions=True)
                     if _digest_of(model.file.source) != self.digest:
                         raise errors.Misuse(
@@ -91,28 +90,28 @@ class Network:
         is_pruned = self._logits_shape(self._scorer, _TYPICAL_PROMPT)[1] == 1
         return None if is_pruned else self._scorer
 
-    def selector(self, selection: SamplerConfig) -> Engine:
+    def sampler(self, config: SamplerConfig) -> Engine:
         with self._lock:
-            if selection not in self._selectors:
-                self._selectors[selection] = Engine(_sampler(selection), self._backend)
-            return self._selectors[selection]
+            if config not in self._samplers:
+                self._samplers[config] = Engine(_sampler_function(config), self._backend)
+            return self._samplers[config]
 
     def _open(self, *, all_positions: bool) -> _DecoderModel:
-        edits = self._whole_wiring, all_positions, self._shard
+        edits = self._whole_io, all_positions, self._shard
         file = OnnxFile(
             self._path,
             self._backend.store,
-            cache_weights=switch(self.description.session, CACHE_WEIGHTS),
+            cache_weights=switch(self.model_config.session, CACHE_WEIGHTS),
             read=partial(_read_decoder, *edits),
             edits=repr(edits),
         )
         return _DecoderModel(file, self._shapes(_TYPICAL_PROMPT), self._shard)
 
     def _shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        wiring = self.description.wiring
-        cache = (1, wiring.kv_heads, _TYPICAL_CAPACITY, wiring.head_size)
-        fed = {wiring.ids: (1, tokens), wiring.positions: (1, tokens), LAST_POSITIONS: (1,)}
-        return fed | dict.fromkeys(map(held, wiring.pasts), cache)
+        io = self.model_config.io
+        cache = (1, io.kv_heads, _TYPICAL_CAPACITY, io.head_size)
+        fed = {io.ids: (1, tokens), io.positions: (1, tokens), LAST_POSITIONS: (1,)}
+        return fed | dict.fromkeys(map(static_name, io.pasts), cache)
 
     def _logits_shape(self, engine: Engine, tokens: int) -> Sequence[Dim]:
         """Compiles the variant for one row of that many tokens."""
@@ -121,10 +120,10 @@ class Network:
         return _bind(engine, layouts)[0].plan.outputs[0].shape
 
     def _check_width(self, width: Dim) -> None:
-        if width != self.description.vocabulary:
+        if width != self.model_config.vocabulary:
             raise errors.InvalidGraph(
                 f"The model gives logits for {width} tokens, but genai_config.json has a "
-                f"vocab_size of {self.description.vocabulary}. Correct that."
+                f"vocab_size of {self.model_config.vocabulary}. Correct that."
             )
 
 
@@ -163,7 +162,7 @@ def _read_decoder(
     return with_own_heads(model, io, Shard(*shard))
 
 
-def _sampler(config: SamplerConfig) -> IrFunction:
+def _sampler_function(config: SamplerConfig) -> IrFunction:
     def sample(*inputs: Value) -> Sequence[Value]:
         from preheat.genai.graphs import sampler
 
@@ -172,7 +171,7 @@ def _sampler(config: SamplerConfig) -> IrFunction:
     scores = ("rows", config.beams, config.vocabulary)
     inputs = [
         Declaration("logits", DType.FLOAT32, scores),
-        Declaration("marks", DType.UINT8, scores),
+        Declaration("mask", DType.UINT8, scores),
         Declaration("settings", DType.FLOAT32, (3,)),
         Declaration("numbers", DType.FLOAT32, scores[:2]),
     ]

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from preheat.errors import Misuse
+from preheat.genai.loading import LoadedModel
 from preheat.genai.options import TYPES, SearchOptions
-
-if TYPE_CHECKING:
-    from preheat.genai.model import Model
 
 
 class GeneratorParams:
-    def __init__(self, model: Model) -> None:
-        description = model._description
+    def __init__(self, model: LoadedModel) -> None:
+        model_config = model._model_config
         # A newer folder may name unknown features, which is harmless while they are off.
         stated = {
-            k: x for k, x in description.search.items() if x or (k in TYPES and x is not None)
+            k: x for k, x in model_config.search.items() if x or (k in TYPES and x is not None)
         }
         self._options = SearchOptions().changed(stated)
-        self._context_length = description.context_length
+        self._context_length = model_config.context_length
         self.set_search_options()
         self.input_ids: Any = None
         """The older way to give the prompt. It is read when a generator is made."""

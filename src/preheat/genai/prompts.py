@@ -8,7 +8,7 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.errors import Misuse
-from preheat.genai.config import Description
+from preheat.genai.config import ModelConfig
 from preheat.genai.tokenizer import as_ids, encoded_lengths
 
 
@@ -21,7 +21,7 @@ class Prompt(NamedTuple):
     """Of the same shape. Every row has at least one token that is not padding."""
 
 
-def read_prompt(tokens: Any, batch: int, description: Description) -> Prompt:
+def read_prompt(tokens: Any, batch: int, model_config: ModelConfig) -> Prompt:
     ids = as_ids(tokens)
     if not ids.size:
         raise Misuse("The prompt is empty.")
@@ -31,26 +31,26 @@ def read_prompt(tokens: Any, batch: int, description: Description) -> Prompt:
             "Set that to its number of rows, with set_search_options."
         )
     ids = ids.reshape(batch, -1)
-    is_padding = _find_padding(ids, encoded_lengths(tokens), description)
+    is_padding = _find_padding(ids, encoded_lengths(tokens), model_config)
     is_padding[is_padding.all(axis=1), 0] = False
 
-    is_outside = (ids < 0) | (ids >= description.vocabulary)
+    is_outside = (ids < 0) | (ids >= model_config.vocabulary)
     if (outside := ids[is_outside & ~is_padding]).size:
         raise Misuse(
-            f"The token {outside[0]} is not in the vocabulary, which has {description.vocabulary}."
+            f"The token {outside[0]} is not in the vocabulary, which has {model_config.vocabulary}."
         )
     return Prompt(np.where(is_outside, 0, ids), is_padding)  # Padding is fed to the model too.
 
 
-def _find_padding(ids: Array, lengths: Array | None, description: Description) -> Array:
-    is_pad: Array = ids == description.pad
+def _find_padding(ids: Array, lengths: Array | None, model_config: ModelConfig) -> Array:
+    is_pad: Array = ids == model_config.pad
     if lengths is not None:
         is_past_end: Array = np.arange(ids.shape[1]) >= lengths[:, None]
         if is_pad[is_past_end].all():  # Otherwise the caller has rewritten the array.
             return is_past_end
     if (ids == ids[0]).all():
         return np.zeros_like(is_pad)
-    return _infer_padding(is_pad, description.pad in (description.bos, *description.eos))
+    return _infer_padding(is_pad, model_config.pad in (model_config.bos, *model_config.eos))
 
 
 def _infer_padding(is_pad: Array, pad_is_text: bool) -> Array:

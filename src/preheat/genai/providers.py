@@ -12,16 +12,18 @@ from preheat.api.logs import Log
 from preheat.api.provider_options import read_cpu_options, read_cuda_options
 from preheat.engine import Backend, CpuBackend, GpuBackend
 from preheat.genai import logs
-from preheat.genai.config import ROPE_OFFSET_OPTIONS, Config, Description
+from preheat.genai.config import ROPE_OFFSET_OPTIONS, Config, ModelConfig
 from preheat.genai.environment import get_current_gpu_device_id
 from preheat.genai.tensor_parallel import TensorParallel
 
 _GPU_PROVIDERS = {"cuda", "nvtensorrtrtx", "rocm"}
 
 
-def backend_for(config: Config, description: Description, team: TensorParallel | None) -> Backend:
+def backend_for(
+    config: Config, model_config: ModelConfig, parallel: TensorParallel | None
+) -> Backend:
     """The provider that the user has named, or else a GPU if one works."""
-    session, named = description.session, config._providers
+    session, named = model_config.session, config._providers
     _check_session(session)
     log = Log.default().with_settings(
         str(session.get("log_id", "")), session.get("log_severity_level", -1)
@@ -36,7 +38,7 @@ def backend_for(config: Config, description: Description, team: TensorParallel |
     backend: Backend | None = None
     if "cpu" not in named or _GPU_PROVIDERS.intersection(named):
         try:
-            backend = _gpu_backend(config._provider_options, team)
+            backend = _gpu_backend(config._provider_options, parallel)
         except errors.EPFail as reason:
             if _GPU_PROVIDERS.intersection(named):
                 raise errors.EPFail(f"The provider 'cuda' cannot start. {reason}") from None
@@ -46,7 +48,7 @@ def backend_for(config: Config, description: Description, team: TensorParallel |
                 ) from None
             report(f"The model runs on the CPU. {reason}")
     backend = backend or CpuBackend(
-        description.threads or (team.threads if team else 0),
+        model_config.threads or (parallel.threads if parallel else 0),
         read_cpu_options(config._provider_options.get("cpu", {})),
     )
     backend.report = report
@@ -65,7 +67,7 @@ def _check_session(session: Mapping[str, Any]) -> None:
 
 
 def _gpu_backend(
-    by_provider: Mapping[str, Mapping[str, str]], team: TensorParallel | None
+    by_provider: Mapping[str, Mapping[str, str]], parallel: TensorParallel | None
 ) -> Backend:
     """The three GPU providers are one here. Where they disagree, the CUDA provider wins."""
     rocm = as_cuda_options(by_provider["rocm"]) if "rocm" in by_provider else {}
@@ -75,7 +77,7 @@ def _gpu_backend(
         for key, value in by_provider.get("nvtensorrtrtx", {}).items()
         if not key.startswith("nv_") and key not in ROPE_OFFSET_OPTIONS
     }
-    ordinal = team.group.own_gpu() if team else get_current_gpu_device_id()
+    ordinal = parallel.group.own_gpu() if parallel else get_current_gpu_device_id()
     gpu = read_cuda_options(
         {"device_id": ordinal, **rocm, **tensorrt, **by_provider.get("cuda", {})}
     )

@@ -7,29 +7,29 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from preheat.dtypes import Array
-from preheat.genai.config import Description
+from preheat.genai.config import ModelConfig
 from preheat.genai.contract import SamplerConfig
 from preheat.genai.options import SearchOptions
 from preheat.genai.sequence import TokenSequence
-from preheat.genai.token_mask import TokenMask, needs_marks
+from preheat.genai.token_mask import TokenMask, needs_mask
 
 
 class Search(ABC):
     """A decoding strategy. The sampler runs on the device, and this tracks rows on the host."""
 
     def __init__(
-        self, history: TokenSequence, options: SearchOptions, description: Description
+        self, sequence: TokenSequence, options: SearchOptions, model_config: ModelConfig
     ) -> None:
-        self._history, self._options = history, options
-        self._eos, self._vocabulary = frozenset(description.eos), description.vocabulary
+        self._sequence, self._options = sequence, options
+        self._eos, self._vocabulary = frozenset(model_config.eos), model_config.vocabulary
         # Finished rows are still fed to the model, so the pad must be in the vocabulary.
-        self._pad = description.pad if 0 <= description.pad < self._vocabulary else 0
-        self._selector = selector = history.selector(self._selection())
-        selector.settings[:] = options.repetition_penalty, options.temperature, options.top_p
-        self._marks = (
-            TokenMask(selector.marks, options, description.eos) if needs_marks(options) else None
+        self._pad = model_config.pad if 0 <= model_config.pad < self._vocabulary else 0
+        self._sampler = sampler = sequence.sampler(self._sampler_config())
+        sampler.settings[:] = options.repetition_penalty, options.temperature, options.top_p
+        self._mask = (
+            TokenMask(sampler.mask, options, model_config.eos) if needs_mask(options) else None
         )
-        self.next_tokens = np.zeros(history.rows, np.int32)
+        self.next_tokens = np.zeros(sequence.rows, np.int32)
         self.has_ended = False
         """Whether every row has reached an end-of-sequence token."""
         self.restart()
@@ -41,32 +41,32 @@ class Search(ABC):
     def restart(self) -> None:
         """Starts again from the sequence as it now is, after a prompt or a rewind."""
         self.has_ended = False
-        if self._marks:
-            self._marks.reset()
+        if self._mask:
+            self._mask.reset()
 
     def sequence(self, index: int) -> Array:
-        return self._history.tokens[index, : self._history.length].copy()
+        return self._sequence.tokens[index, : self._sequence.length].copy()
 
     @abstractmethod
-    def _selection(self) -> SamplerConfig: ...
+    def _sampler_config(self) -> SamplerConfig: ...
 
-    def _select(self) -> None:
-        history = self._history
-        if self._marks:
-            self._marks.update(history.tokens[:, : history.length])
-        history.compute(self._selector)
+    def _run_sampler(self) -> None:
+        sequence = self._sequence
+        if self._mask:
+            self._mask.update(sequence.tokens[:, : sequence.length])
+        sequence.compute(self._sampler)
 
 
 class Sampling(Search):
     """Top-k and top-p (nucleus) sampling. Greedy search is the case of one candidate."""
 
     def __init__(
-        self, history: TokenSequence, options: SearchOptions, description: Description
+        self, sequence: TokenSequence, options: SearchOptions, model_config: ModelConfig
     ) -> None:
-        super().__init__(history, options, description)
+        super().__init__(sequence, options, model_config)
         seed = None if options.random_seed == -1 else options.random_seed % 2**64
         self._random = np.random.default_rng(seed) if options.samples else None
-        self._chosen = self._selector.chosen[:, 0]
+        self._chosen = self._sampler.chosen[:, 0]
 
     def restart(self) -> None:
         super().restart()
@@ -74,8 +74,8 @@ class Sampling(Search):
 
     def advance(self) -> None:
         if self._random:
-            self._random.random(dtype=np.float32, out=self._selector.numbers)
-        self._select()
+            self._random.random(dtype=np.float32, out=self._sampler.numbers)
+        self._run_sampler()
         tokens = self.next_tokens
         tokens[:] = self._chosen
         if self._finished or not self._eos.isdisjoint(tokens.tolist()):
@@ -84,10 +84,10 @@ class Sampling(Search):
             self._finished = sorted({*self._finished, *ending})
             self.has_ended = len(self._finished) == len(tokens)
         if not self.has_ended:
-            self._history.push(tokens)
+            self._sequence.push(tokens)
 
-    def _selection(self) -> SamplerConfig:
+    def _sampler_config(self) -> SamplerConfig:
         options, vocabulary = self._options, self._vocabulary
         candidates = min(options.top_k or vocabulary, vocabulary) if options.samples else 1
         has_nucleus = options.samples and 0 < options.top_p < 1
-        return SamplerConfig(vocabulary, needs_marks(options), 1, candidates, has_nucleus)
+        return SamplerConfig(vocabulary, needs_mask(options), 1, candidates, has_nucleus)

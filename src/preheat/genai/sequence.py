@@ -1,8 +1,7 @@
-"""The tokens so far, and the work that brings a decoder up to date with them."""
+"""A batch's tokens so far, and the prefill and decode steps that bring the KV cache up to date."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,22 +9,21 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.genai.contract import SamplerConfig
-from preheat.genai.decoder import Decoder, Sampler
-from preheat.genai.network import Network
+from preheat.genai.decoder import Decoder, DecoderPool, Sampler
 from preheat.genai.options import SearchOptions
 from preheat.runtime.memory import check_host_memory
 
 _CHUNK_TOKENS = {"cpu": 512, "gpu": 2048}
-"""Of all rows together: enough to fill the device, and few enough to keep scratch memory small."""
+"""Chunked prefill's tokens, over all rows: enough to fill the device, with little scratch."""
 _SCORED_TOKENS = 256
-"""The same, where each token has a whole row of logits."""
-_MOST_IDLE_BYTES = 2 << 30
+"""The chunk size where every token has its own row of logits."""
 
 
 class TokenSequence:
-    """Tokens are only noted as they come. `compute` does whatever that has left to do."""
+    """Token ids, `[rows, max_length]`. Appending only records them: `compute` runs the model."""
 
-    def __init__(self, network: Network, options: SearchOptions) -> None:
+    def __init__(self, pool: DecoderPool, options: SearchOptions) -> None:
+        self._pool, network = pool, pool.network
         self._network, self._most = network, options.max_length
         self.rows = options.batch_size * options.num_beams
         usual = _CHUNK_TOKENS["cpu" if network.ordinal is None else "gpu"] // self.rows
@@ -33,8 +31,8 @@ class TokenSequence:
         self.tokens = np.zeros((self.rows, options.max_length), np.int32)
         self.length = 0
         self._computed = 0
-        """How many tokens are in the cache. If all are, the logits are those of the last."""
-        self._first_row = 0
+        """How many tokens are in the KV cache. If all are, the logits are those of the last."""
+        self._rope_offset = 0
         """Offset into the RoPE table: 0, or the start of the long-context one."""
         self._is_padding: Array | None = None
         """`[rows, prompt tokens]`, if any row of the prompt is padded."""
@@ -47,26 +45,21 @@ class TokenSequence:
 
     @cached_property
     def decoder(self) -> Decoder:
-        """Taken as late as can be, when the generator that this one replaces has let go of it."""
-        with contextlib.suppress(IndexError):
-            if (idle := self._network.idle.pop()).rows == self.rows:
-                return idle
-            del idle  # Its memory may be needed for the new one.
-        return Decoder(self._network, self.rows)
+        """Acquired at first use, by when the generator that this one replaces has released it."""
+        return self._pool.acquire(self.rows)
 
     def __del__(self) -> None:
-        decoder = vars(self).get("decoder")
-        if decoder and decoder.cache.bytes_for(decoder.cache.capacity) <= _MOST_IDLE_BYTES:
-            self._network.idle[:] = [decoder]
+        if decoder := vars(self).get("decoder"):
+            self._pool.release(decoder)
 
-    def selector(self, selection: SamplerConfig) -> Sampler:
+    def sampler(self, config: SamplerConfig) -> Sampler:
         decoder = self.decoder
-        if selection not in decoder.selectors:
-            decoder.selectors[selection] = Sampler(self._network, selection, decoder.logits)
-        return decoder.selectors[selection]
+        if config not in decoder.samplers:
+            decoder.samplers[config] = Sampler(self._network, config, decoder.logits)
+        return decoder.samplers[config]
 
     def extend(self, ids: Array, is_padding: Array) -> None:
-        """Only a first prompt can have padding."""
+        """Appends a prompt, `[rows, tokens]`. Only the first can have padding."""
         if not self.length:
             is_ragged = is_padding.any()
             self._is_padding = is_padding if is_ragged else None
@@ -84,31 +77,33 @@ class TokenSequence:
             self._newest, self.length, self._latest_pass = length - 1, length, None
 
     def copy_rows(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Between beams of one prompt. No row may be both read and written."""
+        """Forks beams: copies tokens and KV cache rows. No row may be both read and written."""
         self.decoder.cache.copy_rows(moves, self.length)
         for to, of in moves:
             self.tokens[to, : self.length] = self.tokens[of, : self.length]
 
-    def compute(self, then: Sampler | None = None) -> None:
-        """Make the logits those of the last token, and choose from them if asked."""
+    def compute(self, sampler: Sampler | None = None) -> None:
+        """Prefills or decodes up to the last token's logits, and then runs any `sampler`."""
         length, decoder, network = self.length, self.decoder, self._network
-        first_row = network.long_rows if length > network.rotary_switch else 0
-        if first_row != self._first_row:  # Every cached key was rotated with the other table.
-            self._computed, self._first_row = 0, first_row
+        rope_offset = network.long_offset if length > network.rope_switch else 0
+        if rope_offset != self._rope_offset:  # Every cached key was rotated with the other table.
+            self._computed, self._rope_offset = 0, rope_offset
         if self._computed < length:
             self._latest_pass = None
         if length > decoder.cache.capacity:
             kept, self._computed = self._computed, 0
             self._computed = kept if decoder.grow(length, self._most, kept) else 0
-        if network.team and (start := self._computed) < length:
-            network.team.check_same_run(self.tokens[:, start:length], start, self._chunk)
+        if network.parallel and (start := self._computed) < length:
+            network.parallel.check_same_run(self.tokens[:, start:length], start, self._chunk)
         if self._computed == length - 1:
-            decoder.step(self.tokens[:, length - 1], length - 1 - self._padding, first_row, then)
+            decoder.decode(
+                self.tokens[:, length - 1], length - 1 - self._padding, rope_offset, sampler
+            )
         else:
             if self._computed < length:
                 self._catch_up()
-            if then:
-                then.run()
+            if sampler:
+                sampler.run()
         self._computed, self._latest_pass = length, range(self._newest, length)
 
     def begin_pass(self) -> None:
@@ -138,9 +133,9 @@ class TokenSequence:
         # Even chunks leave no single token over, which would need a variant of its own.
         for chunk in np.array_split(np.arange(len(span)), -(-len(span) // most)):
             ids, start = tokens[:, chunk], span.start + int(chunk[0])
-            if team := self._network.team:
-                team.check_same_run(ids, start, most)
-            logits[:, chunk] = self.decoder.score(scorer, ids, start, self._first_row)
+            if parallel := self._network.parallel:
+                parallel.check_same_run(ids, start, most)
+            logits[:, chunk] = self.decoder.score(scorer, ids, start, self._rope_offset)
         if self._is_padding is not None:
             # Padding repeats the token before it, so the last position always predicts the next.
             places = np.maximum(np.cumsum(~self._is_padding, axis=1) - 1, 0)
@@ -155,10 +150,10 @@ class TokenSequence:
             return
         last = self.length - 1 - self._padding
         self._prefill(tokens[:, :-1], 0)
-        self.decoder.step(tokens[np.arange(self.rows), last], last, self._first_row, None)
+        self.decoder.decode(tokens[np.arange(self.rows), last], last, self._rope_offset, None)
 
     def _unpadded(self, length: int) -> Array:
-        """With the padding moved to the end, no real token sees it, and later ones overwrite it."""
+        """The tokens with their padding moved to the end, where the causal mask hides it."""
         tokens = self.tokens[:, :length]
         if self._is_padding is None:
             return tokens
@@ -168,4 +163,4 @@ class TokenSequence:
 
     def _prefill(self, tokens: Array, start: int) -> None:
         for at in range(start, tokens.shape[1], self._chunk):
-            self.decoder.prefill(tokens[:, at : at + self._chunk], at, self._first_row)
+            self.decoder.prefill(tokens[:, at : at + self._chunk], at, self._rope_offset)

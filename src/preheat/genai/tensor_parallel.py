@@ -15,7 +15,7 @@ from preheat.distributed.process_group import ProcessGroup
 from preheat.dtypes import Array
 from preheat.engine import Backend
 from preheat.errors import Misuse
-from preheat.genai.config import Description
+from preheat.genai.config import ModelConfig
 from preheat.genai.options import SearchOptions
 
 
@@ -32,19 +32,19 @@ class TensorParallel:
             raise TypeError(f"Expected a preheat.distributed.Communicator, not {communicator!r}.")
         return cls(communicator._group) if communicator and communicator.size > 1 else None
 
-    def own_part(self, description: Description, backend: Backend) -> Description:
-        """The model, with as many heads in its cache as this rank holds."""
-        wiring, ranks = description.wiring, self.group.size
-        if wiring.kv_heads % ranks:
-            counts = [n for n in range(1, wiring.kv_heads + 1) if wiring.kv_heads % n == 0]
+    def own_shard(self, model_config: ModelConfig, backend: Backend) -> ModelConfig:
+        """The model's configuration, with only this rank's KV heads."""
+        io, ranks = model_config.io, self.group.size
+        if io.kv_heads % ranks:
+            counts = [n for n in range(1, io.kv_heads + 1) if io.kv_heads % n == 0]
             raise Misuse(
-                f"The model's key and value heads, of which it has {wiring.kv_heads}, cannot be "
+                f"The model's key and value heads, of which it has {io.kv_heads}, cannot be "
                 f"shared equally among {ranks} ranks. The counts of ranks that work are: "
                 f"{', '.join(map(str, counts))}."
             )
         if backend.tuning.effort.searches:
             raise Misuse("A sharded model cannot search for kernels. Turn tuning off for it.")
-        return replace(description, wiring=replace(wiring, kv_heads=wiring.kv_heads // ranks))
+        return replace(model_config, io=replace(io, kv_heads=io.kv_heads // ranks))
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -55,9 +55,11 @@ class TensorParallel:
             self.group.agree("the end of loading")
 
     def start(self, model_digest: str, ordinal: int | None) -> None:
+        """Checks that all ranks have the same model and kind of device, and opens the transport."""
         device = "the CPU" if ordinal is None else "a GPU"
         self.group.agree(f"the model {model_digest} on {device}")
-        self.group.transport(ordinal)  # What is wrong with it should show now.
+        # A broken transport should fail now, and not at the first token.
+        self.group.transport(ordinal)
 
     def with_one_seed(self, options: SearchOptions) -> SearchOptions:
         """Gives every rank rank 0's random seed, so that all sample the same tokens."""

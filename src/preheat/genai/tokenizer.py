@@ -13,12 +13,12 @@ import numpy as np
 
 from preheat.dtypes import Array
 from preheat.errors import Misuse
-from preheat.genai.config import Config, Description
+from preheat.genai.config import Config, ModelConfig
 from preheat.genai.detokenizer import Detokenizer
 from preheat.genai.folder import parse_object, read_text
+from preheat.genai.loading import LoadedModel
 
 if TYPE_CHECKING:
-    from preheat.genai.model import Model
     from preheat.genai.templates import ChatTemplates
 
 _FILE = "tokenizer.json"
@@ -51,12 +51,12 @@ class Tensor:
 
 
 class Tokenizer:
-    def __init__(self, model: Model | Config | str | os.PathLike[str]) -> None:
+    def __init__(self, model: LoadedModel | Config | str | os.PathLike[str]) -> None:
         given = Config(model) if isinstance(model, str | os.PathLike) else model
-        self._description = (
-            Description.of(given) if isinstance(given, Config) else given._description
+        self._model_config = (
+            ModelConfig.of(given) if isinstance(given, Config) else given._model_config
         )
-        folder = self._description.folder
+        folder = self._model_config.folder
         text, library = read_text(folder, _FILE), _from_extra("tokenizers")
         try:
             self._inner = library.Tokenizer.from_str(text)
@@ -70,15 +70,15 @@ class Tokenizer:
 
     @property
     def bos_token_id(self) -> int:
-        return self._description.bos
+        return self._model_config.bos
 
     @property
     def eos_token_ids(self) -> Array:
-        return np.array(self._description.eos, np.int32)
+        return np.array(self._model_config.eos, np.int32)
 
     @property
     def pad_token_id(self) -> int:
-        return self._description.pad
+        return self._model_config.pad
 
     def update_options(self, **options: object) -> None:
         """`add_special_tokens` and `skip_special_tokens` are each "true" or "false".
@@ -147,7 +147,7 @@ class Tokenizer:
         _from_extra("jinja2")
         from preheat.genai.templates import ChatTemplates
 
-        return ChatTemplates(self._description.folder)
+        return ChatTemplates(self._model_config.folder)
 
 
 class TokenizerStream:

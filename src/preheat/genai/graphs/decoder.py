@@ -20,7 +20,7 @@ from preheat.compiler.frontend.onnx.registry import Lowering
 from preheat.compiler.ir import Value
 from preheat.dtypes import DType
 from preheat.genai.config import DecoderIO
-from preheat.genai.contract import LAST_POSITIONS, LONG_ROWS, ROTARY_SWITCH, held
+from preheat.genai.contract import LAST_POSITIONS, LONG_ROPE_OFFSET, ROPE_SWITCH, static_name
 from preheat.genai.graphs.long_rope import Definitions, find_long_rope
 from preheat.genai.graphs.static_cache import padded_mask, padded_past, updated_cache
 from preheat.plan import Declaration, Interface
@@ -36,18 +36,18 @@ _Ends: TypeAlias = tuple[list[Node], list[Node]]
 """The nodes that go before the model's own, and those that go after."""
 
 
-def read_decoder(source: Source, wiring: DecoderIO, *, all_positions: bool = False) -> Model:
+def read_decoder(source: Source, io: DecoderIO, *, all_positions: bool = False) -> Model:
     """The edited decoder. Its logits are `[rows, vocabulary]`.
 
     With `all_positions` they are `[rows, tokens, vocabulary]`. Each KV cache tensor is `[rows,
     kv_heads, capacity, head_size]`.
     """
-    return _Editor(read_model(source), wiring).model(all_positions)
+    return _Editor(read_model(source), io).model(all_positions)
 
 
 class _Editor:
-    def __init__(self, model: Model, wiring: DecoderIO) -> None:
-        self._model, self._wiring = model, wiring
+    def __init__(self, model: Model, io: DecoderIO) -> None:
+        self._model, self._io = model, io
         self._constants = dict(model.initializers)
         self._graph = Definitions(model)
         self._producers = self._graph.producers
@@ -57,17 +57,17 @@ class _Editor:
         self._check_names()
 
     def model(self, all_positions: bool) -> Model:
-        model, wiring = self._model, self._wiring
+        model, io = self._model, self._io
         has_long_rope = self._take_over_long_rope()
         if not all_positions:
             self._narrow_head()
         attention = [node for node in model.nodes if node.operator == _ATTENTION]
         before, after = self._in_place(attention, has_long_rope) if attention else self._padded()
         edited = (new for node in model.nodes for new in self._replaced.get(node, [node]))
-        logits = own_node(_all_logits if all_positions else _last_logits, [wiring.logits], _LOGITS)
+        logits = own_node(_all_logits if all_positions else _last_logits, [io.logits], _LOGITS)
         nodes = [*before, *edited, *after, logits]
 
-        outputs = (_LOGITS, *map(held, wiring.presents))
+        outputs = (_LOGITS, *map(static_name, io.presents))
         needed = needed_for(outputs, nodes)
         self._check_independence(needed)
         read = {name for node in needed for name in node.reads}
@@ -75,69 +75,69 @@ class _Editor:
         return Model(self._interface(needed, read), initializers, needed, outputs)
 
     def _check_names(self) -> None:
-        wiring = self._wiring
-        absent = [x for x in (wiring.ids, *wiring.pasts) if x not in self._declared]
-        absent += [x for x in (wiring.logits, *wiring.presents) if x not in self._producers]
+        io = self._io
+        absent = [x for x in (io.ids, *io.pasts) if x not in self._declared]
+        absent += [x for x in (io.logits, *io.presents) if x not in self._producers]
         if absent:
             raise errors.InvalidGraph(
                 f"genai_config.json names {absent[0]!r}, which the model does not have. "
                 "Take both files from the same folder."
             )
         if extra := self._declared.keys() - {
-            wiring.ids,
-            wiring.mask,
-            wiring.positions,
-            *wiring.pasts,
+            io.ids,
+            io.mask,
+            io.positions,
+            *io.pasts,
         }:
             raise errors.NotImplemented(f"Generation has nothing to feed the input {min(extra)!r}.")
 
     def _interface(self, nodes: Sequence[Node], read: set[str]) -> Interface:
-        wiring, declared = self._wiring, self._declared
-        if wiring.mask in read - {x for node in nodes for x in node.outputs}:
+        io, declared = self._io, self._declared
+        if io.mask in read - {x for node in nodes for x in node.outputs}:
             raise errors.NotImplemented(
-                f"The model uses {wiring.mask!r} for more than GroupQueryAttention's lengths."
+                f"The model uses {io.mask!r} for more than GroupQueryAttention's lengths."
             )
         tokens = ("rows", "tokens")
-        cache = ("rows", wiring.kv_heads, "capacity", wiring.head_size)
-        dtype = declared[wiring.pasts[0]].dtype
-        positions = declared.get(wiring.positions, Declaration(wiring.positions, DType.INT64, None))
+        cache = ("rows", io.kv_heads, "capacity", io.head_size)
+        dtype = declared[io.pasts[0]].dtype
+        positions = declared.get(io.positions, Declaration(io.positions, DType.INT64, None))
         inputs = [
-            replace(declared[wiring.ids], shape=tokens),
+            replace(declared[io.ids], shape=tokens),
             Declaration(LAST_POSITIONS, DType.INT32, ("rows",)),
-            *([replace(positions, shape=tokens)] if wiring.positions in read else []),
-            *(Declaration(held(name), dtype, cache) for name in wiring.pasts),
+            *([replace(positions, shape=tokens)] if io.positions in read else []),
+            *(Declaration(static_name(name), dtype, cache) for name in io.pasts),
         ]
         outputs = [
             Declaration(_LOGITS, DType.FLOAT32, None),
-            *(Declaration(held(name), dtype, cache) for name in wiring.presents),
+            *(Declaration(static_name(name), dtype, cache) for name in io.presents),
         ]
         metadata = replace(self._model.interface.metadata, custom_metadata_map=self._facts)
         return Interface(tuple(inputs), (), tuple(outputs), metadata)
 
     def _in_place(self, attention: Sequence[Node], has_long_rope: bool) -> _Ends:
         """For GroupQueryAttention, which already supports a KV cache of fixed capacity."""
-        wiring = self._wiring
+        io = self._io
         self._replaced |= {node: self._attention(node, has_long_rope) for node in attention}
         return (
-            [own_node(_same, [held(name)], name) for name in wiring.pasts],
-            [own_node(_same, [name], held(name)) for name in wiring.presents],
+            [own_node(_same, [static_name(name)], name) for name in io.pasts],
+            [own_node(_same, [name], static_name(name)) for name in io.presents],
         )
 
     def _padded(self) -> _Ends:
         """For any other attention, which sees the KV cache as a left-padded past."""
-        wiring = self._wiring
-        if not {wiring.mask, wiring.positions} <= self._declared.keys():
+        io = self._io
+        if not {io.mask, io.positions} <= self._declared.keys():
             raise errors.NotImplemented(
-                f"A model without GroupQueryAttention needs the inputs {wiring.mask!r} and "
-                f"{wiring.positions!r}, to generate."
+                f"A model without GroupQueryAttention needs the inputs {io.mask!r} and "
+                f"{io.positions!r}, to generate."
             )
-        reads = [(held(name), wiring.ids, LAST_POSITIONS) for name in wiring.pasts]
-        mask = own_node(padded_mask, reads[0], wiring.mask)
-        mask = replace(mask, attributes={"dtype": self._declared[wiring.mask].dtype})
+        reads = [(static_name(name), io.ids, LAST_POSITIONS) for name in io.pasts]
+        mask = own_node(padded_mask, reads[0], io.mask)
+        mask = replace(mask, attributes={"dtype": self._declared[io.mask].dtype})
         before, after = [mask], []
-        for own, past, present in zip(reads, wiring.pasts, wiring.presents, strict=True):
+        for own, past, present in zip(reads, io.pasts, io.presents, strict=True):
             before.append(own_node(padded_past, own, past))
-            after.append(own_node(updated_cache, [*own, present], held(present)))
+            after.append(own_node(updated_cache, [*own, present], static_name(present)))
         return before, after
 
     def _attention(self, node: Node, has_long_rope: bool) -> list[Node]:
@@ -145,7 +145,7 @@ class _Editor:
         capacity = own_node(_capacity, [inputs[_PAST_KEY]], f"{node.outputs[0]}\0capacity")
         inputs[_SEQLENS], inputs[_TOTAL] = LAST_POSITIONS, capacity.outputs[0]
         if has_long_rope and inputs[_COSINES] and not inputs[_POSITIONS]:
-            inputs[_POSITIONS] = self._wiring.positions
+            inputs[_POSITIONS] = self._io.positions
         while not inputs[-1]:
             inputs.pop()
         # Our cache keeps every token, so `local_window_size` alone gives the same attention.
@@ -154,31 +154,27 @@ class _Editor:
 
     def _take_over_long_rope(self) -> bool:
         """Leaves the choice of RoPE table to the positions. False if the model has only one."""
-        if (rope := find_long_rope(self._graph, self._wiring)) is None:
+        if (rope := find_long_rope(self._graph, self._io)) is None:
             return False
-        self._facts = {ROTARY_SWITCH: str(rope.switch), LONG_ROWS: str(rope.long_rows)}
+        self._facts = {ROPE_SWITCH: str(rope.switch), LONG_ROPE_OFFSET: str(rope.long_offset)}
         self._constants |= rope.tables
         self._replaced |= {self._producers[name]: [] for name in rope.tables}
         if name := rope.offset_positions:
-            self._replaced[self._producers[name]] = [
-                own_node(_same, [self._wiring.positions], name)
-            ]
+            self._replaced[self._producers[name]] = [own_node(_same, [self._io.positions], name)]
         return True
 
     def _check_independence(self, nodes: Sequence[Node]) -> None:
         """Refuses a graph that still branches on the text's length, which the edits hide."""
         for node in nodes:
-            is_highest = node.operator == "ReduceMax" and self._wiring.positions in node.inputs
+            is_highest = node.operator == "ReduceMax" and self._io.positions in node.inputs
             if node.operator == "If" or is_highest:
                 raise errors.NotImplemented(f"Generation cannot follow the choice made in {node}.")
 
     def _narrow_head(self) -> None:
         """Gives the LM head's matmul only the last position, if nothing else reads its result."""
-        name = self._wiring.logits
+        name = self._io.logits
         while node := self._producers.get(name):
-            if sum(name in other.reads for other in self._model.nodes) > (
-                name != self._wiring.logits
-            ):
+            if sum(name in other.reads for other in self._model.nodes) > (name != self._io.logits):
                 return
             if node.operator in _HEADS:
                 last = own_node(_last_position, node.inputs[:1], f"{node.inputs[0]}\0last")

@@ -40,50 +40,50 @@ class Definitions:
 @dataclass
 class LongRope:
     switch: int
-    """The most tokens that the short tables serve."""
-    long_rows: int
+    """The most tokens that the short RoPE tables serve."""
+    long_offset: int
     tables: dict[str, Array] = field(default_factory=dict)
     """The short and long tables concatenated, to replace the outputs of `If` nodes."""
     offset_positions: str = ""
     """The value in which the graph offsets the positions itself."""
 
 
-def find_long_rope(graph: Definitions, wiring: DecoderIO) -> LongRope | None:
-    return _by_branches(graph, wiring) or _by_offset(graph, wiring) or _by_option(wiring)
+def find_long_rope(graph: Definitions, io: DecoderIO) -> LongRope | None:
+    return _by_branches(graph, io) or _by_offset(graph, io) or _by_option(io)
 
 
-def _by_branches(graph: Definitions, wiring: DecoderIO) -> LongRope | None:
+def _by_branches(graph: Definitions, io: DecoderIO) -> LongRope | None:
     """`If(mask.shape[1] > switch)`, whose branches hold the tables."""
     found = None
     for node in (x for x in graph.model.nodes if x.operator == "If"):
         length, switch = _comparison(graph, node.inputs[0])
         short, long = (_tables(graph, node.blocks[f"{x}_branch"]) for x in ("else", "then"))
-        if graph.behind(length, "Cast", "Gather", "Shape") == wiring.mask and short and long:
+        if graph.behind(length, "Cast", "Gather", "Shape") == io.mask and short and long:
             found = found or LongRope(switch, len(short[0]))
             lengths = {len(x) for x in short}
-            if lengths == {found.long_rows} and switch == found.switch <= found.long_rows:
+            if lengths == {found.long_offset} and switch == found.switch <= found.long_offset:
                 joined = map(np.concatenate, zip(short, long, strict=True))
                 found.tables.update(zip(node.outputs, joined, strict=True))
     return found
 
 
-def _by_offset(graph: Definitions, wiring: DecoderIO) -> LongRope | None:
-    """`positions + (max(positions) >= switch) * long_rows`, into tables that are joined already."""
+def _by_offset(graph: Definitions, io: DecoderIO) -> LongRope | None:
+    """`positions + (max(positions) >= switch) * offset`, into tables that are joined already."""
     for node in graph.model.nodes:
-        if node.operator != "Add" or wiring.positions not in node.inputs:
+        if node.operator != "Add" or io.positions not in node.inputs:
             continue
-        product = graph.producers.get(_other_operand(node, wiring.positions))
+        product = graph.producers.get(_other_operand(node, io.positions))
         if product and product.operator == "Mul":
             highest, limit = _comparison(graph, graph.behind(product.inputs[0], "Cast"))
             rows = graph.constant(product.inputs[1])
-            if graph.behind(highest, "ReduceMax") == wiring.positions and rows is not None:
+            if graph.behind(highest, "ReduceMax") == io.positions and rows is not None:
                 return LongRope(limit + 1, int(rows.item()), offset_positions=node.outputs[0])
     return None
 
 
-def _by_option(wiring: DecoderIO) -> LongRope | None:
+def _by_option(io: DecoderIO) -> LongRope | None:
     """The tables are joined already, and a provider's option says where they meet."""
-    offset = wiring.long_rope_offset
+    offset = io.long_rope_offset
     return LongRope(offset, offset) if offset else None
 
 

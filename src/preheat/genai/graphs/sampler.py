@@ -11,7 +11,7 @@ from preheat.compiler.frontend.onnx.operators.reductions import largest, positio
 from preheat.compiler.frontend.onnx.operators.top_k import sorted_top_k
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
-from preheat.genai.contract import Mark, SamplerConfig
+from preheat.genai.contract import SamplerConfig, TokenFlag
 
 _GROUP = 32
 _DIGIT_BITS = 4
@@ -19,20 +19,20 @@ _SITE = "the choice of a token"
 
 
 def sample(
-    config: SamplerConfig, logits: Value, marks: Value, settings: Value, numbers: Value
+    config: SamplerConfig, logits: Value, mask: Value, settings: Value, numbers: Value
 ) -> Sequence[Value]:
     """The chosen tokens, [rows, 1]. For beams, the best candidates and their scores, [rows, n].
 
     Args:
-        logits: [rows, beams, vocabulary], like `marks`.
+        logits: [rows, beams, vocabulary], like `mask`.
         settings: The repetition penalty, the temperature and top_p.
         numbers: [rows, beams]: each beam's score so far, or else a uniform draw for each row.
     """
     penalty, temperature, top_p = (ir.select(settings, 0, n) for n in range(3))
-    if config.is_marked:
+    if config.has_mask:
         penalised = ir.where(logits < 0, logits * penalty, logits / penalty)
-        logits = ir.where((marks & Mark.SEEN.value) > 0, penalised, logits)
-        logits = ir.where((marks & Mark.BARRED.value) > 0, -math.inf, logits)
+        logits = ir.where((mask & TokenFlag.SEEN.value) > 0, penalised, logits)
+        logits = ir.where((mask & TokenFlag.BANNED.value) > 0, -math.inf, logits)
     flat = (logits.shape[0], config.beams * config.vocabulary)
     if config.beams > 1:
         totals = log_softmax(logits, axis=2) + ir.insert_axes(numbers, [2])

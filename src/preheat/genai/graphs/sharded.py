@@ -11,7 +11,7 @@ from preheat.compiler.frontend.onnx import Model
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.sharding import Shard, take_shard
 from preheat.genai.config import DecoderIO
-from preheat.genai.contract import held
+from preheat.genai.contract import static_name
 from preheat.genai.graphs.decoder import own_node
 from preheat.plan import Declaration
 
@@ -19,11 +19,11 @@ _HEADS = 1
 """The head axis of a KV cache tensor."""
 
 
-def with_own_heads(model: Model, wiring: DecoderIO, shard: Shard) -> Model:
+def with_own_heads(model: Model, io: DecoderIO, shard: Shard) -> Model:
     """All-gathers the past KV cache and slices the present one. Sharding then removes both."""
-    pasts, presents = ([*map(held, names)] for names in (wiring.pasts, wiring.presents))
+    pasts, presents = ([*map(static_name, names)] for names in (io.pasts, io.presents))
     whole = {name: f"{name}\0whole" for name in (*pasts, *presents)}
-    heads = wiring.kv_heads // shard.ranks
+    heads = io.kv_heads // shard.ranks
 
     def renamed(names: Iterable[str]) -> tuple[str, ...]:
         return tuple(whole.get(name, name) for name in names)

@@ -1,0 +1,63 @@
+"""Loads a GenAI folder: checks its configuration, picks a device and compiles its decoder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+
+from preheat import errors
+from preheat.api.profiling import Profile
+from preheat.distributed import Communicator
+from preheat.genai.config import Config, ModelConfig
+from preheat.genai.decoder import DecoderPool
+from preheat.genai.network import Network
+from preheat.genai.providers import backend_for
+from preheat.genai.tensor_parallel import TensorParallel
+
+_ERRORS: tuple[type[Exception], ...] = (*errors.ALL, MemoryError)
+
+
+class LoadedModel:
+    """The state of a `Model`, which is all that its generators, parameters and tokenizers need."""
+
+    def __init__(
+        self,
+        path_or_config: str | os.PathLike[str] | Config,
+        *,
+        communicator: Communicator | None = None,
+    ) -> None:
+        """With a communicator, the model is sharded among its ranks, which all make every call."""
+        try:
+            parallel = TensorParallel.of(communicator)
+            with parallel.loading() if parallel else contextlib.nullcontext():
+                given = path_or_config
+                config = given if isinstance(given, Config) else Config(given)
+                self._model_config = ModelConfig.of(config)
+                backend = backend_for(config, self._model_config, parallel)
+                self._network = Network(self._model_config, backend, parallel)
+            self._decoders = DecoderPool(self._network)
+            self._profile = _start_profile(self, parallel)
+            if parallel:
+                parallel.start(self._network.digest, self._network.ordinal)
+        except _ERRORS as error:
+            # Programs that were written for onnxruntime-genai catch RuntimeError.
+            raise errors.Misuse(_with_remedy(error)) from None
+
+
+def _start_profile(model: LoadedModel, parallel: TensorParallel | None) -> Profile | None:
+    """As in onnxruntime-genai, the option is the file's prefix, and the model's end writes it."""
+    if not (prefix := model._model_config.session.get("enable_profiling")):
+        return None
+    profile = Profile(f"{prefix}_rank{parallel.group.rank}" if parallel else str(prefix))
+    weakref.finalize(model._network, profile.write)  # Its generators hold that too.
+    return profile
+
+
+def _with_remedy(error: Exception) -> str:
+    if isinstance(error, MemoryError) or "out of memory" in str(error):
+        remedy = "Free some memory, choose a smaller model, or run it on another device."
+        return f"There is too little memory for the model's weights. {error} {remedy}"
+    if isinstance(error, errors.NoSuchFile):
+        return f"{error} Download the whole folder again."
+    return str(error)
