@@ -78,9 +78,9 @@ class _Call:
                 return self._number(value.size * a.shape[-1])
             case ir.Conv(), (_, filters):
                 return self._number(value.size * dims.product(filters.shape[1:]))
-            case ir.Attention(), (q, k, *_):
+            case ir.Attention(is_dense=True), (q, k, *_):
                 return self._number((q.size + value.size) * k.shape[-2])
-            case ir.CachedAttention(), (q, *_):
+            case ir.Attention(), (q, *_):
                 return 2 * int(self._keys_seen(value).sum()) * self._number(q.shape[-1])
         return 0
 
@@ -112,14 +112,14 @@ class _Call:
                 fewer = {zeros: self._number(zeros.size) * bits // 8}  # As the model packs them.
             case ir.KVCacheUpdate(), (past, new, _):
                 fewer = {past: max(0, elements - self._number(new.size))}
-            case ir.CachedAttention(), (q, k, v, *_):
+            case ir.Attention(is_dense=False), (q, k, v, *_):
                 rows = int(self._keys_seen(value).max(axis=-1).sum())
                 fewer = dict.fromkeys((k, v), rows * self._number(q.shape[-1]))
         return ((x, fewer.get(x, self._number(x.size))) for x in value.inputs)
 
     def _keys_seen(self, attention: Value) -> Array:
         """How many keys each query attends to, which the data decides, not the capacity."""
-        assert isinstance(attention.op, ir.CachedAttention)
+        assert isinstance(attention.op, ir.Attention)
         (last,) = oracle.run(Graph((attention.inputs[3],)), self._feeds, self._sizes)
         return np.clip(last.astype(np.int64) + 1, 0, attention.op.window or None)
 

@@ -80,14 +80,17 @@ class Layer:
         k, v = (_by_head(given[name], self.groups) for name in "kv")
         operands = q, k, v, given.get("bias"), given["seed"]
         how: dict[str, Any] = {"scale": self.scale, "causal": self.causal, "rate": self.rate}
-        out, lse = ir.attend(*operands, **how)
+        out, lse = ir.sdpa(*operands, **how)
         if "out" in given:
             out, lse = _by_head(given["out"], self.heads), given["lse"]
-        *gradients, dscores = ir.attend_backward(grad, *operands, out, lse, **how)
+        *gradients, dscores = ir.sdpa_backward(grad, *operands, out, lse, **how)
         dq, dk, dv = map(_by_token, gradients)
         found = {"out": _by_token(out), "lse": lse, "dq": dq, "dk": dk, "dv": dv}
         joint = {} if self.cross else {"joint": ir.concat([dq, dk, dv], 2)}
-        return found | joint | {"dscores": dscores, "buffer": dscores.inputs[0]}
+        buffer = gradients[0]
+        while isinstance(buffer.op, ir.Reindex):
+            (buffer,) = buffer.inputs
+        return found | joint | {"dscores": dscores, "buffer": buffer}
 
 
 def _by_head(x: ir.Value, heads: int) -> ir.Value:

@@ -131,8 +131,10 @@ def test_a_bias_that_repeats_along_an_empty_axis_is_not_read():
     rows = ir.Value(ir.Input("rows"), (), DType.FLOAT32, (batch, 4))
     shape = (batch, 1, 4, 4)
     first_row = ir.view(rows, shape, (0, ir.axes(shape)[3]))
-    out, _ = ir.attend(q, q, q, first_row, None, scale=1, causal=False, rate=0)
-    assert ir.Scoring(*out.inputs[0].inputs).bias.shape == (batch, 1, 1, 4)
+    out, _ = ir.sdpa(q, q, q, first_row, None, scale=1, causal=False, rate=0)
+    node, _ = ir.producer(out)
+    (bias,) = node.op.operands(node.inputs).captured
+    assert bias.shape == (batch, 1, 1, 4)
 
 
 def test_gradients_under_dropout_are_those_of_the_result():
@@ -190,7 +192,7 @@ def test_nothing_is_stored_for_each_score_or_copied():
     assert kinds(layer.lower(feeds, ("out", "lse"))) == ["attention"]
     backward = layer.lower(feeds | {"out": feeds["grad"], "lse": feeds["grad"]}, ["joint"])
     (joint,) = backward.graph.outputs
-    assert isinstance(joint.inputs[0].op, ir.AttendBackward)
+    assert ir.joins_results(joint.inputs[0])
     weights = ir.Value(ir.Input("weights"), (), joint.dtype, (joint.shape[2], 256))
     projected = replace(backward, graph=ir.Graph((ir.matmul(joint, weights),)))
     assert kinds(projected) == ["reduction", "attention_backward", "matmul"]

@@ -13,8 +13,8 @@ SEED = ir.Value(ir.Input("seed"), (), DType.INT64, ())
 SEEDS = [0, 1, 2, 3, 1 << 32, -1]
 
 
-def by_lots(shape, seed, rate):
-    matrices, rows, columns = dropout.lots(shape, seed)
+def by_factors(shape, seed, rate):
+    matrices, rows, columns = dropout.factors(shape, seed)
     return matrices * rows * columns >= threshold(rate)
 
 
@@ -24,7 +24,7 @@ def drawn(make, rate):
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
-@pytest.mark.parametrize("make", [ir.kept, by_lots])
+@pytest.mark.parametrize("make", [ir.kept, by_factors])
 def test_masks_are_like_independent_draws(make, rate):
     """Every statistic is scaled to be a standard normal variable."""
     noise = (drawn(make, rate) - (1 - rate)) / np.sqrt(rate * (1 - rate))

@@ -23,7 +23,7 @@ def can_emulate_arm():
     return all(map(shutil.which, ARM_TOOLS))
 
 
-def run_guarded(plan, calls):
+def run_guarded(plan, calls, checks_flags=False):
     """The outputs of each call. An access past the end of any buffer kills the process."""
     linker = jit.Linker()
     functions = {
@@ -40,6 +40,8 @@ def run_guarded(plan, calls):
             for first, stop in _shares(call.blocks):
                 scratch = _before_a_guard(_poison(call.kernel.scratch_bytes))
                 functions[call.kernel](arguments.ctypes.data, first, stop, scratch.ctypes.data)
+        flags = (memory[Space.ERROR_FLAG, n] for n in range(len(plan.faults)))
+        assert not (checks_flags and any(flags)), "an index was reported to be out of range"
         results.append([memory[Space.OUTPUT, n].copy() for n in range(len(plan.outputs))])
     return results
 

@@ -22,7 +22,11 @@ from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph
 from preheat.compiler.passes.alignment import align_operands
 from preheat.compiler.passes.attention import recognise_attention
-from preheat.compiler.passes.decoding import lower_decoding
+from preheat.compiler.passes.attention_lowering import (
+    lower_attention_for_cpu,
+    lower_attention_for_gpu,
+    split_kv,
+)
 from preheat.compiler.passes.decompose import decompose_matmuls
 from preheat.compiler.passes.merge_matmuls import merge_integer_matmuls, merge_matmuls
 from preheat.compiler.passes.one_hot import sum_one_hots
@@ -32,7 +36,6 @@ from preheat.compiler.passes.quantized_matmuls import dequantize_weights, fuse_n
 from preheat.compiler.passes.scatter_sums import scatter_into_sums
 from preheat.compiler.passes.slice_pushdown import push_down_slices
 from preheat.compiler.passes.split_k import split_k, split_reductions
-from preheat.compiler.passes.training import lower_attention_for_cpu, lower_attention_for_gpu
 from preheat.compiler.passes.widen import widen_matmuls
 from preheat.compiler.schedule.schedule import schedule
 from preheat.compiler.tuning.selection import select
@@ -73,7 +76,7 @@ def cpu_passes(target: CpuTarget) -> Passes:
 
 def gpu_passes(target: GpuTarget, options: CompileOptions) -> Passes:
     # Imported here, so that a CPU's compile loads no Triton template.
-    from preheat.compiler.codegen.triton.attention_training import widest_head_bytes
+    from preheat.compiler.codegen.triton.attention_tiles import widest_head_bytes
 
     return Passes(
         optimizing=[
@@ -82,7 +85,7 @@ def gpu_passes(target: GpuTarget, options: CompileOptions) -> Passes:
             partial(lower_attention_for_gpu, head_bytes=widest_head_bytes(target)),
         ],
         lowering=[
-            partial(lower_decoding, processors=target.processors),
+            partial(split_kv, processors=target.processors),
             fuse_norms_into_gemvs,
             partial(decompose_matmuls, vector_bytes=16),
             align_operands,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
+from operator import sub
 
 from preheat import dims
 from preheat.compiler import ir
@@ -113,10 +114,19 @@ class Fused(Terms[T]):
         return self.bound(self.schedule.layout.offset(result, picked))
 
     def put(self, member: Value, position: Shape, term: T, conditions: tuple[T, ...] = ()) -> None:
-        """Store an element of a member that the template writes in an order of its own."""
-        self.computed.add(member)
-        offset = self.schedule.layout.offset(member, position)
-        self._store(member, self.bound(offset), term, conditions)
+        """Store an element of a member that the template writes in an order of its own.
+
+        It goes straight into any concat of the kernel's results. See `ir.joins_results`.
+        """
+        places = [Read(member, position)] if member in self.group.stores else []
+        for joined in (x for x in self.group.stores if isinstance(x.op, ir.Concat)):
+            for part, start in concat_parts(joined, (0,) * joined.rank):
+                if part is member:
+                    places.append(Read(joined, tuple(map(sub, position, start))))
+        self.computed.update([member, *(value for value, _ in places)])
+        for value, place in places:
+            offset = self.schedule.layout.offset(value, place)
+            self._store(value, self.bound(offset), term, conditions)
 
     def checked_index(self, term: T, extent: Dim, site: str) -> tuple[Dim, T]:
         """An int32 from data as a position, and whether it is one. If not, the call fails."""

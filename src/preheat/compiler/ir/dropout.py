@@ -20,19 +20,19 @@ def kept(shape: Sequence[Dim], seed: Value, rate: float) -> Value:
     return _noise(shape, seed) >= threshold(rate)
 
 
-def lots(shape: Sequence[Dim], seed: Value) -> list[Value]:
-    """Three factors, whose product is a random number for each element of some matrices.
+def factors(shape: Sequence[Dim], seed: Value) -> list[Value]:
+    """Attention's dropout noise in three uint32 factors: `hash(head) * a**query * b**key`.
 
-    A matrix draws the first. The others are powers of a multiplier, by row and by column, so each
-    line is a Lehmer generator's output, and an element costs one multiply. All draws share them.
+    So each row and column is a Lehmer generator's output, and an element costs one multiplication.
+    Only the hash depends on the seed, so all layers share the powers.
     """
     noise = _noise((*shape[:-2], 1, 1), seed)
-    factors = [noise ^ noise >> 16 | 1]
+    found = [noise ^ noise >> 16 | 1]
     for axis, multiplier in zip(range(len(shape))[-2:], MULTIPLIERS, strict=True):
         line = [n if a == axis else 1 for a, n in enumerate(shape)]
         powers = apply(Op.POW, multiplier, positions(line, axis).cast(DType.UINT32))
-        factors.append(apply(Op.COPY, powers))
-    return factors
+        found.append(apply(Op.COPY, powers))
+    return found
 
 
 def _noise(shape: Sequence[Dim], seed: Value) -> Value:

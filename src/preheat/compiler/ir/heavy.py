@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler.ir.graph import Graph
-from preheat.compiler.ir.primitives import Primitive, Reindex, Result
+from preheat.compiler.ir.primitives import Concat, Primitive, Reindex, Result
 from preheat.compiler.ir.value import Value
 from preheat.dims import Dim, Shape
 from preheat.dtypes import Array, DType
@@ -156,6 +156,17 @@ def used_results(graph: Graph, node: Value) -> dict[int, Value]:
 def producer(result: Value) -> tuple[Value, int]:
     """The node that computes a tensor, and which of its results the tensor is."""
     return (result.inputs[0], result.op.number) if isinstance(result.op, Result) else (result, 0)
+
+
+def joins_results(value: Value) -> bool:
+    """Whether it is a concat of one node's results, which that kernel writes in place.
+
+    This is concat elision. `Fused.put` does it, so it is for primitives with no epilogue.
+    """
+    if not isinstance(value.op, Concat) or not all(isinstance(x.op, Result) for x in value.inputs):
+        return False
+    node, *others = {x.inputs[0] for x in value.inputs}
+    return isinstance(node.op, Heavy) and not (others or node.op.takes_epilogue)
 
 
 def overwritten(result: Value, *, is_required: bool) -> Value | None:

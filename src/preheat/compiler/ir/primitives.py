@@ -60,6 +60,8 @@ class Elementwise(Primitive):
     rounds: bool = field(default=True, repr=False)
     """Whether a cast to half precision rounds at once. If not, only a store does."""
     check: DivisorCheck | None = field(default=None, repr=False)
+    hoists: bool = field(default=True, repr=False)
+    """Whether it may move above its operands' broadcasts, where it may need a kernel of its own."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,9 @@ def _match(graph: Graph, product: Value) -> Value | None:
     if (factor := q_factor * k_factor) != 1:
         steps = (ir.ScoreStep(Op.MUL, arity=2, position=0), *steps)
         extras = (ir.full(trail.shape, factor, DType.FLOAT32), *extras)
-    fused = ir.attention(q, k, v, steps, extras, nan_to_zero=unguarded is not None)
+    empty_rows = ir.EmptyRows.NAN_TO_ZERO if unguarded else ir.EmptyRows.NAN
+    op = ir.Attention(steps=steps, empty_rows=empty_rows)
+    (fused,) = ir.attention(op, ir.AttentionOperands(q, k, v, captured=extras))
     fused.origins = product.origins.union(*(value.origins for value in trail.passed))
     if dropped_rows is None:
         return fused

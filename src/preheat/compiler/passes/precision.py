@@ -19,7 +19,6 @@ from preheat.compiler.passes import simplify
 from preheat.dims import Assumptions, Dim
 from preheat.dtypes import Array, DType
 
-_PRODUCTS = ir.Matmul | ir.Conv | ir.Attention
 _FLOAT16_MOST, _FLOAT16_LEAST_NORMAL = 65504.0, 2.0**-14
 _SMALLEST_TILE = 16 * 16
 _SHRINKS = (Op.SQRT, Op.RSQRT, Op.LOG, Op.LOG1P, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.ATAN)
@@ -32,7 +31,7 @@ def lower_precision(graph: Graph, half: DType) -> Graph:
     products = [
         value
         for value in graph.values
-        if isinstance(value.op, _PRODUCTS)
+        if (isinstance(value.op, ir.Matmul | ir.Conv) or ir.is_dense_attention(value))
         and value.dtype is DType.FLOAT32
         and unsafe.isdisjoint(_multiplied(value))
     ]
@@ -108,7 +107,7 @@ def _is_huge(value: Value, huge: set[Value]) -> bool:
             return value.inputs[0] in huge
         case ir.Reindex(fill=fill) if _overflows(np.asarray(fill)):
             return True
-        case ir.Attention():
+        case ir.Attention(is_dense=True):
             return value.inputs[2] in huge
         case ir.Elementwise(Op.EXP | Op.EXPM1):
             return not _is_below_its_peak(value.inputs[0])

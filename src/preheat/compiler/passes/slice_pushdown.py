@@ -151,7 +151,8 @@ def _taken(array: Array, axis: int, along: Slices) -> Array:
 
 
 def _whole_rows(value: Value, wanted: Region, uncut: Container[Value]) -> Region:
-    if not wanted or value in uncut or isinstance(value.op, ir.KVCacheUpdate | ir.CachedAttention):
+    uses_kv_cache = isinstance(value.op, ir.KVCacheUpdate | ir.Attention)
+    if not wanted or value in uncut or (uses_kv_cache and not ir.is_dense_attention(value)):
         return WHOLE
     region = regions.box(regions.computable(value, wanted))
     return _without(region, value.rank - 1) if isinstance(value.op, _PRODUCTS) else region

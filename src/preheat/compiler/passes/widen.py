@@ -16,7 +16,8 @@ def widen_matmuls(graph: Graph) -> Graph:
             value.dtype
         )
         for value in graph.values
-        if isinstance(value.op, ir.Matmul | ir.Conv | ir.Attention) and value.dtype.is_half
+        if value.dtype.is_half
+        and (isinstance(value.op, ir.Matmul | ir.Conv) or ir.is_dense_attention(value))
     }
     return simplify.replace(graph, replacements)
 

@@ -60,6 +60,8 @@ class _Fuser:
                 )
             elif isinstance(value.op, ir.Result):
                 self._place_result(value)
+            elif ir.joins_results(value):
+                self._add(self._home[value.inputs[0]], value, ir.axes(value.shape))
             elif value in self.roots:
                 self._place(value)
         return tuple(repeats)

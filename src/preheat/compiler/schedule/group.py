@@ -138,7 +138,12 @@ def subject(root: Value) -> Value:
 def trace(root: Value, position: Shape, roots: Container[Value]) -> list[Read]:
     """The roots, inputs and weights that `root` reads, with `position` in its subject."""
     first = [Read(subject(root), position)] if subject(root) is not root else None
-    pending = first or operand_reads(root, position)
+    return leaves(first or operand_reads(root, position), roots)
+
+
+def leaves(reads: Sequence[Read], roots: Container[Value]) -> list[Read]:
+    """The roots, inputs and weights that `reads` come down to, breadth first."""
+    pending = list(reads)
     seen: dict[Read, bool] = {}
     while pending:
         read = pending.pop(0)

@@ -24,7 +24,7 @@ def find_roots(graph: Graph) -> set[Value]:
     roots = set(graph.outputs)
     for value in graph.values:
         combines = isinstance(value.op, ir.Reduce | ir.PartialReduce | ir.Heavy | ir.Result)
-        if combines or value.applies(Op.COPY):
+        if combines or value.applies(Op.COPY) or ir.joins_results(value):
             roots.add(value)
         sources = map(tile_source, tile_operands(value))
         roots.update(source for source in sources if not is_stored_already(source))

@@ -1,244 +1,473 @@
-"""Blocked attention: the softmax is kept up to date as the keys go by.
+"""Flash attention: a task holds some queries, and keeps an online softmax as blocks of keys go by.
 
-Vectors run along the queries. A softmax then needs no sum across lanes, and keys and values are
-read one scalar at a time, where they lie.
+With many queries, vectors run along those. A softmax then needs no sum across lanes, and keys and
+values are read one scalar at a time, where they lie. With few, vectors run along the channels.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.attention_scores import adjust_scores
-from preheat.compiler.codegen.llvm import functions
-from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.attention import AttentionProblem, read
+from preheat.compiler.codegen.llvm import functions, scalars
+from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.microkernel import (
-    FLOATS_IN_A_LINE,
-    Sums,
-    most_rows,
-    most_vectors,
-)
+from preheat.compiler.codegen.llvm.microkernel import Sums, most_rows, most_vectors
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
+from preheat.compiler.ir import Op, Value
+from preheat.compiler.ir.dropout import boost, threshold
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 from preheat.plan import CpuTarget
 
-_KEYS_IN_A_BLOCK = 48
+_ONE_QUERY = Tile(1, 1)
+_CACHE_LINE_BYTES = 64
 
 
 @implements(ir.Attention, on=CpuTarget)
-class Attention(LlvmTemplate[Tile]):
-    @property
-    def kind(self) -> str:
-        return "attention"
+class FlashAttention(LlvmTemplate[Tile]):
+    kind = "attention"
 
     @property
     def problem(self) -> str:
-        q, k, *_ = self.group.anchor.inputs
-        heads = dims.product(q.shape[:-2])
-        return f"{heads} heads of {q.shape[-1]}, {q.shape[-2]} queries, {k.shape[-2]} keys"
+        return str(AttentionProblem.of(self.group.anchor))
 
     def size_classes(self) -> SizeClasses[Tile]:
         # The widest tile is the fastest, once the spare lanes of the last one stop mattering.
         lanes, tiles = self.target.lanes, self.candidates()
-        limits = {tiles[0]: lanes, tiles[1]: 32 * lanes, tiles[-1]: math.inf}
+        two_vectors = next(tile for tile in tiles if tile.vectors == 2)
+        limits = {tiles[0]: lanes, two_vectors: 32 * lanes, tiles[-1]: math.inf}
         return reachable(self.group.anchor.shape[-2], [(n, tile) for tile, n in limits.items()])
 
     def candidates(self) -> Sequence[Tile]:
+        op, x = AttentionProblem.of(self.group.anchor)
         widths = range(1, most_vectors(self.target) + 1)
-        return [Tile(most_rows(vectors, self.target), vectors) for vectors in widths]
+        tiles = [Tile(most_rows(vectors, self.target), vectors) for vectors in widths]
+        return [_ONE_QUERY, *tiles] if x.has_key_range and not op.dropout else tiles
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        return self.write_blocks(QueryBlock, tile, fused)
-
-    def write_blocks(self, kind: type[QueryBlock], tile: Tile, fused: LlvmFused) -> Work:
-        frame = fused.frame
-        q, k, v, *_ = self.group.anchor.inputs
-        counts = dims.product(q.shape[:-2]), dims.ceildiv(q.shape[-2], tile.vectors * frame.lanes)
-        with frame.tasks(*counts) as (head, queries):
-            fused.bind(self.group.loops[:-2], head)
-            task = kind.start(tile, fused, queries)
-            start, end = task.keys()
-            with fused.fn.loop(start, end, _KEYS_IN_A_BLOCK) as first:
-                stop = (first + _KEYS_IN_A_BLOCK).at_most(end)
-                task.score(first, stop)
-                task.weigh(first, stop)
-                task.mix(first, stop)
+        problem, frame = AttentionProblem.of(self.group.anchor), fused.frame
+        q, _, v, *_ = problem.x
+        kind = _OneQuery if tile == _ONE_QUERY else _QueryBlock
+        width = 1 if tile == _ONE_QUERY else tile.vectors * frame.lanes
+        counts = dims.product(q.shape[:-2]), problem.tile_count(width)
+        with frame.tasks(*counts) as (head, item), _rows(fused, problem, head, item, width) as rows:
+            task = kind(tile, fused, problem, rows)
+            with task.key_blocks() as keys:
+                task.take(keys)
             task.finish()
         per_key = tile.vectors * (q.shape[-1] + v.shape[-1] + 32)
-        return Work(dims.product(counts), dims.product(counts) * k.shape[-2] * per_key)
+        if tile == _ONE_QUERY:
+            per_key = dims.ceildiv(q.shape[-1], 4)
+        return Work(dims.product(counts), dims.product(counts) * ir.key_count(problem.x) * per_key)
 
 
-@dataclass(frozen=True)
-class QueryBlock:
-    """One head, and one block of queries. Every table has a column for each of those."""
+class _Rows(NamedTuple):
+    """A task's queries: those from `first` up to `stop`, within the tile of that `number`."""
 
-    tile: Tile
-    fused: LlvmFused
-    block: Dim
-    queries: Pointer
-    totals: Pointer
-    mass: Pointer
-    decay: Pointer
-    peak: Pointer
-    scores: Pointer
+    head: Shape
+    sequence: Dim
+    number: Dim
+    first: Val
+    stop: Val
 
-    @classmethod
-    def start(cls, tile: Tile, fused: LlvmFused, block: Dim) -> QueryBlock:
-        frame, (q, _, v, *_) = fused.frame, fused.group.anchor.inputs
-        width = tile.vectors * frame.lanes
 
-        def table(rows: Dim, fill: float) -> Pointer:
-            count = dims.evaluate(rows, {})
-            pointer = frame.scratch(count * width)
-            with fused.fn.loop(0, count * width, width) as at:
-                (pointer + at).store(fused.number(fill, DType.FLOAT32).spread(width))
-            return pointer
+class _Keys(NamedTuple):
+    """A block of keys, which lies within one page."""
 
-        task = cls(
-            tile,
-            fused,
-            block,
-            queries=table(q.shape[-1], 0),
-            totals=table(dims.ceildiv(v.shape[-1], tile.rows) * tile.rows, 0),
-            mass=table(1, 0),
-            decay=table(1, 0),
-            peak=table(1, -math.inf),
-            scores=frame.scratch((_KEYS_IN_A_BLOCK + tile.rows) * width),
-        )
-        for query in frame.vectors(q.shape[-2], block * tile.vectors, tile.vectors):
-            with frame.loop(q.shape[-1]) as channel:
-                element = fused.element(q, (*fused.group.loops[:-2], query, channel))
-                fused.write(task.queries, channel * width + query - block * width, element)
-        return task
+    first: Val
+    stop: Val
+    page: Shape
+    """Its position along the leading axes of k and v."""
+    origin: Val | None = None
+    """The key in the page's first row."""
 
-    @property
-    def width(self) -> int:
-        return self.tile.vectors * self.fused.frame.lanes
+    def row(self, key: Val) -> Val:
+        return key if self.origin is None else key - self.origin
 
-    def keys(self) -> tuple[Val, Val]:
-        """The first to visit, and the one to stop at."""
-        count = self.fused.group.anchor.inputs[1].shape[-2]
-        return self.fused.fn.constant(0), self.fused.frame.formula(count)
 
-    def covering(self, seen: Callable[[Dim], tuple[Val, Val]]) -> tuple[Val, Val]:
-        """The keys to visit, given those that each query sees."""
-        frame, fn, (q, k, *_) = self.fused.frame, self.fused.fn, self.fused.group.anchor.inputs
-        first, stop = fn.variable(frame.formula(k.shape[-2])), fn.variable(fn.constant(0))
-        start = frame.formula(self.block * self.width)
-        with frame.loop(q.shape[-2], start, start + self.width) as query:
-            own_first, own_stop = (bound.to(DType.INT64) for bound in seen(query))
-            first.set(first.get().at_most(own_first))
+@contextmanager
+def _rows(
+    fused: LlvmFused, problem: AttentionProblem, flat_head: Dim, item: Dim, width: int
+) -> Iterator[_Rows]:
+    """The queries of a work item. See `AttentionProblem.tile_count`."""
+    frame, fn, (*heads, queries, _) = fused.frame, fused.fn, problem.x.q.shape
+    head = dims.unflatten(flat_head, heads)
+    if (cu_seqlens := problem.x.cu_seqlens_q) is None:
+        first = frame.formula(item * width)
+        yield _Rows(head, head[0] if head else 0, item, first, first + width)
+        return
+    count, found = cu_seqlens.shape[0] - 1, fn.variable(fn.constant(0))
+    with frame.loop(count - 1) as other:
+        end = fused.element(cu_seqlens, (other + 1,)).to(DType.INT64)
+        is_earlier = end / width + frame.formula(other) < frame.formula(item)
+        found.set(found.get() + is_earlier.to(DType.INT64))
+    sequence, number = frame.index(found.get(), count), frame.formula(item) - found.get()
+    top, bottom = (fused.element(cu_seqlens, (sequence + n,)).to(DType.INT64) for n in (0, 1))
+    first, stop = (number * width).at_least(top), (number * width + width).at_most(bottom)
+    with fn.when(first < stop):
+        tile = frame.index(number.pinned(), dims.ceildiv(queries, width))
+        yield _Rows(head, sequence, tile, first, stop)
+
+
+class _Task(ABC):
+    """The flash loop. Weights are twice the exponential, which is cheaper, and so is `row_sum`."""
+
+    KEYS_IN_A_BLOCK: int
+
+    def __init__(
+        self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
+    ) -> None:
+        self.tile, self.fused, self.problem, self.rows = tile, fused, problem, rows
+        self.frame, self.fn, (self.op, self.x) = fused.frame, fused.fn, problem
+        self.keys = ir.key_count(self.x)
+
+    @abstractmethod
+    def key_range(self) -> tuple[Val, Val]:
+        """The first key to visit, and the one to stop at."""
+
+    @abstractmethod
+    def take(self, keys: _Keys) -> None:
+        """Score a block of keys, update the online softmax, and add the values."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @contextmanager
+    def key_blocks(self) -> Iterator[_Keys]:
+        fused, fn, x, step = self.fused, self.fn, self.x, self.KEYS_IN_A_BLOCK
+        (start, end), head = self.key_range(), ir.kv_head(x, self.rows.head)
+        if x.block_table is None:
+            with fn.loop(start, end, step) as first:
+                yield _Keys(first, (first + step).at_most(end), head)
+            return
+        size = self.frame.formula(x.k.shape[2])
+        last = (start < end).select((end + size - 1) / size, 0)
+        with self.frame.loop(x.block_table.shape[1], start / size, last) as number:
+            entry = fused.element(x.block_table, (self.rows.sequence, number))
+            page, is_page = fused.checked_index(entry, x.k.shape[0], self.op.site)
+            origin = self.frame.formula(number) * size
+            stop = is_page.select((origin + size).at_most(end), 0)
+            with fn.loop(origin.at_least(start), stop, step) as first:
+                yield _Keys(first, (first + step).at_most(stop), (page, head[1]), origin)
+
+    def kv_row(self, keys: _Keys, key: Val) -> Shape:
+        return (*keys.page, self.frame.index(keys.row(key), self.x.k.shape[-2]))
+
+    def prefetch(self, operand: Value, row: Shape) -> None:
+        """A head's rows are short and far apart, or cold, which hardware does not foresee."""
+        step = _CACHE_LINE_BYTES // operand.dtype.itemsize
+        for channel in range(0, dims.evaluate(operand.shape[-1], {}), step):
+            stored, offset, _ = self.fused.locate(operand, (*row, channel))
+            self.frame.address(self.fused.buffer(stored), offset).prefetch(cache_level=1)
+
+    def read(self, operand: Value, query: Dim, key: Dim = 0) -> Val:
+        return read(self.fused, operand, (*self.rows.head, query, key))
+
+    def visible(self, query: Dim) -> tuple[Val, Val]:
+        """Bounds on the keys that a query sees. For a key range they are exact, and int32."""
+        x, window = self.x, self.op.window
+        if x.block_mask:
+            return self.read(x.block_mask.first, query), self.read(x.block_mask.stop, query)
+        stop = self.frame.formula(self.keys).to(DType.INT32)
+        floor = stop.like(0)
+        if x.cu_seqlens_k:
+            ends = ((self.rows.sequence + n,) for n in (0, 1))
+            floor, stop = (self.fused.element(x.cu_seqlens_k, end) for end in ends)
+        if x.last_key:
+            stop = self.read(x.last_key, query).at_most(stop - 1).at_least(-1) + 1
+        return (stop - window).at_least(floor) if window else floor, stop
+
+    def initial(self, query: Dim) -> tuple[Val, Val]:
+        """`row_max` and `row_sum` before any key."""
+        nothing = self.fused.number(-math.inf, DType.FLOAT32)
+        sink = self.read(self.x.sink, query) if self.x.sink else nothing
+        return sink, sink.equals(-math.inf).select(0, sink.like(2))
+
+    def weigh(
+        self, cells: Pointer, count: Val, stride: int, old_max: Val, new_max: Val
+    ) -> tuple[Val, Val]:
+        """The online softmax: turn `count` vectors of scores into weights, in place.
+
+        Gives their sum, lane by lane, and the decay by which earlier sums must be multiplied.
+        """
+        shift = new_max.equals(-math.inf).select(0, new_max)
+        decay = functions.exp(old_max - shift)
+        total = self.fn.variable(shift.like(0).spread(self.frame.lanes))
+        with self.fn.loop(0, count, stride) as at:
+            weights = functions.twice_exp_of_negative((cells + at).load(self.frame.lanes) - shift)
+            (cells + at).store(weights)
+            total.set(total.get() + weights)
+        return total.get(), decay
+
+    def begin_row(self, query: Dim, row_max: Val, row_sum: Val) -> Val:
+        """Start on a query's results: give its log-sum-exp, and return its output's factor."""
+        fused, op = self.fused, self.op
+        for loop, place in zip(fused.group.loops, (*self.rows.head, query), strict=False):
+            fused.bind([loop], place)
+        if log_sum_exp := fused.group.results.get(1):
+            relative = row_max - self.read(self.x.bias_max, query) if self.x.bias_max else row_max
+            fused.provide(
+                log_sum_exp, relative + fused.operation(Op.LOG, DType.FLOAT32, row_sum * 0.5)
+            )
+        inverse = boost(op.dropout) / row_sum
+        if op.empty_rows is ir.EmptyRows.ZERO:
+            return row_sum.equals(0).select(0, inverse)
+        counts = self.frame.formula(self.keys) if op.empty_rows is ir.EmptyRows.NAN else row_sum
+        return (counts > 0).select(inverse, 0)
+
+    def channels(self) -> Iterator[Dim]:
+        """Vectors of a query's output. The caller provides each, and its epilogue follows."""
+        for channel in self.frame.vectors(self.x.v.shape[-1]):
+            self.fused.bind(self.fused.group.loops[-1:], channel)
+            yield channel
+            self.fused.finish()
+
+    def provide(self, out: Val) -> None:
+        if result := self.fused.group.results.get(0):
+            self.fused.provide(result, out)
+
+
+class _QueryBlock(_Task):
+    """Vectors run along the queries, and every table has a column for each of those."""
+
+    KEYS_IN_A_BLOCK = 48
+
+    def __init__(
+        self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
+    ) -> None:
+        super().__init__(tile, fused, problem, rows)
+        q, _, v, *_ = self.x
+        self._width = tile.vectors * self.frame.lanes
+        self._queries = self._table(q.shape[-1], 0)
+        self._totals = self._table(dims.ceildiv(v.shape[-1], tile.rows) * tile.rows, 0)
+        self._row_sum, self._decay, self._row_max = (self._table(1, x) for x in (0, 0, -math.inf))
+        self._scores = self.frame.scratch((self.KEYS_IN_A_BLOCK + tile.rows) * self._width)
+        for query, column in self._query_vectors():
+            with self.frame.loop(q.shape[-1]) as channel:
+                element = fused.element(q, (*rows.head, query, channel))
+                fused.write(
+                    self._queries, channel * self._width + column + self.frame.lane.expr, element
+                )
+
+    def _table(self, rows: Dim, fill: float) -> Pointer:
+        count = dims.evaluate(rows, {}) * self._width
+        pointer = self.frame.scratch(count)
+        with self.fn.loop(0, count, self._width) as at:
+            (pointer + at).store(self.fused.number(fill, DType.FLOAT32).spread(self._width))
+        return pointer
+
+    def _query_vectors(self) -> Iterator[tuple[Dim, Dim]]:
+        """Each with the column of its first lane. Those of other sequences are never stored."""
+        vectors, number = self.tile.vectors, self.rows.number
+        for query in self.frame.vectors(self.x.q.shape[-2], number * vectors, vectors):
+            yield query, query - self.frame.lane.expr - number * self._width
+
+    @contextmanager
+    def _each_query(self) -> Iterator[tuple[Dim, Dim]]:
+        with self.frame.loop(self.x.q.shape[-2], self.rows.first, self.rows.stop) as query:
+            yield query, query - self.rows.number * self._width
+
+    def key_range(self) -> tuple[Val, Val]:
+        fn, keys = self.fn, self.frame.formula(self.keys)
+        if self.op.is_dense:
+            return fn.constant(0), keys
+        first, stop = fn.variable(keys), fn.variable(fn.constant(0))
+        with self._each_query() as (query, column):
+            for table, initial in zip(
+                (self._row_max, self._row_sum), self.initial(query), strict=True
+            ):
+                self.fused.write(table, column, initial)
+            own_first, own_stop = (bound.to(DType.INT64) for bound in self.visible(query))
+            first.set((own_first < own_stop).select(first.get().at_most(own_first), first.get()))
             stop.set(stop.get().at_least(own_stop))
-        return first.get(), stop.get().at_most(frame.formula(k.shape[-2]))
+        return first.get(), stop.get().at_most(keys)
 
-    def adjusted(self, products: Val, position: Shape) -> Val:
-        return adjust_scores(self.fused, products, position)
+    def take(self, keys: _Keys) -> None:
+        self._multiply_keys(keys)
+        for query, column in self._query_vectors():
+            self._softmax(keys, query, column)
+        self._multiply_values(keys)
 
-    def score(self, first: Val, stop: Val) -> None:
-        fused, frame, k = self.fused, self.fused.frame, self.fused.group.anchor.inputs[1]
-        with fused.fn.loop(first, stop, self.tile.rows) as key:
-            keys = [(key + spare).at_most(stop - 1) for spare in range(self.tile.rows)]
-            rows = [(*fused.group.loops[:-2], frame.index(at, k.shape[-2])) for at in keys]
-            self._prefetch(k, key + self.tile.rows)
-            self._prefetch(fused.group.anchor.inputs[2], key)
+    def _multiply_keys(self, keys: _Keys) -> None:
+        fused, frame, height, (_, k, v, *_) = self.fused, self.frame, self.tile.rows, self.x
+        with self.fn.loop(keys.first, keys.stop, height) as key:
+            rows = [self.kv_row(keys, (key + n).at_most(keys.stop - 1)) for n in range(height)]
+            here = keys.row(key)
+            for operand, first in ((k, here + height), (v, here)):
+                with frame.loop(k.shape[-2], first, first + height) as row:
+                    self.prefetch(operand, (*keys.page, row))
             sums = Sums(frame, self.tile)
             with frame.loop(k.shape[-1]) as channel:
                 column = [fused.element(k, (*row, channel)) for row in rows]
-                sums.add_outer_product(column, frame.address(self.queries, channel * self.width))
-            sums.store(self.scores + (key - first) * self.width)
+                sums.add_outer_product(column, frame.address(self._queries, channel * self._width))
+            sums.store(self._scores + (key - keys.first) * self._width)
 
-    def _prefetch(self, operand: ir.Value, first: Val) -> None:
-        """A head's rows are short and far apart, which hardware does not foresee."""
-        fused, frame, (keys, channels) = self.fused, self.fused.frame, operand.shape[-2:]
-        with frame.loop(keys, first, first + self.tile.rows) as key:
-            for channel in range(0, dims.evaluate(channels, {}), FLOATS_IN_A_LINE):
-                stored, offset, _ = fused.locate(operand, (*fused.group.loops[:-2], key, channel))
-                frame.address(fused.buffer(stored), fused.bound(offset)).prefetch(cache_level=1)
+    def _softmax(self, keys: _Keys, query: Dim, column: Dim) -> None:
+        frame, lanes, width = self.frame, self.frame.lanes, self._width
+        tables = self._scores, self._row_max, self._row_sum, self._decay
+        scores, row_max, row_sum, decay = (frame.address(table, column) for table in tables)
+        old_max = row_max.load(lanes)
+        highest = self.fn.variable(old_max)
+        with frame.loop(self.keys, keys.first, keys.stop) as key:
+            cell = scores + (frame.formula(key) - keys.first) * width
+            score = self._score(cell.load(lanes), query, key)
+            cell.store(score)
+            highest.set(highest.get().at_least(score))
+        new_max = highest.get()
+        total, factor = self.weigh(
+            scores, (keys.stop - keys.first) * width, width, old_max, new_max
+        )
+        row_max.store(new_max)
+        row_sum.store(row_sum.load(lanes) * factor + total)
+        decay.store(factor)
+        if self.op.dropout:
+            limit = self.fused.number(threshold(self.op.dropout), DType.UINT32)
+            with frame.loop(self.keys, keys.first, keys.stop) as key:
+                by_head, by_query, by_key = (
+                    self.read(x, query, key) for x in self.x.dropout_factors
+                )
+                cell = scores + (frame.formula(key) - keys.first) * width
+                cell.store((by_head * by_query * by_key < limit).select(0, cell.load(lanes)))
 
-    def weigh(self, first: Val, stop: Val) -> None:
-        """Turn the scores into weights, relative to the highest score so far."""
-        fused, frame, fn = self.fused, self.fused.frame, self.fused.fn
-        q, k, *_ = fused.group.anchor.inputs
-        for query in frame.vectors(q.shape[-2], self.block * self.tile.vectors, self.tile.vectors):
-            column = query - frame.lane.expr - self.block * self.width
-            scores, peak, mass, decay = (
-                frame.address(table, column)
-                for table in (self.scores, self.peak, self.mass, self.decay)
-            )
-            old_peak = peak.load(frame.lanes)
-            highest = fn.variable(old_peak)
-            with frame.loop(k.shape[-2], first, stop) as key:
-                cell = scores + (frame.formula(key) - first) * self.width
-                position = (*fused.group.loops[:-2], query, key)
-                score = self.adjusted(cell.load(frame.lanes), position)
-                cell.store(score)
-                highest.set(highest.get().at_least(score))
-            new_peak = highest.get()
-            shift = new_peak.equals(-math.inf).select(0, new_peak)
-            factor = functions.exp(old_peak - shift)
-            total = fn.variable(mass.load(frame.lanes) * factor)
-            with fn.loop(0, (stop - first) * self.width, self.width) as at:
-                weight = functions.twice_exp_of_negative((scores + at).load(frame.lanes) - shift)
-                (scores + at).store(weight)
-                total.set(total.get() + weight)
-            peak.store(new_peak)
-            mass.store(total.get())
-            decay.store(factor)
+    def _score(self, products: Val, query: Dim, key: Dim) -> Val:
+        scores = self.problem.modified(self.fused, products, (*self.rows.head, query, key))
+        if self.x.has_key_range:
+            (first, stop), place = self.visible(query), self.frame.formula(key).to(DType.INT32)
+            return ((first <= place) & (place < stop)).select(scores, -math.inf)
+        if self.x.mask and ir.uniform(self.x.mask) != 1:
+            return self.read(self.x.mask, query, key).select(scores, -math.inf)
+        return scores
 
-    def mix(self, first: Val, stop: Val) -> None:
-        fused, frame, v = self.fused, self.fused.frame, self.fused.group.anchor.inputs[2]
-        height, (keys, channels) = self.tile.rows, v.shape[-2:]
-        decays = [(self.decay + at).load(frame.lanes) for at in range(0, self.width, frame.lanes)]
-        with frame.loop(dims.ceildiv(channels, height)) as group:
-            picks = [dims.minimum(group * height + spare, channels - 1) for spare in range(height)]
-            totals = frame.address(self.totals, group * height * self.width)
+    def _multiply_values(self, keys: _Keys) -> None:
+        frame, height, width, depth = self.frame, self.tile.rows, self._width, self.x.v.shape[-1]
+        decays = [(self._decay + at).load(frame.lanes) for at in range(0, width, frame.lanes)]
+        with frame.loop(dims.ceildiv(depth, height)) as group:
+            channels = [dims.minimum(group * height + n, depth - 1) for n in range(height)]
+            totals = frame.address(self._totals, group * height * width)
             sums = Sums(frame, self.tile)
             sums.load(totals, lambda total, vector: total * decays[vector])
-            with frame.loop(keys, first, stop) as key:
-                column = [fused.element(v, (*fused.group.loops[:-2], key, pick)) for pick in picks]
-                sums.add_outer_product(
-                    column, self.scores + (frame.formula(key) - first) * self.width
-                )
+            with self.fn.loop(keys.first, keys.stop) as key:
+                row = self.kv_row(keys, key)
+                column = [self.fused.element(self.x.v, (*row, channel)) for channel in channels]
+                sums.add_outer_product(column, self._scores + (key - keys.first) * width)
             sums.store(totals)
 
     def finish(self) -> None:
-        fused, frame, anchor = self.fused, self.fused.frame, self.fused.group.anchor
-        first = frame.formula(self.block * self.width)
-        with frame.loop(anchor.shape[-2], first, first + self.width) as query:
-            fused.bind(fused.group.loops[-2:-1], query)
-            column = query - self.block * self.width
-            scale = self.normaliser(fused.read(self.mass, column), column)
-            for channel in frame.vectors(anchor.shape[-1]):
-                fused.bind(fused.group.loops[-1:], channel)
-                total = fused.read(self.totals, channel * self.width + column)
-                if out := fused.group.results.get(0):
-                    fused.provide(out, total * scale)
-                fused.finish()
+        fused = self.fused
+        with self._each_query() as (query, column):
+            row_max, row_sum = (fused.read(x, column) for x in (self._row_max, self._row_sum))
+            factor = self.begin_row(query, row_max, row_sum)
+            if self.op.empty_rows is ir.EmptyRows.NAN_TO_ZERO:
+                with self.fn.when(~row_sum.equals(row_sum)):
+                    self._values_times_zero(column)
+            for channel in self.channels():
+                self.provide(fused.read(self._totals, channel * self._width + column) * factor)
 
-    def normaliser(self, mass: Val, column: Dim) -> Val:
-        """A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does."""
-        fused, anchor = self.fused, self.fused.group.anchor
-        assert isinstance(anchor.op, ir.Attention)
-        counts = mass if anchor.op.nan_to_zero else fused.frame.formula(anchor.inputs[1].shape[-2])
-        scale = (counts > 0).select(1 / mass, 0)
-        if anchor.op.nan_to_zero:
-            with fused.fn.when(~mass.equals(mass)):
-                self._mix_with_zeros(column)
-        return scale
-
-    def _mix_with_zeros(self, column: Dim) -> None:
+    def _values_times_zero(self, column: Dim) -> None:
         """For a row whose NaN weights become zeros: NaN only where a value is not finite."""
-        fused, frame, v = self.fused, self.fused.frame, self.fused.group.anchor.inputs[2]
-        with frame.loop(v.shape[-1]) as channel:
-            total = fused.fn.variable(fused.number(0, DType.FLOAT32))
-            with frame.loop(v.shape[-2]) as key:
-                value = fused.element(v, (*fused.group.loops[:-2], key, channel))
-                total.set(total.get() + value * 0)
-            fused.write(self.totals, channel * self.width + column, total.get())
+        fused, v, head = self.fused, self.x.v, ir.kv_head(self.x, self.rows.head)
+        with self.frame.loop(v.shape[-1]) as channel:
+            total = self.fn.variable(fused.number(0, DType.FLOAT32))
+            with self.frame.loop(self.keys) as key:
+                total.set(total.get() + fused.element(v, (*head, key, channel)) * 0)
+            fused.write(self._totals, channel * self._width + column, total.get())
+
+
+class _OneQuery(_Task):
+    """For decoding: vectors run along the channels, and the totals stay in registers."""
+
+    KEYS_IN_A_BLOCK = 64
+
+    def __init__(
+        self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
+    ) -> None:
+        super().__init__(tile, fused, problem, rows)
+        self._lanes = lanes = self.frame.lanes
+        depth, value_depth = (dims.evaluate(x.shape[-1], {}) for x in (self.x.q, self.x.v))
+        self._scores = self.frame.scratch(self.KEYS_IN_A_BLOCK)
+        self._channels = self.frame.scratch(max(depth, value_depth) + lanes)
+        zeros = fused.number(0, DType.FLOAT32).spread(lanes)
+        (self._channels + depth).store(zeros)
+        for channel in self.frame.vectors(depth):
+            element = fused.element(self.x.q, (*rows.head, rows.number, channel))
+            fused.write(self._channels, channel, element)
+        self._totals = [self.fn.variable(zeros) for _ in range(0, value_depth, lanes)]
+        self._row_max, self._row_sum = map(self.fn.variable, self.initial(rows.number))
+
+    def key_range(self) -> tuple[Val, Val]:
+        first, stop = self.visible(self.rows.number)
+        return first.to(DType.INT64), stop.to(DType.INT64)
+
+    def take(self, keys: _Keys) -> None:
+        new_max, count = self._score(keys), keys.stop - keys.first
+        sums, decay = self.weigh(self._scores, count, self._lanes, self._row_max.get(), new_max)
+        self._row_max.set(new_max)
+        self._row_sum.set(self._row_sum.get() * decay + scalars.fold_lanes(Op.ADD, sums))
+        for total in self._totals:
+            total.set(total.get() * decay)
+        with self.fn.loop(keys.first, keys.stop) as key:
+            weight = (self._scores + (key - keys.first)).load()
+            vectors = self._vectors(self.x.v, self.kv_row(keys, key))
+            for total, vector in zip(self._totals, vectors, strict=True):
+                total.set(total.get() + vector * weight)
+
+    def _score(self, keys: _Keys) -> Val:
+        """Fill the table of scores, and return the new `row_max`."""
+        lanes, (q, k, v, *_) = self._lanes, self.x
+        highest = self.fn.variable(self._row_max.get().spread(lanes))
+        starts = range(0, dims.evaluate(q.shape[-1], {}), lanes)
+        query = [(self._channels + at).load(lanes) for at in starts]
+        with self.fn.loop(keys.first, keys.stop, lanes) as first:
+            products = []
+            for lane in range(lanes):
+                *page, row = self.kv_row(keys, (first + lane).at_most(keys.stop - 1))
+                self.prefetch(k, (*page, row + 2 * lanes))
+                self.prefetch(v, (*page, row))
+                total, *rest = map(Val.__mul__, query, self._vectors(k, (*page, row)))
+                products.append(sum(rest, total))
+            each = self.fn.ramp(Type(DType.INT32, lanes)) + first.to(DType.INT32)
+            last = (keys.stop - 1).to(DType.INT32)
+            key = self.frame.index(each.at_most(last), self.keys)
+            position = (*self.rows.head, self.rows.number, key)
+            scores = self.problem.modified(self.fused, _sum_of_each(products), position)
+            scores = (each <= last).select(scores, -math.inf)
+            (self._scores + (first - keys.first)).store(scores)
+            highest.set(highest.get().at_least(scores))
+        return scalars.fold_lanes(Op.MAX, highest.get())
+
+    def _vectors(self, operand: Value, row: Shape) -> Iterator[Val]:
+        """A key or a value, with zeros after its last channel."""
+        depth = dims.evaluate(operand.shape[-1], {})
+        for start in range(0, depth, self._lanes):
+            channel = start + self.frame.lane.expr
+            inside = self.fused.tests([depth - 1 - channel])
+            vector = self.fused.element(operand, (*row, channel), inside)
+            yield inside[0].select(vector, 0) if inside else vector
+
+    def finish(self) -> None:
+        factor = self.begin_row(self.rows.number, self._row_max.get(), self._row_sum.get())
+        for number, total in enumerate(self._totals):
+            (self._channels + number * self._lanes).store(total.get() * factor)
+        for channel in self.channels():
+            self.provide(self.fused.read(self._channels, channel))
+
+
+def _sum_of_each(vectors: list[Val]) -> Val:
+    """As many vectors as there are lanes give one, by halving each and joining them in pairs."""
+    lanes = width = len(vectors)
+    while width > 1:
+        width //= 2
+        lower = [lane for lane in range(2 * lanes) if not lane & width]
+        upper = [lane + width for lane in lower]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [a.shuffle(b, lower) + a.shuffle(b, upper) for a, b in pairs]
+    return vectors[0]

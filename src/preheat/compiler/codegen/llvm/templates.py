@@ -2,8 +2,6 @@
 
 from preheat.compiler.codegen.llvm import (  # noqa: F401
     attention,
-    attention_training,
-    cached_attention,
     kv_cache_update,
     matmul,
     pointwise,

@@ -1,178 +1,186 @@
-"""Flash attention: the softmax is kept up to date as the keys go by, a tile at a time."""
+"""Flash attention: a block holds a tile of queries, and keeps an online softmax as keys go by."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Literal
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.attention_scores import adjust_scores
-from preheat.compiler.codegen.template import SizeClasses, covering_width, implements, reachable
+from preheat.compiler.codegen.attention import AttentionProblem
+from preheat.compiler.codegen.template import Declined, SizeClasses, implements
+from preheat.compiler.codegen.triton import flash
+from preheat.compiler.codegen.triton.attention_decode import WarpDecode
+from preheat.compiler.codegen.triton.attention_tiles import KVCacheTileRule, TileRule
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.source import Source, Term, combine
+from preheat.compiler.codegen.triton.source import Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.ir import Value
 from preheat.dims import Dim, Index
 from preheat.plan import GpuTarget
 
-LOG2_E = math.log2(math.e)
-
-
-def head_width(x: ir.Value) -> int:
-    return covering_width(x.shape[-1], 16, 256)
-
-
-class FlashTemplate(TritonTemplate):
-    """A block holds a tile's rows, which are usually queries, and the columns go by."""
-
-    TALL: ClassVar[Tile] = Tile(64, 128)
-    """The tile for when there is work enough."""
-    HELD: ClassVar[int] = 1
-    """How many times over shared memory has to hold the rows."""
-
-    @property
-    def kind(self) -> str:
-        return "attention"
-
-    @property
-    def operands(self) -> tuple[ir.Value, ...]:
-        """q, k and v, then whatever is read for every score."""
-        return self.group.anchor.inputs
-
-    @property
-    def problem(self) -> str:
-        q, k, *_ = self.operands
-        heads = dims.product(q.shape[:-2])
-        return f"{heads} heads of {q.shape[-1]}, {q.shape[-2]} queries, {k.shape[-2]} keys"
-
-    def size_classes(self) -> SizeClasses[Tile]:
-        q = self.operands[0]
-        if not self._has_tensor_cores:
-            return SizeClasses((self._fitted(Tile(16, 32, stages=2)),))
-        # Short tiles are for when tall ones would leave most of the device idle.
-        few, many = self._fitted(Tile(16, 128, stages=2)), self._fitted(self.TALL)
-        ladder = [(32 * self.target.processors, few), (math.inf, many)]
-        return reachable(dims.product(q.shape[:-1]), ladder)
-
-    def candidates(self) -> Sequence[Tile]:
-        return self._candidates
-
-    @cached_property
-    def _candidates(self) -> list[Tile]:
-        tallest = covering_width(self.operands[0].shape[-2], 16, 128)
-        if self._has_tensor_cores:
-            heights, widths = [(16, 2), (16, 4), (32, 4), (64, 4), (128, 8)], [32, 64, 128]
-        else:
-            heights, widths = [(16, 4), (32, 4), (32, 8)], [16, 32]
-        depths = sorted({2, self.TALL.stages})
-        tiles = (
-            self._fitted(Tile(rows, columns, warps=warps, stages=stages))
-            for (rows, warps), columns, stages in itertools.product(heights, widths, depths)
-            if rows <= tallest
-        )
-        return list(dict.fromkeys([*self.size_classes().choices, *tiles]))
-
-    @property
-    def _has_tensor_cores(self) -> bool:
-        return self.uses_tensor_cores(self.operands[0].dtype)
-
-    def _fitted(self, tile: Tile) -> Tile:
-        """Shrink `tile` until its operands fit in shared memory."""
-        q, k, v, *extras = self.operands
-        key_width, value_width = head_width(k), head_width(v)
-        tile = replace(tile, columns=covering_width(k.shape[-2], 16, tile.columns))
-        masks = sum(x.dtype.itemsize for x in extras if ir.uniform(x) is None)
-        while tile.columns > 16 or tile.rows > 16:
-            streamed = (tile.stages + 1) * tile.columns * (key_width + value_width)
-            held = self.HELD * tile.rows * (key_width + value_width + tile.columns)
-            staged = tile.stages * tile.rows * tile.columns * masks
-            if (streamed + held) * q.dtype.itemsize + staged <= self.target.shared_bytes:
-                break
-            if tile.columns >= tile.rows:
-                tile = replace(tile, columns=tile.columns // 2)
-            else:
-                tile = replace(tile, rows=tile.rows // 2)
-        # The widest float32 heads on the smallest cards, whose scalar products take any height.
-        least = 16 * (2 * key_width + value_width + 16) * q.dtype.itemsize
-        return replace(tile, rows=8) if least > self.target.shared_bytes else tile
-
-    def start_softmax(self, source: Source, tile: Tile, value_width: int) -> None:
-        source.line(f"peak = tl.full(({tile.rows}, 1), float('-inf'), tl.float32)")
-        source.line(f"mass = tl.zeros(({tile.rows}, 1), tl.float32)")
-        source.line(f"total = tl.zeros(({tile.rows}, {value_width}), tl.float32)")
-
-    def update_softmax(self, source: Source, highest: str, weights: str) -> None:
-        """`weights` may mention `shift`. What was summed before is to be multiplied by `decay`."""
-        source.line(f"new_peak = tl.maximum(peak, {highest})")
-        source.line("shift = tl.where(new_peak == float('-inf'), 0.0, new_peak)")
-        source.line(f"weights = {weights}")
-        source.line(f"decay = tl.exp2((peak - shift) * {LOG2_E})")
-        source.line("mass = mass * decay + tl.sum(weights, 1)[:, None]")
-        source.line("peak = new_peak")
+_SEQUENCES_AT_ONCE = 128
 
 
 @implements(ir.Attention, on=GpuTarget)
-class Attention(FlashTemplate):
+class FlashAttention(TritonTemplate):
+    kind = "attention"
+
+    def can_run(self) -> Literal[True] | Declined:
+        if WarpDecode(self.schedule, self.group, self.target).can_run():
+            return Declined(
+                "WarpDecode gains from its neighbours, and a search would time it alone"
+            )
+        return True
+
+    @cached_property
+    def attention(self) -> AttentionProblem:
+        return AttentionProblem.of(self.group.anchor)
+
+    @property
+    def problem(self) -> str:
+        return str(self.attention)
+
+    @cached_property
+    def tiles(self) -> TileRule:
+        op, x = self.attention
+        given = x, self.target, self.uses_tensor_cores(x.q.dtype)
+        if x.has_key_range:
+            return KVCacheTileRule(*given, Tile(64, 64, stages=3), is_split=op.kv_splits > 1)
+        return TileRule(*given, Tile(64, 64, stages=3) if x.block_mask else Tile(64, 128))
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        return self.tiles.size_classes()
+
+    def candidates(self) -> Sequence[Tile]:
+        return self.tiles.candidates()
+
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
-        source, anchor = fused.source, self.group.anchor
-        assert isinstance(anchor.op, ir.Attention)
-        q, k, v, *_ = anchor.inputs
-        *batch, query, channel = self.group.loops
-        queries, keys = q.shape[-2], k.shape[-2]
-        key_width, value_width = head_width(k), head_width(v)
+        source, (op, x) = fused.source, self.attention
+        loop, split = self._place_block(tile, fused)
+        inner = self._channels(fused, x.k, "inner")
+        outer = inner if x.k.shape == x.v.shape else self._channels(fused, x.v, "outer")
+        q_tiles = [self._queries(loop, channel, width) for channel, width in inner.items()]
+        sink = loop.read(x.sink) if x.sink else None
+        softmax = flash.OnlineSoftmax(source, tile.rows, sink, split)
+        totals = [
+            loop.variable("total", f"tl.zeros({tile.rows, width}, tl.float32)", loop.row, channel)
+            for channel, width in outer.items()
+        ]
 
-        counts = dims.product(q.shape[:-2]), dims.ceildiv(queries, tile.rows)
-        head, query_tile = source.block(*counts)
-        row = source.tile_axis("row", 0, tile.rows, query_tile, queries)
-        inner = source.tile_axis("inner", 1, key_width, 0, k.shape[-1])
-        outer = source.tile_axis("outer", 1, value_width, 0, v.shape[-1])
-        fused.bind(batch, head)
-        fused.bind([query], row.expr)
-        fused.bind([channel], outer.expr)
+        with loop.steps() as step:
+            row = loop.kv_row(step)
+            k_tiles = [fused.tile(x.k, (*row, c.expr), (step.down, c)) for c in inner]
+            v_tiles = [fused.tile(x.v, (*row, c.expr), (step.down, c)) for c in outer]
+            scores = loop.scores(q_tiles, k_tiles, step)
+            loop.hide(scores, flash.NEG_INF, step)
+            # A constant zero would be selected after rounding, from the halves of registers.
+            weights = loop.dropped(softmax.add(scores, loop.late_scale), step, zero="decay * 0")
+            for total, v_tile in zip(totals, v_tiles, strict=True):
+                source.line(f"{total} = {loop.accumulate(f'{total} * decay', weights, v_tile)}")
 
-        q_tile = fused.tile(q, (*batch, query, inner.expr), (row, inner))
-        self.start_softmax(source, tile, value_width)
-        with source.loop("step", dims.ceildiv(keys, tile.columns)) as step:
-            down = source.tile_axis("down", 0, tile.columns, step, keys)
-            across = source.tile_axis("across", 1, tile.columns, step, keys)
-            k_tile = fused.tile(k, (*batch, down.expr, inner.expr), (down, inner))
-            v_tile = fused.tile(v, (*batch, down.expr, channel), (down, outer))
-            product = f"tl.dot({q_tile}, tl.trans({k_tile}), None, '{self.dot_precision}')"
-            scores = source.let(Term(product, frozenset([row, across])))
-            scores = adjust_scores(fused, scores, (*batch, query, across.expr))
-            if inside := source.mask([across]):
-                scores = source.let(combine("tl.where({}, {}, float('-inf'))", inside, scores))
-            # The shift comes before the change to base 2, or a mask of -3.4e38 would overflow.
-            weights = f"tl.exp2(subtract({scores}, shift) * {LOG2_E})"
-            self.update_softmax(source, f"tl.max({scores}, 1)[:, None]", weights)
-            operands = f"weights.to({v_tile}.dtype), {v_tile}, total * decay"
-            source.line(f"total = tl.dot({operands}, '{self.dot_precision}')")
+        for total, (channel, width) in zip(totals, outer.items(), strict=True):
+            out = softmax.normalised(total.code, op)
+            if op.empty_rows is ir.EmptyRows.NAN_TO_ZERO:
+                spoiled = self._values_times_zero(loop, channel, width)
+                out = f"tl.where(row_sum > 0, {out}, tl.where(row_sum == 0, {total}, {spoiled}))"
+            elif op.empty_rows is ir.EmptyRows.NAN and not dims.proves_at_least(loop.columns, 1):
+                out = f"tl.where({source.formula(loop.columns)} > 0, {out}, 0.0)"
+            self._store(loop, split, channel, Term(out, total.axes))
+        return dims.product([*x.q.shape[:-2], self.attention.tile_count(tile.rows), op.kv_splits])
 
-        # A row with nothing to attend to has a mass of 0, and so gives NaN, as softmax does.
-        result = "total * (1 / mass)"
-        if anchor.op.nan_to_zero:
-            unweighted = self._times_zero(fused, outer, value_width)
-            result = f"tl.where(mass > 0, {result}, tl.where(mass == 0, total, {unweighted}))"
-        elif not dims.proves_at_least(keys, 1):
-            result = f"tl.where({source.formula(keys)} > 0, {result}, 0.0)"
-        fused.provide(anchor, source.let(Term(result, frozenset([row, outer]))))
-        fused.finish()
-        return dims.product(counts)
+    def _place_block(self, tile: Tile, fused: TritonFused) -> tuple[flash.TileLoop, Dim]:
+        """This block's loop, and its KV split.
 
-    def _times_zero(self, fused: TritonFused, outer: Index, width: int) -> str:
-        """The result for a row whose NaN weights become zeros: NaN where a value is not finite.
+        Under a causal mask the last queries have the most work, so their blocks start first.
+        """
+        source, (op, x) = fused.source, self.attention
+        heads, count = x.q.shape[:-2], self.attention.tile_count(tile.rows)
+        if x.has_key_range:
+            order, *head, split = source.block(count, *heads, op.kv_splits)
+        else:
+            (*head, order), split = source.block(*heads, count), 0
+        number = order if op.is_dense else count - 1 - order
+        if x.cu_seqlens_q:
+            sequence, number = _find_sequence(
+                fused, x.cu_seqlens_q, number, tile.rows, x.q.shape[2]
+            )
+        row = source.tile_axis("row", 0, tile.rows, number, x.q.shape[-2])
+        given = self, tile, fused, self.attention, tuple(head), number, row
+        if x.cu_seqlens_q:
+            top, bottom = (fused.element(x.cu_seqlens_q, (sequence + n,)) for n in (0, 1))
+            place = source.formula(row.expr)
+            source.bound(row, combine("({0} >= {1}) & ({0} < {2})", place, top, bottom))
+            return flash.KeyRangeLoop(*given, sequence, split), split
+        if x.last_key:
+            return flash.KeyRangeLoop(*given, head[0], split), split
+        return flash.BlockMaskLoop(*given, x.block_mask) if x.block_mask else flash.TileLoop(
+            *given
+        ), 0
+
+    def _channels(self, fused: TritonFused, operand: Value, stem: str) -> dict[Index, int]:
+        """An axis for each panel of a head, with its width."""
+        widths, depth = self.tiles.panels(operand), operand.shape[-1]
+        return {
+            fused.source.tile_axis(f"{stem}{n}", 1, width, n * widths[0] // width, depth): width
+            for n, width in enumerate(widths)
+        }
+
+    def _queries(self, loop: flash.TileLoop, channel: Index, width: int) -> Term:
+        fused, source, q = loop.fused, loop.fused.source, self.attention.x.q
+        position = loop.position(channel.expr)
+        if 0 in self.attention.op.tile_operands:
+            return fused.tile(q, position, (loop.row, channel))
+        elements = fused.element(q, position)
+        if inside := source.mask([channel]):
+            elements = combine("tl.where({}, {}, 0.0)", inside, elements)
+        block = f"tl.broadcast_to({elements}, {loop.tile.rows, width}).to(tl.{q.dtype})"
+        return source.let(Term(block, elements.axes | {loop.row}))
+
+    def _values_times_zero(self, loop: flash.TileLoop, channel: Index, width: int) -> str:
+        """The output of a row whose NaN weights become zeros: NaN where a value is not finite.
 
         Such rows are rare, so they pay for a second pass and the main loop pays nothing.
         """
-        source, v = fused.source, self.group.anchor.inputs[2]
-        *batch, _, channel = self.group.loops
+        source, x = loop.fused.source, self.attention.x
         source.line(f"unweighted = tl.zeros((1, {width}), tl.float32)")
-        spoiled = "tl.sum(tl.sum((mass != mass).to(tl.int32), 1), 0) > 0"
-        with source.loop("key", v.shape[-2], needed=spoiled) as key:
-            row = fused.tile(v, (*batch, key, channel), [outer])
+        has_nan = "tl.sum(tl.sum((row_sum != row_sum).to(tl.int32), 1), 0) > 0"
+        with source.loop("key", loop.columns, needed=has_nan) as key:
+            row = loop.fused.tile(x.v, (*ir.kv_head(x, loop.head), key, channel.expr), [channel])
             source.line(f"unweighted += {row}.to(tl.float32) * 0")
         return "unweighted"
+
+    def _store(self, loop: flash.TileLoop, split: Dim, channel: Index, out: Term) -> None:
+        """Give one panel of the output to the epilogue, or if keys are split, to memory."""
+        fused, query = loop.fused, (*loop.head, loop.row.expr)
+        row_max = loop.relative(Term("row_max", frozenset([loop.row])))
+        terms = out, combine("{} + tl.log(row_sum)", row_max)
+        for number, result in self.group.results.items():
+            term = fused.source.let(terms[number])
+            if self.group.takes_epilogue:
+                fused.provide(result, term)
+            else:
+                fused.put(result, (*query, split, channel.expr)[: result.rank], term)
+        if self.group.takes_epilogue:
+            for axis, place in zip(self.group.loops, (*query, channel.expr), strict=True):
+                fused.bind([axis], place)
+            fused.finish()
+            fused.source.forget(channel)
+
+
+def _find_sequence(
+    fused: TritonFused, cu_seqlens: Value, item: Dim, rows: int, queries: Dim
+) -> tuple[Dim, Dim]:
+    """The sequence and the tile of a work item. See `AttentionProblem.tile_count`."""
+    source, count = fused.source, cu_seqlens.shape[0] - 1
+    source.line(f"sequence = tl.zeros((), tl.{source.index_type})")
+    with source.loop("chunk", dims.ceildiv(count, _SEQUENCES_AT_ONCE)) as chunk:
+        other = source.tile_axis("other", 1, _SEQUENCES_AT_ONCE, chunk, count)
+        end, place = fused.element(cu_seqlens, (other.expr + 1,)), source.formula(item)
+        is_earlier = f"({end} // {rows} + other < {place}) & (other < {source.formula(count - 1)})"
+        source.line(f"sequence += tl.sum(tl.sum(({is_earlier}).to(sequence.dtype), 1), 0)")
+    source.line(f"row_tile = {source.formula(item)} - sequence")
+    found = Index("sequence", count), Index("row_tile", dims.floordiv(queries, rows) + 1)
+    sequence, row_tile = (source.define(index, Term(index.name)) for index in found)
+    return sequence, row_tile

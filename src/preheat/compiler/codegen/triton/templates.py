@@ -2,8 +2,8 @@
 
 from preheat.compiler.codegen.triton import (  # noqa: F401
     attention,
-    attention_training,
-    cached_attention,
+    attention_backward,
+    attention_decode,
     kv_cache_update,
     matmul,
     partial_reduction,

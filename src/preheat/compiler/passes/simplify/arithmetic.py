@@ -80,7 +80,8 @@ def skip_lossless_cast(value: Value, op: ir.Elementwise) -> Value | None:
 @RULES.on(ir.Elementwise)
 def compute_before_broadcast(value: Value, op: ir.Elementwise) -> Value | None:
     """Along an axis on which every operand only repeats, work once."""
-    if op.op is Op.COPY or not all(isinstance(x.op, ir.Reindex | ir.Iota) for x in value.inputs):
+    are_views = all(isinstance(x.op, ir.Reindex | ir.Iota) for x in value.inputs)
+    if op.op is Op.COPY or not (op.hoists and are_views):
         return None
     used = set().union(*map(variables_of, value.inputs))
 

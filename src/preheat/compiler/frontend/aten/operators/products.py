@@ -37,7 +37,7 @@ def attend(
     causal: bool,
     rate: float,
 ) -> tuple[Value, Value]:
-    return ir.attend(q, k, v, _over_scores(bias, q, k), seed, scale=scale, causal=causal, rate=rate)
+    return ir.sdpa(q, k, v, _over_scores(bias, q, k), seed, scale=scale, causal=causal, rate=rate)
 
 
 @lowers("preheat.attend_backward.default")
@@ -55,7 +55,7 @@ def attend_backward(
     rate: float,
 ) -> tuple[Value, Value, Value, Value]:
     operands = grad, q, k, v, _over_scores(bias, q, k), seed, result, log_sum_exp
-    return ir.attend_backward(*operands, scale=scale, causal=causal, rate=rate)
+    return ir.sdpa_backward(*operands, scale=scale, causal=causal, rate=rate)
 
 
 def _over_scores(bias: Value | None, q: Value, k: Value) -> Value | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from preheat import dims, errors
@@ -131,17 +130,18 @@ def group_query_attention(
     last = (
         ir.broadcast(places, queries, [0, 2]) if causal else ir.broadcast(last_keys, queries, [0])
     )
-    if sinks is None:
-        sinks = ir.full([num_heads], 0 if smooth_softmax == 1 else -math.inf, q.dtype)
-    sinks = ir.broadcast(context.conform(sinks, [num_heads], "head_sink"), queries, [1])
-    bias = (
-        _bias(context, bias, (*queries, length))
-        if bias
-        else ir.full((*queries, length), 0, q.dtype)
+    if sinks is None and smooth_softmax == 1:
+        sinks = ir.full([num_heads], 0, q.dtype)
+    sinks = sinks and ir.broadcast(context.conform(sinks, [num_heads], "head_sink"), queries, [1])
+    biases = (by_rows(_bias(context, bias, (*queries, length))),) if bias else ()
+    op = ir.Attention(
+        scale or dims.evaluate(depth, {}) ** -0.5,
+        softcap=max(softcap, 0),
+        steps=(ir.ScoreStep(ir.Op.ADD),) * len(biases),
+        window=max(local_window_size, 0),
     )
-    scale = scale or dims.evaluate(depth, {}) ** -0.5
-    op = ir.CachedAttention(scale, max(softcap, 0), max(local_window_size, 0))
-    y = ir.cached_attention(op, by_rows(q), k, v, *map(by_rows, (last, bias, sinks)))
+    operands = by_rows(q), k, v, by_rows(last), biases, sinks and by_rows(sinks)
+    (y,) = ir.attention(op, ir.AttentionOperands(*operands))
     y = ir.reshape(y, (batch, kv_num_heads, tokens, num_heads // kv_num_heads, depth))
     return join_heads(ir.reshape(ir.move_axis(y, 3, 2), q.shape)), k, v
 

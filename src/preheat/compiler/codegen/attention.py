@@ -1,0 +1,82 @@
+"""What attention's templates share on every device: the operands, and the score function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.fused import Fused
+from preheat.compiler.codegen.terms import T
+from preheat.compiler.ir import Op, Value
+from preheat.dims import Dim, Shape
+from preheat.dtypes import DType
+
+
+class AttentionProblem(NamedTuple):
+    op: ir.Attention
+    x: ir.AttentionOperands[Value]
+
+    @classmethod
+    def of(cls, node: Value) -> AttentionProblem:
+        """Of an attention node, or of the one whose gradients `node` gives."""
+        if isinstance(node.op, ir.AttentionBackward):
+            return cls(node.op.forward, node.op.operands(node.inputs).forward)
+        assert isinstance(node.op, ir.Attention)
+        return cls(node.op, node.op.operands(node.inputs))
+
+    def __str__(self) -> str:
+        *heads, queries, keys = ir.score_shape(self.x)
+        splits = f" in {self.op.kv_splits} splits" if self.op.kv_splits > 1 else ""
+        sizes = f"{queries} queries, {keys} keys{splits}"
+        return f"{dims.product(heads)} heads of {self.x.q.shape[-1]}, {sizes}"
+
+    def tile_count(self, rows: int) -> Dim:
+        """The work items along the queries, with tiles of `rows`.
+
+        With packed sequences, an item is a tile and a sequence that meets it, and its number is the
+        sum of theirs. So sequence `s` starts at item `cu_seqlens_q[s] // rows + s`, as in vLLM's
+        Triton kernel, and the grid needs no maximum length. Some items are empty.
+        """
+        queries, bounds = self.x.q.shape[-2], self.x.cu_seqlens_q
+        if bounds is None:
+            return dims.ceildiv(queries, rows)
+        return dims.floordiv(queries, rows) + bounds.shape[0] - 1
+
+    @property
+    def only_scales(self) -> bool:
+        """Whether the score function is just a factor."""
+        return not (self.op.softcap or any(self._steps()))
+
+    def modified(self, fused: Fused[T], products: T, position: Shape) -> T:
+        """The score function of `products`, which are `q @ k.T` at `position`."""
+        op, real, scores = self.op, DType.FLOAT32, products
+        if (factor := op.scale / (op.softcap or 1)) != 1:
+            scores = fused.operation(Op.MUL, real, scores, fused.number(factor, real))
+        if op.softcap:
+            squashed = fused.operation(Op.TANH, real, scores)
+            scores = fused.operation(Op.MUL, real, squashed, fused.number(op.softcap, real))
+        for step, captured in self._steps():
+            operands = [read(fused, x, position) for x in captured]
+            if step == ir.ScoreStep(Op.DIV):
+                # The softmax hides the last bit of a quotient, and a multiplication is cheaper.
+                inverse = fused.operation(Op.RECIPROCAL, real, *operands)
+                scores = fused.operation(Op.MUL, real, scores, inverse)
+            else:
+                operands.insert(step.position, scores)
+                scores = fused.operation(step.op, real, *operands)
+        return scores
+
+    def _steps(self) -> Iterator[tuple[ir.ScoreStep, list[Value]]]:
+        """Each with its captured tensors. A bias of zeros is left out."""
+        pending = iter(self.x.captured)
+        for step in self.op.steps:
+            captured = [next(pending) for _ in range(step.arity - 1)]
+            if step.op is not Op.ADD or ir.uniform(captured[0]) != 0:
+                yield step, captured
+
+
+def read(fused: Fused[T], operand: Value, position: Shape) -> T:
+    """An operand's element for the score at `position`."""
+    return fused.element(operand, ir.broadcast_position(operand, position))

@@ -1,0 +1,230 @@
+"""Flash decoding: a token's queries over one KV split, by one warp and with no shared memory.
+
+Such a kernel is all latency. So with PDL it asks for its first keys and values before the kernels
+ahead have ended, and they go to the tensor cores from the registers that they were loaded into.
+
+A block is loaded as eight *lines* with four threads to each, and a thread takes neighbouring
+channels. Tensor cores would deal the channels out in another order, but a sum does not mind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Literal, NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.attention import AttentionProblem, read
+from preheat.compiler.codegen.template import Declined, SizeClasses, implements
+from preheat.compiler.codegen.triton.flash import NEG_INF, OnlineSoftmax, exponential, key_range
+from preheat.compiler.codegen.triton.fused import WAIT, TritonFused
+from preheat.compiler.codegen.triton.kv_cache_update import has_moved
+from preheat.compiler.codegen.triton.source import Term, combine
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.dims import Dim, Index
+from preheat.plan import GpuTarget
+
+_LINES = 8
+_KEYS, _CHANNELS = 16, 32
+"""In one matmul of queries and keys."""
+_LATER_KEYS = 32
+"""In each iteration but the first."""
+_DEEPEST_HEAD = 128
+_HELD_ELEMENTS = 48 * 96
+"""Of keys, and as many of values: what a warp has registers for.
+
+It is fitted to heads of 96, as Phi-3.5 has. Other depths were not measured, and just divide it.
+"""
+
+
+@implements(ir.Attention, on=GpuTarget, priority=1)
+class WarpDecode(TritonTemplate):
+    """Its tile's columns are the keys of the first iteration."""
+
+    kind = "attention"
+
+    def can_run(self) -> Literal[True] | Declined:
+        op, x = AttentionProblem.of(self.group.anchor)
+        *_, queries, depth = x.q.shape
+        if op.kv_splits == 1 or not dims.proves_at_least(_LINES, queries):
+            return Declined(f"it takes one KV split of up to {_LINES} queries")
+        if x.block_table or x.cu_seqlens_q or op.dropout:
+            return Declined("it has no block table, packed sequences or dropout")
+        if not x.q.dtype.is_half or not self.uses_tensor_cores(x.q.dtype) or self.target.is_amd:
+            return Declined("it needs NVIDIA's 16-bit tensor cores")
+        if depth != x.v.shape[-1] or depth not in range(0, _DEEPEST_HEAD + 1, _CHANNELS):
+            return Declined(f"its heads are multiples of {_CHANNELS}, up to {_DEEPEST_HEAD}")
+        return True
+
+    @property
+    def problem(self) -> str:
+        return str(AttentionProblem.of(self.group.anchor))
+
+    def size_classes(self) -> SizeClasses[Tile]:
+        depth = dims.evaluate(self.group.anchor.shape[-1], {})
+        keys = min(_HELD_ELEMENTS // depth // _KEYS, 4) * _KEYS
+        return SizeClasses((Tile(_LINES, keys, warps=1),))
+
+    def write(self, tile: Tile, fused: TritonFused) -> Dim:
+        return _Split(fused, tile).write(has_pdl=self.target.has_pdl)
+
+
+class _Chunk(NamedTuple):
+    """`_KEYS` keys and their values, a panel of channels at a time."""
+
+    start: Dim
+    """In the split."""
+    keys: list[Term]
+    values: list[Term]
+
+
+class _Split:
+    def __init__(self, fused: TritonFused, tile: Tile) -> None:
+        self._fused, self._source, self._tile = fused, fused.source, tile
+        self._problem = AttentionProblem.of(fused.group.anchor)
+        self._op, self._x = self._problem
+        self._depth = depth = dims.evaluate(self._x.q.shape[3], {})
+        self._panels = {at: min(depth - at, 64) for at in range(0, depth, 64)}
+        """The first channel and the width of each load of values."""
+
+    def write(self, *, has_pdl: bool) -> Dim:
+        fused, source, tile, x = self._fused, self._source, self._tile, self._x
+        assert x.last_key
+        counts = *x.q.shape[:2], self._op.kv_splits
+        is_early = has_pdl and self._can_read_early(x.last_key)
+        with source.ahead() if is_early else contextlib.nullcontext():
+            *head, split = source.block(*counts)
+            self._kv_head = ir.kv_head(x, head)
+            ends = read(fused, x.last_key, (*head, 0)), source.formula(x.k.shape[2])
+            end = source.let(combine("tl.minimum({} + 1, {})", *ends)).code
+            self._first, self._count = key_range(source, self._problem, end, end, split)
+            self._declare_axes()
+            if is_early:
+                start = fused.element(x.k.inputs[2], (head[0],))
+                is_new = f"(first + tl.minimum(count, {tile.columns}) > {start}) & (count > 0)"
+                moved = f"{has_moved(fused, x.k)} | {has_moved(fused, x.v)}"
+                source.line(f"if {is_new} | {moved}: {WAIT}")
+            chunks = self._load(0, tile.columns)
+
+        self._query = (*head, self._row.expr)
+        queries = [self._queries(at) for at in range(0, self._depth, _CHANNELS)]
+        sink = read(fused, x.sink, self._query) if x.sink else None
+        softmax = OnlineSoftmax(source, _LINES, sink, split)
+        source.line("sink = row_max")
+        self._attend(softmax, queries, chunks, is_first=True)
+        later = dims.ceildiv(dims.maximum(self._count - tile.columns, 0), _LATER_KEYS)
+        with source.loop("step", later) as step:
+            chunks = self._load(tile.columns + step * _LATER_KEYS, _LATER_KEYS)
+            self._attend(softmax, queries, chunks, is_first=False)
+        source.line("row_sum = tl.sum(sums, 1)[:, None] + tl.exp(sink - shift)")
+        self._store(softmax, split)
+        return dims.product(counts)
+
+    def _can_read_early(self, last_key: ir.Value) -> bool:
+        """Rows before those that are being added are ready, if the call's inputs say which."""
+        k, v = self._x.k, self._x.v
+        in_memory, sources = {read.value for read in self._fused.group.reads}, [last_key]
+        for value in sources:
+            if value not in in_memory:
+                sources += value.inputs
+            elif not isinstance(value.op, ir.Input | ir.Constant):
+                return False
+        return all(
+            isinstance(x.op, ir.KVCacheUpdate)
+            and x.inputs[2] is k.inputs[2]
+            and x.inputs[2] in sources
+            for x in (k, v)
+        )
+
+    def _declare_axes(self) -> None:
+        def whole(name: str, dimension: int, width: int) -> Index:
+            return self._source.tile_axis(name, dimension, width, 0, width)
+
+        self._row = self._source.tile_axis("row", 0, _LINES, 0, self._x.q.shape[2])
+        self._down, self._across = whole("down", 0, _KEYS), whole("across", 1, _KEYS)
+        self._channel, self._line = whole("channel", 1, _CHANNELS), whole("line", 0, 4 * _LINES)
+        self._words = {at: whole(f"word{at}", 1, width // 2) for at, width in self._panels.items()}
+
+    def _load(self, start: Dim, count: int) -> list[_Chunk]:
+        starts = [start + at for at in range(0, count, _KEYS)]
+        keys, values = ([load(at) for at in starts] for load in (self._keys, self._values))
+        return list(map(_Chunk, starts, keys, values))
+
+    def _keys(self, start: Dim) -> list[Term]:
+        """A line is a key."""
+        self._source.bound(self._down, self._is_inside(start, self._down.expr))
+        key, axes = (
+            (*self._kv_head, self._first + start + self._down.expr),
+            (self._down, self._channel),
+        )
+        return [
+            self._fused.tile(self._x.k, (*key, at + self._channel.expr), axes)
+            for at in range(0, self._depth, _CHANNELS)
+        ]
+
+    def _values(self, start: Dim) -> list[Term]:
+        """A line is a run of channels, and each thread has it for two pairs of keys."""
+        (half, odd, run), tiles = dims.unflatten(self._line.expr, (2, 2, _LINES)), []
+        for at, width in self._panels.items():
+            word = self._words[at]
+            pair, within = dims.unflatten(word.expr, (4, width // _LINES))
+            key, channel = 8 * half + 2 * pair + odd, at + run * (width // _LINES) + within
+            self._source.bound(word, self._is_inside(start, key))
+            position = (*self._kv_head, self._first + start + key, channel)
+            tiles.append(self._fused.tile(self._x.v, position, (self._line, word)))
+        return tiles
+
+    def _is_inside(self, start: Dim, key: Dim) -> Term:
+        return combine("{} < {}", *map(self._source.formula, (key, self._count - start)))
+
+    def _queries(self, at: int) -> Term:
+        """Every line loads them, even if there is only one, since passing them around is slower."""
+        source, q = self._source, self._x.q
+        spread = Term(f"{at} + channel + 0 * row", frozenset([self._channel]))
+        channel = source.define(Index(f"channel{at}", self._depth), source.let(spread))
+        elements = self._fused.element(q, (*self._query, channel))
+        block = f"tl.broadcast_to({elements}, {_LINES, _CHANNELS}).to(tl.{q.dtype})"
+        return source.let(Term(f"twice(as_dealt({block}))"))
+
+    def _attend(
+        self, softmax: OnlineSoftmax, queries: list[Term], chunks: list[_Chunk], *, is_first: bool
+    ) -> None:
+        """Threads exchange only the maximum. Each keeps its own `sums` until the end."""
+        source, axes = self._source, frozenset([self._row, self._across])
+        for number, (start, keys, _) in enumerate(chunks):
+            for panel, (q, k) in enumerate(zip(queries, keys, strict=True)):
+                so_far = "products" if panel else None
+                source.line(f"products = tl.dot({q}, tl.trans(as_dealt({k})), {so_far})")
+            products = Term(source.fresh("products"), axes | source.formula(start).axes)
+            source.line(f"{products} = upper_half(products)")
+            is_inside = self._is_inside(start, self._across.expr)
+            source.bound(self._across, is_inside)
+            position = (*self._query, self._first + start + self._across.expr)
+            scores = self._problem.modified(self._fused, products, position)
+            source.line(f"scores{number} = tl.where({is_inside}, {scores}, {NEG_INF})")
+            source.line(f"most = tl.maximum(scores{number}, {'most' if number else 'row_max'})")
+        softmax.advance("tl.max(most, 1)[:, None]")
+        source.line("sums = 0.0" if is_first else "sums *= decay")
+        for number, (_, _, values) in enumerate(chunks):
+            source.line(f"weights = {exponential(f'scores{number}', 'shift')}")
+            source.line("sums += weights")
+            for (at, width), v in zip(self._panels.items(), values, strict=True):
+                by_key = f"tl.permute(tl.reshape({v}, (2, 2, 8, 4, {width // 8})), (0, 3, 1, 4, 2))"
+                operands = f"twice(weights.to({v}.dtype)), tl.reshape({by_key}, {_KEYS, width})"
+                source.line(f"mixed{at} = tl.dot({operands}, {f'mixed{at}' if number else None})")
+        for at in self._panels:
+            earlier = "" if is_first else f" + total{at} * decay"
+            source.line(f"total{at} = upper_half(mixed{at}){earlier}")
+
+    def _store(self, softmax: OnlineSoftmax, split: Dim) -> None:
+        def put(number: int, block: str, *channels: Dim) -> None:
+            if result := self._fused.group.results.get(number):
+                term = Term(block, frozenset([self._row, *dims.indices(*channels)]))
+                self._fused.put(result, (*self._query, split, *channels), self._source.let(term))
+
+        for at, width in self._panels.items():
+            out = softmax.normalised(f"total{at}", self._op)
+            in_order = f"tl.permute(tl.reshape({out}, {_LINES, width // 8, 8}), (0, 2, 1))"
+            channel = self._source.tile_axis(f"result{at}", 1, width, 0, width)
+            put(0, f"tl.reshape({in_order}, {_LINES, width})", at + channel.expr)
+        put(1, "row_max + tl.log(row_sum)")

@@ -1,0 +1,369 @@
+"""The parts of a flash attention loop: a block holds a tile of rows, and tiles of columns go by.
+
+Rows are queries and columns are keys, except where the backward kernel swaps them. There is a loop
+for each way to say which columns are visible: all of them, a block mask, or a key range.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.codegen.attention import AttentionProblem, read
+from preheat.compiler.codegen.triton.fused import TritonFused
+from preheat.compiler.codegen.triton.source import Source, Term, combine
+from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.ir import Value, dropout
+from preheat.dims import Dim, Index, Shape
+from preheat.dtypes import DType
+
+NEG_INF = "float('-inf')"
+_LOG2_E = math.log2(math.e)
+_BY_THREAD = 0b110
+"""The bits of a column's position that differ among threads. The rest fold into constants."""
+
+
+def exponential(scores: Term | str, shift: str, scale: float | None = None) -> str:
+    """`exp(scores - shift)`, or with a `scale`, `exp(scores * scale - shift)` in one FMA."""
+    if scale is None:
+        # The shift comes before the change to base 2, or a bias of -3.4e38 would overflow.
+        return f"tl.exp2(subtract({scores}, {shift}) * {_LOG2_E})"
+    return f"tl.exp2({scores} * {scale * _LOG2_E} - {shift} * {_LOG2_E})"
+
+
+class OnlineSoftmax:
+    """A running maximum and sum for each row, in the variables `row_max` and `row_sum`."""
+
+    def __init__(self, source: Source, rows: int, sink: Term | None, split: Dim) -> None:
+        self._source = source
+        source.line(f"row_max = tl.full(({rows}, 1), {NEG_INF}, tl.float32)")
+        if sink:
+            source.line(f"row_max = tl.where({source.formula(split)} == 0, {sink}, row_max)")
+        source.line(f"row_sum = tl.where(row_max == {NEG_INF}, 0.0, 1.0)")
+
+    def advance(self, new_max: str) -> None:
+        """Weights are now measured from `shift`, and earlier sums must be multiplied by `decay`."""
+        self._source.line(f"new_max = {new_max}")
+        self._source.line(f"shift = tl.where(new_max == {NEG_INF}, 0.0, new_max)")
+        self._source.line(f"decay = tl.exp2((row_max - shift) * {_LOG2_E})")
+        self._source.line("row_max = new_max")
+
+    def add(self, scores: Term, scale: float | None) -> Term:
+        """Take in a tile of scores that have yet to be multiplied by `scale`. Gives the weights."""
+        scaled = "" if scale is None else f" * {scale}"
+        self.advance(f"tl.maximum(row_max, tl.max({scores}, 1)[:, None]{scaled})")
+        self._source.line(f"weights = {exponential(scores, 'shift', scale)}")
+        self._source.line("row_sum = row_sum * decay + tl.sum(weights, 1)[:, None]")
+        return Term("weights", scores.axes)
+
+    def normalised(self, total: str, op: ir.Attention) -> str:
+        """An empty row has a sum of 0, and so gives NaN unless `op` wants zeros."""
+        inverse = f"{dropout.boost(op.dropout)} / row_sum"
+        if op.empty_rows is ir.EmptyRows.ZERO:
+            inverse = f"tl.where(row_sum == 0, 0.0, {inverse})"
+        return f"{total} * ({inverse})"
+
+
+class Step(NamedTuple):
+    """One iteration's tile of columns."""
+
+    number: Dim
+    start: Dim
+    down: Index
+    across: Index
+    """Its axis in the tiles that are loaded, and in the scores."""
+    offset: Dim = 0
+    """What those axes count from."""
+    is_edge: Term | None = None
+    """Whether some of it may be hidden. `None` if none is."""
+
+    @property
+    def column(self) -> Dim:
+        return self.offset + self.across.expr
+
+
+@dataclass
+class TileLoop:
+    """Visits every column."""
+
+    template: TritonTemplate
+    tile: Tile
+    fused: TritonFused
+    problem: AttentionProblem
+    head: Shape
+    """The position along the leading axes of the scores."""
+    row_tile: Dim
+    row: Index
+    rows_are_keys: bool = field(default=False, kw_only=True)
+
+    @property
+    def columns(self) -> Dim:
+        return ir.score_shape(self.problem.x)[-2 if self.rows_are_keys else -1]
+
+    @property
+    def late_scale(self) -> float | None:
+        """A factor that `scores` leaves for `exponential` to apply."""
+        return None
+
+    @contextmanager
+    def steps(self) -> Iterator[Step]:
+        with self.fused.source.loop("step", dims.ceildiv(self.columns, self.tile.columns)) as step:
+            yield self._aligned(step)
+
+    def kv_row(self, step: Step) -> Shape:
+        """Where the step's keys are in k and v."""
+        return (*ir.kv_head(self.problem.x, self.head), step.offset + step.down.expr)
+
+    def hide(self, block: Term, fill: str, step: Step) -> None:
+        """Overwrite the elements that are masked, or that hang over the end."""
+        if inside := self.fused.source.mask([step.across]):
+            self.fused.source.line(f"{block} = tl.where({inside}, {block}, {fill})")
+
+    def matmul(self, held: Sequence[Term], passing: Sequence[Term], step: Step) -> Term:
+        """`held @ passing.T`, of operands in panels of channels."""
+        total = "None"
+        for left, right in zip(held, passing, strict=True):
+            transposed = combine("tl.trans({})", right)
+            total = self.template.multiply_add(left, transposed, total, self.problem.x.q.dtype)
+        return self.variable("products", total, self.row, step.across, *dims.indices(step.number))
+
+    def scores(self, held: Sequence[Term], passing: Sequence[Term], step: Step) -> Term:
+        products = self.matmul(held, passing, step)
+        if self.late_scale is not None:
+            return products
+        scores = self.problem.modified(self.fused, products, self.position(step.column))
+        return self.variable("scores", scores.code, *scores.axes)
+
+    def accumulate(self, total: str, weights: Term, passing: Term) -> str:
+        """`total + weights @ passing`."""
+        rounded = Term(f"{weights}.to({passing}.dtype)")
+        return self.template.multiply_add(rounded, passing, total, self.problem.x.q.dtype)
+
+    def relative(self, scores: Term, column: Dim = 0) -> Term:
+        """`scores` less the bias's maximum, which is what the log-sum-exp is measured from."""
+        if (bias_max := self.problem.x.bias_max) is None or self.problem.only_scales:
+            return scores
+        return combine("subtract({}, {})", scores, self.read(bias_max, column))
+
+    def dropped(self, block: Term, step: Step, zero: str = "0.0") -> Term:
+        """With zeros for the weights that dropout takes. The others are not yet scaled up."""
+        if not (rate := self.problem.op.dropout):
+            return block
+        source, width = self.fused.source, self.tile.columns
+        of_head, *factors = self.problem.x.dropout_factors
+        of_rows, of_columns = factors[::-1] if self.rows_are_keys else factors
+        held = source.let(combine("{} * {}", *map(self.read, (of_head, of_rows))))
+        # A column's factor is a power, and so a product over the bits of its position.
+        multiplier = dropout.MULTIPLIERS[not self.rows_are_keys]
+
+        def factor(bits: int) -> Term:
+            powers = (
+                f"tl.where(tl.arange(0, {width})[None, :] & {bit} != 0, "
+                f"{self.fused.number(pow(multiplier, bit, 2**32), DType.UINT32)}, {one})"
+                for bit in (1 << n for n in range(width.bit_length() - 1))
+                if bit & bits
+            )
+            return source.let(Term(" * ".join(powers)))
+
+        one, limit = (self.fused.number(x, DType.UINT32) for x in (1, dropout.threshold(rate)))
+        moved = self.read(of_columns, step.start)
+        kept = f"{held} * {moved} * {factor(_BY_THREAD)} * {factor(~_BY_THREAD)} >= {limit}"
+        return self.variable("dropped", f"tl.where({kept}, {block}, {zero})", *block.axes)
+
+    def variable(self, stem: str, code: str, *axes: Index) -> Term:
+        """A block that may be assigned again, and so is neither shared nor hoisted."""
+        name = Term(self.fused.source.fresh(stem), frozenset(axes))
+        self.fused.source.line(f"{name} = {code}")
+        return name
+
+    def read(self, operand: Value, column: Dim = 0, row: Dim | None = None) -> Term:
+        return read(self.fused, operand, self.position(column, row))
+
+    def position(self, column: Dim, row: Dim | None = None) -> Shape:
+        """In the scores. By default, of all the tile's rows."""
+        row = self.row.expr if row is None else row
+        return (*self.head, *((column, row) if self.rows_are_keys else (row, column)))
+
+    def _aligned(self, number: Dim) -> Step:
+        source, width = self.fused.source, self.tile.columns
+        down = source.tile_axis(source.fresh("down"), 0, width, number, self.columns)
+        across = source.tile_axis(source.fresh("across"), 1, width, number, self.columns)
+        return Step(number, number * width, down, across)
+
+
+@dataclass
+class BlockMaskLoop(TileLoop):
+    """Skips the tiles that a block mask hides, and tests only those that it does not show whole."""
+
+    block_mask: ir.BlockMask[Value]
+    skips: bool = True
+
+    @property
+    def late_scale(self) -> float | None:
+        """It saves an operation on each score. The maximum commutes only with a positive one."""
+        scale = self.problem.op.scale
+        return scale if self.problem.only_scales and scale > 0 else None
+
+    @contextmanager
+    def steps(self) -> Iterator[Step]:
+        source, width, mask = self.fused.source, self.tile.columns, self.block_mask
+        first, full_stop = (
+            self._bound(x, "min") for x in (mask.first, mask.full_stop or mask.stop)
+        )
+        stop, full_first = (
+            self._bound(x, "max") for x in (mask.stop, mask.full_first or mask.first)
+        )
+        count = dims.ceildiv(self.columns, width)
+        start, stop = self._range(first, stop) if self.skips else (Term("0"), source.formula(count))
+        if self._has_columns:
+            # If it cannot tell that the loop runs, ptxas makes each matrix instruction wait.
+            source.line(f"tl.assume(tl.cast({start}, tl.int32) < {stop})")
+        counter = Index(source.fresh("step"), count)
+        with source.nested(f"for {counter} in range({start}, {stop}):", counter) as number:
+            step, given = self._aligned(number), self.problem.x.mask
+            outside = f"({{0}} < {{1}}) | ({{0}} + {width} > {{2}})"
+            is_edge = combine(outside, source.formula(step.start), full_first, full_stop)
+            may_hide = source.mask([step.across]) or (given and ir.uniform(given) != 1)
+            yield step._replace(is_edge=is_edge if may_hide else None)
+
+    def hide(self, block: Term, fill: str, step: Step) -> None:
+        if step.is_edge is None:
+            return
+        source, width, bits = self.fused.source, self.tile.columns, self.block_mask.bits
+        # Under a counter of its own, the mask's loads are not hoisted out of the branch.
+        edge = Index(source.fresh("edge"), dims.ceildiv(self.columns, width))
+        with source.nested(f"if {step.is_edge}:", edge) as number:
+            source.line(f"{edge} = {source.formula(step.number)}")
+            is_visible = self._has_bit(bits, number * width) if bits else self._is_in_range(step)
+            source.line(f"{block} = tl.where({is_visible}, {block}, {fill})")
+
+    def _is_in_range(self, step: Step) -> str:
+        def formula(bound: Value) -> Term:
+            assert isinstance(bound.op, ir.Iota)
+            position = ir.broadcast_position(bound, self.position(0))
+            return self.fused.source.formula(*ir.at([bound.op.formula], bound.shape, position))
+
+        first, stop = formula(self.block_mask.first), formula(self.block_mask.stop)
+        place = self.fused.source.formula(step.column)
+        return f"({place} < {stop})" + (f" & ({place} >= {first})" if first.code != "0" else "")
+
+    def _has_bit(self, bits: Value, start: Dim) -> str:
+        offset = f"tl.arange(0, {self.tile.columns})[None, :]"
+        first, skipped = dims.floordiv(start, 32), self.fused.source.formula(dims.mod(start, 32))
+        word = f"{self.read(bits, first)} >> {skipped}"
+        for n in range(1, self.tile.columns // 32):
+            word = f"tl.where({offset} < {32 * n}, {word}, {self.read(bits, first + n)})"
+        return (
+            f"(({word}) >> ({offset} & {_BY_THREAD})) & (1 << ({offset} & {31 - _BY_THREAD})) != 0"
+        )
+
+    @property
+    def _has_columns(self) -> bool:
+        return self.columns == self.row.extent or dims.proves_at_least(self.columns, 1)
+
+    def _range(self, first: Term, stop: Term) -> tuple[Term, Term]:
+        """The tiles of columns to visit. If there are any columns, that is at least one."""
+        source, width = self.fused.source, self.tile.columns
+        stop = combine("tl.minimum({}, {})", stop, source.formula(self.columns))
+        if self._has_columns:
+            last = source.formula(self.columns - 1)
+            first = source.let(combine("tl.minimum({}, {})", first, last))
+            stop = combine("tl.maximum({}, {} + 1)", stop, first)
+        ends = combine(f"{{}} // {width}", first), combine(f"({{}} + {width - 1}) // {width}", stop)
+        return source.let(ends[0]), source.let(ends[1])
+
+    def _bound(self, bound: Value, fold: str) -> Term:
+        """The least or the greatest of one of the mask's bounds, among the tile's rows."""
+        source, top = self.fused.source, self.row_tile * self.tile.rows
+        bottom = dims.minimum(top + self.tile.rows, self.row.extent) - 1
+        both = (self.read(bound, 0, row) for row in (top, bottom))
+        return source.let(combine(f"tl.{fold}imum({{}}, {{}}).to(tl.{source.index_type})", *both))
+
+
+@dataclass
+class KeyRangeLoop(TileLoop):
+    """Visits only the keys that some row sees, which may lie in pages."""
+
+    sequence: Dim
+    split: Dim
+
+    def __post_init__(self) -> None:
+        source, x = self.fused.source, self.problem.x
+        floor, end = Term("0"), source.formula(self.columns)
+        if x.cu_seqlens_k:
+            floor, end = (self.fused.element(x.cu_seqlens_k, (self.sequence + n,)) for n in (0, 1))
+        if x.last_key:
+            end = source.let(combine("tl.minimum({} + 1, {})", self.read(x.last_key), end))
+        self._ends = self.variable("ends", f"{end} + tl.zeros(({self.tile.rows}, 1), tl.int32)")
+        is_query = source.mask([self.row]) or "True"
+        sees_any = f"({self._ends} > {floor}) & {is_query}"
+        soonest = f"-tl.max(tl.max(-tl.where({sees_any}, {self._ends}, stop), 1), 0)"
+        latest = f"tl.max(tl.max(tl.where({is_query}, {self._ends}, 0), 1), 0)"
+        self._first, self._count = key_range(
+            source, self.problem, soonest, latest, self.split, floor
+        )
+
+    @contextmanager
+    def steps(self) -> Iterator[Step]:
+        source, width = self.fused.source, self.tile.columns
+        down = source.tile_axis("down", 0, width, 0, width)
+        across = source.tile_axis("across", 1, width, 0, width)
+        with source.loop("step", dims.ceildiv(self._count, width)) as number:
+            remaining = source.formula(self._count - number * width)
+            for axis in (down, across):
+                source.bound(axis, combine("{} < {}", source.formula(axis.expr), remaining))
+            start = self._first + number * width
+            yield Step(number, start, down, across, offset=start)
+
+    def kv_row(self, step: Step) -> Shape:
+        """Each key looks up its own page, so that tiles and pages may have any sizes."""
+        *head, key = super().kv_row(step)
+        fused, (op, x) = self.fused, self.problem
+        if x.block_table is None:
+            return (*head, key)
+        pages, _, page_size, _ = x.k.shape
+        entry = fused.element(x.block_table, (self.sequence, dims.floordiv(key, page_size)))
+        page, is_page = fused.checked_index(entry, pages, op.site)
+        fused.source.bound(step.down, fused.source.mask([step.down], [is_page]) or is_page)
+        return page, head[1], dims.mod(key, page_size)
+
+    def hide(self, block: Term, fill: str, step: Step) -> None:
+        source, op = self.fused.source, self.problem.op
+        key = source.formula(step.column)
+        # A split ends before its queries' range does.
+        is_visible = (
+            f"{source.mask([step.across])}" if op.kv_splits > 1 else f"({key} < {self._ends})"
+        )
+        is_visible += f" & ({key} >= {self._ends} - {op.window})" if op.window else ""
+        source.line(f"{block} = tl.where({is_visible}, {block}, {fill})")
+
+
+def key_range(
+    source: Source,
+    problem: AttentionProblem,
+    soonest: str,
+    latest: str,
+    split: Dim,
+    floor: Term | int = 0,
+) -> tuple[Dim, Dim]:
+    """The first key that a block visits and how many, given the extremes of its queries' ends."""
+    op = problem.op
+    source.line(f"stop = tl.maximum({latest}, 0)")
+    start = f"tl.maximum({soonest} - {op.window}, {floor})" if op.window else f"0 * stop + {floor}"
+    source.line(f"first = {start}")
+    if op.kv_splits > 1:
+        source.line(f"span = (stop - first + {op.kv_splits - 1}) // {op.kv_splits}")
+        source.line(f"first += {source.formula(split)}.to(first.dtype) * span")
+        source.line("stop = tl.minimum(stop, first + span)")
+    source.line("count = tl.maximum(stop - first, 0)")
+    extent = ir.key_count(problem.x) + 1
+    first, count = (
+        source.define(Index(name, extent), Term(f"{name}.to(tl.{source.index_type})"))
+        for name in ("first", "count")
+    )
+    return first, count

@@ -1,0 +1,183 @@
+"""Lowers attention for a device: split-KV for decoding, and matmuls where no template serves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from operator import add, mul
+from typing import TypeAlias
+
+from preheat import dims
+from preheat.compiler import ir
+from preheat.compiler.ir import Graph, Op, Value
+from preheat.compiler.ir.dropout import boost, threshold
+from preheat.compiler.passes import simplify
+from preheat.dims import Dim
+from preheat.dtypes import DType
+
+_Operands: TypeAlias = ir.AttentionOperands[Value]
+
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 16
+"""One elementwise kernel merges the splits, and has room for only so many values."""
+_TYPICAL_BATCH = 8
+
+
+def lower_attention_for_gpu(graph: Graph, head_bytes: int) -> Graph:
+    """`head_bytes` is the widest row of q, k or v that the backward template takes."""
+    return _replace(graph, lambda x: None if _has_template(x, head_bytes) else _decomposed(x))
+
+
+def lower_attention_for_cpu(graph: Graph) -> Graph:
+    """Only the forward pass has a template. It reads keys and values often, so they are widened."""
+
+    def lowered(node: Value) -> Sequence[Value]:
+        if not isinstance(node.op, ir.Attention) or not _has_template(node, math.inf):
+            return _decomposed(node)
+        x = node.op.operands(node.inputs)
+        assert x.block_mask
+        k, v = (_for_each_head(y, x) for y in (x.k, x.v))
+        bounds = ir.BlockMask(x.block_mask.first, x.block_mask.stop)  # It tests every score.
+        return node.op.apply(x._replace(k=k, v=v, block_mask=bounds))
+
+    return _replace(graph, lowered)
+
+
+def split_kv(graph: Graph, processors: int) -> Graph:
+    """Flash decoding. With a block for each head, one token would leave most of a GPU idle."""
+    splits = {node: _split_count(node, processors) for node in graph.values}
+    return simplify.replace(graph, {x: _in_splits(x, n) for x, n in splits.items() if n > 1})
+
+
+def _split_count(node: Value, processors: int) -> int:
+    if not isinstance(node.op, ir.Attention) or node.op.has_log_sum_exp:
+        return 1
+    x = node.op.operands(node.inputs)
+    if x.last_key is None or x.cu_seqlens_q:
+        return 1
+    batch, heads, queries, _ = node.shape
+    by_query, bound = dims.indices(*ir.axes(x.last_key.shape)[2:]), x.last_key.op
+    have_one_range = not by_query or (
+        isinstance(bound, ir.Reindex) and not by_query & dims.indices(*bound.index, *bound.valid)
+    )
+    if not (have_one_range and isinstance(queries, int) and isinstance(heads, int)):
+        return 1
+    blocks = heads * (batch if isinstance(batch, int) else _TYPICAL_BATCH)
+    if not 0 < blocks <= processors // 2:
+        return 1
+    return min(max(1 << (4 * processors // blocks).bit_length() - 1, _FEWEST_SPLITS), _MOST_SPLITS)
+
+
+def _in_splits(node: Value, count: int) -> Value:
+    """The mean of the splits' outputs, weighted by a softmax over their log-sum-exps."""
+    assert isinstance(node.op, ir.Attention)
+    split = replace(node.op, kv_splits=count, has_log_sum_exp=True)
+    *row, channel = ir.axes(node.shape)
+    outs, logs = (
+        [ir.view(x, node.shape, (*row, n, channel)[: x.rank]) for n in range(count)]
+        for x in split.apply(split.operands(node.inputs))
+    )
+    # Each channel works out its row's weights. Doing that once would take another kernel.
+    finite = replace(
+        logs[0].at_least(DType.FLOAT32.lowest), op=ir.Elementwise(Op.MAX, hoists=False)
+    )
+    highest = reduce(partial(ir.apply, Op.MAX), logs[1:], finite)
+    weights = [ir.apply(Op.EXP, x - highest) for x in logs]
+    mixed: Value = reduce(add, map(mul, outs, weights))
+    return (mixed / _nonzero(reduce(add, weights))).cast(node.dtype)
+
+
+def _replace(graph: Graph, by: Callable[[Value], Sequence[Value] | None]) -> Graph:
+    """`by` gives new results for a backward pass, or for attention with a block mask."""
+    replacements: dict[Value, Value] = {}
+    for value in graph.values:
+        is_masked = isinstance(value.op, ir.Attention) and value.op.numbers.block_mask
+        if (is_masked or isinstance(value.op, ir.AttentionBackward)) and (found := by(value)):
+            replacements |= {x: found[n] for n, x in ir.used_results(graph, value).items()}
+        elif ir.joins_results(value) and value.inputs[0] in replacements:
+            parts = tuple(replacements[x] for x in value.inputs)
+            replacements[value] = replace(value, inputs=parts, dtype=parts[0].dtype)
+    rounded = {old: new.cast(old.dtype) for old, new in replacements.items()}
+    return simplify.replace(graph, rounded)
+
+
+def _has_template(node: Value, head_bytes: float) -> bool:
+    assert isinstance(node.op, ir.Heavy)
+    widest = min(256, head_bytes / node.dtype.itemsize)
+    return node.dtype.arithmetic is DType.FLOAT32 and all(
+        0 not in x.shape and isinstance(x.shape[3], int) and x.shape[3] <= widest
+        for x in (node.inputs[number] for number in node.op.tile_operands)
+    )
+
+
+def _decomposed(node: Value) -> Sequence[Value]:
+    """The results by matmuls, which hold all the scores in memory."""
+    if isinstance(node.op, ir.AttentionBackward):
+        return _backward(node.op.forward, node.op.operands(node.inputs))
+    assert isinstance(node.op, ir.Attention)
+    return _forward(node.op, node.op.operands(node.inputs))
+
+
+def _forward(op: ir.Attention, x: _Operands) -> Sequence[Value]:
+    scores = _scores(op, x)
+    row_max = ir.insert_axes(_finite(ir.reduce(Op.MAX, scores, [3])), [3])
+    powers = ir.apply(Op.EXP, scores - row_max)
+    row_sum = ir.reduce(Op.ADD, powers, [3])
+    weights = powers * ir.insert_axes(ir.apply(Op.RECIPROCAL, _nonzero(row_sum)), [3])
+    out = ir.matmul(_dropped(weights, op, x), _for_each_head(x.v, x))
+    return out, ir.select(_relative(row_max, x), 3, 0) + ir.apply(Op.LOG, row_sum)
+
+
+def _backward(op: ir.Attention, operands: ir.BackwardOperands[Value]) -> Sequence[Value]:
+    grad, x, _, log_sum_exp, delta = operands
+    weights = ir.apply(Op.EXP, _relative(_scores(op, x), x) - _finite(log_sum_exp))
+    dweights = ir.matmul(grad.widened(), ir.move_axis(_for_each_head(x.v, x), 2, 3))
+    dscores = weights * (_dropped(dweights, op, x) - delta * boost(op.dropout))
+    dq = ir.matmul(dscores, _for_each_head(x.k, x)) * op.scale
+    dk = _over_queries(dscores, x.q, x.k.shape[1]) * op.scale
+    dv = _over_queries(_dropped(weights, op, x), grad, x.k.shape[1])
+    return *(ir.move_axis(y, 1, 2) for y in (dq, dk, dv)), dscores
+
+
+def _scores(op: ir.Attention, x: _Operands) -> Value:
+    assert (op.softcap, x.sink) == (0, None), "only `ir.sdpa` is decomposed"
+    scores = ir.matmul(x.q.widened(), ir.move_axis(_for_each_head(x.k, x), 2, 3)) * op.scale
+    for step, bias in zip(op.steps, x.captured, strict=True):
+        assert step == ir.ScoreStep(Op.ADD)
+        scores = scores if ir.uniform(bias) == 0 else scores + bias.cast(scores.dtype)
+    return ir.where(x.mask, scores, -math.inf) if x.mask else scores
+
+
+def _relative(scores: Value, x: _Operands) -> Value:
+    return scores - x.bias_max if x.bias_max else scores
+
+
+def _finite(shift: Value) -> Value:
+    return ir.where(shift.equals(-math.inf), 0, shift)
+
+
+def _nonzero(row_sum: Value) -> Value:
+    """A softmax's sum is at least 1, unless its row is empty and is to give zeros."""
+    return row_sum.at_least(0.5)
+
+
+def _dropped(weights: Value, op: ir.Attention, x: _Operands) -> Value:
+    if not op.dropout:
+        return weights
+    is_kept = reduce(mul, x.dropout_factors) >= threshold(op.dropout)
+    return ir.where(is_kept, weights * boost(op.dropout), 0)
+
+
+def _for_each_head(kv: Value, x: _Operands) -> Value:
+    shape = (*x.q.shape[:2], *kv.shape[2:])
+    position = ir.axes(shape)
+    return ir.view(kv.widened(), shape, (*ir.kv_head(x, position[:2]), *position[2:]))
+
+
+def _over_queries(weights: Value, x: Value, kv_heads: Dim) -> Value:
+    """`weights.T @ x`, summed over the heads that share each kv head."""
+    batch, heads, queries, _ = x.shape
+    rows = (batch, kv_heads, dims.floordiv(heads, kv_heads) * queries)
+    weights, x = (ir.reshape(y.widened(), (*rows, y.shape[3])) for y in (weights, x))
+    return ir.matmul(ir.move_axis(weights, 2, 3), x)
