@@ -22,7 +22,7 @@ from preheat.engine import OnnxFile
 from preheat.genai.config import Config, ModelConfig
 from preheat.genai.folder import CONFIG, member
 from preheat.genai.params import GeneratorParams
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 Reader: TypeAlias = Callable[[bytes, Path], None]
 """It is given a folder of its own, which it keeps from one input to the next."""
@@ -69,7 +69,7 @@ def _evaluate(lowered: onnx.Lowered) -> None:
 
 def external_data(data: bytes, folder: Path) -> None:
     (path := _model_folder(folder) / "model.onnx").write_bytes(data)
-    onnx.read_model(source := Source(path))
+    onnx.read_model(source := ModelSource(path))
     assert all(x.view() != OUTSIDE for x in source.externals.values()), "it left the folder"
 
 

@@ -76,7 +76,9 @@ def bundle(folder: Path) -> Iterator[bytes]:
 
 
 def tuning(_: Path) -> Iterator[bytes]:
-    result = tuning_file.Result("sm_90", "H100", "0f", 64, "Tile", {"rows": 16}, "a sum", 2, 1)
+    result = tuning_file.TuningResult(
+        "sm_90", "H100", "0f", 64, "Tile", {"rows": 16}, "a sum", 2, 1
+    )
     yield tuning_file.encode([result]).encode()
 
 

@@ -21,7 +21,7 @@ from corpus.random_phi import Phi
 from preheat import dims
 from preheat.compiler import pipeline
 from preheat.compiler.codegen.assemble import Buffers, assemble, launch_of
-from preheat.compiler.frontend.onnx import Model, lower
+from preheat.compiler.frontend.onnx import ParsedModel, lower
 from preheat.compiler.schedule.schedule import Schedule
 from preheat.compiler.tuning.keys import tuning_key
 from preheat.engine import Backend, CpuBackend, GpuBackend
@@ -33,7 +33,7 @@ from preheat.options import CompileOptions
 from preheat.plan import Launch, Space
 from preheat.runtime.benchmarker import Benchmarker
 from preheat.runtime.work import BoundLaunch
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 CASES = {"decode": (1, 1, 1024), "batch": (16, 1, 128), "prefill": (1, 1024, 0)}
 """Each case's batch size, new tokens and past tokens."""
@@ -53,12 +53,12 @@ def feeds_for(phi: Phi, batch: int, new: int, past: int) -> Feeds:
     }
 
 
-def for_generation(path: Path, feeds: Feeds) -> tuple[Model, Feeds]:
+def for_generation(path: Path, feeds: Feeds) -> tuple[ParsedModel, Feeds]:
     """The decoder as `preheat.genai` edits it, which is given lengths and not a mask."""
     io = ModelConfig.of(Config(path.parent)).io
     last = feeds[io.mask].sum(axis=1, dtype=np.int32) - 1
     caches = {static_name(name): feeds[name] for name in io.pasts}
-    return read_decoder(Source(path), io), {
+    return read_decoder(ModelSource(path), io), {
         io.ids: feeds[io.ids],
         LAST_POSITIONS: last,
         **caches,
@@ -68,7 +68,9 @@ def for_generation(path: Path, feeds: Feeds) -> tuple[Model, Feeds]:
 class Trial:
     """A plan on a device with an in-place KV cache, in which any step's kernel can be swapped."""
 
-    def __init__(self, backend: Backend, bench: Benchmarker, model: Model, feeds: Feeds) -> None:
+    def __init__(
+        self, backend: Backend, bench: Benchmarker, model: ParsedModel, feeds: Feeds
+    ) -> None:
         self._backend, self._bench = backend, bench
         self.draft = pipeline.draft_for(lower(model, feeds), backend.target, backend.options)
         self._buffers = Buffers(self.draft.schedule)

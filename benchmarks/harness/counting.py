@@ -13,17 +13,17 @@ from benchmarks.harness.floors import Demand
 from corpus.layout import Array, Feeds
 from preheat import dims
 from preheat.compiler import ir, pipeline
-from preheat.compiler.frontend.onnx import Model, lower
+from preheat.compiler.frontend.onnx import ParsedModel, lower
 from preheat.compiler.ir import Graph, Value, oracle
 from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.genai.config import Config, ModelConfig
 from preheat.genai.contract import LAST_POSITIONS, static_name
 from preheat.genai.graphs.decoder import read_decoder
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 
-def count(model: Model, feeds: Feeds, on_host: Collection[str] | None = None) -> Demand:
+def count(model: ParsedModel, feeds: Feeds, on_host: Collection[str] | None = None) -> Demand:
     """`on_host` names the inputs and outputs that cross the bus. By default all do."""
     lowered = lower(model, feeds)
     graph = pipeline.run_passes(lowered.graph, pipeline.portable_passes(DType.INT8))
@@ -53,7 +53,7 @@ def count_passes(folder: Path, capacity: int, passes: Iterable[tuple[int, int]])
     """
     model_config = ModelConfig.of(Config(folder))
     io = model_config.io
-    model = read_decoder(Source(folder / model_config.filename), io)
+    model = read_decoder(ModelSource(folder / model_config.filename), io)
     types = {x.name: x.dtype.numpy for x in model.interface.inputs}
     shape = (1, io.kv_heads, capacity, io.head_size)
     cache = {x: np.broadcast_to(np.zeros((), types[x]), shape) for x in map(static_name, io.pasts)}

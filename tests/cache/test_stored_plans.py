@@ -18,7 +18,7 @@ from preheat import InferenceSession, errors
 from preheat.cache import KINDS, Span, Store, digests
 from preheat.cache import store as store_module
 from preheat.engine import Backend, CpuBackend, Engine, OnnxFile, OnnxModel, onnx_file
-from preheat.sources import Source, hashing
+from preheat.sources import ModelSource, hashing
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 from tests.support.stored import (
     WIDTH,
@@ -216,7 +216,7 @@ class TestChangedFiles:
         monkeypatch.setattr(
             hashing.Hashing, "__init__", lambda *given: started.append(start(*given))
         )
-        source = Source(save_model(tmp_path / "model.onnx", external=True), Store.open())
+        source = ModelSource(save_model(tmp_path / "model.onnx", external=True), Store.open())
         started.clear()
         for seed in range(10):
             weight(seed).tofile(tmp_path / f"{seed}.bin")

@@ -22,7 +22,7 @@ from preheat.genai.graphs.sharded import shard_decoder, with_own_heads
 from preheat.genai.tensor_parallel import TensorParallel
 from preheat.options import CompileOptions, Effort, TuningOptions
 from preheat.plan import CollectiveKind, GpuTarget
-from preheat.sources import Source
+from preheat.sources import ModelSource
 from tests.support.genai import TINY, write_folder
 from tests.support.models import assert_close, noise, parse_model
 
@@ -226,7 +226,7 @@ class Decoder:
 
     def __init__(self, folder, rows, tokens):
         self.io = io = ModelConfig.of(Config(folder)).io
-        self.model = read_decoder(Source(folder / "model.onnx", Store.open(), None), io)
+        self.model = read_decoder(ModelSource(folder / "model.onnx", Store.open(), None), io)
         places = np.arange(7, 7 + tokens) + np.zeros((rows, 1), np.int64)
         fed = {io.ids: places * 3 + np.arange(rows)[:, None], io.positions: places}
         fed[LAST_POSITIONS] = places[:, -1].astype(np.int32)

@@ -21,7 +21,7 @@ from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import limits, lower, read_model
 from preheat.genai.config import Config, ModelConfig
 from preheat.runtime.cpu import host_target
-from preheat.sources import Source
+from preheat.sources import ModelSource
 from tests.support.genai import TINY
 from tests.support.models import parse_model, plan_for
 from tests.support.protos import external, proto
@@ -184,7 +184,7 @@ def test_file_that_has_many_spellings_is_held_once(tmp_path):
         model.graph.initializer.append(external(location="./" * n + "w.bin"))
         model.graph.initializer[-1].name = f"w{n}"
     onnx.save(model, tmp_path / "m.onnx")
-    read_model(source := Source(tmp_path / "m.onnx"))
+    read_model(source := ModelSource(tmp_path / "m.onnx"))
     assert (len(source.externals), len({*map(id, source.externals.values())})) == (3, 1)
 
 

@@ -3,7 +3,7 @@
 from preheat import dims
 from preheat.dtypes import DType
 from preheat.jit import compile_object
-from preheat.plan import Buffer, Kernel, Launch, Plan, Signature, Space, Step, Tensor
+from preheat.plan import Buffer, Kernel, Launch, Plan, Signature, Space, Step, TensorSpec
 from preheat.runtime import cpu
 from preheat.runtime.program import Program
 
@@ -50,8 +50,8 @@ def program(steps, threads, *, dtype=DType.INT64, weights=(), slots=0, error_sit
     plan = Plan(
         target=target,
         signature=Signature({"x": 1}, {"n": ("x", 0)}, (), {}),
-        inputs=(Tensor("x", dtype, (N,)),),
-        outputs=(Tensor("y", dtype, (N,)),),
+        inputs=(TensorSpec("x", dtype, (N,)),),
+        outputs=(TensorSpec("y", dtype, (N,)),),
         weights=tuple(weights),
         slots=((8 * N,),) * slots,
         error_sites=tuple(error_sites),

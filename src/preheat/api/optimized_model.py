@@ -10,7 +10,7 @@ from preheat.api.config_entries import SAVE_FORMAT, SAVED_DATA_FILE
 from preheat.cache.atomic_write import replacing
 from preheat.errors import Fail, InvalidArgument
 from preheat.options import Overrides
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 
 def check_format(destination: str | os.PathLike[str], entries: Mapping[str, str]) -> None:
@@ -27,7 +27,7 @@ def check_format(destination: str | os.PathLike[str], entries: Mapping[str, str]
         )
 
 
-def save_graph(source: Source, destination: str | os.PathLike[str]) -> None:
+def save_graph(source: ModelSource, destination: str | os.PathLike[str]) -> None:
     """Saves the graph unchanged, because what preheat optimises is no longer ONNX."""
     if source.externals or source.overrides.identity != Overrides().identity:
         raise InvalidArgument(

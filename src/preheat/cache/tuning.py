@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from preheat.cache import tuning_file
 from preheat.cache.digests import digest
 from preheat.cache.store import Store
-from preheat.cache.tuning_file import Result
+from preheat.cache.tuning_file import TuningResult
 
 
 class TuningTable:
@@ -16,7 +16,7 @@ class TuningTable:
     def __init__(self, store: Store, target: str, device: str) -> None:
         self.target, self.device = target, " ".join(device.split())
         self._store = store
-        self._unsaved: dict[str, list[Result]] = {}
+        self._unsaved: dict[str, list[TuningResult]] = {}
 
     @classmethod
     def for_target(cls, store: Store, target: str) -> TuningTable:
@@ -28,11 +28,11 @@ class TuningTable:
     def has_unsaved(self) -> bool:
         return any(self._unsaved.values())
 
-    def results(self, kernel: str) -> list[Result]:
+    def results(self, kernel: str) -> list[TuningResult]:
         """A kernel's results, one for each amount of work that it was timed at, smallest first."""
         return self._unsaved.get(kernel) or _read(self._store, self._key(kernel))
 
-    def add(self, result: Result) -> bool:
+    def add(self, result: TuningResult) -> bool:
         """Stores a result, and returns whether it reached the disk. If not, this table keeps it."""
         with self._store.lock("tuning"):
             by_work = {kept.work: kept for kept in (*self.results(result.kernel), result)}
@@ -46,7 +46,7 @@ class TuningTable:
         return digest(self.target, self.device, kernel)
 
 
-def fingerprint(results: Iterable[Result], *, in_vain: bool = False) -> str:
+def fingerprint(results: Iterable[TuningResult], *, in_vain: bool = False) -> str:
     """A cache key for all in these results that affects a plan. It is empty with no results.
 
     Args:
@@ -57,11 +57,11 @@ def fingerprint(results: Iterable[Result], *, in_vain: bool = False) -> str:
     )
 
 
-def stored_results(store: Store) -> Iterator[Result]:
+def stored_results(store: Store) -> Iterator[TuningResult]:
     for key in store.keys("tuning"):
         yield from _read(store, key)
 
 
-def _read(store: Store, key: str) -> list[Result]:
+def _read(store: Store, key: str) -> list[TuningResult]:
     data = store.get("tuning", key)
     return tuning_file.decode_stored(data) if data else []

@@ -13,7 +13,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Result:
+class TuningResult:
     """The fastest configuration of one kernel, on one model of device, at one size."""
 
     target: str
@@ -33,13 +33,13 @@ class Result:
     """False if time ran out before every candidate was tried."""
 
 
-def encode(results: Iterable[Result]) -> str:
+def encode(results: Iterable[TuningResult]) -> str:
     ordered = sorted(results, key=lambda x: (x.target, x.device, x.kernel, x.work))
     document = {"format": FORMAT, "version": VERSION, "results": list(map(asdict, ordered))}
     return json.dumps(document, indent=2) + "\n"
 
 
-def decode(data: bytes, source: str) -> list[Result]:
+def decode(data: bytes, source: str) -> list[TuningResult]:
     """Reads a user's file, whole or not at all. `source` names it in errors."""
     import msgspec
 
@@ -57,17 +57,19 @@ def decode(data: bytes, source: str) -> list[Result]:
             f"{source} is a tuning file of version {version}, and this release of preheat reads "
             f"version {VERSION}. Upgrade preheat."
         )
-    return [Result(**msgspec.structs.asdict(x)) for x in convert(document, FileV1, source).results]
+    return [
+        TuningResult(**msgspec.structs.asdict(x)) for x in convert(document, FileV1, source).results
+    ]
 
 
-def decode_stored(data: bytes) -> list[Result]:
+def decode_stored(data: bytes) -> list[TuningResult]:
     """Reads what `encode` wrote to the cache, where a checksum stands in for validation.
 
     A later release's version gives no results, and its extra fields are ignored.
     """
     if (document := json.loads(data))["version"] != VERSION:
         return []
-    known = {field.name for field in fields(Result)}
+    known = {field.name for field in fields(TuningResult)}
     for entry in document["results"]:
         entry["choice"] = dict(sorted(entry["choice"].items()))
-    return [Result(**{k: x[k] for k in known & x.keys()}) for x in document["results"]]
+    return [TuningResult(**{k: x[k] for k in known & x.keys()}) for x in document["results"]]

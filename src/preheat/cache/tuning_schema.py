@@ -1,4 +1,4 @@
-"""The schema of a version 1 tuning file. `tuning_file.Result` says what the fields mean."""
+"""The schema of a version 1 tuning file. `tuning_file.TuningResult` says what the fields mean."""
 
 from __future__ import annotations
 

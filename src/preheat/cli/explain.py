@@ -28,7 +28,7 @@ from preheat.engine.bundling import local_targets, target_named
 from preheat.engine.dry_run import DryRunBackend, DryRunVariant
 from preheat.engine.partitioned import LoadedGraph, LoadedSegment, PartitionedVariant
 from preheat.options import CompileOptions
-from preheat.plan import Compiled, Kernel, Launch, Plan, Repeat, Signature, Step, Target, Tensor
+from preheat.plan import Compiled, Kernel, Launch, Plan, Repeat, Signature, Step, Target, TensorSpec
 from preheat.sources.hub import locate
 
 if TYPE_CHECKING:
@@ -209,7 +209,7 @@ def _show_guards(signature: Signature, sizes: Mapping[str, int]) -> None:
 
 
 def _show_memory(plan: Plan, sizes: Mapping[str, int]) -> None:
-    def bytes_of(tensors: Sequence[Tensor]) -> int:
+    def bytes_of(tensors: Sequence[TensorSpec]) -> int:
         return sum(
             dims.evaluate(dims.product(tensor.shape), sizes) * tensor.dtype.itemsize
             for tensor in tensors

@@ -10,7 +10,7 @@ from preheat.api.providers import CPU, CUDA
 from preheat.cache import Store
 from preheat.cli.display import say
 from preheat.errors import Fail
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 
 def import_onnxruntime() -> Any:
@@ -55,7 +55,7 @@ def start_onnxruntime(
 
 def _unbundled(path: Path) -> tuple[Path | bytes, dict[str, bytes]]:
     """The ONNX model, and those of its data files that are not beside it."""
-    if (bundle := Source(path, Store.open()).bundle) is None:
+    if (bundle := ModelSource(path, Store.open()).bundle) is None:
         return path, {}
     files = {location: bundle.read(name) for location, name in bundle.externals.items()}
     return bundle.read(bundle.graph), files

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from preheat import dims
-from preheat.compiler.frontend.onnx import Lowered, Model, NeedsExample, NeedsHost, lower
+from preheat.compiler.frontend.onnx import Lowered, NeedsExample, NeedsHost, ParsedModel, lower
 from preheat.compiler.frontend.onnx.inputs import guess_shapes
 from preheat.compiler.ir import Value, primitives
 from preheat.dtypes import Array, DType
@@ -21,7 +21,7 @@ from preheat.plan import Declaration
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
+def make_up_inputs(model: ParsedModel, shapes: Shapes) -> dict[str, Any]:
     """Seeded random inputs. Sizes that `shapes` leaves free are the compiler's checked guess."""
     declared = {entry.name: entry for entry in model.interface.inputs}
     check_names("input", shapes, declared)
@@ -52,7 +52,7 @@ def make_up_inputs(model: Model, shapes: Shapes) -> dict[str, Any]:
     return made
 
 
-def _lower_start(model: Model, shapes: Shapes) -> Lowered:
+def _lower_start(model: ParsedModel, shapes: Shapes) -> Lowered:
     """Lowers the nodes before the first graph break. Only a call can check the rest."""
     inputs = tuple(x for x in model.interface.inputs if x.is_numeric)
     interface = replace(model.interface, inputs=inputs, optional_inputs=(), outputs=())
@@ -67,7 +67,9 @@ def _lower_start(model: Model, shapes: Shapes) -> Lowered:
     while True:
         outputs = tuple(name for node in nodes for name in node.outputs if name)
         try:
-            return lower(Model(interface, model.initializers, tuple(nodes), outputs), None, shapes)
+            return lower(
+                ParsedModel(interface, model.initializers, tuple(nodes), outputs), None, shapes
+            )
         except NeedsHost as need:
             nodes = nodes[: [*nodes, None].index(need.node)]
 

@@ -110,7 +110,7 @@ def _import(paths: Sequence[Path], store: Store) -> None:
         say(f"Imported {_results(len(results))} from {path}{devices and f', for {devices}'}")
 
 
-def _export(path: Path, results: Sequence[tuning_file.Result]) -> None:
+def _export(path: Path, results: Sequence[tuning_file.TuningResult]) -> None:
     exports.write_text(path, tuning_file.encode(results))
     say(f"Exported {_results(len(results))} to {path}")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from preheat.cache import Store, digest
 from preheat.cache.tuning import TuningTable
-from preheat.cache.tuning_file import Result
+from preheat.cache.tuning_file import TuningResult
 from preheat.distributed.algorithms import NCCL, Choice
 from preheat.dtypes import DType
 from preheat.plan import CollectiveKind
@@ -60,7 +60,7 @@ class StoredChoices:
     def add(self, kind: CollectiveKind, dtype: DType, entry: TunedChoice) -> bool:
         """Stores a choice, and returns whether it reached the disk."""
         table, choice, hardware = self._table, entry.choice, self._hardware
-        result = Result(
+        result = TuningResult(
             table.target,
             table.device,
             self._key(kind, dtype),
@@ -77,7 +77,7 @@ class StoredChoices:
         return digest(_VERSION, kind, str(dtype), self._hardware.ranks, self._hardware.topology)
 
 
-def _entry(kind: CollectiveKind, result: Result) -> TunedChoice:
+def _entry(kind: CollectiveKind, result: TuningResult) -> TunedChoice:
     """A stored result as a choice. One from a release with other algorithms becomes NCCL."""
     shape = result.choice.get("blocks"), result.choice.get("threads")
     choice = Choice.nearest(kind, result.algorithm, *shape) or NCCL

@@ -13,13 +13,13 @@ from preheat.cache import BlobStore, Store, digest, encode, own_digest, recall
 from preheat.engine.locks import ProcessLock
 from preheat.options import Overrides
 from preheat.plan import Interface
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 if TYPE_CHECKING:
-    from preheat.compiler.frontend.onnx import Model
+    from preheat.compiler.frontend.onnx import ParsedModel
 
 
-def _read_model(source: Source) -> Model:
+def _read_model(source: ModelSource) -> ParsedModel:
     from preheat.compiler.frontend import onnx
 
     return onnx.read_model(source)
@@ -40,15 +40,15 @@ class OnnxFile:
         overrides: Overrides | None = None,
         cache_weights: bool | None = None,
         *,
-        read: Callable[[Source], Model] = _read_model,
+        read: Callable[[ModelSource], ParsedModel] = _read_model,
         edits: str = "",
     ) -> None:
         self.store, self._read = store, read
-        self.source = Source(origin, store, overrides, cache_weights)
+        self.source = ModelSource(origin, store, overrides, cache_weights)
         self.context = digest(own_digest(), *self.source.overrides.identity, edits)
         """A digest of all that the model depends on, apart from its files."""
         self._lock = ProcessLock()
-        self._parsed: Model | None = None
+        self._parsed: ParsedModel | None = None
         self._interface: Interface | None = None
         self._is_forgotten = False
         if not self.source.is_large:
@@ -65,7 +65,7 @@ class OnnxFile:
             self._read_interface()
         return digest(self._interface_key, *(x.digest for x in self.source.externals.values()))
 
-    def parsed(self) -> Model:
+    def parsed(self) -> ParsedModel:
         with self._lock():
             self._is_forgotten = False
             self._parsed = self._parsed or self._read(self.source)

@@ -19,7 +19,7 @@ from preheat.plan import Declaration, Interface, PartitionedModel, Plan, Segment
 from preheat.runtime.buffers import Layout
 
 if TYPE_CHECKING:
-    from preheat.compiler.frontend.onnx import Lowered, Model
+    from preheat.compiler.frontend.onnx import Lowered, ParsedModel
 
 
 class StaticAxes:
@@ -184,7 +184,7 @@ class OnnxSegment(_OnnxGraph):
     def interface(self) -> Interface:
         return self._interface
 
-    def parsed(self) -> Model:
+    def parsed(self) -> ParsedModel:
         return self.file.parsed().part(self._interface, self._outputs)
 
     def lower(
@@ -196,7 +196,7 @@ class OnnxSegment(_OnnxGraph):
 
 
 def _lower(
-    model: Model,
+    model: ParsedModel,
     example: Mapping[str, Any] | None,
     shapes: Mapping[str, tuple[int, ...]] | None,
     **options: Any,

@@ -17,7 +17,7 @@ from preheat.dtypes import Array
 from preheat.engine.locks import ProcessLock
 from preheat.plan import Deferred, Plan, Recipe
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 Reference: TypeAlias = bytes | tuple[str, int]
 """A small weight itself, or the key and size of a large one."""
@@ -28,7 +28,7 @@ _SMALL_BYTES = 64 << 10
 class Weights:
     """A model's packed weights, each a vector of bytes. `source` is the model's files, if any."""
 
-    def __init__(self, source: Source | None = None) -> None:
+    def __init__(self, source: ModelSource | None = None) -> None:
         self.source = source
         self._in_use: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
         self._made: dict[str, Reference] = {}

@@ -31,10 +31,10 @@ from preheat.genai.folder import member
 from preheat.plan import Declaration, PartitionedModel
 from preheat.runtime.buffers import Buffer, Layout
 from preheat.runtime.program import Invocation
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 if TYPE_CHECKING:
-    from preheat.compiler.frontend.onnx import Lowered, Model
+    from preheat.compiler.frontend.onnx import Lowered, ParsedModel
     from preheat.compiler.ir import Value
     from preheat.genai.tensor_parallel import TensorParallel
 
@@ -149,8 +149,8 @@ class _DecoderModel(OnnxModel):
 
 
 def _read_decoder(
-    io: DecoderIO, all_positions: bool, shard: tuple[int, int] | None, source: Source
-) -> Model:
+    io: DecoderIO, all_positions: bool, shard: tuple[int, int] | None, source: ModelSource
+) -> ParsedModel:
     from preheat.genai.graphs.decoder import read_decoder
 
     model = read_decoder(source, io, all_positions=all_positions)
@@ -191,7 +191,7 @@ def invoke(
     return Invocation(variant.program, sizes, inputs, outputs)
 
 
-def _digest_of(source: Source) -> str:
+def _digest_of(source: ModelSource) -> str:
     return digest(source.graph.digest, *(x.digest for x in source.externals.values()))
 
 

@@ -17,7 +17,7 @@ from preheat.plan.kernels import (
     TensorView,
 )
 from preheat.plan.partitioned import Body, HostCall, PartitionedModel, Segment, Stage
-from preheat.plan.plan import RNG_STATE, Compiled, Plan, Tensor
+from preheat.plan.plan import RNG_STATE, Compiled, Plan, TensorSpec
 from preheat.plan.signature import Signature
 from preheat.plan.steps import (
     Buffer,
@@ -69,8 +69,8 @@ __all__ = [
     "Stage",
     "Step",
     "Target",
-    "Tensor",
     "TensorMapLayout",
+    "TensorSpec",
     "TensorType",
     "TensorView",
     "divisor_site",

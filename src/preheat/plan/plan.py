@@ -21,7 +21,7 @@ RNG_STATE = "\0draw"
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """An input or output, in row-major order."""
 
     name: str
@@ -33,9 +33,9 @@ class Tensor:
 class Plan:
     target: Target
     signature: Signature
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[TensorSpec, ...]
     """The inputs that some kernel reads."""
-    outputs: tuple[Tensor, ...]
+    outputs: tuple[TensorSpec, ...]
     weights: Sequence[Array] = field(repr=False)
     slots: tuple[tuple[Dim, ...], ...]
     """For each scratch slot, the bytes of every value that lives in it at some time."""

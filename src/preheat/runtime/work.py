@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from preheat import dims
 from preheat.dtypes import Array
-from preheat.plan import CollectiveKernel, Kernel, Plan, Space, Step, Tensor, error_at
+from preheat.plan import CollectiveKernel, Kernel, Plan, Space, Step, TensorSpec, error_at
 from preheat.runtime.buffers import Layout
 from preheat.runtime.memory import lay_out
 from preheat.runtime.ranks import Transport
@@ -164,5 +164,5 @@ class ErrorFlags:
             raise error_at(self._sites[words.index(1) // ERROR_FLAG_BYTES])
 
 
-def _layouts(tensors: Iterable[Tensor], sizes: Mapping[str, int]) -> list[Layout]:
+def _layouts(tensors: Iterable[TensorSpec], sizes: Mapping[str, int]) -> list[Layout]:
     return [(tuple(dims.evaluate(n, sizes) for n in x.shape), x.dtype.numpy) for x in tensors]

@@ -2,10 +2,10 @@
 
 from preheat.sources.source import (
     BUNDLE_SUFFIX,
-    Source,
+    ModelSource,
     TrustedBundle,
     external_files,
     is_bundle_name,
 )
 
-__all__ = ["BUNDLE_SUFFIX", "Source", "TrustedBundle", "external_files", "is_bundle_name"]
+__all__ = ["BUNDLE_SUFFIX", "ModelSource", "TrustedBundle", "external_files", "is_bundle_name"]

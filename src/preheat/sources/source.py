@@ -35,7 +35,7 @@ class TrustedBundle(bytes):
     """A bundle that preheat itself has built in memory. No other bytes may be one."""
 
 
-class Source:
+class ModelSource:
     """Each file is read as it was when first asked for. With no store, all are held in memory.
 
     Args:
@@ -165,7 +165,7 @@ class Source:
 def external_files(model: Path) -> list[str]:
     """Where a model says that its external data is, relative to its folder. A bundle has none."""
     try:
-        source = Source(model)
+        source = ModelSource(model)
     except InvalidProtobuf:
         return []  # The reader reports it.
     return [] if source.bundle else external_locations(source.graph.view())

@@ -33,7 +33,7 @@ from preheat.plan import (
     Space,
     Step,
     Target,
-    Tensor,
+    TensorSpec,
 )
 from preheat.runtime.memory import aligned_empty
 
@@ -80,7 +80,7 @@ def assemble(draft: Draft, select: Select = by_rule, buffers: Buffers | None = N
         draft.target,
         replace(draft.signature, guards=tuple(guards)),
         inputs=tuple(buffers.inputs),
-        outputs=tuple(Tensor(name, value.dtype, value.shape) for name, value in outputs),
+        outputs=tuple(TensorSpec(name, value.dtype, value.shape) for name, value in outputs),
         weights=Deferred(buffers.weights),
         slots=schedule.scratch.slots,
         error_sites=tuple(buffers.error_sites),
@@ -138,7 +138,7 @@ class Buffers:
     """Numbers the inputs, weights and error flags as kernels come to need them."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.inputs: list[Tensor] = []
+        self.inputs: list[TensorSpec] = []
         self.weights: list[Callable[[], Array]] = []
         self.error_sites: list[str] = []
         self._schedule = schedule
@@ -166,7 +166,7 @@ class Buffers:
                 self.weights.append(key.pack)
                 return Buffer(Space.WEIGHT, len(self.weights) - 1)
             case Value(ir.Input(name), _, dtype, shape):
-                self.inputs.append(Tensor(name, dtype, shape))
+                self.inputs.append(TensorSpec(name, dtype, shape))
                 return Buffer(Space.INPUT, len(self.inputs) - 1)
             case Value(ir.Constant(data)):
                 order = self._schedule.layout.order(key)

@@ -12,7 +12,7 @@ import numpy as np
 from preheat import dims
 from preheat.compiler.codegen.assemble import Buffers
 from preheat.dtypes import Array
-from preheat.plan import Buffer, Call, Kernel, Plan, Space, Tensor
+from preheat.plan import Buffer, Call, Kernel, Plan, Space, TensorSpec
 from preheat.runtime.benchmarker import Benchmarker
 from preheat.runtime.work import ERROR_FLAG_BYTES
 
@@ -82,11 +82,11 @@ class Replay:
         return self.address_of(buffer)
 
 
-def _bytes_of(tensor: Tensor, sizes: Mapping[str, int]) -> int:
+def _bytes_of(tensor: TensorSpec, sizes: Mapping[str, int]) -> int:
     return int(math.prod(dims.evaluate(n, sizes) for n in tensor.shape) * tensor.dtype.itemsize)
 
 
-def _is_blank(tensor: Tensor, feed: Array) -> bool:
+def _is_blank(tensor: TensorSpec, feed: Array) -> bool:
     """First calls are often made on zeros, which hide wrong indices and run too fast."""
     return tensor.dtype.is_float and not feed.any()
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from preheat import dims
 from preheat.cache.tuning import TuningTable, fingerprint
-from preheat.cache.tuning_file import Result
+from preheat.cache.tuning_file import TuningResult
 from preheat.compiler.codegen.assemble import Selection
 from preheat.compiler.codegen.template import Choice, SizeClasses, Template, reachable
 from preheat.compiler.schedule.group import extent
@@ -44,8 +44,8 @@ def work_of(template: Template[Any, Any]) -> Dim:
 
 
 def applicable(
-    template: Template[Any, Choice], results: Iterable[Result]
-) -> list[tuple[Result, Choice]]:
+    template: Template[Any, Choice], results: Iterable[TuningResult]
+) -> list[tuple[TuningResult, Choice]]:
     """The results that name one of the template's candidates, each with that candidate.
 
     A file may be edited, or be from another release, so no other configuration is trusted.

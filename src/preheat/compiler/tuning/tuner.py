@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from preheat import dims, errors
 from preheat.cache.tuning import TuningTable
-from preheat.cache.tuning_file import Result
+from preheat.cache.tuning_file import TuningResult
 from preheat.compiler.codegen.assemble import Buffers, Draft, assemble, by_rule
 from preheat.compiler.codegen.index_width import IndexWidths
 from preheat.compiler.codegen.template import Emitted, Template
@@ -44,7 +44,7 @@ class Subject:
     work: int
     launches: int = 0
     """How often such steps run in one call."""
-    result: Result | None = None
+    result: TuningResult | None = None
     """`None` if time ran out first."""
     outcome: Outcome[Any] | None = None
     """`None` if nothing was timed."""
@@ -140,7 +140,7 @@ class Tuner:
                 trials, candidates, favourite=rule, safe=template.safe_choice(), has_time=has_time
             )
         subject.outcome, subject.emitted = outcome, {}
-        subject.result = Result(
+        subject.result = TuningResult(
             self.table.target,
             self.table.device,
             subject.key,

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from preheat import errors
 from preheat.compiler import ir
-from preheat.compiler.frontend.onnx import Model, read_model
+from preheat.compiler.frontend.onnx import ParsedModel, read_model
 from preheat.compiler.frontend.onnx.model import Node, needed_for
 from preheat.compiler.frontend.onnx.node_builder import UNCHECKED
 from preheat.compiler.frontend.onnx.registry import Lowering
@@ -24,7 +24,7 @@ from preheat.genai.contract import LAST_POSITIONS, LONG_ROPE_OFFSET, ROPE_SWITCH
 from preheat.genai.graphs.long_rope import Definitions, find_long_rope
 from preheat.genai.graphs.static_cache import padded_mask, padded_past, updated_cache
 from preheat.plan import Declaration, Interface
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 _ATTENTION = "com.microsoft.GroupQueryAttention"
 _PAST_KEY, _SEQLENS, _TOTAL, _COSINES, _POSITIONS = 3, 5, 6, 7, 9
@@ -36,7 +36,7 @@ _Ends: TypeAlias = tuple[list[Node], list[Node]]
 """The nodes that go before the model's own, and those that go after."""
 
 
-def read_decoder(source: Source, io: DecoderIO, *, all_positions: bool = False) -> Model:
+def read_decoder(source: ModelSource, io: DecoderIO, *, all_positions: bool = False) -> ParsedModel:
     """The edited decoder. Its logits are `[rows, vocabulary]`.
 
     With `all_positions` they are `[rows, tokens, vocabulary]`. Each KV cache tensor is `[rows,
@@ -46,7 +46,7 @@ def read_decoder(source: Source, io: DecoderIO, *, all_positions: bool = False) 
 
 
 class _Editor:
-    def __init__(self, model: Model, io: DecoderIO) -> None:
+    def __init__(self, model: ParsedModel, io: DecoderIO) -> None:
         self._model, self._io = model, io
         self._constants = dict(model.initializers)
         self._graph = Definitions(model)
@@ -56,7 +56,7 @@ class _Editor:
         self._facts: dict[str, str] = {}
         self._check_names()
 
-    def model(self, all_positions: bool) -> Model:
+    def model(self, all_positions: bool) -> ParsedModel:
         model, io = self._model, self._io
         has_long_rope = self._take_over_long_rope()
         if not all_positions:
@@ -72,7 +72,7 @@ class _Editor:
         self._check_independence(needed)
         read = {name for node in needed for name in node.reads}
         initializers = {name: x for name, x in self._constants.items() if name in read}
-        return Model(self._interface(needed, read), initializers, needed, outputs)
+        return ParsedModel(self._interface(needed, read), initializers, needed, outputs)
 
     def _check_names(self) -> None:
         io = self._io

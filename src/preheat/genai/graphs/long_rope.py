@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from preheat.compiler.frontend.onnx import Model
+from preheat.compiler.frontend.onnx import ParsedModel
 from preheat.compiler.frontend.onnx.model import Block, Node
 from preheat.compiler.frontend.onnx.node_builder import literal_of
 from preheat.dtypes import Array
@@ -21,7 +21,7 @@ from preheat.genai.config import DecoderIO
 class Definitions:
     """Where each of a model's values comes from."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ParsedModel) -> None:
         self.model = model
         self.producers = {name: node for node in model.nodes for name in node.outputs}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from preheat import errors
 from preheat.compiler import ir
-from preheat.compiler.frontend.onnx import Model
+from preheat.compiler.frontend.onnx import ParsedModel
 from preheat.compiler.ir import Graph, Value
 from preheat.compiler.passes.sharding import Shard, take_shard
 from preheat.genai.config import DecoderIO
@@ -19,7 +19,7 @@ _HEADS = 1
 """The head axis of a KV cache tensor."""
 
 
-def with_own_heads(model: Model, io: DecoderIO, shard: Shard) -> Model:
+def with_own_heads(model: ParsedModel, io: DecoderIO, shard: Shard) -> ParsedModel:
     """All-gathers the past KV cache and slices the present one. Sharding then removes both."""
     pasts, presents = ([*map(static_name, names)] for names in (io.pasts, io.presents))
     whole = {name: f"{name}\0whole" for name in (*pasts, *presents)}

@@ -2,15 +2,15 @@
 
 from preheat.compiler.frontend.lowered import Lowered, NeedsExample
 from preheat.compiler.frontend.onnx.lowering import NeedsHost, lower
-from preheat.compiler.frontend.onnx.model import Model
+from preheat.compiler.frontend.onnx.model import ParsedModel
 from preheat.compiler.frontend.onnx.partition import cut
 from preheat.compiler.frontend.onnx.reader import read_model
 
 __all__ = [
     "Lowered",
-    "Model",
     "NeedsExample",
     "NeedsHost",
+    "ParsedModel",
     "cut",
     "lower",
     "read_model",

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from preheat import errors
 from preheat.compiler.frontend.onnx.data_dependent_sizes import with_measurements
-from preheat.compiler.frontend.onnx.model import Block, Model, Node, needed_for
+from preheat.compiler.frontend.onnx.model import Block, Node, ParsedModel, needed_for
 from preheat.compiler.frontend.onnx.node_builder import UNCHECKED, NodeBuilder, literal_of
 from preheat.compiler.frontend.onnx.static_sequences import SequenceFolder
 from preheat.compiler.frontend.onnx.strings import without_strings
@@ -19,20 +19,20 @@ from preheat.plan import Declaration
 _SIZED_BY_DATA = ("Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "Unique")
 
 
-def place(model: Model) -> Model:
+def place(model: ParsedModel) -> ParsedModel:
     return _Placer(model).model()
 
 
 class _Placer:
     """Infers each value's `ValueKind`, and sets `Node.on_host` where kernels cannot run."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ParsedModel) -> None:
         self._model, self._make = model, NodeBuilder()
         self._folder = SequenceFolder(self._make)
         self._inputs = {x.name: x for x in model.interface.all_inputs}
         self._kinds: dict[str, ValueKind] = {}
 
-    def model(self) -> Model:
+    def model(self) -> ParsedModel:
         model = self._model
         self._define({k: x for k, x in model.initializers.items() if k not in self._inputs})
         self._kinds |= {name: ValueKind.declared(x) for name, x in self._inputs.items()}

@@ -14,7 +14,7 @@ from preheat.compiler.frontend.lowered import Lowered, NeedsExample
 from preheat.compiler.frontend.onnx import limits
 from preheat.compiler.frontend.onnx.context import Context, DynamicControlFlow, SizeMismatch
 from preheat.compiler.frontend.onnx.inputs import Inputs
-from preheat.compiler.frontend.onnx.model import Block, Model, Node
+from preheat.compiler.frontend.onnx.model import Block, Node, ParsedModel
 from preheat.compiler.frontend.onnx.reader import read_model
 from preheat.compiler.ir import Origin, Value
 from preheat.compiler.passes.simplify import simplifier
@@ -53,7 +53,7 @@ class _DataDependentSize(DynamicControlFlow):
 
 
 def lower(
-    model: Model,
+    model: ParsedModel,
     feeds: Mapping[str, Array] | None,
     sizes: Mapping[str, tuple[int, ...]] | None = None,
     *,
@@ -81,7 +81,7 @@ def lower(
         raise
 
 
-def _refuse_host_values(model: Model, feeds: Mapping[str, Array] | None) -> None:
+def _refuse_host_values(model: ParsedModel, feeds: Mapping[str, Array] | None) -> None:
     interface = model.interface
     node = next((node for node in model.nodes if node.on_host), None)
     if node or not all(x.is_numeric for x in (*interface.all_inputs, *interface.outputs)):
@@ -110,7 +110,7 @@ class _LoweringPass:
         self._operands: tuple[Node, dict[str, Value]]
         """The node being lowered, outside any body that ONNX defines, and its operands."""
 
-    def model(self, model: Model) -> Lowered:
+    def model(self, model: ParsedModel) -> Lowered:
         self._define(_constants(model.initializers) | self._inputs.values())
         for node in model.nodes:
             try:

@@ -80,7 +80,7 @@ class Block:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ParsedModel:
     """A checked ONNX graph with its initializers, ready to be lowered for any sizes."""
 
     interface: Interface
@@ -97,7 +97,7 @@ class Model:
         inner = {name: x for block in blocks for name, x in block.initializers.items()}
         return {**self.initializers, **inner}
 
-    def part(self, interface: Interface, outputs: Sequence[str]) -> Model:
+    def part(self, interface: Interface, outputs: Sequence[str]) -> ParsedModel:
         """The nodes, from any of its graphs, that lead from the interface's inputs to `outputs`."""
         given = {x.name for x in interface.inputs}
         pending, seen, nodes = list(outputs), {*outputs, *given}, set()
@@ -110,7 +110,7 @@ class Model:
             x: self.constants[x] for x in pending if x in self.constants and x not in given
         }
         ordered = tuple(sorted(nodes, key=self._positions.__getitem__))
-        return Model(interface, constants, ordered, tuple(outputs))
+        return ParsedModel(interface, constants, ordered, tuple(outputs))
 
     @cached_property
     def _positions(self) -> dict[Node, int]:

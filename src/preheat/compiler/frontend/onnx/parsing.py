@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto
 
 from preheat.errors import InvalidProtobuf
-from preheat.sources import Source
+from preheat.sources import ModelSource
 from preheat.sources.protobuf import strip_large_tensors
 
 _NEVER_READ = {"onnx.GraphProto.value_info", "onnx.NodeProto.metadata_props"}
@@ -18,11 +18,11 @@ _NEVER_READ = {"onnx.GraphProto.value_info", "onnx.NodeProto.metadata_props"}
 class TensorData(NamedTuple):
     """Where to find the data that the parsed model does not hold."""
 
-    source: Source
+    source: ModelSource
     stripped: Mapping[bytes, memoryview]
 
 
-def parse(source: Source) -> tuple[ModelProto, TensorData]:
+def parse(source: ModelSource) -> tuple[ModelProto, TensorData]:
     whole = source.graph.view()
     try:
         slim, stripped = strip_large_tensors(whole)

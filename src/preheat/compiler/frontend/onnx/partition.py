@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from preheat.compiler.frontend.onnx.lowering import NeedsHost
-from preheat.compiler.frontend.onnx.model import Block, Model, Node, needed_for
+from preheat.compiler.frontend.onnx.model import Block, Node, ParsedModel, needed_for
 from preheat.compiler.frontend.onnx.node_builder import literal_of
 from preheat.compiler.frontend.onnx.operators.randomness import RANDOM_OPERATORS
 from preheat.dtypes import Array
@@ -21,7 +21,7 @@ _SIZE_ARITHMETIC = frozenset(
 """Operators that a segment can carry out on sizes, with no kernel."""
 
 
-def cut(model: Model, need: NeedsHost) -> PartitionedModel:
+def cut(model: ParsedModel, need: NeedsHost) -> PartitionedModel:
     """Also wherever else a cut can be foreseen, so that a script rarely holds another."""
     cutter = _Cutter(model, need)
     stages, _ = cutter.stages(model.nodes, model.outputs)
@@ -29,7 +29,7 @@ def cut(model: Model, need: NeedsHost) -> PartitionedModel:
 
 
 class _Cutter:
-    def __init__(self, model: Model, need: NeedsHost) -> None:
+    def __init__(self, model: ParsedModel, need: NeedsHost) -> None:
         self._need = need
         fed = need.signature.ranks
         self._literals = {name: x for name, x in model.constants.items() if name not in fed}

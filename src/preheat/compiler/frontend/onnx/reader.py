@@ -15,7 +15,7 @@ import onnx
 from preheat import errors
 from preheat.compiler.frontend.onnx import functions, limits, strings
 from preheat.compiler.frontend.onnx.host_placement import place
-from preheat.compiler.frontend.onnx.model import Block, Model, Node
+from preheat.compiler.frontend.onnx.model import Block, Node, ParsedModel
 from preheat.compiler.frontend.onnx.node_builder import UNCHECKED
 from preheat.compiler.frontend.onnx.operators import find_lowering
 from preheat.compiler.frontend.onnx.overrides import override_lengths, replacements
@@ -27,16 +27,16 @@ from preheat.compiler.frontend.onnx.topological_order import sort_nodes
 from preheat.dtypes import Array
 from preheat.host import OPERATORS
 from preheat.plan import Declaration, Interface, Metadata
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 OLDEST_OPSET = 7
 _PLACES_SHOWN = 3
 
 
-def read_model(source: str | os.PathLike[str] | bytes | Source) -> Model:
+def read_model(source: str | os.PathLike[str] | bytes | ModelSource) -> ParsedModel:
     """The model or bundle at a path, or in bytes. Its files are not needed afterwards."""
-    if not isinstance(source, Source):
-        source = Source(source if isinstance(source, bytes) else Path(source))
+    if not isinstance(source, ModelSource):
+        source = ModelSource(source if isinstance(source, bytes) else Path(source))
     return place(_ModelReader(*parse(source)).model())
 
 
@@ -52,7 +52,7 @@ class _ModelReader:
         self._renamed: dict[str, str] = {}
         """New names for the values in scope whose own names another graph has already used."""
 
-    def model(self) -> Model:
+    def model(self) -> ParsedModel:
         graph, overrides = self._proto.graph, self._data.source.overrides
         limits.check_expansion(graph.node, self._functions)
         _check_input_names(graph)
@@ -74,7 +74,7 @@ class _ModelReader:
         )
         given = {*initializers, *(x.name for x in inputs)}
         names = tuple(x.name for x in outputs)
-        return Model(interface, initializers, sort_nodes(self._nodes, given, names), names)
+        return ParsedModel(interface, initializers, sort_nodes(self._nodes, given, names), names)
 
     def _initializers(self, graph: onnx.GraphProto, given: Mapping[str, Array]) -> dict[str, Array]:
         initializers = dict(given)

@@ -13,7 +13,7 @@ from preheat.compiler.frontend.onnx.limits import check_shape
 from preheat.compiler.frontend.onnx.parsing import TensorData
 from preheat.dtypes import Array, DType
 from preheat.plan import Declaration
-from preheat.sources import Source
+from preheat.sources import ModelSource
 
 _EXTERNAL_KEYS = frozenset({"location", "offset", "length", "checksum"})
 
@@ -50,7 +50,7 @@ def read_tensor(tensor: TensorProto, data: TensorData) -> Array:
         raise errors.InvalidGraph(f"its data does not fit {dtype}{list(shape)}") from None
 
 
-def _read_external(source: Source, entries: Mapping[str, str], size: int) -> memoryview:
+def _read_external(source: ModelSource, entries: Mapping[str, str], size: int) -> memoryview:
     """The `size` bytes that a tensor's `external_data` entries point to."""
     if unknown := entries.keys() - _EXTERNAL_KEYS:
         raise errors.InvalidGraph(f"its external data has the unknown key {min(unknown)!r}")

@@ -14,7 +14,7 @@ from preheat.compiler.frontend.onnx.operators.checks import (
     check_exact_rank,
     check_rank,
 )
-from preheat.compiler.frontend.onnx.operators.control import Subgraph
+from preheat.compiler.frontend.onnx.operators.control import GraphAttribute
 from preheat.compiler.frontend.onnx.operators.normalization import softmax_over
 from preheat.compiler.frontend.onnx.operators.reductions import largest
 from preheat.compiler.frontend.onnx.operators.reshaping import exact_quotient
@@ -80,12 +80,12 @@ def flex_attention(
     k: Value,
     v: Value,
     *,
-    prob_mod: Subgraph | None = None,
+    prob_mod: GraphAttribute | None = None,
     scale: float | None = None,
-    score_mod: Subgraph | None = None,
+    score_mod: GraphAttribute | None = None,
     softmax_precision: int = 0,
 ) -> Value:
-    def modified(x: Value, modifier: Subgraph | None) -> Value:
+    def modified(x: Value, modifier: GraphAttribute | None) -> Value:
         result = x if modifier is None else modifier(x)[0]
         check(result.dtype is x.dtype, f"a modifier turns {x.dtype} into {result.dtype}")
         return context.conform(result, x.shape, "a modifier's result")

@@ -23,7 +23,7 @@ _MOST_ITERATIONS = 2**20
 """A call unrolls its loops. A larger trip count usually means "until the condition fails"."""
 
 
-class Subgraph(Protocol):
+class GraphAttribute(Protocol):
     """A graph attribute. Each call lowers it afresh."""
 
     def __call__(self, *arguments: Value) -> list[Value]: ...
@@ -34,7 +34,7 @@ class Subgraph(Protocol):
 
 @lowers("If")
 def branch(
-    context: Context, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph
+    context: Context, condition: Value, *, then_branch: GraphAttribute, else_branch: GraphAttribute
 ) -> Sequence[Value]:
     taken = context.assume(~dims.equal(context.control_value(condition), 0))
     return (then_branch if taken else else_branch)()
@@ -46,7 +46,7 @@ def loop(
     trips: Value | None = None,
     condition: Value | None = None,
     *initial: Value,
-    body: Subgraph,
+    body: GraphAttribute,
 ) -> Sequence[Value]:
     def require_going_on(condition: Value) -> None:
         if not context.assume(~dims.equal(context.control_value(condition), 0)):
@@ -76,7 +76,7 @@ def loop(
 def scan(
     context: Context,
     *operands: Value,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -102,7 +102,7 @@ def scan_batch(
     context: Context,
     lengths: Value | None,
     *operands: Value,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> Sequence[Value]:
