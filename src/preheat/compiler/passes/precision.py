@@ -28,14 +28,14 @@ def lower_precision(graph: Graph, half: DType) -> Graph:
     if half is DType.FLOAT32:
         return graph
     unsafe = _may_overflow(graph) if half is DType.FLOAT16 else set()
-    products = [
+    matmuls = [
         value
         for value in graph.values
         if (isinstance(value.op, ir.Matmul | ir.Conv) or ir.is_dense_attention(value))
         and value.dtype is DType.FLOAT32
         and unsafe.isdisjoint(_multiplied(value))
     ]
-    replacements = {product: _in_half(product, half) for product in products}
+    replacements = {matmul: _in_half(matmul, half) for matmul in matmuls}
     erfs = (x for x in graph.values if x.applies(Op.ERF) and x.dtype is DType.FLOAT32)
     replacements |= {erf: _rough(erf, half) for erf in erfs}
     return _shared(simplify.replace(graph, replacements), half)

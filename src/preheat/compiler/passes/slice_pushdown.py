@@ -23,7 +23,7 @@ from preheat.compiler.passes.regions import WHOLE, Region
 from preheat.compiler.passes.slices import Slice, Slices
 from preheat.dtypes import Array
 
-_PRODUCTS = (ir.Matmul, ir.QuantizedMatmul, ir.Attention)
+_MATMULS = (ir.Matmul, ir.QuantizedMatmul, ir.Attention)
 _LEAST_SAVING = 4
 """A matmul must lose 75% of its rows. With less, it might fill as many tiles as before."""
 _LEAST_WORK = 1 << 20
@@ -155,11 +155,11 @@ def _whole_rows(value: Value, wanted: Region, uncut: Container[Value]) -> Region
     if not wanted or value in uncut or (uses_kv_cache and not ir.is_dense_attention(value)):
         return WHOLE
     region = regions.box(regions.computable(value, wanted))
-    return _without(region, value.rank - 1) if isinstance(value.op, _PRODUCTS) else region
+    return _without(region, value.rank - 1) if isinstance(value.op, _MATMULS) else region
 
 
 def _pays(value: Value, region: Region) -> bool:
-    if not (region and isinstance(value.op, _PRODUCTS)):
+    if not (region and isinstance(value.op, _MATMULS)):
         return False
     part = dims.product(regions.shape_of(region, value.shape))
     is_large = typical(value.size * value.inputs[0].shape[-1]) >= _LEAST_WORK
