@@ -23,7 +23,7 @@ from corpus.reference import reference_outputs, worst_error
 
 if TYPE_CHECKING:
     from preheat import InferenceSession
-    from preheat.compiler.tuning.tuner import Subject
+    from preheat.compiler.tuning.tuner import TuningTask
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _LIMITS = {"cpu": 1e-4, "cuda": 1e-2}
@@ -43,20 +43,20 @@ class Comparison:
 
 def open_session(
     folder: Path, device: str, mode: str, cache: str
-) -> tuple[InferenceSession, list[Subject]]:
+) -> tuple[InferenceSession, list[TuningTask]]:
     """A session, and a list that collects the steps which its search tunes."""
     import preheat
 
     os.environ["PREHEAT_CACHE_DIR"] = cache
     provider = _PROVIDERS[device], {"cudnn_conv_algo_search": mode}
     session = preheat.InferenceSession(folder / MODEL, providers=[provider])
-    subjects: list[Subject] = []
-    session._backend.observe = subjects.append
-    return session, subjects
+    tasks: list[TuningTask] = []
+    session._backend.observe = tasks.append
+    return session, tasks
 
 
 def compare(folder: Path, feeds: Feeds, device: str, cache: str, seconds: float) -> Comparison:
-    searched, subjects = open_session(folder, device, "EXHAUSTIVE", cache)
+    searched, tasks = open_session(folder, device, "EXHAUSTIVE", cache)
     started = time.perf_counter()
     searched.run(None, feeds)
     search_seconds = time.perf_counter() - started
@@ -70,7 +70,7 @@ def compare(folder: Path, feeds: Feeds, device: str, cache: str, seconds: float)
     times: dict[str, list[float]] = {mode: [] for mode in _MODES}
     for mode in _MODES * _ROUNDS:
         times[mode] += _call_seconds(sessions[mode], feeds, seconds / _ROUNDS)
-    results = [(x.launches, x.result) for x in subjects if x.result]
+    results = [(x.launches, x.result) for x in tasks if x.result]
     before = sum(launches * result.rule_microseconds for launches, result in results)
     after = sum(launches * result.microseconds for launches, result in results)
     return Comparison(
@@ -78,14 +78,14 @@ def compare(folder: Path, feeds: Feeds, device: str, cache: str, seconds: float)
         error,
         search_seconds,
         before / after if after else 1,
-        [record for subject in subjects for record in _records(subject)],
+        [record for task in tasks for record in _records(task)],
     )
 
 
 def timed_again(folder: Path, feeds: Feeds, device: str, cache: str) -> int:
-    session, subjects = open_session(folder, device, "EXHAUSTIVE", cache)
+    session, tasks = open_session(folder, device, "EXHAUSTIVE", cache)
     session.run(None, feeds)
-    return sum(len(subject.outcome.seconds) for subject in subjects if subject.outcome)
+    return sum(len(task.outcome.seconds) for task in tasks if task.outcome)
 
 
 def _call_seconds(session: InferenceSession, feeds: Feeds, seconds: float) -> Iterator[float]:
@@ -95,17 +95,17 @@ def _call_seconds(session: InferenceSession, feeds: Feeds, seconds: float) -> It
         yield time.perf_counter() - start
 
 
-def _records(subject: Subject) -> Iterator[dict[str, Any]]:
-    if (outcome := subject.outcome) is None:
+def _records(task: TuningTask) -> Iterator[dict[str, Any]]:
+    if (outcome := task.outcome) is None:
         return
-    common: dict[str, Any] = {"kernel": subject.name, "launches": subject.launches}
+    common: dict[str, Any] = {"kernel": task.name, "launches": task.launches}
     for choice in (*outcome.seconds, *outcome.rejected):
         record = common | {"algorithm": type(choice).__name__, "tile": astuple(choice)}
-        record |= {"is_rule": choice == subject.rule, "is_chosen": choice == outcome.winner}
+        record |= {"is_rule": choice == task.rule, "is_chosen": choice == outcome.winner}
         if choice in outcome.rejected:
             yield record | {"rejected": outcome.rejected[choice]}
         else:
-            yield record | {"microseconds": 1e6 * outcome.seconds[choice] * subject.launches}
+            yield record | {"microseconds": 1e6 * outcome.seconds[choice] * task.launches}
 
 
 def _cells(found: Comparison, again: int) -> list[str]:

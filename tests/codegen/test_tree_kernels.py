@@ -121,7 +121,7 @@ def test_many_rows_sweep_small_trees_and_few_descend_them():
 def test_every_candidate_of_a_search_passes_its_check(provider):
     model, (feeds,), (expected,) = calls_of("by-target", [40])
     session = session_with(EXHAUSTIVE, provider, model)
-    session._backend.observe = (subjects := []).append
+    session._backend.observe = (tasks := []).append
     assert_close(session.run(None, feeds), expected, 0)
-    assert max(len(subject.outcome.seconds) for subject in subjects) > 2
-    assert not any(subject.outcome.rejected for subject in subjects)
+    assert max(len(task.outcome.seconds) for task in tasks) > 2
+    assert not any(task.outcome.rejected for task in tasks)

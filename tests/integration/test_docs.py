@@ -109,3 +109,19 @@ def test_examples_of_sessions_run(name, cuda, tmp_path, monkeypatch):
         scope["session"] = preheat.InferenceSession("bert.onnx")
         exec(example, scope)
         assert_close(scope["session"].run(None, feeds), [weights[ids]])
+
+
+def test_the_worked_example_is_what_explain_prints(tmp_path, monkeypatch, capsys):
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    section = text.split("## One model, from ONNX to a kernel")[1].split("\n## ")[0]
+    model, command, *shown = re.findall(r"(?s)```\w+\n(.*?)```", section)
+    monkeypatch.chdir(tmp_path)
+    Path("layer.onnx").write_bytes(parse_model(model))
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(command.split()[1:])
+    printed = capsys.readouterr().out
+    assert printed.count("IR after") == 1
+    assert len(shown) == 5
+    for block in shown:
+        for piece in re.sub(r"  # .*", "", block).split("  ...\n"):
+            assert piece in printed

@@ -21,7 +21,7 @@ class Searches:
     """Notes what is timed and loaded. Kernels are still checked, but their times are made up."""
 
     def __init__(self, monkeypatch):
-        self.timed, self.subjects, self.plans = [], [], []
+        self.timed, self.tasks, self.plans = [], [], []
         self.seconds_for = lambda choice: 1.0 if isinstance(choice, Planted) else 2.0
         self._monkeypatch = monkeypatch
         start = Backend.__init__
@@ -32,7 +32,7 @@ class Searches:
 
         def start_observed(backend, *arguments):
             start(backend, *arguments)
-            backend.observe = self.subjects.append
+            backend.observe = self.tasks.append
 
         monkeypatch.setattr(StepTrials, "time", time)
         monkeypatch.setattr(Backend, "__init__", start_observed)

@@ -72,12 +72,13 @@ def test_a_planted_wrong_candidate_is_never_chosen(provider, searches, x):
         cannot_be_generated,
     )
     session = session_with(EXHAUSTIVE, provider)
-    check(session, x)
+    with pytest.warns(UserWarning, match="(?s)without the candidate.*Traceback.*ZeroDivisionError"):
+        check(session, x)
     check(session)
     assert not searches.uses_planted(s0=300)
     assert not any(isinstance(choice, Planted) for choice in searches.timed)
-    (subject,) = searches.subjects
-    wrong, unfinished, missing = subject.outcome.rejected.values()
+    (task,) = searches.tasks
+    wrong, unfinished, missing = task.outcome.rejected.values()
     assert "where the safe default gives" in wrong
     assert "unwritten" in unfinished
     assert "ZeroDivisionError" in missing
@@ -86,16 +87,9 @@ def test_a_planted_wrong_candidate_is_never_chosen(provider, searches, x):
 def test_a_candidate_that_cannot_be_built_is_dropped_with_the_reason(searches):
     searches.plant(lambda x: replace(x, kernel=replace(x.kernel, source="nonsense")), unchanged)
     check(session_with(EXHAUSTIVE, CPU))
-    outcome = searches.subjects[0].outcome
+    outcome = searches.tasks[0].outcome
     assert "LLVM could not build" in outcome.rejected[Planted(0)]
     assert outcome.winner == Planted(1)
-
-
-def test_a_fault_in_generating_a_candidate_is_reported_and_the_search_goes_on(searches):
-    searches.plant(lambda emitted: emitted.no_such_field, unchanged)
-    with pytest.warns(UserWarning, match="(?s)without the candidate.*Traceback.*no_such_field"):
-        check(session_with(EXHAUSTIVE, CPU))
-    assert searches.subjects[0].outcome.winner == Planted(1)
 
 
 def test_a_candidate_that_cannot_be_launched_is_dropped(fake_driver, searches, monkeypatch):
@@ -107,7 +101,7 @@ def test_a_candidate_that_cannot_be_launched_is_dropped(fake_driver, searches, m
     monkeypatch.setattr(fake_driver, "load", load)
     searches.plant(lambda x: replace(x, kernel=replace(x.kernel, warps=32)))
     check(session_with(EXHAUSTIVE, CUDA))
-    assert "Too many registers" in searches.subjects[0].outcome.rejected[Planted(0)]
+    assert "Too many registers" in searches.tasks[0].outcome.rejected[Planted(0)]
 
 
 def test_a_stored_choice_that_no_longer_builds_gives_way_to_the_rule(searches, monkeypatch):
@@ -175,13 +169,13 @@ def test_exhaustive_in_a_second_process_times_nothing_and_loads_no_compiler(tmp_
 
 def test_a_real_search_gives_right_results_and_frees_its_memory(provider, request):
     session = session_with(EXHAUSTIVE, provider, LAYERS)
-    session._backend.observe = (subjects := []).append
+    session._backend.observe = (tasks := []).append
     assert_close(session.run(None, IDS), reference(LAYERS, IDS))
-    assert sum(x.launches for x in subjects if x.template.kind == "matmul") == 3
-    assert sum(x.template.kind == "matmul" for x in subjects) < 3
-    for subject in subjects:
-        assert not subject.outcome.rejected
-        assert 0 < subject.result.microseconds <= subject.result.rule_microseconds
+    assert sum(x.launches for x in tasks if x.template.kind == "matmul") == 3
+    assert sum(x.template.kind == "matmul" for x in tasks) < 3
+    for task in tasks:
+        assert not task.outcome.rejected
+        assert 0 < task.result.microseconds <= task.result.rule_microseconds
     if "fake_driver" in request.fixturenames:
         del session
         driver = request.getfixturevalue("fake_driver")
@@ -201,11 +195,11 @@ def test_the_gpu_times_graphs_whose_launches_have_their_own_weights(fake_driver,
     monkeypatch.setattr(fake_driver, "time_replay", time_replay)
     fake_driver.seconds_for = lambda kernel, blocks: 1e-3 if kernel.stages == 2 else 2e-3
     session = session_with(EXHAUSTIVE, CUDA, model)
-    session._backend.observe = (subjects := []).append
+    session._backend.observe = (tasks := []).append
     session.warm_up({})
     first, second = graphs[-1]
     assert len(first - second) == 1
-    assert (subjects[0].best.stages, subjects[0].result.microseconds) == (2, 1000)
+    assert (tasks[0].best.stages, tasks[0].result.microseconds) == (2, 1000)
 
 
 def test_steps_in_a_loop_are_tuned(provider, searches):
@@ -218,8 +212,8 @@ def test_steps_in_a_loop_are_tuned(provider, searches):
     assert_close(
         session_with(EXHAUSTIVE, provider, model).run(None, feeds), reference(model, feeds)
     )
-    assert max(subject.launches for subject in searches.subjects) == 4
-    assert all(subject.result.complete for subject in searches.subjects)
+    assert max(task.launches for task in searches.tasks) == 4
+    assert all(task.result.complete for task in searches.tasks)
 
 
 def test_an_interrupted_search_keeps_what_it_has(provider, searches, monkeypatch):
@@ -234,9 +228,9 @@ def test_an_interrupted_search_keeps_what_it_has(provider, searches, monkeypatch
         patch.setattr(StepTrials, "check", check_until_softmax)
         with pytest.raises(KeyboardInterrupt):
             session.run(None, IDS)
-    searches.subjects.clear()
+    searches.tasks.clear()
     assert_close(session.run(None, IDS), reference(LAYERS, IDS))
-    assert [x.template.kind for x in searches.subjects if x.outcome] == ["reduction"]
+    assert [x.template.kind for x in searches.tasks if x.outcome] == ["reduction"]
 
 
 def test_a_search_stops_at_its_budget_and_the_next_goes_on(provider, searches, monkeypatch):
@@ -245,10 +239,10 @@ def test_a_search_stops_at_its_budget_and_the_next_goes_on(provider, searches, m
     limited = EXHAUSTIVE | {"tunable_op_max_tuning_duration_ms": 8000}
     finished = []
     for _ in range(5):
-        searches.subjects.clear()
+        searches.tasks.clear()
         outputs = session_with(limited, provider, LAYERS).run(None, IDS)
         assert_close(outputs, reference(LAYERS, IDS))
-        finished.append(sum(bool(subject.outcome) for subject in searches.subjects))
+        finished.append(sum(bool(task.outcome) for task in searches.tasks))
     assert finished[:2] == [1, 1]
     assert finished[-1] == 0
 

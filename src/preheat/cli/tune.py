@@ -30,7 +30,7 @@ from preheat.options import Effort, TuningOptions
 from preheat.sources.hub import locate
 
 if TYPE_CHECKING:
-    from preheat.compiler.tuning.tuner import Subject
+    from preheat.compiler.tuning.tuner import TuningTask
 
 _INTERRUPTED = 130
 
@@ -77,16 +77,16 @@ def tune(
     feeds = choose_inputs(opened, inputs, shape)
     options = TuningOptions(Effort.SEARCH_AGAIN if again else Effort.SEARCH_HERE, budget)
     backend = _start(device, options, store, {"use_tf32": tf32, "precision": precision.value})
-    subjects: list[Subject] = []
-    backend.observe = subjects.append
+    tasks: list[TuningTask] = []
+    backend.observe = tasks.append
     started, interrupted = time.perf_counter(), False
     try:
         Engine(OnnxModel(opened), backend).warm_up(feeds)
     except KeyboardInterrupt:
         interrupted = True
-    _report(subjects, backend.table, time.perf_counter() - started)
+    _report(tasks, backend.table, time.perf_counter() - started)
     if export:
-        kernels = dict.fromkeys(subject.key for subject in subjects)
+        kernels = dict.fromkeys(task.key for task in tasks)
         _export(export, [result for key in kernels for result in backend.table.results(key)])
     if interrupted:
         raise typer.Exit(_INTERRUPTED)
@@ -115,35 +115,35 @@ def _export(path: Path, results: Sequence[tuning_file.TuningResult]) -> None:
     say(f"Exported {_results(len(results))} to {path}")
 
 
-def _report(subjects: Sequence[Subject], table: TuningTable, seconds: float) -> None:
-    if not subjects:
+def _report(tasks: Sequence[TuningTask], table: TuningTable, seconds: float) -> None:
+    if not tasks:
         say("No kernel with more than one configuration was reached.")
         return
     say(f"{table.device} ({table.target})", "bold")
     header = ["Kernel", "Launches", "Before, µs", "After, µs", "Configuration"]
-    show_table(header, map(_row, subjects))
+    show_table(header, map(_row, tasks))
     say()
-    for subject in subjects:
-        for choice, reason in subject.outcome.rejected.items() if subject.outcome else ():
-            say(f"Dropped {choice} for {subject.name}: {reason.splitlines()[0]}", "yellow")
-    known = [(x.launches, x.result) for x in subjects if x.result and x.result.rule_microseconds]
+    for task in tasks:
+        for choice, reason in task.outcome.rejected.items() if task.outcome else ():
+            say(f"Dropped {choice} for {task.name}: {reason.splitlines()[0]}", "yellow")
+    known = [(x.launches, x.result) for x in tasks if x.result and x.result.rule_microseconds]
     before = sum(launches * result.rule_microseconds for launches, result in known)
     after = sum(launches * result.microseconds for launches, result in known)
-    timed = sum(len(x.outcome.seconds) for x in subjects if x.outcome)
+    timed = sum(len(x.outcome.seconds) for x in tasks if x.outcome)
     say(f"These kernels took {before:,.1f} µs a call, and now take {after:,.1f} µs.")
     say(f"Timed {timed} candidates in {seconds:.1f} s.")
-    if unfinished := sum(not (x.result and x.result.complete) for x in subjects):
-        say(f"Unfinished: {unfinished} of {len(subjects)}. Run this again to go on.", "yellow")
+    if unfinished := sum(not (x.result and x.result.complete) for x in tasks):
+        say(f"Unfinished: {unfinished} of {len(tasks)}. Run this again to go on.", "yellow")
     if table.has_unsaved:
         say("The cache cannot be written, so sessions will not find these results.", "yellow")
 
 
-def _row(subject: Subject) -> list[str]:
-    if (result := subject.result) is None:
-        return [subject.name, str(subject.launches), "", "", "not reached"]
+def _row(task: TuningTask) -> list[str]:
+    if (result := task.result) is None:
+        return [task.name, str(task.launches), "", "", "not reached"]
     times = (f"{x:.1f}" if x else "" for x in (result.rule_microseconds, result.microseconds))
-    mark = " (the rule's)" if subject.best == subject.rule else ""
-    return [subject.name, str(subject.launches), *times, f"{subject.best}{mark}"]
+    mark = " (the rule's)" if task.best == task.rule else ""
+    return [task.name, str(task.launches), *times, f"{task.best}{mark}"]
 
 
 def _results(count: int) -> str:

@@ -22,7 +22,7 @@ from preheat.runtime.rng import RngState, Run
 if TYPE_CHECKING:
     from preheat.compiler.codegen.assemble import Draft
     from preheat.compiler.frontend.onnx import Lowered
-    from preheat.compiler.tuning.tuner import Subject
+    from preheat.compiler.tuning.tuner import TuningTask
     from preheat.runtime.buffers import Request
     from preheat.runtime.device import Device
 
@@ -88,7 +88,7 @@ class Backend:
         self.store = store or Store.open()
         tuning_store = Store.open(self.tuning.folder) if self.tuning.folder else self.store
         self.table = TuningTable(tuning_store, str(target), device_name)
-        self.observe: Callable[[Subject], None] = lambda subject: None
+        self.observe: Callable[[TuningTask], None] = lambda task: None
         """Is shown each distinct step that a search comes to."""
         self.report: Callable[[str], None] = lambda news: None
         self.requirements = Requirements()

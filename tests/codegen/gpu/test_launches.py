@@ -189,10 +189,10 @@ def test_the_workspace_is_zero_at_each_launch_of_a_session(hopper, grid_scan, bu
 
 def test_the_tuner_checks_and_times_a_kernel_with_a_workspace(hopper, grid_scan):
     session = session_with(EXHAUSTIVE, CUDA, TWO_SCANS)
-    session._backend.observe = (subjects := []).append
+    session._backend.observe = (tasks := []).append
     assert_scanned_twice(feeds := feeds_of(700), session.run(None, feeds))
-    assert GridTile(1, 256) in subjects[0].outcome.seconds
-    assert not any(subject.outcome.rejected for subject in subjects)
+    assert GridTile(1, 256) in tasks[0].outcome.seconds
+    assert not any(task.outcome.rejected for task in tasks)
 
 
 @pytest.mark.integration

@@ -35,10 +35,10 @@ def test_every_candidate_of_a_search_passes_its_check(cuda, name):
     model = LAYERS[name].model("float16")
     feeds = max(LAYERS[name].calls("float16"), key=lambda call: sum(x.size for x in call.values()))
     session = session_with(EXHAUSTIVE, cuda, model)
-    session._backend.observe = (subjects := []).append
+    session._backend.observe = (tasks := []).append
     assert_close(session.run(None, feeds), run_oracle(model, feeds), ROUNDING["float16"])
-    assert max(len(subject.outcome.seconds) for subject in subjects) > 2
-    assert not any(subject.outcome.rejected for subject in subjects)
+    assert max(len(task.outcome.seconds) for task in tasks) > 2
+    assert not any(task.outcome.rejected for task in tasks)
 
 
 @pytest.mark.parametrize("name", ["pointwise", "embedding", "long-softmax", "conv", "attention"])

@@ -111,10 +111,10 @@ def test_a_search_compares_the_two_templates(hopper, monkeypatch):
     monkeypatch.setattr(tma_matmul, "_LEAST_M", 1)
     layer = LAYERS["sliced-input-and-float32-output"]
     session = session_with(EXHAUSTIVE, CUDA, model := layer.model("float16"))
-    session._backend.observe = (subjects := []).append
+    session._backend.observe = (tasks := []).append
     (feeds,) = layer.calls("float16")
     assert_close(session.run(None, feeds), run_oracle(model, feeds), ROUNDING["float16"])
-    (outcome,) = (subject.outcome for subject in subjects)
+    (outcome,) = (task.outcome for task in tasks)
     assert {type(tile) for tile in outcome.seconds} >= {Tile, TmaTile}
     assert not outcome.rejected
 

@@ -1,4 +1,4 @@
-"""Searches for the best configuration of each distinct step of a plan, at one call's sizes."""
+"""The autotuner: searches for each distinct step's best configuration, at one call's sizes."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ BuildEach: TypeAlias = Callable[[Sequence[Kernel]], Generator[tuple[Kernel, Any]
 
 
 @dataclass(eq=False)
-class Subject:
-    """One step that stands for all those like it, and what is known of it."""
+class TuningTask:
+    """A distinct step to tune, which stands for all equal steps, and what is known of it."""
 
     template: Template[Any, Any]
     sizes: Mapping[str, int]
@@ -74,8 +74,8 @@ class Tuner:
     table: TuningTable
     device: Device
     build_each: BuildEach
-    observe: Callable[[Subject], None] = lambda subject: None
-    """Is shown each subject before the search, which fills it in."""
+    observe: Callable[[TuningTask], None] = lambda task: None
+    """Is shown each task before the search, which fills it in."""
 
     def tune(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
         """Each step's result is stored as soon as it is known, so an interruption loses little."""
@@ -89,10 +89,10 @@ class Tuner:
         buffers = Buffers(draft.schedule)
         plan = assemble(draft, by_rule, buffers)
         calls = list(plan.calls(sizes))
-        subjects = _subjects(draft, plan, calls, sizes)
-        for subject in subjects.values():
-            self.observe(subject)
-        due = {at: subject for at, subject in subjects.items() if self._is_due(subject)}
+        tasks = _tasks(draft, plan, calls, sizes)
+        for task in tasks.values():
+            self.observe(task)
+        due = {at: task for at, task in tasks.items() if self._is_due(task)}
         if not due:
             return
         calls = calls[: max(due) + 1]
@@ -117,74 +117,74 @@ class Tuner:
                         self._search(due[at], replay, has_time)
                 replay.advance(call)
 
-    def _is_due(self, subject: Subject) -> bool:
+    def _is_due(self, task: TuningTask) -> bool:
         if self.options.effort is Effort.SEARCH_AGAIN:
             return True
         near = self.options.effort is Effort.SEARCH
-        for result, _ in applicable(subject.template, self.table.results(subject.key)):
-            if reaches(result.work, subject.work) if near else result.work == subject.work:
-                subject.result = result
+        for result, _ in applicable(task.template, self.table.results(task.key)):
+            if reaches(result.work, task.work) if near else result.work == task.work:
+                task.result = result
                 if result.complete:
                     return False
         return True
 
-    def _search(self, subject: Subject, replay: Replay, has_time: Callable[[], bool]) -> None:
-        template, rule = subject.template, subject.rule
+    def _search(self, task: TuningTask, replay: Replay, has_time: Callable[[], bool]) -> None:
+        template, rule = task.template, task.rule
         with replay.bench.scope():
             try:
-                trials = StepTrials(replay, template, subject.emitted)
+                trials = StepTrials(replay, template, task.emitted)
             except Rejected as reason:
-                raise errors.Fail(f"The safe default for {subject.name} fails: {reason}") from None
-            candidates = list(subject.emitted) if trials.are_telling else []
+                raise errors.Fail(f"The safe default for {task.name} fails: {reason}") from None
+            candidates = list(task.emitted) if trials.are_telling else []
             outcome = search(
                 trials, candidates, favourite=rule, safe=template.safe_choice(), has_time=has_time
             )
-        subject.outcome, subject.emitted = outcome, {}
-        subject.result = TuningResult(
+        task.outcome, task.emitted = outcome, {}
+        task.result = TuningResult(
             self.table.target,
             self.table.device,
-            subject.key,
-            subject.work,
+            task.key,
+            task.work,
             stored_name(type(outcome.winner)),
             fields_of(outcome.winner),
-            subject.name,
+            task.name,
             rule_microseconds=round(1e6 * outcome.seconds.get(rule, 0), 3),
             microseconds=round(1e6 * outcome.seconds.get(outcome.winner, 0), 3),
             complete=outcome.complete,
         )
-        self.table.add(subject.result)
+        self.table.add(task.result)
 
 
-def _subjects(
+def _tasks(
     draft: Draft, plan: Plan, calls: Sequence[Call], sizes: Mapping[str, int]
-) -> dict[int, Subject]:
-    """By the position in `calls` where each first runs."""
+) -> dict[int, TuningTask]:
+    """Each distinct step that has a choice, by the position in `calls` where it first runs."""
     identities = [(call.kernel, call.buffers, call.blocks) for call in calls]
     counts = Counter(identities)
     first = {identity: at for at, identity in reversed(list(enumerate(identities)))}
-    alike: dict[tuple[str, int], Subject] = {}
-    subjects = {}
+    alike: dict[tuple[str, int], TuningTask] = {}
+    tasks = {}
     for template, step in zip(draft.templates, plan.steps, strict=True):
         launch = step.launch_for(sizes)
         identity = launch.kernel, launch.buffers, dims.evaluate(launch.blocks, sizes)
         if identity in counts and len(template.candidates()) > 1:
-            likeness = tuning_key(template), dims.evaluate(work_of(template), sizes)
-            if likeness not in alike:
-                alike[likeness] = subjects[first[identity]] = Subject(template, sizes, *likeness)
-            alike[likeness].launches += counts.pop(identity)
-    return subjects
+            key = tuning_key(template), dims.evaluate(work_of(template), sizes)
+            if key not in alike:
+                alike[key] = tasks[first[identity]] = TuningTask(template, sizes, *key)
+            alike[key].launches += counts.pop(identity)
+    return tasks
 
 
-def _emit_candidates(draft: Draft, subject: Subject) -> Iterator[Kernel]:
-    template, widths = subject.template, IndexWidths(draft.schedule, subject.sizes)
-    for choice in (template.safe_choice(), subject.rule, *template.shortlist(subject.sizes)):
-        if choice not in subject.emitted:
+def _emit_candidates(draft: Draft, task: TuningTask) -> Iterator[Kernel]:
+    template, widths = task.template, IndexWidths(draft.schedule, task.sizes)
+    for choice in (template.safe_choice(), task.rule, *template.shortlist(task.sizes)):
+        if choice not in task.emitted:
             try:
-                subject.emitted[choice] = emitted = widths.emit(template, choice)
+                task.emitted[choice] = emitted = widths.emit(template, choice)
             except Exception as error:  # noqa: BLE001 - one bad candidate must not end the search
-                subject.emitted[choice] = f"it cannot be generated: {error!r}"
+                task.emitted[choice] = f"it cannot be generated: {error!r}"
                 warnings.warn(
-                    f"A fault in preheat leaves {subject.name} without the candidate {choice}.\n"
+                    f"A fault in preheat leaves {task.name} without the candidate {choice}.\n"
                     + traceback.format_exc(),
                     stacklevel=1,
                 )
@@ -193,6 +193,7 @@ def _emit_candidates(draft: Draft, subject: Subject) -> Iterator[Kernel]:
 
 
 def _waiting_on(built: Iterator[tuple[Kernel, Any]]) -> Callable[[Kernel], Any]:
+    """A lookup of machine code, which waits until the builder has reached that kernel."""
     ready: dict[Kernel, Any] = {}
 
     def code_of(kernel: Kernel) -> Any:
