@@ -40,7 +40,7 @@ def run_guarded(plan, calls, checks_flags=False):
             for first, stop in _shares(call.blocks):
                 scratch = _before_a_guard(_poison(call.kernel.scratch_bytes))
                 functions[call.kernel](arguments.ctypes.data, first, stop, scratch.ctypes.data)
-        flags = (memory[Space.ERROR_FLAG, n] for n in range(len(plan.faults)))
+        flags = (memory[Space.ERROR_FLAG, n] for n in range(len(plan.error_sites)))
         assert not (checks_flags and any(flags)), "an index was reported to be out of range"
         results.append([memory[Space.OUTPUT, n].copy() for n in range(len(plan.outputs))])
     return results
