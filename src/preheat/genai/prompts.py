@@ -31,7 +31,10 @@ def read_prompt(tokens: Any, batch: int, model_config: ModelConfig) -> Prompt:
             "Set that to its number of rows, with set_search_options."
         )
     ids = ids.reshape(batch, -1)
-    is_padding = _find_padding(ids, encoded_lengths(tokens), model_config)
+    lengths = encoded_lengths(tokens)
+    if batch == 1 and lengths is None and ids.min() >= 0 and ids.max() < model_config.vocabulary:
+        return Prompt(ids, np.zeros(ids.shape, bool))  # The usual case, for a quick first token.
+    is_padding = _find_padding(ids, lengths, model_config)
     is_padding[is_padding.all(axis=1), 0] = False
 
     is_outside = (ids < 0) | (ids >= model_config.vocabulary)
