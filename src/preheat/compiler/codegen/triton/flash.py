@@ -129,7 +129,7 @@ class TileLoop:
         total = "None"
         for left, right in zip(held, passing, strict=True):
             transposed = combine("tl.trans({})", right)
-            total = self.template.multiply_add(left, transposed, total, self.problem.x.q.dtype)
+            total = self._dot(left, transposed, total)
         return self.variable("products", total, self.row, step.across, *dims.indices(step.number))
 
     def scores(self, held: Sequence[Term], passing: Sequence[Term], step: Step) -> Term:
@@ -141,8 +141,7 @@ class TileLoop:
 
     def accumulate(self, total: str, weights: Term, passing: Term) -> str:
         """`total + weights @ passing`."""
-        rounded = Term(f"{weights}.to({passing}.dtype)")
-        return self.template.multiply_add(rounded, passing, total, self.problem.x.q.dtype)
+        return self._dot(Term(f"{weights}.to({passing}.dtype)"), passing, total)
 
     def relative(self, scores: Term, column: Dim = 0) -> Term:
         """`scores` less the bias's maximum, which is what the log-sum-exp is measured from."""
@@ -188,6 +187,11 @@ class TileLoop:
         """In the scores. By default, of all the tile's rows."""
         row = self.row.expr if row is None else row
         return (*self.head, *((column, row) if self.rows_are_keys else (row, column)))
+
+    def _dot(self, left: Term, right: Term, total: str) -> str:
+        if self.problem.op.is_dense:  # Its tiles count on 16-bit operands, even on CUDA cores.
+            return f"tl.dot({left}, {right}, {total}, '{self.template.dot_precision}')"
+        return self.template.multiply_add(left, right, total, self.problem.x.q.dtype)
 
     def _aligned(self, number: Dim) -> Step:
         source, width = self.fused.source, self.tile.columns
