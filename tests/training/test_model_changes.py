@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrize, prune
 
-from preheat.training import ORTModule
+from preheat.training import ORTModule, backend
 from tests.training.support import TOLERANCE, distance
 
 
@@ -16,17 +16,22 @@ def network():
     class Activation(nn.Module):
         gain = 1.0
 
-        def forward(self, x):
-            return x.tanh() * self.gain
+        def __init__(self):
+            super().__init__()
+            self.scale, self.shift = nn.Parameter(torch.ones(4)), nn.Buffer(torch.ones(4))
+
+        def forward(self, x, power=1):
+            return x.tanh() ** power * self.gain * self.scale + self.shift
 
     class Network(nn.Module):
         def __init__(self):
             super().__init__()
             self.first, self.act, self.last = nn.Linear(4, 4), Activation(), nn.Linear(4, 4)
+            self.pool = nn.Identity()
             self.first.bias.requires_grad_(False)
 
         def forward(self, x):
-            return self.last(self.act(self.first(x)))
+            return self.last(self.pool(self.act(self.first(x))))
 
     torch.manual_seed(0)
     return Network()
@@ -59,6 +64,12 @@ HOOKS = {
 }
 CHANGES = {
     "unfreeze": lambda m: m.first.bias.requires_grad_(),
+    "freeze": lambda m: m.last.weight.requires_grad_(False),
+    "parameter's shape": lambda m: setattr(m.last.bias, "data", torch.ones(1)),
+    "parameter's strides": lambda m: setattr(m.last.weight, "data", m.last.weight.data.t()),
+    "parameter's type": lambda m: setattr(m.act.scale, "data", m.act.scale.data.half()),
+    "buffer's shape": lambda m: m.act.shift.unsqueeze_(0).unsqueeze_(0).unsqueeze_(0),
+    "default argument": lambda m: setattr(type(m.act).forward, "__defaults__", (2,)),
     "attribute": lambda m: setattr(m.act, "gain", 2.0),
     "submodule": lambda m: setattr(m, "act", nn.GELU()),
     "tie": lambda m: setattr(m.last, "weight", m.first.weight),
@@ -66,6 +77,7 @@ CHANGES = {
     "parametrize": lambda m: parametrize.register_parametrization(m.first, "weight", nn.Tanh()),
     "submodule's forward": lambda m: setattr(m.act, "forward", torch.sin),
     "submodule's class": lambda m: setattr(type(m.act), "forward", lambda _, x: x.sin()),
+    "submodule's type": lambda m: setattr(m.pool, "__class__", nn.Tanh),
     "submodule's call": lambda m: setattr(type(m.act), "__call__", lambda _, x: x.sin()),
     "model's forward": lambda m: setattr(m, "forward", m.first.forward),
     "model's class": lambda m: setattr(type(m), "forward", lambda self, x: self.first(x)),
@@ -110,13 +122,16 @@ def test_a_hook_is_replaced_by_one_that_runs_first():
 @pytest.mark.parametrize("name", CHANGES)
 def test_the_model_is_changed(name):
     wrapped = ORTModule(model := network(), strict=True)
-    step(wrapped)
+    for _ in range(2):  # Guards take their short cuts from the second check on.
+        step(wrapped)
     CHANGES[name](model)
     assert_same_step(wrapped, model)
 
 
-def test_the_back_end_notices_a_hook_too():
-    compiled = torch.compile(model := network(), backend="preheat", options={"strict": True})
-    step(compiled)
-    with HOOKS["forward"](model):
-        assert_same_step(compiled, model)
+@pytest.mark.parametrize("name", ["forward", "unfreeze", "buffer's shape", "submodule's type"])
+def test_the_back_end_notices_a_change_too(name):
+    compiled = torch.compile(model := network(), backend=backend.preheat, options={"strict": True})
+    for _ in range(2):
+        step(compiled)
+    (HOOKS | CHANGES)[name](model)
+    assert_same_step(compiled, model)

@@ -3,6 +3,9 @@
 import copy
 import inspect
 import io
+import pkgutil
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -281,10 +284,16 @@ def test_a_forward_hook_may_retain_the_gradient_of_a_result():
     assert distance(grads[1], grads[0]) < TOLERANCE
 
 
-def test_torch_compile_finds_the_back_end_and_passes_options(builds):
+def test_the_entry_point_names_the_back_end():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    name = project["entry-points"]["torch_dynamo_backends"]["preheat"]
+    assert pkgutil.resolve_name(name) is backend.preheat
+
+
+def test_torch_compile_passes_options(builds):
     model, x = nn.Sequential(nn.Linear(4, 3), nn.GELU()), torch.randn(2, 4)
     with torch.inference_mode():
-        given = torch.compile(model, backend="preheat", options={"strict": True})(x)
+        given = torch.compile(model, backend=backend.preheat, options={"strict": True})(x)
         assert distance(given, model(x)) < TOLERANCE
     assert len(builds) == 1
     with pytest.raises(InvalidArgument, match="no option 'fast'"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import types
+from collections.abc import Sequence
 
 from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -23,13 +24,33 @@ _GLOBAL_HOOKS = (
 
 
 def guard_modules(captured: fx.GraphModule) -> None:
-    """Have Dynamo compile again when hooks change, or a class is given another `forward`."""
-    _guard_hooks()
+    """Have Dynamo recompile when a module's hooks, class or tensors change."""
+    guards = [*TracingContext.get().guards_context.dynamo_guards]
+    _guard_changes_in_place(guards)
+    _guard_hooks(guards)
     _guard_classes(captured)
 
 
-def _guard_hooks() -> None:
-    for guard in [*TracingContext.get().guards_context.dynamo_guards]:
+def _guard_changes_in_place(guards: Sequence[Guard]) -> None:
+    """PyTorch 2.11 skips the guards on what an unchanged dictionary holds, by its version tag.
+
+    So it misses a new `requires_grad`, `data` or `__class__`. A back end cannot patch the two
+    options that decide this, because the guards are built after it has returned.
+    """
+    for guard in guards:
+        if guard.create_fn_name() == "TENSOR_MATCH":
+            # A tensor that has a guard on any attribute is always checked, in full.
+            source = AttrSource(guard.originating_source, "requires_grad")
+            install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+    install_guard(_source_of(nn_module).make_guard(_skip_no_module))
+
+
+def _skip_no_module(builder: GuardBuilder, _: Guard) -> None:
+    builder.guard_manager.find_tag_safe_roots = lambda: None
+
+
+def _guard_hooks(guards: Sequence[Guard]) -> None:
+    for guard in guards:
         source = guard.originating_source
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
             install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))

@@ -147,8 +147,11 @@ class _Compiler:
             with config.patch(
                 ignore_logging_functions=self._ignored,
                 recompile_limit=limit,
+                skip_guards_on_constant_func_defaults=False,
                 # For code that gives no graph, and so never reaches `guard_modules`.
                 skip_nnmodule_hook_guards=False,
+                skip_tensor_guards_with_matching_dict_tags=False,
+                use_recursive_dict_tags_for_guards=False,
             ):
                 return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
