@@ -238,36 +238,12 @@ def test_a_gradient_that_would_be_wrong_is_an_error():
     given = wrapped(ids, labels=ids)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(given["loss"], wrapped.out.weight, create_graph=True)
-    given["logits"].retain_grad()
-    given["logits"].sum().backward(retain_graph=True)
-    assert given["logits"].grad.eq(1).all()
-    with pytest.raises(RuntimeError, match="retain_grad"):
-        given["loss"].backward()
-    given = wrapped(ids, labels=ids)
-    given.pop("logits").register_hook(lambda _: None)  # The hook outlives the tensor.
-    with pytest.raises(RuntimeError, match="a hook"):
-        given["loss"].backward()
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(given["loss"], given["logits"], create_graph=True)
     loss = wrapped(ids, labels=ids)["loss"]
     ids.zero_()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
-
-
-@pytest.mark.parametrize("library", ["torch.distributed.fsdp", "deepspeed.runtime.utils"])
-def test_a_sharding_library_may_hook_every_result(library):
-    eager, wrapped = twins(Decoder())
-    ids, calls = tokens(), []
-
-    def begin(_):
-        calls.append(1)
-
-    begin.__module__ = library
-    given = wrapped(ids, labels=ids)
-    for result in given.values():
-        result.register_hook(begin)
-    (given["loss"] + eager(ids, labels=ids)["loss"]).backward()
-    assert calls
-    assert_same_gradients(wrapped, eager)
 
 
 def test_a_forward_hook_may_retain_the_gradient_of_a_result():

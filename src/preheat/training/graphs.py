@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -12,17 +11,20 @@ import torch
 from torch import fx
 
 from preheat.cache import Store
-from preheat.compiler.frontend import aten
 from preheat.plan import AtenGraph, Ref
-from preheat.training import intermediates, operators, tracing
+from preheat.training import operators, tracing
+from preheat.training.backward import (
+    BackwardGraph,
+    Call,
+    Runner,
+    refuse_double_backward,
+    saved_values,
+)
 from preheat.training.executable import Executable
 from preheat.training.names import Names
 from preheat.training.settings import CompileFailure, Settings, compiling
 from preheat.training.stored_traces import StoredTraces
 from preheat.training.tracing import Traces, Wrapped
-
-_TANGENTS = "preheat.tangents"
-"""In an autograd node's metadata: which inputs of the backward trace are absent, and present."""
 
 
 class CompiledGraph:
@@ -32,7 +34,6 @@ class CompiledGraph:
         operators.remove_noop_dropout(captured)
         self._captured, self._settings = captured, settings
         self._names = Names()
-        self._intermediates = intermediates.find(captured)
         self._run: Callable[..., Any] = captured
         self.forward: Executable | None = None
         self.backward: Executable | None = None
@@ -49,39 +50,28 @@ class CompiledGraph:
         if isinstance(traced, Traces):
             self._run = self._function_of(traced)
         else:
-            self._run = functools.partial(_run_wrapped, traced)
+            self._run = self._function_around(traced)
 
     def __call__(self, *inputs: Any) -> Any:
         try:
-            results = self._run(*inputs)
+            return self._run(*inputs)
         except CompileFailure as failure:
             self._give_up(failure)
-        else:
-            intermediates.refuse_hooks(results, self._intermediates)
-            return results
         return self._captured(*inputs)
 
     def _give_up(self, failure: CompileFailure) -> None:
         self._settings.fall_back(failure)
         self._run, self.forward, self.backward = self._captured, None, None
 
-    def _runner_for(self, trace: AtenGraph) -> Callable[[list[Any]], list[Any]]:
-        """The forward trace comes first."""
+    def _runner_for(self, graph: AtenGraph) -> Runner:
+        """What AOTAutograd's wrapper calls. It asks for the forward graph first."""
         if self.forward is None:
-            self.forward = Executable(trace, self._names, self._settings)
+            self.forward = Executable(graph, self._names, self._settings)
             return self.forward
+        return _finish_wrapped
 
-        @functools.cache
-        def backward_for(absent: tuple[int, ...], present: tuple[int, ...]) -> Executable:
-            pruned = aten.without_gradients(trace, absent, present) if absent else trace
-            return Executable(pruned, self._names, self._settings)
-
-        def backward(inputs: list[Any]) -> list[Any]:
-            node = torch._C._current_autograd_node()
-            absent, present = node.metadata.get(_TANGENTS, ((), ()))
-            return self._run_backward(backward_for(absent, present), inputs)
-
-        return backward
+    def _load_backward(self, graph: AtenGraph) -> Runner:
+        return functools.partial(self._run_backward, Executable(graph, self._names, self._settings))
 
     def _run_backward(self, executable: Executable, inputs: list[Any]) -> list[Any]:
         try:
@@ -94,44 +84,56 @@ class CompiledGraph:
 
     def _function_of(self, traces: Traces) -> Callable[..., Any]:
         forward = self.forward = Executable(traces.forward, self._names, self._settings)
-        count, whole = len(traces.differentiable), traces.backward
-        free_axes = [_free_axes(traces.forward, x) for x in traces.forward.outputs[:count]]
-        passes = whole and self._passes(forward, whole, traces.differentiable)
+        differentiable, graph = traces.differentiable, traces.backward
+        outputs = traces.forward.outputs[: len(differentiable)]
+        dynamic_axes = [_dynamic_axes(traces.forward, x) for x in outputs]
+        if graph:
+            tangents = range(graph.inputs - sum(differentiable), graph.inputs)
+            backward = BackwardGraph(graph, tangents, self._load_backward)
 
         def run(*inputs: Any) -> Sequence[Any]:
-            results = _Step.apply(passes, *inputs) if passes else [*map(_own, forward([*inputs]))]
-            # So that a graph which comes after a break has free sizes too.
-            for result, axes in zip(results, free_axes, strict=True):
+            if graph:
+                call = Call(backward, traces.levels)
+                results = _Graph.apply(forward, differentiable, call, *inputs)
+                results = call.link(
+                    next(compress(results, differentiable)).grad_fn, results, inputs
+                )
+            else:
+                results = [*map(_own, forward([*inputs]))]
+            # The graph after a graph break then has dynamic shapes too.
+            for result, axes in zip(results, dynamic_axes, strict=True):
                 if axes:
                     torch._dynamo.maybe_mark_dynamic(result, axes)
             return results
 
         return run
 
-    def _passes(
-        self, forward: Executable, whole: AtenGraph, differentiable: Sequence[bool]
-    ) -> _Passes:
-        numbers = range(whole.inputs - sum(differentiable), whole.inputs)
+    def _function_around(self, wrapped: Wrapped) -> Callable[..., Any]:
+        if wrapped.backward is None:
+            return wrapped.run
+        backward = BackwardGraph(wrapped.backward, wrapped.tangents, self._load_backward)
 
-        @functools.cache
-        def backward_for(present: tuple[bool, ...]) -> Executable:
-            given = set(compress(numbers, present))
-            trace = aten.without_gradients(whole, set(numbers) - given, given)
-            return Executable(trace, self._names, self._settings)
+        def run(*inputs: Any) -> Sequence[Any]:
+            first = torch.autograd._get_sequence_nr()
+            results, call = wrapped.run(*inputs), Call(backward, wrapped.levels)
+            if node := _function_behind([*results, *inputs], first):
+                node.call, node.arrived = call, (arrived := [])
 
-        def backward(inputs: list[Any], present: tuple[bool, ...]) -> list[Any]:
-            return self._run_backward(backward_for(present), inputs)
+                # AOTAutograd turns an absent tangent into zeros, but only after the pre-hooks.
+                def note(grads: Sequence[Any]) -> None:
+                    arrived[:] = (n for n, x in wrapped.tangents.items() if grads[x] is not None)
 
-        return _Passes(forward, backward, differentiable, [not whole.types[n] for n in numbers])
+                node.register_prehook(note)
+            with torch.enable_grad():
+                return call.link(node, results, inputs)
+
+        return run
 
 
-def _run_wrapped(wrapped: Wrapped, *inputs: Any) -> Any:
-    """AOTAutograd turns an absent gradient into zeros, so a pre-hook has to note which arrive."""
-    first = torch.autograd._get_sequence_nr()
-    results = wrapped.run(*inputs)
-    if wrapped.gradients and (node := _function_behind([*results, *inputs], first)):
-        node.register_prehook(functools.partial(_note_tangents, wrapped.gradients, node.metadata))
-    return results
+def _finish_wrapped(inputs: list[Any]) -> list[Any]:
+    node = torch._C._current_autograd_node()
+    call: Call = node.call
+    return call.finish(inputs, {number: inputs[number] for number in node.arrived})
 
 
 def _function_behind(tensors: Sequence[Any], first: int) -> Any:
@@ -147,35 +149,18 @@ def _function_behind(tensors: Sequence[Any], first: int) -> Any:
     return None
 
 
-def _note_tangents(gradients: dict[int, int], notes: dict[str, Any], grads: Sequence[Any]) -> None:
-    absent = tuple(n for n, output in gradients.items() if grads[output] is None)
-    notes[_TANGENTS] = absent, tuple(n for n in gradients if n not in absent)
+class _Graph(torch.autograd.Function):  # type: ignore[misc]
+    """The autograd node of a graph that needs no wrapper."""
 
-
-@dataclass(frozen=True)
-class _Passes:
-    forward: Executable
-    backward: Callable[[list[Any], tuple[bool, ...]], list[Any]]
-    """Also takes which gradients have arrived."""
-    differentiable: Sequence[bool]
-    """For each result."""
-    untyped: Sequence[bool]
-    """For each gradient: whether only PyTorch can make zeros like it, as of complex numbers."""
-
-
-class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, passes: _Passes, *inputs: Any) -> tuple[Any, ...]:
-        outputs, differentiable = passes.forward([*inputs]), passes.differentiable
-        count = len(differentiable)
+    def forward(
+        ctx: Any, forward: Runner, differentiable: Sequence[bool], call: Call, *inputs: Any
+    ) -> tuple[Any, ...]:
+        outputs, count = forward([*inputs]), len(differentiable)
         results, saved = [*map(_own, outputs[:count])], outputs[count:]
         ctx.save_for_backward(*(x for x in saved if isinstance(x, torch.Tensor)))
-        ctx.numbers = [x for x in saved if not isinstance(x, torch.Tensor)]
-        ctx.passes = passes
-        ctx.blanks = [
-            x.new_zeros(()).expand(x.shape) if is_untyped else None
-            for x, is_untyped in zip(compress(results, differentiable), passes.untyped, strict=True)
-        ]
+        ctx.symints = [x for x in saved if not isinstance(x, torch.Tensor)]
+        ctx.call, ctx.differentiable = call, differentiable
         ctx.set_materialize_grads(False)
         constant = (x for x, has_grad in zip(results, differentiable, strict=True) if not has_grad)
         ctx.mark_non_differentiable(*(x for x in constant if isinstance(x, torch.Tensor)))
@@ -183,21 +168,12 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "preheat cannot differentiate a gradient (create_graph=True). Call the original "
-                "model, `model.module`, for this loss."
-            )
-        given = [*compress(grads, ctx.passes.differentiable)]
-        inputs = [*ctx.numbers, *ctx.saved_tensors, *map(_dense, given, ctx.blanks)]
+        refuse_double_backward()
+        numbers = sorted(ctx.call.backward.tangents)
+        tangents = ctx.call.as_traced(numbers, [*compress(grads, ctx.differentiable)])
+        saved = saved_values(ctx)
         ctx.maybe_clear_saved_tensors()
-        return None, *ctx.passes.backward(inputs, tuple(x is not None for x in given))
-
-
-def _dense(grad: torch.Tensor | None, blank: torch.Tensor | None) -> torch.Tensor | None:
-    if grad is not None:
-        return grad.to_dense()
-    return None if blank is None else blank.contiguous()
+        return None, None, None, *ctx.call.finish(saved, tangents)
 
 
 def _own(result: Any) -> Any:
@@ -205,6 +181,6 @@ def _own(result: Any) -> Any:
     return result.detach() if isinstance(result, torch.Tensor) and result._is_view() else result
 
 
-def _free_axes(trace: AtenGraph, output: object) -> list[int]:
+def _dynamic_axes(trace: AtenGraph, output: object) -> list[int]:
     kind = trace.types[output.number] if isinstance(output, Ref) else None
     return [axis for axis, n in enumerate(kind.shape) if not isinstance(n, int)] if kind else []

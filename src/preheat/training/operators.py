@@ -26,6 +26,7 @@ _OPTIONS = "float scale, bool causal, float rate"
 _library = torch.library.Library(NAMESPACE, "DEF")
 _library.define("seed(Tensor like) -> Tensor", tags=torch.Tag.nondeterministic_seeded)
 _library.define("kept(SymInt[] shape, Tensor seed, float rate) -> Tensor")
+_library.define("gradient_of(Tensor total, int position) -> Tensor")
 _library.define(f"attend({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
 _library.define(
     f"attend_backward(Tensor grad, {_OPERANDS}, Tensor result, Tensor log_sum_exp, {_OPTIONS})"
@@ -62,6 +63,7 @@ def _attend_backward_types(
 for _name, _types in {
     "seed": _seed_type,
     "kept": _kept_type,
+    "gradient_of": lambda total, _: torch.empty_like(total),
     "attend": _attend_types,
     "attend_backward": _attend_backward_types,
 }.items():

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from preheat.cache import Store, digest, encode, own_digest, recall
+from preheat.training.results import Result
 from preheat.training.tracing import Traces, is_plain_value
 
 _OWN_MODULES = re.compile(r"(torch|_operator|operator|math|builtins)(\.|$)")
@@ -41,7 +42,8 @@ class StoredTraces:
         for guards, traces in self._listed():
             if self._shapes.evaluate_guards_expression(guards, hints):
                 self._shapes.evaluate_guards_expression(guards, self._symbols)
-                return Traces(*traces)
+                *graphs, levels = traces
+                return Traces._make([*graphs, tuple((*map(Result._make, x),) for x in levels)])
         return None
 
     def add(self, traces: Traces) -> None:

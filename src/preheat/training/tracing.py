@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 
 from preheat.plan import AtenGraph
 from preheat.training import importing, operators
 from preheat.training.names import Names
+from preheat.training.results import Dependencies, Levels
 
 _DECOMPOSED = """
     _log_softmax _fused_rms_norm _fused_rms_norm_backward _safe_softmax addcdiv addcmul
@@ -33,14 +35,17 @@ class Traces(NamedTuple):
     backward: AtenGraph | None
     differentiable: tuple[bool, ...]
     """For each result."""
+    levels: Levels
 
 
 class Wrapped(NamedTuple):
     """Traces that only AOTAutograd's own wrapper can run."""
 
     run: Callable[..., Any]
-    gradients: dict[int, int]
-    """For each gradient among the backward trace's inputs, its output of the autograd node."""
+    backward: AtenGraph | None
+    tangents: dict[int, int]
+    """For each tangent of the backward graph, the output of the autograd node that it is for."""
+    levels: Levels
 
 
 def trace(
@@ -76,7 +81,8 @@ def trace(
     settings = config.patch(
         backward_pass_autocast="off", force_non_lazy_backward_lowering=True, donated_buffer=False
     )
-    with settings, operators.own_attention(captured):
+    dependencies = Dependencies(captured, examples)
+    with settings, operators.own_attention(captured), dependencies.recording():
         wrapper: Callable[..., Any] = aot_module_simplified(
             captured,
             examples,
@@ -85,16 +91,26 @@ def trace(
             partition_fn=partition,
             decompositions=_decompositions(),
         )
-    return _plain(traces, facts[0], examples) or Wrapped(wrapper, _gradients(graphs, facts[0]))
-
-
-def _gradients(graphs: Sequence[fx.Graph], facts: Any) -> dict[int, int]:
-    # Tokens and tensor subclasses give the node other outputs than the forward graph has.
-    if len(graphs) < 2 or facts.tokens or _has_subclass_outputs(facts):
-        return {}
-    outputs = graphs[0].output_node().meta["desc"]
-    inputs = (x.meta.get("desc") for x in graphs[1].find_nodes(op="placeholder"))
-    return {n: outputs.index(x.output) for n, x in enumerate(inputs) if x and x.is_tangent()}
+    forward, backward = traces[0], traces[1] if len(traces) > 1 else None
+    inputs = (
+        x.meta.get("desc") for graph in graphs[1:] for x in graph.find_nodes(op="placeholder")
+    )
+    tangents = {n: x.output for n, x in enumerate(inputs) if isinstance(x, TangentAOTInput)}
+    levels = dependencies.levels(tangents)
+    differentiable = tuple(bool(backward and x.requires_grad) for x in facts[0].output_info)
+    if _is_plain(traced := Traces(forward, backward, differentiable, levels), facts[0], examples):
+        return traced
+    has_subclasses = _has_subclass_outputs(facts[0])
+    if len(levels) > 1 and (has_subclasses or facts[0].num_graphsafe_rng_states):
+        raise NotImplementedError(
+            "A result is computed from another, in a graph with tensor subclasses or RNG states."
+        )
+    # Whatever `donated_buffer` was while tracing, the wrapper would refuse `retain_graph=True`.
+    facts[0].bw_donated_idxs = []
+    if has_subclasses:
+        return Wrapped(wrapper, backward, {}, levels)
+    outputs = graphs[0].output_node().meta["desc"][len(facts[0].tokens) :]
+    return Wrapped(wrapper, backward, {n: outputs.index(x) for n, x in tangents.items()}, levels)
 
 
 def _has_subclass_outputs(facts: Any) -> bool:
@@ -102,12 +118,10 @@ def _has_subclass_outputs(facts: Any) -> bool:
     return any(isinstance(x, subclass) for x in facts.subclass_fw_graph_out_meta)
 
 
-def _plain(traces: Sequence[AtenGraph], facts: Any, examples: Sequence[Any]) -> Traces | None:
-    forward, backward = (*traces, None)[:2]
-    assert forward is not None
-    differentiable = tuple(bool(backward and x.requires_grad) for x in facts.output_info)
+def _is_plain(traces: Traces, facts: Any, examples: Sequence[Any]) -> bool:
+    forward, backward, differentiable, _ = traces
     saved = len(forward.outputs) - len(differentiable)
-    is_plain = (
+    return (
         forward.inputs == len(examples)
         and all(map(is_plain_value, examples))
         and not any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
@@ -117,7 +131,6 @@ def _plain(traces: Sequence[AtenGraph], facts: Any, examples: Sequence[Any]) -> 
         and facts.grad_enabled_mutation is None
         and (backward.inputs == saved + sum(differentiable) if backward else saved == 0)
     )
-    return Traces(forward, backward, differentiable) if is_plain else None
 
 
 def is_plain_value(example: object) -> bool:

@@ -1,8 +1,8 @@
 """Lowers traces of PyTorch's operators. It never imports PyTorch."""
 
 from preheat.compiler.frontend.aten import operators as _operators  # noqa: F401 - registers them
+from preheat.compiler.frontend.aten.backward import prune, split
 from preheat.compiler.frontend.aten.lowering import SIZES, evaluate, lower
 from preheat.compiler.frontend.aten.partition import AtenSegment, cut
-from preheat.compiler.frontend.aten.pruning import without_gradients
 
-__all__ = ["SIZES", "AtenSegment", "cut", "evaluate", "lower", "without_gradients"]
+__all__ = ["SIZES", "AtenSegment", "cut", "evaluate", "lower", "prune", "split"]
