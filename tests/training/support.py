@@ -59,7 +59,7 @@ def tokens(batch=3, length=7, device="cpu"):
     return torch.randint(VOCABULARY, (batch, length)).to(device)
 
 
-def twins(model, **options):
+def eager_and_wrapped(model, **options):
     """The model, and a wrapped copy of it."""
     return model, ORTModule(copy.deepcopy(model), **{"strict": True, **options})
 

@@ -11,8 +11,8 @@ from tests.training.support import (
     Calls,
     Decoder,
     assert_same_gradients,
+    eager_and_wrapped,
     tokens,
-    twins,
 )
 
 SUMS = {
@@ -29,7 +29,9 @@ def storage(x):
 
 @pytest.mark.parametrize("name", SUMS)
 def test_each_gradient_has_its_own_memory(name):
-    eager, wrapped = twins(Calls(SUMS[name], a=torch.randn(5, 8), b=torch.randn(1, 5, 8)))
+    eager, wrapped = eager_and_wrapped(
+        Calls(SUMS[name], a=torch.randn(5, 8), b=torch.randn(1, 5, 8))
+    )
     x = torch.randn(3, 5, 8)
     for _ in range(2):
         result = wrapped(x.clone())
@@ -45,7 +47,7 @@ def test_equal_results_have_their_own_memory():
         made = torch.zeros(4), torch.zeros(4), torch.tensor([1.0, 2.0])
         return y, y.clone(), y * 1, x + 0, y.half(), y.half(), weight.clone(), *made
 
-    _, wrapped = twins(Calls(equal, weight=torch.randn(4)))
+    _, wrapped = eager_and_wrapped(Calls(equal, weight=torch.randn(4)))
     x = torch.randn(3, 4)
     tensors = [x, *wrapped.parameters(), *wrapped(x), *wrapped(x)]
     assert len({*map(storage, tensors)}) == len(tensors)
@@ -58,7 +60,7 @@ def test_noop_dropout_gives_its_input_itself(options):
         functional.dropout(y, **options).mul_(2)
         return y, functional.dropout(y, **options)
 
-    eager, wrapped = twins(Calls(idle, weight=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(idle, weight=torch.randn(4)))
     x = torch.randn(3, 4)
     for model in (eager, wrapped):
         first, second = model(x)
@@ -84,7 +86,7 @@ READERS = {
 
 @pytest.mark.parametrize("name", READERS)
 def test_inputs_may_be_refilled_before_backward(name):
-    eager, wrapped = twins(Calls(READERS[name], weight=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(READERS[name], weight=torch.randn(4)))
     x, mask = torch.randn(3, 4, 4), torch.rand(3, 4, 4) > 0.3
     eager(x, mask.clone()).square().sum().backward()
     loss = wrapped(x, mask).square().sum()
@@ -97,7 +99,7 @@ def test_inputs_may_be_refilled_before_backward(name):
 
 
 def test_an_input_with_gaps_and_repeats_may_be_refilled():
-    eager, wrapped = twins(Calls(READERS["a view"], weight=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(READERS["a view"], weight=torch.randn(4)))
     memory = torch.randn(5, 8)
     x = memory[:, ::2].expand(3, 5, 4)
     losses = [model(x, None).sum() for model in (eager, wrapped)]
@@ -107,7 +109,7 @@ def test_an_input_with_gaps_and_repeats_may_be_refilled():
 
 
 def test_results_may_be_changed_before_backward():
-    eager, wrapped = twins(Decoder())
+    eager, wrapped = eager_and_wrapped(Decoder())
     ids = tokens()
     changes = lambda x: x.detach().numpy().fill(0), lambda x: x.div_(2)
     for model, change in itertools.product((eager, wrapped), changes):
@@ -128,7 +130,7 @@ def test_what_eager_saves_is_not_copied(checkpointed):
         def layer(self, x):
             return functional.linear(x, self.weight).sin()
 
-    _, wrapped = twins(Layer(4, 4, bias=False))
+    _, wrapped = eager_and_wrapped(Layer(4, 4, bias=False))
     x = torch.randn(3, 4, requires_grad=True)
     with torch.autocast("cpu", enabled=checkpointed):
         result = wrapped(x)

@@ -15,9 +15,9 @@ from tests.training.support import (
     Decoder,
     assert_same_gradients,
     distance,
+    eager_and_wrapped,
     graph_count,
     tokens,
-    twins,
 )
 
 
@@ -150,7 +150,7 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize("function", MODELS)
 def test_every_way_to_see_a_gradient_gives_eagers(function):
-    eager, wrapped = twins(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
     for observe in (by_grad, by_retain_grad, by_hooks, by_one_hook):
         seen = []
         for model in (wrapped, eager):
@@ -162,7 +162,7 @@ def test_every_way_to_see_a_gradient_gives_eagers(function):
 
 
 def test_logits_and_their_loss(either_device):
-    eager, wrapped = twins(Decoder().to(either_device))
+    eager, wrapped = eager_and_wrapped(Decoder().to(either_device))
     ids, seen = tokens(device=either_device), []
     for model in (wrapped, eager):
         logits, loss = model(ids, labels=ids).values()
@@ -175,7 +175,7 @@ def test_logits_and_their_loss(either_device):
 
 def test_the_usual_step_is_not_split_and_holds_no_logits(monkeypatch):
     monkeypatch.delattr(backward.aten, "split")
-    eager, wrapped = twins(Decoder())
+    eager, wrapped = eager_and_wrapped(Decoder())
     ids = tokens()
     for model in (wrapped, eager):
         logits, loss = model(ids, labels=ids).values()
@@ -193,7 +193,7 @@ def test_a_hook_outlives_its_tensor_and_a_stored_graph_keeps_its_levels():
     for _ in range(2):
         torch.compiler.reset()
         model.zero_grad()
-        eager, wrapped = twins(model)
+        eager, wrapped = eager_and_wrapped(model)
         for each in (wrapped, eager):
             given = each(ids, labels=ids)
             given.pop("logits").register_hook(lambda grad: grad.clamp(min=0))
@@ -203,7 +203,7 @@ def test_a_hook_outlives_its_tensor_and_a_stored_graph_keeps_its_levels():
 
 @pytest.mark.parametrize("function", [residual, running_mean])
 def test_the_model_may_be_inside_a_checkpoint(function):
-    eager, wrapped = twins(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
     x = torch.randn(3, 4)
     for model in (wrapped, eager):
         first, *_, loss = checkpoint(lambda y, m=model: m(y.clone()), x, use_reentrant=False)
@@ -214,7 +214,7 @@ def test_the_model_may_be_inside_a_checkpoint(function):
 
 @pytest.mark.parametrize("function", [residual, running_mean])
 def test_a_call_is_freed_without_the_garbage_collector(function):
-    _, wrapped = twins(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
+    _, wrapped = eager_and_wrapped(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
     run(wrapped)
     gc.disable()
     try:
@@ -229,14 +229,16 @@ def test_a_call_is_freed_without_the_garbage_collector(function):
 
 
 def test_a_hook_inside_the_model_gets_the_whole_gradient():
-    eager, wrapped = twins(Calls(hooked_inside, a=torch.randn(4, 4), b=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(hooked_inside, a=torch.randn(4, 4), b=torch.randn(4)))
     for model in (wrapped, eager):
         by_retain_grad(run(model)[1])
     assert_same_gradients(wrapped, eager)
 
 
 def test_views_still_share_their_history():
-    eager, wrapped = twins(Calls(views_of_a_result, a=torch.randn(4, 4), b=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(
+        Calls(views_of_a_result, a=torch.randn(4, 4), b=torch.randn(4))
+    )
     for model in (wrapped, eager):
         _, (_, _, y, row, _) = run(model)
         row.mul_(3)
@@ -246,7 +248,7 @@ def test_views_still_share_their_history():
 
 def test_a_tangent_may_have_other_strides_than_a_view_needs():
     layer = Calls(lambda x, *, w: functional.conv1d(x, w).view(2, 2, 3, 5), w=torch.randn(6, 1, 1))
-    eager, wrapped = twins(layer)
+    eager, wrapped = eager_and_wrapped(layer)
     x, grad = torch.randn(2, 1, 5), torch.randn(2, 3, 2, 5).transpose(1, 2)
     for model in (wrapped, eager):
         model(x).backward(grad)

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.training.support import Calls, assert_same_gradients, distance, twins
+from tests.training.support import Calls, assert_same_gradients, distance, eager_and_wrapped
 
 
 def attention(x, mask, *, weight, relative):
@@ -18,7 +18,7 @@ def attention(x, mask, *, weight, relative):
 )
 def test_left_padding_under_any_mask_value(either_device, dtype, tolerance):
     model = Calls(attention, weight=torch.randn(16, 48) / 4, relative=torch.randn(2, 8, 8))
-    eager, wrapped = twins(model.to(either_device, dtype))
+    eager, wrapped = eager_and_wrapped(model.to(either_device, dtype))
     x = torch.randn(2, 8, 16).to(either_device, dtype)
     hidden = torch.ones(2, 1, 8, 8, dtype=torch.bool, device=either_device).triu(1)
     hidden[0, ..., :4] = True

@@ -15,8 +15,8 @@ from tests.training.support import (
     Decoder,
     assert_same_gradients,
     distance,
+    eager_and_wrapped,
     tokens,
-    twins,
 )
 
 
@@ -37,7 +37,7 @@ def fail_to_build(monkeypatch):
 def compare(model, *inputs, **options):
     torch.compiler.reset()
     model.zero_grad()
-    eager, wrapped = twins(model, **options)
+    eager, wrapped = eager_and_wrapped(model, **options)
     ours, theirs = wrapped(*inputs), eager(*inputs)
     assert distance(ours, theirs) < TOLERANCE
     (ours.square().sum() + theirs.square().sum()).backward()
@@ -114,7 +114,7 @@ def test_a_strict_model_raises(monkeypatch, by_variable):
 
 def test_a_backward_pass_that_cannot_be_compiled_keeps_its_masks(monkeypatch):
     ids, model = tokens(), Decoder(0.3)
-    failing, working = ORTModule(model), twins(model)[1]
+    failing, working = ORTModule(model), eager_and_wrapped(model)[1]
     losses = []
     for each in (failing, working):
         torch.manual_seed(2)

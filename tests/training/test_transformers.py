@@ -7,10 +7,10 @@ from tests.training.support import (
     TOLERANCE,
     VOCABULARY,
     distance,
+    eager_and_wrapped,
     graph_count,
     left_to_pytorch,
     tokens,
-    twins,
 )
 
 transformers = pytest.importorskip("transformers")
@@ -48,7 +48,7 @@ def step(model, inputs):
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients_and_a_hundred_steps_match_eager(name, best_device):
     kind = getattr(transformers, name)
-    eager, wrapped = twins(kind(kind.config_class(**MODELS[name])).to(best_device))
+    eager, wrapped = eager_and_wrapped(kind(kind.config_class(**MODELS[name])).to(best_device))
 
     counts = []
     for inputs in (batch(3, 17, best_device), batch(5, 70, best_device)):

@@ -23,10 +23,10 @@ from tests.training.support import (
     Decoder,
     assert_same_gradients,
     distance,
+    eager_and_wrapped,
     graph_count,
     left_to_pytorch,
     tokens,
-    twins,
 )
 
 
@@ -75,7 +75,7 @@ def test_what_cannot_be_wrapped_is_named(thing):
 def test_accumulation_frozen_weights_hooks_and_evaluation(best_device):
     model = Decoder().to(best_device)
     model.norm.requires_grad_(False)
-    eager, wrapped = twins(model)
+    eager, wrapped = eager_and_wrapped(model)
     calls = []
     wrapped.register_forward_hook(lambda *_: calls.append(1))
     batches = [tokens(rows, length, best_device) for rows, length in ((3, 7), (3, 7), (2, 40))]
@@ -97,7 +97,7 @@ def test_accumulation_frozen_weights_hooks_and_evaluation(best_device):
     indirect=["either_device"],
 )
 def test_autocast_and_a_scaler(either_device, dtype, bound):
-    eager, wrapped = twins(Decoder().to(either_device))
+    eager, wrapped = eager_and_wrapped(Decoder().to(either_device))
     ids = tokens(device=either_device)
     for model in (eager, wrapped):
         scaler = torch.amp.GradScaler(either_device, init_scale=128)
@@ -136,7 +136,7 @@ def test_only_what_a_gradient_reaches_gets_one(kind):
         y = (x * b).tanh()
         return (x * a).sum(), *((y[1:], y[:1], x[0]) if kind == "gives views" else (y,)), x > 0
 
-    eager, wrapped = twins(Calls(heads, a=torch.randn(4), b=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(heads, a=torch.randn(4), b=torch.randn(4)))
     x = torch.randn(3, 4)
     for used in ([0], [1], [0, 1]):
         for model in (eager, wrapped):
@@ -155,7 +155,7 @@ def test_an_unused_result_may_be_infinite_or_complex(changes_input):
         spectrum = torch.fft.rfft(y)
         return used.sum() + spectrum.abs().sum(), (y * 0).log(), (unused * 0).log(), spectrum
 
-    eager, wrapped = twins(Calls(heads, weight=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(heads, weight=torch.randn(4)))
     x = torch.randn(3, 4)
     for model in (eager, wrapped):
         model(x.clone())[0].backward()
@@ -167,7 +167,7 @@ def test_a_changed_input_passes_on_its_gradient():
         x.mul_(a)
         return b.sin()
 
-    eager, wrapped = twins(Calls(scale, a=torch.randn(4), b=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(scale, a=torch.randn(4), b=torch.randn(4)))
     leaves = [torch.ones(3, 4, requires_grad=True) for _ in range(2)]
     for model, leaf in zip((eager, wrapped), leaves, strict=True):
         model(x := leaf * 2)
@@ -177,7 +177,9 @@ def test_a_changed_input_passes_on_its_gradient():
 
 
 def test_a_gradient_may_be_sparse_or_have_no_memory():
-    eager, wrapped = twins(Calls(lambda x, *, weight: (x * weight).sin(), weight=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(
+        Calls(lambda x, *, weight: (x * weight).sin(), weight=torch.randn(4))
+    )
     x = torch.randn(3, 4)
     for model in (eager, wrapped):
         nn.functional.embedding(torch.tensor([1]), model(x), sparse=True).sum().backward()
@@ -191,7 +193,7 @@ def test_a_buffer_may_change_after_it_is_used():
         variance.lerp_(x.square().mean(0), 0.5)
         return y
 
-    eager, wrapped = twins(Calls(normalised, shift=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(normalised, shift=torch.randn(4)))
     x = torch.randn(3, 4)
     for model in (eager, wrapped):
         model(x, torch.full([4], 2.0)).sum().backward()
@@ -207,7 +209,7 @@ def test_models_of_one_class_do_not_use_up_each_others_compilations():
 
 def test_what_has_no_lowering_stays_with_pytorch_and_buffers_are_updated(best_device):
     layers = nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm1d(4), nn.GELU(), nn.Linear(6, 3)
-    eager, wrapped = twins(nn.Sequential(*layers).to(best_device))
+    eager, wrapped = eager_and_wrapped(nn.Sequential(*layers).to(best_device))
     x = torch.randn(5, 2, 8).to(best_device)
     with torch.backends.cudnn.flags(enabled=False):
         for model in (eager, wrapped):
@@ -224,7 +226,7 @@ def test_a_graph_break_and_a_result_that_shares_an_inputs_memory():
         y = (x * weight).sin()
         return y * 2 if y.sum().item() > -1e9 else y, x[1:]
 
-    eager, wrapped = twins(Calls(broken, weight=torch.randn(4)))
+    eager, wrapped = eager_and_wrapped(Calls(broken, weight=torch.randn(4)))
     x = torch.randn(3, 4)
     for model in (eager, wrapped):
         result, part = model(x)
@@ -252,7 +254,7 @@ def test_a_forward_hook_may_retain_the_gradient_of_a_result():
             return (logits := self[0](x)), logits.sin().sum()
 
     grads, x = [], torch.randn(3, 4)
-    for model in twins(Network(torch.nn.Linear(4, 4))):
+    for model in eager_and_wrapped(Network(torch.nn.Linear(4, 4))):
         model[0].register_forward_hook(lambda _module, _inputs, result: result.retain_grad())
         logits, loss = model(x)
         (loss + logits.sum()).backward()

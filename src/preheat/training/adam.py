@@ -33,7 +33,7 @@ class AdamWMode(enum.IntEnum):
 
 
 class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
-    """Adam, with all parameters of a type and device updated together.
+    """Multi-tensor Adam: all parameters of a type and device are updated together.
 
     The arguments and their defaults are ONNX Runtime's. The state has the form of
     `torch.optim.AdamW`'s, so either loads the other's.
@@ -41,7 +41,7 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
 
     param_groups: list[dict[str, Any]]
     _step_supports_amp_scaling = True
-    """So a GradScaler leaves unscaling and skipping to the kernel, and waits for nothing."""
+    """Has a GradScaler leave unscaling and skipping to the kernel, and so never synchronise."""
 
     def __init__(
         self,
@@ -65,17 +65,17 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
             "amsgrad": amsgrad,
             "set_grad_none": set_grad_none,
         }
-        self._known: dict[int, _Known] = {}
+        self._tables: dict[int, _PointerTable] = {}
         super().__init__(params, defaults)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._known = {}
+        self._tables = {}
         self.param_groups = [self.defaults | group for group in self.param_groups]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            _numbers(self.defaults | param_group)
+            _hyperparameters(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -87,36 +87,37 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
             with torch.enable_grad():
                 loss = closure()
         work: defaultdict[Kind, list[Batch]] = defaultdict(list)
-        moved: list[torch.Tensor] = []
+        updated: list[torch.Tensor] = []
         copies: list[torch.Tensor] = []  # They have to outlive the launch.
         for group in self.param_groups:
             live = [x for x in group["params"] if x.grad is not None]
             for kind, rows in self._rows(live, group, copies).items():
-                work[kind].append(Batch(rows, *_numbers(group)))
-            moved += live
+                work[kind].append(Batch(rows, *_hyperparameters(group)))
+            updated += live
         for (device, dtype), batches in work.items():
             scale, overflow = (self._from_scaler(x, device) for x in ("grad_scale", "found_inf"))
             step_for(device, dtype)(batches, scale, overflow)
-        torch.autograd.graph.increment_version(moved)
+        torch.autograd.graph.increment_version(updated)
         return loss
 
     def _rows(
         self, live: Sequence[torch.Tensor], group: Mapping[str, Any], copies: list[torch.Tensor]
     ) -> dict[Kind, Array]:
-        """Kernels see only addresses, so whenever one changes, what lies there is checked.
+        """The multi-tensor kernel's table: a row of five addresses and a length for each parameter.
 
-        Usually only the gradients' have. The lists are mapped whole, which keeps Python out of it.
+        Tensors are checked again whenever the address of a parameter or of its state changes.
+        Lists are compared with `map`, so that no Python loop runs in a usual step.
         """
         grads, states = [x.grad for x in live], list(map(self.state.__getitem__, live))
-        known = self._known.get(id(group))
-        if not (known and known.fits(live, grads, states)):
+        table = self._tables.get(id(group))
+        if not (table and table.matches(live, grads, states)):
             for number, (weights, state) in enumerate(zip(live, states, strict=True)):
-                _settle(weights, state, group)
+                _prepare_state(weights, state, group)
                 if not _is_like(weights, grads[number]):
                     grads[number] = _like(weights, grads[number])
             copies += grads
-            known = self._known[id(group)] = _Known(live, states)
-        return known.rows(grads)
+            table = self._tables[id(group)] = _PointerTable(live, states)
+        return table.rows(grads)
 
     def _from_scaler(self, name: str, device: torch.device) -> torch.Tensor | None:
         given = getattr(self, name, None)
@@ -125,23 +126,23 @@ class FusedAdam(torch.optim.Optimizer):  # type: ignore[misc]
         return torch.as_tensor(given).to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
-class _Known:
-    """Parameters and states that have been checked."""
+class _PointerTable:
+    """The addresses of a group's parameters and states, after their layout has been checked."""
 
     def __init__(self, live: Sequence[torch.Tensor], states: Sequence[State]) -> None:
-        self._held, self._forms = _held(live, states), _forms(live)
-        weights, *state = self._held
+        self._addresses, self._layouts = _addresses(live, states), _layouts(live)
+        weights, *state = self._addresses
         counts = [x.numel() for x in live]
         self._rows = np.array([weights, weights, *state, counts], np.int64).T
         self._kinds: defaultdict[Kind, list[int]] = defaultdict(list)
         for number, x in enumerate(live):
             self._kinds[x.device, x.dtype].append(number)
 
-    def fits(
+    def matches(
         self, live: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], states: Sequence[State]
     ) -> bool:
         try:
-            return _held(live, states) == self._held and _forms(grads) == self._forms
+            return _addresses(live, states) == self._addresses and _layouts(grads) == self._layouts
         except (KeyError, TypeError, RuntimeError):  # No state yet, or tensors of another sort.
             return False
 
@@ -150,21 +151,21 @@ class _Known:
         return {kind: self._rows[numbers] for kind, numbers in self._kinds.items()}
 
 
-def _held(live: Sequence[torch.Tensor], states: Sequence[State]) -> list[list[int]]:
+def _addresses(live: Sequence[torch.Tensor], states: Sequence[State]) -> list[list[int]]:
     columns = [live, *(map(itemgetter(x), states) for x in ("exp_avg", "exp_avg_sq", "step"))]
     return [list(map(torch.Tensor.data_ptr, column)) for column in columns]
 
 
-def _forms(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
+def _layouts(tensors: Sequence[torch.Tensor]) -> list[list[Any]]:
     methods = torch.Tensor.get_device, torch.Tensor.numel, torch.Tensor.stride
     return [list(map(x, tensors)) for x in (attrgetter("dtype", "layout"), *methods)]
 
 
 def _is_like(weights: torch.Tensor, other: torch.Tensor) -> bool:
-    return other.layout is torch.strided and _forms([other]) == _forms([weights])
+    return other.layout is torch.strided and _layouts([other]) == _layouts([weights])
 
 
-def _numbers(group: Mapping[str, Any]) -> tuple[Coefficients, Corrections]:
+def _hyperparameters(group: Mapping[str, Any]) -> tuple[Coefficients, Corrections]:
     for option in _UNSUPPORTED:
         if group.get(option):
             raise RuntimeError(f"FusedAdam does not support {option}. Use torch.optim.AdamW.")
@@ -187,7 +188,7 @@ def _numbers(group: Mapping[str, Any]) -> tuple[Coefficients, Corrections]:
     return plain, Corrections(log1, log2, late)
 
 
-def _settle(weights: torch.Tensor, state: State, group: Mapping[str, Any]) -> None:
+def _prepare_state(weights: torch.Tensor, state: State, group: Mapping[str, Any]) -> None:
     """Make the state, or lay it out as the kernels need it."""
     data = weights.data
     if type(data) is not torch.Tensor or data.device.type not in ("cpu", "cuda"):

@@ -1,4 +1,4 @@
-"""Copies between PyTorch's tensors and NumPy's arrays, of every type that kernels have."""
+"""Copies between PyTorch's tensors and NumPy's arrays, bfloat16 included."""
 
 from __future__ import annotations
 

@@ -10,15 +10,15 @@ from torch import fx
 from torch._dynamo.exc import RestartAnalysis
 
 from preheat.errors import InvalidArgument
-from preheat.training.graphs import CompiledGraph
+from preheat.training.compiled_graph import CompiledGraph
 from preheat.training.guards import guard_modules
 from preheat.training.settings import CompileFailure, Settings
 
 _OPTIONS = ("strict", "tune")
 
 
-class Backend:
-    """For one model."""
+class DynamoBackend:
+    """Compiles the graphs of one model, and keeps them for `explain`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -30,7 +30,7 @@ class Backend:
         try:
             graph.trace(examples)
         except CompileFailure as failure:
-            if isinstance(failure.__cause__, RestartAnalysis):  # A request to Dynamo, not a fault.
+            if isinstance(failure.__cause__, RestartAnalysis):  # Dynamo wants to trace again.
                 raise failure.__cause__ from None
             self.settings.fall_back(failure)
             return captured  # type: ignore[no-any-return]
@@ -50,4 +50,4 @@ def preheat(
     if unknown := sorted(chosen.keys() - _OPTIONS):
         raise InvalidArgument(f"preheat has no option {unknown[0]!r}. It has {_OPTIONS}.")
     settings = Settings(chosen.get("strict", False), chosen["tune"])
-    return Backend(settings)(captured, examples)
+    return DynamoBackend(settings)(captured, examples)

@@ -25,7 +25,7 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from preheat.compiler.frontend import aten
 from preheat.plan import AtenGraph
-from preheat.training.results import Levels, Result
+from preheat.training.results import GraphResult, Levels
 
 Runner: TypeAlias = Callable[[list[Any]], list[Any]]
 
@@ -66,7 +66,7 @@ class _Pass:
     saved: Sequence[Any] | None = None
 
 
-class Call:
+class ForwardCall:
     """What the autograd nodes of one forward call share. The graph's own node has it as `call`."""
 
     def __init__(self, backward: BackwardGraph, levels: Levels) -> None:
@@ -194,7 +194,7 @@ class _Hooks(OrderedDict[int, Any]):
 
 
 def _relinked(
-    result: Result, tensors: Sequence[Any], replaced: Mapping[int, Tensor], results: int
+    result: GraphResult, tensors: Sequence[Any], replaced: Mapping[int, Tensor], results: int
 ) -> Tensor:
     old = new = tensors[result.position]
     if old is None:

@@ -16,7 +16,7 @@ from preheat.plan import AtenGraph, Named, Operation, Ref
 from preheat.plan.aten_graph import CONSTANT, mapped
 from preheat.training import operators
 from preheat.training.arrays import to_array, to_tensor
-from preheat.training.importing import ITSELF
+from preheat.training.fx_reader import ATTRIBUTE
 from preheat.training.names import Names
 from preheat.training.segments import SegmentRunner
 from preheat.training.settings import CompileFailure, Settings, compiling
@@ -140,7 +140,7 @@ class Executable:
         if operation.operator == CONSTANT:
             made = to_tensor(operation.arguments[0], self.trace.tensor(operation.results[0]).device)
             return lambda _: made
-        if operation.operator == ITSELF:
+        if operation.operator == ATTRIBUTE:
             return lambda thing: thing
         function: Callable[..., Any] = self._names.find(operation.operator)
         if function is torch.ops.aten._unsafe_view.default:

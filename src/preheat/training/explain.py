@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from preheat.plan import Operation
-from preheat.training.backend import Backend
+from preheat.training.backend import DynamoBackend
 from preheat.training.executable import Executable
 
 
-def explain(backend: Backend) -> str:
+def explain(backend: DynamoBackend) -> str:
     lines = [f"PyTorch runs what could not be compiled. {x}" for x in backend.settings.failures]
     timed = {
         number: [

@@ -71,7 +71,7 @@ def _match_order(builder: GuardBuilder, guard: Guard) -> None:
 
 
 def _order(module: object) -> list[list[int]]:
-    """For each sort of forward hook, when each was added, in the order that they run."""
+    """The pre-hooks and the hooks in the order that they run, each as its rank by age."""
     tables = (getattr(module, name, {}) for name in _FORWARD_HOOKS)
     return [[[*dict.keys(hooks)].index(key) for key in hooks] for hooks in tables]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from preheat.training.backend import Backend
+from preheat.training.backend import DynamoBackend
 from preheat.training.explain import explain
 from preheat.training.settings import CompileFailure, DebugOptions, Settings
 
@@ -86,14 +86,14 @@ def _original(module: nn.Module) -> nn.Module:
 
 @functools.cache
 def _class_for(model: Any) -> type:
-    """Libraries read a model's class for its name, and for the signature of its `forward`."""
+    """A subclass of both, since libraries read the class's name and its `forward`'s signature."""
     members = {"forward": _Forward(model.forward), "__module__": model.__module__, "__slots__": ()}
     bases = (ORTModule,) if model is nn.Module else (ORTModule, model)
     return types.new_class(model.__name__, bases, exec_body=lambda body: body.update(members))
 
 
 class _Forward:
-    """Accelerate assigns a `forward` of its own, which must not reach the state that is shared."""
+    """The descriptor for `forward`. Accelerate assigns its own, which the model must not get."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
         @functools.wraps(original)
@@ -112,7 +112,7 @@ class _Forward:
 
 
 class _WithHints(set[object]):
-    """Logging that Dynamo skips, and also Transformers' one-time hints, which would cut the graph.
+    """Logging that Dynamo skips, and also Transformers' one-time hints, which are graph breaks.
 
     Those are not added as members, because Dynamo writes this set out as JSON.
     """
@@ -123,11 +123,13 @@ class _WithHints(set[object]):
 
 
 class _Compiler:
+    """Calls a model through `torch.compile`, and falls back to eager PyTorch if Dynamo fails."""
+
     _made = 0
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         _Compiler._made += 1
-        self.backend, self._module = Backend(settings), module
+        self.backend, self._module = DynamoBackend(settings), module
         self._compile()
         self._ignored = _WithHints(torch._dynamo.config.ignore_logging_functions)
 
@@ -139,7 +141,7 @@ class _Compiler:
         if self._module.forward != self._eager:
             self._compile()
         for argument in (*args, *kwargs.values()):
-            _free_lengths(argument)
+            _mark_dynamic(argument)
         # Dynamo counts compilations by function, which models share, and never forgets one.
         config = torch._dynamo.config
         limit = config.recompile_limit * _Compiler._made
@@ -147,8 +149,8 @@ class _Compiler:
             with config.patch(
                 ignore_logging_functions=self._ignored,
                 recompile_limit=limit,
+                # `guard_modules` cannot guard defaults, nor a frame that gives no graph.
                 skip_guards_on_constant_func_defaults=False,
-                # For code that gives no graph, and so never reaches `guard_modules`.
                 skip_nnmodule_hook_guards=False,
                 skip_tensor_guards_with_matching_dict_tags=False,
                 use_recursive_dict_tags_for_guards=False,
@@ -166,13 +168,13 @@ class _Compiler:
         raise cause
 
 
-def _free_lengths(argument: object) -> None:
-    """Dynamo would otherwise compile for one batch and length, and again when they change."""
+def _mark_dynamic(argument: object) -> None:
+    """Mark batch and sequence axes as dynamic, or Dynamo would recompile when they change."""
     if isinstance(argument, dict):
         argument = [*argument.values()]
     if isinstance(argument, list | tuple):
         for part in argument:
-            _free_lengths(part)
+            _mark_dynamic(part)
     elif isinstance(argument, torch.Tensor) and not isinstance(argument, nn.Parameter):
         # The later axes of activations and images are features and pixels.
         count = min(argument.dim(), 2) if argument.is_floating_point() else argument.dim()

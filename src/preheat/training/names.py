@@ -1,4 +1,4 @@
-"""Names for PyTorch's operators and enumerations, so that a trace can be plain data."""
+"""Names for PyTorch's operators and enumerations, so that an ATen graph can be plain data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ENUMERATIONS = (torch.dtype, torch.layout, torch.memory_format)
 
 
 class Names:
-    """What has no name of its own gets a number, which means something only in this process."""
+    """Maps objects to names and back. One with no name gets a number, for this process only."""
 
     def __init__(self) -> None:
         self.numbered: list[object] = []

@@ -1,7 +1,7 @@
-"""Operators of our own, which take the place of PyTorch's attention and dropout in a trace.
+"""Custom operators, which replace PyTorch's attention and dropout while AOTAutograd traces.
 
-PyTorch's store their masks, or draw them in ways that no other kernel can repeat. Here a mask is a
-function of one seed, so the backward pass makes it again. These operators have types and no
+PyTorch saves its dropout masks, or draws them in ways that no other kernel can repeat. Here a mask
+is a function of one seed, so the backward pass rematerialises it. These operators have only fake
 kernels: the front end lowers them.
 """
 
@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,13 +19,13 @@ from torch import Tensor, fx
 
 NAMESPACE = "preheat"
 _ATTENTION_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_DEEPEST_HEAD = 256
+_MAX_HEAD_DIM = 256
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? seed"
 _OPTIONS = "float scale, bool causal, float rate"
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 _library.define("seed(Tensor like) -> Tensor", tags=torch.Tag.nondeterministic_seeded)
-_library.define("kept(SymInt[] shape, Tensor seed, float rate) -> Tensor")
+_library.define("dropout_mask(SymInt[] shape, Tensor seed, float rate) -> Tensor")
 _library.define("gradient_of(Tensor total, int position) -> Tensor")
 _library.define(f"attend({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)")
 _library.define(
@@ -35,34 +35,26 @@ _library.define(
 ours = getattr(torch.ops, NAMESPACE)
 
 
-def _heads_within_rows(like: Tensor, depth: int) -> Tensor:
-    """Laid out as the projections on either side of an attention read it."""
+def _empty_bshd(like: Tensor, head_dim: int) -> Tensor:
+    """`[B, H, S, D]`, stored as `[B, S, H, D]`, which is what the projections read and write."""
     batch, heads, length, _ = like.shape
-    return like.new_empty(batch, length, heads, depth).transpose(1, 2)
-
-
-def _seed_type(like: Tensor) -> Tensor:
-    return like.new_empty((), dtype=torch.int64)
-
-
-def _kept_type(shape: Sequence[int], seed: Tensor, rate: float) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.bool)
+    return like.new_empty(batch, length, heads, head_dim).transpose(1, 2)
 
 
 def _attend_types(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return _heads_within_rows(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+    return _empty_bshd(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _attend_backward_types(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object
 ) -> tuple[Tensor, ...]:
     scores = q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.float32)
-    return *(_heads_within_rows(x, x.shape[3]) for x in (q, k, v)), scores
+    return *(_empty_bshd(x, x.shape[3]) for x in (q, k, v)), scores
 
 
 for _name, _types in {
-    "seed": _seed_type,
-    "kept": _kept_type,
+    "seed": lambda like: like.new_empty((), dtype=torch.int64),
+    "dropout_mask": lambda shape, seed, _: seed.new_empty(shape, dtype=torch.bool),
     "gradient_of": lambda total, _: torch.empty_like(total),
     "attend": _attend_types,
     "attend_backward": _attend_backward_types,
@@ -74,12 +66,12 @@ def dropout(x: Tensor, rate: float, train: bool | None) -> Any:
     """A decomposition of `aten.native_dropout`."""
     if train is False or not isinstance(rate, float) or not 0 < rate < 1:
         return NotImplemented
-    mask = ours.kept(x.shape, ours.seed(x), rate)
+    mask = ours.dropout_mask(x.shape, ours.seed(x), rate)
     return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask
 
 
 def remove_noop_dropout(captured: fx.GraphModule) -> None:
-    """Remove dropout that is off: eager PyTorch returns its input, but a trace returns a copy."""
+    """Remove dropout that is off: eager PyTorch returns its input, but AOTAutograd a copy."""
     function = torch.nn.functional.dropout
     for node in captured.graph.find_nodes(op="call_function", target=function):
         given = inspect.signature(function).bind(*node.args, **node.kwargs)
@@ -118,7 +110,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     q, k, v, bias = map(_autocast, (query, key, value, attn_mask))
-    is_served = (
+    is_supported = (
         q.dim() == k.dim() == v.dim() == 4
         and q.dtype in _ATTENTION_TYPES
         and all(isinstance(x, int | float) for x in (dropout_p, is_causal, scale or 1))
@@ -126,9 +118,9 @@ def _attention(
         and q.shape[0] == k.shape[0]
         and k.shape[:3] == v.shape[:3]
         and (enable_gqa or q.shape[1] == k.shape[1])
-        and all(0 < int(x.shape[3]) <= _DEEPEST_HEAD and x.numel() > 0 for x in (q, v))
+        and all(0 < int(x.shape[3]) <= _MAX_HEAD_DIM and x.numel() > 0 for x in (q, v))
     )
-    if not is_served:
+    if not is_supported:
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -147,7 +139,7 @@ def _autocast(x: Tensor | None) -> Any:
 
 @contextlib.contextmanager
 def own_attention(captured: fx.GraphModule) -> Iterator[None]:
-    """Only meanwhile, because Dynamo's graph is also what runs if compiling fails."""
+    """Swap in our SDPA, and back again, since the graph also runs if compiling fails."""
     theirs = torch.nn.functional.scaled_dot_product_attention
     graphs = [x.graph for x in captured.modules() if isinstance(x, fx.GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes if node.target is theirs]
@@ -162,7 +154,7 @@ def own_attention(captured: fx.GraphModule) -> Iterator[None]:
 
 
 def draw_seeds_at_once(graph: fx.Graph) -> None:
-    """One call of PyTorch's generator for each device, so `torch.manual_seed` decides the masks."""
+    """Draw all dropout seeds in one `randint` for each device, so `torch.manual_seed` applies."""
     sites: dict[torch.device, list[fx.Node]] = {}
     for node in graph.find_nodes(op="call_function", target=ours.seed.default):
         sites.setdefault(node.meta["val"].device, []).append(node)
@@ -173,10 +165,4 @@ def draw_seeds_at_once(graph: fx.Graph) -> None:
             seeds = graph.call_function(draw, (0, 2**62, [len(nodes)]), {"device": device})
         seeds.meta["val"] = nodes[0].meta["val"].new_empty(len(nodes))
         for position, node in enumerate(nodes):
-            graph.erase_node(_replaced(node, torch.ops.aten.select.int, (seeds, 0, position)))
-
-
-def _replaced(node: fx.Node, target: Any, arguments: tuple[Any, ...]) -> fx.Node:
-    with node.graph.inserting_after(node):
-        node.replace_all_uses_with(node.graph.call_function(target, arguments), propagate_meta=True)
-    return node
+            node.target, node.args = torch.ops.aten.select.int, (seeds, 0, position)

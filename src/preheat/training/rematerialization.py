@@ -1,4 +1,4 @@
-"""Chooses what the forward pass saves, and what the backward pass computes again."""
+"""Partitions the joint graph: what the forward pass saves, and what the backward one recomputes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NEGLIGIBLE_SHARE = 8
 """A tensor with this many times fewer elements, such as a row's mean, costs nothing to save."""
 _UNKNOWN_LENGTH = 1024
 _CHEAP = {
-    ours.kept.default,
+    ours.dropout_mask.default,
     _aten._to_copy.default,
     _aten.native_dropout_backward.default,
     _aten.constant_pad_nd.default,
@@ -27,7 +27,7 @@ _CHEAP = {
 
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-    """The forward and the backward graph."""
+    """AOTAutograd's `partition_fn`, which gives the forward and the backward graph."""
     draw_seeds_at_once(joint.graph)
     saved_anyway = aliasing.saved_by_eager(_forward_nodes(joint.graph))
     _merge_equal_casts(joint.graph)
@@ -44,13 +44,13 @@ def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
 
 
 def _merge_equal_casts(graph: fx.Graph) -> None:
-    """Autocast casts an activation once for each of its users, and each cast would be saved."""
-    given_out = {_base(node) for node in graph.output_node().all_input_nodes}
+    """CSE for casts: autocast makes one for each user of an activation, and each would be saved."""
+    returned = {_base(node) for node in graph.output_node().all_input_nodes}
     first: dict[object, fx.Node] = {}
     for node in [x for x in graph.nodes if x.target is _aten._to_copy.default]:
         region = node.meta.get("partitioner_tag"), node.meta.get("ac_graph_id")
         key = node.args, tuple(node.kwargs.items()), region
-        if node not in given_out and first.setdefault(key, node) is not node:
+        if node not in returned and first.setdefault(key, node) is not node:
             node.replace_all_uses_with(first[key])
             graph.erase_node(node)
 
@@ -66,7 +66,7 @@ def _forward_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _changed_inputs(graph: fx.Graph) -> set[fx.Node]:
-    """Such as a running mean, whose old value is gone by the backward pass."""
+    """Inputs that change in place, such as a running mean. The backward pass cannot read them."""
     changed = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
     return {x for x in graph.find_nodes(op="placeholder") if x.meta["desc"] in changed}
 
@@ -74,8 +74,7 @@ def _changed_inputs(graph: fx.Graph) -> set[fx.Node]:
 def _worth_recomputing(forward: list[fx.Node], changed: set[fx.Node]) -> list[fx.Node]:
     """Views, and elementwise work that the backward kernels can do on what they load anyway.
 
-    So of an activation only its input is saved, of a log-softmax only the logits, and of a dropout
-    only a seed.
+    An activation then saves only its input, a log-softmax only the logits, and dropout only a seed.
     """
     wanted, inside = set(), set(forward)
     for node in reversed(forward):
@@ -83,7 +82,7 @@ def _worth_recomputing(forward: list[fx.Node], changed: set[fx.Node]) -> list[fx
             wanted.add(node)
     # A maximum's gradient looks for the equal element, which must not differ in its last bit.
     tests = forward[0].graph.find_nodes(op="call_function", target=_aten.eq.Tensor)
-    exact = {_base(x) for test in tests for x in test.all_input_nodes if _is_real(x)}
+    exact = {_base(x) for test in tests for x in test.all_input_nodes if _is_float(x)}
     saved = {x for x in wanted if x in exact or not (_is_cheap(x) or _is_view(x))}
     sources: dict[fx.Node, set[fx.Node]] = {}
     for node in forward:
@@ -93,9 +92,9 @@ def _worth_recomputing(forward: list[fx.Node], changed: set[fx.Node]) -> list[fx
         if not (own.isdisjoint(changed) or _is_view(node)):
             continue
         if node in wanted and not _is_view(node):
-            large = {x for x in own if _count(x) * _NEGLIGIBLE_SHARE > _count(node)}
-            is_no_dearer = all(_bytes(x) <= _bytes(node) for x in large)
-            if not (is_no_dearer and (len(large) == 1 or large <= saved)):
+            large = {x for x in own if _numel(x) * _NEGLIGIBLE_SHARE > _numel(node)}
+            is_no_larger = all(_bytes(x) <= _bytes(node) for x in large)
+            if not (is_no_larger and (len(large) == 1 or large <= saved)):
                 saved.add(node)
                 continue
             saved |= own
@@ -110,23 +109,23 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload) or not _count(node):
+    if not isinstance(node.target, torch._ops.OpOverload) or not _numel(node):
         return False
     if torch.Tag.nondeterministic_seeded in node.target.tags:
         return False
-    tensors = [x.meta["val"] for x in node.all_input_nodes if _count(x)]
+    tensors = [x.meta["val"] for x in node.all_input_nodes if _numel(x)]
     if any(x.device != node.meta["val"].device for x in tensors):
         return False
-    is_made_up = node.target.namespace == "aten" and not tensors
-    return is_made_up or node.target in _CHEAP or torch.Tag.pointwise in node.target.tags
+    is_factory = node.target.namespace == "aten" and not tensors
+    return is_factory or node.target in _CHEAP or torch.Tag.pointwise in node.target.tags
 
 
-def _is_real(node: fx.Node) -> bool:
-    return bool(_count(node) and node.meta["val"].is_floating_point())
+def _is_float(node: fx.Node) -> bool:
+    return bool(_numel(node) and node.meta["val"].is_floating_point())
 
 
-def _count(node: fx.Node) -> int:
-    """Of elements, in the example. What is no tensor has none."""
+def _numel(node: fx.Node) -> int:
+    """The number of elements under the size hints, or 0 for what is not a tensor."""
     if not isinstance(example := node.meta.get("val"), torch.Tensor):
         return 0
     lengths = (n if isinstance(n, int) else n.node.hint or _UNKNOWN_LENGTH for n in example.shape)
@@ -134,4 +133,4 @@ def _count(node: fx.Node) -> int:
 
 
 def _bytes(node: fx.Node) -> int:
-    return int(_count(node) * node.meta["val"].element_size())
+    return int(_numel(node) * node.meta["val"].element_size())

@@ -16,7 +16,7 @@ from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from preheat.training.operators import ours
 
 
-class Result(NamedTuple):
+class GraphResult(NamedTuple):
     """A differentiable result."""
 
     position: int
@@ -31,7 +31,7 @@ class Result(NamedTuple):
     """The result that it repeats, or else the view among the results that it is a view of."""
 
 
-Levels: TypeAlias = tuple[tuple[Result, ...], ...]
+Levels: TypeAlias = tuple[tuple[GraphResult, ...], ...]
 """A result is computed only from lower levels, or is a view of an earlier one in its own."""
 
 
@@ -64,7 +64,7 @@ class Dependencies:
     def _record(self, results: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
         pairs = zip(inputs, self._is_leaf, strict=True)
         changed = [x if not is_leaf and has_data_mutation(x) else None for x, is_leaf in pairs]
-        tensors = [*results, *changed]
+        tensors: list[Any] = [*results, *changed]
         made = {n: (x.grad_fn, x.output_nr) for n, x in enumerate(tensors) if _has_history(x)}
         # One tensor may be given twice. Only its last position is traced.
         positions = {edge: n for n, edge in made.items()}
@@ -108,7 +108,7 @@ class Dependencies:
                 )
             return ()
         heights: dict[int, int] = {}
-        levels: dict[int, list[Result]] = {}
+        levels: dict[int, list[GraphResult]] = {}
         for n in sorted(self._sources, key=lambda n: (len(self._sources[n]), n)):
             is_view = n not in own
             steps = (
@@ -117,7 +117,7 @@ class Dependencies:
             )
             heights[n] = max(steps, default=0)
             tangent, parent = own.get(n, of_base.get(n)), self._parents.get(n) if is_view else None
-            result = Result(n, tangent, is_view, n in intermediates, parent)
+            result = GraphResult(n, tangent, is_view, n in intermediates, parent)
             levels.setdefault(heights[n], []).append(result)
         return tuple(tuple(levels[height]) for height in range(len(levels)))
 

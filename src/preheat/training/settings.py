@@ -26,7 +26,7 @@ class LogLevel(enum.IntEnum):
 
 @dataclass(frozen=True)
 class DebugOptions:
-    """As in ONNX Runtime. No ONNX graph is ever made, so there is none to save."""
+    """ONNX Runtime's debug options. No ONNX graph is ever made, so there is none to save."""
 
     log_level: LogLevel = LogLevel.WARNING
     save_onnx: bool = False
@@ -34,7 +34,7 @@ class DebugOptions:
 
 
 class CompileFailure(Fail):
-    """Nothing has run, so PyTorch can still do the work."""
+    """A graph could not be compiled. Nothing has run, so PyTorch can still do the work."""
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ class Settings:
         _LOG.log(logging.WARNING if self.log_level <= LogLevel.INFO else logging.INFO, news)
 
     def fall_back(self, failure: CompileFailure) -> None:
-        """Raises it, or lets PyTorch go on. Only a model's first failure is warned of."""
+        """Raise the failure if strict, and otherwise record it. Only the first gives a warning."""
         if self.strict or "FALLBACK_DISABLE" in os.environ.get("ORTMODULE_FALLBACK_POLICY", ""):
             raise failure
         self.failures.append(cause := str(failure).partition("\n")[0])

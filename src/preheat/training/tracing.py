@@ -1,4 +1,4 @@
-"""From a graph of Dynamo's to forward and backward traces, by way of AOTAutograd."""
+"""Traces a graph of Dynamo's with AOTAutograd, into a forward and a backward ATen graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import fx
 from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 
 from preheat.plan import AtenGraph
-from preheat.training import importing, operators
+from preheat.training import fx_reader, operators
 from preheat.training.names import Names
 from preheat.training.results import Dependencies, Levels
 
@@ -21,14 +21,15 @@ _DECOMPOSED = """
     hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward lerp mish
     mish_backward mse_loss mse_loss_backward softplus softplus_backward
 """
-"""PyTorch's own decompositions of these fuse well. A log-softmax's shows what need not be saved."""
+"""Operators for which PyTorch's decomposition fuses well, or lets less be saved (log-softmax)."""
 _OWN_MEMORY = ("non_alias", "unsafe_view_alias")
 
 
-class Traces(NamedTuple):
-    """The forward trace gives the results, then what is saved: tensors first, and then numbers.
+class AotGraphs(NamedTuple):
+    """A forward and a backward graph that run without AOTAutograd's runtime wrapper.
 
-    The backward one takes those numbers, those tensors, and the results' gradients.
+    The forward graph gives the results, the saved tensors and the saved sizes. The backward graph
+    takes those sizes, those tensors, and a tangent for each differentiable result.
     """
 
     forward: AtenGraph
@@ -38,8 +39,8 @@ class Traces(NamedTuple):
     levels: Levels
 
 
-class Wrapped(NamedTuple):
-    """Traces that only AOTAutograd's own wrapper can run."""
+class WrappedGraphs(NamedTuple):
+    """Graphs that change their inputs or return aliases, and so need AOTAutograd's wrapper."""
 
     run: Callable[..., Any]
     backward: AtenGraph | None
@@ -53,25 +54,26 @@ def trace(
     examples: Sequence[Any],
     names: Names,
     runner_for: Callable[[AtenGraph], Callable[[list[Any]], list[Any]]],
-) -> Traces | Wrapped:
-    """Where inputs change or results share memory, AOTAutograd's own wrapper has to run them."""
+) -> AotGraphs | WrappedGraphs:
+    """`runner_for` gives the function that AOTAutograd's wrapper is to call for each graph."""
     from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
 
     from preheat.training.rematerialization import partition
 
     context = torch._guards.TracingContext.get()
-    traces: list[AtenGraph] = []
-    graphs: list[fx.Graph] = []
-    facts: list[Any] = []
+    graphs: list[AtenGraph] = []
+    fx_graphs: list[fx.Graph] = []
+    metadata: Any = None
 
     def compiler(module: fx.GraphModule, _: object) -> Callable[[list[Any]], list[Any]]:
-        if not traces:
-            facts.append(context.fw_metadata)
+        nonlocal metadata
+        if not graphs:
+            metadata = context.fw_metadata
             operators.draw_seeds_at_once(module.graph)
-        graphs.append(module.graph)
-        traces.append(importing.read(module, names))
-        run = functools.partial(runner_for(traces[-1]))
+        fx_graphs.append(module.graph)
+        graphs.append(fx_reader.read(module, names))
+        run = functools.partial(runner_for(graphs[-1]))
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
@@ -91,44 +93,49 @@ def trace(
             partition_fn=partition,
             decompositions=_decompositions(),
         )
-    forward, backward = traces[0], traces[1] if len(traces) > 1 else None
-    inputs = (
-        x.meta.get("desc") for graph in graphs[1:] for x in graph.find_nodes(op="placeholder")
-    )
-    tangents = {n: x.output for n, x in enumerate(inputs) if isinstance(x, TangentAOTInput)}
+    backward = graphs[1] if len(graphs) > 1 else None
+    tangents = _tangents(fx_graphs[1]) if backward else {}
     levels = dependencies.levels(tangents)
-    differentiable = tuple(bool(backward and x.requires_grad) for x in facts[0].output_info)
-    if _is_plain(traced := Traces(forward, backward, differentiable, levels), facts[0], examples):
-        return traced
-    has_subclasses = _has_subclass_outputs(facts[0])
-    if len(levels) > 1 and (has_subclasses or facts[0].num_graphsafe_rng_states):
+    differentiable = tuple(bool(backward and x.requires_grad) for x in metadata.output_info)
+    plain = AotGraphs(graphs[0], backward, differentiable, levels)
+    if _is_plain(plain, metadata, examples):
+        return plain
+
+    has_subclasses = _has_subclass_outputs(metadata)
+    if len(levels) > 1 and (has_subclasses or metadata.num_graphsafe_rng_states):
         raise NotImplementedError(
             "A result is computed from another, in a graph with tensor subclasses or RNG states."
         )
     # Whatever `donated_buffer` was while tracing, the wrapper would refuse `retain_graph=True`.
-    facts[0].bw_donated_idxs = []
-    if has_subclasses:
-        return Wrapped(wrapper, backward, {}, levels)
-    outputs = graphs[0].output_node().meta["desc"][len(facts[0].tokens) :]
-    return Wrapped(wrapper, backward, {n: outputs.index(x) for n, x in tangents.items()}, levels)
+    metadata.bw_donated_idxs = []
+    # The autograd node has no outputs for effect tokens, and only one for each tensor subclass.
+    outputs = fx_graphs[0].output_node().meta["desc"][len(metadata.tokens) :]
+    numbers = {} if has_subclasses else {n: outputs.index(x) for n, x in tangents.items()}
+    return WrappedGraphs(wrapper, backward, numbers, levels)
 
 
-def _has_subclass_outputs(facts: Any) -> bool:
+def _tangents(backward: fx.Graph) -> dict[int, Any]:
+    """By input: AOTAutograd's description of the forward output that each tangent is for."""
+    inputs = (x.meta.get("desc") for x in backward.find_nodes(op="placeholder"))
+    return {n: x.output for n, x in enumerate(inputs) if isinstance(x, TangentAOTInput)}
+
+
+def _has_subclass_outputs(metadata: Any) -> bool:
     subclass = torch._functorch._aot_autograd.schemas.SubclassCreationMeta
-    return any(isinstance(x, subclass) for x in facts.subclass_fw_graph_out_meta)
+    return any(isinstance(x, subclass) for x in metadata.subclass_fw_graph_out_meta)
 
 
-def _is_plain(traces: Traces, facts: Any, examples: Sequence[Any]) -> bool:
-    forward, backward, differentiable, _ = traces
+def _is_plain(graphs: AotGraphs, metadata: Any, examples: Sequence[Any]) -> bool:
+    forward, backward, differentiable, _ = graphs
     saved = len(forward.outputs) - len(differentiable)
     return (
         forward.inputs == len(examples)
         and all(map(is_plain_value, examples))
-        and not any(x.mutates_data or x.mutates_metadata for x in facts.input_info)
-        and all(x.output_type.name in _OWN_MEMORY for x in facts.output_info)
-        and not _has_subclass_outputs(facts)
-        and not (facts.tokens or facts.num_graphsafe_rng_states)
-        and facts.grad_enabled_mutation is None
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and all(x.output_type.name in _OWN_MEMORY for x in metadata.output_info)
+        and not _has_subclass_outputs(metadata)
+        and not (metadata.tokens or metadata.num_graphsafe_rng_states)
+        and metadata.grad_enabled_mutation is None
         and (backward.inputs == saved + sum(differentiable) if backward else saved == 0)
     )
 

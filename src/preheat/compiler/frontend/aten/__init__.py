@@ -1,4 +1,4 @@
-"""Lowers traces of PyTorch's operators. It never imports PyTorch."""
+"""The front end for ATen graphs, made of PyTorch's operators. It never imports PyTorch."""
 
 from preheat.compiler.frontend.aten import operators as _operators  # noqa: F401 - registers them
 from preheat.compiler.frontend.aten.backward import prune, split

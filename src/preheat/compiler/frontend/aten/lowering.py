@@ -1,4 +1,4 @@
-"""Turns the operations of a trace into primitives."""
+"""Lowers an ATen graph to the IR's primitives."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.registry import LOWERINGS, Declined, require
+from preheat.compiler.frontend.aten.registry import LOWERINGS, Unsupported, require
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph, Op, Origin, Value, oracle
 from preheat.compiler.passes.simplify import simplifier
@@ -19,58 +19,58 @@ SIZES = "sizes"
 """For the tuner: an input that no kernel reads, with the value of each symbol."""
 
 
-def lower(trace: AtenGraph, sizes: Mapping[str, int]) -> Lowered:
-    """Inputs and outputs are named by position, and are the memory of PyTorch's tensors."""
+def lower(graph: AtenGraph, sizes: Mapping[str, int]) -> Lowered:
+    """The graph as IR. Its inputs and outputs are tensors' storage, and are named by position."""
     simplify = simplifier()
-    values = {n: simplify(_tensor(str(n), trace.tensor(n))) for n in range(trace.inputs)}
-    given_out = {x.number for x in trace.outputs}
-    for position, operation in enumerate(trace.operations):
+    values = {n: simplify(_tensor(str(n), graph.tensor(n))) for n in range(graph.inputs)}
+    returned = {x.number for x in graph.outputs}
+    for position, operation in enumerate(graph.operations):
         origins = [Origin(position, operation.operator, str(position))]
-        for number, value in _apply(trace, operation, values).items():
-            kind = trace.tensor(number)
-            if number in given_out and kind.order != tuple(range(value.rank)):
+        for number, value in _apply(graph, operation, values).items():
+            kind = graph.tensor(number)
+            if number in returned and kind.order != tuple(range(value.rank)):
                 # Later operations read the output, so that it is not stored in both orders.
                 value = _tensor_in(ir.apply(Op.COPY, _memory(value, kind)), kind)  # noqa: PLW2901
             values[number] = simplify(value, origins)
-    outputs = [_memory(values[x.number], trace.tensor(x.number)) for x in trace.outputs]
+    outputs = [_memory(values[x.number], graph.tensor(x.number)) for x in graph.outputs]
     return Lowered(
         Graph(tuple(map(simplify, outputs))),
         output_names=tuple(map(str, range(len(outputs)))),
         assumptions=dims.Assumptions(sizes),
-        ranks=dict.fromkeys([SIZES], 1) | {str(n): 1 for n in range(trace.inputs)},
+        ranks=dict.fromkeys([SIZES], 1) | {str(n): 1 for n in range(graph.inputs)},
         symbols={},
         pinned={},
         entries={symbol: (SIZES, position, 1) for position, symbol in enumerate(sizes)},
     )
 
 
-def can_lower(trace: AtenGraph, operation: Operation) -> bool:
+def can_lower(graph: AtenGraph, operation: Operation) -> bool:
     try:
-        _apply(trace, operation, _stand_ins(trace, operation))
-    except Declined:
+        _apply(graph, operation, _placeholders(graph, operation))
+    except Unsupported:
         return False
     return True
 
 
 def evaluate(
-    trace: AtenGraph, operation: Operation, operands: Sequence[Array], sizes: Mapping[str, int]
+    graph: AtenGraph, operation: Operation, operands: Sequence[Array], sizes: Mapping[str, int]
 ) -> dict[int, Array]:
-    """Slowly, in NumPy. `operands` are what the operation reads."""
-    results = _apply(trace, operation, _stand_ins(trace, operation))
+    """Run one operation on the NumPy oracle. `operands` are the values that it reads."""
+    results = _apply(graph, operation, _placeholders(graph, operation))
     feeds = dict(zip(map(str, operation.reads), operands, strict=True))
     return dict(zip(results, oracle.run(Graph((*results.values(),)), feeds, sizes), strict=True))
 
 
-def _apply(trace: AtenGraph, operation: Operation, values: Mapping[int, Value]) -> dict[int, Value]:
+def _apply(graph: AtenGraph, operation: Operation, values: Mapping[int, Value]) -> dict[int, Value]:
     if operation.operator == CONSTANT:
         return {operation.results[0]: ir.constant(operation.arguments[0])}
     if (lowering := LOWERINGS.get(operation.operator)) is None:
-        raise Declined
+        raise Unsupported
 
     def read(argument: Any) -> Any:
         return values[argument.number] if isinstance(argument, Ref) else argument
 
-    types = [trace.types[number] for number in operation.results]
+    types = [graph.types[number] for number in operation.results]
     require(any(types))
     keywords = {name: mapped(read, x) for name, x in operation.keywords.items()}
     given = lowering(types[0], mapped(read, operation.arguments), keywords)
@@ -79,14 +79,14 @@ def _apply(trace: AtenGraph, operation: Operation, values: Mapping[int, Value]) 
     for number, kind, value in zip(operation.results, types, listed, strict=True):
         if kind is not None:
             if value is None or value.shape != kind.shape:
-                raise Declined  # The two may be equal for a reason that only PyTorch knows.
+                raise Unsupported  # The shapes may be equal under a guard that only PyTorch has.
             results[number] = value.held_as(kind.dtype)
     return results
 
 
-def _stand_ins(trace: AtenGraph, operation: Operation) -> dict[int, Value]:
-    require(all(trace.types[number] for number in operation.reads))
-    types = {number: trace.tensor(number) for number in operation.reads}
+def _placeholders(graph: AtenGraph, operation: Operation) -> dict[int, Value]:
+    require(all(graph.types[number] for number in operation.reads))
+    types = {number: graph.tensor(number) for number in operation.reads}
     return {n: Value(ir.Input(str(n)), (), kind.dtype, kind.shape) for n, kind in types.items()}
 
 

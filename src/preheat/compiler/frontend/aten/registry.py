@@ -1,4 +1,4 @@
-"""The table of lowerings.
+"""The table of lowerings for ATen operators.
 
 A lowering takes its operator's own arguments, with a `Value` for each tensor. If its first
 parameter is `out`, that is the type of the result, which PyTorch has already worked out. What it
@@ -20,22 +20,22 @@ Results: TypeAlias = Value | Sequence[Value | None]
 _Function = TypeVar("_Function", bound=Callable[..., Results])
 
 
-class Declined(Exception):
+class Unsupported(Exception):
     """This use of an operator has no lowering, and stays with PyTorch."""
 
 
 def require(condition: object) -> None:
     if not condition:
-        raise Declined
+        raise Unsupported
 
 
 @dataclass(frozen=True)
-class Lowering:
+class AtenLowering:
     function: Callable[..., Results]
     is_view: bool
-    """In PyTorch, its result shares the memory of its first argument."""
+    """Whether its result is a view of its first argument in PyTorch."""
     races: bool
-    """On a GPU, the last bits of its result depend on the order in which threads arrive."""
+    """Whether it adds with atomics on a GPU, so that its last bits are not deterministic."""
 
     @cached_property
     def _signature(self) -> inspect.Signature:
@@ -48,24 +48,24 @@ class Lowering:
             arguments = (out, *arguments)
         try:
             self._signature.bind(*arguments, **keywords)
-        except TypeError:  # An argument that the lowering has not heard of.
-            raise Declined from None
+        except TypeError:  # The lowering has no such parameter.
+            raise Unsupported from None
         return self.function(*arguments, **keywords)
 
 
-LOWERINGS: dict[str, Lowering] = {}
+LOWERINGS: dict[str, AtenLowering] = {}
 
 
 def lowers(
     *operators: str, is_view: bool = False, races: bool = False
 ) -> Callable[[_Function], _Function]:
-    """`add.Tensor` and `mm` are short for `aten.add.Tensor` and `aten.mm.default`."""
+    """Register a lowering. `add.Tensor` means `aten.add.Tensor`, and `mm`, `aten.mm.default`."""
 
     def register(function: _Function) -> _Function:
         for operator in operators:
             parts = operator.split(".")
             name = {1: f"aten.{operator}.default", 2: f"aten.{operator}"}.get(len(parts), operator)
-            LOWERINGS[name] = Lowering(function, is_view, races)
+            LOWERINGS[name] = AtenLowering(function, is_view, races)
         return function
 
     return register

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from preheat.compiler import ir
 from preheat.compiler.frontend.aten.operators.arithmetic import computes
-from preheat.compiler.frontend.aten.operators.operands import spread
+from preheat.compiler.frontend.aten.operators.operands import broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
@@ -15,7 +15,7 @@ from preheat.dtypes import DType
 from preheat.plan import TensorType
 
 _CUBIC = 0.044715
-_STEEPNESS = math.sqrt(2 / math.pi)
+_SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
 @computes("relu")
@@ -56,34 +56,37 @@ def silu_backward(grad: Value, x: Value) -> Value:
 
 @lowers("gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
-    return x.widened() * _gate(x, approximate)
+    return x.widened() * _cdf(x, approximate)
 
 
 @lowers("gelu_backward")
 def gelu_backward(grad: Value, x: Value, *, approximate: str = "none") -> Value:
-    gate, wide = _gate(x, approximate), x.widened()
+    gate, wide = _cdf(x, approximate), x.widened()
     if approximate == "tanh":
-        slope = gate * (1 - gate) * (2 * _STEEPNESS) * (1 + wide * wide * (3 * _CUBIC))
+        slope = gate * (1 - gate) * (2 * _SQRT_2_OVER_PI) * (1 + wide * wide * (3 * _CUBIC))
     else:
         slope = ir.apply(Op.EXP, wide * wide * -0.5) * (1 / math.sqrt(2 * math.pi))
     return grad.cast(wide.dtype) * (gate + wide * slope)
 
 
-def _gate(x: Value, approximate: str) -> Value:
+def _cdf(x: Value, approximate: str) -> Value:
+    """The normal distribution's CDF, or its tanh approximation written as a sigmoid."""
     wide = x.widened()
     if approximate == "tanh":
-        return sigmoid((wide + wide * wide * wide * _CUBIC) * (2 * _STEEPNESS))
-    # In the operand's own type, for which a kernel may have a shorter series.
+        return sigmoid((wide + wide * wide * wide * _CUBIC) * (2 * _SQRT_2_OVER_PI))
+    # The error function stays in the operand's type, for which a shorter polynomial may do.
     return ir.apply(Op.ERF, x * math.sqrt(0.5)).widened() * 0.5 + 0.5
 
 
-@lowers("preheat.kept.default")
-def kept(shape: Sequence[Dim], seed: Value, rate: float) -> Value:
+@lowers("preheat.dropout_mask.default")
+def dropout_mask(shape: Sequence[Dim], seed: Value, rate: float) -> Value:
     return ir.kept(shape, seed, rate)
 
 
 @lowers("native_dropout_backward")
-def drop(out: TensorType, x: Value, mask: Value, scale: float) -> Value:
+def apply_dropout(out: TensorType, x: Value, mask: Value, scale: float) -> Value:
     dtype = out.dtype.arithmetic
-    factor = ir.where(spread(mask, out.shape, DType.BOOL), spread(scale, out.shape, dtype), 0)
-    return spread(x, out.shape, dtype) * factor
+    factor = ir.where(
+        broadcast_to(mask, out.shape, DType.BOOL), broadcast_to(scale, out.shape, dtype), 0
+    )
+    return broadcast_to(x, out.shape, dtype) * factor

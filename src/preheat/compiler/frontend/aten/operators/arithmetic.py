@@ -1,4 +1,4 @@
-"""Arithmetic and logic, element by element. Half types are computed in float32, as in PyTorch."""
+"""Elementwise arithmetic and logic. Half types are computed in float32, as in PyTorch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.operators.operands import Operand, spread
+from preheat.compiler.frontend.aten.operators.operands import Operand, broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
@@ -25,8 +25,8 @@ def computes(*operators: str) -> Callable[[Formula], Formula]:
             require(out.dtype is not DType.BOOL)
             require(options.keys() <= (formula.__kwdefaults__ or {}).keys())
             shape, dtype = out.shape, out.dtype.arithmetic
-            spread_out = (None if x is None else spread(x, shape, dtype) for x in operands)
-            return formula(*spread_out, **options)
+            broadcast = (None if x is None else broadcast_to(x, shape, dtype) for x in operands)
+            return formula(*broadcast, **options)
 
         return formula
 
@@ -57,12 +57,12 @@ for _op in (Op.FLOOR, Op.CEIL, Op.ROUND):
 
 @computes("add.Tensor", "add.Scalar")
 def add(a: Value, b: Value, factor: Value | None = None, *, alpha: Operand = 1) -> Value:
-    return a + b * (factor or spread(alpha, b.shape, b.dtype))
+    return a + b * (factor or broadcast_to(alpha, b.shape, b.dtype))
 
 
 @computes("sub.Tensor", "sub.Scalar")
 def subtract(a: Value, b: Value, factor: Value | None = None, *, alpha: Operand = 1) -> Value:
-    return a - b * (factor or spread(alpha, b.shape, b.dtype))
+    return a - b * (factor or broadcast_to(alpha, b.shape, b.dtype))
 
 
 @computes("rsub.Tensor", "rsub.Scalar")
@@ -95,13 +95,13 @@ def convert(out: TensorType, x: Value, *_type: object, **_placement: object) -> 
 
 @lowers("copy")
 def overwrite(out: TensorType, _old: Value, new: Value, _non_blocking: bool = False) -> Value:
-    return spread(new, out.shape, out.dtype)
+    return broadcast_to(new, out.shape, out.dtype)
 
 
 @lowers("where.self")
 def where(out: TensorType, condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    branches = (spread(x, out.shape, out.dtype) for x in (if_true, if_false))
-    return ir.where(spread(condition, out.shape, DType.BOOL), *branches)
+    branches = (broadcast_to(x, out.shape, out.dtype) for x in (if_true, if_false))
+    return ir.where(broadcast_to(condition, out.shape, DType.BOOL), *branches)
 
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor")
@@ -121,16 +121,16 @@ def is_infinite(x: Value) -> Value:
 
 
 def _compare(test: Callable[[Value, Value], Value], out: TensorType, a: Value, b: Operand) -> Value:
-    """In the first operand's type, where PyTorch's promotion is sure to choose that."""
+    """Compare in `a`'s type. Operands that PyTorch might promote otherwise are unsupported."""
     if isinstance(b, Value):
         require(a.dtype is b.dtype)
     else:
         require(a.dtype.is_float or (a.dtype.is_integer and not isinstance(b, float)))
-    return test(*(_as_stored(spread(x, out.shape, a.dtype)) for x in (a, b)))
+    return test(*(_as_stored(broadcast_to(x, out.shape, a.dtype)) for x in (a, b)))
 
 
 def _as_stored(x: Value) -> Value:
-    """One side may come from memory, and the other from a register that kept more bits."""
+    """Round a half type, since one side may be loaded and the other still be held in float32."""
     return Value(ir.Elementwise(Op.CAST), (x,), x.dtype, x.shape) if x.dtype.is_half else x
 
 
@@ -147,7 +147,7 @@ for _name, _test in _COMPARISONS.items():
 
 
 def _combine_bits(op: Op, out: TensorType, *operands: Operand) -> Value:
-    return ir.apply(op, *(spread(x, out.shape, out.dtype) for x in operands))
+    return ir.apply(op, *(broadcast_to(x, out.shape, out.dtype) for x in operands))
 
 
 for _op in (Op.AND, Op.OR, Op.XOR, Op.NOT):

@@ -1,9 +1,9 @@
-"""Tensors that come from sizes and numbers alone. The result's type says where and what."""
+"""Factory operators, such as `zeros` and `arange`. The result's type gives dtype and shape."""
 
 from __future__ import annotations
 
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.operators.operands import Number, Operand, spread
+from preheat.compiler.frontend.aten.operators.operands import Number, Operand, broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers
 from preheat.compiler.ir import Value
 from preheat.dtypes import DType
@@ -23,19 +23,19 @@ def ones(out: TensorType, *_like: object, **_placement: object) -> Value:
 
 @lowers("scalar_tensor", "full", "full_like", "new_full", "fill.Scalar", "fill.Tensor")
 def full(out: TensorType, *like_then_fill: Operand, **_placement: object) -> Value:
-    return spread(like_then_fill[-1], out.shape, out.dtype)
+    return broadcast_to(like_then_fill[-1], out.shape, out.dtype)
 
 
 @lowers("arange")
-def count(out: TensorType, _end: Number, **_placement: object) -> Value:
+def arange(out: TensorType, _end: Number, **_placement: object) -> Value:
     return ir.positions(out.shape, 0)
 
 
 @lowers("arange.start", "arange.start_step")
-def count_from(
+def arange_from(
     out: TensorType, start: Number, _end: Number, step: Number = 1, **_placement: object
 ) -> Value:
     is_real = isinstance(start, float) or isinstance(step, float)
     dtype = DType.FLOAT64 if is_real else DType.INT64
-    first, stride = (spread(x, out.shape, dtype) for x in (start, step))
+    first, stride = (broadcast_to(x, out.shape, dtype) for x in (start, step))
     return first + ir.positions(out.shape, 0).cast(dtype) * stride

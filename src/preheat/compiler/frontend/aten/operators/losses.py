@@ -1,4 +1,4 @@
-"""The negative log-likelihood, which with a log-softmax before it is the cross-entropy.
+"""The negative log-likelihood loss. After a log-softmax, it is the cross-entropy.
 
 Only the targets' entries are read, so a log-softmax that nothing else needs is never stored.
 """
@@ -6,8 +6,8 @@ Only the targets' entries are read, so a log-softmax that nothing else needs is 
 from __future__ import annotations
 
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.operators.indexing import unwrapped
-from preheat.compiler.frontend.aten.operators.operands import spread, total
+from preheat.compiler.frontend.aten.operators.indexing import without_wraparound
+from preheat.compiler.frontend.aten.operators.operands import broadcast_to, sum_over
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
@@ -26,9 +26,9 @@ def loss(
     picked = ir.gather(x, [ir.positions(classes.shape, 0), classes], _SITE).widened()
     each = ir.where(counts, -picked * weight, 0)
     if reduction == _NONE:
-        return spread(each, out.shape, each.dtype), ir.constant(0, x.dtype)
-    summed, mass = total(each, [0]), total(weight, [0])
-    return summed / mass if reduction == _MEAN else summed, mass
+        return broadcast_to(each, out.shape, each.dtype), ir.constant(0, x.dtype)
+    summed, total_weight = sum_over(each, [0]), sum_over(weight, [0])
+    return summed / total_weight if reduction == _MEAN else summed, total_weight
 
 
 @lowers("nll_loss_backward")
@@ -39,11 +39,11 @@ def loss_backward(
     weights: Value | None,
     reduction: int,
     ignored: Dim,
-    mass: Value,
+    total_weight: Value,
 ) -> Value:
     counts, classes, weight = _rows(x, targets, weights, ignored)
-    grad = grad.widened() / mass.widened() if reduction == _MEAN else grad.widened()
-    each = ir.where(counts, -spread(grad, weight.shape, weight.dtype) * weight, 0)
+    grad = grad.widened() / total_weight.widened() if reduction == _MEAN else grad.widened()
+    each = ir.where(counts, -broadcast_to(grad, weight.shape, weight.dtype) * weight, 0)
     hits = ir.positions(x.shape, 1).equals(ir.unreduce(classes, x, [1]))
     return ir.where(hits, ir.unreduce(each, x, [1]), 0)
 
@@ -51,11 +51,11 @@ def loss_backward(
 def _rows(
     x: Value, targets: Value, weights: Value | None, ignored: Dim
 ) -> tuple[Value, Value, Value]:
-    """For each row: whether it counts, a class that may be read, and its weight."""
+    """For each row of `x[N, C]`: whether it is not ignored, a class in range, and its weight."""
     require(x.rank == 2 and 0 not in x.shape)
-    targets = spread(targets, x.shape[:1], DType.INT64)
-    counts = ~targets.equals(spread(ignored, (), DType.INT64))
-    classes = unwrapped(ir.where(counts, targets, 0))
+    targets = broadcast_to(targets, x.shape[:1], DType.INT64)
+    counts = ~targets.equals(broadcast_to(ignored, (), DType.INT64))
+    classes = without_wraparound(ir.where(counts, targets, 0))
     if weights is None:
         return counts, classes, counts.cast(x.dtype.arithmetic)
     return counts, classes, ir.where(counts, ir.take(weights, classes, 0, _SITE).widened(), 0)

@@ -23,7 +23,7 @@ def axis_of(x: Value, dim: Dim) -> int:
 
 
 def axes_of(x: Value, chosen: int | Sequence[int] | None) -> list[int]:
-    """Naming no axis means all of them."""
+    """The axes of a reduction, in order. Naming no axis means all of them."""
     chosen = [chosen] if isinstance(chosen, int) else chosen
     return sorted(axis_of(x, dim) for dim in chosen) if chosen and x.rank else list(range(x.rank))
 
@@ -36,8 +36,8 @@ def from_start(position: Dim, length: Dim) -> Dim:
     return position + length
 
 
-def spread(x: Operand, shape: Sequence[Dim], dtype: DType) -> Value:
-    """`x` as a tensor of this shape and type. Lengths that differ in form, PyTorch has guarded."""
+def broadcast_to(x: Operand, shape: Sequence[Dim], dtype: DType) -> Value:
+    """`x` as a tensor of this shape and type. PyTorch guards that symbolic lengths agree."""
     if isinstance(x, Expr):
         x = ir.sizes([x], [])
     elif not isinstance(x, Value):
@@ -50,10 +50,10 @@ def spread(x: Operand, shape: Sequence[Dim], dtype: DType) -> Value:
     return ir.broadcast(x.cast(dtype), shape)
 
 
-def total(x: Value, axes: Sequence[int]) -> Value:
+def sum_over(x: Value, axes: Sequence[int]) -> Value:
     return ir.reduce(Op.ADD, x, axes) if axes else x
 
 
-def mean(x: Value, axes: Sequence[int]) -> Value:
+def mean_over(x: Value, axes: Sequence[int]) -> Value:
     count = ir.sizes([dims.product(x.shape[axis] for axis in axes)], [])
-    return total(x, axes) * ir.apply(Op.RECIPROCAL, count.cast(x.dtype))
+    return sum_over(x, axes) * ir.apply(Op.RECIPROCAL, count.cast(x.dtype))

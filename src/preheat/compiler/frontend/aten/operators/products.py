@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.operators.operands import Number, spread
+from preheat.compiler.frontend.aten.operators.operands import Number, broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Value
 from preheat.dtypes import DType
@@ -14,7 +14,7 @@ def product(a: Value, b: Value) -> Value:
     # There is no template for float64.
     require(a.dtype is b.dtype and a.dtype.arithmetic is DType.FLOAT32)
     require(a.shape[-1] != 0)
-    return ir.matmul(a, spread(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]), b.dtype))
+    return ir.matmul(a, broadcast_to(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]), b.dtype))
 
 
 @lowers("addmm", "baddbmm")
@@ -22,7 +22,7 @@ def biased_product(
     bias: Value, a: Value, b: Value, *, beta: Number = 1, alpha: Number = 1
 ) -> Value:
     result = product(a, b).widened()
-    bias, scale, weight = (spread(x, result.shape, result.dtype) for x in (bias, alpha, beta))
+    bias, scale, weight = (broadcast_to(x, result.shape, result.dtype) for x in (bias, alpha, beta))
     return result * scale if beta == 0 else result * scale + bias * weight
 
 
@@ -60,4 +60,4 @@ def attend_backward(
 
 def _over_scores(bias: Value | None, q: Value, k: Value) -> Value | None:
     require(q.shape[0] == k.shape[0])
-    return bias and spread(bias, (*q.shape[:3], k.shape[2]), bias.dtype)
+    return bias and broadcast_to(bias, (*q.shape[:3], k.shape[2]), bias.dtype)

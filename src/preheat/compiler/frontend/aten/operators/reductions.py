@@ -1,4 +1,4 @@
-"""Reductions and running sums."""
+"""Reductions and prefix sums."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.operators.operands import axes_of, axis_of, mean, total
+from preheat.compiler.frontend.aten.operators.operands import axes_of, axis_of, mean_over, sum_over
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
@@ -24,7 +24,7 @@ def _reduce(
     *,
     dtype: object = None,
 ) -> Value:
-    require(out.dtype is not DType.UINT8)  # `any` and `all` treat bytes as truths.
+    require(out.dtype is not DType.UINT8)  # `any` and `all` treat uint8 as Boolean.
     return ir.reshape(formula(x.cast(out.dtype).widened(), axes_of(x, dim)), out.shape)
 
 
@@ -35,14 +35,14 @@ def _extreme(op: Op, x: Value, axes: Sequence[int]) -> Value:
     return ir.reduce(op, x, axes) if axes else x
 
 
-def _total(x: Value, axes: Sequence[int]) -> Value:
+def _sum(x: Value, axes: Sequence[int]) -> Value:
     require(x.dtype is not DType.BOOL)
-    return total(x, axes)
+    return sum_over(x, axes)
 
 
 _FORMULAS: dict[tuple[str, ...], Reduction] = {
-    ("sum", "sum.dim_IntList"): _total,
-    ("mean", "mean.dim"): mean,
+    ("sum", "sum.dim_IntList"): _sum,
+    ("mean", "mean.dim"): mean_over,
     ("amax", "max", "any", "any.dim"): functools.partial(_extreme, Op.MAX),
     ("amin", "min", "all", "all.dim"): functools.partial(_extreme, Op.MIN),
 }
@@ -51,6 +51,6 @@ for _operators, _formula in _FORMULAS.items():
 
 
 @lowers("cumsum")
-def running_total(out: TensorType, x: Value, dim: int, *, dtype: object = None) -> Value:
+def cumsum(out: TensorType, x: Value, dim: int, *, dtype: object = None) -> Value:
     require(out.dtype is not DType.BOOL)
     return ir.scan(Op.ADD, x.cast(out.dtype).widened(), axis_of(x, dim))

@@ -1,4 +1,4 @@
-"""Operators that only move elements."""
+"""Views, and other operators that only move elements."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.frontend.aten.operators.operands import axis_of, from_start, spread
+from preheat.compiler.frontend.aten.operators.operands import axis_of, broadcast_to, from_start
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
@@ -28,7 +28,7 @@ def reshape(out: TensorType, x: Value, *_how: object) -> Value:
 
 @lowers("expand", is_view=True)
 def expand(out: TensorType, x: Value, _shape: object, *, implicit: bool = False) -> Value:
-    return spread(x, out.shape, out.dtype)
+    return broadcast_to(x, out.shape, out.dtype)
 
 
 @lowers("permute", is_view=True)
@@ -113,7 +113,7 @@ def pad(x: Value, widths: Sequence[Dim], fill: Scalar = 0) -> Value:
     """The widths start with the last axis."""
     require(isinstance(fill, int | float))
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
-    rounded = ir.uniform(spread(fill, (), x.dtype))
+    rounded = ir.uniform(broadcast_to(fill, (), x.dtype))
     return ir.pad(x, pairs[::-1], 0 if rounded is None else rounded)
 
 

@@ -13,9 +13,10 @@ from torch import fx
 from preheat.cache import Store
 from preheat.plan import AtenGraph, Ref
 from preheat.training import operators, tracing
+from preheat.training.aot_cache import AotCache
 from preheat.training.backward import (
     BackwardGraph,
-    Call,
+    ForwardCall,
     Runner,
     refuse_double_backward,
     saved_values,
@@ -23,12 +24,11 @@ from preheat.training.backward import (
 from preheat.training.executable import Executable
 from preheat.training.names import Names
 from preheat.training.settings import CompileFailure, Settings, compiling
-from preheat.training.stored_traces import StoredTraces
-from preheat.training.tracing import Traces, Wrapped
+from preheat.training.tracing import AotGraphs, WrappedGraphs
 
 
 class CompiledGraph:
-    """After any failure to compile, Dynamo's own graph runs in its place."""
+    """A captured graph, compiled. After any failure to compile, PyTorch runs it instead."""
 
     def __init__(self, captured: fx.GraphModule, settings: Settings) -> None:
         operators.remove_noop_dropout(captured)
@@ -37,17 +37,17 @@ class CompiledGraph:
         self._run: Callable[..., Any] = captured
         self.forward: Executable | None = None
         self.backward: Executable | None = None
-        """The one that ran last."""
+        """The backward graph that ran last."""
 
     def trace(self, examples: Sequence[Any]) -> None:
         with compiling():
-            stored = StoredTraces(self._captured, examples, Store.open())
-            traced: Traces | Wrapped | None = stored.find()
+            stored = AotCache(self._captured, examples, Store.open())
+            traced: AotGraphs | WrappedGraphs | None = stored.find()
             if traced is None:
                 traced = tracing.trace(self._captured, examples, self._names, self._runner_for)
-                if isinstance(traced, Traces) and not self._names.numbered:
+                if isinstance(traced, AotGraphs) and not self._names.numbered:
                     stored.add(traced)
-        if isinstance(traced, Traces):
+        if isinstance(traced, AotGraphs):
             self._run = self._function_of(traced)
         else:
             self._run = self._function_around(traced)
@@ -56,10 +56,10 @@ class CompiledGraph:
         try:
             return self._run(*inputs)
         except CompileFailure as failure:
-            self._give_up(failure)
+            self._fall_back(failure)
         return self._captured(*inputs)
 
-    def _give_up(self, failure: CompileFailure) -> None:
+    def _fall_back(self, failure: CompileFailure) -> None:
         self._settings.fall_back(failure)
         self._run, self.forward, self.backward = self._captured, None, None
 
@@ -78,28 +78,28 @@ class CompiledGraph:
             self.backward = executable
             return executable(inputs)
         except CompileFailure as failure:
-            self._give_up(failure)
+            self._fall_back(failure)
         # The forward pass has run, so this one step has to end with the same dropout masks.
         return Executable(executable.trace, self._names, self._settings, in_pytorch=True)(inputs)
 
-    def _function_of(self, traces: Traces) -> Callable[..., Any]:
-        forward = self.forward = Executable(traces.forward, self._names, self._settings)
-        differentiable, graph = traces.differentiable, traces.backward
-        outputs = traces.forward.outputs[: len(differentiable)]
-        dynamic_axes = [_dynamic_axes(traces.forward, x) for x in outputs]
+    def _function_of(self, graphs: AotGraphs) -> Callable[..., Any]:
+        forward = self.forward = Executable(graphs.forward, self._names, self._settings)
+        differentiable, graph = graphs.differentiable, graphs.backward
+        outputs = graphs.forward.outputs[: len(differentiable)]
+        dynamic_axes = [_dynamic_axes(graphs.forward, x) for x in outputs]
         if graph:
             tangents = range(graph.inputs - sum(differentiable), graph.inputs)
             backward = BackwardGraph(graph, tangents, self._load_backward)
 
         def run(*inputs: Any) -> Sequence[Any]:
             if graph:
-                call = Call(backward, traces.levels)
+                call = ForwardCall(backward, graphs.levels)
                 results = _Graph.apply(forward, differentiable, call, *inputs)
                 results = call.link(
                     next(compress(results, differentiable)).grad_fn, results, inputs
                 )
             else:
-                results = [*map(_own, forward([*inputs]))]
+                results = [*map(_as_base, forward([*inputs]))]
             # The graph after a graph break then has dynamic shapes too.
             for result, axes in zip(results, dynamic_axes, strict=True):
                 if axes:
@@ -108,16 +108,17 @@ class CompiledGraph:
 
         return run
 
-    def _function_around(self, wrapped: Wrapped) -> Callable[..., Any]:
+    def _function_around(self, wrapped: WrappedGraphs) -> Callable[..., Any]:
         if wrapped.backward is None:
             return wrapped.run
         backward = BackwardGraph(wrapped.backward, wrapped.tangents, self._load_backward)
 
         def run(*inputs: Any) -> Sequence[Any]:
             first = torch.autograd._get_sequence_nr()
-            results, call = wrapped.run(*inputs), Call(backward, wrapped.levels)
+            results, call = wrapped.run(*inputs), ForwardCall(backward, wrapped.levels)
             if node := _function_behind([*results, *inputs], first):
-                node.call, node.arrived = call, (arrived := [])
+                arrived: list[int] = []
+                node.call, node.arrived = call, arrived
 
                 # AOTAutograd turns an absent tangent into zeros, but only after the pre-hooks.
                 def note(grads: Sequence[Any]) -> None:
@@ -132,7 +133,7 @@ class CompiledGraph:
 
 def _finish_wrapped(inputs: list[Any]) -> list[Any]:
     node = torch._C._current_autograd_node()
-    call: Call = node.call
+    call: ForwardCall = node.call
     return call.finish(inputs, {number: inputs[number] for number in node.arrived})
 
 
@@ -154,10 +155,10 @@ class _Graph(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any, forward: Runner, differentiable: Sequence[bool], call: Call, *inputs: Any
+        ctx: Any, forward: Runner, differentiable: Sequence[bool], call: ForwardCall, *inputs: Any
     ) -> tuple[Any, ...]:
         outputs, count = forward([*inputs]), len(differentiable)
-        results, saved = [*map(_own, outputs[:count])], outputs[count:]
+        results, saved = [*map(_as_base, outputs[:count])], outputs[count:]
         ctx.save_for_backward(*(x for x in saved if isinstance(x, torch.Tensor)))
         ctx.symints = [x for x in saved if not isinstance(x, torch.Tensor)]
         ctx.call, ctx.differentiable = call, differentiable
@@ -176,11 +177,11 @@ class _Graph(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *ctx.call.finish(saved, tangents)
 
 
-def _own(result: Any) -> Any:
-    """Autograd would forbid changing a view that was made inside a function."""
+def _as_base(result: Any) -> Any:
+    """Detach a view, since autograd forbids changing one that a custom function returns."""
     return result.detach() if isinstance(result, torch.Tensor) and result._is_view() else result
 
 
-def _dynamic_axes(trace: AtenGraph, output: object) -> list[int]:
-    kind = trace.types[output.number] if isinstance(output, Ref) else None
+def _dynamic_axes(graph: AtenGraph, output: object) -> list[int]:
+    kind = graph.types[output.number] if isinstance(output, Ref) else None
     return [axis for axis, n in enumerate(kind.shape) if not isinstance(n, int)] if kind else []

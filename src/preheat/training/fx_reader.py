@@ -1,4 +1,4 @@
-"""Reads a graph of AOTAutograd's into a trace."""
+"""Reads an FX graph from AOTAutograd into an `AtenGraph`, with `dims` in place of SymPy."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from preheat.plan.aten_graph import CONSTANT
 from preheat.training.arrays import OWN_TYPES, to_array
 from preheat.training.names import Names
 
-ITSELF = "itself"
-"""The operator whose one argument is its result."""
+ATTRIBUTE = "attribute"
+"""The operator for an FX `get_attr` that is not a small constant. It returns its argument."""
 _DEVICES = ("cpu", "cuda")
 _LARGEST_CONSTANT = 4096
 _ASSIGNMENTS = torch.ops.aten.copy.default, torch.ops.aten.fill.Tensor, torch.ops.aten.fill.Scalar
@@ -37,12 +37,12 @@ _DIVISIONS = {
 }
 
 
-class _Unknown(Exception):
+class _UnknownSize(Exception):
     """A size depends on data, or on arithmetic that `dims` lacks."""
 
 
 def read(module: fx.GraphModule, names: Names) -> AtenGraph:
-    return _Reader(module, names).trace()
+    return _Reader(module, names).read()
 
 
 class _Reader:
@@ -50,12 +50,12 @@ class _Reader:
         self._module, self._names = module, names
         self._types: list[TensorType | None] = []
         self._operations: list[Operation] = []
-        self._read: dict[fx.Node, Any] = {}
+        self._values: dict[fx.Node, Any] = {}
         self._symbols: dict[str, tuple[int, int | None]] = {}
         self._sizes: dict[object, Dim] = {}
-        """By SymPy expression."""
+        """The sizes that have been translated, by their SymPy expression."""
 
-    def trace(self) -> AtenGraph:
+    def read(self) -> AtenGraph:
         graph = self._module.graph
         inputs = graph.find_nodes(op="placeholder")
         examples = [node.meta.get("val") for node in inputs]
@@ -65,10 +65,10 @@ class _Reader:
                 self._declare(length, position, axis)
         for node, example in zip(inputs, examples, strict=True):
             value, size = self._value(example), self._known_size(example)
-            self._read[node] = value if size is None else size
+            self._values[node] = value if size is None else size
         for node in graph.nodes:
             if node.op in ("get_attr", "call_function"):
-                self._read[node] = self._node(node, node.meta.get("val"))
+                self._values[node] = self._node(node, node.meta.get("val"))
         outputs = self._argument(graph.output_node().args[0])
         return AtenGraph((*self._types,), len(inputs), (*self._operations,), outputs, self._symbols)
 
@@ -88,14 +88,14 @@ class _Reader:
             return self._attribute(operator.attrgetter(node.target)(self._module))
         if (size := self._known_size(example)) is not None:
             return size
-        if node.target is operator.getitem and type(whole := self._read[node.args[0]]) is tuple:
+        if node.target is operator.getitem and type(whole := self._values[node.args[0]]) is tuple:
             return whole[node.args[1]]
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
             raise NotImplementedError(f"{node.target} changes a tensor in place.")
         name, arguments = self._names.of(node.target), self._argument(node.args)
         keywords = {key: self._argument(x) for key, x in node.kwargs.items()}
         if node.target in _ASSIGNMENTS:
-            # What is assigned to a slice has the slice's gaps, which nothing needs.
+            # A value that is assigned to a slice is traced with the slice's strides. Make it dense.
             example = torch.empty_like(example)
         is_several = isinstance(example, tuple | list)
         listed = example if isinstance(example, tuple | list) else [example]
@@ -111,13 +111,13 @@ class _Reader:
             with torch.utils._python_dispatch._disable_current_modes():
                 name, argument = CONSTANT, cast("object", to_array(thing))
         else:
-            name, argument = ITSELF, Named(self._names.of(thing))
+            name, argument = ATTRIBUTE, Named(self._names.of(thing))
         self._operations.append(Operation(name, (argument,), {}, (value.number,)))
         return value
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, fx.Node):
-            return self._read[argument]
+            return self._values[argument]
         if isinstance(argument, tuple | list):
             return tuple(map(self._argument, argument))
         if argument is None or type(argument) in (bool, int, float, str):
@@ -141,14 +141,14 @@ class _Reader:
             return None
         try:
             shape, strides = (tuple(map(self._size, x)) for x in (example.shape, example.stride()))
-        except _Unknown:
+        except _UnknownSize:
             return None
         return TensorType(OWN_TYPES[example.dtype], shape, strides, str(example.device))
 
     def _known_size(self, example: object) -> Dim | None:
         try:
             return self._size(example) if isinstance(example, torch.SymInt) else None
-        except _Unknown:
+        except _UnknownSize:
             return None
 
     def _size(self, size: int | torch.SymInt) -> Dim:
@@ -166,7 +166,7 @@ class _Reader:
             elif kind == "Pow" and isinstance(parts[1], int) and parts[1] >= 0:
                 size = dims.product([parts[0]] * parts[1])
             else:
-                raise _Unknown
+                raise _UnknownSize
             self._sizes[expression] = size
         return self._sizes[expression]
 
