@@ -3,6 +3,7 @@
 import gc
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,15 @@ def card(fake_driver, monkeypatch):
         monkeypatch.setattr(runtime, "uses_amd", lambda: device.target.is_amd)
 
     return install
+
+
+@pytest.fixture
+def small_gpu(fake_driver, monkeypatch):
+    """A fake GPU of one SM. The interpreter is slow over work that is split to fill a real card."""
+    device = runtime.open_gpu(0)
+    device = replace(device, target=replace(device.target, processors=1))
+    monkeypatch.setattr(runtime, "open_gpu", lambda ordinal: device)
+    return fake_driver
 
 
 @pytest.fixture

@@ -12,6 +12,11 @@ INTEGRATION_FOLDERS = {TESTS / "integration", TESTS / "training"}
 """All tests in these are integration tests. Training's need PyTorch, which `[test]` lacks."""
 
 
+def in_integration(*values):
+    """One slow case of a parametrised test, whose other cases stay in the quick tier."""
+    return pytest.param(*values, marks=pytest.mark.integration)
+
+
 def pytest_configure(config):
     """Without `-m`, pytest runs the quick tier, or with a path or `-k` the first two tiers."""
     option = config.option

@@ -222,6 +222,7 @@ def test_deleting_a_session_frees_its_memory_at_once(fake_driver, no_collector, 
         assert (fake_driver.memory, fake_driver.handles, arena()) == ({}, set(), None)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("provider", [CPU, CUDA])
 def test_memory_is_flat_over_5000_shapes(provider, fake_driver, monkeypatch):
     monkeypatch.setattr(interpreter, "run", lambda *_: None)

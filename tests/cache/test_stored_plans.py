@@ -303,6 +303,7 @@ class TestDamagedCache:
         assert_runs(session, 1)
         assert len(builds) == 2
 
+    @pytest.mark.integration
     @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
     def test_writes_that_fail_halfway_leave_nothing(self, model, cache_dir):
         limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
@@ -337,6 +338,7 @@ class TestDamagedCache:
             assert_runs(InferenceSession(save_model(tmp_path / "m.onnx", seed)), seed=seed)
             assert sum(entry.size for entry in Store.open().entries()) <= size
 
+    @pytest.mark.integration
     def test_process_killed_while_writing(self, model, cache_dir):
         die = "import os, pathlib; pathlib.Path.replace = lambda *_: os._exit(9)"
         with python(die + RUN, model) as process:
@@ -344,6 +346,7 @@ class TestDamagedCache:
         assert list(cache_dir.rglob("*.partial"))
         assert_runs(InferenceSession(model))
 
+    @pytest.mark.integration
     def test_eight_processes_share_it(self, model):
         processes = [python(RUN, model) for _ in range(8)]
         assert [last_words(process)[0] for process in processes] == [SUMS] * 8

@@ -178,6 +178,7 @@ def test_vectors_reach_memory_in_the_way_that_suits_the_target(name, target, spe
     assert {spelling in kernel.source for kernel in assemble(draft).kernels} == {is_used}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["deep-dense", "square-conv", "few-columns", "attention"])
 def test_every_candidate_serves_every_size(name):
     draft, calls, expected = draft_of(name, cpu.host_target())

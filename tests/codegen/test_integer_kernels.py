@@ -20,6 +20,7 @@ from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, 
 from tests.support.models import assert_close, plan_for
 from tests.support.oracle import run_oracle
 from tests.support.quantized import EXACT
+from tests.tiers import in_integration
 
 X86 = [name for name, target in CPU_TARGETS.items() if target.is_x86]
 ARM = [name for name in CPU_TARGETS if name not in X86]
@@ -41,7 +42,7 @@ def test_oracle_matches_onnx(name):
     check(name, [evaluator.run(None, feeds) for feeds in EXACT[name].calls()])
 
 
-@pytest.mark.parametrize("target", X86)
+@pytest.mark.parametrize("target", [in_integration(x) if "amx" in x else x for x in X86])
 @pytest.mark.parametrize("name", EXACT)
 def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monkeypatch):
     """Instructions that this processor lacks are compiled, and then run by their definitions."""

@@ -278,6 +278,7 @@ def test_decoding_splits_a_paged_cache_and_merges_in_one_kernel():
     assert "16 splits" in plan.steps[0].launches[0].summary
 
 
+@pytest.mark.integration
 def test_tritons_compiler_pipelines_the_loads_of_pages():
     pytest.importorskip("triton")
     batch = replace(BATCHES["paged"], extras=True)

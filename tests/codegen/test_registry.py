@@ -92,6 +92,7 @@ def test_a_template_serves_only_its_kind_of_target():
         template_for(8, CPU_TARGETS["avx2"])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("target", "own", "other"),
     [("CPU_TARGETS['avx2']", "llvm", "triton"), ("GpuTarget.named('sm_90')", "triton", "llvm")],

@@ -114,6 +114,7 @@ def test_a_decided_condition_has_that_answer_everywhere(left, relation, right):
     assert all((~condition).holds(point) != condition.holds(point) for point in POINTS)
 
 
+@pytest.mark.integration
 @EXAMPLES
 @given(FORMULAS, DIVISORS, DIVISORS)
 def test_nested_division_keeps_the_value(tree, first, second):

@@ -256,6 +256,7 @@ WIDE = {
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", WIDE)
 def test_no_kernel_has_hundreds_of_parameters(name):
     plan = plan_for(WIDE[name](600), "sm_60")

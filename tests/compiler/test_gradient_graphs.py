@@ -174,6 +174,7 @@ def test_tied_embedding_is_added_into_the_heads_gradient():
     assert (product.kind, scatter.kind) == ("matmul", "scatter")
 
 
+@pytest.mark.integration
 def test_products_of_odd_width_load_whole_vectors():
     pytest.importorskip("triton")
     steps = plan_of(GPT2.head_backward()).steps

@@ -11,15 +11,11 @@ import onnx
 import pytest
 
 import preheat.genai as og
-from benchmarks.generation import language
-from benchmarks.harness.floors import Ceilings
-from benchmarks.harness.records import BEST, Record
 from corpus.cases import LANGUAGE
 from corpus.reference import worst_error
 from preheat import machine
 from preheat.genai import kv_cache
 from preheat.genai.decoder import Decoder
-from preheat.runtime import gpu as runtime
 from tests.support.genai import (
     END,
     TINY,
@@ -77,15 +73,6 @@ def likely(model):
     """Tokens that the model is sure to come to, and which can so stand for an end."""
     (tokens,) = finish(start(model, PROMPT, max_length=16))
     return [END, *tokens[-4::2]]  # An overlay in onnxruntime-genai keeps the folder's own.
-
-
-@pytest.fixture
-def small_gpu(fake_driver, monkeypatch):
-    """The interpreter would be slow over work that is split to fill a real card."""
-    device = runtime.open_gpu(0)
-    device = replace(device, target=replace(device.target, processors=1))
-    monkeypatch.setattr(runtime, "open_gpu", lambda ordinal: device)
-    return fake_driver
 
 
 def assert_as_fresh(generator, reference, limit=1e-5):
@@ -615,17 +602,6 @@ def test_smollm2_answers_sensibly():
     prompt = tokenizer.encode(tokenizer.apply_chat_template(question))
     (tokens,) = finish(start(model, prompt, max_length=len(prompt) + 20))
     assert "Paris" in tokenizer.decode(tokens[len(prompt) :])
-
-
-@pytest.mark.integration
-def test_the_gpu_benchmark_runs_and_checks_its_outputs(small_gpu, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(language, "_BATCH", 2)
-    work = language.Workload(long=6, short=3, steps=2, repeats=1)
-    phi, record = replace(TINY, dtype=np.float16, block=0), tmp_path / "record.json"
-    ceilings = Ceilings({"float16": 1e12, "float32": 1e12}, 1e9, 1e9)
-    assert language.on_gpu(tmp_path, phi, work, "cpu", ceilings, record)
-    assert "times the tokens a second" in capsys.readouterr().out
-    assert [case.floor.bound for case in Record.read(record, [BEST]).cases] == ["memory"] * 2
 
 
 @pytest.mark.parametrize("provider_name", ["cpu", "cuda"])

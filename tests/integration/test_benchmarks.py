@@ -1,4 +1,4 @@
-"""The benchmarks, rehearsed on the CPU with tiny models: GPU time is too scarce to debug them."""
+"""The benchmarks, in dry runs on tiny models: GPU time is too scarce to debug them."""
 
 import json
 import math
@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -14,15 +15,21 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as entry_point
+from benchmarks.generation import language
+from benchmarks.harness.floors import Ceilings
 from benchmarks.harness.measure import Measurement
 from benchmarks.harness.processes import Failure, isolated
+from benchmarks.harness.records import BEST, Record
 from benchmarks.harness.report import render
 from benchmarks.inference.call import APIS
+from benchmarks.startup import first_result
 from corpus.layout import MODEL, read_inputs, write_case
 from corpus.reference import reference_outputs, worst_error
 from corpus.synthetic.models import Model
+from tests.support.genai import TINY
 from tests.support.models import noise, parse_model
 from tests.support.paths import ROOT
+from tests.support.stored import feeds_for, save_model
 
 
 def write_stand_in(folder, element, operator):
@@ -128,6 +135,35 @@ def test_the_entry_point_lists_the_benchmarks_that_the_manual_names(capsys):
         assert re.search(rf"`{name}[ `]", manual)
     assert entry_point.main("gpus") == 2
     assert "no benchmark named 'gpus'" in capsys.readouterr().err
+
+
+def test_startup_reports_each_side_and_who_imported_the_compiler(tmp_path, monkeypatch, capsys):
+    def build(path):
+        save_model(path)
+        return [feeds_for(0), feeds_for(0, rows=9)]
+
+    write_case(tmp_path / "tiny", build)
+    monkeypatch.setattr(sys, "argv", ["startup", "--corpus", str(tmp_path), "--repeats", "1"])
+    assert first_result.main() == 0
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line[2:-2].split(" | ") for line in lines if line.startswith("| tiny")]
+    assert [(row[1], row[-1]) for row in rows] == [
+        ("onnxruntime", ""),
+        ("preheat, cache filled", "no"),
+        ("preheat, cache empty", "yes"),
+        ("9x160", "no"),
+        ("9x160", ""),
+    ]
+
+
+def test_generation_on_a_gpu_runs_and_checks_its_outputs(small_gpu, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(language, "_BATCH", 2)
+    work = language.Workload(long=6, short=3, steps=2, repeats=1)
+    phi, record = replace(TINY, dtype=np.float16, block=0), tmp_path / "record.json"
+    ceilings = Ceilings({"float16": 1e12, "float32": 1e12}, 1e9, 1e9)
+    assert language.on_gpu(tmp_path, phi, work, "cpu", ceilings, record)
+    assert "times the tokens a second" in capsys.readouterr().out
+    assert [case.floor.bound for case in Record.read(record, [BEST]).cases] == ["memory"] * 2
 
 
 def test_the_fused_bert_computes_what_the_exported_one_does(tmp_path):

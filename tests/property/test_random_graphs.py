@@ -12,11 +12,12 @@ from tests.random_graphs.compare import Guarded, compare, session_on
 from tests.random_graphs.generate import generate
 from tests.random_graphs.shrink import shrink
 from tests.support.models import parse_model, random_feeds
+from tests.tiers import in_integration
 
 pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
 
 
-@pytest.mark.parametrize("seed", range(2, 18))
+@pytest.mark.parametrize("seed", [*range(2, 6), *map(in_integration, range(6, 18))])
 def test_random_graph_matches_its_judges(provider, seed):
     case = generate(seed, "small")
     verdict = compare(case, partial(session_on, provider, 2))

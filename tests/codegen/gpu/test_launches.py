@@ -101,6 +101,7 @@ def test_the_blocks_of_a_cooperative_launch_meet_at_a_barrier(hopper, in_graph):
 
 
 @pytest.mark.integration
+@pytest.mark.integration
 def test_triton_builds_a_cluster_that_takes_a_descriptor(each_triton):
     binary = build(replace(PLANES, cluster=2), HOPPER)
     assert ".reqnctapercluster 2" in binary.ptx
@@ -195,6 +196,7 @@ def test_the_tuner_checks_and_times_a_kernel_with_a_workspace(hopper, grid_scan)
     assert not any(task.outcome.rejected for task in tasks)
 
 
+@pytest.mark.integration
 @pytest.mark.integration
 def test_triton_builds_a_grid_barrier(each_triton, grid_scan):
     binaries = pipeline.build(plan_for(TWO_SCANS))

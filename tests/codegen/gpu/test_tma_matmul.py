@@ -120,6 +120,7 @@ def test_a_search_compares_the_two_templates(hopper, monkeypatch):
 
 
 @pytest.mark.integration
+@pytest.mark.integration
 def test_triton_builds_each_tile_with_tma_and_wgmma(each_triton):
     plan = with_each_tma_tile(draft_for(LAYERS["gelu"].model("float16")))
     for kernel, binary in pipeline.build(plan).items():

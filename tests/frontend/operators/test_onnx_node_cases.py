@@ -13,6 +13,8 @@ from onnx.backend.test.case.node import collect_testcases
 from preheat import errors
 from tests.support.models import CPU, CUDA, run
 
+pytestmark = pytest.mark.integration
+
 MISSES = tomllib.loads(Path(__file__).with_name("onnx_node_misses.toml").read_text())
 SHARDS = 8
 
