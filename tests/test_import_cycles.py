@@ -13,7 +13,6 @@ import preheat
 
 KNOWN_CYCLES = {
     ("api.io_binding", "api.session"),
-    ("compiler.codegen.llvm.scopes", "compiler.codegen.llvm.dsl"),
     ("runtime.buffers", "runtime.gpu"),
 }
 """Imports that still close a cycle. Remove them, and add none."""

@@ -99,8 +99,8 @@ class OnCpu(llvm.LlvmTemplate):
 
     def write(self, tile, fused):
         rows = dims.product(self.group.anchor.shape[:-1])
-        with fused.frame.tasks(rows) as (row,):
-            for column in fused.frame.vectors(WIDTH):
+        with fused.builder.tasks(rows) as (row,):
+            for column in fused.builder.vectors(WIDTH):
                 self.compute(fused, row, column)
         return llvm.Work(rows, rows * WIDTH)
 

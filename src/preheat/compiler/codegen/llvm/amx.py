@@ -9,12 +9,11 @@ import itertools
 from dataclasses import dataclass, replace
 
 from preheat import dims
-from preheat.compiler.codegen.llvm.dsl import Type, Val
+from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.int8_gemm import Int8Panels
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.scopes import Function
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.dtypes import DType
 
@@ -43,26 +42,26 @@ class AmxGemm:
         return f"AMX tiles, {self.panels} panels to a task"
 
     def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
-        frame, fn = fused.frame, fused.fn
+        builder, fn = fused.builder, fused.fn
         steps = dims.evaluate(dims.ceildiv(matmul.k, _BYTES), {})
         depth, pitch = steps * _BYTES, (steps + 1 | 1) * _BYTES  # Odd, for the cache's sake.
-        left = replace(frame.scratch(_SIDE * pitch // 4), dtype=DType.UINT8)
-        sums = replace(frame.scratch(_SIDE * _SIDE), dtype=DType.INT32)
-        weights = frame.pointer(Int8Panels(matmul.b, _SIDE, depth, steps=1), DType.INT8)
+        left = replace(builder.scratch(_SIDE * pitch // 4), dtype=DType.UINT8)
+        sums = replace(builder.scratch(_SIDE * _SIDE), dtype=DType.INT32)
+        weights = builder.pointer(Int8Panels(matmul.b, _SIDE, depth, steps=1), DType.INT8)
         panels, squares = (dims.ceildiv(n, _SIDE) for n in (matmul.n, matmul.m))
         counts = matmul.batch, dims.ceildiv(panels, self.panels), squares
 
         text = "".join(f"\\{byte:02X}" for byte in _SHAPES)
         fn.declarations[f'@shapes = internal constant [64 x i8] c"{text}", align 64'] = None
         _call(fn, "ldtilecfg", "ptr @shapes")
-        with frame.tasks(*counts) as (group, part, square):
+        with builder.tasks(*counts) as (group, part, square):
             fused.bind(matmul.batch_loops, group)
-            first, start = frame.formula(square * _SIDE), frame.formula(part * self.panels)
+            first, start = builder.formula(square * _SIDE), builder.formula(part * self.panels)
             _copy_rows(matmul, fused, first, left, pitch)
-            with frame.loop(panels, start, start + self.panels) as panel:
+            with builder.loop(panels, start, start + self.panels) as panel:
                 with matmul.each_row(fused, first, _SIDE):
                     matmul.prefetch_row(fused, panel, len(_HALVES))
-                right = frame.address(weights, (group * panels + panel) * depth * _SIDE)
+                right = builder.address(weights, (group * panels + panel) * depth * _SIDE)
                 _multiply(fn, left, pitch, right, steps, sums)
                 with matmul.each_row(fused, first, _SIDE) as line:
                     matmul.finish_row(fused, sums + line * _SIDE, panel, len(_HALVES))
@@ -77,18 +76,18 @@ def _copy_rows(
 
     The rest of `copy` may hold anything: past K it meets zeros in B, and past M it is not stored.
     """
-    frame, run_length = fused.frame, matmul.runs.length
+    builder, run_length = fused.builder, matmul.runs.length
     with (
         matmul.each_row(fused, first, _SIDE) as line,
-        frame.loop(matmul.run_count) as run,
+        builder.loop(matmul.run_count) as run,
     ):
         (row,) = matmul.a_rows(fused, first + line, 1, run * run_length)
-        destination = copy + line * pitch + frame.formula(run * run_length)
-        length, mask = frame.formula(matmul.length_of(run)), None
-        with frame.fn.loop(0, length, _BYTES) as at:
+        destination = copy + line * pitch + builder.formula(run * run_length)
+        length, mask = builder.formula(matmul.length_of(run)), None
+        with builder.fn.loop(0, length, _BYTES) as at:
             if run_length % _BYTES or dims.content(matmul.k) % _BYTES:
                 wanted = (length - at).at_most(_BYTES).to(DType.INT8)
-                mask = frame.fn.ramp(Type(DType.INT8, _BYTES)) < wanted
+                mask = builder.fn.ramp(Type(DType.INT8, _BYTES)) < wanted
             (destination + at).store((row + at).load(_BYTES, mask))
 
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.attention import AttentionProblem, read
-from preheat.compiler.codegen.llvm import functions, scalars
+from preheat.compiler.codegen.llvm import scalars, transcendentals
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.microkernel import Sums, most_rows, most_vectors
+from preheat.compiler.codegen.llvm.microkernel import Accumulators, most_rows, most_vectors
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
@@ -54,12 +54,15 @@ class FlashAttention(LlvmTemplate[Tile]):
         return [_ONE_QUERY, *tiles] if x.has_key_range and not op.dropout else tiles
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        problem, frame = AttentionProblem.of(self.group.anchor), fused.frame
+        problem, builder = AttentionProblem.of(self.group.anchor), fused.builder
         q, _, v, *_ = problem.x
         kind = _OneQuery if tile == _ONE_QUERY else _QueryBlock
-        width = 1 if tile == _ONE_QUERY else tile.vectors * frame.lanes
+        width = 1 if tile == _ONE_QUERY else tile.vectors * builder.lanes
         counts = dims.product(q.shape[:-2]), problem.tile_count(width)
-        with frame.tasks(*counts) as (head, item), _rows(fused, problem, head, item, width) as rows:
+        with (
+            builder.tasks(*counts) as (head, item),
+            _rows(fused, problem, head, item, width) as rows,
+        ):
             task = kind(tile, fused, problem, rows)
             with task.key_blocks() as keys:
                 task.take(keys)
@@ -99,22 +102,22 @@ def _rows(
     fused: LlvmFused, problem: AttentionProblem, flat_head: Dim, item: Dim, width: int
 ) -> Iterator[_Rows]:
     """The queries of a work item. See `AttentionProblem.tile_count`."""
-    frame, fn, (*heads, queries, _) = fused.frame, fused.fn, problem.x.q.shape
+    builder, fn, (*heads, queries, _) = fused.builder, fused.fn, problem.x.q.shape
     head = dims.unflatten(flat_head, heads)
     if (cu_seqlens := problem.x.cu_seqlens_q) is None:
-        first = frame.formula(item * width)
+        first = builder.formula(item * width)
         yield _Rows(head, head[0] if head else 0, item, first, first + width)
         return
     count, found = cu_seqlens.shape[0] - 1, fn.variable(fn.constant(0))
-    with frame.loop(count - 1) as other:
+    with builder.loop(count - 1) as other:
         end = fused.element(cu_seqlens, (other + 1,)).to(DType.INT64)
-        is_earlier = end / width + frame.formula(other) < frame.formula(item)
+        is_earlier = end / width + builder.formula(other) < builder.formula(item)
         found.set(found.get() + is_earlier.to(DType.INT64))
-    sequence, number = frame.index(found.get(), count), frame.formula(item) - found.get()
+    sequence, number = builder.index(found.get(), count), builder.formula(item) - found.get()
     top, bottom = (fused.element(cu_seqlens, (sequence + n,)).to(DType.INT64) for n in (0, 1))
     first, stop = (number * width).at_least(top), (number * width + width).at_most(bottom)
     with fn.when(first < stop):
-        tile = frame.index(number.pinned(), dims.ceildiv(queries, width))
+        tile = builder.index(number.pinned(), dims.ceildiv(queries, width))
         yield _Rows(head, sequence, tile, first, stop)
 
 
@@ -127,7 +130,7 @@ class _Task(ABC):
         self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
     ) -> None:
         self.tile, self.fused, self.problem, self.rows = tile, fused, problem, rows
-        self.frame, self.fn, (self.op, self.x) = fused.frame, fused.fn, problem
+        self.builder, self.fn, (self.op, self.x) = fused.builder, fused.fn, problem
         self.keys = ir.key_count(self.x)
 
     @abstractmethod
@@ -149,25 +152,25 @@ class _Task(ABC):
             with fn.loop(start, end, step) as first:
                 yield _Keys(first, (first + step).at_most(end), head)
             return
-        size = self.frame.formula(x.k.shape[2])
+        size = self.builder.formula(x.k.shape[2])
         last = (start < end).select((end + size - 1) / size, 0)
-        with self.frame.loop(x.block_table.shape[1], start / size, last) as number:
+        with self.builder.loop(x.block_table.shape[1], start / size, last) as number:
             entry = fused.element(x.block_table, (self.rows.sequence, number))
             page, is_page = fused.checked_index(entry, x.k.shape[0], self.op.site)
-            origin = self.frame.formula(number) * size
+            origin = self.builder.formula(number) * size
             stop = is_page.select((origin + size).at_most(end), 0)
             with fn.loop(origin.at_least(start), stop, step) as first:
                 yield _Keys(first, (first + step).at_most(stop), (page, head[1]), origin)
 
     def kv_row(self, keys: _Keys, key: Val) -> Shape:
-        return (*keys.page, self.frame.index(keys.row(key), self.x.k.shape[-2]))
+        return (*keys.page, self.builder.index(keys.row(key), self.x.k.shape[-2]))
 
     def prefetch(self, operand: Value, row: Shape) -> None:
         """A head's rows are short and far apart, or cold, which hardware does not foresee."""
         step = _CACHE_LINE_BYTES // operand.dtype.itemsize
         for channel in range(0, dims.evaluate(operand.shape[-1], {}), step):
             stored, offset, _ = self.fused.locate(operand, (*row, channel))
-            self.frame.address(self.fused.buffer(stored), offset).prefetch(cache_level=1)
+            self.builder.address(self.fused.buffer(stored), offset).prefetch(cache_level=1)
 
     def read(self, operand: Value, query: Dim, key: Dim = 0) -> Val:
         return read(self.fused, operand, (*self.rows.head, query, key))
@@ -177,7 +180,7 @@ class _Task(ABC):
         x, window = self.x, self.op.window
         if x.block_mask:
             return self.read(x.block_mask.first, query), self.read(x.block_mask.stop, query)
-        stop = self.frame.formula(self.keys).to(DType.INT32)
+        stop = self.builder.formula(self.keys).to(DType.INT32)
         floor = stop.like(0)
         if x.cu_seqlens_k:
             ends = ((self.rows.sequence + n,) for n in (0, 1))
@@ -200,10 +203,12 @@ class _Task(ABC):
         Gives their sum, lane by lane, and the decay by which earlier sums must be multiplied.
         """
         shift = new_max.equals(-math.inf).select(0, new_max)
-        decay = functions.exp(old_max - shift)
-        total = self.fn.variable(shift.like(0).spread(self.frame.lanes))
+        decay = transcendentals.exp(old_max - shift)
+        total = self.fn.variable(shift.like(0).spread(self.builder.lanes))
         with self.fn.loop(0, count, stride) as at:
-            weights = functions.twice_exp_of_negative((cells + at).load(self.frame.lanes) - shift)
+            weights = transcendentals.twice_exp_of_negative(
+                (cells + at).load(self.builder.lanes) - shift
+            )
             (cells + at).store(weights)
             total.set(total.get() + weights)
         return total.get(), decay
@@ -221,12 +226,12 @@ class _Task(ABC):
         inverse = boost(op.dropout) / row_sum
         if op.empty_rows is ir.EmptyRows.ZERO:
             return row_sum.equals(0).select(0, inverse)
-        counts = self.frame.formula(self.keys) if op.empty_rows is ir.EmptyRows.NAN else row_sum
+        counts = self.builder.formula(self.keys) if op.empty_rows is ir.EmptyRows.NAN else row_sum
         return (counts > 0).select(inverse, 0)
 
     def channels(self) -> Iterator[Dim]:
         """Vectors of a query's output. The caller provides each, and its epilogue follows."""
-        for channel in self.frame.vectors(self.x.v.shape[-1]):
+        for channel in self.builder.vectors(self.x.v.shape[-1]):
             self.fused.bind(self.fused.group.loops[-1:], channel)
             yield channel
             self.fused.finish()
@@ -246,21 +251,21 @@ class _QueryBlock(_Task):
     ) -> None:
         super().__init__(tile, fused, problem, rows)
         q, _, v, *_ = self.x
-        self._width = tile.vectors * self.frame.lanes
+        self._width = tile.vectors * self.builder.lanes
         self._queries = self._table(q.shape[-1], 0)
         self._totals = self._table(dims.ceildiv(v.shape[-1], tile.rows) * tile.rows, 0)
         self._row_sum, self._decay, self._row_max = (self._table(1, x) for x in (0, 0, -math.inf))
-        self._scores = self.frame.scratch((self.KEYS_IN_A_BLOCK + tile.rows) * self._width)
+        self._scores = self.builder.scratch((self.KEYS_IN_A_BLOCK + tile.rows) * self._width)
         for query, column in self._query_vectors():
-            with self.frame.loop(q.shape[-1]) as channel:
+            with self.builder.loop(q.shape[-1]) as channel:
                 element = fused.element(q, (*rows.head, query, channel))
                 fused.write(
-                    self._queries, channel * self._width + column + self.frame.lane.expr, element
+                    self._queries, channel * self._width + column + self.builder.lane.expr, element
                 )
 
     def _table(self, rows: Dim, fill: float) -> Pointer:
         count = dims.evaluate(rows, {}) * self._width
-        pointer = self.frame.scratch(count)
+        pointer = self.builder.scratch(count)
         with self.fn.loop(0, count, self._width) as at:
             (pointer + at).store(self.fused.number(fill, DType.FLOAT32).spread(self._width))
         return pointer
@@ -268,16 +273,16 @@ class _QueryBlock(_Task):
     def _query_vectors(self) -> Iterator[tuple[Dim, Dim]]:
         """Each with the column of its first lane. Those of other sequences are never stored."""
         vectors, number = self.tile.vectors, self.rows.number
-        for query in self.frame.vectors(self.x.q.shape[-2], number * vectors, vectors):
-            yield query, query - self.frame.lane.expr - number * self._width
+        for query in self.builder.vectors(self.x.q.shape[-2], number * vectors, vectors):
+            yield query, query - self.builder.lane.expr - number * self._width
 
     @contextmanager
     def _each_query(self) -> Iterator[tuple[Dim, Dim]]:
-        with self.frame.loop(self.x.q.shape[-2], self.rows.first, self.rows.stop) as query:
+        with self.builder.loop(self.x.q.shape[-2], self.rows.first, self.rows.stop) as query:
             yield query, query - self.rows.number * self._width
 
     def key_range(self) -> tuple[Val, Val]:
-        fn, keys = self.fn, self.frame.formula(self.keys)
+        fn, keys = self.fn, self.builder.formula(self.keys)
         if self.op.is_dense:
             return fn.constant(0), keys
         first, stop = fn.variable(keys), fn.variable(fn.constant(0))
@@ -298,27 +303,29 @@ class _QueryBlock(_Task):
         self._multiply_values(keys)
 
     def _multiply_keys(self, keys: _Keys) -> None:
-        fused, frame, height, (_, k, v, *_) = self.fused, self.frame, self.tile.rows, self.x
+        fused, builder, height, (_, k, v, *_) = self.fused, self.builder, self.tile.rows, self.x
         with self.fn.loop(keys.first, keys.stop, height) as key:
             rows = [self.kv_row(keys, (key + n).at_most(keys.stop - 1)) for n in range(height)]
             here = keys.row(key)
             for operand, first in ((k, here + height), (v, here)):
-                with frame.loop(k.shape[-2], first, first + height) as row:
+                with builder.loop(k.shape[-2], first, first + height) as row:
                     self.prefetch(operand, (*keys.page, row))
-            sums = Sums(frame, self.tile)
-            with frame.loop(k.shape[-1]) as channel:
+            sums = Accumulators(builder, self.tile)
+            with builder.loop(k.shape[-1]) as channel:
                 column = [fused.element(k, (*row, channel)) for row in rows]
-                sums.add_outer_product(column, frame.address(self._queries, channel * self._width))
+                sums.add_outer_product(
+                    column, builder.address(self._queries, channel * self._width)
+                )
             sums.store(self._scores + (key - keys.first) * self._width)
 
     def _softmax(self, keys: _Keys, query: Dim, column: Dim) -> None:
-        frame, lanes, width = self.frame, self.frame.lanes, self._width
+        builder, lanes, width = self.builder, self.builder.lanes, self._width
         tables = self._scores, self._row_max, self._row_sum, self._decay
-        scores, row_max, row_sum, decay = (frame.address(table, column) for table in tables)
+        scores, row_max, row_sum, decay = (builder.address(table, column) for table in tables)
         old_max = row_max.load(lanes)
         highest = self.fn.variable(old_max)
-        with frame.loop(self.keys, keys.first, keys.stop) as key:
-            cell = scores + (frame.formula(key) - keys.first) * width
+        with builder.loop(self.keys, keys.first, keys.stop) as key:
+            cell = scores + (builder.formula(key) - keys.first) * width
             score = self._score(cell.load(lanes), query, key)
             cell.store(score)
             highest.set(highest.get().at_least(score))
@@ -331,29 +338,34 @@ class _QueryBlock(_Task):
         decay.store(factor)
         if self.op.dropout:
             limit = self.fused.number(threshold(self.op.dropout), DType.UINT32)
-            with frame.loop(self.keys, keys.first, keys.stop) as key:
+            with builder.loop(self.keys, keys.first, keys.stop) as key:
                 by_head, by_query, by_key = (
                     self.read(x, query, key) for x in self.x.dropout_factors
                 )
-                cell = scores + (frame.formula(key) - keys.first) * width
+                cell = scores + (builder.formula(key) - keys.first) * width
                 cell.store((by_head * by_query * by_key < limit).select(0, cell.load(lanes)))
 
     def _score(self, products: Val, query: Dim, key: Dim) -> Val:
         scores = self.problem.modified(self.fused, products, (*self.rows.head, query, key))
         if self.x.has_key_range:
-            (first, stop), place = self.visible(query), self.frame.formula(key).to(DType.INT32)
+            (first, stop), place = self.visible(query), self.builder.formula(key).to(DType.INT32)
             return ((first <= place) & (place < stop)).select(scores, -math.inf)
         if self.x.mask and ir.uniform(self.x.mask) != 1:
             return self.read(self.x.mask, query, key).select(scores, -math.inf)
         return scores
 
     def _multiply_values(self, keys: _Keys) -> None:
-        frame, height, width, depth = self.frame, self.tile.rows, self._width, self.x.v.shape[-1]
-        decays = [(self._decay + at).load(frame.lanes) for at in range(0, width, frame.lanes)]
-        with frame.loop(dims.ceildiv(depth, height)) as group:
+        builder, height, width, depth = (
+            self.builder,
+            self.tile.rows,
+            self._width,
+            self.x.v.shape[-1],
+        )
+        decays = [(self._decay + at).load(builder.lanes) for at in range(0, width, builder.lanes)]
+        with builder.loop(dims.ceildiv(depth, height)) as group:
             channels = [dims.minimum(group * height + n, depth - 1) for n in range(height)]
-            totals = frame.address(self._totals, group * height * width)
-            sums = Sums(frame, self.tile)
+            totals = builder.address(self._totals, group * height * width)
+            sums = Accumulators(builder, self.tile)
             sums.load(totals, lambda total, vector: total * decays[vector])
             with self.fn.loop(keys.first, keys.stop) as key:
                 row = self.kv_row(keys, key)
@@ -375,9 +387,9 @@ class _QueryBlock(_Task):
     def _values_times_zero(self, column: Dim) -> None:
         """For a row whose NaN weights become zeros: NaN only where a value is not finite."""
         fused, v, head = self.fused, self.x.v, ir.kv_head(self.x, self.rows.head)
-        with self.frame.loop(v.shape[-1]) as channel:
+        with self.builder.loop(v.shape[-1]) as channel:
             total = self.fn.variable(fused.number(0, DType.FLOAT32))
-            with self.frame.loop(self.keys) as key:
+            with self.builder.loop(self.keys) as key:
                 total.set(total.get() + fused.element(v, (*head, key, channel)) * 0)
             fused.write(self._totals, channel * self._width + column, total.get())
 
@@ -391,13 +403,13 @@ class _OneQuery(_Task):
         self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
     ) -> None:
         super().__init__(tile, fused, problem, rows)
-        self._lanes = lanes = self.frame.lanes
+        self._lanes = lanes = self.builder.lanes
         depth, value_depth = (dims.evaluate(x.shape[-1], {}) for x in (self.x.q, self.x.v))
-        self._scores = self.frame.scratch(self.KEYS_IN_A_BLOCK)
-        self._channels = self.frame.scratch(max(depth, value_depth) + lanes)
+        self._scores = self.builder.scratch(self.KEYS_IN_A_BLOCK)
+        self._channels = self.builder.scratch(max(depth, value_depth) + lanes)
         zeros = fused.number(0, DType.FLOAT32).spread(lanes)
         (self._channels + depth).store(zeros)
-        for channel in self.frame.vectors(depth):
+        for channel in self.builder.vectors(depth):
             element = fused.element(self.x.q, (*rows.head, rows.number, channel))
             fused.write(self._channels, channel, element)
         self._totals = [self.fn.variable(zeros) for _ in range(0, value_depth, lanes)]
@@ -436,7 +448,7 @@ class _OneQuery(_Task):
                 products.append(sum(rest, total))
             each = self.fn.ramp(Type(DType.INT32, lanes)) + first.to(DType.INT32)
             last = (keys.stop - 1).to(DType.INT32)
-            key = self.frame.index(each.at_most(last), self.keys)
+            key = self.builder.index(each.at_most(last), self.keys)
             position = (*self.rows.head, self.rows.number, key)
             scores = self.problem.modified(self.fused, _sum_of_each(products), position)
             scores = (each <= last).select(scores, -math.inf)
@@ -448,7 +460,7 @@ class _OneQuery(_Task):
         """A key or a value, with zeros after its last channel."""
         depth = dims.evaluate(operand.shape[-1], {})
         for start in range(0, depth, self._lanes):
-            channel = start + self.frame.lane.expr
+            channel = start + self.builder.lane.expr
             inside = self.fused.tests([depth - 1 - channel])
             vector = self.fused.element(operand, (*row, channel), inside)
             yield inside[0].select(vector, 0) if inside else vector

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from functools import cache, reduce
 
 from preheat import dims
-from preheat.compiler.codegen.llvm.dsl import Type, Val
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.scopes import Function
+from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.dims import Dim, Index
 from preheat.dtypes import DType
 from preheat.plan import IntegerType, Kernel, PointerType
@@ -155,7 +154,7 @@ class KernelBuilder:
         return reduce(Pointer.__add__, self._parts(offset - constant, _INDEX), base) + constant
 
     def _parts(self, formula: Dim, dtype: DType) -> list[Val]:
-        """Sums of terms, one for each scope that some depend on, outermost first."""
+        """Accumulators of terms, one for each scope that some depend on, outermost first."""
         by_depth: dict[int, list[Val]] = defaultdict(list)
         write = self._term if Type(dtype, self.lanes).can_be_hoisted else self._write_term
         for monomial, factor in dims.terms(formula):

@@ -36,22 +36,22 @@ class DotProducts:
         return f"dot products, {self.rows} rows by {self.columns} columns at once"
 
     def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
-        frame = fused.frame
-        totals = frame.scratch(self.rows * frame.lanes)
+        builder = fused.builder
+        totals = builder.scratch(self.rows * builder.lanes)
         counts = matmul.batch, dims.ceildiv(matmul.m, self.rows)
-        with frame.tasks(*counts) as (group, tile):
+        with builder.tasks(*counts) as (group, tile):
             fused.bind(matmul.batch_loops, group)
-            first = frame.formula(tile * self.rows)
-            with frame.loop(dims.ceildiv(matmul.n, self.columns)) as part:
+            first = builder.formula(tile * self.rows)
+            with builder.loop(dims.ceildiv(matmul.n, self.columns)) as part:
                 columns = [
                     dims.minimum(part * self.columns + spare, matmul.n - 1)
                     for spare in range(self.columns)
                 ]
                 for (row, column), total in self._sum(matmul, fused, group, first, columns):
-                    frame.address(totals, row * frame.lanes + column).store(total)
+                    builder.address(totals, row * builder.lanes + column).store(total)
             with matmul.each_row(fused, first, self.rows) as line:
-                matmul.finish_row(fused, totals + line * frame.lanes, panel=0, vectors=1)
-        per_tile = self.rows * matmul.n * (dims.ceildiv(matmul.k, 2 * frame.lanes) + 8)
+                matmul.finish_row(fused, totals + line * builder.lanes, panel=0, vectors=1)
+        per_tile = self.rows * matmul.n * (dims.ceildiv(matmul.k, 2 * builder.lanes) + 8)
         return Work(dims.product(counts), dims.product(counts) * per_tile)
 
     def _sum(
@@ -62,16 +62,16 @@ class DotProducts:
         first: Val,
         columns: Sequence[Dim],
     ) -> list[tuple[tuple[int, Dim], Val]]:
-        frame, run_length = fused.frame, matmul.runs.length
-        packed = frame.pointer(FloatPanels(matmul.b, width=1), DType.FLOAT32)
-        zero = fused.number(0, DType.FLOAT32).spread(frame.lanes)
+        builder, run_length = fused.builder, matmul.runs.length
+        packed = builder.pointer(FloatPanels(matmul.b, width=1), DType.FLOAT32)
+        zero = fused.number(0, DType.FLOAT32).spread(builder.lanes)
         sums = {
             (row, column): fused.fn.variable(zero) for row in range(self.rows) for column in columns
         }
-        with frame.loop(matmul.run_count) as run:
+        with builder.loop(matmul.run_count) as run:
             start = run * run_length
             rows = matmul.a_rows(fused, first, self.rows, start)
-            for k in frame.vectors(dims.minimum(matmul.k - start, run_length)):
+            for k in builder.vectors(dims.minimum(matmul.k - start, run_length)):
                 for (row, column), total in sums.items():
                     at = (group * matmul.n + column) * matmul.k + start + k
                     left, right = fused.read(rows[row], k), fused.read(packed, at)

@@ -10,7 +10,7 @@ from preheat.compiler.codegen.fused import Fused
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.builder import KernelBuilder
 from preheat.compiler.codegen.llvm.dsl import Val, vector_of
-from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
+from preheat.compiler.codegen.llvm.pointer import ZEROS_BYTES, Pointer
 from preheat.compiler.codegen.template import ErrorFlag
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.schedule.group import Group, Read
@@ -26,14 +26,14 @@ _WIDEST_SHUFFLE = 4
 class LlvmFused(Fused[Val]):
     def __init__(self, schedule: Schedule, group: Group, target: CpuTarget) -> None:
         super().__init__(schedule, group)
-        self.frame = KernelBuilder(target.lanes, wide_offsets=schedule.wide_offsets)
-        self.fn = self.frame.fn
+        self.builder = KernelBuilder(target.lanes, wide_offsets=schedule.wide_offsets)
+        self.fn = self.builder.fn
         self._roomy: dict[Pointer, Pointer] = {}
         self.has_masks = target.has_mask_registers
         self._first_taps: dict[Hashable, int] = {}
 
     def buffer(self, value: Value) -> Pointer:
-        return self.frame.pointer(value, scalars.storage_type(value.dtype))
+        return self.builder.pointer(value, scalars.storage_type(value.dtype))
 
     @contextmanager
     def overreading(self, values: Iterable[Value], has_room: Val) -> Iterator[None]:
@@ -50,48 +50,48 @@ class LlvmFused(Fused[Val]):
         stride = self._stride(scattered)
         if isinstance(stride, int) and 0 <= stride <= _WIDEST_SHUFFLE:
             return self._read_near(base, start, stride, conditions)
-        frame = self.frame
+        builder = self.builder
         if stride is not None and self._unmasked_lanes and not conditions:
-            return vector_of([x.load() for x in self._places(base, start, stride)], frame.lanes)
-        wanted = (*conditions, frame.mask) if frame.mask else conditions
-        mask = self.all_of(wanted).spread(frame.lanes) if wanted else None
-        return frame.address(base, start).gather(frame.formula(scattered), mask)
+            return vector_of([x.load() for x in self._places(base, start, stride)], builder.lanes)
+        wanted = (*conditions, builder.mask) if builder.mask else conditions
+        mask = self.all_of(wanted).spread(builder.lanes) if wanted else None
+        return builder.address(base, start).gather(builder.formula(scattered), mask)
 
     def _read_near(
         self, base: Pointer, start: Dim, stride: int, conditions: tuple[Val, ...]
     ) -> Val:
-        frame = self.frame
+        builder = self.builder
         uniform = [condition for condition in conditions if condition.type.lanes == 1]
         by_lane = [condition for condition in conditions if condition.type.lanes > 1]
         if stride == 1 and self._unmasked_lanes and not by_lane:
             pointer = self._or_zeros(base, start, uniform)
-            return pointer.load(self._unmasked_lanes).resized(frame.lanes)
-        if frame.mask and (by_lane or stride):
-            by_lane.append(frame.mask)
+            return pointer.load(self._unmasked_lanes).resized(builder.lanes)
+        if builder.mask and (by_lane or stride):
+            by_lane.append(builder.mask)
         mask = self.all_of(by_lane) if by_lane else None
         if stride == 0:
             whole = self._or_zeros(base, start, [*uniform, mask.any()] if mask else uniform).load()
         elif roomy := self._roomy.get(base):
-            whole = self._or_zeros(roomy, start, uniform).load_every(stride, frame.lanes, None)
+            whole = self._or_zeros(roomy, start, uniform).load_every(stride, builder.lanes, None)
         else:
-            return self._or_zeros(base, start, uniform).load_every(stride, frame.lanes, mask)
+            return self._or_zeros(base, start, uniform).load_every(stride, builder.lanes, mask)
         return mask.select(whole, 0) if mask else whole
 
     def write(self, base: Pointer, offset: Dim, value: Val) -> None:
-        frame = self.frame
+        builder = self.builder
         start, scattered = self._split(offset)
-        pointer, stride = frame.address(base, start), self._stride(scattered)
+        pointer, stride = builder.address(base, start), self._stride(scattered)
         if stride == 0:
             pointer.store(value.lane(0))
-        elif stride == 1 and isinstance(frame.live_lanes, int):
-            pointer.store(value.spread(frame.lanes).resized(frame.live_lanes))
+        elif stride == 1 and isinstance(builder.live_lanes, int):
+            pointer.store(value.spread(builder.lanes).resized(builder.live_lanes))
         elif stride == 1:
-            pointer.store(value.spread(frame.lanes), frame.mask)
+            pointer.store(value.spread(builder.lanes), builder.mask)
         elif stride is not None and self._unmasked_lanes:
             for lane, place in enumerate(self._places(base, start, stride)):
                 place.store(value.lane(lane))
         else:
-            pointer.scatter(frame.formula(scattered), value.spread(frame.lanes), frame.mask)
+            pointer.scatter(builder.formula(scattered), value.spread(builder.lanes), builder.mask)
 
     def number(self, number: Scalar, dtype: DType) -> Val:
         return self.fn.constant(number, dtype.arithmetic)
@@ -101,10 +101,10 @@ class LlvmFused(Fused[Val]):
 
     def _concatenated(self, parts: Sequence[Read], axis: int, conditions: tuple[Val, ...]) -> Val:
         """A concat with a branch for each part, since most vectors lie within just one."""
-        frame, (first, position) = self.frame, parts[0]
-        if not any(frame.varies_by_lane(self.bound(along)) for along in position):
+        builder, (first, position) = self.builder, parts[0]
+        if not any(builder.varies_by_lane(self.bound(along)) for along in position):
             return super()._concatenated(parts, axis, conditions)
-        result = self.fn.variable(self.number(0, first.dtype).spread(frame.lanes))
+        result = self.fn.variable(self.number(0, first.dtype).spread(builder.lanes))
         for part, moved in parts:
             ends = moved[axis], part.shape[axis] - 1 - moved[axis]
             inside = self.all_of(map(self._test_vector, ends))
@@ -115,19 +115,19 @@ class LlvmFused(Fused[Val]):
 
     def _test_vector(self, formula: Dim) -> Val:
         """Like `test`, but a scalar where the answer can change only between two vectors."""
-        whole = dims.floordiv(self.bound(formula), self.frame.lanes)
-        return self.test(formula if self.frame.varies_by_lane(whole) else whole)
+        whole = dims.floordiv(self.bound(formula), self.builder.lanes)
+        return self.test(formula if self.builder.varies_by_lane(whole) else whole)
 
     @property
     def _unmasked_lanes(self) -> int:
         """How many lanes are on the axis, if that is known and a mask would be slow. Else 0."""
-        live = self.frame.live_lanes
+        live = self.builder.live_lanes
         return live if isinstance(live, int) and not self.has_masks else 0
 
     def _places(self, base: Pointer, start: Dim, stride: Dim) -> list[Pointer]:
         """A pointer for each lane. LLVM would work them out in a vector, and take that apart."""
-        first = self.frame.address(base, start)
-        return [self.frame.address(first, lane * stride) for lane in range(self._unmasked_lanes)]
+        first = self.builder.address(base, start)
+        return [self.builder.address(first, lane * stride) for lane in range(self._unmasked_lanes)]
 
     def _or_zeros(self, base: Pointer, offset: Dim, conditions: Sequence[Val]) -> Pointer:
         """A pointer to `offset`, or to a block of zeros where a condition is false.
@@ -135,26 +135,26 @@ class LlvmFused(Fused[Val]):
         That is much cheaper than a masked load. Small offsets are added after the choice, so that
         inner loops and the taps of a window's row share one.
         """
-        frame, room = self.frame, ZEROS_BYTES // 4 // base.dtype.itemsize
+        builder, room = self.builder, ZEROS_BYTES // 4 // base.dtype.itemsize
         if not conditions:
-            return frame.address(base, offset)
+            return builder.address(base, offset)
         valid, parts = self.all_of(conditions), (dims.polynomial([x]) for x in dims.terms(offset))
-        inner = sum(part for part in parts if frame.formula(part).depth > valid.depth)
+        inner = sum(part for part in parts if builder.formula(part).depth > valid.depth)
         low, high = dims.interval(inner)
         outer = offset - inner if 0 <= low <= high < room else offset
         constant = dict(dims.terms(outer)).get((), 0)
         step = constant - self._first_taps.setdefault((base, outer - constant, valid), constant)
         chosen = outer - step if 0 <= step < room else outer
-        return frame.address(frame.address(base, chosen).or_zeros(valid), offset - chosen)
+        return builder.address(builder.address(base, chosen).or_zeros(valid), offset - chosen)
 
     def _stride(self, scattered: Dim) -> Dim | None:
         """The distance from lane to lane, if it is constant."""
-        stride, irregular = dims.split_linear(scattered, self.frame.lane)
-        return stride if irregular == 0 and not self.frame.varies_by_lane(stride) else None
+        stride, irregular = dims.split_linear(scattered, self.builder.lane)
+        return stride if irregular == 0 and not self.builder.varies_by_lane(stride) else None
 
     def _split(self, offset: Dim) -> tuple[Dim, Dim]:
         """The part of `offset` that all lanes share, and the rest."""
-        varies = self.frame.varies_by_lane
+        varies = self.builder.varies_by_lane
         scattered = dims.polynomial(t for t in dims.terms(offset) if varies(dims.polynomial([t])))
         return offset - scattered, scattered
 
@@ -162,13 +162,13 @@ class LlvmFused(Fused[Val]):
         return scalars.cast(term, to)
 
     def _integer(self, formula: Dim) -> Val:
-        return self.frame.formula(formula, DType.INT64)
+        return self.builder.formula(formula, DType.INT64)
 
     def _is_nonnegative(self, formula: Dim) -> Val:
-        return self.frame.formula(formula) >= 0
+        return self.builder.formula(formula) >= 0
 
     def _as_index(self, term: Val, extent: Dim) -> Dim:
-        return self.frame.index(term, extent)
+        return self.builder.index(term, extent)
 
     def _load(self, value: Value, offset: Dim, conditions: tuple[Val, ...]) -> Val:
         return scalars.from_storage(self.read(self.buffer(value), offset, conditions), value.dtype)
@@ -178,9 +178,9 @@ class LlvmFused(Fused[Val]):
             self.write(self.buffer(value), offset, scalars.to_storage(term, value.dtype))
 
     def _report(self, flag: ErrorFlag, conditions: tuple[Val, ...]) -> None:
-        mask = self.frame.mask
+        mask = self.builder.mask
         with self.fn.when(self.all_of([*conditions, *([mask] if mask else [])]).any()):
-            self.frame.pointer(flag, DType.INT32).store(self.fn.constant(1, DType.INT32))
+            self.builder.pointer(flag, DType.INT32).store(self.fn.constant(1, DType.INT32))
 
     def _remember(self, key: Hashable, term: Val) -> None:
         self.fn.remember(key, term)

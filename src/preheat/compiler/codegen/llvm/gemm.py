@@ -13,8 +13,8 @@ from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
+from preheat.compiler.codegen.llvm.microkernel import Accumulators, Prefetcher
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import Tile, Work
 from preheat.compiler.codegen.template import PackedConstant
 from preheat.dims import Dim
@@ -72,28 +72,28 @@ class Packing:
         self, fused: LlvmFused, packed: Pointer, panel: Dim, vectors: int, first: Val, stop: Val
     ) -> None:
         """Pack runs `first` to `stop` of one panel, for a B that is not constant."""
-        matmul, frame, width = self.matmul, fused.frame, vectors * fused.frame.lanes
+        matmul, builder, width = self.matmul, fused.builder, vectors * fused.builder.lanes
         first, stop = first * matmul.runs.length, stop * matmul.runs.length
         zeros = fused.number(0, DType.FLOAT32).spread(width)
-        with frame.loop(matmul.k, first, stop) as k:
-            line = packed + (frame.formula(k) - first) * width
+        with builder.loop(matmul.k, first, stop) as k:
+            line = packed + (builder.formula(k) - first) * width
             line.store(zeros)
-            for column in frame.vectors(matmul.n, panel * vectors, vectors):
+            for column in builder.vectors(matmul.n, panel * vectors, vectors):
                 element = fused.element(matmul.b, (*matmul.batch_loops, k, column))
                 fused.write(line, column - panel * width, element)
 
     def multiply(
         self,
         fused: LlvmFused,
-        sums: Sums,
+        sums: Accumulators,
         left: Sequence[Pointer],
         right: Pointer,
         run: Dim,
-        lookahead: Lookahead,
+        prefetcher: Prefetcher,
     ) -> None:
         """Accumulate one run of K."""
         stride, depth = self.matmul.runs.stride, self.matmul.length_of(run)
-        sums.add_product(left, stride, right, depth, lookahead)
+        sums.add_product(left, stride, right, depth, prefetcher)
 
 
 @dataclass(frozen=True)
@@ -107,19 +107,19 @@ class PackedGemm(Tile):
         return f"{super().__str__()}, {self.part} to a task"
 
     def write(self, packing: Packing, fused: LlvmFused) -> Work:
-        matmul, frame, fn = packing.matmul, fused.frame, fused.fn
+        matmul, builder, fn = packing.matmul, fused.builder, fused.fn
         parts = _PARTS if self.rows > 1 else 1
         tiles = dims.ceildiv(matmul.m, self.rows)
-        panels = dims.ceildiv(matmul.n, self.vectors * frame.lanes)
+        panels = dims.ceildiv(matmul.n, self.vectors * builder.lanes)
         blocks = dims.ceildiv(tiles, parts * self.part)
-        part_rows = frame.formula(dims.ceildiv(tiles, blocks * parts) * self.rows)
+        part_rows = builder.formula(dims.ceildiv(tiles, blocks * parts) * self.rows)
         counts = matmul.batch, blocks, panels
 
-        with frame.shares(*counts, parts=parts) as ((group, block, panel), first_part, stop_part):
+        with builder.shares(*counts, parts=parts) as ((group, block, panel), first_part, stop_part):
             fused.bind(matmul.batch_loops, group)
-            earlier = frame.formula(block * parts)
+            earlier = builder.formula(block * parts)
             first = (earlier + first_part) * part_rows
-            stop = ((earlier + stop_part) * part_rows).at_most(frame.formula(matmul.m))
+            stop = ((earlier + stop_part) * part_rows).at_most(builder.formula(matmul.m))
             with fn.when(first < stop):
                 self._write_block(packing, fused, first, stop, panel, group * panels + panel)
         per_tile = (packing.lines + 16) * max(self.rows * self.vectors // 2, 8)
@@ -130,42 +130,42 @@ class PackedGemm(Tile):
     ) -> None:
         """Rows `first` to `stop` of one panel, in K blocks that stay in the cache meanwhile."""
         matmul = packing.matmul
-        frame, fn, runs, run_count = fused.frame, fused.fn, matmul.runs, matmul.run_count
-        width = self.vectors * frame.lanes
+        builder, fn, runs, run_count = fused.builder, fused.fn, matmul.runs, matmul.run_count
+        width = self.vectors * builder.lanes
         together = max(1, matmul.longest_run // runs.length)
         if isinstance(run_count, int):
             together = math.ceil(run_count / math.ceil(run_count / together))
         is_one_pass = dims.proves_at_least(together, run_count)
-        partial = frame.scratch(self.rows * width * (1 if is_one_pass else _PARTS * self.part))
+        partial = builder.scratch(self.rows * width * (1 if is_one_pass else _PARTS * self.part))
         partial = replace(partial, dtype=packing.dtype)
         run_size = packing.lines_in_a_run * width
 
-        with fn.loop(0, frame.formula(run_count), together) as first_run:
-            stop_run = (first_run + together).at_most(frame.formula(run_count))
-            is_last = stop_run.equals(frame.formula(run_count))
+        with fn.loop(0, builder.formula(run_count), together) as first_run:
+            stop_run = (first_run + together).at_most(builder.formula(run_count))
+            is_last = stop_run.equals(builder.formula(run_count))
             if matmul.has_constant_weights:
-                packed = frame.pointer(packing.constant(width), packing.dtype)
-                right = frame.address(packed, number * packing.lines * width)
+                packed = builder.pointer(packing.constant(width), packing.dtype)
+                right = builder.address(packed, number * packing.lines * width)
                 right += first_run * run_size
             else:
-                right = replace(frame.scratch(together * run_size), dtype=packing.dtype)
+                right = replace(builder.scratch(together * run_size), dtype=packing.dtype)
                 packing.pack(fused, right, panel, self.vectors, first_run, stop_run)
             following = right + (stop_run - first_run) * run_size
-            lookahead = Lookahead(following, width * self.rows / (stop - first) + 1)
+            prefetcher = Prefetcher(following, width * self.rows / (stop - first) + 1)
 
             with fn.loop(first, stop, self.rows) as row:
                 saved = partial if is_one_pass else partial + (row - first) * width
                 with fn.when(is_last), matmul.each_row(fused, row, self.rows):
                     matmul.prefetch_row(fused, panel, self.vectors)
-                sums = Sums(frame, self, packing.dtype)
+                sums = Accumulators(builder, self, packing.dtype)
                 if not is_one_pass:
                     with fn.when(first_run > 0):
                         sums.load(saved)
                 with fn.loop(first_run, stop_run) as run:
-                    index = frame.index(run, run_count)
+                    index = builder.index(run, run_count)
                     left = matmul.a_rows(fused, row, self.rows, index * runs.length)
                     weights = right + (run - first_run) * run_size
-                    packing.multiply(fused, sums, left, weights, index, lookahead)
+                    packing.multiply(fused, sums, left, weights, index, prefetcher)
                 sums.store(saved)
                 with fn.when(is_last), matmul.each_row(fused, row, self.rows) as line:
                     matmul.finish_row(fused, saved + line * width, panel, self.vectors)

@@ -11,12 +11,12 @@ from functools import reduce
 import numpy as np
 
 from preheat import dims
-from preheat.compiler.codegen.llvm.byte_dots import CODES_IN_A_WORD, ByteDot, half_of
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.gemm import Packing, panels_of
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.microkernel import Lookahead, Sums
+from preheat.compiler.codegen.llvm.int8_dot import CODES_IN_A_WORD, Int8Dot, half_of
+from preheat.compiler.codegen.llvm.microkernel import Accumulators, Prefetcher
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.template import PackedConstant
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
@@ -55,7 +55,7 @@ def _split_last(array: Array, length: int) -> Array:
 class Int8Packing(Packing):
     """A line of a panel holds four int8 weights for each column, or two widened to int16."""
 
-    dot: ByteDot
+    dot: Int8Dot
     dtype = DType.INT32
 
     @property
@@ -72,18 +72,20 @@ class Int8Packing(Packing):
     def pack(
         self, fused: LlvmFused, packed: Pointer, panel: Dim, vectors: int, first: Val, stop: Val
     ) -> None:
-        matmul, frame, steps = self.matmul, fused.frame, self.dot.steps
-        width, bits = vectors * frame.lanes, 8 * steps
+        matmul, builder, steps = self.matmul, fused.builder, self.dot.steps
+        width, bits = vectors * builder.lanes, 8 * steps
         with (
-            frame.loop(matmul.run_count, first, stop) as run,
-            frame.loop(dims.ceildiv(matmul.length_of(run), CODES_IN_A_WORD)) as word,
+            builder.loop(matmul.run_count, first, stop) as run,
+            builder.loop(dims.ceildiv(matmul.length_of(run), CODES_IN_A_WORD)) as word,
         ):
-            start = (frame.formula(run) - first) * self.lines_in_a_run + frame.formula(word * steps)
+            start = (builder.formula(run) - first) * self.lines_in_a_run + builder.formula(
+                word * steps
+            )
             for step in range(steps):
                 line = packed + (start + step) * width
                 line.store(fused.number(0, DType.INT32).spread(width))
                 places = [word * CODES_IN_A_WORD + n for n in range(step, CODES_IN_A_WORD, steps)]
-                for column in frame.vectors(matmul.n, panel * vectors, vectors):
+                for column in builder.vectors(matmul.n, panel * vectors, vectors):
                     codes = (self._weight(fused, run, place, column) for place in places)
                     fields = ((x & 2**bits - 1) << n * bits for n, x in enumerate(codes))
                     fused.write(line, column - panel * width, reduce(operator.or_, fields))
@@ -93,18 +95,18 @@ class Int8Packing(Packing):
         matmul, last = self.matmul, self.matmul.length_of(run) - 1
         k = run * matmul.runs.length + dims.minimum(place, last)
         weight = fused.element(matmul.b, (*matmul.batch_loops, k, column)).to(DType.INT32)
-        return (fused.frame.formula(last - place) >= 0).select(weight, 0)
+        return (fused.builder.formula(last - place) >= 0).select(weight, 0)
 
     def multiply(
         self,
         fused: LlvmFused,
-        sums: Sums,
+        sums: Accumulators,
         left: Sequence[Pointer],
         right: Pointer,
         run: Dim,
-        lookahead: Lookahead,
+        prefetcher: Prefetcher,
     ) -> None:
-        frame, runs = fused.frame, self.matmul.runs
+        builder, runs = fused.builder, self.matmul.runs
         length = self.matmul.length_of(run)
         whole = dims.floordiv(length, CODES_IN_A_WORD) if runs.stride == 1 else 0
 
@@ -112,19 +114,19 @@ class Int8Packing(Packing):
             for step in range(self.dot.steps):
                 line = right + (number * self.dot.steps + step) * sums.width
                 sums.prefetch(line)
-                spread = (word.spread(frame.lanes) for word in words)
+                spread = (word.spread(builder.lanes) for word in words)
                 codes = spread if self.dot.steps == 1 else (half_of(x, step) for x in spread)
                 sums.add_outer_product(codes, line, self.dot.add)
 
         if whole != 0:
-            with lookahead.loop(frame.formula(whole), lines=self.dot.steps) as number:
+            with prefetcher.loop(builder.formula(whole), lines=self.dot.steps) as number:
                 add([_word_at(row + number * CODES_IN_A_WORD) for row in left], number)
         if runs.stride != 1 or math.gcd(dims.content(self.matmul.k), runs.length) % CODES_IN_A_WORD:
             # Code by code. The last stands in for those beyond it, whose weights are zero.
-            count = frame.formula(dims.ceildiv(length, CODES_IN_A_WORD))
-            with frame.fn.loop(frame.formula(whole), count) as number:
+            count = builder.formula(dims.ceildiv(length, CODES_IN_A_WORD))
+            with builder.fn.loop(builder.formula(whole), count) as number:
                 places = (number * CODES_IN_A_WORD + n for n in range(CODES_IN_A_WORD))
-                last, stride = frame.formula(length - 1), frame.formula(runs.stride)
+                last, stride = builder.formula(length - 1), builder.formula(runs.stride)
                 offsets = [place.at_most(last) * stride for place in places]
                 add([_joined([(row + at).load() for at in offsets]) for row in left], number)
 

@@ -28,18 +28,18 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
         return SizeClasses((Tile(1, 1),))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, anchor = fused.frame, self.group.anchor
+        builder, anchor = fused.builder, self.group.anchor
         assert isinstance(anchor.op, ir.KVCacheUpdate)
         _, new, starts = anchor.inputs
         batch, heads, tokens, head_size = new.shape
-        with frame.tasks(batch, heads) as head:
+        with builder.tasks(batch, heads) as head:
             for cache in self.group.siblings:
                 with fused.fn.when(_has_moved(fused, cache)):
                     _copy_past(fused, cache, head)
             room = anchor.shape[2] - tokens + 1
             start, fits = fused.checked_index(fused.element(starts, head[:1]), room, anchor.op.site)
-            with fused.fn.when(fits), frame.loop(tokens) as token:
-                for channel in frame.vectors(head_size):
+            with fused.fn.when(fits), builder.loop(tokens) as token:
+                for channel in builder.vectors(head_size):
                     for cache in self.group.siblings:
                         element = fused.element(cache.inputs[1], (*head, token, channel))
                         fused.put(cache, (*head, start + token, channel), element)
@@ -52,18 +52,18 @@ def _has_moved(fused: LlvmFused, cache: Value) -> Val:
         return fn.constant(True, DType.BOOL)
     old, new = fused.buffer(past), fused.buffer(cache)
     elsewhere = fn.pure(Type(DType.BOOL), f"icmp ne {old}, {new.address.name}")
-    return elsewhere | (fused.frame.formula(cache.shape[2] - past.shape[2]) > 0)
+    return elsewhere | (fused.builder.formula(cache.shape[2] - past.shape[2]) > 0)
 
 
 def _copy_past(fused: LlvmFused, cache: Value, head: Shape) -> None:
-    frame, past = fused.frame, cache.inputs[0]
+    builder, past = fused.builder, cache.inputs[0]
     kept, head_size = past.shape[2:]
     if kept != 0:
-        with frame.loop(kept) as row:
-            for channel in frame.vectors(head_size):
+        with builder.loop(kept) as row:
+            for channel in builder.vectors(head_size):
                 position = (*head, row, channel)
                 fused.put(cache, position, fused.element(past, position))
     if not dims.proves_at_least(kept, cache.shape[2]):
-        with frame.loop(cache.shape[2], frame.formula(kept)) as row:
-            for channel in frame.vectors(head_size):
+        with builder.loop(cache.shape[2], builder.formula(kept)) as row:
+            for channel in builder.vectors(head_size):
                 fused.put(cache, (*head, row, channel), fused.number(0, cache.dtype))

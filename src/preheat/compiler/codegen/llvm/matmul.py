@@ -14,10 +14,10 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import amx, dots, winograd
 from preheat.compiler.codegen.llvm.amx import AmxGemm
-from preheat.compiler.codegen.llvm.byte_dots import ByteDot, byte_dot
 from preheat.compiler.codegen.llvm.dots import DotProducts
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.gemm import PackedGemm, Packing
+from preheat.compiler.codegen.llvm.int8_dot import Int8Dot, choose_int8_dot
 from preheat.compiler.codegen.llvm.int8_gemm import Int8Packing
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.microkernel import most_rows, most_vectors
@@ -52,12 +52,12 @@ class Matmul(LlvmTemplate[Algorithm]):
         return f"{copies}({matmul.m} x {matmul.k}) by ({matmul.k} x {matmul.n}){how}"
 
     @cached_property
-    def _int8_dot(self) -> ByteDot | None:
+    def _int8_dot(self) -> Int8Dot | None:
         """The instructions that multiply 8-bit operands, or `None` if the operands are floats."""
         weights = self._matmul.b
         if weights.dtype.is_float:
             return None
-        return byte_dot(
+        return choose_int8_dot(
             self.target, weights.op.data if isinstance(weights.op, ir.Constant) else None
         )
 
@@ -94,7 +94,7 @@ class Matmul(LlvmTemplate[Algorithm]):
                 found += [self._winograd(vectors, block) for block in (2, 4, 8)]
         return list(dict.fromkeys(found))
 
-    def specialization(self) -> ByteDot | None:
+    def specialization(self) -> Int8Dot | None:
         return self._int8_dot
 
     def write(self, choice: Algorithm, fused: LlvmFused) -> Work:

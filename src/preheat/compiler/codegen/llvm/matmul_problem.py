@@ -13,8 +13,8 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import ZEROS_BYTES, Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
+from preheat.compiler.codegen.llvm.pointer import ZEROS_BYTES, Pointer
 from preheat.compiler.codegen.llvm.template import accesses, is_dense, length
 from preheat.compiler.ir import Value
 from preheat.compiler.ir.estimate import typical
@@ -117,12 +117,12 @@ class MatmulProblem:
 
     def a_rows(self, fused: LlvmFused, first: Val, count: int, start: Dim) -> list[Pointer]:
         """Pointers to element `start` of `count` rows of A. Rows past the last one repeat it."""
-        frame, pointers = fused.frame, []
+        builder, pointers = fused.builder, []
         stored, offset, valid = fused.locate(self.a, (*self.group.loops[:-1], start))
         for spare in range(count):
-            row = (first + spare).at_most(frame.formula(self.m - 1))
-            fused.bind(self.row_loops, frame.index(row, self.m))
-            pointer = frame.address(fused.buffer(stored), fused.bound(offset))
+            row = (first + spare).at_most(builder.formula(self.m - 1))
+            fused.bind(self.row_loops, builder.index(row, self.m))
+            pointer = builder.address(fused.buffer(stored), fused.bound(offset))
             inside = fused.tests(valid)
             pointers.append(pointer.or_zeros(fused.all_of(inside)) if inside else pointer)
         return pointers
@@ -130,13 +130,13 @@ class MatmulProblem:
     @contextmanager
     def each_row(self, fused: LlvmFused, first: Val, count: int) -> Iterator[Val]:
         """A rolled loop over up to `count` rows from `first`. Yields the row within the tile."""
-        with fused.frame.loop(self.m, first, first + count) as row:
+        with fused.builder.loop(self.m, first, first + count) as row:
             fused.bind(self.row_loops, row)
-            yield fused.frame.formula(row) - first
+            yield fused.builder.formula(row) - first
 
     def finish_row(self, fused: LlvmFused, sums: Pointer, panel: Dim, vectors: int) -> None:
         """The epilogue of the bound row, which reads a panel's `sums` back from L1."""
-        frame, width = fused.frame, vectors * fused.frame.lanes
+        builder, width = fused.builder, vectors * fused.builder.lanes
 
         def finish(columns: Iterator[Dim]) -> None:
             for column in columns:
@@ -146,21 +146,21 @@ class MatmulProblem:
 
         # A whole panel is one wide vector, if memory allows.
         whole = dims.floordiv(self.n, width) * width if self._has_dense_epilogue else 0
-        with frame.widened(vectors):
-            finish(frame.vectors(whole, panel, 1))
-        first = panel * vectors - dims.floordiv(whole, frame.lanes)
+        with builder.widened(vectors):
+            finish(builder.vectors(whole, panel, 1))
+        first = panel * vectors - dims.floordiv(whole, builder.lanes)
         if whole != self.n:
-            with fused.fn.when(frame.formula(first) >= 0):
-                finish(whole + at for at in frame.vectors(self.n - whole, first, vectors))
+            with fused.fn.when(builder.formula(first) >= 0):
+                finish(whole + at for at in builder.vectors(self.n - whole, first, vectors))
 
     def prefetch_row(self, fused: LlvmFused, panel: Dim, vectors: int) -> None:
         """Prefetch what `finish_row` will touch. Hardware does not predict a panel's stride."""
-        width, loops = vectors * fused.frame.lanes, dims.indices(*self.group.loops)
+        width, loops = vectors * fused.builder.lanes, dims.indices(*self.group.loops)
         fused.bind(self.group.loops[-1:], panel * width)
         for value, position in accesses(self.group):
             if dims.indices(*position) == loops:
                 offset = fused.bound(self.schedule.layout.offset(value, position))
-                start = fused.frame.address(fused.buffer(value), offset)
+                start = fused.builder.address(fused.buffer(value), offset)
                 for at in (
                     *range(0, width, 4 * FLOATS_IN_A_LINE // value.dtype.itemsize),
                     width - 1,

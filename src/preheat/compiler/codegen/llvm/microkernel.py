@@ -7,9 +7,8 @@ from contextlib import contextmanager
 
 from preheat import dims
 from preheat.compiler.codegen.llvm.builder import KernelBuilder
-from preheat.compiler.codegen.llvm.dsl import Val
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.scopes import Variable
+from preheat.compiler.codegen.llvm.dsl import Val, Variable
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import Tile
 from preheat.dims import Dim
 from preheat.dtypes import DType
@@ -17,7 +16,7 @@ from preheat.plan import CpuTarget
 
 FLOATS_IN_A_LINE = 16
 _PREFETCH_FLOATS = 512
-_STINT = 16
+_BURST_STEPS = 16
 """Steps of K between bursts of prefetches. Longer bursts would fill a core's miss queue."""
 
 
@@ -30,7 +29,7 @@ def most_vectors(target: CpuTarget) -> int:
     return 3 if target.lanes == 8 else target.registers // 8
 
 
-class Lookahead:
+class Prefetcher:
     """Prefetches the next K block of B into L2, a little at a time, while this one is used."""
 
     def __init__(self, start: Pointer, floats_a_line: Val) -> None:
@@ -44,8 +43,8 @@ class Lookahead:
         It prefetches in bursts, since a prefetch in every iteration can cost a tenth of the speed.
         """
         fn = stop.fn
-        with fn.loop(0, stop, _STINT) as first:
-            end, fetched = (first + _STINT).at_most(stop), self._offset.get()
+        with fn.loop(0, stop, _BURST_STEPS) as first:
+            end, fetched = (first + _BURST_STEPS).at_most(stop), self._offset.get()
             wanted = fetched + (end - first) * (self._pace * lines)
             with fn.loop(fetched, wanted, FLOATS_IN_A_LINE) as offset:
                 (self._start + offset).prefetch(cache_level=2)
@@ -65,14 +64,14 @@ def _is_even(count: Dim) -> bool:
     return dims.content(count) % 2 == 0
 
 
-class Sums:
+class Accumulators:
     """A register tile of accumulators. In memory it is row-major: `[rows, vectors * lanes]`."""
 
-    def __init__(self, frame: KernelBuilder, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
-        self._frame, self._lanes, self._tile = frame, frame.lanes, tile
-        self.width = tile.vectors * frame.lanes
-        zero = frame.fn.constant(0, dtype).spread(frame.lanes)
-        self._cells = [frame.fn.variable(zero) for _ in range(tile.rows * tile.vectors)]
+    def __init__(self, builder: KernelBuilder, tile: Tile, dtype: DType = DType.FLOAT32) -> None:
+        self._builder, self._lanes, self._tile = builder, builder.lanes, tile
+        self.width = tile.vectors * builder.lanes
+        zero = builder.fn.constant(0, dtype).spread(builder.lanes)
+        self._cells = [builder.fn.variable(zero) for _ in range(tile.rows * tile.vectors)]
 
     def load(self, source: Pointer, adjust: Callable[[Val, int], Val] = lambda x, _: x) -> None:
         """`adjust` is given each vector, and its position in its row."""
@@ -85,25 +84,30 @@ class Sums:
             (destination + number * self._lanes).store(cell.get())
 
     def add_product(
-        self, left: Sequence[Pointer], stride: Dim, right: Pointer, depth: Dim, lookahead: Lookahead
+        self,
+        left: Sequence[Pointer],
+        stride: Dim,
+        right: Pointer,
+        depth: Dim,
+        prefetcher: Prefetcher,
     ) -> None:
         """Accumulate A times a packed panel. `left` points to A's rows, whose step is `stride`.
 
         K is unrolled by two, which halves the loop's overhead. That matters on a hyperthread.
         """
-        frame, step = self._frame, self._frame.formula(stride)
+        builder, step = self._builder, self._builder.formula(stride)
 
         def add(rows: Sequence[Pointer], line: Pointer) -> None:
             self.add_outer_product([row.load() for row in rows], line)
 
-        paired = frame.formula(depth) & -2
-        with lookahead.loop(paired, step=2) as k:
+        paired = builder.formula(depth) & -2
+        with prefetcher.loop(paired, step=2) as k:
             rows, line = [row + k * step for row in left], right + k * self.width
             self.prefetch(line, steps=2)
             add(rows, line)
             add([row + step for row in rows], line + self.width)
         if not _is_even(depth):
-            with frame.fn.loop(paired, frame.formula(depth)) as k:
+            with builder.fn.loop(paired, builder.formula(depth)) as k:
                 add([row + k * step for row in left], right + k * self.width)
 
     def prefetch(self, line: Pointer, steps: int = 1) -> None:

@@ -65,19 +65,22 @@ class Pointwise(LlvmTemplate[Tile]):
         return SizeClasses((Tile(max(1, _VECTORS_IN_A_TASK // vectors), _VECTORS_IN_A_TASK),))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, outer, inner = fused.frame, self._others[:-1], self._others[-1:]
+        builder, outer, inner = fused.builder, self._others[:-1], self._others[-1:]
         rows, columns = length(inner), length(self._columns)
         registers = self.registers_along(self._columns)
-        vectors, run = dims.ceildiv(columns, frame.lanes * registers), -(-tile.vectors // registers)
+        vectors, run = (
+            dims.ceildiv(columns, builder.lanes * registers),
+            -(-tile.vectors // registers),
+        )
         counts = length(outer), dims.ceildiv(rows, tile.rows), dims.ceildiv(vectors, run)
         instructions = 0
-        with frame.widened(registers), frame.tasks(*counts) as (plane, row_tile, column_tile):
+        with builder.widened(registers), builder.tasks(*counts) as (plane, row_tile, column_tile):
             fused.bind(outer, plane)
-            first_row = frame.formula(row_tile * tile.rows)
-            with frame.loop(rows, first_row, first_row + tile.rows) as row:
+            first_row = builder.formula(row_tile * tile.rows)
+            with builder.loop(rows, first_row, first_row + tile.rows) as row:
                 fused.bind(inner, row)
                 for _ in _with_and_without_overread(fused, self._columns):
-                    for column in frame.vectors(columns, column_tile * run, run):
+                    for column in builder.vectors(columns, column_tile * run, run):
                         fused.bind(self._columns, column)
                         fused.finish()
                         instructions = fused.fn.length
@@ -115,6 +118,6 @@ def _margins(fused: LlvmFused, read: Read, columns: Shape) -> Shape:
         is_linear = not dims.indices(slope) and index not in dims.indices(first)
         if not is_linear or not dims.is_nonnegative(slope):
             return ()
-        span += slope * (index.extent - 1 + fused.frame.lanes * (index in along))
+        span += slope * (index.extent - 1 + fused.builder.lanes * (index in along))
     margins = first, read.value.size - 1 - first - span
     return () if any(dims.is_nonnegative(-1 - margin) for margin in margins) else margins

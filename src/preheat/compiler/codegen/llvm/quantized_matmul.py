@@ -17,12 +17,11 @@ import numpy as np
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.llvm import byte_dots, scalars
-from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm import int8_dot, scalars
+from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import Pointer
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
-from preheat.compiler.codegen.llvm.scopes import Variable
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
 from preheat.compiler.codegen.template import Rebindable, SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
@@ -91,7 +90,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
     def _rounds(self) -> bool:
         op = self.group.anchor.op
         assert isinstance(op, ir.QuantizedMatmul)
-        return op.may_round and op.bits <= 4 and byte_dots.has_nibble_dot(self.target)
+        return op.may_round and op.bits <= 4 and int8_dot.has_nibble_dot(self.target)
 
     @property
     def _run(self) -> int:
@@ -111,39 +110,39 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         return list(dict.fromkeys([*self.size_classes().choices, *itertools.starmap(Tile, shapes)]))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, fn, weights, matmuls = fused.frame, fused.fn, self._weights, self.group.siblings
-        width, stride = tile.vectors * frame.lanes, weights.k // self._run * self._run_words
+        builder, fn, weights, matmuls = fused.builder, fused.fn, self._weights, self.group.siblings
+        width, stride = tile.vectors * builder.lanes, weights.k // self._run * self._run_words
         height = tile.rows * min(max(_PREPARED_WORDS // (stride * tile.rows), 1), 16)
         blocks, panels = dims.ceildiv(self._rows, height), math.ceil(weights.n / width)
-        prepared = frame.scratch(height * stride)
-        results = [frame.scratch(tile.rows * width) for _ in matmuls]
-        with frame.shares(blocks, parts=panels) as ((block,), first_panel, stop_panel):
-            first, rows = frame.formula(block * height), frame.formula(self._rows)
+        prepared = builder.scratch(height * stride)
+        results = [builder.scratch(tile.rows * width) for _ in matmuls]
+        with builder.shares(blocks, parts=panels) as ((block,), first_panel, stop_panel):
+            first, rows = builder.formula(block * height), builder.formula(self._rows)
             count = (rows - first).at_most(height)
             with fn.loop(0, (count + (tile.rows - 1)) / tile.rows * tile.rows) as row:
-                source = frame.index((first + row).at_most(rows - 1), self._rows)
+                source = builder.index((first + row).at_most(rows - 1), self._rows)
                 self._prepare(fused, source, prepared + row * stride)
             with (
-                frame.loop(panels, first_panel, stop_panel) as panel,
+                builder.loop(panels, first_panel, stop_panel) as panel,
                 fn.loop(0, count, tile.rows) as top,
             ):
                 left = [prepared + top * stride + row * stride for row in range(tile.rows)]
                 for matmul, result in zip(matmuls, results, strict=True):
-                    totals = self._multiply(fused, tile, left, matmul, frame.formula(panel))
+                    totals = self._multiply(fused, tile, left, matmul, builder.formula(panel))
                     for number, total in enumerate(totals):
-                        (result + number * frame.lanes).store(total.get())
-                with frame.loop(self._rows, first + top, first + top + tile.rows) as row_at:
-                    start = (frame.formula(row_at) - first - top) * width
+                        (result + number * builder.lanes).store(total.get())
+                with builder.loop(self._rows, first + top, first + top + tile.rows) as row_at:
+                    start = (builder.formula(row_at) - first - top) * width
                     self._finish(fused, tile, row_at, panel, [x + start for x in results])
-        each = weights.k * weights.n * len(matmuls) // frame.lanes
+        each = weights.k * weights.n * len(matmuls) // builder.lanes
         return Work(blocks * panels, (self._rows + 1) * (each // (4 if self._rounds else 1)))
 
     def _prepare(self, fused: LlvmFused, row: Dim, prepared: Pointer) -> None:
         """Pack a row of activations by run, quantising it if that is allowed."""
-        frame, run, weights = fused.frame, self._run, self._weights
-        a, plain = self.group.anchor.inputs[0], frame.scratch(weights.k)
+        builder, run, weights = fused.builder, self._run, self._weights
+        a, plain = self.group.anchor.inputs[0], builder.scratch(weights.k)
         position = dims.unflatten(row, a.shape[:-1])
-        for k in frame.vectors(weights.k):
+        for k in builder.vectors(weights.k):
             fused.write(plain, k, fused.element(a, (*position, k)))
         with fused.fn.loop(0, weights.k // run) as number:
             x, record = (plain + number * run).load(run), prepared + number * self._run_words
@@ -164,7 +163,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
     def _multiply(
         self, fused: LlvmFused, tile: Tile, left: list[Pointer], matmul: Value, panel: Val
     ) -> list[Variable]:
-        fn, lanes, weights = fused.fn, fused.frame.lanes, QuantizedWeights.of(matmul)
+        fn, lanes, weights = fused.fn, fused.builder.lanes, QuantizedWeights.of(matmul)
         runs, words = weights.block_size // self._run, self._run * weights.bits // 32
         block_size = (runs * words + len(weights.stored) - 1) * lanes
         panel_size = weights.blocks * block_size
@@ -172,7 +171,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         place, stream = (
             (panel * tile.vectors).instruction(part, _STREAMS) for part in ("udiv", "urem")
         )
-        base = fused.frame.pointer(_Panels(weights, lanes), DType.INT32)
+        base = fused.builder.pointer(_Panels(weights, lanes), DType.INT32)
         base += stream * stream_size + place * panel_size
         zeros = fused.number(0, DType.FLOAT32).spread(lanes)
         totals = [fn.variable(zeros) for _ in range(tile.rows * tile.vectors)]
@@ -209,7 +208,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
 
     def _integer_sums(self, records: list[Pointer], codes: list[list[Val]]) -> list[Val]:
         bits = self._weights.bits
-        dots = [[byte_dots.NibbleDot(self.target) for _ in codes[0]] for _ in records]
+        dots = [[int8_dot.NibbleDot(self.target) for _ in codes[0]] for _ in records]
         for k, (word, shift) in enumerate(itertools.product(codes, range(0, 8, bits))):
             planes = [x >> shift & 0x01010101 * ((1 << bits) - 1) for x in word]
             for record, row in zip(records, dots, strict=True):
@@ -223,11 +222,11 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
     def _finish(
         self, fused: LlvmFused, tile: Tile, row: Dim, panel: Dim, results: list[Pointer]
     ) -> None:
-        frame = fused.frame
+        builder = fused.builder
         fused.bind(self.group.loops[:-1], row)
-        for column in frame.vectors(self._weights.n, panel * tile.vectors, tile.vectors):
+        for column in builder.vectors(self._weights.n, panel * tile.vectors, tile.vectors):
             fused.bind(self.group.loops[-1:], column)
-            within = column - panel * tile.vectors * frame.lanes
+            within = column - panel * tile.vectors * builder.lanes
             for matmul, result in zip(self.group.siblings, results, strict=True):
                 fused.provide(matmul, fused.read(result, within))
             fused.finish()

@@ -79,17 +79,17 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
         return SizeClasses((Tile(1, 1),))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame = fused.frame
+        builder = fused.builder
         outer = tuple(loop for loop in self._kept if loop not in self._lanes)
-        vectors = dims.ceildiv(length(self._lanes), frame.lanes)
+        vectors = dims.ceildiv(length(self._lanes), builder.lanes)
         counts = length(outer), 1 if self._folds_lanes else vectors
-        with frame.tasks(*counts) as (row, vector):
+        with builder.tasks(*counts) as (row, vector):
             fused.bind(outer, row)
             if self._folds_lanes:
-                with frame.widened(self.registers_along(self._lanes)):
+                with builder.widened(self.registers_along(self._lanes)):
                     self._write_row(fused)
             else:
-                for lanes in frame.vectors(length(self._lanes), vector, 1):
+                for lanes in builder.vectors(length(self._lanes), vector, 1):
                     fused.bind(self._lanes, lanes)
                     self._write_row(fused)
         iterations = (
@@ -115,28 +115,28 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
 
     def _visit_row(self, fused: LlvmFused) -> Iterator[None]:
         outer = tuple(loop for loop in self._folded if loop not in self._lanes)
-        with fused.frame.loop(length(outer)) as position:
+        with fused.builder.loop(length(outer)) as position:
             fused.bind(outer, position)
             if not self._folds_lanes:
                 yield
                 return
-            for lanes in fused.frame.vectors(length(self._lanes)):
+            for lanes in fused.builder.vectors(length(self._lanes)):
                 fused.bind(self._lanes, lanes)
                 yield
 
     def _reduce(self, member: Value, fused: LlvmFused, visits: Iterator[None]) -> Val:
         assert isinstance(member.op, ir.Reduce)
-        frame, op, dtype = fused.frame, member.op.op, member.dtype.arithmetic
-        longest = _LONGEST_FLOAT32_SUM * (frame.lanes if self._folds_lanes else 1)
+        builder, op, dtype = fused.builder, member.op.op, member.dtype.arithmetic
+        longest = _LONGEST_FLOAT32_SUM * (builder.lanes if self._folds_lanes else 1)
         long_sum = op is Op.ADD and not dims.proves_at_least(longest, length(self._folded))
         wide = DType.FLOAT64 if long_sum and dtype.is_float else dtype
         partial = fused.fn.variable(
-            fused.number(ir.identity_of(op, wide), wide).spread(frame.lanes)
+            fused.number(ir.identity_of(op, wide), wide).spread(builder.lanes)
         )
         for _ in visits:
             term = fused.element(member.inputs[0], self.group.operand_positions[member])
             before = partial.get()
             after = scalars.operation(op, before, term.to(wide))
-            partial.set(frame.mask.select(after, before) if frame.mask else after)
+            partial.set(builder.mask.select(after, before) if builder.mask else after)
         total = partial.get()
         return (scalars.fold_lanes(op, total) if self._folds_lanes else total).to(dtype)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from preheat.compiler.codegen.llvm import functions
+from preheat.compiler.codegen.llvm import transcendentals
 from preheat.compiler.codegen.llvm.dsl import Type, Val, aligned, is_signed, vector_of
 from preheat.compiler.ir import Op
 from preheat.dtypes import DType
@@ -74,8 +74,8 @@ def _wave(name: str, x: Val) -> Val:
     """Sine or cosine. Only the C library's range reduction is exact for a huge angle."""
     if x.type.lanes == 1:
         return _library(name, x)
-    result = x.fn.variable(functions.sine(x, leading=name == "cos"))
-    is_huge = x.intrinsic("fabs") > functions.LARGEST_ANGLE
+    result = x.fn.variable(transcendentals.sine(x, leading=name == "cos"))
+    is_huge = x.intrinsic("fabs") > transcendentals.LARGEST_ANGLE
     with x.fn.when(is_huge.any()):
         result.set(is_huge.select(_library(name, x.pinned()), result.get()))
     return result.get()
@@ -124,12 +124,12 @@ _FLOAT64: dict[Op, Callable[..., Val]] = {
     Op.ROUND: lambda x: x.intrinsic("rint"),
 }
 _FLOAT32: dict[Op, Callable[..., Val]] = _FLOAT64 | {
-    Op.EXP: functions.exp,
-    Op.EXPM1: functions.expm1,
-    Op.LOG: functions.log,
-    Op.LOG1P: functions.log1p,
-    Op.ERF: functions.erf,
-    Op.TANH: functions.tanh,
+    Op.EXP: transcendentals.exp,
+    Op.EXPM1: transcendentals.expm1,
+    Op.LOG: transcendentals.log,
+    Op.LOG1P: transcendentals.log1p,
+    Op.ERF: transcendentals.erf,
+    Op.TANH: transcendentals.tanh,
     Op.SIN: partial(_wave, "sin"),
     Op.COS: partial(_wave, "cos"),
 }

@@ -30,20 +30,20 @@ class Scan(LlvmTemplate[Tile]):
         return SizeClasses((Tile(1, 1),))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, anchor, loops = fused.frame, self.group.anchor, self.group.loops
+        builder, anchor, loops = fused.builder, self.group.anchor, self.group.loops
         assert isinstance(anchor.op, ir.Scan)
         op, axis, dtype = anchor.op.op, anchor.op.axis, anchor.dtype.arithmetic
         wide = DType.FLOAT64 if op is Op.ADD and dtype.is_float else dtype
         rows, columns = loops[:axis], tuple(loop for loop in loops[axis + 1 :] if loop != 0)
-        counts = length(rows), dims.ceildiv(length(columns), frame.lanes)
-        with frame.tasks(*counts) as (row, vector):
+        counts = length(rows), dims.ceildiv(length(columns), builder.lanes)
+        with builder.tasks(*counts) as (row, vector):
             fused.bind(rows, row)
-            lanes: Iterable[Dim] = frame.vectors(length(columns), vector, 1) if columns else [0]
+            lanes: Iterable[Dim] = builder.vectors(length(columns), vector, 1) if columns else [0]
             for column in lanes:
                 fused.bind(columns, column)
                 start = fused.number(ir.identity_of(op, wide), wide)
-                total = fused.fn.variable(start.spread(frame.lanes if columns else 1))
-                with frame.loop(anchor.shape[axis]) as step:
+                total = fused.fn.variable(start.spread(builder.lanes if columns else 1))
+                with builder.loop(anchor.shape[axis]) as step:
                     fused.bind([loops[axis]], step)
                     term = fused.element(anchor.inputs[0], loops).to(wide)
                     total.set(scalars.operation(op, total.get(), term))

@@ -31,20 +31,20 @@ class Scatter(LlvmTemplate[Tile]):
         return SizeClasses((Tile(1, 64),))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, anchor = fused.frame, self.group.anchor
+        builder, anchor = fused.builder, self.group.anchor
         position = tuple(dims.index(f"u{a}", n) for a, n in enumerate(anchor.inputs[1].shape))
         apart = tuple(position[axis] for axis in ir.passed_axes(anchor))
         in_order = tuple(loop for loop in position if loop not in apart)
         columns = apart[-1:] if apart[-1:] == position[-1:] else ()
         rows = apart[: len(apart) - len(columns)]
-        vectors = dims.ceildiv(length(columns), frame.lanes)
+        vectors = dims.ceildiv(length(columns), builder.lanes)
         counts = length(rows), dims.ceildiv(vectors, tile.vectors)
-        with frame.tasks(*counts) as (row, part), frame.loop(length(in_order)) as step:
+        with builder.tasks(*counts) as (row, part), builder.loop(length(in_order)) as step:
             fused.bind(rows, row)
             fused.bind(in_order, step)
             lanes: Iterable[Dim] = [0]
             if columns:
-                lanes = frame.vectors(length(columns), part * tile.vectors, tile.vectors)
+                lanes = builder.vectors(length(columns), part * tile.vectors, tile.vectors)
             for column in lanes:
                 fused.bind(columns, column)
                 self._update(fused, position)

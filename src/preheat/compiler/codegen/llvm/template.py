@@ -43,10 +43,10 @@ class LlvmTemplate(Template[CpuTarget, Choice]):
     def emit(self, choice: Choice) -> Emitted:
         fused = LlvmFused(self.schedule, self.group, self.target)
         tasks, cycles = self.write(choice, fused)
-        frame = fused.frame
-        kernel = frame.kernel(self.kind)
-        pointers, sizes = list(frame.pointers), list(frame.sizes)
-        narrow = frozenset(frame.int32_formulas)
+        builder = fused.builder
+        kernel = builder.kernel(self.kind)
+        pointers, sizes = list(builder.pointers), list(builder.sizes)
+        narrow = frozenset(builder.int32_formulas)
         return Emitted(kernel, tasks, pointers, sizes, fused.computed, cycles, narrow)
 
     @cached_property

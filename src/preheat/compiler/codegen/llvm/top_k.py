@@ -8,7 +8,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.plan import CpuTarget
@@ -29,17 +29,17 @@ class TopK(LlvmTemplate[Tile]):
         return SizeClasses((Tile(1, 1),))
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        frame, fn, anchor, heap = fused.frame, fused.fn, self.group.anchor, _Heap(fused)
+        builder, fn, anchor, heap = fused.builder, fused.fn, self.group.anchor, _Heap(fused)
         (keys,), rows = anchor.inputs, dims.product(anchor.shape[:-1])
-        count, first = frame.formula(anchor.shape[-1]), fn.constant(0)
+        count, first = builder.formula(anchor.shape[-1]), fn.constant(0)
         fused.computed.add(anchor)
-        with frame.tasks(rows) as (row,):
+        with builder.tasks(rows) as (row,):
             fused.bind(self.group.loops[:-1], row)
             with fn.loop(0, count) as step:
                 place = count - 1 - step
                 heap.sink(place, place, count)
             worst = fn.variable(heap.key(heap.slot(first).load()))
-            with fn.loop(count, frame.formula(keys.shape[-1])) as candidate:  # noqa: SIM117
+            with fn.loop(count, builder.formula(keys.shape[-1])) as candidate:  # noqa: SIM117
                 with fn.when(heap.key(candidate) < worst.get()):
                     heap.sink(candidate, first, count)
                     worst.set(heap.key(heap.slot(first).load()))
@@ -59,14 +59,16 @@ class _Heap:
 
     def key(self, position: Val) -> Val:
         fused, (keys,) = self.fused, self.fused.group.anchor.inputs
-        along = fused.frame.index(position, keys.shape[-1])
+        along = fused.builder.index(position, keys.shape[-1])
         return fused.element(keys, (*fused.group.loops[:-1], along))
 
     def slot(self, place: Val) -> Pointer:
         fused, anchor = self.fused, self.fused.group.anchor
-        along = fused.frame.index(place, anchor.shape[-1])
+        along = fused.builder.index(place, anchor.shape[-1])
         offset = fused.schedule.layout.offset(anchor, (*fused.group.loops[:-1], along))
-        return fused.frame.address(replace(fused.buffer(anchor), changes=True), fused.bound(offset))
+        return fused.builder.address(
+            replace(fused.buffer(anchor), changes=True), fused.bound(offset)
+        )
 
     def sink(self, entry: Val, start: Val, size: Val) -> None:
         """Sift `entry` down from `start`, in a heap of `size` entries."""

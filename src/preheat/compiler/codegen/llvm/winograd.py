@@ -19,8 +19,8 @@ from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.gemm import FloatPanels, panels_of
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Lookahead, Sums
+from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Accumulators, Prefetcher
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import Tile, Work
 from preheat.compiler.codegen.template import PackedConstant
 from preheat.compiler.ir import Value
@@ -128,26 +128,26 @@ class Winograd(Tile):
         return f"Winograd, {super().__str__()}, {self.block} to a block"
 
     def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
-        frame, fn, image = fused.frame, fused.fn, image_of(matmul)
+        builder, fn, image = fused.builder, fused.fn, image_of(matmul)
         assert image is not None
         fused.computed.add(matmul.a)
         patches = dims.product(patch_grid(matmul))
         tiles = dims.ceildiv(patches, self.rows)
         blocks = dims.ceildiv(tiles, self.block)
-        span = frame.formula(dims.ceildiv(tiles, blocks) * self.rows)
-        panels = dims.ceildiv(matmul.n, self.vectors * frame.lanes)
+        span = builder.formula(dims.ceildiv(tiles, blocks) * self.rows)
+        panels = dims.ceildiv(matmul.n, self.vectors * builder.lanes)
 
         # The patches that are in scratch memory, from the panel before.
         ready_first, ready_stop = (fn.variable(fn.constant(-1)) for _ in range(2))
         counts = matmul.batch, blocks, panels
-        with frame.shares(*counts, parts=self.block) as ((group, block, panel), *own_tiles):
+        with builder.shares(*counts, parts=self.block) as ((group, block, panel), *own_tiles):
             fused.bind(matmul.batch_loops, group)
-            start = frame.formula(block) * span
-            end = (start + span).at_most(frame.formula(patches))
+            start = builder.formula(block) * span
+            end = (start + span).at_most(builder.formula(patches))
             first, stop = ((start + tile * self.rows).at_most(end) for tile in own_tiles)
             with fn.when(first < stop):
                 task = _Task(self, matmul, fused, image, first, stop)
-                among_all = first + frame.formula(group * patches)
+                among_all = first + builder.formula(group * patches)
                 with fn.when(~ready_first.get().equals(among_all) | (ready_stop.get() < stop)):
                     task.transform_inputs()
                     ready_first.set(among_all)
@@ -173,79 +173,79 @@ class _Task:
     ) -> None:
         self._tile, self._matmul, self._fused, self._image = tile, matmul, fused, image
         self._first, self._stop = first, stop
-        self._frame = frame = fused.frame
-        self._width = tile.vectors * frame.lanes
+        self._builder = builder = fused.builder
+        self._width = tile.vectors * builder.lanes
         self._channels: int = dims.evaluate(image.channel.extent, {})
-        self._row = self._channels + -self._channels % frame.lanes
+        self._row = self._channels + -self._channels % builder.lanes
         most = tile.block * tile.rows
         # An odd number of cache lines apart, so that the planes do not evict each other.
         self._input_plane, self._sum_plane = (
             (-(-most * row // FLOATS_IN_A_LINE) | 1) * FLOATS_IN_A_LINE
             for row in (self._row, self._width)
         )
-        self._inputs = frame.scratch(_PLANES * self._input_plane)
-        self._sums = frame.scratch(_PLANES * self._sum_plane)
+        self._inputs = builder.scratch(_PLANES * self._input_plane)
+        self._sums = builder.scratch(_PLANES * self._sum_plane)
 
     def transform_inputs(self) -> None:
-        fused, frame = self._fused, self._frame
+        fused, builder = self._fused, self._builder
         with self._each_patch() as (number, top, left):
             patch = self._inputs + number * self._row
-            with frame.loop(POINTS) as down:
-                line = frame.address(patch, down * POINTS * self._input_plane)
-                for channel in frame.vectors(self._channels):
+            with builder.loop(POINTS) as down:
+                line = builder.address(patch, down * POINTS * self._input_plane)
+                for channel in builder.vectors(self._channels):
                     pixels = [
                         self._input_at(top + down, left + across, channel)
                         for across in range(POINTS)
                     ]
                     for across, value in enumerate(transform_input(pixels)):
-                        at = across * self._input_plane + channel - frame.lane.expr
-                        frame.address(line, at).store(value.spread(frame.lanes))
+                        at = across * self._input_plane + channel - builder.lane.expr
+                        builder.address(line, at).store(value.spread(builder.lanes))
             with (
                 fused.fn.loop(0, POINTS * self._input_plane, self._input_plane) as across_offset,
-                fused.fn.loop(0, self._row, frame.lanes) as at_channel,
+                fused.fn.loop(0, self._row, builder.lanes) as at_channel,
             ):
                 column = _strided(patch + across_offset + at_channel, POINTS * self._input_plane)
-                values = transform_input([cell.load(frame.lanes) for cell in column])
+                values = transform_input([cell.load(builder.lanes) for cell in column])
                 for cell, value in zip(column, values, strict=True):
                     cell.store(value)
         # Whatever lies in the spare rows of the last tile is multiplied, and may be subnormal.
-        count, zero = self._stop - self._first, fused.number(0, DType.FLOAT32).spread(frame.lanes)
+        count, zero = self._stop - self._first, fused.number(0, DType.FLOAT32).spread(builder.lanes)
         filled = (count + (self._tile.rows - 1)) / self._tile.rows * self._tile.rows
         with (
             fused.fn.loop(0, _PLANES * self._input_plane, self._input_plane) as plane,
-            fused.fn.loop(count * self._row, filled * self._row, frame.lanes) as spare,
+            fused.fn.loop(count * self._row, filled * self._row, builder.lanes) as spare,
         ):
             (self._inputs + plane + spare).store(zero)
 
     def multiply(self, packed_panel: Dim) -> None:
         """`packed_panel` counts through the panels of all the groups."""
-        frame, fn, rows, width = self._frame, self._fused.fn, self._tile.rows, self._width
-        filters = frame.pointer(TransformedFilters(self._matmul.b, width), DType.FLOAT32)
+        builder, fn, rows, width = self._builder, self._fused.fn, self._tile.rows, self._width
+        filters = builder.pointer(TransformedFilters(self._matmul.b, width), DType.FLOAT32)
         count, matrix = self._stop - self._first, self._channels * width
-        with frame.loop(_PLANES) as plane:
-            right = frame.address(filters, (packed_panel * _PLANES + plane) * matrix)
-            lookahead = Lookahead(right + matrix, width * rows / count + 1)
+        with builder.loop(_PLANES) as plane:
+            right = builder.address(filters, (packed_panel * _PLANES + plane) * matrix)
+            prefetcher = Prefetcher(right + matrix, width * rows / count + 1)
             with fn.loop(0, count, rows) as number:
-                left = frame.address(self._inputs, plane * self._input_plane) + number * self._row
-                sums = Sums(frame, self._tile)
+                left = builder.address(self._inputs, plane * self._input_plane) + number * self._row
+                sums = Accumulators(builder, self._tile)
                 lines = [left + row * self._row for row in range(rows)]
-                sums.add_product(lines, 1, right, self._channels, lookahead)
-                sums.store(frame.address(self._sums, plane * self._sum_plane) + number * width)
+                sums.add_product(lines, 1, right, self._channels, prefetcher)
+                sums.store(builder.address(self._sums, plane * self._sum_plane) + number * width)
 
     def finish(self, panel: Dim, packed_panel: Dim) -> None:
-        fused, frame, fn, width = self._fused, self._frame, self._fused.fn, self._width
-        outputs = frame.scratch(POINTS * OUTPUTS * width)
+        fused, builder, fn, width = self._fused, self._builder, self._fused.fn, self._width
+        outputs = builder.scratch(POINTS * OUTPUTS * width)
         with self._each_patch() as (number, top, left):
             patch = self._sums + number * width
-            with frame.loop(POINTS) as down, fn.loop(0, width, frame.lanes) as at:
-                line = frame.address(patch, down * POINTS * self._sum_plane) + at
-                values = [cell.load(frame.lanes) for cell in _strided(line, self._sum_plane)]
+            with builder.loop(POINTS) as down, fn.loop(0, width, builder.lanes) as at:
+                line = builder.address(patch, down * POINTS * self._sum_plane) + at
+                values = [cell.load(builder.lanes) for cell in _strided(line, self._sum_plane)]
                 for across, value in enumerate(transform_output(values)):
-                    (frame.address(outputs, (down * OUTPUTS + across) * width) + at).store(value)
-            spoiled = fn.variable(fused.number(0, DType.FLOAT32).spread(frame.lanes))
-            with fn.loop(0, OUTPUTS * width, frame.lanes) as at:
+                    (builder.address(outputs, (down * OUTPUTS + across) * width) + at).store(value)
+            spoiled = fn.variable(fused.number(0, DType.FLOAT32).spread(builder.lanes))
+            with fn.loop(0, OUTPUTS * width, builder.lanes) as at:
                 column = _strided(outputs + at, OUTPUTS * width)
-                values = transform_output([cell.load(frame.lanes) for cell in column])
+                values = transform_output([cell.load(builder.lanes) for cell in column])
                 for cell, value in zip(column, values, strict=False):
                     cell.store(value)
                 spoiled.set(((values[0] + values[1]) + (values[2] + values[3])) * 0 + spoiled.get())
@@ -258,12 +258,12 @@ class _Task:
 
     def _convolve_directly(self, destination: Pointer, packed_panel: Dim) -> None:
         """One pixel by direct convolution. The transforms would spread a NaN over its patch."""
-        fused, frame, matmul = self._fused, self._frame, self._matmul
-        filters = frame.pointer(FloatPanels(matmul.b, self._width), DType.FLOAT32)
-        sums = Sums(frame, Tile(1, self._tile.vectors))
-        with frame.loop(matmul.k) as k:
+        fused, builder, matmul = self._fused, self._builder, self._matmul
+        filters = builder.pointer(FloatPanels(matmul.b, self._width), DType.FLOAT32)
+        sums = Accumulators(builder, Tile(1, self._tile.vectors))
+        with builder.loop(matmul.k) as k:
             element = fused.element(matmul.a, (*matmul.group.loops[:-1], k))
-            line = frame.address(filters, (packed_panel * matmul.k + k) * self._width)
+            line = builder.address(filters, (packed_panel * matmul.k + k) * self._width)
             sums.add_outer_product([element], line)
         sums.store(destination)
 
@@ -280,27 +280,27 @@ class _Task:
     @contextmanager
     def _each_patch(self) -> Iterator[tuple[Val, Dim, Dim]]:
         """A loop that yields a patch's number within the block, and its first pixel's y and x."""
-        frame, grid = self._frame, patch_grid(self._matmul)
-        with frame.loop(dims.product(grid), self._first, self._stop) as patch:
+        builder, grid = self._builder, patch_grid(self._matmul)
+        with builder.loop(dims.product(grid), self._first, self._stop) as patch:
             outer, y, x = (
-                frame.index(frame.formula(digit), count)
+                builder.index(builder.formula(digit), count)
                 for digit, count in zip(dims.unflatten(patch, grid), grid, strict=True)
             )
             self._fused.bind(self._matmul.row_loops[:-2], outer)
-            yield frame.formula(patch) - self._first, y * OUTPUTS, x * OUTPUTS
+            yield builder.formula(patch) - self._first, y * OUTPUTS, x * OUTPUTS
 
     @contextmanager
     def _each_pixel(self, top: Dim, left: Dim) -> Iterator[Val]:
         """A loop that yields an output pixel's number within the patch."""
-        frame, (*_, y_loop, x_loop) = self._frame, self._matmul.row_loops
-        first_y, first_x = frame.formula(top), frame.formula(left)
+        builder, (*_, y_loop, x_loop) = self._builder, self._matmul.row_loops
+        first_y, first_x = builder.formula(top), builder.formula(left)
         with (
-            frame.loop(extent(y_loop), first_y, first_y + OUTPUTS) as y,
-            frame.loop(extent(x_loop), first_x, first_x + OUTPUTS) as x,
+            builder.loop(extent(y_loop), first_y, first_y + OUTPUTS) as y,
+            builder.loop(extent(x_loop), first_x, first_x + OUTPUTS) as x,
         ):
             self._fused.bind([y_loop], y)
             self._fused.bind([x_loop], x)
-            yield frame.formula((y - top) * OUTPUTS + x - left)
+            yield builder.formula((y - top) * OUTPUTS + x - left)
 
 
 def _strided(first: Pointer, stride: int) -> list[Pointer]:

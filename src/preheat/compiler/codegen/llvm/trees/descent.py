@@ -8,10 +8,9 @@ from functools import reduce
 
 from preheat import dims
 from preheat.compiler.codegen import tree_tables
-from preheat.compiler.codegen.llvm.dsl import Val
+from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import Pointer
-from preheat.compiler.codegen.llvm.scopes import Variable
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.compiler.codegen.llvm.trees.totals import Totals, tiles_of, trees_at_once
 from preheat.compiler.codegen.tree_tables import FEATURE, LOW, NEXT, PAIR, SPAN, LeafWeights, Pairs
@@ -37,16 +36,16 @@ class ByDescent:
         return f"descent, in tiles of {self.rows} rows"
 
     def write(self, forest: Forest, fused: LlvmFused) -> Work:
-        frame, fn, table = fused.frame, fused.fn, Pairs(forest)
+        builder, fn, table = fused.builder, fused.fn, Pairs(forest)
         (parts, trees), together = forest.roots.shape, trees_at_once(forest)
         counts = parts, tiles_of(fused, self.rows)
-        pairs = frame.pointer(table, table.dtype)
-        with frame.tasks(*counts) as (part, tile):
+        pairs = builder.pointer(table, table.dtype)
+        with builder.tasks(*counts) as (part, tile):
             totals = Totals(fused, forest, self.rows, tile)
-            weights = frame.pointer(LeafWeights(forest, totals.width), DType.FLOAT64)
+            weights = builder.pointer(LeafWeights(forest, totals.width), DType.FLOAT64)
             totals.clear()
-            with frame.loop(trees // together) as group, totals.each_row() as (line, row):
-                first = frame.formula((part * trees + group * together) * PAIR).to(table.dtype)
+            with builder.loop(trees // together) as group, totals.each_row() as (line, row):
+                first = builder.formula((part * trees + group * together) * PAIR).to(table.dtype)
                 walkers = [fn.variable(first.pinned() + n * PAIR) for n in range(together)]
                 _descend(forest, fused, pairs, row, walkers)
                 leaves = (_word(pairs, at.get(), LOW).to(DType.INT64) for at in walkers)
@@ -65,7 +64,7 @@ def _descend(
         with fn.loop(0, steps):
             for walker in walkers:
                 at = walker.get()
-                feature = fused.frame.index(
+                feature = fused.builder.index(
                     _word(pairs, at, FEATURE).to(DType.INT64), keys.shape[1]
                 )
                 key = fused.element(keys, (row, feature)).to(pairs.dtype)

@@ -15,7 +15,7 @@ import numpy as np
 from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import Work
 from preheat.compiler.codegen.llvm.trees.totals import Totals, tiles_of, trees_at_once
 from preheat.compiler.codegen.tree_tables import LeafWeights
@@ -129,7 +129,7 @@ class Bands:
 
 
 @dataclass(frozen=True)
-class Tests:
+class TestTable:
     """For each tree, a record whose first word counts its leaves, and then one for each test.
 
     A row takes the second child if `rank + shift > limit`. Those are signed bytes, as leaves'
@@ -183,25 +183,25 @@ class BySweep:
         return int(for_a_tile), int(_CYCLES_FOR_A_RANK * flattened.bands.count + for_leaves)
 
     def write(self, flattened: Flattened, fused: LlvmFused) -> Work:
-        frame, fn, forest = fused.frame, fused.fn, flattened.forest
+        builder, fn, forest = fused.builder, fused.fn, flattened.forest
         (parts, trees), together = forest.roots.shape, trees_at_once(forest)
-        height, stride = self.rows(frame.lanes), flattened.stride
+        height, stride = self.rows(builder.lanes), flattened.stride
         counts = tiles_of(fused, height), parts
         ranks, reached = (
-            replace(frame.scratch(lines * height // 4), dtype=DType.INT8)
+            replace(builder.scratch(lines * height // 4), dtype=DType.INT8)
             for lines in (flattened.bands.count, together)
         )
-        tests = frame.pointer(Tests(flattened, height), DType.UINT32)
+        tests = builder.pointer(TestTable(flattened, height), DType.UINT32)
         ranked = fn.variable(fn.constant(-1))
-        with frame.tasks(*counts) as (tile, part):
+        with builder.tasks(*counts) as (tile, part):
             totals = Totals(fused, forest, height, tile)
-            weights = frame.pointer(WeightsInOrder(flattened, totals.width), DType.FLOAT64)
-            with fn.when(~ranked.get().equals(frame.formula(tile))):
+            weights = builder.pointer(WeightsInOrder(flattened, totals.width), DType.FLOAT64)
+            with fn.when(~ranked.get().equals(builder.formula(tile))):
                 _rank(flattened.bands, fused, totals, ranks, height)
-                ranked.set(frame.formula(tile))
+                ranked.set(builder.formula(tile))
             totals.clear()
-            with frame.loop(trees // together) as group:
-                first = frame.formula(part * trees + group * together)
+            with builder.loop(trees // together) as group:
+                first = builder.formula(part * trees + group * together)
                 with fn.loop(0, together) as tree:
                     records = tests + (first + tree) * (stride * TEST_WORDS)
                     self._sweep(fused, records, ranks, reached + tree * height)
@@ -225,7 +225,7 @@ class BySweep:
         Tests come in order of the leaf that their second child begins with. A row moves on to that
         leaf if it fails the test, and is among the leaves of the first child.
         """
-        fn, lanes = fused.fn, 4 * fused.frame.lanes
+        fn, lanes = fused.fn, 4 * fused.builder.lanes
         start = fn.constant(_LEAF_ZERO, DType.INT8).spread(lanes)
         second, *leaves = (fn.variable(start) for _ in range(1 + self.vectors))
         stop = records.load().to(DType.INT64) * TEST_WORDS
@@ -244,10 +244,10 @@ class BySweep:
 
 
 def _rank(bands: Bands, fused: LlvmFused, totals: Totals, ranks: Pointer, height: int) -> None:
-    frame, (keys,) = fused.frame, fused.group.anchor.inputs
+    builder, (keys,) = fused.builder, fused.group.anchor.inputs
     with fused.fn.loop(0, bands.count) as band, totals.each_row() as (line, row):
-        words = frame.pointer(bands, keys.dtype) + band * Bands.WORDS
-        key = fused.element(keys, (row, frame.index(words.load().to(DType.INT64), keys.shape[1])))
+        words = builder.pointer(bands, keys.dtype) + band * Bands.WORDS
+        key = fused.element(keys, (row, builder.index(words.load().to(DType.INT64), keys.shape[1])))
         coarse = _count((words + 1).load(PIVOTS) < key) * PIVOTS
         fine = _count((words + (1 + PIVOTS) + coarse).load(PIVOTS) < key)
         (ranks + band * height + line).store((coarse + fine).to(DType.INT8))

@@ -12,7 +12,7 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.memory import Pointer
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.template import covering_width
 from preheat.compiler.ir.forest import Forest
 from preheat.dims import Dim
@@ -37,20 +37,22 @@ class Totals:
     """`[height, width]` float64 accumulators for tile number `tile`, in the thread's scratch."""
 
     def __init__(self, fused: LlvmFused, forest: Forest, height: int, tile: Dim) -> None:
-        frame, targets = fused.frame, forest.weights.shape[1]
+        builder, targets = fused.builder, forest.weights.shape[1]
         self._fused, self._op, self._height = fused, forest.op, height
-        self._lanes = covering_width(targets, 1, frame.lanes // 2)
+        self._lanes = covering_width(targets, 1, builder.lanes // 2)
         self.width: int = targets + -targets % self._lanes
         """The length of a row of totals or of weights, padded to whole vectors."""
-        self._memory = replace(frame.scratch(2 * height * self.width), dtype=DType.FLOAT64)
-        self._first = frame.formula(tile * height)
+        self._memory = replace(builder.scratch(2 * height * self.width), dtype=DType.FLOAT64)
+        self._first = builder.formula(tile * height)
 
     @contextmanager
     def each_row(self) -> Iterator[tuple[Val, Dim]]:
         """Yields a row's line in the tile, and its position among all the rows."""
-        frame, rows = self._fused.frame, self._fused.group.anchor.shape[1]
-        with frame.fn.loop(0, (frame.formula(rows) - self._first).at_most(self._height)) as line:
-            yield line, frame.index(self._first + line, rows)
+        builder, rows = self._fused.builder, self._fused.group.anchor.shape[1]
+        with builder.fn.loop(
+            0, (builder.formula(rows) - self._first).at_most(self._height)
+        ) as line:
+            yield line, builder.index(self._first + line, rows)
 
     def clear(self) -> None:
         identity = self._fused.number(ir.identity_of(self._op, DType.FLOAT64), DType.FLOAT64)
@@ -66,11 +68,11 @@ class Totals:
             total.store(reduce(fold, terms, total.load(self._lanes)))
 
     def store(self, part: Dim) -> None:
-        fused, frame, anchor = self._fused, self._fused.frame, self._fused.group.anchor
-        with self.each_row() as (line, row), frame.loop(anchor.shape[2]) as target:
+        fused, builder, anchor = self._fused, self._fused.builder, self._fused.group.anchor
+        with self.each_row() as (line, row), builder.loop(anchor.shape[2]) as target:
             for loop, position in zip(fused.group.loops, (part, row, target), strict=True):
                 fused.bind([loop], position)
-            fused.provide(anchor, frame.address(self._memory + line * self.width, target).load())
+            fused.provide(anchor, builder.address(self._memory + line * self.width, target).load())
             fused.store([anchor])
 
     @contextmanager

@@ -1,11 +1,10 @@
-"""Pointers in the vector language."""
+"""Typed pointers in the vector language: loads and stores, masked, strided or gathered."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from preheat.compiler.codegen.llvm.dsl import Type, Val
-from preheat.compiler.codegen.llvm.scopes import Function
+from preheat.compiler.codegen.llvm.dsl import Function, Type, Val
 from preheat.dtypes import DType
 
 ZEROS_BYTES = 16384

@@ -20,7 +20,7 @@ _X86_PAIRS = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
 _X86_HALVES = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 
 
-class ByteDot(NamedTuple):
+class Int8Dot(NamedTuple):
     """An instruction sequence for the dot product, and the registers that it needs for itself."""
 
     add: Callable[[Val, Val, Val], Val]
@@ -35,15 +35,15 @@ def activation_type(target: CpuTarget) -> DType:
     return DType.INT8 if target.has_byte_dot and not target.is_x86 else DType.UINT8
 
 
-def byte_dot(target: CpuTarget, weights: Array | None) -> ByteDot:
+def choose_int8_dot(target: CpuTarget, weights: Array | None) -> Int8Dot:
     """The quickest sequence that is exact for `weights`. With `None`, it is exact for any."""
     if target.has_byte_dot:
-        return ByteDot(_vnni, 0) if target.is_x86 else ByteDot(_sdot, 0)
+        return Int8Dot(_vnni, 0) if target.is_x86 else Int8Dot(_sdot, 0)
     if not target.is_x86:
-        return ByteDot(_neon_halves, 2, steps=2)
+        return Int8Dot(_neon_halves, 2, steps=2)
     if weights is not None and target.lanes in _X86_PAIRS and _are_small(weights):
-        return ByteDot(_x86_pairs, 2)
-    return ByteDot(_x86_halves, 2, steps=2)
+        return Int8Dot(_x86_pairs, 2)
+    return Int8Dot(_x86_halves, 2, steps=2)
 
 
 def has_nibble_dot(target: CpuTarget) -> bool:
