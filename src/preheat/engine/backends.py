@@ -92,7 +92,7 @@ class Backend:
         """Is shown each distinct step that a search comes to."""
         self.report: Callable[[str], None] = lambda news: None
         self.requirements = Requirements()
-        self._draws = RngState()
+        self._rng_state = RngState()
 
     @property
     def identity(self) -> str:
@@ -135,11 +135,11 @@ class Backend:
 
     def load(self, compiled: Compiled) -> Variant:
         program = Program(self.device, *compiled)
-        return PlanVariant(program, self._with_draws(program.plan, program.run))
+        return PlanVariant(program, self._with_rng_state(program.plan, program.run))
 
-    def _with_draws(self, plan: Plan, run: Run) -> Run:
+    def _with_rng_state(self, plan: Plan, run: Run) -> Run:
         is_random = any(tensor.name == RNG_STATE for tensor in plan.inputs)
-        return self._draws.feeding(run) if is_random else run
+        return self._rng_state.feeding(run) if is_random else run
 
     def _search(self, draft: Draft, feeds: Mapping[str, Array]) -> None:
         from preheat.compiler import pipeline

@@ -74,4 +74,4 @@ class DryRunBackend(Backend):
         from preheat.compiler.ir import oracle
 
         evaluate = partial(oracle.run, self._just_built.pop().graph)
-        return DryRunVariant(compiled.plan, self._with_draws(compiled.plan, evaluate))
+        return DryRunVariant(compiled.plan, self._with_rng_state(compiled.plan, evaluate))

@@ -67,7 +67,7 @@ class _OnnxGraph(Compilable):
                 self._static_axes.note_shape(x.name, x.shape)
         outputs = tuple(x for x in whole.outputs if x.name in segment.outputs)
         interface = replace(whole, inputs=inputs, optional_inputs=(), outputs=outputs)
-        return OnnxSegment(self.file, self.weights, self._static_axes, interface, segment.outputs)
+        return OnnxSegment(self, interface, segment.outputs)
 
     def note_plan(self, plan: Plan, blobs: BlobStore | None) -> None:
         for output in plan.outputs:
@@ -165,15 +165,8 @@ class OnnxModel(_OnnxGraph):
 class OnnxSegment(_OnnxGraph):
     """The nodes that lead from an interface's inputs to `outputs`."""
 
-    def __init__(
-        self,
-        file: OnnxFile,
-        weights: Weights,
-        static_axes: StaticAxes,
-        interface: Interface,
-        outputs: tuple[str, ...],
-    ) -> None:
-        super().__init__(file, weights, static_axes)
+    def __init__(self, whole: _OnnxGraph, interface: Interface, outputs: tuple[str, ...]) -> None:
+        super().__init__(whole.file, whole.weights, whole._static_axes)
         self._interface, self._outputs = interface, outputs
 
     @property

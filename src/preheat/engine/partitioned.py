@@ -237,11 +237,12 @@ def _step(stage: Stage) -> Step:
     if isinstance(stage, Segment):
         return Step([stage.inputs, _REQUEST], outputs)
     if stage.operator == DOWNLOAD:
-        return Step(inputs, outputs, gives_several=False)
+        return Step(inputs, outputs, "value")
     if stage.bodies:
         captures = tuple(name for body in stage.bodies.values() for name in body.captures)
-        return Step([captures, _REQUEST, *inputs], outputs)
-    return Step(inputs, outputs, OPERATORS[stage.operator].gives_several, partial(_blame, stage))
+        return Step([captures, _REQUEST, *inputs], outputs, "longer sequence")
+    several = OPERATORS[stage.operator].gives_several
+    return Step(inputs, outputs, "longer sequence" if several else "value", partial(_blame, stage))
 
 
 def _hooked(stage: LoadedStage, hooks: RunHooks) -> Function:

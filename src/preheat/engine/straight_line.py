@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 Function: TypeAlias = Callable[..., Any]
 Mark = TypeVar("Mark")
@@ -20,8 +20,8 @@ class Step(NamedTuple):
     reads: Sequence[Hashable]
     """Passed by position. A tuple of names is passed as a dict."""
     writes: Sequence[Hashable]
-    gives_several: bool = True
-    """Whether it returns a sequence, which may be longer than `writes`."""
+    returns: Literal["value", "sequence", "longer sequence"] = "sequence"
+    """With the last, results beyond `writes` are dropped."""
     blame: Callable[[Exception], Exception] | None = None
     """Gives the error to raise for one of `FAULTS`."""
 
@@ -48,8 +48,9 @@ def straight_line(
 
     lines = ["def run(functions, inputs):", f"[{listed(inputs)}] = inputs", "inputs.clear()"]
     for n, (step, spent) in enumerate(zip(steps, _last_uses(inputs, steps, outputs), strict=True)):
-        targets = listed(step.writes, blank="_")
-        targets = f"[{targets}{', ' * bool(targets)}*_]" if step.gives_several else targets or "_"
+        targets = listed(step.writes or [None], blank="_")
+        if step.returns != "value" and step.writes:
+            targets = f"[{targets}]" if step.returns == "sequence" else f"[{targets}, *_]"
         call = f"{targets} = functions[{n}]({listed(step.reads)})"
         handler = f"except FAULTS as fault: raise steps[{n}].blame(fault) from fault"
         lines += [f"try: {call}", handler] if step.blame else [call]

@@ -95,7 +95,9 @@ class Executable:
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
         steps = [
-            Step(x.reads, x.results, x.gives_several or _is_ours(x))
+            Step(
+                x.reads, x.results, "longer sequence" if x.gives_several or _is_ours(x) else "value"
+            )
             if isinstance(x, Operation)
             else Step(x.segment.reads, x.segment.results)
             for x in self.stages

@@ -22,7 +22,7 @@ _SIZE_ARITHMETIC = frozenset(
 
 
 def cut(model: ParsedModel, need: NeedsHost) -> PartitionedModel:
-    """Also wherever else a cut can be foreseen, so that a script rarely holds another."""
+    """Partition it at `need`, and at each graph break that can be foreseen, to save later cuts."""
     cutter = _Cutter(model, need)
     stages, _ = cutter.stages(model.nodes, model.outputs)
     return PartitionedModel(need.signature, cutter.constants, stages, model.outputs)
@@ -36,26 +36,27 @@ class _Cutter:
         self.constants: dict[str, Array] = {}
         self._free: dict[str, Node] = {}
         """Constants and sizes. Each segment works these out for itself, so that they stay known."""
-        self._driven: dict[Node, str] = {}
+        self._on_host: dict[Node, str] = {}
+        """The nodes that become host calls, each with the reason."""
         self._awaited: set[str] = set()
         """Values that decide sizes, and so must exist before the segment that reads them starts."""
 
     def stages(
         self, nodes: Sequence[Node], outputs: Sequence[str]
     ) -> tuple[tuple[Stage, ...], list[str]]:
-        """Those of one graph, and the values that they read but do not define."""
+        """The stages of one graph, and the values that they read but do not define."""
         nodes = needed_for(outputs, nodes)
-        dense = self._classify(nodes)
+        compiled = self._classify(nodes)
         made: dict[str, int] = defaultdict(int)  # The round that computes each value.
         calls: dict[int, list[HostCall]] = defaultdict(list)
         wanted: dict[int, dict[str, None]] = defaultdict(dict)
         read: dict[str, None] = {}
 
         def want(name: str) -> int:
-            """Have the host hold a value, and give the first round whose calls can read it."""
+            """Make a value available between stages, and give the first round that can read it."""
             if name in self._literals:
                 self.constants[name] = self._literals[name]
-            elif name in dense or name in self._free:
+            elif name in compiled or name in self._free:
                 wanted[made[name]][name] = None
                 return made[name] + 1
             else:
@@ -63,14 +64,15 @@ class _Cutter:
             return made[name]
 
         for node in nodes:
-            if node in self._driven:
+            if node in self._on_host:
                 call = self._call(node)
                 captures = (name for body in call.bodies.values() for name in body.captures)
                 number = max(map(want, filter(None, (*call.inputs, *captures))), default=0)
                 calls[number].append(call)
             else:
                 number = max(
-                    (made[x] + (x in self._awaited and x in dense) for x in node.reads), default=0
+                    (made[x] + (x in self._awaited and x in compiled) for x in node.reads),
+                    default=0,
                 )
             made.update(dict.fromkeys(node.outputs, number))
         for name in outputs:
@@ -79,7 +81,7 @@ class _Cutter:
         stages: list[Stage] = []
         for number in range(max(made.values(), default=0), -1, -1):
             if results := tuple(wanted[number]):
-                inputs = self._inputs(results, dense, made, number)
+                inputs = self._inputs(results, compiled, made, number)
                 for name in inputs:
                     want(name)
                 stages.append(Segment(inputs, results))
@@ -88,24 +90,24 @@ class _Cutter:
         return tuple(reversed(stages)), [name for name in read if name not in defined]
 
     def _classify(self, nodes: Sequence[Node]) -> dict[str, Node]:
-        """Finds what is free, driven or awaited. Gives the other nodes, by their outputs."""
-        dense: dict[str, Node] = {}
+        """Sorts out the free nodes and the host calls. Gives the other nodes, by their outputs."""
+        compiled: dict[str, Node] = {}
         for node in nodes:
             outputs = dict.fromkeys(filter(None, node.outputs), node)
             if (literal := literal_of(node)) is not None:
                 self._literals[node.outputs[0]] = literal
-            elif reason := self._why_driven(node, dense):
-                self._driven[node] = reason
+            elif reason := self._why_on_host(node, compiled):
+                self._on_host[node] = reason
             elif self._is_free(node):
                 self._free |= outputs
             else:
-                self._awaited.update(self._sources(node.size_inputs, dense))
+                self._awaited.update(self._sources(node.size_inputs, compiled))
                 if node is self._need.node:
                     self._awaited.update(self._need.awaited)
-                dense |= outputs
-        return dense
+                compiled |= outputs
+        return compiled
 
-    def _why_driven(self, node: Node, dense: Collection[str]) -> str:
+    def _why_on_host(self, node: Node, compiled: Collection[str]) -> str:
         if node.on_host:
             return node.on_host
         if node is self._need.node:
@@ -113,7 +115,7 @@ class _Cutter:
         control_value = {"If": node.inputs, "Loop": node.inputs[:2]}.get(node.operator, ())
         if not self._are_known(filter(None, control_value)):
             return "its course depends on data"
-        if node.operator == "Identity" and not (node.inputs[0] in dense or self._is_free(node)):
+        if node.operator == "Identity" and not (node.inputs[0] in compiled or self._is_free(node)):
             return "it only passes a value on"
         return ""
 
@@ -126,14 +128,14 @@ class _Cutter:
     def _are_known(self, names: Iterable[str]) -> bool:
         return all(name in self._free or name in self._literals for name in names)
 
-    def _sources(self, sizes: Iterable[str], dense: Mapping[str, Node]) -> set[str]:
+    def _sources(self, sizes: Iterable[str], compiled: Mapping[str, Node]) -> set[str]:
         """The computed values that `sizes` follow from, by arithmetic that needs no kernel."""
         found, pending, seen = set(), list(sizes), set()
         while pending:
-            if (name := pending.pop()) in dense and name not in seen:
+            if (name := pending.pop()) in compiled and name not in seen:
                 seen.add(name)
-                if dense[name].operator in _SIZE_ARITHMETIC:
-                    pending += dense[name].inputs
+                if compiled[name].operator in _SIZE_ARITHMETIC:
+                    pending += compiled[name].inputs
                 else:
                     found.add(name)
         return found
@@ -141,14 +143,18 @@ class _Cutter:
     def _inputs(
         self,
         outputs: Sequence[str],
-        dense: Mapping[str, Node],
+        compiled: Mapping[str, Node],
         made: Mapping[str, int],
         number: int,
     ) -> tuple[str, ...]:
-        """What the segment of one round takes from the host."""
+        """What the segment of one round takes from earlier stages."""
         inputs, pending, seen = [], list(outputs), set(outputs)
         for name in pending:
-            node = dense[name] if name in dense and made[name] == number else self._free.get(name)
+            node = (
+                compiled[name]
+                if name in compiled and made[name] == number
+                else self._free.get(name)
+            )
             if node is not None:
                 pending += (x for x in node.reads if x not in seen)
                 seen.update(node.reads)
@@ -167,7 +173,7 @@ class _Cutter:
             node.outputs,
             attributes,
             bodies,
-            self._driven[node],
+            self._on_host[node],
         )
 
     def _body(self, block: Block) -> Body:
