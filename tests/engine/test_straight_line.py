@@ -2,7 +2,7 @@ import weakref
 
 import numpy as np
 
-from preheat.engine.straight_line import Step, straight_line
+from preheat.engine.straight_line import Statement, straight_line
 
 
 def test_each_value_is_freed_after_its_last_use():
@@ -17,9 +17,9 @@ def test_each_value_is_freed_after_its_last_use():
         return function
 
     reads = {"a": ["x"], "unread": ["a"], "b": [("a", "k")], "c": ["b", None]}
-    steps = [Step(inputs, [name], "value") for name, inputs in reads.items()]
+    statements = [Statement(inputs, [name], "value") for name, inputs in reads.items()]
     inputs = [make("x")()]
-    outputs = straight_line(["x"], steps, ["c", "k"], {"k": 7})([*map(make, reads)], inputs)
+    outputs = straight_line(["x"], statements, ["c", "k"], {"k": 7})([*map(make, reads)], inputs)
     assert alive[1:] == [{"x"}, {"a"}, {"a"}, {"b"}]
     assert outputs[0] is values["c"]()
     assert outputs[1] == 7

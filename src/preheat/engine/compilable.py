@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from preheat.cache import BlobStore, digest, own_digest
 from preheat.engine.backends import Backend, Variant
-from preheat.engine.weights import Weights
+from preheat.engine.weights import PackedWeights
 from preheat.plan import Declaration, Interface, PartitionedModel, Plan
 from preheat.runtime.buffers import Buffer
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class Compilable(ABC):
     """A key, an interface and `lower`. The other members matter only for a model in a file."""
 
-    def __init__(self, weights: Weights | None = None) -> None:
-        self.weights = weights or Weights()
+    def __init__(self, weights: PackedWeights | None = None) -> None:
+        self.weights = weights or PackedWeights()
 
     @property
     @abstractmethod

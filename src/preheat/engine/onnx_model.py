@@ -14,7 +14,7 @@ from preheat.engine.backends import Backend, Variant
 from preheat.engine.compilable import Compilable
 from preheat.engine.engine import Engine
 from preheat.engine.onnx_file import OnnxFile
-from preheat.engine.weights import Preloader, Weights
+from preheat.engine.weights import PackedWeights, Preloader
 from preheat.plan import Declaration, Interface, PartitionedModel, Plan, Segment
 from preheat.runtime.buffers import Layout
 
@@ -50,7 +50,7 @@ class StaticAxes:
 class _OnnxGraph(Compilable):
     """Some or all of the nodes in a file."""
 
-    def __init__(self, file: OnnxFile, weights: Weights, static_axes: StaticAxes) -> None:
+    def __init__(self, file: OnnxFile, weights: PackedWeights, static_axes: StaticAxes) -> None:
         super().__init__(weights)
         self.file, self._static_axes = file, static_axes
 
@@ -108,7 +108,7 @@ class OnnxModel(_OnnxGraph):
     """A whole model. `shapes` are typical ones for some inputs, and spare the compiler a guess."""
 
     def __init__(self, file: OnnxFile, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
-        super().__init__(file, Weights(file.source), StaticAxes())
+        super().__init__(file, PackedWeights(file.source), StaticAxes())
         self._shapes = shapes
         self._preloader: Preloader | None = None
         self._is_held = False

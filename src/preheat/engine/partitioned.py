@@ -19,7 +19,7 @@ from preheat.engine.engine import MAX_INSPECTED_ELEMENTS, Engine
 from preheat.engine.feeds import as_strings
 from preheat.engine.locks import ProcessLock
 from preheat.engine.placement import DOWNLOAD, Placement, place
-from preheat.engine.straight_line import Function, Step, straight_line, timed
+from preheat.engine.straight_line import Function, Statement, straight_line, timed
 from preheat.host import OPERATORS
 from preheat.plan import Declaration, HostCall, Interface, PartitionedModel, Segment, Stage
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
@@ -200,8 +200,8 @@ class LoadedGraph:
             for x in placement.stages
         ]
         self._functions = [stage.run for stage in self.stages]
-        steps = list(map(_step, placement.stages))
-        self._run = straight_line([*inputs, _REQUEST], steps, outputs, constants)
+        statements = list(map(_statement, placement.stages))
+        self._run = straight_line([*inputs, _REQUEST], statements, outputs, constants)
 
     def run(self, inputs: list[Any], request: Request | None) -> list[Any]:
         """Empties `inputs`."""
@@ -232,17 +232,19 @@ def _load_call(
     return LoadedCall(call, flow.run, bodies)
 
 
-def _step(stage: Stage) -> Step:
+def _statement(stage: Stage) -> Statement:
     inputs, outputs = ([name or None for name in x] for x in (stage.inputs, stage.outputs))
     if isinstance(stage, Segment):
-        return Step([stage.inputs, _REQUEST], outputs)
+        return Statement([stage.inputs, _REQUEST], outputs)
     if stage.operator == DOWNLOAD:
-        return Step(inputs, outputs, "value")
+        return Statement(inputs, outputs, "value")
     if stage.bodies:
         captures = tuple(name for body in stage.bodies.values() for name in body.captures)
-        return Step([captures, _REQUEST, *inputs], outputs, "longer sequence")
+        return Statement([captures, _REQUEST, *inputs], outputs, "longer sequence")
     several = OPERATORS[stage.operator].gives_several
-    return Step(inputs, outputs, "longer sequence" if several else "value", partial(_blame, stage))
+    return Statement(
+        inputs, outputs, "longer sequence" if several else "value", partial(_blame, stage)
+    )
 
 
 def _hooked(stage: LoadedStage, hooks: RunHooks) -> Function:

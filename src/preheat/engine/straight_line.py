@@ -1,7 +1,7 @@
 """Runs segments and host operators in order, and frees each value after its last use.
 
-The steps become one generated Python function, whose locals are the values. For a small model, a
-loop that passed values around would cost more than the kernels. Only numbers enter the source.
+They become one generated Python function, whose locals are the values. For a small model, a loop
+that passed values around would cost more than the kernels. Only numbers enter the source.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ Function: TypeAlias = Callable[..., Any]
 Mark = TypeVar("Mark")
 
 
-class Step(NamedTuple):
+class Statement(NamedTuple):
     """How one function is called. Values have any names, and `None` is one that is left out."""
 
     reads: Sequence[Hashable]
@@ -31,11 +31,11 @@ FAULTS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
 
 def straight_line(
     inputs: Sequence[Hashable],
-    steps: Sequence[Step],
+    statements: Sequence[Statement],
     outputs: Sequence[Hashable],
     constants: Mapping[Any, object],
 ) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
-    """`run(functions, inputs)`, given a function for each step. It empties the list of inputs."""
+    """`run(functions, inputs)`, with a function for each statement. It empties `inputs`."""
     numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
 
     def listed(names: Iterable[Hashable], blank: str = "None") -> str:
@@ -47,17 +47,19 @@ def straight_line(
         return f"value{numbers[name]}"
 
     lines = ["def run(functions, inputs):", f"[{listed(inputs)}] = inputs", "inputs.clear()"]
-    for n, (step, spent) in enumerate(zip(steps, _last_uses(inputs, steps, outputs), strict=True)):
-        targets = listed(step.writes or [None], blank="_")
-        if step.returns != "value" and step.writes:
-            targets = f"[{targets}]" if step.returns == "sequence" else f"[{targets}, *_]"
-        call = f"{targets} = functions[{n}]({listed(step.reads)})"
-        handler = f"except FAULTS as fault: raise steps[{n}].blame(fault) from fault"
-        lines += [f"try: {call}", handler] if step.blame else [call]
-        if spent and n + 1 < len(steps):
+    for n, (statement, spent) in enumerate(
+        zip(statements, _last_uses(inputs, statements, outputs), strict=True)
+    ):
+        targets = listed(statement.writes or [None], blank="_")
+        if statement.returns != "value" and statement.writes:
+            targets = f"[{targets}]" if statement.returns == "sequence" else f"[{targets}, *_]"
+        call = f"{targets} = functions[{n}]({listed(statement.reads)})"
+        handler = f"except FAULTS as fault: raise statements[{n}].blame(fault) from fault"
+        lines += [f"try: {call}", handler] if statement.blame else [call]
+        if spent and n + 1 < len(statements):
             lines.append(f"del {listed(spent)}")
     lines.append(f"return [{listed(outputs)}]")
-    scope: dict[str, object] = {"FAULTS": FAULTS, "steps": steps}
+    scope: dict[str, object] = {"FAULTS": FAULTS, "statements": statements}
     scope |= {f"name{n}": name for name, n in numbers.items()}
     scope |= {f"value{n}": constants[name] for name, n in numbers.items() if name in constants}
     made: dict[str, Function] = {}  # Apart from its scope, to make no reference cycle.
@@ -80,13 +82,18 @@ def timed(
 
 
 def _last_uses(
-    inputs: Sequence[Hashable], steps: Sequence[Step], outputs: Sequence[Hashable]
+    inputs: Sequence[Hashable], statements: Sequence[Statement], outputs: Sequence[Hashable]
 ) -> list[list[Hashable]]:
-    """For each step, the values that can be freed after it."""
-    live = {*inputs, *(name for step in steps for name in step.writes)} - {None, *outputs}
+    """For each statement, the values that can be freed after it."""
+    live = {*inputs, *(name for statement in statements for name in statement.writes)} - {
+        None,
+        *outputs,
+    }
     spent = []
-    for step in reversed(steps):
-        spent.append([x for x in dict.fromkeys(_flat([*step.reads, *step.writes])) if x in live])
+    for statement in reversed(statements):
+        spent.append(
+            [x for x in dict.fromkeys(_flat([*statement.reads, *statement.writes])) if x in live]
+        )
         live.difference_update(spent[-1])
     return spent[::-1]
 

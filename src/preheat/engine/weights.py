@@ -25,7 +25,7 @@ Reference: TypeAlias = bytes | tuple[str, int]
 _SMALL_BYTES = 64 << 10
 
 
-class Weights:
+class PackedWeights:
     """A model's packed weights, each a vector of bytes. `source` is the model's files, if any."""
 
     def __init__(self, source: ModelSource | None = None) -> None:
@@ -130,7 +130,7 @@ class Preloader:
     Weights are stored under their own digests, so a wrong guess only reads some in vain.
     """
 
-    def __init__(self, weights: Weights, store: Store, key: str) -> None:
+    def __init__(self, weights: PackedWeights, store: Store, key: str) -> None:
         self._store, self._key = store, key
         self._held: list[object] = []
         self._thread: threading.Thread | None = None

@@ -11,7 +11,7 @@ import torch
 
 from preheat import dims
 from preheat.compiler.frontend import aten
-from preheat.engine.straight_line import Function, Step, straight_line, timed
+from preheat.engine.straight_line import Function, Statement, straight_line, timed
 from preheat.plan import AtenGraph, Named, Operation, Ref
 from preheat.plan.aten_graph import CONSTANT, mapped
 from preheat.training import operators
@@ -94,16 +94,16 @@ class Executable:
 
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
-        steps = [
-            Step(
+        statements = [
+            Statement(
                 x.reads, x.results, "longer sequence" if x.gives_several or _is_ours(x) else "value"
             )
             if isinstance(x, Operation)
-            else Step(x.segment.reads, x.segment.results)
+            else Statement(x.segment.reads, x.segment.results)
             for x in self.stages
         ]
         outputs = [x.number for x in self.trace.outputs if type(x) is Ref]
-        return straight_line(range(self.trace.inputs), steps, outputs, {})
+        return straight_line(range(self.trace.inputs), statements, outputs, {})
 
     def _bind(self, lengths: tuple[int, ...]) -> tuple[list[Function], Sequence[Any]]:
         sizes = dict(zip(self.trace.symbols, lengths, strict=True))
