@@ -163,6 +163,26 @@ def test_what_the_host_reads_in_a_loop_is_downloaded_before_it(fake_driver):
     assert LARGE <= traffic.bytes_to_host < LARGE + SMALL
 
 
+def test_a_loop_body_reads_one_host_result_on_both_sides(cuda):
+    text = """
+        both (float[n, 64] x, int64 trips) => (int64 total) {
+            places = NonZero(x)
+            start = Constant<value = int64 {0}>()
+            total = Loop(trips, "", start) <body = step (int64 i, bool c, int64 sum)
+                    => (bool more, int64 next) {
+                more = Identity(c)
+                distinct = Unique(places)
+                first = ReduceSum<keepdims = 0>(distinct)
+                second = ReduceSum<keepdims = 0>(places)
+                both = Add(first, second)
+                next = Add(sum, both)
+            }>
+        }"""
+    model, feeds = parse_model(text), {"x": X[:4], "trips": np.array(2)}
+    expected = 2 * (np.unique(X[:4].nonzero()).sum() + np.sum(X[:4].nonzero()))
+    assert open_session(model, cuda).run(None, feeds) == [expected]
+
+
 @pytest.mark.parametrize(
     "attributes",
     ["scan_input_axes = [1],", "scan_output_axes = [1], scan_output_directions = [1],"],

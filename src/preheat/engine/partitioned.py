@@ -48,8 +48,7 @@ class PartitionedVariant(Variant):
         super().__init__(model.signature)
         self._inputs = inputs = tuple(model.signature.ranks)
         self._loader, self._key = loader, encode((model.stages, inputs))
-        self._device = loader.device
-        self._on_gpu = loader.device.ordinal is not None
+        self._device, self._on_gpu = loader.device, loader.device.ordinal is not None
         twins = (x for x in loaded if isinstance(x, PartitionedVariant) and x._key == self._key)
         if twin := next(twins, None):
             self.graph: LoadedGraph = twin.graph
@@ -113,10 +112,8 @@ class _Targets:
                 if (target := self._targets[n]) is not None and target is not x:
                     due[n] = target
         for n in due:
-            if isinstance(x := outputs[n], DeviceArray) and any(
-                _overlap(x, y) for y in due.values()
-            ):
-                outputs[n] = copy_to(self._device, x)
+            if any(_overlap(outputs[n], target) for target in due.values()):
+                outputs[n] = copy_to(self._device, outputs[n])
         for n, target in due.items():
             self._device.write(target, outputs[n])
             outputs[n] = target
@@ -158,7 +155,7 @@ class LoadedSegment:
         return engine.run(feeds)
 
     def _allocate(self, request: Request | None, n: int, layout: Layout) -> Buffer:
-        # A tensor that could hold sizes crosses with the kernels, which costs less than a fetch.
+        # A tensor that could hold sizes goes to the host in the segment's graph, to save a wait.
         is_large = math.prod(layout[0]) > MAX_INSPECTED_ELEMENTS
         if request and (position := self._positions[n]) is not None:
             target = request.allocate(position, layout)
@@ -174,6 +171,10 @@ class LoadedCall(NamedTuple):
     call: HostCall
     run: Function
     bodies: Mapping[str, LoadedGraph]
+
+    @property
+    def is_timed(self) -> bool:
+        return not self.bodies and self.call.operator != DOWNLOAD
 
 
 LoadedStage: TypeAlias = LoadedSegment | LoadedCall
@@ -241,21 +242,14 @@ def _statement(stage: Stage) -> Statement:
     if stage.bodies:
         captures = tuple(name for body in stage.bodies.values() for name in body.captures)
         return Statement([captures, _REQUEST, *inputs], outputs, "longer sequence")
-    several = OPERATORS[stage.operator].gives_several
-    return Statement(
-        inputs, outputs, "longer sequence" if several else "value", partial(_blame, stage)
-    )
+    several, blame = OPERATORS[stage.operator].gives_several, partial(_blame, stage)
+    return Statement(inputs, outputs, "longer sequence" if several else "value", blame)
 
 
 def _hooked(stage: LoadedStage, hooks: RunHooks) -> Function:
     """A stage of a call that may be stopped or timed. Plans time themselves."""
     function, timings = stage.run, hooks.timings
-    if (
-        timings is not None
-        and isinstance(stage, LoadedCall)
-        and stage.call.reason
-        and not stage.bodies
-    ):
+    if timings is not None and isinstance(stage, LoadedCall) and stage.is_timed:
         nodes = [(stage.call.op_type, stage.call.name)]
 
         def record(start: float, stop: float) -> None:

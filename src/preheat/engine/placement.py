@@ -94,6 +94,9 @@ def _with_downloads(stages: Sequence[Stage], known: Mapping[str, str]) -> tuple[
         else:
             if "body" in stage.bodies:
                 for name in _read_on_host(stage.bodies["body"]):
+                    # The loop may upload its captures, so even a host value needs a second name.
+                    if copies.get(name) == name:
+                        del copies[name]
                     copy_of(name)
             placed.append(replace(stage, bodies={k: inside(x) for k, x in stage.bodies.items()}))
     return tuple(placed)
