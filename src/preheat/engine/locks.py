@@ -7,7 +7,7 @@ import threading
 
 
 class ProcessLock:
-    """Call it for this process's own lock. The thread that held a parent's is not in the child."""
+    """Calling it gives this process's own `RLock`, since a lock's holder does not survive fork."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}

@@ -63,9 +63,7 @@ class Executable:
         functions, outputs = self._bound(lengths)
         marks: list[tuple[Any, Any]] = []
         self._calls += 1
-        if self._calls <= _TIMED_CALLS and not (
-            self._gpu and torch.cuda.is_current_stream_capturing()
-        ):
+        if self._calls <= _TIMED_CALLS and not self._is_capturing():
             functions = [timed(x, self._mark, lambda *pair: marks.append(pair)) for x in functions]
         with torch.no_grad(), torch._C._DisableAutocast():
             # A search may fail halfway, and the caller then needs the inputs again.
@@ -88,20 +86,16 @@ class Executable:
         """The time, or on a GPU an event, which does not make it wait."""
         if self._gpu is None:
             return time.perf_counter()
-        return torch.cuda.current_stream(self._gpu).record_event(
-            torch.cuda.Event(enable_timing=True)
-        )
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._gpu))
+        return event
+
+    def _is_capturing(self) -> bool:
+        return self._gpu is not None and torch.cuda.is_current_stream_capturing()
 
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
-        statements = [
-            Statement(
-                x.reads, x.results, "longer sequence" if x.gives_several or _is_ours(x) else "value"
-            )
-            if isinstance(x, Operation)
-            else Statement(x.segment.reads, x.segment.results)
-            for x in self.stages
-        ]
+        statements = list(map(_statement, self.stages))
         outputs = [x.number for x in self.trace.outputs if type(x) is Ref]
         return straight_line(range(self.trace.inputs), statements, outputs, {})
 
@@ -154,14 +148,20 @@ class Executable:
         self, operation: Operation, sizes: Mapping[str, int], *operands: Any
     ) -> list[Any]:
         results = dict.fromkeys(operation.results)
-        for n, array in aten.evaluate(
-            self.trace, operation, [*map(to_array, operands)], sizes
-        ).items():
+        arrays = aten.evaluate(self.trace, operation, [*map(to_array, operands)], sizes)
+        for n, array in arrays.items():
             kind = self.trace.tensor(n)
             strides = [dims.evaluate(stride, sizes) for stride in kind.strides]
             given = to_tensor(array, kind.device)
             results[n] = given.new_empty_strided(given.shape, strides).copy_(given)
         return list(results.values())
+
+
+def _statement(stage: SegmentRunner | Operation) -> Statement:
+    if isinstance(stage, SegmentRunner):
+        return Statement(stage.segment.reads, stage.segment.results)
+    several = stage.gives_several or _is_ours(stage)
+    return Statement(stage.reads, stage.results, "longer sequence" if several else "value")
 
 
 def _is_ours(operation: Operation) -> bool:

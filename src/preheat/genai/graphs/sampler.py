@@ -15,7 +15,7 @@ from preheat.genai.contract import SamplerConfig, TokenFlag
 
 _GROUP = 32
 _DIGIT_BITS = 4
-_SITE = "the choice of a token"
+_SITE, _TOP_K_SITE = "the choice of a token", "the search for the best tokens"
 
 
 def sample(
@@ -60,13 +60,13 @@ def _best(scores: Value, count: int) -> Sequence[Value]:
     rows, width = scores.shape
     assert isinstance(width, int)
     if (groups := -(-width // _GROUP)) < 2 * count:
-        return sorted_top_k(scores, count, 1, _SITE)
+        return sorted_top_k(scores, count, 1, _TOP_K_SITE)
     padded = ir.pad(scores, [(0, groups * _GROUP - width)], -math.inf)
     peaks = largest(ir.reshape(padded, (rows, groups, _GROUP)), [2])
-    _, leading = sorted_top_k(peaks, count, 1, _SITE)
+    _, leading = sorted_top_k(peaks, count, 1, _TOP_K_SITE)
     members = ir.insert_axes(leading, [2]) * _GROUP + ir.positions((rows, count, _GROUP), 2)
     members = ir.reshape(members, (rows, count * _GROUP))
-    best, places = sorted_top_k(_pick(padded, members), count, 1, _SITE)
+    best, places = sorted_top_k(_pick(padded, members), count, 1, _TOP_K_SITE)
     return best, _pick(members, places).at_most(width - 1)
 
 
