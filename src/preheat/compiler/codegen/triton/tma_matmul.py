@@ -37,7 +37,7 @@ class TmaTile(Tile):
         return f"persistent TMA {super().__str__()}, {self.resident} on each SM"
 
 
-_TILES = (
+TILES = (
     TmaTile(128, 256, 64, 8, 3, pieces=2),
     TmaTile(128, 128, 64, 4, 4),
     TmaTile(128, 128, 64, 8, 3, pieces=2, resident=2, flatten=0),
@@ -87,16 +87,16 @@ class TmaMatmul(Matmul):
         return found
 
     def size_classes(self) -> SizeClasses[Tile]:
-        return SizeClasses(_TILES[:1])
+        return SizeClasses(TILES[:1])
 
     def size_classes_over(self, fallback: SizeClasses[Any]) -> SizeClasses[Any]:
         return fallback
 
     def candidates(self) -> Sequence[Tile]:
-        return _TILES
+        return TILES
 
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
-        return _TILES if dims.evaluate(self.shape.m, sizes) >= _LEAST_M else ()
+        return TILES if dims.evaluate(self.shape.m, sizes) >= _LEAST_M else ()
 
     def most_registers(self, tile: Tile) -> int:
         assert isinstance(tile, TmaTile)
