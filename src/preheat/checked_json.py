@@ -45,6 +45,8 @@ def convert(tree: object, schema: type[T], source: str, at: str = "") -> T:
         return msgspec.convert(_normalized(tree), schema)
     except RecursionError:
         raise Misuse(f"{source} is nested too deeply.") from None
+    except UnicodeEncodeError as error:  # JSON can escape half of a surrogate pair.
+        raise Misuse(f"{source} holds {error.object!a:.60}, which is not valid Unicode.") from None
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$")
         place = (at + path.removesuffix("`")).removeprefix(".") or "the top level"

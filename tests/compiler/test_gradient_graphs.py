@@ -80,7 +80,7 @@ def test_deep_product_with_few_tiles_is_split(cuda):
 
 def test_tiles_in_bands_and_pieces_cover_the_product(cuda, monkeypatch):
     monkeypatch.setattr(tiling, "choose", lambda *_: SizeClasses((Tile(16, 128, 16, 1),)))
-    monkeypatch.setattr(matmul, "_WIDEST_PATCH", 1)
+    monkeypatch.setattr(matmul, "_WIDEST_UNGROUPED", 1)
     product = ir.matmul(given("x", REAL, ROWS, 20), given("w", REAL, 20, 160))
     check([product + given("bias", REAL, 160)], cuda, 2e-5, b=1, s=275)
 

@@ -196,6 +196,7 @@ def test_an_export_replaces_an_earlier_one_but_not_an_import(preheat):
         (VERSION_1, "\n", "is empty"),
         (VERSION_1, "[]", "is not a tuning file"),
         (VERSION_1[300:], "", "cannot be read as JSON.*line"),
+        ('"work": 128', r'"work": "\ud800"', "ud800.*not valid Unicode"),
         ('"version": 1', '"version": 2', "version 2.*Upgrade"),
         ('"work": 128,', "", r"results\[1\]: .*missing.*`work`"),
         ('"work": 128', '"work": 128, "work": 5', '"work" is given twice'),

@@ -52,7 +52,9 @@ ShapeOption = Annotated[
     typer.Option("--shape", metavar="NAME=1x128", help="The shape of a made-up input. Repeatable."),
 ]
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="auto takes the GPU when one works.")]
-PrecisionOption = Annotated[Precision, typer.Option(help="What a GPU may round products to.")]
+PrecisionOption = Annotated[
+    Precision, typer.Option(help="What a GPU may round matmul operands to.")
+]
 ToleranceOption = Annotated[float, typer.Option(min=0, help="The relative L2 error allowed.")]
 
 

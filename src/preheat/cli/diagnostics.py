@@ -173,10 +173,10 @@ def _gpus(report: Diagnosis, is_needed: bool) -> Iterator[Problem]:
 
 def _tried(report: Diagnosis, device: DeviceStatus, is_fatal: bool) -> Iterator[Problem]:
     report.devices.append(device)
-    if fault := failure_of(device.provider, device.device_id):
+    if failure := failure_of(device.provider, device.device_id):
         compiler = "llvmlite" if device.provider == CPU else "triton"
-        yield _problem(f"The built-in model fails on {device.name}. {fault}", compiler, is_fatal)
-    device.works = not fault
+        yield _problem(f"The built-in model fails on {device.name}. {failure}", compiler, is_fatal)
+    device.works = not failure
 
 
 def _problem(what: str, suspect: str, is_fatal: bool) -> Problem:

@@ -108,8 +108,8 @@ class GpuTransport:
 
     def check_kernels(self) -> None:
         """Raises if one of ours that has finished gave up."""
-        if fault := self.node.failure():
-            raise self._failure(fault)
+        if failure := self.node.failure():
+            raise self._failure(failure)
 
     def _failure(self, cause: str) -> RuntimeException:
         world = self.world

@@ -86,9 +86,9 @@ class CollectiveTrials:
                 commands = self._transport.commands_as(candidate, message, _PATIENCE_SECONDS)
                 self._driver.enqueue(commands, self._stream)
             self._driver.synchronize(self._stream)
-        if fault := self._world.first(self._transport.node.failure() or self._difference()):
+        if failure := self._world.first(self._transport.node.failure() or self._difference()):
             self._transport.node.reset()
-            raise Rejected(fault)
+            raise Rejected(failure)
 
     def time(self, candidate: Choice) -> float:
         """Of one call in a replayed graph, on the rank that took longest."""

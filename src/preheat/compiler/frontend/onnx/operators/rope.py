@@ -52,8 +52,8 @@ def rotate(
     `cos` and `sin` broadcast to `[batch, tokens, width / 2]`.
     """
     batch, heads, tokens, depth = x.shape
-    context.require(dims.at_least(depth, width), "it turns {} channels of {}", width, depth)
-    context.require(dims.at_least(width, 0), "it turns {} channels", width)
+    context.require(dims.at_least(depth, width), "it rotates {} channels of {}", width, depth)
+    context.require(dims.at_least(width, 0), "it rotates {} channels", width)
     pairs = exact_quotient(context, width, 2)
     shape = (batch, heads, tokens, *((pairs, 2) if interleaved else (2, pairs)))
     side = 4 if interleaved else 3
