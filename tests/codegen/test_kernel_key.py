@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
+from corpus.synthetic.attention_graphs import Layer
 from preheat.cache.encoding import encode
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen.assemble import assemble
@@ -18,6 +19,7 @@ from preheat.compiler.codegen.triton.template import TritonTemplate
 from preheat.compiler.frontend.onnx import NeedsHost, lower, read_model
 from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.schedule import Schedule
+from preheat.dtypes import DType
 from preheat.options import CompileOptions
 from preheat.plan import CPU_TARGETS, GpuTarget
 from tests.random_graphs.generate import generate
@@ -74,6 +76,40 @@ def test_every_template_gives_the_same_plan_both_ways(writings, name):
     layer = LAYERS[name]
     lowered = lower(read_model(layer.model("float16")), layer.calls("float16")[0])
     writings(lowered if ir.enclosing_loops(lowered.graph) else doubled(lowered))
+
+
+def test_attention_for_training_gives_the_same_plan_both_ways(writings):
+    layer = Layer(bias=DType.BOOL, bias_axes="bhqk", causal=True, rate=0.1, dtype=DType.FLOAT16)
+    once, each = writings(doubled(layer.lower(layer.feeds(2, 35, 35), ("out", "dq", "dk", "dv"))))
+    assert once < each
+
+
+def test_a_kernel_with_tensor_descriptors_is_the_same_both_ways(monkeypatch):
+    text = "g (float16[2048, 256] x) => (float16[2048, 256] y) { y = MatMul(x, w) }"
+    lowered = lower(read_model(parse_model(text, {"w": noise(256, 256).astype(np.float16)})), None)
+    draft = pipeline.draft_for(doubled(lowered), HOPPER)
+    writer = KernelWriter(draft.schedule)
+    for template in draft.templates:
+        choice = template.candidates()[-1]
+        assert "TMA" in str(choice)
+        assert writer.emit(template, choice) == template.emit(choice)
+        assert not looks_beyond_its_key(template, monkeypatch)
+
+
+def test_decoding_knows_which_layers_update_their_cache_in_place(writings):
+    """On a GPU, such a layer reads its old keys before the kernel ahead has ended."""
+    attend = "com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>"
+    caches = ", ".join(f"float16[1, 1, c, 32] {x}{n}" for n in range(3) for x in "kv")
+    text = f"""g (float16[1, 1, 96] x, int32[1] last, int32 total, {caches}) => (float16[] y) {{
+        a, ka, va = {attend}(x, "", "", k0, v0, last, total)  xa = Concat<axis=2>(a, a, a)
+        b, kb, vb = {attend}(xa, "", "", k1, v1, last, total)  xb = Concat<axis=2>(b, b, b)
+        moved = Neg(k2)
+        y, kc, vc = {attend}(xb, "", "", moved, v2, last, total)
+    }}"""
+    feeds = {"x": noise(1, 1, 96, dtype=np.float16), "last": np.int32([99]), "total": np.int32(100)}
+    feeds |= {f"{x}{n}": noise(1, 1, 128, 32, dtype=np.float16) for n in range(3) for x in "kv"}
+    once, each = writings(lower(read_model(parse_model(text)), feeds))
+    assert once < each
 
 
 def test_equal_layers_are_written_once(writings, tmp_path):

@@ -80,6 +80,16 @@ def test_an_envelope_of_magnitudes_bounds_every_partial_sum(first, second):
             assert sum(abs(dims.evaluate(x, point)) for x in terms) <= dims.evaluate(bound, point)
 
 
+@EXAMPLES
+@given(FORMULAS)
+def test_a_loops_counter_is_bounded_by_its_trip_count(tree):
+    dim = build(tree, VARIABLES | {"i": Symbol("i").expr})
+    bound = dims.envelope([dims.magnitude(dim, frozenset([("i", N)]))])
+    assert "i" not in {x.name for x in dims.variables(bound)}
+    for point in POINTS[::7]:
+        assert abs(dims.evaluate(dim, point)) <= dims.evaluate(bound, point)
+
+
 def test_an_envelope_stays_close_where_sizes_are_divided():
     side = dims.floordiv(A + 7, 8)
     bound = dims.envelope([8 * side * side * side * side])
