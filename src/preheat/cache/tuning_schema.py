@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
 from preheat.checked_json import Count, Word
 
-_Microseconds: TypeAlias = Annotated[float, Meta(ge=0, lt=2.0**63)]
+_Microseconds: TypeAlias = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
 class Header(Struct):
