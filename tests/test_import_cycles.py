@@ -11,10 +11,7 @@ import pytest
 
 import preheat
 
-KNOWN_CYCLES = {
-    ("api.io_binding", "api.session"),
-    ("runtime.buffers", "runtime.gpu"),
-}
+KNOWN_CYCLES = {("api.io_binding", "api.session")}
 """Imports that still close a cycle. Remove them, and add none."""
 
 
