@@ -11,7 +11,7 @@ import dataclasses
 import enum
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from preheat import dims, plan
 from preheat.cache.blob_store import BlobStore, EntryKind
 from preheat.dtypes import Array, DType
 
+T = TypeVar("T")
 _LONG_TEXT = 64
 
 _CLASSES: dict[str, Any] = {
@@ -36,6 +37,12 @@ _DIM_PARTS = {
 
 class Undecodable(Exception):
     """The bytes are not what `encode` writes."""
+
+
+def encodable(kind: type[T]) -> type[T]:
+    """Lets `encode` take a dataclass from outside `plan`. Import it before decoding one."""
+    _CLASSES[kind.__name__] = kind
+    return kind
 
 
 def encode(value: object) -> bytes:

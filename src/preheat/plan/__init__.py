@@ -1,6 +1,5 @@
 """The contract between the compiler and the runtime."""
 
-from preheat.plan.aten_graph import AtenGraph, Named, Operation, Ref, TensorType
 from preheat.plan.collectives import COLLECTIVE_TYPES, CollectiveKind
 from preheat.plan.deferred import Deferred, Recipe
 from preheat.plan.error_flags import divisor_site, error_at
@@ -35,7 +34,6 @@ __all__ = [
     "COLLECTIVE_TYPES",
     "CPU_TARGETS",
     "RNG_STATE",
-    "AtenGraph",
     "Binary",
     "Body",
     "Buffer",
@@ -54,14 +52,11 @@ __all__ = [
     "Kernel",
     "Launch",
     "Metadata",
-    "Named",
-    "Operation",
     "ParameterType",
     "PartitionedModel",
     "Plan",
     "PointerType",
     "Recipe",
-    "Ref",
     "Repeat",
     "Segment",
     "Signature",
@@ -71,7 +66,6 @@ __all__ = [
     "Target",
     "TensorMapLayout",
     "TensorSpec",
-    "TensorType",
     "TensorView",
     "divisor_site",
     "error_at",

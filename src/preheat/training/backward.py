@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.checkpoint import GraphExecGroup
 
 from preheat.compiler.frontend import aten
-from preheat.plan import AtenGraph
+from preheat.compiler.frontend.aten.graph import AtenGraph
 from preheat.training.results import GraphResult, Levels
 
 Runner: TypeAlias = Callable[[list[Any]], list[Any]]

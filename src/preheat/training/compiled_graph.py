@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from preheat.cache import Store
-from preheat.plan import AtenGraph, Ref
+from preheat.compiler.frontend.aten.graph import AtenGraph, Ref
 from preheat.training import operators, tracing
 from preheat.training.aot_cache import AotCache
 from preheat.training.backward import (
@@ -80,7 +80,7 @@ class CompiledGraph:
         except CompileFailure as failure:
             self._fall_back(failure)
         # The forward pass has run, so this one step has to end with the same dropout masks.
-        return Executable(executable.trace, self._names, self._settings, in_pytorch=True)(inputs)
+        return Executable(executable.graph, self._names, self._settings, in_pytorch=True)(inputs)
 
     def _function_of(self, graphs: AotGraphs) -> Callable[..., Any]:
         forward = self.forward = Executable(graphs.forward, self._names, self._settings)

@@ -11,9 +11,8 @@ import torch
 
 from preheat import dims
 from preheat.compiler.frontend import aten
+from preheat.compiler.frontend.aten.graph import CONSTANT, AtenGraph, Named, Operation, Ref, mapped
 from preheat.engine.straight_line import Function, Statement, straight_line, timed
-from preheat.plan import AtenGraph, Named, Operation, Ref
-from preheat.plan.aten_graph import CONSTANT, mapped
 from preheat.training import operators
 from preheat.training.arrays import to_array, to_tensor
 from preheat.training.fx_reader import ATTRIBUTE
@@ -30,25 +29,25 @@ class Executable:
     """It compiles at its first call. With `in_pytorch`, nothing is compiled."""
 
     def __init__(
-        self, trace: AtenGraph, names: Names, settings: Settings, *, in_pytorch: bool = False
+        self, graph: AtenGraph, names: Names, settings: Settings, *, in_pytorch: bool = False
     ) -> None:
-        self.trace, self._names, self._settings = trace, names, settings
+        self.graph, self._names, self._settings = graph, names, settings
         self._in_pytorch = in_pytorch
         self._marks: list[tuple[Any, Any]] = []
         self._calls = 0
         self._bound = functools.lru_cache(_MOST_SHAPES)(self._bind)
-        devices = (kind.device for kind in trace.types if kind and kind.device != "cpu")
+        devices = (kind.device for kind in graph.types if kind and kind.device != "cpu")
         self._gpu = next(devices, None)
 
     @functools.cached_property
     def stages(self) -> Sequence[SegmentRunner | Operation]:
         if self._in_pytorch:
-            return self.trace.operations
-        stages = aten.cut(self.trace, deterministic=torch.are_deterministic_algorithms_enabled())
+            return self.graph.operations
+        stages = aten.cut(self.graph, deterministic=torch.are_deterministic_algorithms_enabled())
         for stage in stages:
             if isinstance(stage, Operation) and _is_ours(stage):
                 raise CompileFailure(f"{stage.operator} is used in a way that has no lowering.")
-        symbols = tuple(self.trace.symbols)
+        symbols = tuple(self.graph.symbols)
         return [
             x if isinstance(x, Operation) else SegmentRunner(x, symbols, self._settings)
             for x in stages
@@ -58,7 +57,7 @@ class Executable:
         """Empties `inputs`, so that each can be freed after its last use."""
         lengths = tuple(
             inputs[position] if axis is None else inputs[position].shape[axis]
-            for position, axis in self.trace.symbols.values()
+            for position, axis in self.graph.symbols.values()
         )
         functions, outputs = self._bound(lengths)
         marks: list[tuple[Any, Any]] = []
@@ -96,17 +95,17 @@ class Executable:
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
         statements = list(map(_statement, self.stages))
-        outputs = [x.number for x in self.trace.outputs if type(x) is Ref]
-        return straight_line(range(self.trace.inputs), statements, outputs, {})
+        outputs = [x.number for x in self.graph.outputs if type(x) is Ref]
+        return straight_line(range(self.graph.inputs), statements, outputs, {})
 
     def _bind(self, lengths: tuple[int, ...]) -> tuple[list[Function], Sequence[Any]]:
-        sizes = dict(zip(self.trace.symbols, lengths, strict=True))
+        sizes = dict(zip(self.graph.symbols, lengths, strict=True))
         with compiling():
             functions = [
                 self._operation(x, sizes) if isinstance(x, Operation) else x.at(sizes)
                 for x in self.stages
             ]
-        return functions, self._resolved(self.trace.outputs, sizes)
+        return functions, self._resolved(self.graph.outputs, sizes)
 
     def _resolved(self, argument: Any, sizes: Mapping[str, int]) -> Any:
         def resolve(x: Any) -> Any:
@@ -134,7 +133,7 @@ class Executable:
 
     def _function(self, operation: Operation) -> Callable[..., Any]:
         if operation.operator == CONSTANT:
-            made = to_tensor(operation.arguments[0], self.trace.tensor(operation.results[0]).device)
+            made = to_tensor(operation.arguments[0], self.graph.tensor(operation.results[0]).device)
             return lambda _: made
         if operation.operator == ATTRIBUTE:
             return lambda thing: thing
@@ -148,9 +147,9 @@ class Executable:
         self, operation: Operation, sizes: Mapping[str, int], *operands: Any
     ) -> list[Any]:
         results = dict.fromkeys(operation.results)
-        arrays = aten.evaluate(self.trace, operation, [*map(to_array, operands)], sizes)
+        arrays = aten.evaluate(self.graph, operation, [*map(to_array, operands)], sizes)
         for n, array in arrays.items():
-            kind = self.trace.tensor(n)
+            kind = self.graph.tensor(n)
             strides = [dims.evaluate(stride, sizes) for stride in kind.strides]
             given = to_tensor(array, kind.device)
             results[n] = given.new_empty_strided(given.shape, strides).copy_(given)

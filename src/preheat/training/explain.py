@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from preheat.plan import Operation
+from preheat.compiler.frontend.aten.graph import Operation
 from preheat.training.backend import DynamoBackend
 from preheat.training.executable import Executable
 

@@ -12,9 +12,15 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from preheat import dims
+from preheat.compiler.frontend.aten.graph import (
+    CONSTANT,
+    AtenGraph,
+    Named,
+    Operation,
+    Ref,
+    TensorType,
+)
 from preheat.dims import Dim
-from preheat.plan import AtenGraph, Named, Operation, Ref, TensorType
-from preheat.plan.aten_graph import CONSTANT
 from preheat.training.arrays import OWN_TYPES, to_array
 from preheat.training.names import Names
 

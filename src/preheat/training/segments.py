@@ -12,12 +12,13 @@ import torch
 from preheat import dims
 from preheat.cache import digest, encode, own_digest
 from preheat.compiler.frontend import aten
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.dtypes import Array, DType
 from preheat.engine import Compilable, Engine
 from preheat.engine.backends import PlanVariant
 from preheat.options import Effort, TuningOptions
-from preheat.plan import Declaration, Interface, Plan, TensorType
+from preheat.plan import Declaration, Interface, Plan
 from preheat.runtime.work import POINTER_ALIGNMENT
 from preheat.training import devices
 from preheat.training.arrays import TORCH_TYPES, to_array

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 
-from preheat.plan import AtenGraph
+from preheat.compiler.frontend.aten.graph import AtenGraph
 from preheat.training import fx_reader, operators
 from preheat.training.names import Names
 from preheat.training.results import Dependencies, Levels

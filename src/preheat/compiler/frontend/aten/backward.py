@@ -9,8 +9,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from preheat.plan import AtenGraph, Named, Operation, Ref, TensorType
-from preheat.plan.aten_graph import references
+from preheat.compiler.frontend.aten.graph import (
+    AtenGraph,
+    Named,
+    Operation,
+    Ref,
+    TensorType,
+    references,
+)
 
 _GRADIENT_OF = "preheat.gradient_of.default"
 """`gradient_of(total, position)` is a copy, which marks the total gradient of a forward result."""

@@ -7,13 +7,19 @@ from typing import Any
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import (
+    CONSTANT,
+    AtenGraph,
+    Operation,
+    Ref,
+    TensorType,
+    mapped,
+)
 from preheat.compiler.frontend.aten.registry import LOWERINGS, Unsupported, require
 from preheat.compiler.frontend.lowered import Lowered
 from preheat.compiler.ir import Graph, Op, Origin, Value, oracle
 from preheat.compiler.passes.simplify import simplifier
 from preheat.dtypes import Array
-from preheat.plan import AtenGraph, Operation, Ref, TensorType
-from preheat.plan.aten_graph import CONSTANT, mapped
 
 SIZES = "sizes"
 """For the tuner: an input that no kernel reads, with the value of each symbol."""

@@ -9,11 +9,17 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from preheat.compiler.frontend.aten.graph import (
+    CONSTANT,
+    AtenGraph,
+    Operation,
+    Ref,
+    mapped,
+    references,
+)
 from preheat.compiler.frontend.aten.lowering import can_lower
 from preheat.compiler.frontend.aten.registry import LOWERINGS
 from preheat.compiler.ir import walk
-from preheat.plan import AtenGraph, Operation, Ref
-from preheat.plan.aten_graph import CONSTANT, mapped, references
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.ir import Value
-from preheat.plan import TensorType
 
 Results: TypeAlias = Value | Sequence[Value | None]
 _Function = TypeVar("_Function", bound=Callable[..., Results])

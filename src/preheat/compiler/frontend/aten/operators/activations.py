@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.arithmetic import computes
 from preheat.compiler.frontend.aten.operators.operands import broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.plan import TensorType
 
 _CUBIC = 0.044715
 _SQRT_2_OVER_PI = math.sqrt(2 / math.pi)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.operands import Operand, broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
-from preheat.plan import TensorType
 
 Formula = Callable[..., Value]
 

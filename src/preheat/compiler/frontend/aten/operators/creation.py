@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.operands import Number, Operand, broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers
 from preheat.compiler.ir import Value
 from preheat.dtypes import DType
-from preheat.plan import TensorType
 
 
 @lowers("zeros", "zeros_like", "new_zeros", "zero")

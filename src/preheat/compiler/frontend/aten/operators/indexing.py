@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.operands import axis_of, broadcast_to
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.plan import TensorType
 
 _PAST_ANY_END = 2**62
 

@@ -6,13 +6,13 @@ Only the targets' entries are read, so a log-softmax that nothing else needs is 
 from __future__ import annotations
 
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.indexing import without_wraparound
 from preheat.compiler.frontend.aten.operators.operands import broadcast_to, sum_over
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import DType
-from preheat.plan import TensorType
 
 _NONE, _MEAN = 0, 1
 _SITE = "nll_loss"

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.operands import axes_of, axis_of, mean_over, sum_over
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Op, Value
 from preheat.dtypes import DType
-from preheat.plan import TensorType
 
 Reduction = Callable[[Value, Sequence[int]], Value]
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.frontend.aten.graph import TensorType
 from preheat.compiler.frontend.aten.operators.operands import axis_of, broadcast_to, from_start
 from preheat.compiler.frontend.aten.registry import lowers, require
 from preheat.compiler.ir import Value
 from preheat.dims import Dim
 from preheat.dtypes import Scalar
-from preheat.plan import TensorType
 
 
 @lowers("alias", "detach", is_view=True)

@@ -1,4 +1,4 @@
-"""A graph of PyTorch's operators, as plain data. Nothing here needs PyTorch.
+"""An FX graph of ATen operators, as plain data. Nothing here needs PyTorch.
 
 An argument is a `Ref`, a `Named`, a size, a Python scalar, a string, `None`, or a tuple of those.
 """
@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from preheat import dims
+from preheat.cache.encoding import encodable
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 
@@ -18,6 +19,7 @@ CONSTANT = "constant"
 """The operator whose one argument is its result, as an array."""
 
 
+@encodable
 @dataclass(frozen=True)
 class TensorType:
     dtype: DType
@@ -27,7 +29,7 @@ class TensorType:
 
     @cached_property
     def order(self) -> tuple[int, ...] | None:
-        """The axes from the outermost in memory, if the elements neither repeat nor leave gaps."""
+        """The axes from the outermost in memory, if it is dense and does not overlap itself."""
         if 0 in self.shape:
             return tuple(range(len(self.shape)))
         pending = [axis for axis, n in enumerate(self.shape) if n != 1]
@@ -48,13 +50,15 @@ class TensorType:
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
+@encodable
 @dataclass(frozen=True)
 class Ref:
-    """A value of the trace."""
+    """A value of the graph, by its number."""
 
     number: int
 
 
+@encodable
 @dataclass(frozen=True)
 class Named:
     """Something of PyTorch's, such as `torch.float32`, which is found again by its name."""
@@ -62,6 +66,7 @@ class Named:
     name: str
 
 
+@encodable
 @dataclass(frozen=True, eq=False)
 class Operation:
     operator: str
@@ -87,9 +92,10 @@ class Operation:
         )
 
 
+@encodable
 @dataclass(frozen=True, eq=False)
 class AtenGraph:
-    """Its values are numbered, inputs first. No operation changes one."""
+    """A functional graph: no operation changes a value. Values are numbered, inputs first."""
 
     types: tuple[TensorType | None, ...]
     """`None` for a value that is no tensor, or is one that only PyTorch can describe."""
