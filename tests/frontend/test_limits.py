@@ -286,7 +286,8 @@ def test_absurd_setting_is_named(folder, path, value):
         config.overlay(json.dumps(reduce(lambda x, key: {key: x}, path.split(".")[::-1], value)))
         ModelConfig.of(config)
 
-    with pytest.raises(errors.Misuse, match=f"for {path}, which must be"):
+    section, _, key = path.rpartition(".")
+    with pytest.raises(errors.Misuse, match=rf"is invalid at {section}(\.{key}[\[:]|: `{key}` )"):
         describe(Config(folder))
 
 

@@ -166,7 +166,7 @@ def test_bindings_are_bounded_and_memory_goes_with_the_program(monkeypatch):
     for size in [*range(30, 0, -1), 300_000, 30, 29, 28, 27, 26]:
         assert run(adds_2, np.arange(size))[-1] == size + 1
     assert len(adds_2._idle[0]._recorded) == 4
-    held = [weakref.ref(adds_2._idle[0]._arena), weakref.ref(adds_2._linker)]
+    held = [weakref.ref(adds_2._idle[0]._arena), weakref.ref(adds_2._module.owner[0])]
     del adds_2
     gc.collect()
     assert [reference() for reference in held] == [None, None]
