@@ -49,4 +49,8 @@ class LruCache(Generic[K, V]):
     def trim(self, count: int = 0) -> None:
         """Keeps only that many of the most recent entries."""
         while len(self._entries) > count:
-            self._release(self._entries.popitem(last=False)[1])
+            try:
+                _, oldest = self._entries.popitem(last=False)
+            except KeyError:  # Another thread has just emptied it.
+                return
+            self._release(oldest)

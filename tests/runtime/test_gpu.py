@@ -9,6 +9,7 @@ import pytest
 
 from preheat.errors import InvalidArgument, RuntimeException
 from preheat.runtime.gpu import context, staging
+from preheat.runtime.gpu.allocator import Allocator
 from preheat.runtime.memory import aligned_empty
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model
 
@@ -156,6 +157,14 @@ def test_deleting_a_session_returns_everything(fake_driver):
     assert fake_driver.memory
     del session
     assert (fake_driver.memory, fake_driver.handles) == ({}, set())
+
+
+def test_cached_blocks_that_are_collected_with_their_allocator_are_freed(fake_driver):
+    cycle = [allocator := Allocator(fake_driver), allocator.allocate_cached(100)]
+    cycle.append(cycle)
+    del cycle, allocator
+    gc.collect()
+    assert not fake_driver.memory
 
 
 def test_running_out_of_memory_leaves_the_session_usable(fake_driver):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 from dataclasses import dataclass
@@ -40,7 +39,7 @@ class Allocator:
     def __init__(
         self, driver: Driver, options: MemoryOptions | None = None, holders: Holders | None = None
     ) -> None:
-        self._driver, self._options, self._process = driver, options or MemoryOptions(), os.getpid()
+        self._driver, self._options = driver, options or MemoryOptions()
         self._holders = holders or Holders()
         self._sizes: dict[int, int] = {}
         self._idle: dict[int, int] = {}
@@ -48,7 +47,9 @@ class Allocator:
         self._holders.add(self)
 
     def __del__(self) -> None:
-        self.shrink()
+        # In a reference cycle, a cached block may be given back only after this has run.
+        for address in list(self._sizes):
+            self._free(address)
 
     @property
     def used(self) -> int:
@@ -109,8 +110,7 @@ class Allocator:
                 self._free(oldest)
 
     def _free(self, address: int) -> None:
-        del self._sizes[address]
-        # A forked child has no right to the context, and at exit the driver may be gone.
-        if not sys.is_finalizing() and os.getpid() == self._process:
+        # At exit the driver may be gone. In a forked child, `visit` raises.
+        if self._sizes.pop(address, None) is not None and not sys.is_finalizing():
             with contextlib.suppress(RuntimeException), self._driver.visit():
                 self._driver.free(address)
