@@ -14,8 +14,13 @@ from preheat.compiler.tuning import tuner
 from preheat.compiler.tuning.keys import tuning_key
 from preheat.compiler.tuning.trials import StepTrials
 from preheat.errors import Fail, InvalidArgument, RuntimeException
+from preheat.jit import compile_object
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget
+from preheat.runtime.benchmarker import Benchmarker
+from preheat.runtime.cpu import CpuDevice
+from preheat.runtime.cpu.command_list import CommandList
+from preheat.runtime.hooks import RunHooks
 from tests.support.models import CPU, CUDA, assert_close, noise, parse_model, reference
 from tests.support.tuning import EXHAUSTIVE, NEGATE, Planted, Searches, session_with, unchanged
 
@@ -180,6 +185,37 @@ def test_a_real_search_gives_right_results_and_frees_its_memory(provider, reques
         del session
         driver = request.getfixturevalue("fake_driver")
         assert (driver.memory, driver.handles) == ({}, set())
+
+
+def test_terminating_a_call_stops_its_search_and_blames_no_candidate(provider, searches):
+    searches.plant(unchanged, unchanged)
+    options, session = preheat.RunOptions(), session_with(EXHAUSTIVE, provider)
+    seconds_for = searches.seconds_for
+
+    def terminate(choice):
+        options.terminate = True
+        return seconds_for(choice)
+
+    searches.seconds_for = terminate
+    with pytest.raises(Fail, match="^Exiting due to terminate"):
+        session.run(None, {"x": X}, options)
+    assert not searches.plans
+    searches.seconds_for = seconds_for
+    check(session)
+    assert searches.uses_planted(s0=len(X))
+
+
+def test_a_profile_adds_no_work_to_what_a_search_times(monkeypatch):
+    device = CpuDevice(1)
+    with Benchmarker(device).scope() as bench:
+        kernel = kernel_of("Neg", CPU)
+        bench.load(kernel, compile_object(kernel.source, device.target))
+        idle = bench.launch(kernel, 0, [0, 0], [0], 0)
+        timer = device.timer(idle, [idle])
+        monkeypatch.setattr(CommandList, "__init__", None)
+        with RunHooks(lambda: None, timings := []).on():
+            assert timer() >= 0
+    assert not timings
 
 
 def test_the_gpu_times_graphs_whose_launches_have_their_own_weights(fake_driver, monkeypatch):

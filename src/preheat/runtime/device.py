@@ -116,7 +116,7 @@ class Device(ABC):
     def copy_ranges(self, pairs: Iterable[tuple[int, ...]], size: int) -> None:
         """Within the device: `size` bytes to the first address of each pair, from the second."""
 
-    # Kernels outside a plan
+    # Kernels outside a plan. These are neither profiled nor stopped by `RunHooks`.
 
     @abstractmethod
     def run(self, launches: Sequence[BoundLaunch]) -> None:

@@ -29,6 +29,7 @@ from preheat.options import Effort, TuningOptions
 from preheat.plan import Call, Kernel, Plan
 from preheat.runtime.benchmarker import Benchmarker
 from preheat.runtime.device import Device
+from preheat.runtime.hooks import RUN_HOOKS
 
 BuildEach: TypeAlias = Callable[[Sequence[Kernel]], Generator[tuple[Kernel, Any], None, None]]
 """Yields each kernel with its machine code or a `Fail`, in roughly the order given."""
@@ -84,6 +85,8 @@ class Tuner:
         deadline = monotonic() + (self.options.seconds or float("inf"))
 
         def has_time() -> bool:
+            if hooks := RUN_HOOKS.get():
+                hooks.check()  # Here, since an error in a trial would count against its candidate.
             return monotonic() < deadline
 
         buffers = Buffers(draft.schedule)

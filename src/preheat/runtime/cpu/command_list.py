@@ -12,7 +12,7 @@ from preheat.dtypes import Array
 from preheat.plan import CollectiveKernel
 from preheat.runtime.buffers import ARRAY_DATA_OFFSET
 from preheat.runtime.cpu.pool import ThreadPool
-from preheat.runtime.hooks import RUN_HOOKS, RunHooks, Timing
+from preheat.runtime.hooks import RunHooks, Timing
 from preheat.runtime.ranks import Message
 from preheat.runtime.work import BoundLaunch
 
@@ -89,10 +89,10 @@ class CommandList:
             self._header.extend((start + _WORD * word, which))
         self.address, _ = self._header.buffer_info()
 
-    def enqueue(self, arrays: bytes = b"") -> None:
+    def enqueue(self, arrays: bytes = b"", hooks: RunHooks | None = None) -> None:
         """The calling thread does its share of the work, so all is done on return."""
-        if (hooks := RUN_HOOKS.get()) and hooks.timings is not None:
-            self._time_each(arrays, hooks, hooks.timings)
+        if hooks and hooks.timings is not None:
+            self._time_each(arrays, hooks.check, hooks.timings)
             return
         if self.needs_workers:
             self._pool.start()
@@ -103,16 +103,14 @@ class CommandList:
                 collective()
             self._pool.run(self.address, arrays, start)
 
-    def _time_each(self, arrays: bytes, hooks: RunHooks, timings: list[Timing]) -> None:
-        with hooks._replace(timings=None).on():
-            for launch in self._record():
-                alone = CommandList(self._pool, [launch].__iter__, self._scratch)
-                start = time.perf_counter()
-                alone.enqueue(arrays)
-                if step := launch.step:
-                    timings.append(
-                        Timing(step.kind, step.nodes, start, time.perf_counter() - start)
-                    )
+    def _time_each(self, arrays: bytes, check: Callable[[], None], timings: list[Timing]) -> None:
+        for launch in self._record():
+            check()
+            alone = CommandList(self._pool, [launch].__iter__, self._scratch)
+            start = time.perf_counter()
+            alone.enqueue(arrays)
+            if step := launch.step:
+                timings.append(Timing(step.kind, step.nodes, start, time.perf_counter() - start))
 
 
 def _threads_for(tasks: int, cycles: int, available: int) -> int:

@@ -14,6 +14,7 @@ from preheat.lru import LruCache
 from preheat.runtime.buffers import Request, address_of, overlapping
 from preheat.runtime.cpu.command_list import CommandList, ThreadScratch, late_addresses, packed
 from preheat.runtime.cpu.pool import ThreadPool
+from preheat.runtime.hooks import RUN_HOOKS
 from preheat.runtime.memory import CACHE_LINE, aligned_empty, lay_out
 from preheat.runtime.work import ERROR_FLAG_BYTES, ErrorFlags, Work
 
@@ -55,10 +56,10 @@ class CpuContext:
     ) -> None:
         commands, flags, _ = self._recorded.get(work) or self._record(work)
         if flags is None:
-            commands.enqueue(places)
+            commands.enqueue(places, RUN_HOOKS.get())
         else:
             flags.clear()
-            commands.enqueue(places)
+            commands.enqueue(places, RUN_HOOKS.get())
             flags.check()
 
     def warm_up(self, work: Work) -> None:
