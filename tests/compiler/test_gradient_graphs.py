@@ -13,6 +13,7 @@ from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.triton import matmul, tiling
 from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.ir import Op, oracle
+from preheat.compiler.passes import simplify
 from preheat.dtypes import DType
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget, Space
@@ -120,6 +121,15 @@ def test_sum_of_a_one_hot_row_needs_no_reduction(provider):
     feeds = {"places": np.int64([[-1], [0], [8], [9]]), "numbers": np.full((4, 1), 0.1, "f")}
     plan = check([ir.reduce(Op.ADD, rows.widened(), [1])], provider, 0, feeds, b=4, s=9)
     assert kinds(plan) == {"pointwise": 1}
+
+
+def test_sum_of_a_one_hot_row_is_never_negative_zero():
+    places, numbers = given("places", DType.INT64, B, 1), given("numbers", REAL, B, 1)
+    rows = ir.where(ir.positions((B, S), 1).equals(places), numbers, 0)
+    graph = simplify.simplifier().graph(ir.Graph((ir.reduce(Op.ADD, rows, [1]),)))
+    feeds = {"places": np.int64([[3]]), "numbers": np.float32([[-0.0]])}
+    assert not any(isinstance(x.op, ir.Reduce) for x in graph.values)
+    assert not np.signbit(oracle.run(graph, feeds, {"b": 1, "s": 9})).any()
 
 
 def test_each_layer_adds_few_kernels_and_no_scratch():

@@ -29,7 +29,6 @@ from preheat.compiler.passes.attention_lowering import (
 )
 from preheat.compiler.passes.decompose import decompose_matmuls
 from preheat.compiler.passes.merge_matmuls import merge_integer_matmuls, merge_matmuls
-from preheat.compiler.passes.one_hot import sum_one_hots
 from preheat.compiler.passes.precision import fills_tensor_cores, lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
 from preheat.compiler.passes.quantized_matmuls import dequantize_weights, fuse_norms_into_gemvs
@@ -103,7 +102,6 @@ def portable_passes(activations: DType) -> list[Pass]:
         recognise_attention,
         merge_matmuls,
         merge_integer_matmuls,
-        sum_one_hots,
         scatter_into_sums,
         push_down_slices,
     ]

@@ -117,22 +117,35 @@ def reduce_nothing(value: Value, op: ir.Reduce) -> Value | None:
 
 @RULES.on(ir.Reduce)
 def sum_of_one_hot(value: Value, op: ir.Reduce) -> Value | None:
-    """A sum of `where(position == pick, x, 0)` is x, if the pick is a position."""
-    (summand,) = value.inputs
-    if op.op is not Op.ADD or len(op.axes) != 1 or not summand.applies(Op.WHERE):
+    """The sum along a row in which one element is picked is that element.
+
+    The gradient of a cross-entropy has such a sum, over the whole vocabulary.
+    """
+    if op.op is not Op.ADD or len(op.axes) != 1:
         return None
-    (axis,), (hits, x, otherwise) = op.axes, summand.inputs
-    position = ir.axes(summand.shape)[axis]
-    if ir.uniform(otherwise) != 0 or not hits.applies(Op.EQUAL):
+    picked = _picked(value.inputs[0], op.axes[0])
+    return picked and picked + 0  # A sum is never -0.0.
+
+
+def _picked(rows: Value, axis: int) -> Value | None:
+    """The sum along `axis`, if `rows` is `where(position == place, number, 0)`, perhaps cast."""
+    if rows.applies(Op.CAST):
+        picked = _picked(rows.inputs[0], axis)
+        return picked and Value(rows.op, (picked,), rows.dtype, picked.shape)
+    if not rows.applies(Op.WHERE) or ir.uniform(rows.inputs[2]) != 0:
         return None
-    counter, pick = hits.inputs
-    is_steady = all(
-        isinstance(y.op, ir.Reindex)
-        and dims.as_atom(position) not in variables_of(y)
-        and not needs_a_position(y, summand.shape[axis])
-        for y in (pick, x)
-    )
-    if counter.op != ir.Iota(position) or not is_steady:
+    hits, number, _ = rows.inputs
+    counter = ir.Iota(ir.axes(rows.shape)[axis])
+    others = [x for x in hits.inputs if x.op != counter]
+    if not hits.applies(Op.EQUAL) or len(others) != 1:
         return None
-    pick, length = ir.select(pick, axis, 0), ir.sizes([summand.shape[axis]], [])
-    return ir.where((pick >= 0) & (pick < length), ir.select(x, axis, 0), 0)
+    if not all(_repeats_along(x, axis) for x in (number, *others)):
+        return None
+    number, place = (ir.select(x, axis, 0) for x in (number, *others))
+    return ir.where((place >= 0) & (place < ir.iota(place.shape, rows.shape[axis])), number, 0)
+
+
+def _repeats_along(x: Value, axis: int) -> bool:
+    if not isinstance(x.op, ir.Reindex) or needs_a_position(x, x.shape[axis]):
+        return False
+    return dims.as_atom(ir.axes(x.shape)[axis]) not in variables_of(x)
