@@ -197,7 +197,7 @@ def test_terminating_a_call_stops_its_search_and_blames_no_candidate(provider, s
         return seconds_for(choice)
 
     searches.seconds_for = terminate
-    with pytest.raises(Fail, match="^Exiting due to terminate"):
+    with pytest.raises(Fail, match=r"^Exiting due to terminate"):
         session.run(None, {"x": X}, options)
     assert not searches.plans
     searches.seconds_for = seconds_for

@@ -18,7 +18,7 @@ from preheat.runtime.work import BoundLaunch, Module
 
 
 class Benchmarker:
-    """What it allocates or loads lasts until the innermost `scope` ends."""
+    """Owns a search's buffers and kernels. Each lasts until the innermost `scope` ends."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -49,7 +49,7 @@ class Benchmarker:
         cycles: int,
         workspace: tuple[int, int] | None = None,
     ) -> BoundLaunch:
-        """Of a kernel that has been loaded."""
+        """A launch of a kernel that has been loaded."""
         function = self._modules[kernel].functions[kernel]
         return BoundLaunch(kernel, function, blocks, pointers, sizes, cycles, workspace=workspace)
 

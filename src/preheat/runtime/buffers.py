@@ -55,7 +55,7 @@ class Request(NamedTuple):
 
 
 def ordinal_of(buffer: Buffer) -> int | None:
-    """Here and below, `None` stands for the host."""
+    """The number of its GPU, or `None` for the host."""
     return buffer.ordinal if isinstance(buffer, DeviceArray) else None
 
 

@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from preheat.dtypes import Array
 from preheat.plan import Kernel, Target
-from preheat.runtime.buffers import Buffer, Layout, Request
+from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
 from preheat.runtime.work import BoundLaunch, Module, Weights, Work
 
 
@@ -93,21 +95,23 @@ class Device(ABC):
         """As `empty`, for a tensor that each call makes anew. Equal calls get equal addresses."""
         return self.empty(layout)
 
-    @abstractmethod
-    def check_room(self, size: int) -> None:
+    def check_room(self, size: int) -> None:  # noqa: B027 - a GPU promises only what it has
         """Raises `MemoryError` if `empty` would promise that many bytes without having them."""
 
     def room_to_grow(self, needed: int, wanted: int) -> int:
         """`wanted`, unless the client allows only what is needed."""
         return wanted
 
-    @abstractmethod
     def read(self, buffer: Buffer) -> Array:
         """If it is on the host already, this is the buffer itself."""
+        if not isinstance(buffer, DeviceArray):
+            return buffer
+        self.write(array := np.empty(buffer.shape, buffer.dtype), buffer)
+        return array
 
-    @abstractmethod
     def write(self, destination: Buffer, source: Buffer) -> None:
         """Each is on this device or on the host, and their layouts are equal."""
+        np.copyto(self.read(destination), self.read(source))
 
     @abstractmethod
     def fill(self, buffer: Buffer, byte: int) -> None: ...

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,11 +14,10 @@ if TYPE_CHECKING:
 
 
 def empty(layout: Layout, ordinal: int | None) -> Buffer:
-    shape, dtype = layout
     if ordinal is None:
-        return np.empty(shape, dtype)
-    block = gpu(ordinal).allocator.allocate_cached(math.prod(shape) * dtype.itemsize)
-    return DeviceArray(ordinal, block.address, shape, dtype, block)
+        return np.empty(*layout)
+    card = gpu(ordinal)
+    return card.empty(layout, card.allocator.allocate_cached)
 
 
 def to_host(buffer: Buffer, stream: int = 0) -> Array:
@@ -36,11 +34,11 @@ def copy(destination: Buffer, source: Buffer, stream: int = 0) -> None:
         np.copyto(to_host(destination), to_host(source))
     elif len(set(on_gpus)) > 1:
         copy(destination, to_host(source), stream)
-    elif source.nbytes:
+    else:
         gpu(on_gpus[0]).copy(destination, source, stream)
 
 
 def gpu(ordinal: int) -> Gpu:
-    from preheat.runtime import gpu as cuda
+    from preheat.runtime.gpu import open_gpu
 
-    return cuda.open_gpu(ordinal)
+    return open_gpu(ordinal)

@@ -19,7 +19,7 @@ POINTER_ALIGNMENT = 16
 """GPU kernels are built on the promise that every pointer is this well aligned."""
 SLOT_ALIGNMENT = 256
 ERROR_FLAG_BYTES = POINTER_ALIGNMENT
-"""From one flag to the next, since each is a kernel's pointer."""
+"""The stride of the error flags, each of which is a kernel's pointer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Module:
     def launch(
         self, kernel: Kernel, blocks: int, pointers: Sequence[int], sizes: Sequence[int] = ()
     ) -> BoundLaunch:
-        """For a kernel that is in no plan, and so may not wait for the one ahead of it."""
+        """A launch of a kernel that is in no plan. It gets no PDL, since it may lack the wait."""
         function = self.functions[kernel]
         return BoundLaunch(kernel, function, blocks, pointers, sizes, may_overlap=False)
 
@@ -48,9 +48,9 @@ class BoundLaunch(NamedTuple):
     sizes: Sequence[int]
     cycles: int = 0
     step: Step | None = None
-    """What a profile calls it."""
+    """The plan's step, which names it in a profile."""
     may_overlap: bool = True
-    """Whether it may start before the kernel ahead of it has ended."""
+    """Whether PDL may start it before the kernel ahead of it has ended."""
     workspace: tuple[int, int] | None = None
     """The address and size of memory that must be zeroed before it starts."""
 
@@ -102,7 +102,8 @@ class BoundPlan(Work):
             Space.ERROR_FLAG: range(flags, 1 << 63, ERROR_FLAG_BYTES),
             Space.WORKSPACE: [scratch + self._workspace],
         }
-        # Kernels read a KV cache and its length before they wait for the kernel ahead.
+        # Under PDL, kernels read a KV cache and its length before they wait, so a plan that
+        # updates one in place must not overlap the plan before it.
         may_overlap = not plan.in_place
         for call in plan.calls(self._sizes):
             kernel, step = call.kernel, plan.steps[call.step]

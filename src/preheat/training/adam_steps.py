@@ -73,7 +73,7 @@ class GpuStep:
             launches = [self._module.launch(advance, len(rows), [address, *scaler])]
             if total := int(blocks.sum()):
                 launches.append(self._module.launch(update, total, [address], [len(rows)]))
-            self._launcher.enqueue(None, launches.__iter__, stream, replay=False)
+            self._launcher.enqueue(None, lambda _: launches, stream, replay=False)
 
     def _current(self) -> torch.cuda.device:
         return torch.cuda.device(self._device)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -16,7 +15,7 @@ from preheat.errors import InvalidArgument
 from preheat.options import CompileOptions, TuningOptions
 from preheat.runtime import buffers
 from preheat.runtime.gpu.graphs import StreamLauncher
-from preheat.runtime.work import ERROR_FLAG_BYTES
+from preheat.runtime.work import ERROR_FLAG_BYTES, BoundLaunch, BoundPlan
 
 Run: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
 """Takes the addresses of a plan's inputs, and those of its outputs."""
@@ -85,9 +84,8 @@ class Gpu(Device):
                 with self.current():
                     scratch = self._bytes(bound.scratch_bytes)
                     stream, is_capturing = self._stream()
-                    addresses = (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
-                    record = partial(bound.launches, *addresses)
-                    launcher.enqueue((bound, addresses), record, stream, replay=not is_capturing)
+                    key = bound, (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
+                    launcher.enqueue(key, _launches, stream, replay=not is_capturing)
                     if sites:
                         # On the device, like PyTorch's own check: waiting would stall every step.
                         torch._assert_async(~flags.any().bool(), complaint)
@@ -104,3 +102,8 @@ class Gpu(Device):
 
     def _stream(self) -> tuple[int, bool]:
         return torch.cuda.current_stream().cuda_stream, torch.cuda.is_current_stream_capturing()
+
+
+def _launches(key: tuple[BoundPlan, Sequence[int], int, int]) -> Iterator[BoundLaunch]:
+    bound, tensors, scratch, flags = key
+    return bound.launches(tensors, scratch, flags)

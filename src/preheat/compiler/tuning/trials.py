@@ -42,12 +42,8 @@ class StepTrials:
     def __init__(
         self, replay: Replay, template: Template[Any, Any], emitted: Mapping[Any, Emitted | str]
     ) -> None:
-        self._replay, self._bench, self._template, self._emitted = (
-            replay,
-            replay.bench,
-            template,
-            emitted,
-        )
+        self._replay, self._bench = replay, replay.bench
+        self._template, self._emitted = template, emitted
         self._timers: dict[Any, Callable[[], float]] = {}
         self._copies: dict[Buffer, list[int]] = {}
         self._workspaces: dict[int, int] = {}

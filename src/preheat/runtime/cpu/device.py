@@ -66,12 +66,6 @@ class CpuDevice(Device):
     def check_room(self, size: int) -> None:
         check_host_memory(size)
 
-    def read(self, buffer: Any) -> Array:
-        return np.asarray(buffer)
-
-    def write(self, destination: Any, source: Any) -> None:
-        np.copyto(destination, source)
-
     def fill(self, buffer: Buffer, byte: int) -> None:
         ctypes.memset(buffers.address_of(buffer), byte, buffer.nbytes)
 

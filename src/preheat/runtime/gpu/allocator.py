@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Allocator:
     def __init__(
         self, driver: Driver, options: MemoryOptions | None = None, holders: Holders | None = None
     ) -> None:
-        self._driver, self._options = driver, options or MemoryOptions()
+        self._driver, self._options, self._process = driver, options or MemoryOptions(), os.getpid()
         self._holders = holders or Holders()
         self._sizes: dict[int, int] = {}
         self._idle: dict[int, int] = {}
@@ -110,7 +111,8 @@ class Allocator:
                 self._free(oldest)
 
     def _free(self, address: int) -> None:
-        # At exit the driver may be gone. In a forked child, `visit` raises.
-        if self._sizes.pop(address, None) is not None and not sys.is_finalizing():
+        is_held = self._sizes.pop(address, None) is not None
+        # A forked child has no right to the context, and at exit the driver may be gone.
+        if is_held and not sys.is_finalizing() and os.getpid() == self._process:
             with contextlib.suppress(RuntimeException), self._driver.visit():
                 self._driver.free(address)

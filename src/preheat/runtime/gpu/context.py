@@ -6,7 +6,6 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +24,7 @@ from preheat.runtime.gpu.staging import PIECE_BYTES, StagingBuffer
 from preheat.runtime.work import ERROR_FLAG_BYTES, BoundLaunch, ErrorFlags, Work
 
 _Key: TypeAlias = tuple[Work, Places]
+_Staged: TypeAlias = list[tuple[Region, StagingBuffer]]
 
 _MOST_BINDINGS = 128
 _UNPINNED_CALLS = 4
@@ -40,9 +40,9 @@ class _Binding:
 
     work: Work
     layout: ArenaLayout
-    flags: ErrorFlags
+    flags: ErrorFlags | None
     has_run: bool = False
-    staged: tuple[list[StagingBuffer], list[StagingBuffer]] | None = None
+    staged: tuple[_Staged, _Staged] | None = None
     """The host's inputs and outputs in pinned memory."""
 
     def __post_init__(self) -> None:
@@ -63,8 +63,8 @@ class GpuContext:
             resources_of(self, driver).callback(driver.destroy_stream, self._stream)
         self._graphs = GraphCache(gpu, _MOST_BINDINGS)
         self._bindings: LruCache[_Key, _Binding] = LruCache(_MOST_BINDINGS)
-        self._known: LruCache[Work, bool] = LruCache(_MOST_BINDINGS)
-        self._recent: deque[_Key] = deque(maxlen=_RECENT_CALLS)
+        self._placed: LruCache[Work, bool] = LruCache(_MOST_BINDINGS)
+        self._recent_places: deque[_Key] = deque(maxlen=_RECENT_CALLS)
         self._allocator = allocator
         self._arena: Allocation | None = None
         self._pinned: Array = np.empty(0, np.uint8)
@@ -106,9 +106,10 @@ class GpuContext:
     def _execute(
         self, binding: _Binding, inputs: list[Any], outputs: list[Any] | None
     ) -> list[Any]:
-        layout, transport = binding.layout, binding.work.transport
+        layout, flags, transport = binding.layout, binding.flags, binding.work.transport
         staged = binding.staged or (self._stage(binding) if self._should_stage(binding) else None)
-        binding.flags.clear()
+        if flags:
+            flags.clear()
         try:
             if layout.copied_inputs:
                 self._copy_within(layout.copied_inputs, inputs, inwards=True)
@@ -121,10 +122,12 @@ class GpuContext:
                 self._copy_within(layout.copied_outputs, outputs, inwards=False)
         finally:
             (transport.wait if transport else self._driver.synchronize)(self._stream)
-        binding.flags.check()
+        if flags:
+            flags.check()
+        waiting = staged[1] if staged else ()
         if outputs is None:
-            return [buffer.take() for buffer in staged[1]] if staged else []
-        for region, buffer in zip(layout.outputs, staged[1] if staged else (), strict=False):
+            return [buffer.take() for _, buffer in waiting]
+        for region, buffer in waiting:
             buffer.take(outputs[region.position])
         return outputs
 
@@ -137,7 +140,7 @@ class GpuContext:
         for region in layout.inputs:
             if (feed := np.ascontiguousarray(inputs[region.position])).size:
                 driver.copy_in(arena + region.start, feed, self._stream)
-        self._graphs.enqueue(binding, partial(self._launches, binding), self._stream, replay=False)
+        self._graphs.enqueue(binding, self._launches, self._stream, replay=False)
         if outputs is None:
             outputs = [np.empty(*region.layout) for region in layout.outputs]
         for region in layout.outputs:
@@ -145,15 +148,13 @@ class GpuContext:
                 driver.copy_out(output, arena + region.start, self._stream)
         return outputs
 
-    def _enqueue_staged(
-        self, binding: _Binding, buffers: list[StagingBuffer], inputs: list[Any]
-    ) -> None:
-        for region, buffer in zip(binding.layout.inputs, buffers, strict=True):
+    def _enqueue_staged(self, binding: _Binding, staged: _Staged, inputs: list[Any]) -> None:
+        for region, buffer in staged:
             for start, stop in buffer.put(inputs[region.position]):
                 if binding.streams_inputs and start < stop:
                     copy = self._upload(region.start + start, region.start + stop)
                     self._driver.enqueue([copy], self._stream)
-        self._graphs.enqueue(binding, partial(self._staged_work, binding), self._stream)
+        self._graphs.enqueue(binding, self._staged_work, self._stream)
 
     def _staged_work(self, binding: _Binding) -> Iterator[BoundLaunch | Copy]:
         inputs, outputs = binding.layout.inputs, binding.layout.outputs
@@ -191,10 +192,10 @@ class GpuContext:
         So at a known shape, unknown addresses are copied for the arena's graph until they recur.
         """
         key = work, (places := places_of(work, inputs, outputs))
-        if not self._known.get(work):
-            self._known.put(work, True)
-        elif key not in self._bindings and key not in self._recent:
-            self._recent.append(key)
+        if not self._placed.get(work):
+            self._placed.put(work, True)
+        elif key not in self._bindings and key not in self._recent_places:
+            self._recent_places.append(key)
             on_device = (x for x in (*inputs, *outputs) if isinstance(x, DeviceArray))
             if sum(x.nbytes for x in on_device) <= _CHEAP_COPY_BYTES:
                 return tuple(HOST if place == HOST else ARENA for place in places)
@@ -212,7 +213,7 @@ class GpuContext:
         if (need := ERROR_FLAG_BYTES * len(sites)) > self._flags.size:
             self._forget()
             self._flags = _pinned(self._driver, need)
-        binding = _Binding(work, layout, ErrorFlags(sites, self._flags))
+        binding = _Binding(work, layout, ErrorFlags(sites, self._flags) if sites else None)
         return self._bindings.put((work, places), binding)
 
     def _forget(self) -> None:
@@ -226,7 +227,7 @@ class GpuContext:
             return True
         return binding.has_run or self._unpinned_calls >= _UNPINNED_CALLS
 
-    def _stage(self, binding: _Binding) -> tuple[list[StagingBuffer], list[StagingBuffer]]:
+    def _stage(self, binding: _Binding) -> tuple[_Staged, _Staged]:
         layout = binding.layout
         if (need := layout.host_bytes) > (outgrown := self._pinned.size):
             self._graphs.clear()
@@ -235,8 +236,8 @@ class GpuContext:
             self._pinned, self._unpinned_calls = np.empty(0, np.uint8), 0
             self._pinned = _pinned(self._driver, self._allocator.grown(need, outgrown))
         binding.staged = (
-            [StagingBuffer(x.view(self._pinned), is_input=True) for x in layout.inputs],
-            [StagingBuffer(x.view(self._pinned), is_input=False) for x in layout.outputs],
+            [(x, StagingBuffer(x.view(self._pinned), is_input=True)) for x in layout.inputs],
+            [(x, StagingBuffer(x.view(self._pinned), is_input=False)) for x in layout.outputs],
         )
         return binding.staged
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from preheat.dtypes import Array
 from preheat.options import MemoryOptions
@@ -15,7 +12,7 @@ from preheat.plan import Kernel
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, address_of
 from preheat.runtime.device import Device
 from preheat.runtime.gpu.allocator import Allocation, Allocator
-from preheat.runtime.gpu.commands import Copy, Fill
+from preheat.runtime.gpu.commands import Command, Copy, Fill
 from preheat.runtime.gpu.context import GpuContext
 from preheat.runtime.gpu.discovery import Gpu
 from preheat.runtime.gpu.driver import DEFAULT_STREAM, Handle, resources_of
@@ -35,9 +32,8 @@ class GpuDevice(Device):
         self.ordinal: int = gpu.ordinal
         self.allocator = Allocator(gpu.driver, memory, self.holders)
         self.holders.add(gpu.allocator)
-        self._shared: weakref.WeakValueDictionary[str, Allocation] = weakref.WeakValueDictionary()
-        self._addresses: dict[str, int] = {}
-        """Of each weight that has a key. `_shared` has its allocation, while a program holds it."""
+        self._shared: dict[str, tuple[weakref.ref[Allocation], int]] = {}
+        """The allocation and address of each weight that has a key."""
         self._evictor: Callable[[], Allocation | None] = lambda: None
 
     def load_kernels(self, binaries: Mapping[Kernel, Any]) -> Module:
@@ -51,7 +47,8 @@ class GpuDevice(Device):
 
     def load_weights(self, weights: Sequence[Array], keys: Sequence[str]) -> Weights:
         """Those that no other program holds go into one allocation."""
-        known = {key: (x, self._addresses[key]) for key in keys if (x := self._shared.get(key))}
+        loaded = {key: self._shared[key] for key in keys if key in self._shared}
+        known = {key: (x, address) for key, (held, address) in loaded.items() if (x := held())}
         pairs = list(zip(weights, keys or [""] * len(weights), strict=True))
         needs = (0 if key in known else array.nbytes for array, key in pairs)
         *offsets, total = lay_out(needs, SLOT_ALIGNMENT)
@@ -68,7 +65,7 @@ class GpuDevice(Device):
             driver.destroy_stream(stream)
         for key, address in zip(keys, addresses, strict=False):
             if key and key not in known:
-                self._addresses[key], self._shared[key] = address, own
+                self._shared[key] = weakref.ref(own), address
         return Weights(addresses, (own, known))
 
     def open_context(self) -> GpuContext:
@@ -78,47 +75,28 @@ class GpuDevice(Device):
         return places_of(work, inputs, outputs)
 
     def empty(self, layout: Layout) -> DeviceArray:
-        shape, dtype = layout
-        allocation = self.allocator.allocate(math.prod(shape) * dtype.itemsize)
-        return DeviceArray(self.ordinal, allocation.address, shape, dtype, allocation)
+        return self.gpu.empty(layout, self.allocator.allocate)
 
     def temporary(self, layout: Layout) -> DeviceArray:
-        shape, dtype = layout
-        allocation = self.allocator.allocate_cached(math.prod(shape) * dtype.itemsize)
-        return DeviceArray(self.ordinal, allocation.address, shape, dtype, allocation)
-
-    def check_room(self, size: int) -> None:
-        """The driver promises nothing that it lacks."""
+        return self.gpu.empty(layout, self.allocator.allocate_cached)
 
     def room_to_grow(self, needed: int, wanted: int) -> int:
         return min(wanted, self.allocator.grown(needed, wanted))
 
-    def read(self, buffer: Buffer) -> Array:
-        if not isinstance(buffer, DeviceArray):
-            return buffer
-        self.write(array := np.empty(buffer.shape, buffer.dtype), buffer)
-        return array
-
     def write(self, destination: Buffer, source: Buffer) -> None:
-        if not any(isinstance(x, DeviceArray) for x in (destination, source)):
-            np.copyto(self.read(destination), self.read(source))
-        elif source.nbytes:
+        if isinstance(destination, DeviceArray) or isinstance(source, DeviceArray):
             self.gpu.copy(destination, source, self.stream)
+        else:
+            super().write(destination, source)
 
     def fill(self, buffer: Buffer, byte: int) -> None:
-        self._driver.enqueue(
-            [Fill(address_of(buffer), byte, buffer.nbytes)], stream := self._queue()
-        )
-        self._driver.synchronize(stream)
+        self._finish([Fill(address_of(buffer), byte, buffer.nbytes)])
 
     def copy_ranges(self, pairs: Iterable[tuple[int, ...]], size: int) -> None:
-        copies = [Copy(destination, source, size) for destination, source in pairs]
-        self._driver.enqueue(copies, stream := self._queue())
-        self._driver.synchronize(stream)
+        self._finish([Copy(destination, source, size) for destination, source in pairs])
 
     def run(self, launches: Sequence[BoundLaunch]) -> None:
-        self._driver.enqueue(commands_for(launches, self.gpu), stream := self._queue())
-        self._driver.synchronize(stream)
+        self._finish(commands_for(launches, self.gpu))
 
     def timer(self, lead_in: BoundLaunch, launches: Sequence[BoundLaunch]) -> Callable[[], float]:
         driver, stream = self._driver, self._queue()
@@ -136,6 +114,10 @@ class GpuDevice(Device):
 
         resources_of(seconds, driver).callback(driver.destroy_graph, graph)
         return seconds
+
+    def _finish(self, commands: Sequence[Command]) -> None:
+        self._driver.enqueue(commands, stream := self._queue())
+        self._driver.synchronize(stream)
 
     def _queue(self) -> Handle:
         self._driver.activate()

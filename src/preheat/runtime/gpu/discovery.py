@@ -1,8 +1,10 @@
-"""Finding a GPU that preheat can use."""
+"""A GPU, as all its clients share it, and finding one that preheat can use."""
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,8 +15,8 @@ import numpy as np
 from preheat.errors import EPFail, InvalidArgument
 from preheat.options import forced_target
 from preheat.plan.gpus import ARCHITECTURES, GpuTarget, architecture_of, capability
-from preheat.runtime.buffers import Buffer, DeviceArray
-from preheat.runtime.gpu.allocator import Allocator
+from preheat.runtime.buffers import Buffer, DeviceArray, Layout
+from preheat.runtime.gpu.allocator import Allocation, Allocator
 from preheat.runtime.gpu.commands import Copy
 from preheat.runtime.gpu.driver import DEFAULT_STREAM, Driver
 
@@ -40,8 +42,15 @@ class Gpu:
         """For the tensors that callers hold, which outlive any session."""
         return Allocator(self.driver)
 
+    def empty(self, layout: Layout, allocate: Callable[[int], Allocation]) -> DeviceArray:
+        shape, dtype = layout
+        allocation = allocate(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(self.ordinal, allocation.address, shape, dtype, allocation)
+
     def copy(self, destination: Buffer, source: Buffer, stream: int) -> None:
         """As `transfers.copy`, where at least one of the two is on this device."""
+        if not source.nbytes:
+            return
         driver = self.driver
         driver.activate()
         queue = driver.foreign_stream(stream or DEFAULT_STREAM)

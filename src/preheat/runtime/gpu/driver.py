@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from preheat.dtypes import Array
@@ -28,6 +30,8 @@ FORKED = (
 
 
 class Driver(Protocol):
+    """NVIDIA's and AMD's drivers subclass this, and so share what is built on events."""
+
     cache_bytes: int
     """The size of the L2 cache."""
 
@@ -62,6 +66,8 @@ class Driver(Protocol):
 
     def follow_default(self, stream: Handle) -> None:
         """Make the stream's later work wait for what the default stream holds now."""
+        self._record(self._default_marker, self.foreign_stream(DEFAULT_STREAM))
+        self._wait_for(self._default_marker, stream)
 
     def synchronize(self, stream: Handle) -> None: ...
 
@@ -84,11 +90,42 @@ class Driver(Protocol):
 
     def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
         """Waits for a replay that follows what `lead_in` enqueues, and gives its seconds."""
+        return self._time(stream, [lead_in, partial(self.replay, graph, stream)])[0]
 
     def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
         """Runs the commands, waits, and gives the seconds of each."""
+        enqueuers = [partial(self.enqueue, [command], stream) for command in commands]
+        return self._time(stream, [lambda: None, *enqueuers])
 
     def destroy_graph(self, graph: Handle) -> None: ...
+
+    def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
+        """The seconds of each but the first."""
+        events = [self._create_event(is_timed=True) for _ in enqueuers]
+        try:
+            for enqueue, event in zip(enqueuers, events, strict=True):
+                enqueue()
+                self._record(event, stream)
+            self.synchronize(stream)
+            return [self._seconds_between(*pair) for pair in itertools.pairwise(events)]
+        finally:
+            for event in events:
+                self._destroy_event(event)
+
+    @cached_property
+    def _default_marker(self) -> Handle:
+        """Threads share it. If another records it meanwhile, a stream only waits for more."""
+        return self._create_event(is_timed=False)
+
+    def _create_event(self, *, is_timed: bool) -> Handle: ...
+
+    def _destroy_event(self, event: Handle) -> None: ...
+
+    def _record(self, event: Handle, stream: Handle) -> None: ...
+
+    def _wait_for(self, event: Handle, stream: Handle) -> None: ...
+
+    def _seconds_between(self, start: Handle, stop: Handle) -> float: ...
 
 
 class PeerDriver(Driver, Protocol):
@@ -155,7 +192,8 @@ def resources_of(holder: object, driver: Driver) -> contextlib.ExitStack:
     resources, owner = contextlib.ExitStack(), os.getpid()
 
     def release() -> None:
-        # A forked child has no right to the context, and a failed device has nothing to free.
+        # A forked child has no right to the context, and drops other threads' objects before
+        # `Owner` hears of the fork. A failed device has nothing to free.
         if os.getpid() == owner:
             with contextlib.suppress(RuntimeException), driver.visit():
                 resources.close()

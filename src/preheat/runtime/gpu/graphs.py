@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from preheat.lru import LruCache
 from preheat.plan import CollectiveKernel, Step
@@ -17,8 +17,8 @@ from preheat.runtime.hooks import RUN_HOOKS, Timing
 from preheat.runtime.ranks import Message
 from preheat.runtime.work import BoundLaunch
 
-Record: TypeAlias = Callable[[], Iterable[BoundLaunch | Copy]]
-"""Gives the work in order. It is not called for a replay."""
+Record: TypeAlias = Callable[[Any], Iterable[BoundLaunch | Copy]]
+"""Gives the work for a key, in order. It is not called for a replay."""
 
 _MOST_STREAM_GRAPHS = 8
 
@@ -50,15 +50,15 @@ class GraphCache:
         if hooks := RUN_HOOKS.get():
             hooks.check()
             if hooks.timings is not None:
-                hooks.timings.extend(self._time_each(record(), stream))
+                hooks.timings.extend(self._time_each(record(key), stream))
                 return
         graph = self._graphs.get(key) if replay else None
         if graph is None and replay and key in self._seen:
-            commands = commands_for(record(), self._gpu)
+            commands = commands_for(record(key), self._gpu)
             graph = self._graphs.put(key, self._driver.build_graph(commands, stream))
         if graph is None:
             self.expect(key)
-            self._driver.enqueue(commands_for(record(), self._gpu), stream)
+            self._driver.enqueue(commands_for(record(key), self._gpu), stream)
         else:
             self._driver.replay(graph, stream)
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib.util
-import itertools
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +21,7 @@ from preheat.plan import Binary, GpuTarget, Kernel
 from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch
 from preheat.runtime.gpu.driver import (
     DEFAULT_STREAM,
+    Driver,
     Function,
     Handle,
     Owner,
@@ -109,7 +108,7 @@ def _load_library() -> Any:
     )
 
 
-class HipDriver:
+class HipDriver(Driver):
     def __init__(self, ordinal: int) -> None:
         self._hip, self._ordinal, self.owner = _load_library(), ordinal, Owner()
         version, count = c_int(), c_int()
@@ -195,14 +194,6 @@ class HipDriver:
     def foreign_stream(self, address: int) -> Handle:
         return 0 if address == DEFAULT_STREAM else address
 
-    def follow_default(self, stream: Handle) -> None:
-        event = self._create(self._hip.hipEventCreateWithFlags, _UNTIMED)
-        try:
-            self._check(self._hip.hipEventRecord(event, self.foreign_stream(DEFAULT_STREAM)))
-            self._check(self._hip.hipStreamWaitEvent(stream, event, 0))
-        finally:
-            self._hip.hipEventDestroy(event)
-
     def synchronize(self, stream: Handle) -> None:
         self._check(self._hip.hipStreamSynchronize(stream))
 
@@ -263,27 +254,20 @@ class HipDriver:
     def replay(self, graph: Handle, stream: Handle) -> None:
         self._check(self._hip.hipGraphLaunch(graph, stream))
 
-    def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
-        lead_in()
-        return self._time(stream, [partial(self.replay, graph, stream)])[0]
-
-    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
-        return self._time(stream, [partial(self.enqueue, [x], stream) for x in commands])
-
-    def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
-        with contextlib.ExitStack() as stack:
-            events = []
-            for _ in range(len(enqueuers) + 1):
-                events.append(self._create(self._hip.hipEventCreateWithFlags, 0))
-                stack.callback(self._hip.hipEventDestroy, events[-1])
-            for enqueue, event in zip([lambda: None, *enqueuers], events, strict=True):
-                enqueue()
-                self._check(self._hip.hipEventRecord(event, stream))
-            self.synchronize(stream)
-            return [self._seconds_between(*pair) for pair in itertools.pairwise(events)]
-
     def destroy_graph(self, graph: Handle) -> None:
         self._check(self._hip.hipGraphExecDestroy(graph))
+
+    def _create_event(self, *, is_timed: bool) -> Handle:
+        return self._create(self._hip.hipEventCreateWithFlags, 0 if is_timed else _UNTIMED)
+
+    def _destroy_event(self, event: Handle) -> None:
+        self._hip.hipEventDestroy(event)
+
+    def _record(self, event: Handle, stream: Handle) -> None:
+        self._check(self._hip.hipEventRecord(event, stream))
+
+    def _wait_for(self, event: Handle, stream: Handle) -> None:
+        self._check(self._hip.hipStreamWaitEvent(stream, event, 0))
 
     def _seconds_between(self, start: Handle, stop: Handle) -> float:
         self._check(self._hip.hipEventElapsedTime(byref(milliseconds := c_float()), start, stop))

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ from preheat.errors import EPFail, RuntimeException
 from preheat.plan import Binary, DescriptorType, GpuTarget, Kernel, TensorMapLayout, TensorView
 from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch, LibraryCall
 from preheat.runtime.gpu.driver import (
-    DEFAULT_STREAM,
     FORKED,
     CaptureLock,
+    Driver,
     Function,
     Handle,
     Owner,
@@ -120,7 +120,7 @@ def _start() -> int:
     raise EPFail(f"NVIDIA's driver cannot start: {status.name}. Check it with `nvidia-smi`.")
 
 
-class NvidiaDriver:
+class NvidiaDriver(Driver):
     def __init__(self, ordinal: int) -> None:
         version, self.owner = _start(), Owner()
         self.version, self._has_pdl = _release(version), version >= _PDL_IN_GRAPHS
@@ -141,7 +141,6 @@ class NvidiaDriver:
         )
         self.cache_bytes = attribute("L2_CACHE_SIZE")
         self._has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))
-        self._default_stream = self.foreign_stream(DEFAULT_STREAM)
         self._capturing = CaptureLock()
         self._has_small_tensor_bug = version <= _LAST_WITH_SMALL_TENSOR_BUG
         self._pdl = _attribute("PROGRAMMATIC_STREAM_SERIALIZATION")
@@ -238,17 +237,10 @@ class NvidiaDriver:
     def foreign_stream(self, address: int) -> Handle:
         return cu.CUstream(address)
 
-    def follow_default(self, stream: Handle) -> None:
-        event = _check(cu.cuEventCreate(_UNTIMED))
-        try:
-            _check(cu.cuEventRecord(event, self._default_stream))
-            _check(cu.cuStreamWaitEvent(stream, event, 0))
-        finally:
-            cu.cuEventDestroy(event)
-
     def synchronize(self, stream: Handle) -> None:
-        result = cu.cuStreamSynchronize(stream)
-        _check(result, _WATCHDOG if self._has_watchdog and result[0] in _AFTER_A_TIMEOUT else "")
+        if (result := cu.cuStreamSynchronize(stream))[0] != _SUCCESS:
+            may_be_timeout = self._has_watchdog and result[0] in _AFTER_A_TIMEOUT
+            _check(result, _WATCHDOG if may_be_timeout else "")
 
     def synchronize_all(self) -> None:
         with self._capturing.held():
@@ -419,26 +411,17 @@ class NvidiaDriver:
     def replay(self, graph: Handle, stream: Handle) -> None:
         _check(cu.cuGraphLaunch(graph, stream))
 
-    def time_replay(self, graph: Handle, stream: Handle, lead_in: Callable[[], None]) -> float:
-        return self._time(stream, [lead_in, lambda: self.replay(graph, stream)])[0]
+    def _create_event(self, *, is_timed: bool) -> Handle:
+        return _check(cu.cuEventCreate(0 if is_timed else _UNTIMED))
 
-    def time_each(self, commands: Sequence[Command], stream: Handle) -> list[float]:
-        enqueuers = [partial(self.enqueue, [command], stream) for command in commands]
-        return self._time(stream, [lambda: None, *enqueuers])
+    def _destroy_event(self, event: Handle) -> None:
+        cu.cuEventDestroy(event)
 
-    def _time(self, stream: Handle, enqueuers: Sequence[Callable[[], None]]) -> list[float]:
-        """The seconds of each but the first."""
-        with contextlib.ExitStack() as stack:
-            events = []
-            for _ in enqueuers:
-                events.append(_check(cu.cuEventCreate(0)))
-                stack.callback(cu.cuEventDestroy, events[-1])
-            for enqueue, event in zip(enqueuers, events, strict=True):
-                enqueue()
-                _check(cu.cuEventRecord(event, stream))
-            self.synchronize(stream)
-            pairs = itertools.pairwise(events)
-            return [self._seconds_between(*pair) for pair in pairs]
+    def _record(self, event: Handle, stream: Handle) -> None:
+        _check(cu.cuEventRecord(event, stream))
+
+    def _wait_for(self, event: Handle, stream: Handle) -> None:
+        _check(cu.cuStreamWaitEvent(stream, event, 0))
 
     def _seconds_between(self, start: Handle, stop: Handle) -> float:
         self._elapsed_time(ctypes.byref(milliseconds := ctypes.c_float()), int(start), int(stop))

@@ -30,13 +30,17 @@ class StagingBuffer:
     def __init__(self, view: Array, *, is_input: bool) -> None:
         self.view, self._is_input = view, is_input
         self._is_large = view.nbytes >= SHARED_BYTES
+        self._whole = ((0, view.nbytes),)
         self._copier: Copier | None = None
         if self._is_large:
             loading()
 
     def put(self, feed: Array) -> Iterable[tuple[int, int]]:
         """The range of bytes of each piece, which is there once it has been iterated over."""
-        return self._copy(self.view, feed)
+        if self._is_large:
+            return self._copy(self.view, feed)
+        self.view[...] = feed
+        return self._whole
 
     def take(self, target: Array | None = None) -> Array:
         """A copy, in `target` or in a new array."""
@@ -53,7 +57,7 @@ class StagingBuffer:
             self._copier = self._copier or self._make_copier()
             return self._copier.pieces(destination, source)
         np.copyto(destination, source)
-        return ((0, destination.nbytes),)
+        return self._whole
 
     def _make_copier(self) -> Copier:
         from preheat.runtime.cpu.copying import Copier, starts_on_line
