@@ -225,6 +225,17 @@ def test_more_sequences_than_a_block_searches_at_once(cuda):
         assert_close(got, expected(lowered, feeds), batch)
 
 
+def test_offsets_of_64_bits(cuda, monkeypatch):
+    """A serving cache has more than 2**31 elements."""
+    monkeypatch.setattr("preheat.compiler.schedule.schedule.INT32_INDEX_LIMIT", 1)
+    for batch in (Batch(heads=1, window=5), Batch(4, heads=1, window=5)):
+        feeds = batch.feeds([(1, 9), (18, 20)])
+        lowered = batch.lower(feeds)
+        plan = pipeline.plan_by_rule(lowered, cpu.host_target())
+        for got in (*run_guarded(plan, [feeds]), *(x for _, x in run_lowered(lowered, [feeds]))):
+            assert_close(got, expected(lowered, feeds), batch)
+
+
 def run_on(device, lowered, feeds, request):
     if device == "cuda":
         request.getfixturevalue("cuda")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.fused import Fused
+from preheat.compiler.codegen.template import Choice, Device, Template
 from preheat.compiler.codegen.terms import T
 from preheat.compiler.ir import Op, Value
 from preheat.dims import Dim, Shape
@@ -26,11 +28,15 @@ class AttentionProblem(NamedTuple):
         assert isinstance(node.op, ir.Attention)
         return cls(node.op, node.op.operands(node.inputs))
 
-    def __str__(self) -> str:
-        *heads, queries, keys = ir.score_shape(self.x)
-        splits = f" in {self.op.kv_splits} splits" if self.op.kv_splits > 1 else ""
-        sizes = f"{queries} queries, {keys} keys{splits}"
-        return f"{dims.product(heads)} heads of {self.x.q.shape[-1]}, {sizes}"
+    @property
+    def sequences(self) -> Dim:
+        """How many are packed along the queries."""
+        return self.x.cu_seqlens_q.shape[0] - 1 if self.x.cu_seqlens_q else 1
+
+    @property
+    def mean_length(self) -> Dim:
+        """The queries of a sequence, by which a tile's height is chosen."""
+        return dims.floordiv(self.x.q.shape[-2], self.sequences)
 
     def tile_count(self, rows: int) -> Dim:
         """The work items along the queries, with tiles of `rows`.
@@ -39,10 +45,9 @@ class AttentionProblem(NamedTuple):
         sum of theirs. So sequence `s` starts at item `cu_seqlens_q[s] // rows + s`, as in vLLM's
         Triton kernel, and the grid needs no maximum length. Some items are empty.
         """
-        queries, bounds = self.x.q.shape[-2], self.x.cu_seqlens_q
-        if bounds is None:
-            return dims.ceildiv(queries, rows)
-        return dims.floordiv(queries, rows) + bounds.shape[0] - 1
+        if self.x.cu_seqlens_q:
+            return dims.floordiv(self.x.q.shape[-2], rows) + self.sequences
+        return dims.ceildiv(self.x.q.shape[-2], rows)
 
     @property
     def only_scales(self) -> bool:
@@ -75,6 +80,22 @@ class AttentionProblem(NamedTuple):
             captured = [next(pending) for _ in range(step.arity - 1)]
             if step.op is not Op.ADD or ir.uniform(captured[0]) != 0:
                 yield step, captured
+
+
+class AttentionTemplate(Template[Device, Choice]):
+    kind = "attention"
+
+    @cached_property
+    def attention(self) -> AttentionProblem:
+        return AttentionProblem.of(self.group.anchor)
+
+    @property
+    def problem(self) -> str:
+        op, x = self.attention
+        *heads, queries, keys = ir.score_shape(x)
+        splits = f" in {op.kv_splits} splits" if op.kv_splits > 1 else ""
+        scores = f"{queries} queries, {keys} keys{splits}"
+        return f"{dims.product(heads)} heads of {x.q.shape[-1]}, {scores}"
 
 
 def read(fused: Fused[T], operand: Value, position: Shape) -> T:

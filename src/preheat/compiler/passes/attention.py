@@ -1,7 +1,7 @@
 """Recognises attention, however it was spelled, so that the scores are never stored.
 
-The match runs backwards from the second product: through the softmax, through whatever was done
-to the scores, to the first product. Views may come anywhere in between.
+The match runs backwards from the second matmul: through the softmax, through whatever was done
+to the scores, to the first matmul. Views may come anywhere in between.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ _WIDEST_HEAD = 256
 
 
 def recognise_attention(graph: Graph) -> Graph:
-    products = (value for value in graph.values if isinstance(value.op, ir.Matmul))
-    found = {product: fused for product in products if (fused := _match(graph, product))}
+    matmuls = (value for value in graph.values if isinstance(value.op, ir.Matmul))
+    found = {matmul: fused for matmul in matmuls if (fused := _match(graph, matmul))}
     return simplify.replace(graph, found)
 
 
 @dataclass(frozen=True)
 class _Trail:
-    """How far the match has come."""
+    """The state of a match: the value that it has reached, and the score function so far."""
 
     shape: Shape
     """The shape of the scores."""
@@ -37,7 +37,7 @@ class _Trail:
     """The element of `value` that each score comes from."""
     passed: frozenset[Value] = frozenset()
     steps: tuple[ir.ScoreStep, ...] = ()
-    extras: tuple[Value, ...] = ()
+    captured: tuple[Value, ...] = ()
 
     def to(self, value: Value, *also_passed: Value) -> _Trail:
         """Move on to an operand, and past any views and float casts of it."""
@@ -59,18 +59,18 @@ class _Trail:
         )
 
 
-def _match(graph: Graph, product: Value) -> Value | None:
-    weights, v = product.inputs
+def _match(graph: Graph, matmul: Value) -> Value | None:
+    weights, v = matmul.inputs
     if weights.rank != v.rank or v.dtype.arithmetic is not DType.FLOAT32:
         return None
     start = _Trail(weights.shape, weights, ir.axes(weights.shape)).to(weights)
     start, dropped_rows = _past_dropped_rows(start)
     unguarded = _past_nan_guard(start)
     logits = _past_softmax(unguarded or start)
-    trail = logits and _back_to_product(logits)
+    trail = logits and _back_to_matmul(logits)
     if trail is None:
         return None
-    inside = trail.passed | {product}
+    inside = trail.passed | {matmul}
     if any(x in graph.outputs or not inside.issuperset(graph.users[x]) for x in trail.passed):
         return None
 
@@ -83,14 +83,14 @@ def _match(graph: Graph, product: Value) -> Value | None:
     q_shape, k_shape = (*groups, rows, depth), (*groups, columns, depth)
     q = ir.view(q, q_shape, (*batch, *ir.axes(q_shape)[-2:]))
     k = ir.view(k_transposed, k_shape, (*batch, *reversed(ir.axes(k_shape)[-2:])))
-    steps, extras = trail.steps, trail.extras
+    steps, captured = trail.steps, trail.captured
     if (factor := q_factor * k_factor) != 1:
         steps = (ir.ScoreStep(Op.MUL, arity=2, position=0), *steps)
-        extras = (ir.full(trail.shape, factor, DType.FLOAT32), *extras)
+        captured = (ir.full(trail.shape, factor, DType.FLOAT32), *captured)
     empty_rows = ir.EmptyRows.NAN_TO_ZERO if unguarded else ir.EmptyRows.NAN
     op = ir.Attention(steps=steps, empty_rows=empty_rows)
-    (fused,) = ir.attention(op, ir.AttentionOperands(q, k, v, captured=extras))
-    fused.origins = product.origins.union(*(value.origins for value in trail.passed))
+    (fused,) = ir.attention(op, ir.AttentionOperands(q, k, v, captured=captured))
+    fused.origins = matmul.origins.union(*(value.origins for value in trail.passed))
     if dropped_rows is None:
         return fused
     # Weights of zero still give NaN for a value that is not finite.
@@ -99,7 +99,7 @@ def _match(graph: Graph, product: Value) -> Value | None:
 
 
 def _past_dropped_rows(trail: _Trail) -> tuple[_Trail, Value | None]:
-    """where(test, 0, p), with one test for a whole row. That can wait until after the product."""
+    """where(test, 0, p), with one test for a whole row. That can wait until after the matmul."""
     if not trail.value.applies(Op.WHERE):
         return trail, None
     test, zero, probabilities = trail.value.inputs
@@ -137,10 +137,10 @@ def _past_softmax(trail: _Trail) -> _Trail | None:
     if not shifted.applies(Op.SUB):
         return None
     logits, shift = shifted.inputs
-    peak = _row_value(shift)
-    if peak is None or not _folds_rows(peak, Op.MAX, logits):
+    row_max = _row_value(shift)
+    if row_max is None or not _folds_rows(row_max, Op.MAX, logits):
         return None
-    return trail.to(logits, *passed, total, shifted, shift, peak)
+    return trail.to(logits, *passed, total, shifted, shift, row_max)
 
 
 def _row_value(value: Value) -> Value | None:
@@ -152,7 +152,7 @@ def _folds_rows(value: Value, op: Op, operand: Value) -> bool:
     return value.op == ir.Reduce(op, (operand.rank - 1,)) and value.inputs[0] is operand
 
 
-def _back_to_product(trail: _Trail) -> _Trail | None:
+def _back_to_matmul(trail: _Trail) -> _Trail | None:
     value = trail.value
     if isinstance(value.op, ir.Matmul):
         return trail if value.inputs[1].rank == value.rank and trail.keeps_last(2) else None
@@ -163,9 +163,11 @@ def _back_to_product(trail: _Trail) -> _Trail | None:
         others = value.inputs[:position] + value.inputs[position + 1 :]
         if scores.dtype.arithmetic is DType.FLOAT32 and scores not in others:
             step = ir.ScoreStep(value.op.op, len(value.inputs), position)
-            extras = (ir.view(other, trail.shape, trail.index) for other in others)
-            longer = replace(trail, steps=(step, *trail.steps), extras=(*extras, *trail.extras))
-            if found := _back_to_product(longer.to(scores)):
+            captured = (ir.view(other, trail.shape, trail.index) for other in others)
+            longer = replace(
+                trail, steps=(step, *trail.steps), captured=(*captured, *trail.captured)
+            )
+            if found := _back_to_matmul(longer.to(scores)):
                 return found
     return None
 

@@ -10,11 +10,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.attention import AttentionProblem, read
+from preheat.compiler.codegen.attention import AttentionProblem, AttentionTemplate, read
 from preheat.compiler.codegen.llvm import scalars, transcendentals
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
@@ -33,28 +34,22 @@ _CACHE_LINE_BYTES = 64
 
 
 @implements(ir.Attention, on=CpuTarget)
-class FlashAttention(LlvmTemplate[Tile]):
-    kind = "attention"
-
-    @property
-    def problem(self) -> str:
-        return str(AttentionProblem.of(self.group.anchor))
-
+class FlashAttention(AttentionTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
     def size_classes(self) -> SizeClasses[Tile]:
         # The widest tile is the fastest, once the spare lanes of the last one stop mattering.
         lanes, tiles = self.target.lanes, self.candidates()
         two_vectors = next(tile for tile in tiles if tile.vectors == 2)
         limits = {tiles[0]: lanes, two_vectors: 32 * lanes, tiles[-1]: math.inf}
-        return reachable(self.group.anchor.shape[-2], [(n, tile) for tile, n in limits.items()])
+        return reachable(self.attention.mean_length, [(n, tile) for tile, n in limits.items()])
 
     def candidates(self) -> Sequence[Tile]:
-        op, x = AttentionProblem.of(self.group.anchor)
+        op, x = self.attention
         widths = range(1, most_vectors(self.target) + 1)
         tiles = [Tile(most_rows(vectors, self.target), vectors) for vectors in widths]
         return [_ONE_QUERY, *tiles] if x.has_key_range and not op.dropout else tiles
 
     def write(self, tile: Tile, fused: LlvmFused) -> Work:
-        problem, builder = AttentionProblem.of(self.group.anchor), fused.builder
+        problem, builder = self.attention, fused.builder
         q, _, v, *_ = problem.x
         kind = _OneQuery if tile == _ONE_QUERY else _QueryBlock
         width = 1 if tile == _ONE_QUERY else tile.vectors * builder.lanes
@@ -108,7 +103,7 @@ def _rows(
         first = builder.formula(item * width)
         yield _Rows(head, head[0] if head else 0, item, first, first + width)
         return
-    count, found = cu_seqlens.shape[0] - 1, fn.variable(fn.constant(0))
+    count, found = problem.sequences, fn.variable(fn.constant(0))
     with builder.loop(count - 1) as other:
         end = fused.element(cu_seqlens, (other + 1,)).to(DType.INT64)
         is_earlier = end / width + builder.formula(other) < builder.formula(item)
@@ -121,16 +116,19 @@ def _rows(
         yield _Rows(head, sequence, tile, first, stop)
 
 
+@dataclass
 class _Task(ABC):
     """The flash loop. Weights are twice the exponential, which is cheaper, and so is `row_sum`."""
 
-    KEYS_IN_A_BLOCK: int
+    KEYS_IN_A_BLOCK: ClassVar[int]
 
-    def __init__(
-        self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
-    ) -> None:
-        self.tile, self.fused, self.problem, self.rows = tile, fused, problem, rows
-        self.builder, self.fn, (self.op, self.x) = fused.builder, fused.fn, problem
+    tile: Tile
+    fused: LlvmFused
+    problem: AttentionProblem
+    rows: _Rows
+
+    def __post_init__(self) -> None:
+        self.builder, self.fn, (self.op, self.x) = self.fused.builder, self.fused.fn, self.problem
         self.keys = ir.key_count(self.x)
 
     @abstractmethod
@@ -206,9 +204,8 @@ class _Task(ABC):
         decay = transcendentals.exp(old_max - shift)
         total = self.fn.variable(shift.like(0).spread(self.builder.lanes))
         with self.fn.loop(0, count, stride) as at:
-            weights = transcendentals.twice_exp_of_negative(
-                (cells + at).load(self.builder.lanes) - shift
-            )
+            scores = (cells + at).load(self.builder.lanes)
+            weights = transcendentals.twice_exp_of_negative(scores - shift)
             (cells + at).store(weights)
             total.set(total.get() + weights)
         return total.get(), decay
@@ -220,9 +217,8 @@ class _Task(ABC):
             fused.bind([loop], place)
         if log_sum_exp := fused.group.results.get(1):
             relative = row_max - self.read(self.x.bias_max, query) if self.x.bias_max else row_max
-            fused.provide(
-                log_sum_exp, relative + fused.operation(Op.LOG, DType.FLOAT32, row_sum * 0.5)
-            )
+            logarithm = fused.operation(Op.LOG, DType.FLOAT32, row_sum * 0.5)
+            fused.provide(log_sum_exp, relative + logarithm)
         inverse = boost(op.dropout) / row_sum
         if op.empty_rows is ir.EmptyRows.ZERO:
             return row_sum.equals(0).select(0, inverse)
@@ -246,22 +242,18 @@ class _QueryBlock(_Task):
 
     KEYS_IN_A_BLOCK = 48
 
-    def __init__(
-        self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
-    ) -> None:
-        super().__init__(tile, fused, problem, rows)
-        q, _, v, *_ = self.x
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tile, fused, rows, (q, _, v, *_) = self.tile, self.fused, self.rows, self.x
         self._width = tile.vectors * self.builder.lanes
         self._queries = self._table(q.shape[-1], 0)
         self._totals = self._table(dims.ceildiv(v.shape[-1], tile.rows) * tile.rows, 0)
         self._row_sum, self._decay, self._row_max = (self._table(1, x) for x in (0, 0, -math.inf))
         self._scores = self.builder.scratch((self.KEYS_IN_A_BLOCK + tile.rows) * self._width)
-        for query, column in self._query_vectors():
+        for query, _ in self._query_vectors():
             with self.builder.loop(q.shape[-1]) as channel:
                 element = fused.element(q, (*rows.head, query, channel))
-                fused.write(
-                    self._queries, channel * self._width + column + self.builder.lane.expr, element
-                )
+                fused.write(self._queries, (channel - rows.number) * self._width + query, element)
 
     def _table(self, rows: Dim, fill: float) -> Pointer:
         count = dims.evaluate(rows, {}) * self._width
@@ -399,11 +391,9 @@ class _OneQuery(_Task):
 
     KEYS_IN_A_BLOCK = 64
 
-    def __init__(
-        self, tile: Tile, fused: LlvmFused, problem: AttentionProblem, rows: _Rows
-    ) -> None:
-        super().__init__(tile, fused, problem, rows)
-        self._lanes = lanes = self.builder.lanes
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fused, rows, lanes = self.fused, self.rows, self.builder.lanes
         depth, value_depth = (dims.evaluate(x.shape[-1], {}) for x in (self.x.q, self.x.v))
         self._scores = self.builder.scratch(self.KEYS_IN_A_BLOCK)
         self._channels = self.builder.scratch(max(depth, value_depth) + lanes)
@@ -421,7 +411,9 @@ class _OneQuery(_Task):
 
     def take(self, keys: _Keys) -> None:
         new_max, count = self._score(keys), keys.stop - keys.first
-        sums, decay = self.weigh(self._scores, count, self._lanes, self._row_max.get(), new_max)
+        sums, decay = self.weigh(
+            self._scores, count, self.builder.lanes, self._row_max.get(), new_max
+        )
         self._row_max.set(new_max)
         self._row_sum.set(self._row_sum.get() * decay + scalars.fold_lanes(Op.ADD, sums))
         for total in self._totals:
@@ -434,7 +426,7 @@ class _OneQuery(_Task):
 
     def _score(self, keys: _Keys) -> Val:
         """Fill the table of scores, and return the new `row_max`."""
-        lanes, (q, k, v, *_) = self._lanes, self.x
+        lanes, (q, k, v, *_) = self.builder.lanes, self.x
         highest = self.fn.variable(self._row_max.get().spread(lanes))
         starts = range(0, dims.evaluate(q.shape[-1], {}), lanes)
         query = [(self._channels + at).load(lanes) for at in starts]
@@ -459,7 +451,7 @@ class _OneQuery(_Task):
     def _vectors(self, operand: Value, row: Shape) -> Iterator[Val]:
         """A key or a value, with zeros after its last channel."""
         depth = dims.evaluate(operand.shape[-1], {})
-        for start in range(0, depth, self._lanes):
+        for start in range(0, depth, self.builder.lanes):
             channel = start + self.builder.lane.expr
             inside = self.fused.tests([depth - 1 - channel])
             vector = self.fused.element(operand, (*row, channel), inside)
@@ -468,7 +460,7 @@ class _OneQuery(_Task):
     def finish(self) -> None:
         factor = self.begin_row(self.rows.number, self._row_max.get(), self._row_sum.get())
         for number, total in enumerate(self._totals):
-            (self._channels + number * self._lanes).store(total.get() * factor)
+            (self._channels + number * self.builder.lanes).store(total.get() * factor)
         for channel in self.channels():
             self.provide(self.fused.read(self._channels, channel))
 

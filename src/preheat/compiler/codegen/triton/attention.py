@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
 from typing import Literal
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.attention import AttentionProblem
-from preheat.compiler.codegen.template import Declined, SizeClasses, implements
+from preheat.compiler.codegen.template import Declined, implements
 from preheat.compiler.codegen.triton import flash
 from preheat.compiler.codegen.triton.attention_decode import WarpDecode
-from preheat.compiler.codegen.triton.attention_tiles import KVCacheTileRule, TileRule
+from preheat.compiler.codegen.triton.attention_tiles import TiledAttention
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term, combine
-from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
-from preheat.compiler.ir import Value
+from preheat.compiler.codegen.triton.template import Tile
 from preheat.dims import Dim, Index
 from preheat.plan import GpuTarget
 
@@ -24,43 +20,17 @@ _SEQUENCES_AT_ONCE = 128
 
 
 @implements(ir.Attention, on=GpuTarget)
-class FlashAttention(TritonTemplate):
-    kind = "attention"
-
+class FlashAttention(TiledAttention):
     def can_run(self) -> Literal[True] | Declined:
         if WarpDecode(self.schedule, self.group, self.target).can_run():
-            return Declined(
-                "WarpDecode gains from its neighbours, and a search would time it alone"
-            )
+            return Declined("WarpDecode gains from PDL, which a search would not see")
         return True
-
-    @cached_property
-    def attention(self) -> AttentionProblem:
-        return AttentionProblem.of(self.group.anchor)
-
-    @property
-    def problem(self) -> str:
-        return str(self.attention)
-
-    @cached_property
-    def tiles(self) -> TileRule:
-        op, x = self.attention
-        given = x, self.target, self.uses_tensor_cores(x.q.dtype)
-        if x.has_key_range:
-            return KVCacheTileRule(*given, Tile(64, 64, stages=3), is_split=op.kv_splits > 1)
-        return TileRule(*given, Tile(64, 64, stages=3) if x.block_mask else Tile(64, 128))
-
-    def size_classes(self) -> SizeClasses[Tile]:
-        return self.tiles.size_classes()
-
-    def candidates(self) -> Sequence[Tile]:
-        return self.tiles.candidates()
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, (op, x) = fused.source, self.attention
         loop, split = self._place_block(tile, fused)
-        inner = self._channels(fused, x.k, "inner")
-        outer = inner if x.k.shape == x.v.shape else self._channels(fused, x.v, "outer")
+        inner = self.channels(fused, x.k, "inner")
+        outer = inner if x.k.shape == x.v.shape else self.channels(fused, x.v, "outer")
         q_tiles = [self._queries(loop, channel, width) for channel, width in inner.items()]
         sink = loop.read(x.sink) if x.sink else None
         softmax = flash.OnlineSoftmax(source, tile.rows, sink, split)
@@ -102,30 +72,32 @@ class FlashAttention(TritonTemplate):
         else:
             (*head, order), split = source.block(*heads, count), 0
         number = order if op.is_dense else count - 1 - order
-        if x.cu_seqlens_q:
-            sequence, number = _find_sequence(
-                fused, x.cu_seqlens_q, number, tile.rows, x.q.shape[2]
-            )
-        row = source.tile_axis("row", 0, tile.rows, number, x.q.shape[-2])
+        row, sequence = self._rows(fused, number, tile.rows)
         given = self, tile, fused, self.attention, tuple(head), number, row
-        if x.cu_seqlens_q:
-            top, bottom = (fused.element(x.cu_seqlens_q, (sequence + n,)) for n in (0, 1))
-            place = source.formula(row.expr)
-            source.bound(row, combine("({0} >= {1}) & ({0} < {2})", place, top, bottom))
-            return flash.KeyRangeLoop(*given, sequence, split), split
-        if x.last_key:
-            return flash.KeyRangeLoop(*given, head[0], split), split
-        return flash.BlockMaskLoop(*given, x.block_mask) if x.block_mask else flash.TileLoop(
-            *given
-        ), 0
+        if x.has_key_range:
+            return flash.KeyRangeLoop(*given, sequence if x.cu_seqlens_q else head[0], split), split
+        loop = flash.BlockMaskLoop(*given, x.block_mask) if x.block_mask else flash.TileLoop(*given)
+        return loop, split
 
-    def _channels(self, fused: TritonFused, operand: Value, stem: str) -> dict[Index, int]:
-        """An axis for each panel of a head, with its width."""
-        widths, depth = self.tiles.panels(operand), operand.shape[-1]
-        return {
-            fused.source.tile_axis(f"{stem}{n}", 1, width, n * widths[0] // width, depth): width
-            for n, width in enumerate(widths)
-        }
+    def _rows(self, fused: TritonFused, item: Dim, rows: int) -> tuple[Index, Dim]:
+        """The queries of a work item, and their packed sequence. See `tile_count`."""
+        source, x, count = fused.source, self.attention.x, self.attention.sequences
+        if x.cu_seqlens_q is None:
+            return source.tile_axis("row", 0, rows, item, x.q.shape[-2]), 0
+        place = source.formula(item)
+        source.line(f"sequence = tl.zeros((), tl.{source.index_type})")
+        with source.loop("chunk", dims.ceildiv(count, _SEQUENCES_AT_ONCE)) as chunk:
+            other = source.tile_axis("other", 1, _SEQUENCES_AT_ONCE, chunk, count)
+            end, last = fused.element(x.cu_seqlens_q, (other.expr + 1,)), source.formula(count - 1)
+            is_earlier = f"({end} // {rows} + other < {place}) & (other < {last})"
+            source.line(f"sequence += tl.sum(tl.sum(({is_earlier}).to(sequence.dtype), 1), 0)")
+        sequence = source.define(Index("sequence", count), Term("sequence"))
+        tiles = Index("row_tile", dims.floordiv(x.q.shape[2], rows) + 1)
+        number = source.define(tiles, source.let(combine("{} - sequence", place)))
+        row = source.tile_axis("row", 0, rows, number, x.q.shape[2])
+        top, bottom = (fused.element(x.cu_seqlens_q, (sequence + n,)) for n in (0, 1))
+        source.bound(row, Term(f"(row >= {top}) & (row < {bottom})", frozenset([row])))
+        return row, sequence
 
     def _queries(self, loop: flash.TileLoop, channel: Index, width: int) -> Term:
         fused, source, q = loop.fused, loop.fused.source, self.attention.x.q
@@ -167,20 +139,3 @@ class FlashAttention(TritonTemplate):
                 fused.bind([axis], place)
             fused.finish()
             fused.source.forget(channel)
-
-
-def _find_sequence(
-    fused: TritonFused, cu_seqlens: Value, item: Dim, rows: int, queries: Dim
-) -> tuple[Dim, Dim]:
-    """The sequence and the tile of a work item. See `AttentionProblem.tile_count`."""
-    source, count = fused.source, cu_seqlens.shape[0] - 1
-    source.line(f"sequence = tl.zeros((), tl.{source.index_type})")
-    with source.loop("chunk", dims.ceildiv(count, _SEQUENCES_AT_ONCE)) as chunk:
-        other = source.tile_axis("other", 1, _SEQUENCES_AT_ONCE, chunk, count)
-        end, place = fused.element(cu_seqlens, (other.expr + 1,)), source.formula(item)
-        is_earlier = f"({end} // {rows} + other < {place}) & (other < {source.formula(count - 1)})"
-        source.line(f"sequence += tl.sum(tl.sum(({is_earlier}).to(sequence.dtype), 1), 0)")
-    source.line(f"row_tile = {source.formula(item)} - sequence")
-    found = Index("sequence", count), Index("row_tile", dims.floordiv(queries, rows) + 1)
-    sequence, row_tile = (source.define(index, Term(index.name)) for index in found)
-    return sequence, row_tile

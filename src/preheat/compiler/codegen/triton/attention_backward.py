@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.attention import AttentionProblem
-from preheat.compiler.codegen.template import SizeClasses, implements
-from preheat.compiler.codegen.triton.attention_tiles import TileRule, head_width
+from preheat.compiler.codegen.template import implements
+from preheat.compiler.codegen.triton.attention_tiles import TiledAttention
 from preheat.compiler.codegen.triton.flash import NEG_INF, BlockMaskLoop, Step, exponential
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term
-from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
+from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.ir import Value
 from preheat.compiler.ir.dropout import boost
 from preheat.compiler.ir.heavy import tile_source
@@ -26,7 +24,7 @@ _DQ, _DK, _DV, _DSCORES = range(4)
 
 
 @implements(ir.AttentionBackward, on=GpuTarget)
-class FlashAttentionBackward(TritonTemplate):
+class FlashAttentionBackward(TiledAttention):
     """A block takes a tile of keys past the queries, then a tile of queries past the keys.
 
     That computes the weights twice. In return there are no atomics, so equal inputs give equal
@@ -34,32 +32,14 @@ class FlashAttentionBackward(TritonTemplate):
     """
 
     kind = "attention_backward"
-
-    @cached_property
-    def attention(self) -> AttentionProblem:
-        return AttentionProblem.of(self.group.anchor)
-
-    @property
-    def problem(self) -> str:
-        return str(self.attention)
-
-    @cached_property
-    def tiles(self) -> TileRule:
-        x = self.attention.x
-        return TileRule(
-            x, self.target, self.uses_tensor_cores(x.q.dtype), Tile(64, 32, stages=3), 2
-        )
-
-    def size_classes(self) -> SizeClasses[Tile]:
-        return self.tiles.size_classes()
-
-    def candidates(self) -> Sequence[Tile]:
-        return self.tiles.candidates()
+    TALL = Tile(64, 32, stages=3)
+    HELD = 2
 
     def most_registers(self, tile: Tile) -> int:
         """Left alone, ptxas takes some that it hardly needs, and occupancy falls from 3 to 2."""
         q, k, v, *_ = self.attention.x
-        sums = tile.rows * (head_width(k) + head_width(v) + 2 * tile.columns) // (32 * tile.warps)
+        columns = sum([*self.panels(k), *self.panels(v), 2 * tile.columns])
+        sums = tile.rows * columns // (32 * tile.warps)
         is_light = q.dtype.is_half and self.attention.only_scales and sums <= 96
         return 168 if is_light and self.target.name == "sm_90" else 0
 
@@ -72,11 +52,10 @@ class FlashAttentionBackward(TritonTemplate):
         counts = (*x.k.shape[:2], dims.ceildiv(length, tile.rows))
         batch, kv_head, row_tile = source.block(*counts)
         row = source.tile_axis("row", 0, tile.rows, row_tile, length)
-        inner = source.tile_axis("inner", 1, head_width(x.k), 0, x.k.shape[3])
-        outer = source.tile_axis("outer", 1, head_width(x.v), 0, x.v.shape[3])
+        channels = self.channels(fused, x.k, "inner") | self.channels(fused, x.v, "outer")
         head = (batch, kv_head)
         loop = BlockMaskLoop(self, tile, fused, self.attention, head, row_tile, row, x.block_mask)
-        block = _Block(loop, operands, inner, outer)
+        block = _Block(loop, operands, channels)
         if wanted & {_DK, _DV}:
             block.write_keys()
         if wanted & {_DQ, _DSCORES}:
@@ -88,9 +67,10 @@ class _Block:
     """One tile of rows, in one kv head and all the heads that share it."""
 
     def __init__(
-        self, loop: BlockMaskLoop, operands: ir.BackwardOperands[Value], inner: Index, outer: Index
+        self, loop: BlockMaskLoop, operands: ir.BackwardOperands[Value], channels: dict[Index, int]
     ) -> None:
-        self._loop, self._operands, self._inner, self._outer = loop, operands, inner, outer
+        self._loop, self._operands, self._widths = loop, operands, channels
+        self._inner, self._outer = channels
         self._fused, self._source = loop.fused, loop.fused.source
         self._op, self._x = loop.problem
         self._group_size = ir.heads_per_kv_head(self._x)
@@ -98,7 +78,7 @@ class _Block:
     def write_keys(self) -> None:
         x, kv_head, source = self._x, self._loop.head, self._source
         k, v = self._tiles(x.k, x.v, kv_head, self._loop.row)
-        dk, dv = self._zeros("dk", x.k, self._inner), self._zeros("dv", x.v, self._outer)
+        dk, dv = self._zeros(self._inner), self._zeros(self._outer)
         with source.loop("member", self._group_size) as member:
             by_key = self._operands.key_block_mask
             loop = replace(self._for_head(member), block_mask=by_key, rows_are_keys=True)
@@ -116,7 +96,7 @@ class _Block:
             # The gradient of the scores has to be written for hidden tiles too.
             loop = replace(self._for_head(member), skips=_DSCORES not in self._fused.group.results)
             q, grad = self._tiles(x.q, self._operands.grad, loop.head, loop.row)
-            dq = self._zeros("dq", x.q, self._inner, *dims.indices(member))
+            dq = self._zeros(self._inner, *dims.indices(member))
             with loop.steps() as step:
                 k, v = self._tiles(x.k, x.v, self._loop.head, step.down)
                 _, dscores = self._through_softmax(loop, step, (q, grad), (k, v))
@@ -182,9 +162,9 @@ class _Block:
         pairs = (like_k, self._inner), (like_v, self._outer)
         return [self._fused.tile(x, (*head, rows.expr, c.expr), (rows, c)) for x, c in pairs]
 
-    def _zeros(self, stem: str, like: Value, *axes: Index) -> Term:
-        zeros = f"tl.zeros({self._loop.tile.rows, head_width(like)}, tl.float32)"
-        return self._loop.variable(stem, zeros, self._loop.row, *axes)
+    def _zeros(self, channel: Index, *axes: Index) -> Term:
+        zeros = f"tl.zeros({self._loop.tile.rows, self._widths[channel]}, tl.float32)"
+        return self._loop.variable("total", zeros, self._loop.row, channel, *axes)
 
     def _by_token(self, head: Shape, channel: Index) -> Shape:
         return head[0], self._loop.row.expr, head[1], channel.expr

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
-from preheat.compiler.codegen.attention import AttentionProblem, read
+from preheat.compiler.codegen.attention import AttentionProblem, AttentionTemplate, read
 from preheat.compiler.codegen.template import Declined, SizeClasses, implements
 from preheat.compiler.codegen.triton.flash import NEG_INF, OnlineSoftmax, exponential, key_range
 from preheat.compiler.codegen.triton.fused import WAIT, TritonFused
@@ -38,13 +38,11 @@ It is fitted to heads of 96, as Phi-3.5 has. Other depths were not measured, and
 
 
 @implements(ir.Attention, on=GpuTarget, priority=1)
-class WarpDecode(TritonTemplate):
+class WarpDecode(AttentionTemplate[GpuTarget, Tile], TritonTemplate):
     """Its tile's columns are the keys of the first iteration."""
 
-    kind = "attention"
-
     def can_run(self) -> Literal[True] | Declined:
-        op, x = AttentionProblem.of(self.group.anchor)
+        op, x = self.attention
         *_, queries, depth = x.q.shape
         if op.kv_splits == 1 or not dims.proves_at_least(_LINES, queries):
             return Declined(f"it takes one KV split of up to {_LINES} queries")
@@ -55,10 +53,6 @@ class WarpDecode(TritonTemplate):
         if depth != x.v.shape[-1] or depth not in range(0, _DEEPEST_HEAD + 1, _CHANNELS):
             return Declined(f"its heads are multiples of {_CHANNELS}, up to {_DEEPEST_HEAD}")
         return True
-
-    @property
-    def problem(self) -> str:
-        return str(AttentionProblem.of(self.group.anchor))
 
     def size_classes(self) -> SizeClasses[Tile]:
         depth = dims.evaluate(self.group.anchor.shape[-1], {})

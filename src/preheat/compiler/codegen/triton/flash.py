@@ -80,7 +80,7 @@ class Step(NamedTuple):
     offset: Dim = 0
     """What those axes count from."""
     is_edge: Term | None = None
-    """Whether some of it may be hidden. `None` if none is."""
+    """Under a block mask, whether some of the tile is hidden. `None` if none can be."""
 
     @property
     def column(self) -> Dim:
@@ -184,7 +184,7 @@ class TileLoop:
         return read(self.fused, operand, self.position(column, row))
 
     def position(self, column: Dim, row: Dim | None = None) -> Shape:
-        """In the scores. By default, of all the tile's rows."""
+        """A position in the scores. By default it spans the tile's rows."""
         row = self.row.expr if row is None else row
         return (*self.head, *((column, row) if self.rows_are_keys else (row, column)))
 
@@ -209,19 +209,16 @@ class BlockMaskLoop(TileLoop):
 
     @property
     def late_scale(self) -> float | None:
-        """It saves an operation on each score. The maximum commutes only with a positive one."""
+        """Scaling late saves an operation on each score. It needs a positive scale."""
         scale = self.problem.op.scale
         return scale if self.problem.only_scales and scale > 0 else None
 
     @contextmanager
     def steps(self) -> Iterator[Step]:
         source, width, mask = self.fused.source, self.tile.columns, self.block_mask
-        first, full_stop = (
-            self._bound(x, "min") for x in (mask.first, mask.full_stop or mask.stop)
-        )
-        stop, full_first = (
-            self._bound(x, "max") for x in (mask.stop, mask.full_first or mask.first)
-        )
+        first, stop = self._bound(mask.first, "min"), self._bound(mask.stop, "max")
+        full_first = self._bound(mask.full_first or mask.first, "max")
+        full_stop = self._bound(mask.full_stop or mask.stop, "min")
         count = dims.ceildiv(self.columns, width)
         start, stop = self._range(first, stop) if self.skips else (Term("0"), source.formula(count))
         if self._has_columns:
@@ -339,10 +336,9 @@ class KeyRangeLoop(TileLoop):
     def hide(self, block: Term, fill: str, step: Step) -> None:
         source, op = self.fused.source, self.problem.op
         key = source.formula(step.column)
-        # A split ends before its queries' range does.
-        is_visible = (
-            f"{source.mask([step.across])}" if op.kv_splits > 1 else f"({key} < {self._ends})"
-        )
+        is_visible = f"({key} < {self._ends})"
+        if op.kv_splits > 1:  # A split ends before its queries' range does.
+            is_visible = str(source.mask([step.across]))
         is_visible += f" & ({key} >= {self._ends} - {op.window})" if op.window else ""
         source.line(f"{block} = tl.where({is_visible}, {block}, {fill})")
 

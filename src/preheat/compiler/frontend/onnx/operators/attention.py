@@ -1,4 +1,4 @@
-"""Attention, spelled as products and a softmax. `passes.attention` makes one kernel of them."""
+"""Attention, lowered to matmuls and a softmax. `passes.attention` makes one primitive of them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A decoder's attention: groups of heads share keys and values, which a cache keeps."""
+"""GroupQueryAttention: RoPE, a KV cache update, and attention over a key range."""
 
 from __future__ import annotations
 
@@ -121,7 +121,10 @@ def group_query_attention(
         return join_heads(ir.full(q.shape, 0, q.dtype)), k, v
 
     def by_rows(x: Value) -> Value:
-        """From heads and tokens, to heads of keys and the rows that read them."""
+        """`[batch, heads, tokens, ...]` as `[batch, kv heads, tokens * group size, ...]`.
+
+        So the heads that share a kv head are rows of one tile, and load its keys once.
+        """
         ratio, rest = num_heads // kv_num_heads, x.shape[3:]
         x = ir.move_axis(ir.reshape(x, (batch, kv_num_heads, ratio, tokens, *rest)), 2, 3)
         return ir.reshape(x, (batch, kv_num_heads, tokens * ratio, *rest))
@@ -168,7 +171,7 @@ def _heads(
 
 
 def _is_one(context: Context, size: Dim) -> bool:
-    """If not, this variant learns that it is more."""
+    """Whether a size is 1, under a guard. If it is not, the guard says that it is more."""
     return not context.assume(dims.at_least(size, 2)) and context.assume(dims.equal(size, 1))
 
 
@@ -179,7 +182,7 @@ def _normalised(context: Context, x: Value, gain: Value | None, epsilon: float) 
 
 
 def _given_positions(context: Context, given: Value, total_length: Value, places: Value) -> Value:
-    """In a first prompt, every row counts up from the first that is given."""
+    """RoPE positions from `position_ids`. A first prompt counts up from the first of them."""
     given, tokens = (
         context.conform(given.cast(DType.INT64), places.shape, "position_ids"),
         places.shape[1],
@@ -207,7 +210,7 @@ def _pasts(
 
 
 def _total(context: Context, total_length: Value, capacity: Dim, tokens: Dim) -> Dim:
-    """A model that computes it from data is made for a cache that already has room."""
+    """`total_sequence_length` as a size. If it comes from data, the cache has room already."""
     is_data = total_length.inputs and any(
         isinstance(x.op, ir.Input) for x in ir.walk([total_length])
     )
@@ -220,12 +223,12 @@ def _total(context: Context, total_length: Value, capacity: Dim, tokens: Dim) ->
 
 
 def _within_cache(positions: Value, length: Dim, site: str) -> Value:
-    """The same positions. The call fails if one is outside the cache, as an append would."""
+    """The same positions. The call fails if one is outside the cache, as in an update."""
     return ir.take(ir.positions([length], 0), checked(positions), 0, site).cast(positions.dtype)
 
 
 def _bias(context: Context, bias: Value, shape: Sequence[Dim]) -> Value:
-    """It need reach only as far as the keys that are valid."""
+    """`attention_bias`, which need cover only the valid keys, padded to the cache's length."""
     check_exact_rank("attention_bias", bias, 4)
     bias = context.broadcast_to(bias, (*shape[:3], bias.shape[3]))
     return ir.pad(bias, [(0, shape[3] - bias.shape[3])])
