@@ -69,7 +69,7 @@ class Contest:
         self._draft = pipeline.draft_for(lower(read_model(model.SerializeToString()), None), target)
         (both,) = self._draft.templates
         assert isinstance(both, Alternatives), "this needs an sm_90 card"
-        self._general, self._rule = both.general.size_classes(), both.size_classes()
+        self._general = both.general.size_classes()
         self._buffers = Buffers(self._draft.schedule)
         choices = [*map(self._general.choice_for, layer.ms), *TILES]
         self.launches = {x: launch_of(both.emit(x), self._buffers, "") for x in choices}
@@ -90,7 +90,7 @@ class Contest:
             general = self._general.choice_for(m)
             seconds = self._seconds(bench, [general, *TILES], addresses, m)
             base = seconds[general]
-            speedups = [base / seconds[x] for x in (*TILES, self._rule.choice_for(m))]
+            speedups = [base / seconds[x] for x in TILES]
             figures = f"{base * 1e6:.0f}", f"{2 * m * n * k / base / 1e12:.0f}"
             yield [name, f"{m}, {n}, {k}", epilogue, *figures, *(f"{x:.2f}" for x in speedups)]
 
@@ -140,5 +140,5 @@ def main() -> None:
     numbers = [str(number) for number in range(1, len(TILES) + 1)]
     print(f"{card.name}, float16. Speed-ups are over the general template.\n")
     print(*(f"{number}. {tile}" for number, tile in zip(numbers, TILES, strict=True)), sep="\n")
-    heading = ["Layer", "M, N, K", "Epilogue", "General, µs", "TFLOP/s", *numbers, "The rule"]
+    heading = ["Layer", "M, N, K", "Epilogue", "General, µs", "TFLOP/s", *numbers]
     print(f"\n{table(heading, rows)}")

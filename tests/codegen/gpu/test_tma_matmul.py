@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from preheat.cache.encoding import decode, encode
-from preheat.compiler import pipeline
+from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen.assemble import Selection, assemble
+from preheat.compiler.codegen.strided import Strided
 from preheat.compiler.codegen.template import SizeClasses
 from preheat.compiler.codegen.templates import Alternatives
 from preheat.compiler.codegen.triton import tma_matmul
@@ -16,10 +17,11 @@ from preheat.compiler.codegen.triton.tma_matmul import TmaTile
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.schedule import schedule
 from preheat.compiler.tuning.keys import tuning_key
+from preheat.dtypes import DType
 from preheat.plan import DescriptorType, GpuTarget
 from tests.support.isolated import run_plan
 from tests.support.layers import Layer
-from tests.support.models import CUDA, assert_close, noise
+from tests.support.models import CUDA, assert_close, noise, open_session
 from tests.support.oracle import run_oracle
 from tests.support.templates import ROUNDING
 from tests.support.tuning import EXHAUSTIVE, session_with
@@ -101,6 +103,23 @@ def test_a_matmul_that_fills_the_device_matches_the_oracle(hopper):
     check(LARGE, "float16", hopper.target.processors)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", ["real"], indirect=True)
+def test_a_session_runs_the_rules_choice_directly_and_in_a_graph(hopper):
+    layer = Layer(
+        """f (real[16, 515, 768] x) => (real[16, 515, 768] y) {
+            p = MatMul(x, w)  s = Add(p, b)  g = Gelu(s)  q = MatMul(g, v)  y = Add(q, x)
+        }""",
+        [{}],
+        weights(768, 3328) | {"v": weights(3328, 768)["w"]},
+    )
+    model, (feeds,) = layer.model("float16"), layer.calls("float16")
+    assert "TMA" in assemble(draft_for(model, hopper.target)).steps[0].launches[0].summary
+    session, expected = open_session(model, CUDA), run_oracle(model, feeds)
+    for _ in range(3):
+        assert_close(session.run(None, feeds), expected, ROUNDING["float16"])
+
+
 def test_64_bit_offsets_match_the_oracle(hopper, monkeypatch):
     monkeypatch.setattr(schedule, "INT32_INDEX_LIMIT", -1)
     check(LAYERS["sliced-input-and-float32-output"], "float16")
@@ -121,14 +140,29 @@ def test_a_search_compares_the_two_templates(hopper, monkeypatch):
 
 @pytest.mark.integration
 @pytest.mark.integration
-def test_triton_builds_each_tile_with_tma_and_wgmma(each_triton):
-    plan = with_each_tma_tile(draft_for(LAYERS["gelu"].model("float16")))
-    for kernel, binary in pipeline.build(plan).items():
+@pytest.mark.parametrize(("name", "maps"), [("gelu", 4), ("sliced-input-and-float32-output", 3)])
+def test_triton_builds_each_tile_with_tma_and_wgmma(each_triton, name, maps):
+    plan = with_each_tma_tile(draft_for(LAYERS[name].model("float16")))
+    built = pipeline.build(plan)
+    for kernel, binary in built.items():
         assert "cp.async.bulk.tensor.2d.shared::" in binary.ptx
         assert "cp.async.bulk.tensor.2d.global" in binary.ptx
         assert "wgmma" in binary.ptx
-        assert (len(binary.tensor_maps), binary.hidden_pointers) == (3, 2)
+        assert (len(binary.tensor_maps), binary.hidden_pointers) == (maps, 2)
         assert decode(encode((kernel, binary))) == (kernel, binary)
+    if name == "gelu":  # Two blocks of the rule's tile fit an SM, which keeps 1 KiB for each.
+        assert built[plan.steps[0].launches[0].kernel].shared_bytes <= 113 << 10
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "is_chosen"),
+    [(16384, 1024, True), (2048, 1024, False), (16384, 4096, False), ("m", 1024, False)],
+)
+def test_the_rule_takes_it_only_where_it_wins_at_every_size(m, k, is_chosen):
+    inputs = f"float16[{m}, {k}] a, float16[{k}, 3072] b"
+    model = Layer(f"f ({inputs}) => (float16[?, ?] y) {{ y = MatMul(a, b) }}", []).model()
+    (step,) = assemble(draft_for(model)).steps
+    assert {"TMA" in launch.summary for launch in step.launches} == {is_chosen}
 
 
 def test_operands_are_described_as_they_lie():
@@ -165,6 +199,13 @@ def test_it_says_why_it_declines(inputs, target, reason):
     draft = draft_for(model, GpuTarget.named(target))
     (declined,) = Alternatives(draft.schedule, draft.schedule.groups[-1], draft.target).declined
     assert reason in declined
+
+
+def test_rows_that_overlap_do_not_suit_tma():
+    base = ir.Value(ir.Input("x"), (), DType.FLOAT16, (4096,))
+    assert Strided(base, 8, (10, 64), (64, 1)).suits_tma
+    assert not Strided(base, 8, (10, 64), (32, 1)).suits_tma
+    assert not Strided(base, 4, (10, 64), (64, 1)).suits_tma
 
 
 def test_the_patches_of_a_convolution_are_not_a_strided_matrix():

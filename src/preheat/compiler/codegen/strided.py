@@ -46,12 +46,12 @@ class Strided(NamedTuple):
 
     @property
     def suits_tma(self) -> bool:
-        """Whether its rows are contiguous and each starts on a multiple of 16 bytes."""
+        """Whether its rows are contiguous, do not overlap, and start on multiples of 16 bytes."""
         *outer, innermost = self.strides
         itemsize = self.base.dtype.itemsize
         return (
             innermost == 1
             and len(self.shape) <= 5
-            and all(stride != 0 and dims.is_nonnegative(stride) for stride in outer)
+            and all(dims.proves_at_least(stride, self.shape[-1]) for stride in outer)
             and all(dims.content(x) * itemsize % 16 == 0 for x in (self.offset, *outer))
         )

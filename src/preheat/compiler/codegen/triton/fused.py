@@ -25,8 +25,7 @@ class TritonFused(Fused[Term]):
         super().__init__(schedule, group)
         self.source = Source(target, wide_offsets=schedule.wide_offsets)
         self.tma_tiles: list[tuple[Index, ...]] = []
-        """The axes of the tiles that are stored by TMA, wherever the buffer's layout allows."""
-        self.tma_loads = False
+        """The axes of the tiles that TMA loads and stores, wherever the buffer's layout allows."""
         self._epoch = 0
         if target.has_pdl:
             self._synchronize_for_pdl()
@@ -91,7 +90,7 @@ class TritonFused(Fused[Term]):
         return self.source.define(Index(self.source.fresh("pick"), extent), narrowed)
 
     def _load(self, value: Value, offset: Dim, conditions: tuple[Term, ...]) -> Term:
-        if self.tma_loads and not conditions and (tile := self._tma_tile(value, offset)):
+        if not conditions and (tile := self._tma_tile(value, offset)):
             descriptor, at, axes = tile
             block = self.source.let(Term(f"{descriptor}.load({at})", frozenset(axes)))
         else:

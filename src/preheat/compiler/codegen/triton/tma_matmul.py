@@ -1,7 +1,7 @@
 """A persistent matmul for Hopper, whose tiles the Tensor Memory Accelerator (TMA) copies.
 
 One or two blocks stay on each SM and loop over output tiles. TMA needs neither address arithmetic
-nor masks, and it loads a block's next tile during the epilogue of the last.
+nor masks. It copies the operands, and the epilogue's 16-bit inputs and results too.
 """
 
 from __future__ import annotations
@@ -22,26 +22,31 @@ from preheat.dims import Dim, Index
 from preheat.plan import GpuTarget
 
 _LEAST_M, _LEAST_N, _LEAST_K = 1024, 256, 256
+_WINNING_KS = range(768, 1024 + 1)
+_WINNING_TILES_PER_SM = 12
+"""Where it beats the general template on an H200, by `python -m benchmarks tma_matmul`.
+
+With a longer K it gains nothing. With fewer tiles, dealing them out in advance leaves SMs idle.
+"""
 
 
 @dataclass(frozen=True)
 class TmaTile(Tile):
     pieces: int = 1
     """The epilogue takes the columns in this many pieces, to save registers and shared memory."""
-    resident: int = 1
+    occupancy: int = 1
     """Blocks on each SM. With two, one's epilogue runs beside the other's main loop."""
-    flatten: int = 1
-    tma_store: int = 1
 
     def __str__(self) -> str:
-        return f"persistent TMA {super().__str__()}, {self.resident} on each SM"
+        return f"persistent TMA {super().__str__()}, {self.occupancy} on each SM"
 
 
 TILES = (
-    TmaTile(128, 256, 64, 8, 3, pieces=2),
-    TmaTile(128, 128, 64, 4, 4),
-    TmaTile(128, 128, 64, 8, 3, pieces=2, resident=2, flatten=0),
+    TmaTile(128, 128, 64, warps=8, stages=3, pieces=2, occupancy=2),
+    TmaTile(128, 128, 64, warps=4, stages=4),
+    TmaTile(128, 256, 64, warps=8, stages=3, pieces=2),
 )
+"""Only the first leaves enough shared memory for any epilogue."""
 
 
 class _Operand(NamedTuple):
@@ -90,17 +95,34 @@ class TmaMatmul(Matmul):
         return SizeClasses(TILES[:1])
 
     def size_classes_over(self, fallback: SizeClasses[Any]) -> SizeClasses[Any]:
-        return fallback
+        """It must win at every size, since one more size class would slow a model's first start."""
+        p, tile = self.shape, TILES[0]
+        tiles = dims.ceildiv(p.m, tile.rows) * dims.ceildiv(p.n, tile.columns)
+        operands = self._operands(TritonFused(self.schedule, self.group, self.target))
+        wins = (
+            dims.proves_at_least(tiles, _WINNING_TILES_PER_SM * self.target.processors)
+            and isinstance(p.k, int)
+            and p.k in _WINNING_KS
+            and p.share == 1
+            and self._has_light_epilogue
+            and not any(operand.is_transposed for operand in operands)
+        )
+        return self.size_classes() if wins else fallback
+
+    @property
+    def _has_light_epilogue(self) -> bool:
+        """Whether it moves only a 16-bit result and perhaps a residual."""
+        return not self._has_heavy_epilogue and all(x.dtype.is_half for x in self.group.stores)
 
     def candidates(self) -> Sequence[Tile]:
-        return TILES
+        return TILES if self._has_light_epilogue else TILES[:1]
 
     def shortlist(self, sizes: Mapping[str, int]) -> Sequence[Tile]:
-        return TILES if dims.evaluate(self.shape.m, sizes) >= _LEAST_M else ()
+        return self.candidates() if dims.evaluate(self.shape.m, sizes) >= _LEAST_M else ()
 
     def most_registers(self, tile: Tile) -> int:
         assert isinstance(tile, TmaTile)
-        return 128 if tile.resident * tile.warps == 16 else 0
+        return 128 if tile.occupancy * tile.warps == 16 else 0
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         assert isinstance(tile, TmaTile)
@@ -108,8 +130,9 @@ class TmaMatmul(Matmul):
         counts = dims.ceildiv(p.m, tile.rows), dims.ceildiv(p.n, tile.columns)
         tiles = dims.product(counts)
         steps = f"{source.block_number}, {source.formula(tiles)}, tl.num_programs(0)"
-        # Flattening the two loops into one lets the software pipeline run on across tiles.
-        header = f"for tile in tl.range({steps}, flatten={bool(tile.flatten)}):"
+        # In a flattened loop the software pipeline runs on across tiles. Its buffers then stay
+        # alive through the epilogue, which leaves no room for a second block.
+        header = f"for tile in tl.range({steps}, flatten={tile.occupancy == 1}):"
         with source.nested(header, Index("tile", tiles)) as number:
             row_tile, column_tile = place_tile(source, number, *counts)
             top, left = row_tile * tile.rows, column_tile * tile.columns
@@ -122,8 +145,6 @@ class TmaMatmul(Matmul):
             m = source.tile_axis("m", 0, tile.rows, row_tile, p.m)
             pieces = self._column_axes(tile, tile.pieces, column_tile, source)
             fused.bind(self.group.loops[:-1], m.expr)
-            if tile.tma_store:
-                fused.tma_tiles = [(m, n) for n in pieces]
-                fused.tma_loads = tile.tma_store == 2
+            fused.tma_tiles = [(m, n) for n in pieces]
             self._finish(m, pieces, fused)
-        return dims.minimum(tiles, self.target.processors * tile.resident)
+        return dims.minimum(tiles, self.target.processors * tile.occupancy)
