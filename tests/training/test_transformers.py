@@ -73,3 +73,15 @@ def test_gradients_and_a_hundred_steps_match_eager(name, best_device):
     torch.testing.assert_close(*curves, rtol=1e-3, atol=0)
     assert counts == [graph_count(wrapped)] * 2, wrapped.explain()
     assert not left_to_pytorch(wrapped)
+
+
+def test_gradients_of_hidden_states_and_of_the_kv_cache_match_eager(best_device):
+    config = transformers.GPT2Config(**MODELS["GPT2LMHeadModel"])
+    eager, wrapped = eager_and_wrapped(transformers.GPT2LMHeadModel(config).to(best_device))
+    inputs, seen = batch(3, 17, best_device), []
+    for model in (wrapped, eager):
+        given = model(**inputs, output_hidden_states=True, use_cache=True)
+        (cache,) = given.past_key_values.layers
+        wanted = [given.logits, *given.hidden_states, cache.keys, cache.values, *model.parameters()]
+        seen.append(torch.autograd.grad(given.loss + given.logits.square().mean(), wanted))
+    assert all(distance(*pair) < TOLERANCE for pair in zip(*seen, strict=True))

@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.checkpoint import GraphExecGroup
 
 from preheat.compiler.frontend import aten
-from preheat.compiler.frontend.aten.graph import AtenGraph
+from preheat.compiler.frontend.aten.graph import AtenGraph, TensorType
 from preheat.training.results import GraphResult, Levels
 
 Runner: TypeAlias = Callable[[list[Any]], list[Any]]
@@ -132,10 +132,7 @@ class ForwardCall:
         tangents = {}
         for number, grad in zip(numbers, grads, strict=True):
             if grad is not None:
-                kind = self.backward.graph.types[number]
-                order = (kind and kind.order) or tuple(range(grad.dim()))
-                memory = grad.to_dense().permute(order).contiguous()
-                tangents[number] = memory.permute([*map(order.index, range(len(order)))])
+                tangents[number] = _in_order(grad.to_dense(), self.backward.graph.types[number])
         return tangents
 
     def _inputs(self, saved: list[Any], state: _Pass) -> list[Any]:
@@ -191,6 +188,13 @@ class _Hooks(OrderedDict[int, Any]):
 
     def __setitem__(self, key: int, hook: Callable[[Tensor], Any]) -> None:
         super().__setitem__(key, lambda grad: None if grad is None else hook(grad))
+
+
+def _in_order(grad: Tensor, kind: TensorType | None) -> Tensor:
+    order = kind and kind.order
+    if not order or order == tuple(range(len(order))):
+        return grad.contiguous()
+    return grad.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
 
 
 def _relinked(
