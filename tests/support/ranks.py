@@ -19,8 +19,8 @@ _SECONDS = 300
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     # Open MPI, as root or with more ranks than cores.
-    "OMPI_ALLOW_RUN_ASROOT": "1",
-    "OMPI_ALLOW_RUN_ASROOT_CONFIRM": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
