@@ -59,12 +59,15 @@ LAYERS = (
 class Contest:
     """One layer's kernels: the general template's by its rule, and one for each TMA tile."""
 
-    def __init__(self, layer: Layer, target: GpuTarget) -> None:
+    def __init__(self, layer: Layer, target: GpuTarget, row_major: bool) -> None:
         self.layer, n, k = layer, layer.n, layer.k
+        w, is_transposed = ([k, n], 0) if row_major else ([n, k], 1)
         model = onnx.parser.parse_model(
             f"""<ir_version: 10, opset_import: ["" : 20]>
-            f (float16[m, {k}] x, float16[{k}, {n}] w, float16[{n}] b, float16[m, {n}] r)
-              => (float16[m, {n}] y) {{ p = MatMul(x, w)  {_EPILOGUES[layer.epilogue]} }}"""
+            f (float16[m, {k}] x, float16{w} w, float16[{n}] b, float16[m, {n}] r)
+              => (float16[m, {n}] y) {{
+                p = Gemm<transB={is_transposed}>(x, w)  {_EPILOGUES[layer.epilogue]}
+            }}"""
         )
         self._draft = pipeline.draft_for(lower(read_model(model.SerializeToString()), None), target)
         (both,) = self._draft.templates
@@ -76,7 +79,7 @@ class Contest:
 
     def rows(self, bench: Benchmarker, code: Mapping[Kernel, Any]) -> Iterator[list[str]]:
         name, n, k, epilogue, ms = self.layer
-        shapes = {"x": (max(ms), k), "w": (k, n), "b": (n,), "r": (max(ms), n)}
+        shapes = {"x": (max(ms), k), "w": (k * n,), "b": (n,), "r": (max(ms), n)}
         inputs = [
             bench.upload(_noise(shapes[x.name], k**-0.5 if x.name == "w" else 1))
             for x in self._buffers.inputs
@@ -128,9 +131,10 @@ def _noise(shape: tuple[int, ...], scale: float) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="part of a name, such as Llama")
-    only = parser.parse_args().only
+    parser.add_argument("--row-major", action="store_true", help="B as [K, N]; weights are [N, K]")
+    args = parser.parse_args()
     card = gpu.open_gpu(0)
-    contests = [Contest(layer, card.target) for layer in LAYERS if only in layer.name]
+    contests = [Contest(x, card.target, args.row_major) for x in LAYERS if args.only in x.name]
     kernels = dict.fromkeys(x.kernel for each in contests for x in each.launches.values())
     code = dict(pipeline.build_each(list(kernels), card.target, None))
     bench, rows = Benchmarker(gpu.GpuDevice(card)), list[list[str]]()

@@ -107,11 +107,11 @@ def test_a_matmul_that_fills_the_device_matches_the_oracle(hopper):
 @pytest.mark.parametrize("hopper", ["real"], indirect=True)
 def test_a_session_runs_the_rules_choice_directly_and_in_a_graph(hopper):
     layer = Layer(
-        """f (real[16, 515, 768] x) => (real[16, 515, 768] y) {
+        """f (real[16, 515, 768] x, real[768, 3328] w) => (real[16, 515, 768] y) {
             p = MatMul(x, w)  s = Add(p, b)  g = Gelu(s)  q = MatMul(g, v)  y = Add(q, x)
         }""",
         [{}],
-        weights(768, 3328) | {"v": weights(3328, 768)["w"]},
+        {"b": noise(3328), "v": weights(3328, 768)["w"]},
     )
     model, (feeds,) = layer.model("float16"), layer.calls("float16")
     assert "TMA" in assemble(draft_for(model, hopper.target)).steps[0].launches[0].summary

@@ -24,7 +24,7 @@ from preheat.plan import GpuTarget
 _LEAST_M, _LEAST_N, _LEAST_K = 1024, 256, 256
 _WINNING_KS = range(768, 1024 + 1)
 _WINNING_TILES_PER_SM = 12
-"""Where it beats the general template on an H200, by `python -m benchmarks tma_matmul`.
+"""Where it beats the general template on an H200, by `benchmarks tma_matmul --row-major`.
 
 With a longer K it gains nothing. With fewer tiles, dealing them out in advance leaves SMs idle.
 """
