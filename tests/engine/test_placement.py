@@ -1,9 +1,12 @@
 """On a GPU, a partitioned model's values cross to the host only where it reads them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from preheat import InferenceSession, OrtValue, errors
+from preheat.engine.placement import MAX_HOST_BYTES
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 
 ROWS, WIDTH = 96, 64
@@ -69,6 +72,13 @@ SCAN = """
 STEPS = noise(3, ROWS, WIDTH) - np.float32([0, 9, 0])[:, None, None]
 
 
+@pytest.fixture(autouse=True)
+def _keep_small_tensors_on_the_gpu_too(monkeypatch):
+    """The interpreter is slow, so most of these tensors are smaller than real ones."""
+    for module in ("partitioned", "control_flow"):
+        monkeypatch.setattr(f"preheat.engine.{module}.MAX_HOST_BYTES", 256)
+
+
 class Traffic:
     """The bytes that cross the bus in one call, once a few calls have warmed it."""
 
@@ -88,6 +98,19 @@ def bound_on_gpu(session, feeds):
     for output in session.get_outputs():
         binding.bind_output(output.name, "cuda")
     return binding
+
+
+def test_at_real_sizes_only_small_tensors_cross_whichever_call_came_before(
+    fake_driver, monkeypatch
+):
+    monkeypatch.setattr("preheat.engine.partitioned.MAX_HOST_BYTES", MAX_HOST_BYTES)
+    model = parse_model(SUM_OF_SELECTED, ONE)
+    session = open_session(model, CUDA)
+    for rows in (8, 8, 512, 8, 512):
+        feeds = {"x": (x := noise(rows, WIDTH))}
+        traffic = Traffic(fake_driver, partial(session.run, None, feeds), warm_calls=0)
+        assert_close(traffic.result, reference(model, feeds))
+        assert (traffic.bytes_to_host >= x.nbytes) == (rows == 8)
 
 
 @pytest.mark.parametrize("warm_calls", [0, 3])

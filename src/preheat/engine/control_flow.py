@@ -11,6 +11,7 @@ import numpy as np
 
 from preheat import errors
 from preheat.engine.engine import MAX_INSPECTED_ELEMENTS
+from preheat.engine.placement import MAX_HOST_BYTES
 from preheat.plan import HostCall, Segment
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
 from preheat.runtime.device import Device
@@ -147,7 +148,7 @@ class HostControlFlow:
         values = {name: captures[name] for name in self._call.bodies["body"].captures}
         for name, x in values.items():
             is_numeric = isinstance(x, np.ndarray) and not x.dtype.hasobject
-            if name in self._on_device and is_numeric and x.size > MAX_INSPECTED_ELEMENTS:
+            if name in self._on_device and is_numeric and x.nbytes > MAX_HOST_BYTES:
                 values[name] = copy_to(self._device, x)
         return list(values.values())
 

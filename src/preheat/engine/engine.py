@@ -169,6 +169,12 @@ class Engine:
                 self._admit(stored)
             return self._find(feeds)
 
+    def output_layouts(self, feeds: Mapping[str, Any]) -> Sequence[Layout] | None:
+        """What a call would give, if it repeats an earlier one and is a single plan."""
+        if (binding := self._recall(feeds)) and isinstance(binding.variant, PlanVariant):
+            return binding.variant.program.bind(binding.sizes).outputs
+        return None
+
     def warm_up(self, feeds: Mapping[str, Any]) -> None:
         """Do now all that a first call with feeds like these would have to."""
         feeds, (variant, sizes) = self.bind(feeds)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from preheat.engine.control_flow import HostControlFlow, InferLayouts, copy_to, 
 from preheat.engine.engine import MAX_INSPECTED_ELEMENTS, Engine
 from preheat.engine.feeds import as_strings
 from preheat.engine.locks import ProcessLock
-from preheat.engine.placement import DOWNLOAD, Placement, place
+from preheat.engine.placement import DOWNLOAD, MAX_HOST_BYTES, Placement, place
 from preheat.engine.straight_line import Function, Statement, straight_line, timed
 from preheat.host import OPERATORS
 from preheat.plan import Declaration, HostCall, Interface, PartitionedModel, Segment, Stage
@@ -149,14 +150,21 @@ class LoadedSegment:
     def run(self, feeds: Mapping[str, Any], request: Request | None) -> list[Any]:
         engine = self.engine or self.open(feeds)
         if self._on_gpu and (
-            request or any(self._is_read) or DeviceArray in map(type, feeds.values())
+            request or DeviceArray in map(type, feeds.values()) or self._may_keep(engine, feeds)
         ):
             return engine.run_into(feeds, Request(partial(self._allocate, request)))
         return engine.run(feeds)
 
+    def _may_keep(self, engine: Engine, feeds: Mapping[str, Any]) -> bool:
+        """Whether some output of a call on host arrays may have to stay on the GPU."""
+        if not any(self._is_read):
+            return False
+        layouts = engine.output_layouts(feeds)
+        return layouts is None or any(map(_is_large, compress(layouts, self._is_read)))
+
     def _allocate(self, request: Request | None, n: int, layout: Layout) -> Buffer:
         # A tensor that could hold sizes goes to the host in the segment's graph, to save a wait.
-        is_large = math.prod(layout[0]) > MAX_INSPECTED_ELEMENTS
+        is_large = math.prod(layout[0]) > MAX_INSPECTED_ELEMENTS if request else _is_large(layout)
         if request and (position := self._positions[n]) is not None:
             target = request.allocate(position, layout)
             is_wanted_on_gpu = is_large and self._is_read[n]
@@ -300,6 +308,10 @@ def _owned(value: Any, declared: Declaration | None) -> Any:
             f"The output {declared.name!r} is declared {declared.dtype}, but is {found}."
         )
     return value if isinstance(value, DeviceArray) else value.copy()
+
+
+def _is_large(layout: Layout) -> bool:
+    return math.prod(layout[0]) * layout[1].itemsize > MAX_HOST_BYTES
 
 
 def _overlap(a: object, b: object) -> bool:

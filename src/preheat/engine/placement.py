@@ -15,6 +15,8 @@ from preheat.plan import Body, HostCall, PartitionedModel, Segment, Stage
 
 DOWNLOAD = "preheat.Download"
 """The host call that copies a value to the host, unless it is there already."""
+MAX_HOST_BYTES = 64 << 10
+"""In a call on host arrays, a round trip of this much costs less than managing device memory."""
 
 
 class Placement(NamedTuple):
