@@ -143,6 +143,7 @@ BATCHES = {
     "paged": Batch(16, depth=96, value_depth=96, dtype=HALF),
     "paged-odd": Batch(5, heads=1, value_depth=8, window=11, extras=True, has_log_sum_exp=True),
     "paged-large": Batch(128, heads=1, dtype=DType.BFLOAT16),
+    "paged-decode-without-sinks": Batch(16, packed=False, heads=1),
     "paged-decode": Batch(16, packed=False, depth=32, value_depth=32, dtype=HALF, extras=True),
 }
 MIXED = [(1, 70), (35, 35), (0, 0), (1, 1), (2, 0), (28, 140)]

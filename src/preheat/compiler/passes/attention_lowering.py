@@ -9,6 +9,8 @@ from functools import partial, reduce
 from operator import add, mul
 from typing import TypeAlias
 
+import numpy as np
+
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.ir import Graph, Op, Value
@@ -79,9 +81,8 @@ def _in_splits(node: Value, count: int) -> Value:
         for x in split.apply(split.operands(node.inputs))
     )
     # Each channel works out its row's weights. Doing that once would take another kernel.
-    finite = replace(
-        logs[0].at_least(DType.FLOAT32.lowest), op=ir.Elementwise(Op.MAX, hoists=False)
-    )
+    finite = logs[0].at_least(float(np.finfo(np.float32).min))  # Every split may be empty.
+    finite = replace(finite, op=ir.Elementwise(Op.MAX, hoists=False))
     highest = reduce(partial(ir.apply, Op.MAX), logs[1:], finite)
     weights = [ir.apply(Op.EXP, x - highest) for x in logs]
     mixed: Value = reduce(add, map(mul, outs, weights))
