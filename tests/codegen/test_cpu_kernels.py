@@ -190,6 +190,7 @@ def test_every_candidate_serves_every_size(name):
         assert_all_close(run_guarded(assemble(draft, select), calls), expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_half_precision_kernels_match_oracle(name, dtype):

@@ -42,7 +42,7 @@ def test_oracle_matches_onnx(name):
     check(name, [evaluator.run(None, feeds) for feeds in EXACT[name].calls()])
 
 
-@pytest.mark.parametrize("target", [in_integration(x) if "amx" in x else x for x in X86])
+@pytest.mark.parametrize("target", [x if x == "avx2" else in_integration(x) for x in X86])
 @pytest.mark.parametrize("name", EXACT)
 def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monkeypatch):
     """Instructions that this processor lacks are compiled, and then run by their definitions."""

@@ -71,6 +71,7 @@ def doubled(lowered):
     return replace(lowered, graph=ir.Graph(outputs), output_names=names)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_template_gives_the_same_plan_both_ways(writings, name):
     layer = LAYERS[name]

@@ -201,6 +201,7 @@ def test_gpu_matches_oracle(cuda, name):
         assert_close(got, expected(lowered, feeds), batch)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", BATCHES)
 def test_cpu_matches_oracle(name):
     batch = BATCHES[name]

@@ -89,6 +89,7 @@ def check(layer, dtype, processors=2):
         assert_close(outputs, run_oracle(model, feeds), ROUNDING[dtype])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [*((name, "float16") for name in LAYERS), ("pointwise-convolution", "bfloat16")],
