@@ -102,7 +102,7 @@ class OnCpu(llvm.LlvmTemplate):
         with fused.builder.tasks(rows) as (row,):
             for column in fused.builder.vectors(WIDTH):
                 self.compute(fused, row, column)
-        return llvm.Work(rows, rows * WIDTH)
+        return llvm.ParallelWork(rows, rows * WIDTH)
 
 
 class OnGpu(triton.TritonTemplate):

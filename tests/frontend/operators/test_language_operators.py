@@ -12,7 +12,7 @@ from preheat import errors
 from preheat.cache import Store
 from preheat.compiler import ir, pipeline
 from preheat.compiler.codegen.assemble import assemble
-from preheat.compiler.codegen.triton.quantized_weights import PackedWeights
+from preheat.compiler.codegen.triton.quantized_weights import InterleavedWeights
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.ir.quantized_matmuls import unpack
 from preheat.compiler.passes.slice_pushdown import push_down_all_slices
@@ -505,8 +505,10 @@ def test_variants_share_their_weights_on_the_device(fake_driver, monkeypatch):
 @pytest.mark.parametrize("is_stored", [True, False])
 def test_variants_pack_their_weights_once(fake_driver, monkeypatch, tmp_path, is_stored):
     monkeypatch.setattr("tests.support.fakes.interpreter.run", lambda *_: None)
-    packed, pack = [], PackedWeights._words
-    monkeypatch.setattr(PackedWeights, "_words", lambda self: packed.append(self) or pack(self))
+    packed, pack = [], InterleavedWeights._words
+    monkeypatch.setattr(
+        InterleavedWeights, "_words", lambda self: packed.append(self) or pack(self)
+    )
     if not is_stored:
         monkeypatch.setattr(Store, "fill", lambda *_: False)
     (path := tmp_path / "model.onnx").write_bytes(layer(512))

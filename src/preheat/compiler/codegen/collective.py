@@ -16,7 +16,7 @@ class Delegated:
 
 
 @implements(ir.Collective, on=Target)
-class Collective(Template[Target, Delegated]):
+class CollectiveTemplate(Template[Target, Delegated]):
     @property
     def kind(self) -> str:
         return "collective"

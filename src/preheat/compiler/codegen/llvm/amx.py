@@ -14,7 +14,7 @@ from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.int8_gemm import Int8Panels
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import Work
+from preheat.compiler.codegen.llvm.template import ParallelWork
 from preheat.dtypes import DType
 
 _ROWS, _BYTES = 16, 64
@@ -41,7 +41,7 @@ class AmxGemm:
     def __str__(self) -> str:
         return f"AMX tiles, {self.panels} panels to a task"
 
-    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
+    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> ParallelWork:
         builder, fn = fused.builder, fused.fn
         steps = dims.evaluate(dims.ceildiv(matmul.k, _BYTES), {})
         depth, pitch = steps * _BYTES, (steps + 1 | 1) * _BYTES  # Odd, for the cache's sake.
@@ -66,7 +66,9 @@ class AmxGemm:
                 with matmul.each_row(fused, first, _SIDE) as line:
                     matmul.finish_row(fused, sums + line * _SIDE, panel, len(_HALVES))
         _call(fn, "tilerelease")
-        return Work(dims.product(counts), matmul.batch * squares * panels * (100 * steps + 400))
+        return ParallelWork(
+            dims.product(counts), matmul.batch * squares * panels * (100 * steps + 400)
+        )
 
 
 def _copy_rows(

@@ -21,7 +21,7 @@ from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.microkernel import Accumulators, most_rows, most_vectors
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.ir.dropout import boost, threshold
@@ -48,7 +48,7 @@ class FlashAttention(AttentionTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
         tiles = [Tile(most_rows(vectors, self.target), vectors) for vectors in widths]
         return [_ONE_QUERY, *tiles] if x.has_key_range and not op.dropout else tiles
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         problem, builder = self.attention, fused.builder
         q, _, v, *_ = problem.x
         kind = _OneQuery if tile == _ONE_QUERY else _QueryBlock
@@ -65,7 +65,9 @@ class FlashAttention(AttentionTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
         per_key = tile.vectors * (q.shape[-1] + v.shape[-1] + 32)
         if tile == _ONE_QUERY:
             per_key = dims.ceildiv(q.shape[-1], 4)
-        return Work(dims.product(counts), dims.product(counts) * ir.key_count(problem.x) * per_key)
+        return ParallelWork(
+            dims.product(counts), dims.product(counts) * ir.key_count(problem.x) * per_key
+        )
 
 
 class _Rows(NamedTuple):

@@ -12,7 +12,7 @@ from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.gemm import FloatPanels
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
-from preheat.compiler.codegen.llvm.template import Work
+from preheat.compiler.codegen.llvm.template import ParallelWork
 from preheat.compiler.ir import Op
 from preheat.dims import Dim
 from preheat.dtypes import DType
@@ -35,7 +35,7 @@ class DotProducts:
     def __str__(self) -> str:
         return f"dot products, {self.rows} rows by {self.columns} columns at once"
 
-    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
+    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> ParallelWork:
         builder = fused.builder
         totals = builder.scratch(self.rows * builder.lanes)
         counts = matmul.batch, dims.ceildiv(matmul.m, self.rows)
@@ -52,7 +52,7 @@ class DotProducts:
             with matmul.each_row(fused, first, self.rows) as line:
                 matmul.finish_row(fused, totals + line * builder.lanes, panel=0, vectors=1)
         per_tile = self.rows * matmul.n * (dims.ceildiv(matmul.k, 2 * builder.lanes) + 8)
-        return Work(dims.product(counts), dims.product(counts) * per_tile)
+        return ParallelWork(dims.product(counts), dims.product(counts) * per_tile)
 
     def _sum(
         self,

@@ -15,7 +15,7 @@ from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.microkernel import Accumulators, Prefetcher
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.codegen.llvm.template import ParallelWork, Tile
 from preheat.compiler.codegen.template import PackedConstant
 from preheat.dims import Dim
 from preheat.dtypes import Array, DType
@@ -106,7 +106,7 @@ class PackedGemm(Tile):
     def __str__(self) -> str:
         return f"{super().__str__()}, {self.part} to a task"
 
-    def write(self, packing: Packing, fused: LlvmFused) -> Work:
+    def write(self, packing: Packing, fused: LlvmFused) -> ParallelWork:
         matmul, builder, fn = packing.matmul, fused.builder, fused.fn
         parts = _PARTS if self.rows > 1 else 1
         tiles = dims.ceildiv(matmul.m, self.rows)
@@ -123,7 +123,7 @@ class PackedGemm(Tile):
             with fn.when(first < stop):
                 self._write_block(packing, fused, first, stop, panel, group * panels + panel)
         per_tile = (packing.lines + 16) * max(self.rows * self.vectors // 2, 8)
-        return Work(dims.product(counts) * parts, matmul.batch * tiles * panels * per_tile)
+        return ParallelWork(dims.product(counts) * parts, matmul.batch * tiles * panels * per_tile)
 
     def _write_block(
         self, packing: Packing, fused: LlvmFused, first: Val, stop: Val, panel: Dim, number: Dim

@@ -6,7 +6,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Value
 from preheat.dims import Shape
@@ -27,7 +27,7 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
     def size_classes(self) -> SizeClasses[Tile]:
         return SizeClasses((Tile(1, 1),))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder, anchor = fused.builder, self.group.anchor
         assert isinstance(anchor.op, ir.KVCacheUpdate)
         _, new, starts = anchor.inputs
@@ -43,7 +43,7 @@ class KVCacheUpdate(LlvmTemplate[Tile]):
                     for cache in self.group.siblings:
                         element = fused.element(cache.inputs[1], (*head, token, channel))
                         fused.put(cache, (*head, start + token, channel), element)
-        return Work(batch * heads, new.size * len(self.group.siblings))
+        return ParallelWork(batch * heads, new.size * len(self.group.siblings))
 
 
 def _has_moved(fused: LlvmFused, cache: Value) -> Val:

@@ -21,7 +21,7 @@ from preheat.compiler.codegen.llvm.int8_dot import Int8Dot, choose_int8_dot
 from preheat.compiler.codegen.llvm.int8_gemm import Int8Packing
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.microkernel import most_rows, most_vectors
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork
 from preheat.compiler.codegen.llvm.winograd import Winograd
 from preheat.compiler.codegen.template import SizeClasses, implements, reachable
 from preheat.compiler.ir.estimate import typical
@@ -97,7 +97,7 @@ class Matmul(LlvmTemplate[Algorithm]):
     def specialization(self) -> Int8Dot | None:
         return self._int8_dot
 
-    def write(self, choice: Algorithm, fused: LlvmFused) -> Work:
+    def write(self, choice: Algorithm, fused: LlvmFused) -> ParallelWork:
         if not isinstance(choice, PackedGemm):
             return choice.write(self._matmul, fused)
         packing = (

@@ -8,7 +8,13 @@ from functools import cached_property
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, leaves_its_axis, length
+from preheat.compiler.codegen.llvm.template import (
+    LlvmTemplate,
+    ParallelWork,
+    Tile,
+    leaves_its_axis,
+    length,
+)
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir.estimate import typical
 from preheat.compiler.schedule.group import Read, extent
@@ -64,7 +70,7 @@ class Pointwise(LlvmTemplate[Tile]):
         vectors = typical(dims.ceildiv(length(self._columns), self.target.lanes))
         return SizeClasses((Tile(max(1, _VECTORS_IN_A_TASK // vectors), _VECTORS_IN_A_TASK),))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder, outer, inner = fused.builder, self._others[:-1], self._others[-1:]
         rows, columns = length(inner), length(self._columns)
         registers = self.registers_along(self._columns)
@@ -85,7 +91,7 @@ class Pointwise(LlvmTemplate[Tile]):
                         fused.finish()
                         instructions = fused.fn.length
         cycles = length(self._others) * vectors * registers * (4 + instructions // 3)
-        return Work(dims.product(counts), cycles)
+        return ParallelWork(dims.product(counts), cycles)
 
 
 def _with_and_without_overread(fused: LlvmFused, columns: Shape) -> Iterator[None]:

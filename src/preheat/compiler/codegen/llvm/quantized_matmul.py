@@ -22,7 +22,7 @@ from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile, length
 from preheat.compiler.codegen.template import Rebindable, SizeClasses, implements, reachable
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.ir.quantized_matmuls import QuantizedWeights
@@ -109,7 +109,7 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
         shapes = (1, 2), (2, 2), (2, 4), (3, 2), (4, 2), (4, 1), (8, 1)
         return list(dict.fromkeys([*self.size_classes().choices, *itertools.starmap(Tile, shapes)]))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder, fn, weights, matmuls = fused.builder, fused.fn, self._weights, self.group.siblings
         width, stride = tile.vectors * builder.lanes, weights.k // self._run * self._run_words
         height = tile.rows * min(max(_PREPARED_WORDS // (stride * tile.rows), 1), 16)
@@ -135,7 +135,9 @@ class QuantizedMatmul(LlvmTemplate[Tile]):
                     start = (builder.formula(row_at) - first - top) * width
                     self._finish(fused, tile, row_at, panel, [x + start for x in results])
         each = weights.k * weights.n * len(matmuls) // builder.lanes
-        return Work(blocks * panels, (self._rows + 1) * (each // (4 if self._rounds else 1)))
+        return ParallelWork(
+            blocks * panels, (self._rows + 1) * (each // (4 if self._rounds else 1))
+        )
 
     def _prepare(self, fused: LlvmFused, row: Dim, prepared: Pointer) -> None:
         """Pack a row of activations by run, quantising it if that is allowed."""

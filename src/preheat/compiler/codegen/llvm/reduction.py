@@ -15,7 +15,7 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile, length
 from preheat.compiler.codegen.reduction import RowTemplate
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op, Value
@@ -78,7 +78,7 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
     def size_classes(self) -> SizeClasses[Tile]:
         return SizeClasses((Tile(1, 1),))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder = fused.builder
         outer = tuple(loop for loop in self._kept if loop not in self._lanes)
         vectors = dims.ceildiv(length(self._lanes), builder.lanes)
@@ -95,7 +95,7 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
         iterations = (
             length(tuple(x for x in (*outer, *self._folded) if x not in self._lanes)) * vectors
         )
-        return Work(dims.product(counts), iterations * 4 * len(self.group.members))
+        return ParallelWork(dims.product(counts), iterations * 4 * len(self.group.members))
 
     def _write_row(self, fused: LlvmFused) -> None:
         along_row = dims.indices(*self._folded)

@@ -8,7 +8,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile, length
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op
 from preheat.dims import Dim
@@ -29,7 +29,7 @@ class Scan(LlvmTemplate[Tile]):
     def size_classes(self) -> SizeClasses[Tile]:
         return SizeClasses((Tile(1, 1),))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder, anchor, loops = fused.builder, self.group.anchor, self.group.loops
         assert isinstance(anchor.op, ir.Scan)
         op, axis, dtype = anchor.op.op, anchor.op.axis, anchor.dtype.arithmetic
@@ -49,4 +49,4 @@ class Scan(LlvmTemplate[Tile]):
                     total.set(scalars.operation(op, total.get(), term))
                     fused.provide(anchor, total.get().to(dtype))
                     fused.store([anchor])
-        return Work(dims.product(counts), 4 * dims.product(counts) * anchor.shape[axis])
+        return ParallelWork(dims.product(counts), 4 * dims.product(counts) * anchor.shape[axis])

@@ -9,7 +9,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work, length
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile, length
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.dims import Dim, Shape
 from preheat.plan import CpuTarget
@@ -30,7 +30,7 @@ class Scatter(LlvmTemplate[Tile]):
     def size_classes(self) -> SizeClasses[Tile]:
         return SizeClasses((Tile(1, 64),))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder, anchor = fused.builder, self.group.anchor
         position = tuple(dims.index(f"u{a}", n) for a, n in enumerate(anchor.inputs[1].shape))
         apart = tuple(position[axis] for axis in ir.passed_axes(anchor))
@@ -48,7 +48,7 @@ class Scatter(LlvmTemplate[Tile]):
             for column in lanes:
                 fused.bind(columns, column)
                 self._update(fused, position)
-        return Work(dims.product(counts), 8 * length((*rows, *in_order)) * vectors)
+        return ParallelWork(dims.product(counts), 8 * length((*rows, *in_order)) * vectors)
 
     def _update(self, fused: LlvmFused, position: Shape) -> None:
         anchor = self.group.anchor

@@ -28,7 +28,7 @@ class Tile:
         return f"tiles of {self.rows} rows by {self.vectors} vectors"
 
 
-class Work(NamedTuple):
+class ParallelWork(NamedTuple):
     """A kernel's parallel tasks, and its estimated cycles on one core."""
 
     tasks: Dim
@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 class LlvmTemplate(Template[CpuTarget, Choice]):
     @abstractmethod
-    def write(self, choice: Choice, fused: LlvmFused, /) -> Work:
+    def write(self, choice: Choice, fused: LlvmFused, /) -> ParallelWork:
         """Write the kernel's body."""
 
     def emit(self, choice: Choice) -> Emitted:

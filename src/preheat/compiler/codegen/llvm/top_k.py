@@ -9,7 +9,7 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Tile, Work
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork, Tile
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.plan import CpuTarget
 
@@ -28,7 +28,7 @@ class TopK(LlvmTemplate[Tile]):
     def size_classes(self) -> SizeClasses[Tile]:
         return SizeClasses((Tile(1, 1),))
 
-    def write(self, tile: Tile, fused: LlvmFused) -> Work:
+    def write(self, tile: Tile, fused: LlvmFused) -> ParallelWork:
         builder, fn, anchor, heap = fused.builder, fused.fn, self.group.anchor, _Heap(fused)
         (keys,), rows = anchor.inputs, dims.product(anchor.shape[:-1])
         count, first = builder.formula(anchor.shape[-1]), fn.constant(0)
@@ -48,7 +48,7 @@ class TopK(LlvmTemplate[Tile]):
                 last = heap.slot(size).load()
                 heap.slot(size).store(heap.slot(first).load())
                 heap.sink(last, first, size)
-        return Work(rows, 2 * keys.size + 200 * anchor.size)
+        return ParallelWork(rows, 2 * keys.size + 200 * anchor.size)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from preheat.compiler.codegen.llvm.gemm import FloatPanels, panels_of
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.microkernel import FLOATS_IN_A_LINE, Accumulators, Prefetcher
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import Tile, Work
+from preheat.compiler.codegen.llvm.template import ParallelWork, Tile
 from preheat.compiler.codegen.template import PackedConstant
 from preheat.compiler.ir import Value
 from preheat.compiler.schedule.group import extent
@@ -127,7 +127,7 @@ class Winograd(Tile):
     def __str__(self) -> str:
         return f"Winograd, {super().__str__()}, {self.block} to a block"
 
-    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> Work:
+    def write(self, matmul: MatmulProblem, fused: LlvmFused) -> ParallelWork:
         builder, fn, image = fused.builder, fused.fn, image_of(matmul)
         assert image is not None
         fused.computed.add(matmul.a)
@@ -156,7 +156,7 @@ class Winograd(Tile):
                 task.finish(panel, group * panels + panel)
         per_tile = _PLANES * (image.channel.extent + 16) * self.rows * self.vectors
         cycles = dims.floordiv(matmul.batch * tiles * panels * per_tile, 2)
-        return Work(dims.product(counts) * self.block, cycles)
+        return ParallelWork(dims.product(counts) * self.block, cycles)
 
 
 class _Task:

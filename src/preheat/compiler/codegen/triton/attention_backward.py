@@ -9,7 +9,7 @@ from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import implements
 from preheat.compiler.codegen.triton.attention_tiles import TiledAttention
-from preheat.compiler.codegen.triton.flash import NEG_INF, BlockMaskLoop, Step, exponential
+from preheat.compiler.codegen.triton.flash import NEG_INF, BlockMaskLoop, ColumnTile, exponential
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Term
 from preheat.compiler.codegen.triton.template import Tile
@@ -105,7 +105,7 @@ class _Block:
             self._put(_DQ, self._by_token(loop.head, self._inner), dq, self._op.scale)
 
     def _through_softmax(
-        self, loop: BlockMaskLoop, step: Step, held: Sequence[Term], passing: Sequence[Term]
+        self, loop: BlockMaskLoop, step: ColumnTile, held: Sequence[Term], passing: Sequence[Term]
     ) -> tuple[Term, Term]:
         """The weights that dropout keeps and the scores' gradient, neither yet scaled up.
 
@@ -125,7 +125,7 @@ class _Block:
             dscores = f"{weights} * ({dweights} - {delta})"
         return kept, loop.variable("dscores", dscores, *scores.axes)
 
-    def _statistics(self, loop: BlockMaskLoop, step: Step) -> list[Term]:
+    def _statistics(self, loop: BlockMaskLoop, step: ColumnTile) -> list[Term]:
         """Each query's log-sum-exp and delta.
 
         Triton has every thread fetch its own copy of a vector that is shorter than the block, an

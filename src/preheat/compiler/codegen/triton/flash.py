@@ -69,7 +69,7 @@ class OnlineSoftmax:
         return f"{total} * ({inverse})"
 
 
-class Step(NamedTuple):
+class ColumnTile(NamedTuple):
     """One iteration's tile of columns."""
 
     number: Dim
@@ -111,20 +111,20 @@ class TileLoop:
         return None
 
     @contextmanager
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ColumnTile]:
         with self.fused.source.loop("step", dims.ceildiv(self.columns, self.tile.columns)) as step:
             yield self._aligned(step)
 
-    def kv_row(self, step: Step) -> Shape:
+    def kv_row(self, step: ColumnTile) -> Shape:
         """Where the step's keys are in k and v."""
         return (*ir.kv_head(self.problem.x, self.head), step.offset + step.down.expr)
 
-    def hide(self, block: Term, fill: str, step: Step) -> None:
+    def hide(self, block: Term, fill: str, step: ColumnTile) -> None:
         """Overwrite the elements that are masked, or that hang over the end."""
         if inside := self.fused.source.mask([step.across]):
             self.fused.source.line(f"{block} = tl.where({inside}, {block}, {fill})")
 
-    def matmul(self, held: Sequence[Term], passing: Sequence[Term], step: Step) -> Term:
+    def matmul(self, held: Sequence[Term], passing: Sequence[Term], step: ColumnTile) -> Term:
         """`held @ passing.T`, of operands in panels of channels."""
         total = "None"
         for left, right in zip(held, passing, strict=True):
@@ -132,7 +132,7 @@ class TileLoop:
             total = self._dot(left, transposed, total)
         return self.variable("products", total, self.row, step.across, *dims.indices(step.number))
 
-    def scores(self, held: Sequence[Term], passing: Sequence[Term], step: Step) -> Term:
+    def scores(self, held: Sequence[Term], passing: Sequence[Term], step: ColumnTile) -> Term:
         products = self.matmul(held, passing, step)
         if self.late_scale is not None:
             return products
@@ -149,7 +149,7 @@ class TileLoop:
             return scores
         return combine("subtract({}, {})", scores, self.read(bias_max, column))
 
-    def dropped(self, block: Term, step: Step, zero: str = "0.0") -> Term:
+    def dropped(self, block: Term, step: ColumnTile, zero: str = "0.0") -> Term:
         """With zeros for the weights that dropout takes. The others are not yet scaled up."""
         if not (rate := self.problem.op.dropout):
             return block
@@ -193,11 +193,11 @@ class TileLoop:
             return f"tl.dot({left}, {right}, {total}, '{self.template.dot_precision}')"
         return self.template.multiply_add(left, right, total, self.problem.x.q.dtype)
 
-    def _aligned(self, number: Dim) -> Step:
+    def _aligned(self, number: Dim) -> ColumnTile:
         source, width = self.fused.source, self.tile.columns
         down = source.tile_axis(source.fresh("down"), 0, width, number, self.columns)
         across = source.tile_axis(source.fresh("across"), 1, width, number, self.columns)
-        return Step(number, number * width, down, across)
+        return ColumnTile(number, number * width, down, across)
 
 
 @dataclass
@@ -214,7 +214,7 @@ class BlockMaskLoop(TileLoop):
         return scale if self.problem.only_scales and scale > 0 else None
 
     @contextmanager
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ColumnTile]:
         source, width, mask = self.fused.source, self.tile.columns, self.block_mask
         first, stop = self._bound(mask.first, "min"), self._bound(mask.stop, "max")
         full_first = self._bound(mask.full_first or mask.first, "max")
@@ -232,7 +232,7 @@ class BlockMaskLoop(TileLoop):
             may_hide = source.mask([step.across]) or (given and ir.uniform(given) != 1)
             yield step._replace(is_edge=is_edge if may_hide else None)
 
-    def hide(self, block: Term, fill: str, step: Step) -> None:
+    def hide(self, block: Term, fill: str, step: ColumnTile) -> None:
         if step.is_edge is None:
             return
         source, width, bits = self.fused.source, self.tile.columns, self.block_mask.bits
@@ -243,7 +243,7 @@ class BlockMaskLoop(TileLoop):
             is_visible = self._has_bit(bits, number * width) if bits else self._is_in_range(step)
             source.line(f"{block} = tl.where({is_visible}, {block}, {fill})")
 
-    def _is_in_range(self, step: Step) -> str:
+    def _is_in_range(self, step: ColumnTile) -> str:
         def formula(bound: Value) -> Term:
             assert isinstance(bound.op, ir.Iota)
             position = ir.broadcast_position(bound, self.position(0))
@@ -310,7 +310,7 @@ class KeyRangeLoop(TileLoop):
         )
 
     @contextmanager
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[ColumnTile]:
         source, width = self.fused.source, self.tile.columns
         down = source.tile_axis("down", 0, width, 0, width)
         across = source.tile_axis("across", 1, width, 0, width)
@@ -319,9 +319,9 @@ class KeyRangeLoop(TileLoop):
             for axis in (down, across):
                 source.bound(axis, combine("{} < {}", source.formula(axis.expr), remaining))
             start = self._first + number * width
-            yield Step(number, start, down, across, offset=start)
+            yield ColumnTile(number, start, down, across, offset=start)
 
-    def kv_row(self, step: Step) -> Shape:
+    def kv_row(self, step: ColumnTile) -> Shape:
         """Each key looks up its own page, so that tiles and pages may have any sizes."""
         *head, key = super().kv_row(step)
         fused, (op, x) = self.fused, self.problem
@@ -333,7 +333,7 @@ class KeyRangeLoop(TileLoop):
         fused.source.bound(step.down, fused.source.mask([step.down], [is_page]) or is_page)
         return page, head[1], dims.mod(key, page_size)
 
-    def hide(self, block: Term, fill: str, step: Step) -> None:
+    def hide(self, block: Term, fill: str, step: ColumnTile) -> None:
         source, op = self.fused.source, self.problem.op
         key = source.formula(step.column)
         is_visible = f"({key} < {self._ends})"

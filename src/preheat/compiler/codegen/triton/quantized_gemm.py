@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from preheat import dims
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.quantized_weights import PackedWeights, plane_by_pairs
+from preheat.compiler.codegen.triton.quantized_weights import InterleavedWeights, plane_by_pairs
 from preheat.compiler.codegen.triton.source import Source, Term, combine
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.ir import Value
@@ -27,7 +27,7 @@ _ORIGIN, _ORIGIN_BITS = 1024, 0x6400
 
 def write(template: TritonTemplate, tile: Tile, fused: TritonFused) -> Dim:
     source, matmuls, loops = fused.source, fused.group.siblings, fused.group.loops
-    a, weights = matmuls[0].inputs[0], PackedWeights.of(matmuls[0]).weights
+    a, weights = matmuls[0].inputs[0], InterleavedWeights.of(matmuls[0]).weights
     rows = dims.product(a.shape[:-1])
     # Neighbouring blocks share weights, so those come from memory once.
     counts = math.ceil(weights.n / tile.columns), dims.ceildiv(rows, tile.rows)
@@ -76,8 +76,8 @@ def _unpacked(
     source: Source, matmuls: Sequence[Value], tile: Tile, start: Dim, target: GpuTarget
 ) -> Term:
     """A tile of dequantised weights, `[lines, tile.depth]`, from `start` on along K."""
-    matmul, layout = matmuls[0], PackedWeights.of(matmuls[0])
-    pointers = zip(*(PackedWeights.of(x).pointers(source) for x in matmuls), strict=True)
+    matmul, layout = matmuls[0], InterleavedWeights.of(matmuls[0])
+    pointers = zip(*(InterleavedWeights.of(x).pointers(source) for x in matmuls), strict=True)
     (words, scales, zeros), weights = map(_by_line, pointers), layout.weights
     first = source.formula(dims.floordiv(start, layout.planes))
     along = f"{first} + tl.arange(0, {tile.depth // layout.planes})[None, :]"

@@ -11,7 +11,7 @@ import math
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.triton.fused import TritonFused
-from preheat.compiler.codegen.triton.quantized_weights import PackedWeights
+from preheat.compiler.codegen.triton.quantized_weights import InterleavedWeights
 from preheat.compiler.codegen.triton.source import Source, Term
 from preheat.compiler.codegen.triton.template import Tile
 from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
@@ -27,7 +27,7 @@ multiplied by two to this power, which keeps every product with a float16 normal
 def write(tile: Tile, fused: TritonFused) -> Dim:
     """Each step of the unrolled loop takes `tile.depth` of K, and `tile.stages` are prefetched."""
     source, group = fused.source, fused.group
-    layout, op = PackedWeights.of(group.anchor), group.anchor.op
+    layout, op = InterleavedWeights.of(group.anchor), group.anchor.op
     rows, tiles = group.anchor.shape[:-1], math.ceil(layout.weights.n / tile.columns)
     steps, runs = math.ceil(layout.k / tile.depth), tile.depth // layout.run
     with source.ahead():
@@ -65,7 +65,7 @@ def write(tile: Tile, fused: TritonFused) -> Dim:
 
 
 def _load(source: Source, tile: Tile, matmuls: list[ir.Value], step: int) -> None:
-    for number, layout in enumerate(map(PackedWeights.of, matmuls)):
+    for number, layout in enumerate(map(InterleavedWeights.of, matmuls)):
         words, scales, zeros = layout.pointers(source)
         start, name = step * tile.depth, f"{number}_{step}"
         left = layout.k - start
@@ -82,7 +82,7 @@ def _load(source: Source, tile: Tile, matmuls: list[ir.Value], step: int) -> Non
 
 def _multiply(fused: TritonFused, tile: Tile, first: Shape, step: int) -> None:
     source, matmuls = fused.source, fused.group.siblings
-    (a, _, _, _, *gains), layout = matmuls[0].inputs, PackedWeights.of(matmuls[0])
+    (a, _, _, _, *gains), layout = matmuls[0].inputs, InterleavedWeights.of(matmuls[0])
     bits, runs, lifts = layout.weights.bits, tile.depth // layout.run, a.dtype is DType.FLOAT16
 
     def by_run(block: str, height: int) -> str:

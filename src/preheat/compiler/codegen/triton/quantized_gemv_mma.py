@@ -19,7 +19,7 @@ from preheat.compiler import ir
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.quantized_weights import (
     SLICE_WORDS,
-    PackedWeights,
+    InterleavedWeights,
     plane_by_pairs,
 )
 from preheat.compiler.codegen.triton.source import Source, Term
@@ -50,11 +50,11 @@ class MmaGemv:
 
     @staticmethod
     def can_take(group: Group) -> bool:
-        return PackedWeights.of(group.anchor).run_words * _RUNS == SLICE_WORDS
+        return InterleavedWeights.of(group.anchor).run_words * _RUNS == SLICE_WORDS
 
     @classmethod
     def of(cls, group: Group, columns: int, warps: int, stages: int) -> MmaGemv:
-        layout = PackedWeights.of(group.anchor)
+        layout = InterleavedWeights.of(group.anchor)
         depth = warps * layout.slice
         return cls(group, Tile(1, columns, depth, warps, min(stages, -(-layout.k // depth))))
 
@@ -81,8 +81,8 @@ class MmaGemv:
         return (_REGISTERS - left_free) // threads // 8 * 8
 
     @property
-    def _layout(self) -> PackedWeights:
-        return PackedWeights.of(self.group.anchor)
+    def _layout(self) -> InterleavedWeights:
+        return InterleavedWeights.of(self.group.anchor)
 
     @property
     def _gains(self) -> tuple[ir.Value, ...]:
@@ -172,7 +172,7 @@ class MmaGemv:
     def _load(self, source: Source, step: int) -> None:
         """Load a step's codes. A round's first brings the scales and zero points of them all."""
         start = step * self.tile.depth
-        for number, layout in enumerate(map(PackedWeights.of, self.group.siblings)):
+        for number, layout in enumerate(map(InterleavedWeights.of, self.group.siblings)):
             words, scales, zeros = layout.pointers(source)
             along = f"{start // layout.planes} + warp * {SLICE_WORDS} + word"
             address = f"{words} + {layout.offset('column', along)}"

@@ -14,7 +14,7 @@ from preheat.compiler.codegen.template import SizeClasses, covering_width, imple
 from preheat.compiler.codegen.triton import quantized_gemm, quantized_gemv
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.quantized_gemv_mma import MmaGemv
-from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, PackedWeights
+from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, InterleavedWeights
 from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
 from preheat.dims import Dim
@@ -40,8 +40,8 @@ class QuantizedMatmul(TritonTemplate):
         return f"{'normalised ' * self._normalises}{shapes}, {weights}"
 
     @cached_property
-    def _layout(self) -> PackedWeights:
-        return PackedWeights.of(self.group.anchor)
+    def _layout(self) -> InterleavedWeights:
+        return InterleavedWeights.of(self.group.anchor)
 
     @cached_property
     def _rows(self) -> Dim:

@@ -35,17 +35,17 @@ _MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
-class PackedWeights(Rebindable):
+class InterleavedWeights(Rebindable):
     """The codes as uint16 `[N / 8, slices, 8, SLICE_WORDS]`. `run`, `slice` and `k` count codes."""
 
     weights: QuantizedWeights
 
     @classmethod
-    def of(cls, matmul: Value) -> PackedWeights:
+    def of(cls, matmul: Value) -> InterleavedWeights:
         return cls(QuantizedWeights.of(matmul))
 
-    def rebind(self, counterparts: Mapping[Value, Value]) -> PackedWeights:
-        return PackedWeights(self.weights.replaced(counterparts))
+    def rebind(self, counterparts: Mapping[Value, Value]) -> InterleavedWeights:
+        return InterleavedWeights(self.weights.replaced(counterparts))
 
     @property
     def planes(self) -> int:
@@ -154,7 +154,7 @@ def plane_by_pairs(shift: int, mask: int, origin: int) -> str:
 class _ByBlock(Rebindable):
     """Scales or zero points as `[blocks, N]`, padded, and in the type of the scales."""
 
-    packed: PackedWeights
+    packed: InterleavedWeights
     table: Value
 
     def rebind(self, counterparts: Mapping[Value, Value]) -> _ByBlock:

@@ -11,7 +11,7 @@ from preheat.compiler.codegen import tree_tables
 from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import Work
+from preheat.compiler.codegen.llvm.template import ParallelWork
 from preheat.compiler.codegen.llvm.trees.totals import Totals, tiles_of, trees_at_once
 from preheat.compiler.codegen.tree_tables import FEATURE, LOW, NEXT, PAIR, SPAN, LeafWeights, Pairs
 from preheat.compiler.ir.forest import Forest
@@ -35,7 +35,7 @@ class ByDescent:
     def __str__(self) -> str:
         return f"descent, in tiles of {self.rows} rows"
 
-    def write(self, forest: Forest, fused: LlvmFused) -> Work:
+    def write(self, forest: Forest, fused: LlvmFused) -> ParallelWork:
         builder, fn, table = fused.builder, fused.fn, Pairs(forest)
         (parts, trees), together = forest.roots.shape, trees_at_once(forest)
         counts = parts, tiles_of(fused, self.rows)
@@ -51,7 +51,9 @@ class ByDescent:
                 leaves = (_word(pairs, at.get(), LOW).to(DType.INT64) for at in walkers)
                 totals.add(line, [weights + leaf * totals.width for leaf in leaves])
             totals.store(part)
-        return Work(dims.product(counts), fused.group.anchor.shape[1] * descent_cycles(forest))
+        return ParallelWork(
+            dims.product(counts), fused.group.anchor.shape[1] * descent_cycles(forest)
+        )
 
 
 def _descend(

@@ -16,7 +16,7 @@ from preheat import dims
 from preheat.compiler.codegen.llvm.dsl import Type, Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.pointer import Pointer
-from preheat.compiler.codegen.llvm.template import Work
+from preheat.compiler.codegen.llvm.template import ParallelWork
 from preheat.compiler.codegen.llvm.trees.totals import Totals, tiles_of, trees_at_once
 from preheat.compiler.codegen.tree_tables import LeafWeights
 from preheat.compiler.ir.forest import Forest
@@ -182,7 +182,7 @@ class BySweep:
         for_leaves = forest.roots.size * (1 + forest.weights.shape[1] / 4)
         return int(for_a_tile), int(_CYCLES_FOR_A_RANK * flattened.bands.count + for_leaves)
 
-    def write(self, flattened: Flattened, fused: LlvmFused) -> Work:
+    def write(self, flattened: Flattened, fused: LlvmFused) -> ParallelWork:
         builder, fn, forest = fused.builder, fused.fn, flattened.forest
         (parts, trees), together = forest.roots.shape, trees_at_once(forest)
         height, stride = self.rows(builder.lanes), flattened.stride
@@ -217,7 +217,7 @@ class BySweep:
             totals.store(part)
         for_a_tile, for_a_row = self.cycles(flattened)
         cycles = counts[0] * for_a_tile + fused.group.anchor.shape[1] * for_a_row
-        return Work(dims.product(counts), cycles)
+        return ParallelWork(dims.product(counts), cycles)
 
     def _sweep(self, fused: LlvmFused, records: Pointer, ranks: Pointer, reached: Pointer) -> None:
         """Find each row's leaf in one tree.

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from preheat.compiler import ir
 from preheat.compiler.codegen import tree_tables
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.template import LlvmTemplate, Work
+from preheat.compiler.codegen.llvm.template import LlvmTemplate, ParallelWork
 from preheat.compiler.codegen.llvm.trees.descent import ByDescent, descent_cycles
 from preheat.compiler.codegen.llvm.trees.sweep import BySweep, Flattened, flatten
 from preheat.compiler.codegen.llvm.trees.totals import most_rows
@@ -59,7 +59,7 @@ class Trees(LlvmTemplate[Algorithm]):
         sweeps = [] if self._flattened is None else [BySweep(n) for n in (1, 2, _VECTORS)]
         return list(dict.fromkeys([*super().candidates(), *sweeps]))
 
-    def write(self, choice: Algorithm, fused: LlvmFused) -> Work:
+    def write(self, choice: Algorithm, fused: LlvmFused) -> ParallelWork:
         if isinstance(choice, ByDescent):
             return choice.write(self._forest, fused)
         assert self._flattened is not None
