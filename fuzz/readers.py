@@ -59,9 +59,9 @@ def _evaluate(lowered: onnx.Lowered) -> None:
     counters = {x.op.counter.name: 0 for x in values if isinstance(x.op, ir.Loop)}
     shapes = {x: [dims.evaluate(n, {**sizes, **counters}) for n in x.shape] for x in values}
     assert all(n >= 0 for shape in shapes.values() for n in shape), "a length is negative"
-    turns = [dims.evaluate(x.op.count, sizes) for x in values if isinstance(x.op, ir.Loop)]
+    trips = [dims.evaluate(x.op.count, sizes) for x in values if isinstance(x.op, ir.Loop)]
     elements = sum(math.prod(max(1, n) for n in shape) for shape in shapes.values())
-    if elements * math.prod(turns) < _MOST_EVALUATED:
+    if elements * math.prod(trips) < _MOST_EVALUATED:
         inputs = {x.op.name: x for x in values if isinstance(x.op, ir.Input)}
         feeds = {name: np.zeros(shapes[x], x.dtype.numpy) for name, x in inputs.items()}
         oracle.run(lowered.graph, feeds, sizes)

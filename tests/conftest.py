@@ -130,5 +130,5 @@ def builds(monkeypatch):
 
 @pytest.fixture
 def tf32_at_any_size(monkeypatch):
-    """Lets tiny products reach the kernels that large ones use."""
+    """Lets tiny matmuls reach the kernels that large ones use."""
     monkeypatch.setattr(pipeline, "fills_tensor_cores", lambda *_: True)

@@ -20,9 +20,9 @@ def forced_target(*, gpu: bool) -> str | None:
 @dataclass(frozen=True)
 class CompileOptions:
     use_tf32: bool = True
-    """Whether float32 products may round their operands to 10 bits of mantissa."""
+    """Whether float32 matmuls may round their operands to 10 bits of mantissa."""
     precision: DType = DType.FLOAT32
-    """The type that a GPU may round the operands of float32 products to: one of `PRECISIONS`."""
+    """The type that a GPU may round the operands of float32 matmuls to: one of `PRECISIONS`."""
 
 
 class Effort(enum.Enum):

@@ -152,7 +152,7 @@ def test_a_limit_on_a_shared_allocator_is_refused():
 @pytest.mark.parametrize(
     ("excluded", "precision"), [("NonZero", DType.FLOAT16), ("NonZero,Conv", DType.FLOAT32)]
 )
-def test_products_that_tensorrt_must_leave_out_keep_their_precision(excluded, precision):
+def test_matmuls_that_tensorrt_must_leave_out_keep_their_precision(excluded, precision):
     given = {"trt_fp16_enable": 1, "trt_op_types_to_exclude": excluded}
     settings = provider_options.read_tensorrt_options(given, provider_options.read_cuda_options({}))
     assert settings.compile.precision is precision

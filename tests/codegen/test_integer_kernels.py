@@ -1,4 +1,4 @@
-"""Integer products are exact, on every instruction set and on tensor cores."""
+"""Integer matmuls are exact, on every instruction set and on tensor cores."""
 
 import re
 
@@ -44,7 +44,7 @@ def test_oracle_matches_onnx(name):
 
 @pytest.mark.parametrize("target", [x if x == "avx2" else in_integration(x) for x in X86])
 @pytest.mark.parametrize("name", EXACT)
-def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monkeypatch):
+def test_x86_matmuls_are_exact_and_stay_inside_their_buffers(name, target, monkeypatch):
     """Instructions that this processor lacks are compiled, and then run by their definitions."""
     runnable = host.runnable_targets()
     if target not in runnable:
@@ -57,7 +57,7 @@ def test_x86_products_are_exact_and_stay_inside_their_buffers(name, target, monk
 @pytest.mark.skipif(not can_emulate_arm(), reason=f"needs {', '.join(ARM_TOOLS)}")
 @pytest.mark.parametrize("target", ARM)
 @pytest.mark.parametrize("name", ["dense", "ragged-signed", "two-activations", "conv", "stem"])
-def test_arm_products_are_exact_under_emulation(name, target, tmp_path):
+def test_arm_matmuls_are_exact_under_emulation(name, target, tmp_path):
     plan = assemble(draft_of(name, CPU_TARGETS[target]))
     check(name, run_on_arm(plan, EXACT[name].calls(), tmp_path))
 
@@ -85,13 +85,13 @@ def test_every_candidate_is_exact(name):
         ("conv", "neon-dot", "sdot"),
     ],
 )
-def test_products_use_the_quickest_exact_instruction(name, target, instruction):
+def test_matmuls_use_the_quickest_exact_instruction(name, target, instruction):
     source = assemble(draft_of(name, CPU_TARGETS[target])).steps[-1].launches[-1].kernel.source
     assert instruction in re.search(r"@llvm\.(x86|aarch64)[\w.]+", source)[0]
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_gpu_products_are_exact(cuda, name):
+def test_gpu_matmuls_are_exact(cuda, name):
     model = EXACT[name].model()
     for feeds, outputs in run_every_size_class(model, EXACT[name].calls()):
         assert_close(outputs, run_oracle(model, feeds))
@@ -102,7 +102,7 @@ def test_gpu_products_are_exact(cuda, name):
     ("target", "instruction"),
     [("sm_80", r"mma\.sync\S*\.s32\.s8\.s8"), ("sm_90", r"wgmma\.mma_async\S*\.s32\.s8\.s8")],
 )
-def test_gpu_products_use_int8_tensor_cores_and_wide_loads(target, instruction):
+def test_gpu_matmuls_use_int8_tensor_cores_and_wide_loads(target, instruction):
     plans = [plan_for(EXACT[name].model(), target) for name in ("dense", "conv")]
     kernels = [plan.steps[-1].launches[-1].kernel for plan in plans]
     for binary in triton.build(kernels, GpuTarget.named(target)).values():

@@ -44,9 +44,9 @@ CASES = {
     ),
     "transposed operand": ("matmul", "t = Transpose(x)  y = MatMul(w, t)"),
     "computed operand": ("pointwise matmul", "e = Tanh(x)  y = MatMul(e, w)"),
-    "norm after product": ("matmul reduction", "p = MatMul(x, w)  y = Softmax(p)"),
+    "norm after matmul": ("matmul reduction", "p = MatMul(x, w)  y = Softmax(p)"),
     "two directions": ("reduction reduction", "s = Softmax(x)  y = ReduceSum(s, first)"),
-    "sibling products": (
+    "sibling matmuls": (
         "matmul attention",
         """p = MatMul(x, w)  q = Add(p, b)  k = MatMul(x, wk)  v = MatMul(x, wv)
         kt = Transpose(k)  qk = MatMul(q, kt)  a = Softmax(qk)  y = MatMul(a, v)""",
@@ -84,7 +84,7 @@ def test_fused_kernels_match_onnx_runtime(provider, name):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (CASES["norm after product"][1], "works in tiles"),
+        (CASES["norm after matmul"][1], "works in tiles"),
         (CASES["two directions"][1], "splits among blocks"),
         ("p = MatMul(x, w)  r = Concat<axis=0>(p, p)  y = Exp(r)", "other lanes"),
     ],

@@ -73,26 +73,26 @@ def test_long_reductions_take_two_stages(cuda, shape, axes, op, sizes):
     assert dims.evaluate(first.launches[0].blocks, SIZES) > 8
 
 
-def test_deep_product_with_few_tiles_is_split(cuda):
+def test_deep_matmul_with_few_tiles_is_split(cuda):
     dy, x = (given(name, DType.FLOAT16, ROWS, 128) for name in ("dy", "x"))
     plan = check([ir.matmul(turned(dy), x).widened()], cuda, 2e-3, b=1, s=150)
     assert [step.kind for step in plan.steps] == ["matmul", "reduction"]
 
 
-def test_tiles_in_bands_and_pieces_cover_the_product(cuda, monkeypatch):
+def test_tiles_in_bands_and_pieces_cover_the_matmul(cuda, monkeypatch):
     monkeypatch.setattr(tiling, "choose", lambda *_: SizeClasses((Tile(16, 128, 16, 1),)))
     monkeypatch.setattr(matmul, "_WIDEST_UNGROUPED", 1)
-    product = ir.matmul(given("x", REAL, ROWS, 20), given("w", REAL, 20, 160))
-    check([product + given("bias", REAL, 160)], cuda, 2e-5, b=1, s=275)
+    y = ir.matmul(given("x", REAL, ROWS, 20), given("w", REAL, 20, 160))
+    check([y + given("bias", REAL, 160)], cuda, 2e-5, b=1, s=275)
 
 
 def test_long_softmax_in_one_pass_keeps_infinities(cuda):
     x = given("x", REAL, B, S)
-    peak = ir.reduce(Op.MAX, x, [1])
-    mass = ir.reduce(Op.ADD, ir.apply(Op.EXP, x - ir.unreduce(peak, x, [1])), [1])
+    row_max = ir.reduce(Op.MAX, x, [1])
+    row_sum = ir.reduce(Op.ADD, ir.apply(Op.EXP, x - ir.unreduce(row_max, x, [1])), [1])
     rows = np.random.default_rng(0).normal(0, 9, (4, 2100)).astype(np.float32)
     rows[0, :1500], rows[1], rows[2, 7], rows[3, 1030] = -np.inf, -np.inf, np.inf, np.nan
-    plan = check([peak, mass], cuda, 1e-5, {"x": rows}, b=4, s=2100)
+    plan = check([row_max, row_sum], cuda, 1e-5, {"x": rows}, b=4, s=2100)
     assert plan.kernels[0].source.count("tl.load") == 1
 
 
@@ -176,16 +176,16 @@ def test_logits_are_never_stored_in_float32():
 
 
 def test_tied_embedding_is_added_into_the_heads_gradient():
-    product, scatter = (
+    matmul, scatter = (
         step
         for step in plan_of(GPT2.head_backward()[:1]).steps
         if any(x.space is Space.OUTPUT for x in step.launches[0].buffers)
     )
-    assert (product.kind, scatter.kind) == ("matmul", "scatter")
+    assert (matmul.kind, scatter.kind) == ("matmul", "scatter")
 
 
 @pytest.mark.integration
-def test_products_of_odd_width_load_whole_vectors():
+def test_matmuls_of_odd_width_load_whole_vectors():
     pytest.importorskip("triton")
     steps = plan_of(GPT2.head_backward()).steps
     kernels = [step.launch_for(SIZES).kernel for step in steps if step.kind == "matmul"]

@@ -22,7 +22,7 @@ def groups_of(model, precision=DType.FLOAT16):
     return pipeline.draft_for(lowered, GpuTarget.named("sm_90"), options).schedule.groups
 
 
-def product_types(model, precision=DType.FLOAT16):
+def matmul_types(model, precision=DType.FLOAT16):
     anchors = (group.anchor for group in groups_of(model, precision))
     return [x.inputs[0].dtype for x in anchors if isinstance(x.op, ir.Matmul | ir.Attention)]
 
@@ -34,8 +34,8 @@ def check(model, calls, precision):
 
 @pytest.mark.parametrize("precision", HALVES, ids=str)
 @pytest.mark.parametrize("name", ["dense", "stem-conv", "transposed-conv", "masked-attention"])
-def test_products_are_rounded_and_the_interface_is_not(cuda, name, precision):
-    assert product_types(LAYERS[name].model(), precision) == [precision]
+def test_matmuls_are_rounded_and_the_interface_is_not(cuda, name, precision):
+    assert matmul_types(LAYERS[name].model(), precision) == [precision]
     check(LAYERS[name].model(), LAYERS[name].calls()[:1], precision)
 
 
@@ -50,7 +50,7 @@ def test_the_lowest_float_masks_even_a_whole_row_without_nan(cuda, results, prec
         }}""",
         {"zero": np.float32(0), "lowest": np.finfo(np.float32).min},
     )
-    assert set(product_types(model, precision)) == {precision}
+    assert set(matmul_types(model, precision)) == {precision}
     feeds = {"q": noise(4, 16, scale=0.2), "k": noise(16, 8), "v": noise(8, 16)}
     check(model, [feeds | {"keep": np.tri(4, 8, -1, bool)}], precision)
 
@@ -62,7 +62,7 @@ def test_a_norm_takes_sums_that_float16_could_not_hold(cuda):
         }""",
         {"w": noise(32, 32, scale=300), "v": noise(32, 32), "gain": noise(32)},
     )
-    assert product_types(model) == [DType.FLOAT16] * 2
+    assert matmul_types(model) == [DType.FLOAT16] * 2
     check(model, [{"x": noise(4, 32, scale=300)}], DType.FLOAT16)
 
 
@@ -75,8 +75,8 @@ def test_what_could_leave_the_range_of_float16_stays_float32(operand, scale):
         f"f (float[4, 32] x) => (float[4, 32] y) {{ a = {operand}  y = MatMul(a, w) }}",
         {"w": noise(32, 32, scale=scale), "big": np.float32(1e5)},
     )
-    assert product_types(model) == [DType.FLOAT32]
-    assert product_types(model, DType.BFLOAT16) == [DType.BFLOAT16]
+    assert matmul_types(model) == [DType.FLOAT32]
+    assert matmul_types(model, DType.BFLOAT16) == [DType.BFLOAT16]
 
 
 def test_integers_are_unsafe_as_numbers_but_not_as_indices_or_codes():
@@ -90,7 +90,7 @@ def test_integers_are_unsafe_as_numbers_but_not_as_indices_or_codes():
         }""",
         {"w": noise(32, 32), "step": np.float32(0.1)},
     )
-    assert product_types(model) == [DType.FLOAT32, DType.FLOAT16, DType.FLOAT16]
+    assert matmul_types(model) == [DType.FLOAT32, DType.FLOAT16, DType.FLOAT16]
 
 
 def test_a_residual_network_stores_each_map_once_and_in_half():

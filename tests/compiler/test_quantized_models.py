@@ -21,8 +21,8 @@ def groups_of(model, target):
 
 
 def operand_types(groups):
-    products = (group.anchor for group in groups if isinstance(group.anchor.op, ir.Matmul))
-    return [product.inputs[1].dtype for product in products]
+    matmuls = (group.anchor for group in groups if isinstance(group.anchor.op, ir.Matmul))
+    return [matmul.inputs[1].dtype for matmul in matmuls]
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -58,7 +58,7 @@ def test_dynamic_quantisation_matches_oracle(provider):
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_dynamic_quantisation_finds_both_extremes_at_once(target):
     groups = groups_of(DYNAMIC.model(), target)
-    assert len(groups) == len(["rows", "range", "codes", "product"])
+    assert len(groups) == len(["rows", "range", "codes", "matmul"])
     assert operand_types(groups[-1:]) == [DType.INT8]
 
 
@@ -121,7 +121,7 @@ def test_padding_with_real_zeros_and_with_codes_are_not_confused(provider):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_queries_keys_and_values_are_one_product(provider, dynamic):
+def test_queries_keys_and_values_are_one_matmul(provider, dynamic):
     def projection(n):
         if dynamic:
             return f"""s{n} = MatMulInteger(a, w{n}, zero)  r{n} = Cast<to=1>(s{n})
@@ -151,7 +151,7 @@ def test_queries_keys_and_values_are_one_product(provider, dynamic):
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("int8", np.int8), ("uint8", np.uint8)])
-def test_product_of_repeated_codes_compiles(provider, kind, dtype):
+def test_matmul_of_repeated_codes_compiles(provider, kind, dtype):
     """One rule sinks a change of sign below a view, and another lifts it above a broadcast."""
     text = f"""g ({kind}[n, 1, 1] x, int8[2, n] w) => (int32[n, 1, n] y) {{
         e = Expand(x, shape)  y = MatMulInteger(e, w)

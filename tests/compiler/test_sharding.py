@@ -84,7 +84,7 @@ def blocked(name, depth, columns, block, bits=4):
 
 
 def gated_mlp():
-    """The gate and what it gates come from one product."""
+    """The gate and what it gates come from one matmul."""
     text = """mlp (float[n, 24] x) => (float[n, 24] y) {
         wide = MatMul(x, w)
         biased = Add(wide, b)
@@ -110,7 +110,7 @@ def blocked_mlp(inner, block, bits=4):
     return parse_model(text, ups | downs)
 
 
-def lone_product(columns):
+def lone_matmul(columns):
     text = "head (float[n, 24] x) => (float[n, m] y) { y = MatMul(x, w) }"
     return parse_model(text, {"w": noise(24, columns)})
 
@@ -142,8 +142,8 @@ def quantised_embedding():
         pytest.param(blocked_mlp(384, 32, bits=2), [SUM], 0, id="whole blocks"),
         pytest.param(blocked_mlp(640, 128), [SUM], 0.15, id="cut blocks"),
         pytest.param(blocked_mlp(200, 32, bits=8), [SUM], 0.15, id="a last block that is short"),
-        pytest.param(lone_product(101), [GATHER], 0.02, id="odd columns"),
-        pytest.param(lone_product(2), [GATHER], 0.25, id="fewer columns than ranks"),
+        pytest.param(lone_matmul(101), [GATHER], 0.02, id="odd columns"),
+        pytest.param(lone_matmul(2), [GATHER], 0.25, id="fewer columns than ranks"),
         pytest.param(normalised_mlp(), [SUM], 0.4, id="a row that cannot be cut"),
         pytest.param(quantised_embedding(), [GATHER, GATHER], 0.1, id="embedding"),
     ],
@@ -280,16 +280,16 @@ def test_a_shard_updates_its_cache_in_place_and_fuses_as_the_whole_does(folders,
     )
     assert len(shard.in_place) == len(whole.in_place) == 4
     kinds = [step.kind for step in shard.steps]
-    # A residual sum can no longer be its product's epilogue, and what is gathered must be stored.
+    # A residual sum can no longer be its matmul's epilogue, and what is gathered must be stored.
     assert len(kinds) - kinds.count("collective") <= len(whole.steps) + kinds.count("collective")
 
 
 def test_a_search_for_kernels_is_refused(folders):
     """It would run a rank's plan with no other rank."""
     world = SimpleNamespace(hosts=["a", "b"], share=lambda value: [value] * 2)
-    team = TensorParallel(SimpleNamespace(rank=0, size=2, world=world))
+    parallel = TensorParallel(SimpleNamespace(rank=0, size=2, world=world))
     with pytest.raises(errors.Misuse, match="cannot search for kernels"):
-        team.own_shard(
+        parallel.own_shard(
             ModelConfig.of(Config(folders("int4"))), CpuBackend(1, TuningOptions(Effort.SEARCH))
         )
 

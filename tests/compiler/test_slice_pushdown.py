@@ -1,4 +1,4 @@
-"""Trimming keeps the meaning of any graph, and skips the rows that a model does not read."""
+"""Slice pushdown keeps the meaning of any graph, and skips the rows that a model does not read."""
 
 import numpy as np
 import pytest
@@ -51,8 +51,8 @@ def test_parts_of_random_graphs_are_as_they_were(monkeypatch):
             continue
         sizes = lowered.signature.bind(feeds)
         graph = ir.Graph(tuple(some_part(x, random) for x in lowered.graph.outputs))
-        for trimmed in (push_down_all_slices(graph, {}), push_down_slices(graph)):
-            assert_close(oracle.run(trimmed, feeds, sizes), oracle.run(graph, feeds, sizes))
+        for pushed in (push_down_all_slices(graph, {}), push_down_slices(graph)):
+            assert_close(oracle.run(pushed, feeds, sizes), oracle.run(graph, feeds, sizes))
 
 
 HALF = DType.FLOAT16
@@ -97,7 +97,7 @@ def layer(projection, ending):
     return parse_model(LAYER.format(projection=projection, ending=ending), CONSTANTS)
 
 
-def products(model):
+def matmuls(model):
     """The rows and columns of each, with a batch of 3 and a length of 7."""
     lowered = lower(read_model(model), None)
     graph = pipeline.run_passes(lowered.graph, pipeline.portable_passes(DType.INT8))
@@ -113,7 +113,7 @@ def products(model):
     ids=["first", "last", "[:1]", "[-1:]"],
 )
 def test_all_after_the_keys_and_values_runs_for_one_token(projection, ending):
-    assert products(layer(projection, ending)) == [(21, 48), (6, 8), (3, 16), (3, 48), (3, 16)]
+    assert matmuls(layer(projection, ending)) == [(21, 48), (6, 8), (3, 16), (3, 48), (3, 16)]
 
 
 @pytest.mark.parametrize(("projection", "ending"), [(PLAIN, FIRST), (FLATTENED, LAST)])
@@ -142,7 +142,7 @@ def test_a_graph_with_nothing_to_gain_is_left_alone(ending):
     assert push_down_slices(graph) is graph
 
 
-def test_a_tiny_product_is_left_alone():
+def test_a_tiny_matmul_is_left_alone():
     text = "g (float[2, 9, 16] x) => (float[] y) { h = MatMul(x, up)  " + FIRST + " }"
     graph = lower(read_model(parse_model(text, CONSTANTS)), None).graph
     assert push_down_slices(graph) is graph
@@ -154,7 +154,7 @@ def test_an_index_out_of_range_fails_though_its_row_is_not_read():
         h = MatMul(sum, up)  y = Gather<axis = 1>(h, first)
     }"""
     model = parse_model(text, CONSTANTS)
-    assert products(model) == [(21, 16), (3, 48)]
+    assert matmuls(model) == [(21, 16), (3, 48)]
     feeds = random_feeds(model, batch=3, length=7)
     feeds["ids"][2, 5] = 5
     with pytest.raises(InvalidArgument, match="Gather"):

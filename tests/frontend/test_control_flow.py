@@ -46,7 +46,7 @@ def feeds_of(rows, **others):
 
 
 ROWS = "shape = Shape(x)  rows = Gather(shape, zero)"
-TURN = "int64 i, bool go"
+ITER = "int64 i, bool go"
 BRANCHES = """<
     then_branch = a () => (float[] t) { t = MatMul(x, w) },
     else_branch = b () => (float[] t) <float[1] bias = {2}> { t = Add(x, bias) }>"""
@@ -57,14 +57,14 @@ PLANNED = {
     "loop over rows": model_of(
         f"""{ROWS} start = ReduceSum<keepdims=0>(x, first)
         y, z = Loop(rows, "", start) <
-            body = b ({TURN}, float[] s) => (bool on, float[] t, float[] u) {{
+            body = b ({ITER}, float[] s) => (bool on, float[] t, float[] u) {{
             on = Identity(go)  row = Gather(x, i)  mixed = MatMul(s, w)  t = Add(mixed, row)
             scale = Cast<to=1>(i)  u = Mul(s, scale)
         }}>""",
         outputs="y z",
     ),
     "slices by the counter": model_of(
-        f"""{ROWS} y = Loop(rows, yes) <body = b ({TURN}) => (bool on, float[] row) {{
+        f"""{ROWS} y = Loop(rows, yes) <body = b ({ITER}) => (bool on, float[] row) {{
             on = Identity(go)  start = Unsqueeze(i, first)  stop = Add(start, one)
             row = Slice(x, start, stop)
         }}>"""
@@ -72,7 +72,7 @@ PLANNED = {
     "states that swap, stay or are replaced": model_of(
         f"""{ROWS} n = Neg(x)
         y, z, u, v, all = Loop(rows, "", x, n, x, x) <
-            body = b ({TURN}, float[] p, float[] q, float[] r, float[] s)
+            body = b ({ITER}, float[] p, float[] q, float[] r, float[] s)
                 => (bool on, float[] p2, float[] q2, float[] r2, float[] s2, float[] same) {{
             on = Identity(go)  p2 = Identity(q)  q2 = Identity(p)  r2 = Identity(r)
             s2 = Exp(x)  same = Abs(x)
@@ -81,7 +81,7 @@ PLANNED = {
     ),
     "nested loops": model_of(
         f"""{ROWS} y, z = Loop(three, "", x) <
-            body = b ({TURN}, float[] s) => (bool on, float[] t, float[] e) {{
+            body = b ({ITER}, float[] s) => (bool on, float[] t, float[] e) {{
             on = Identity(go)  held = Softmax(s)
             inner, e = Loop(rows, "", x) <
                 body = c (int64 j, bool g, float[] a) => (bool o, float[] b, float[] k) {{
@@ -112,7 +112,7 @@ PLANNED = {
     ),
 }
 
-DRIVEN = {
+ON_HOST = {
     "if on data": model_of(f"e = Exp(x) {ON_SIGN} t0 = If{BRANCHES}(positive)  y = Mul(t0, e)"),
     "if on data within if on a size": model_of(
         f"""{ROWS} some = Greater(rows, zero)  y = If(some) <
@@ -129,25 +129,25 @@ DRIVEN = {
     "while": model_of(
         f"""start = Abs(x)
         y, z = Loop("", yes, start) <
-            body = b ({TURN}, float[] s) => (bool on, float[] t, float top) {{
+            body = b ({ITER}, float[] s) => (bool on, float[] t, float top) {{
             t = Add(s, s)  top = ReduceMax<keepdims=0>(t)  on = Less(top, fifty)
         }}>""",
         outputs="y z",
     ),
     "trip count from data": model_of(
         f"""a = Abs(x)  top = ReduceMax<keepdims=0>(a)  up = Ceil(top)  trips = Cast<to=7>(up)
-        y = Loop(trips, "", x) <body = b ({TURN}, float[] s) => (bool on, float[] t) {{
+        y = Loop(trips, "", x) <body = b ({ITER}, float[] s) => (bool on, float[] t) {{
             on = Identity(go)  t = MatMul(s, w)
         }}>"""
     ),
     "growing state": model_of(
-        f"""{ROWS} y = Loop(rows, "", w) <body = b ({TURN}, float[] s) => (bool on, float[] t) {{
+        f"""{ROWS} y = Loop(rows, "", w) <body = b ({ITER}, float[] s) => (bool on, float[] t) {{
             on = Identity(go)  start = Unsqueeze(i, first)  stop = Add(start, one)
             part = Slice(x, first, stop)  t = Concat<axis=0>(s, part)
         }}>"""
     ),
     "if on the counter": model_of(
-        f"""y = Loop(three, "") <body = l ({TURN}) => (bool on, float[] v) {{
+        f"""y = Loop(three, "") <body = l ({ITER}) => (bool on, float[] v) {{
             on = Identity(go)  second = Equal(i, one)  v = If{BRANCHES}(second)
         }}>"""
     ),
@@ -166,7 +166,7 @@ DRIVEN = {
 SWITCHED = model_of(f"chosen = Equal(mode, one)  y = If{BRANCHES}(chosen)", ", int64 mode")
 COUNTED = model_of(
     f"""y, z = Loop(trips, going, x) <
-        body = b ({TURN}, float[] s) => (bool on, float[] t, float[] u) {{
+        body = b ({ITER}, float[] s) => (bool on, float[] t, float[] u) {{
         on = Identity(go)  t = MatMul(s, w)  u = Neg(s)
     }}>""",
     ", int64 trips, bool going",
@@ -187,9 +187,9 @@ def compilations(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("name", [*PLANNED, *DRIVEN])
+@pytest.mark.parametrize("name", [*PLANNED, *ON_HOST])
 def test_matches_onnxruntime(provider, name):
-    model = (PLANNED | DRIVEN)[name]
+    model = (PLANNED | ON_HOST)[name]
     session = open_session(model, provider)
     for rows, sign in [(3, 1), (3, -1), (2, 1), (1, 1)]:
         feeds = {"x": sign * noise(rows, 4)}
@@ -204,16 +204,16 @@ def test_regular_control_flow_is_one_graph_that_the_oracle_runs(name):
     assert_close(outputs, reference(PLANNED[name], feeds))
 
 
-@pytest.mark.parametrize("name", DRIVEN)
+@pytest.mark.parametrize("name", ON_HOST)
 def test_irregular_control_flow_is_left_to_the_host(name):
     with pytest.raises(NeedsHost):
-        lower(read_model(DRIVEN[name]), feeds_of(3))
+        lower(read_model(ON_HOST[name]), feeds_of(3))
 
 
 def test_work_that_never_changes_leaves_the_loop():
     plan = plan_for(
         model_of(
-            f"""y = Loop(three, "", x) <body = b ({TURN}, float[] s) => (bool on, float[] t) {{
+            f"""y = Loop(three, "", x) <body = b ({ITER}, float[] s) => (bool on, float[] t) {{
                 on = Identity(go)  p = MatMul(x, w)  e = Exp(p)  t = Mul(s, e)
             }}>"""
         )
@@ -239,7 +239,7 @@ def test_a_switch_that_keeps_changing_stops_compiling(compilations):
 
 
 def test_data_is_never_compiled_in_and_a_branch_compiles_when_taken(compilations):
-    session = open_session(DRIVEN["if on data"], CPU)
+    session = open_session(ON_HOST["if on data"], CPU)
     for scale in range(1, 6):
         session.run(None, {"x": np.full((2, 4), scale, np.float32)})
     assert len(compilations) == 3
@@ -248,14 +248,14 @@ def test_data_is_never_compiled_in_and_a_branch_compiles_when_taken(compilations
     assert not any(lowered.pinned for lowered in compilations)
 
 
-def test_slicing_by_the_counter_does_not_compile_every_turn(compilations):
-    model, feeds = DRIVEN["growing state"], feeds_of(40)
+def test_slicing_by_the_counter_does_not_compile_every_iteration(compilations):
+    model, feeds = ON_HOST["growing state"], feeds_of(40)
     assert_close(run(model, feeds, CPU), reference(model, feeds))
     assert len(compilations) < 8
 
 
 @pytest.mark.parametrize(("trips", "going"), [(0, True), (-2, True), (3, False)])
-def test_no_turns_give_the_initial_state_and_an_empty_stack(provider, trips, going):
+def test_no_iterations_give_the_initial_state_and_an_empty_stack(provider, trips, going):
     feeds = feeds_of(2, trips=trips, going=going)
     y, z = run(COUNTED, feeds, provider)
     assert_close([y, z], [feeds["x"], np.empty((0, 2, 4), np.float32)])
@@ -270,8 +270,8 @@ def test_trip_count_from_an_input(provider, trips):
 
 @pytest.mark.parametrize(
     "model",
-    [PLANNED["scan along other axes, backwards"], DRIVEN["scan with an if on data"]],
-    ids=["planned", "driven"],
+    [PLANNED["scan along other axes, backwards"], ON_HOST["scan with an if on data"]],
+    ids=["planned", "on the host"],
 )
 def test_scanning_nothing_gives_the_initial_state(provider, model):
     y, z = run(model, feeds_of(0), provider)
@@ -288,7 +288,7 @@ def test_a_default_input_reaches_a_branch():
 
 def test_a_body_may_shadow_a_name(provider):
     model = model_of(
-        f"""s = Loop(three, "", x) <body = b ({TURN}, float[] x) => (bool on, float[] y) {{
+        f"""s = Loop(three, "", x) <body = b ({ITER}, float[] x) => (bool on, float[] y) {{
             on = Identity(go)  y = Add(x, x)
         }}>  y = Sub(s, x)"""
     )
@@ -348,7 +348,7 @@ def test_a_faulty_subgraph_is_named(body, message):
 def test_results_of_different_shapes_cannot_be_stacked():
     model = model_of(
         f"""z, y = Loop(three, "", x) <
-            body = b ({TURN}, float[] s) => (bool on, float[] t, float[] u) {{
+            body = b ({ITER}, float[] s) => (bool on, float[] t, float[] u) {{
             on = Identity(go)  t = Concat<axis=0>(s, x)  u = Neg(t)
         }}>"""
     )
@@ -360,8 +360,8 @@ def test_results_of_different_shapes_cannot_be_stacked():
     ("command", "model", "expected"),
     [
         (["explain"], PLANNED["nested loops"], "run 3 times"),
-        (["explain"], DRIVEN["while"], "Segment 2"),
-        (["run", "--device", "cpu"], DRIVEN["while"], "Output"),
+        (["explain"], ON_HOST["while"], "Segment 2"),
+        (["run", "--device", "cpu"], ON_HOST["while"], "Output"),
         (["bench", "--device", "cpu", "--seconds", "0"], SWITCHED, "p50"),
     ],
     ids=["explain a loop", "explain segments", "run", "bench"],

@@ -270,7 +270,7 @@ print(*labels, len(chances), [x for x in sys.modules if x.startswith(("onnx", "p
 
 @pytest.mark.integration
 @pytest.mark.parametrize("bundled", [False, True], ids=["cache", "bundle"])
-def test_a_script_starts_without_the_compiler(tmp_path, monkeypatch, bundled):
+def test_a_partitioned_model_starts_without_the_compiler(tmp_path, monkeypatch, bundled):
     (path := tmp_path / "model.onnx").write_bytes(CLASSIFIER)
     labels, _ = run(path, {"x": np.eye(4, dtype=np.float32)}, CPU)
     if bundled:

@@ -217,7 +217,7 @@ def test_entries_that_pass_their_checksum_and_cannot_be_decoded_are_rebuilt(tmp_
 SLY = "\"'); raise SystemExit # {0} %s \x1b[2J\nMARK"
 
 
-def test_names_stay_out_of_kernels_and_scripts(tmp_path):
+def test_names_stay_out_of_kernels_and_generated_python(tmp_path):
     text = """g (float[n] x) => (float[n] y, int64[1, ?] z) { y = Relu(x)  z = NonZero(y) }"""
     model = onnx.load_from_string(parse_model(text))
     for value in (*model.graph.input, *model.graph.output):

@@ -86,7 +86,7 @@ PYRAMID = model_of(
     ],
     ids=["encoder", "decoder", "pyramid"],
 )
-def test_any_witness_gives_one_variant_for_all_calls(model, calls):
+def test_any_hints_give_one_variant_for_all_calls(model, calls):
     calls = [random_feeds(model, **sizes) for sizes in calls]
     for hints in [None, *calls]:
         lowered = lower(read_model(model), hints)

@@ -146,14 +146,14 @@ def test_local_functions_nest_and_keep_their_values_apart():
 
 
 @pytest.mark.parametrize(
-    ("state", "turn", "factor"), [("t", "Add(t, t)", -5), ("a", "Add(a, b)", 0)]
+    ("state", "update", "factor"), [("t", "Add(t, t)", -5), ("a", "Add(a, b)", 0)]
 )
-def test_body_in_a_function_may_hide_its_values(state, turn, factor):
+def test_body_in_a_function_may_hide_its_values(state, update, factor):
     function = f"""<domain: "local", opset_import: ["" : 20]>
     F (a, b) => (r) {{
         t = Neg(a)  twice = Constant<value_int = 2>()
         last = Loop(twice, "", t) <body = g (i, going, {state}) => (going, next) {{
-            next = {turn} }}>
+            next = {update} }}>
         r = Add(last, t)
     }}"""
     assert output_of(read("y = local.F(x, x)", functions=function)) == (factor * X).tolist()

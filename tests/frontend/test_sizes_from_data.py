@@ -185,7 +185,7 @@ def test_regions_of_any_size_and_number_compile_once(builds):
     assert_compiles_once(model, CPU, calls, builds, 1e-4)
 
 
-def test_many_cuts_make_one_flat_script():
+def test_many_cuts_make_one_flat_list_of_stages():
     steps = 300
     body = " ".join(
         f"""keep{n} = Greater(x{n}, naught)  some{n} = Compress(x{n}, keep{n})

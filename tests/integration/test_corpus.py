@@ -130,6 +130,6 @@ def test_one_cuda_plan_serves_every_input_with_few_kernels(case):
         if case.name in BERTS:
             assert max(later - earlier for earlier, later in pairwise(attention)) <= 7
         if case.name in READ_ONE_TOKEN:
-            products = [step for step in plan.steps[attention[-1] :] if step.kind == "matmul"]
-            assert len(products) > 3
-            assert all(step.launches[0].summary.startswith("(s0 x ") for step in products)
+            matmuls = [step for step in plan.steps[attention[-1] :] if step.kind == "matmul"]
+            assert len(matmuls) > 3
+            assert all(step.launches[0].summary.startswith("(s0 x ") for step in matmuls)

@@ -7,7 +7,7 @@ from onnx import helper
 from preheat.dtypes import DType
 from tests.random_graphs.builder import SMALL, Tensor, fixed
 
-_DEEPEST, _MOST_TURNS = 2, 9
+_DEEPEST, _MOST_TRIPS = 2, 9
 
 
 def branch(g, x):
@@ -23,22 +23,22 @@ def branch(g, x):
 def loop(g, x):
     if g.depth == _DEEPEST:
         return None
-    turns = fixed(g.random.randint(1, 3))
-    count = g.constant(turns[0])
-    short = [n for n, axis in enumerate(x.shape) if max(axis) <= _MOST_TURNS]
+    trips = fixed(g.random.randint(1, 3))
+    count = g.constant(trips[0])
+    short = [n for n, axis in enumerate(x.shape) if max(axis) <= _MOST_TRIPS]
     if short and g.chance(0.5):
         at = g.random.choice(short)
-        turns, count = x.shape[at], g.node("Squeeze", [g.length(x, at)])
+        trips, count = x.shape[at], g.node("Squeeze", [g.length(x, at)])
     may_stop = g.style.steers_by_data and g.chance(0.4)
     with g.subgraph() as nodes:
-        counter = Tensor(g.name(), DType.INT64, (), _MOST_TURNS)
+        counter = Tensor(g.name(), DType.INT64, (), _MOST_TRIPS)
         going, state = Tensor(g.name(), DType.BOOL, (), 1), replace(_state(x), name=g.name())
         g.tensors += counter, state
         changed = _changed(g, state)
-        rows = [] if may_stop or 0 in turns or g.chance(0.5) else [g.grow(changed)]
+        rows = [] if may_stop or 0 in trips or g.chance(0.5) else [g.grow(changed)]
         goes_on = _is_positive(g, changed) if may_stop else going
         body = _body(g, nodes, [counter, going, state], [goes_on, changed, *rows])
-    results = [state, *(row.shaped((turns, *row.shape)) for row in rows)]
+    results = [state, *(row.shaped((trips, *row.shape)) for row in rows)]
     operands = [count, g.constant(True, DType.BOOL), g.small(x)]
     return _last(g, g.node_of_many("Loop", operands, results, body=body))
 
@@ -46,8 +46,8 @@ def loop(g, x):
 def scan(g, x):
     if g.depth == _DEEPEST or not x.rank:
         return None
-    turns = x.shape[at := g.random.randrange(x.rank)]
-    if max(turns) > _MOST_TURNS or 0 in turns:
+    trips = x.shape[at := g.random.randrange(x.rank)]
+    if max(trips) > _MOST_TRIPS or 0 in trips:
         return None
     x = g.summand(x, 4)
     with g.subgraph() as nodes:
@@ -58,7 +58,7 @@ def scan(g, x):
         row = g.grow(changed)
         body = _body(g, nodes, [state, item], [changed, row])
     to = g.random.randint(0, row.rank)
-    results = [state, row.shaped((*row.shape[:to], turns, *row.shape[to:]))]
+    results = [state, row.shaped((*row.shape[:to], trips, *row.shape[to:]))]
     how = {f"scan_{side}_directions": [g.random.randint(0, 1)] for side in ("input", "output")}
     how |= {"scan_input_axes": [at], "scan_output_axes": [to], "num_scan_inputs": 1}
     operands = [g.fresh(x.dtype, state.shape), x]

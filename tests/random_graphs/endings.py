@@ -1,7 +1,7 @@
 """Steps that round, and so come last. Each avoids sums that cancel, whose error has no bound."""
 
 from preheat.dtypes import DType
-from tests.random_graphs import arithmetic, products, views, windows
+from tests.random_graphs import arithmetic, matmuls, views, windows
 
 _MOST_KEYS = 520
 """The rounding of a longer sum can pass the tolerance."""
@@ -9,7 +9,7 @@ _MOST_KEYS = 520
 
 def attend(g, x):
     """Attention, or something near it: any view or arithmetic may come before the softmax."""
-    x = products.matmul(g, g.cast(x, DType.FLOAT32))
+    x = matmuls.matmul(g, g.cast(x, DType.FLOAT32))
     for step in g.random.choices([*views.VIEWS, views.triangle, _shift, _shift], k=2):
         x = x and (step(g, x) or x)
     if x is None or x.rank < 2 or not g.has_room_for(x) or max(x.shape[-1]) > _MOST_KEYS:
@@ -18,7 +18,7 @@ def attend(g, x):
     values = g.fresh(x.dtype, [*x.shape[:-2], x.shape[-1], g.axis()])
     shape = (*x.shape[:-1], values.shape[-1])
     fits = g.has_room_for(values) and g.has_room_for(x.shaped(shape))
-    if not (fits and products.affordable(x, shape[-1])):
+    if not (fits and matmuls.affordable(x, shape[-1])):
         return None
     return g.node("MatMul", [weights, g.node("Abs", [values])], shape=shape)
 

@@ -10,10 +10,10 @@ from tests.random_graphs import (
     arithmetic,
     control,
     endings,
-    excerpts,
     layers,
-    products,
+    matmuls,
     shuffles,
+    slices,
     views,
     windows,
 )
@@ -73,16 +73,16 @@ def generate(seed, scale=None):
     use_tf32 = g.chance(0.7)
     if not use_tf32 and (attended := endings.attend(g, last)):
         outputs.append(attended)
-    outputs = [part for x in outputs for part in excerpts.excerpts(g, x)]
+    outputs = [part for x in outputs for part in slices.sliced(g, x)]
     return _finish(g, [g.node("Identity", [x]) for x in outputs], use_tf32)
 
 
 def _style(random, scale):
     drawn = random.choices(list(SCALES), _SHARES)[0]
-    types, steps = random.choice(_PALETTES), views.STEPS + arithmetic.STEPS + products.STEPS
-    extras = [], windows.STEPS, windows.STEPS * 4, control.STEPS * 3, products.TRAINING * 5
+    types, steps = random.choice(_PALETTES), views.STEPS + arithmetic.STEPS + matmuls.STEPS
+    extras = [], windows.STEPS, windows.STEPS * 4, control.STEPS * 3, matmuls.TRAINING * 5
     steps += random.choice(extras)
-    steps += random.choice([[], excerpts.STEPS * 2, shuffles.STEPS * 2, layers.STEPS * 2])
+    steps += random.choice([[], slices.STEPS * 2, shuffles.STEPS * 2, layers.STEPS * 2])
     if random.random() < 0.4:
         steps = random.sample(steps, len(steps) // 3) + arithmetic.ELEMENTWISE[:3]
     if scale == "real" and random.random() < 0.5:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from preheat.dtypes import DType
-from tests.random_graphs import products, windows
+from tests.random_graphs import matmuls, windows
 from tests.random_graphs.builder import FLOATS, MOST_WORK, SMALL, each, fixed, is_fixed
 
 _CODES = DType.INT8, DType.UINT8
@@ -54,7 +54,7 @@ def bitwise(g, x):
 
 def einsum(g, x):
     """Each axis is the left's alone, shared and kept, or shared and summed."""
-    if not x.rank or not products.affordable(x, other := g.axis()):
+    if not x.rank or not matmuls.affordable(x, other := g.axis()):
         return None
     axes = dict(zip("abcde", x.shape, strict=False))
     shared = g.random.sample(list(axes), g.random.randint(1, min(x.rank, 3)))

@@ -1,4 +1,4 @@
-"""Rarer ways to move elements, some of which cut the model into a script."""
+"""Rarer ways to move elements, some of which are graph breaks."""
 
 import numpy as np
 

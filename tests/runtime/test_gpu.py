@@ -135,7 +135,7 @@ def test_outputs_belong_to_the_caller(cuda):
 
 @pytest.mark.parametrize("index", [8, -9, 2**32, -(2**63)])
 @pytest.mark.parametrize("name", ["word", "place"])
-def test_index_fault_names_its_node_and_leaves_the_session_usable(cuda, name, index):
+def test_bad_index_names_its_node_and_leaves_the_session_usable(cuda, name, index):
     session = open_session(LOOKUP, cuda)
     good = {"words": np.array([0, 7, -8]), "places": np.array([1, 2, -1])}
     for _ in range(2):

@@ -55,10 +55,10 @@ def run_on_arm(plan, calls, folder):
 
     scratch = max((kernel.scratch_bytes for kernel in symbols), default=0)
     code, data, results = [], [f"scratch: .fill {scratch}, 1, 0xff"], []
-    for turn, feeds in enumerate(calls):
+    for iteration, feeds in enumerate(calls):
         sizes = plan.signature.bind(feeds)
         buffers = _buffers(plan, feeds, sizes)
-        labels = {key: f"{key[0].name}_{key[1]}_{turn}" for key in buffers}
+        labels = {key: f"{key[0].name}_{key[1]}_{iteration}" for key in buffers}
         for key, label in labels.items():
             (folder / label).write_bytes(buffers[key].tobytes())
             data += [".balign 64", f'{label}: .incbin "{label}"']

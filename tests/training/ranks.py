@@ -16,8 +16,8 @@ def train(wrap, share, device):
     torch.manual_seed(0)
     model = Decoder(width=384).to(device)
     wrapped, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    for turn in range(STEPS):
-        ids = tokens(4, 7 + turn, device)[share].clone()
+    for iteration in range(STEPS):
+        ids = tokens(4, 7 + iteration, device)[share].clone()
         optimizer.zero_grad()
         wrapped(ids, labels=ids)["loss"].backward()
         optimizer.step()

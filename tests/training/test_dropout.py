@@ -47,8 +47,8 @@ def test_attention_drops_the_same_weights_in_both_passes(either_device):
     assert is_near((weights == 0).float().mean(), RATE, weights.numel())
     expected = ((q @ k.mT / 32**0.5).softmax(-1) * (weights != 0) / (1 - RATE)) @ v
     assert distance(weights, expected) < TOLERANCE
-    pull = torch.randn_like(expected)
-    grads = (torch.autograd.grad(x, (q, k, v), pull) for x in (weights, expected))
+    tangent = torch.randn_like(expected)
+    grads = (torch.autograd.grad(x, (q, k, v), tangent) for x in (weights, expected))
     assert max(distance(*pair) for pair in zip(*grads, strict=True)) < TOLERANCE
 
 

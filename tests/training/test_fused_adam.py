@@ -55,21 +55,21 @@ def grouped(some):
     return [{"params": some[:3]}, {"params": some[3:], "lr": 0.03, "weight_decay": 0, "eps": 0.1}]
 
 
-def give_gradients(optimizer, turn, factor=1):
-    """One parameter goes without at each turn."""
-    random = torch.Generator().manual_seed(turn)
+def give_gradients(optimizer, iteration, factor=1):
+    """One parameter goes without at each iteration."""
+    random = torch.Generator().manual_seed(iteration)
     for number, x in enumerate(every(optimizer)):
         grad = torch.randn(x.shape, generator=random).to(x) * factor
-        x.grad = None if number == (turn + 2) % 5 else grad
+        x.grad = None if number == (iteration + 2) % 5 else grad
 
 
 def every(optimizer):
     return [x for group in optimizer.param_groups for x in group["params"]]
 
 
-def train(optimizer, turns):
-    for turn in turns:
-        give_gradients(optimizer, turn)
+def train(optimizer, iterations):
+    for iteration in iterations:
+        give_gradients(optimizer, iteration)
         optimizer.step()
     return every(optimizer)
 
@@ -81,8 +81,8 @@ def test_groups_schedules_and_missing_gradients_match_pytorch(device, mode, peer
     theirs = peer(grouped(parameters(device)), **options)
     for optimizer in (ours, theirs):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
-        for turn in range(4):
-            train(optimizer, [turn])
+        for iteration in range(4):
+            train(optimizer, [iteration])
             schedule.step()
     torch.testing.assert_close(every(ours), every(theirs))
     states = (x.state_dict()["state"] for x in (ours, theirs))
@@ -120,10 +120,10 @@ def test_a_grad_scaler_unscales_and_skips_overflows(device):
     theirs = torch.optim.Adam(parameters(device), weight_decay=0.1, eps=0.1)
     for optimizer in (ours, theirs):
         scaler = torch.amp.GradScaler(device, init_scale=64)
-        for turn in range(4):
+        for iteration in range(4):
             scale = scaler.scale(torch.ones((), device=device))
-            give_gradients(optimizer, turn, scale * (torch.inf if turn == 1 else 1))
-            if turn == 3:
+            give_gradients(optimizer, iteration, scale * (torch.inf if iteration == 1 else 1))
+            if iteration == 3:
                 scaler.unscale_(optimizer)
             scaler.step(optimizer)
             scaler.update()

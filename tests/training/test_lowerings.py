@@ -41,7 +41,7 @@ def reductions(x, y, picks):
     yield from (x.amax(2), y.amin((0, 1)), x * (picks > 1).sum(), x * (picks > 3).any(2, True))
 
 
-def products(x, y, picks):
+def matmuls(x, y, picks):
     yield from (x @ y.mT, f.linear(x, y[0], y[1, :, 0]), x[0].T @ y[1])
     yield torch.baddbmm(x[:, :1, :1], x, y.mT, beta=0.5, alpha=2)
 
@@ -69,7 +69,7 @@ def operands(shape, device):
 
 
 @pytest.mark.parametrize(
-    "family", [arithmetic, activations, views, reductions, products, attention, indexing]
+    "family", [arithmetic, activations, views, reductions, matmuls, attention, indexing]
 )
 def test_results_and_gradients_match_eager(family, best_device):
     eager = Calls(lambda *given: [*family(*given)])

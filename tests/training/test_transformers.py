@@ -65,8 +65,8 @@ def test_gradients_and_a_hundred_steps_match_eager(name, best_device):
     curves = []
     for model in (wrapped, eager):
         optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-3), []
-        for turn in range(100):
-            losses.append(step(model, batches[turn % 3]))
+        for iteration in range(100):
+            losses.append(step(model, batches[iteration % 3]))
             optimizer.step()
         curves.append(torch.stack(losses))
     assert curves[1][-1] < curves[1][0] * 0.7

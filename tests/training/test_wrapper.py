@@ -122,9 +122,9 @@ def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted, bound):
     scratch = torch.empty(1 << 16, dtype=torch.uint8)
     stage._device._bytes = lambda count: scratch
     x, results = torch.empty(8, 8), [torch.empty(8, 8), torch.empty(8, 8)]
-    for turn in range(6):
-        run([x.normal_().data_ptr()], [results[turn % 2].data_ptr()])
-        assert distance(results[turn % 2], (x @ x.mT).softmax(-1)) < TOLERANCE
+    for iteration in range(6):
+        run([x.normal_().data_ptr()], [results[iteration % 2].data_ptr()])
+        assert distance(results[iteration % 2], (x @ x.mT).softmax(-1)) < TOLERANCE
     assert (interpreted.graphs, interpreted.replays) == (2, 4)
 
 

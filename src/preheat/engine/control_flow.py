@@ -1,4 +1,4 @@
-"""If, Loop, Scan and SequenceMap, driven from the host. Their tensors may stay on the GPU."""
+"""If, Loop, Scan and SequenceMap, as host control flow. Their tensors may stay on the GPU."""
 
 from __future__ import annotations
 

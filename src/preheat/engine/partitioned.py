@@ -50,9 +50,9 @@ class PartitionedVariant(Variant):
         self._inputs = inputs = tuple(model.signature.ranks)
         self._loader, self._key = loader, encode((model.stages, inputs))
         self._device, self._on_gpu = loader.device, loader.device.ordinal is not None
-        twins = (x for x in loaded if isinstance(x, PartitionedVariant) and x._key == self._key)
-        if twin := next(twins, None):
-            self.graph: LoadedGraph = twin.graph
+        equal = (x for x in loaded if isinstance(x, PartitionedVariant) and x._key == self._key)
+        if other := next(equal, None):
+            self.graph: LoadedGraph = other.graph
         else:
             placement = place(model) if self._on_gpu else Placement(model.stages)
             self.graph = LoadedGraph(inputs, placement, model.outputs, model.constants, loader)

@@ -16,7 +16,7 @@ from preheat.plan.signature import Signature
 from preheat.plan.steps import Call, CollectiveKernel, Repeat, Step
 from preheat.plan.target import Target
 
-RNG_STATE = "\0draw"
+RNG_STATE = "\0rng state"
 """The hidden input of random operators: two int64s, some entropy and the number of the call."""
 
 

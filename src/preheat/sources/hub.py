@@ -46,7 +46,7 @@ def locate(model: str) -> Path:
 
 
 def locate_folder(model: str, *, on_gpu: bool) -> Path:
-    """A GenAI folder. Of a repository's variants, only the one that suits is downloaded."""
+    """A GenAI folder. Of a repository's variants, only the best for the device is downloaded."""
     if not model.startswith("hf://"):
         return Path(model)
     import huggingface_hub
@@ -98,10 +98,10 @@ def _list_files(repo: str, revision: str | None) -> list[str]:
 def _merit(variant: str, on_gpu: bool) -> tuple[bool, ...]:
     """Ranks a variant by its name: can it run, was it built for the device, is it int4?"""
     words = set(re.split(r"[^a-z0-9]+", variant.lower()))
-    suits = words & ({"cuda", "gpu"} if on_gpu else {"cpu"})
+    for_device = words & ({"cuda", "gpu"} if on_gpu else {"cpu"})
     return (
         not words & _FOREIGN,
-        bool(suits),
+        bool(for_device),
         not words & {"directml", "dml", "webgpu"},
         "int4" in words,
     )

@@ -136,7 +136,7 @@ def test_every_kernel_fits_every_target(release):
 
 @pytest.mark.integration
 def test_the_quick_check_finds_a_refused_instruction_and_an_overflow(tmp_path):
-    """Only the one-row int4 product has an eviction hint, which Pascal's assembler refuses."""
+    """Only the int4 GEMV has an eviction hint, which Pascal's assembler refuses."""
     write_case(tmp_path / "phi", cut_down.MODELS["phi-token"])
     mistakes = """
 from preheat.plan import gpus

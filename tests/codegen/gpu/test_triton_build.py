@@ -109,14 +109,14 @@ def largest_kernel(model, target):
 @pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_90"])
 def test_largest_tiles_fit_and_use_tensor_cores(name):
     target = GpuTarget.named(name)
-    products = [dense("float"), dense("float16"), LAYERS["conv"].model("bfloat16")]
+    matmuls = [dense("float"), dense("float16"), LAYERS["conv"].model("bfloat16")]
     heads = [attention("float16", 128), attention("float", 256)]
-    kernels = [largest_kernel(model, name) for model in (*products, *heads)]
+    kernels = [largest_kernel(model, name) for model in (*matmuls, *heads)]
     built = triton.build(kernels, target)
     for kernel in kernels:
         assert built[kernel].shared_bytes <= target.shared_bytes
         assert re.search(r"mma\.sync|wgmma\.mma_async", built[kernel].ptx), kernel
-    for kernel in kernels[: len(products)]:
+    for kernel in kernels[: len(matmuls)]:
         assert re.search(r"cp\.async\.c[ag]\.shared\.global.*0x10", built[kernel].ptx), kernel
 
 
@@ -163,7 +163,7 @@ def test_free_sizes_keep_accesses_wide():
         assert re.search(r"st\.global\S*\.v4\.b32", binary.ptx)
 
 
-def test_softmax_subtracts_its_peak_from_rounded_products():
+def test_softmax_subtracts_its_max_from_rounded_products():
     model = parse_model(
         "f (float[n, 32] x, float s) => (float[n, 32] y) { t = Mul(x, s)  y = Softmax(t) }"
     )
@@ -181,7 +181,7 @@ def test_refused_kernel_raises_with_the_reason():
 DEPTHS = (128, 192, 512)
 
 
-def product_read_as_bits(depth):
+def matmul_read_as_bits(depth):
     """An absolute value is a mask on the bits, with no arithmetic on the sum before it."""
     return parse_model(f"""
         layer (float[128, {depth}] x, float[{depth}, 1536] w) => (float[128, 1536] y) {{
@@ -190,8 +190,8 @@ def product_read_as_bits(depth):
         }}""")
 
 
-def test_the_assembler_keeps_a_product_whose_sum_is_read_as_bits():
-    kernels = [plan_for(product_read_as_bits(depth)).kernels[-1] for depth in DEPTHS]
+def test_the_assembler_keeps_a_matmul_whose_sum_is_read_as_bits():
+    kernels = [plan_for(matmul_read_as_bits(depth)).kernels[-1] for depth in DEPTHS]
     for binary in triton.build(kernels, HOPPER).values():
         written = binary.ptx.count("wgmma.mma_async")
         assembled = sum(bool(re.match(r"HGMMA\S+ R\d", x)) for _, x in disassembled(binary.image))
@@ -200,9 +200,9 @@ def test_the_assembler_keeps_a_product_whose_sum_is_read_as_bits():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", DEPTHS)
-def test_a_product_whose_sum_is_read_as_bits_is_right(depth):
+def test_a_matmul_whose_sum_is_read_as_bits_is_right(depth):
     shapes = {"x": (128, depth), "w": (depth, 1536)}
     random = np.random.default_rng(0)
     feeds = {name: random.integers(-8, 8, shape).astype("f") for name, shape in shapes.items()}
-    model = product_read_as_bits(depth)
+    model = matmul_read_as_bits(depth)
     assert_close(run(model, feeds, CUDA, use_tf32=True), reference(model, feeds))

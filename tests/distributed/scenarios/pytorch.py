@@ -35,9 +35,9 @@ def check_pytorch_captures_our_kernels_and_nccl():
             stream, doubled = torch.cuda.current_stream().cuda_stream, x * 2
             comm.all_reduce(doubled, out=doubled, stream=stream)
             comm.all_gather(doubled, out=gathered, stream=stream)
-        for turn in range(3):
-            x.fill_(turn + comm.rank)
+        for iteration in range(3):
+            x.fill_(iteration + comm.rank)
             graph.replay()
             comm.synchronize()
-            assert (gathered == 2 * (2 * turn + 1)).all()
+            assert (gathered == 2 * (2 * iteration + 1)).all()
         del graph

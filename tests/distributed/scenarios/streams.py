@@ -18,9 +18,9 @@ CALLS, CALLS_IN_A_GRAPH = 10_000, 100
 SECONDS = 3
 _DISTINCT = 211
 _VARIANTS = [
-    (algorithm, THREADS[(number + turn) % 3], COLLECTIVE_TYPES[turn])
+    (algorithm, THREADS[(number + iteration) % 3], COLLECTIVE_TYPES[iteration])
     for number, algorithm in enumerate(list(Algorithm)[1:])
-    for turn in (range(3) if algorithm.serves(CollectiveKind.ALL_REDUCE) else [number % 3])
+    for iteration in (range(3) if algorithm.serves(CollectiveKind.ALL_REDUCE) else [number % 3])
 ]
 
 

@@ -93,9 +93,9 @@ def test_a_scatter_leaves_its_base_alone(outputs_of):
     assert_close(outputs_of(case), [sums, peaks - x.clip(0)])
 
 
-def test_a_scatter_in_a_loop_starts_afresh_on_every_turn(outputs_of):
+def test_a_scatter_in_a_loop_starts_afresh_on_every_iteration(outputs_of):
     x = noise(3)
-    nodes = """y = Loop<body = turn (int64 i, bool go) => (bool on, float[3] row) {
+    nodes = """y = Loop<body = iteration (int64 i, bool go) => (bool on, float[3] row) {
         on = Identity(go)  at = Reshape(i, one)  row = ScatterElements(x, at, nine)
     }>(three, "")"""
     case = on(x, nodes, one=i64([1]), three=i64(3), nine=f32([9]))

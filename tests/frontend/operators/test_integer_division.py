@@ -55,9 +55,9 @@ FUSED = {
     "ranked": "q = Div(a, b)  y, places = TopK(q, one)",
     "as coordinates": "q = Mod(a, b)  y = GatherElements<axis=1>(a, q)",
     "scattered": 'q = Mod(a, b)  y = ScatterElements<axis=1, reduction="add">(a, q, q)',
-    "by a product": "c = Cast<to=2>(b)  p = MatMulInteger(c, codes)  y = Div(a, p)",
-    "after a product": "c = Cast<to=2>(a)  p = MatMulInteger(c, codes)  y = Div(p, b)",
-    "after a float product": """f = Cast<to=1>(a)  p = MatMul(f, weights)  n = Cast<to=6>(p)
+    "by a matmul": "c = Cast<to=2>(b)  p = MatMulInteger(c, codes)  y = Div(a, p)",
+    "after a matmul": "c = Cast<to=2>(a)  p = MatMulInteger(c, codes)  y = Div(p, b)",
+    "after a float matmul": """f = Cast<to=1>(a)  p = MatMul(f, weights)  n = Cast<to=6>(p)
         y = Div(n, b)""",
     "in attention's scores": """f = Cast<to=1>(a)  s = MatMul(f, weights)
         q = Div(a, b)  bias = Cast<to=1>(q)  t = Add(s, bias)  p = Softmax(t)

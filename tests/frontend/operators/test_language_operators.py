@@ -41,12 +41,12 @@ def typed(constants, dtype=np.float32):
     return {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in constants.items()}
 
 
-def product(depth, columns, bits=4, block=32, zeros=True, more="", real="float", **others):
+def matmul(depth, columns, bits=4, block=32, zeros=True, more="", real="float", **others):
     """`others` replaces or adds constants. Those that it adds are the node's last inputs."""
     constants, node = block_weights("w", depth, columns, bits, block, zeros)
     added = "".join(f", {name}" for name in others if name not in constants)
     node = node.format("x").replace(">", f"{more}>").replace(")", f"{added})")
-    text = f"product ({real}[m, {depth}] x) => ({real}[m, {columns}] y) {{ y = {node} }}"
+    text = f"matmul ({real}[m, {depth}] x) => ({real}[m, {columns}] y) {{ y = {node} }}"
     constants = typed(constants | others, real.replace("float", "float32").replace("3216", "16"))
     return parse_model(text.replace(", bias", ', "", bias'), constants)
 
@@ -55,8 +55,8 @@ def product(depth, columns, bits=4, block=32, zeros=True, more="", real="float",
     ("bits", "block", "zeros"),
     [(2, 16, True), (2, 64, False), (4, 16, False), (4, 256, True), (8, 32, True)],
 )
-def test_block_products_match_onnx_runtime(provider, bits, block, zeros):
-    model = product(block + 24, 5, bits, block, zeros)
+def test_quantized_matmuls_match_onnx_runtime(provider, bits, block, zeros):
+    model = matmul(block + 24, 5, bits, block, zeros)
     session = open_session(model, provider)
     for rows in (1, 9):
         feeds = {"x": noise(rows, block + 24)}
@@ -65,7 +65,7 @@ def test_block_products_match_onnx_runtime(provider, bits, block, zeros):
 
 @pytest.mark.parametrize(("bits", "block"), [(2, 16), (4, 256), (8, 32)])
 def test_half_precision_tiles_match_the_oracle(cuda, bits, block):
-    model = product(block + 24, 5, bits, block, real="float16")
+    model = matmul(block + 24, 5, bits, block, real="float16")
     for rows in (1, 17):
         feeds = {"x": noise(rows, block + 24, dtype=np.float16)}
         assert_close(run(model, feeds, cuda), run_oracle(model, feeds), 8e-3)
@@ -75,13 +75,13 @@ def test_half_precision_tiles_match_the_oracle(cuda, bits, block):
     ("bits", "block", "depth"), [(2, 64, 300), (4, 32, 1100), (4, 64, 200), (8, 128, 2200)]
 )
 def test_one_half_precision_row_matches_the_oracle(cuda, bits, block, depth):
-    model = product(depth, 21, bits, block, real="float16")
+    model = matmul(depth, 21, bits, block, real="float16")
     feeds = {"x": noise(1, depth, dtype=np.float16)}
     assert_close(run(model, feeds, cuda), run_oracle(model, feeds), 2e-3)
 
 
 @pytest.mark.parametrize("size", [0, 1e-4, 1e4])
-def test_a_norm_inside_a_product_takes_the_whole_range_of_float16(cuda, size):
+def test_a_norm_inside_a_matmul_takes_the_whole_range_of_float16(cuda, size):
     constants, node = block_weights("w", 1100, 5, 4, 32)
     model = parse_model(
         f"""normed (float16[1, 1100] x) => (float16[1, 5] y) {{
@@ -94,7 +94,7 @@ def test_a_norm_inside_a_product_takes_the_whole_range_of_float16(cuda, size):
 
 
 def test_fractional_zero_points_and_a_bias(provider):
-    model = product(64, 5, w_zeros=8 + noise(5, 2), bias=noise(5))
+    model = matmul(64, 5, w_zeros=8 + noise(5, 2), bias=noise(5))
     feeds = {"x": noise(9, 64)}
     assert_close(run(model, feeds, provider), reference(model, feeds), ROUNDING)
 
@@ -109,7 +109,7 @@ def test_group_indices_choose_the_scales(groups, depth):
     constants, x = block_weights("w", depth, 5, 4, 32)[0], noise(3, depth)
     codes, zeros = (unpack(constants[name].reshape(5, -1), 4) for name in ("w_codes", "w_zeros"))
     dense = (codes - zeros[:, groups].astype(float)) * constants["w_scales"][:, groups]
-    (y,) = run(product(depth, 5, groups=groups.astype(np.int32)), {"x": x}, CPU)
+    (y,) = run(matmul(depth, 5, groups=groups.astype(np.int32)), {"x": x}, CPU)
     assert_close(y, (x @ dense[:, :depth].T).astype(np.float32), ROUNDING)
 
 
@@ -122,7 +122,7 @@ def test_int8_activations_are_exact_where_rounding_loses_nothing(
         can_emulate_arm() if target == "neon-dot" else preheat.runtime.cpu.host_target().lanes >= 8
     ):
         pytest.skip(f"{target} cannot run here")
-    model = product(128, 37, bits, block, zeros, more=", accuracy_level=4")
+    model = matmul(128, 37, bits, block, zeros, more=", accuracy_level=4")
     x = np.random.default_rng(0).integers(-127, 128, (7, 128)).astype(np.float32)
     x[:, ::16], x[1] = 127, -127
     calls = [{"x": x}, {"x": x[:1]}]
@@ -135,7 +135,7 @@ def test_int8_activations_are_exact_where_rounding_loses_nothing(
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_weights_stay_quantised(bits):
-    weights = plan_for(product(512, 256, bits, 128)).weights
+    weights = plan_for(matmul(512, 256, bits, 128)).weights
     assert sum(x.nbytes for x in weights) <= 512 * 256 * (bits + 0.5) / 8
 
 
@@ -322,12 +322,12 @@ def test_any_part_of_quantised_weights_may_be_an_input(provider, fed, bits):
 
 
 def test_quantised_weights_are_operands_that_share_the_models_memory():
-    model = read_model(product(512, 256))
-    (matmul,) = lower(model, None).graph.outputs
-    weights = ir.QuantizedWeights.of(matmul)
+    model = read_model(matmul(512, 256))
+    (y,) = lower(model, None).graph.outputs
+    weights = ir.QuantizedWeights.of(y)
     assert [x.shape for x in weights.operands] == [(256, 16, 16), (256, 16), (256, 16)]
     assert not ir.data_of(weights.codes).flags.owndata
-    (half,) = push_down_all_slices(ir.Graph((ir.narrow(matmul, 1, 128, 128),)), {}).outputs
+    (half,) = push_down_all_slices(ir.Graph((ir.narrow(y, 1, 128, 128),)), {}).outputs
     codes = ir.data_of(ir.QuantizedWeights.of(half).codes)
     assert codes.shape == (128, 16, 16)
     assert np.shares_memory(codes, ir.data_of(weights.codes))
@@ -518,7 +518,7 @@ def test_variants_pack_their_weights_once(fake_driver, monkeypatch, tmp_path, is
     assert len(packed) == (2 if is_stored else 4)
 
 
-def first_product(tokens):
+def first_matmul(tokens):
     pytest.importorskip("triton")
     feeds = layer_feeds(1024, tokens)
     plan = plan_for(layer(1024), feeds=feeds)
@@ -529,7 +529,7 @@ def first_product(tokens):
 
 @pytest.mark.integration
 def test_one_rows_codes_are_read_early_and_go_straight_to_the_tensor_cores():
-    early, late = first_product(1).ptx.split("griddepcontrol.wait")
+    early, late = first_matmul(1).ptx.split("griddepcontrol.wait")
     assert len(re.findall(r"ld\.global\S*evict_first\S*\.v4\.b32", early)) == 4
     assert set(re.findall(r"ld\.global\S*", late)) == {"ld.global.v4.b32"}
     assert ".shared" not in early.partition(".entry")[2]
@@ -537,8 +537,8 @@ def test_one_rows_codes_are_read_early_and_go_straight_to_the_tensor_cores():
 
 
 @pytest.mark.integration
-def test_tiles_unpack_in_registers_that_no_running_product_reads():
-    binary = first_product(300)
+def test_tiles_unpack_in_registers_that_no_running_matmul_reads():
+    binary = first_matmul(300)
     loop = binary.ptx[binary.ptx.index("cp.async") : binary.ptx.rindex("wgmma.mma_async")]
     assert not re.search(r"ld\.global|st\.shared|stmatrix", loop)
     assert not registers_overwritten_in_flight(binary.image)

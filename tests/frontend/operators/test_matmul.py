@@ -47,13 +47,13 @@ def test_operator_matches_onnx_runtime(provider, case, symbolic):
 
 
 @pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1], [1, 0, 2], [2, 0, 1]])
-def test_a_product_respects_the_order_of_a_transpose(outputs_of, order):
+def test_a_matmul_respects_the_order_of_a_transpose(outputs_of, order):
     a, b = noise(3, 3, 3), noise(3, 3, 3, seed=1)
     case = Case(f"t = Transpose<perm={order}>(a)  y = MatMul(t, b)", {"a": a, "b": b})
     assert_close(outputs_of(case), [a.transpose(order) @ b])
 
 
-def test_products_too_small_for_tensor_cores_keep_full_precision(cuda):
+def test_matmuls_too_small_for_tensor_cores_keep_full_precision(cuda):
     model = parse_model("g (float[m, k] a, float[k, n] b) => (float[] y) { y = MatMul(a, b) }")
     session = open_session(model, cuda, use_tf32=True)
     errors = []

@@ -110,7 +110,7 @@ def test_operator_matches_onnx_runtime(provider, case, symbolic):
     assert_matches_onnx_runtime(case, provider, symbolic)
 
 
-def test_integer_products_do_not_saturate_or_round(outputs_of):
+def test_integer_matmuls_do_not_saturate_or_round(outputs_of):
     a, b = np.full((2, 1031), 255, np.uint8), np.full((1031, 3), -127, np.int8)
     inputs = {"a": a, "b": b, "p": np.array(1, np.uint8), "q": np.int8([127, 0, -128])}
     case = Case("y = MatMulInteger(a, b, p, q)", inputs, outputs="int32[] y")

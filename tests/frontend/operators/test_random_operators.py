@@ -64,9 +64,9 @@ def test_calls_differ_and_only_a_seed_makes_sessions_agree(provider, seeded):
     assert (first == second) == seeded
 
 
-def test_nodes_and_turns_of_a_loop_draw_apart(provider):
+def test_nodes_and_iterations_of_a_loop_draw_apart(provider):
     nodes = """a = RandomUniform<shape=[1, 8]>()  b = RandomUniform<shape=[1, 8]>()
-        c = Loop<body = turn (int64 i, bool go) => (bool on, float[8] row) {
+        c = Loop<body = iteration (int64 i, bool go) => (bool on, float[8] row) {
             on = Identity(go)  row = RandomUniform<shape=[8], seed=1.0>()
         }>(three, "")
         y = Concat<axis=0>(a, b, c)"""
@@ -94,7 +94,9 @@ def test_a_size_may_be_random():
     assert len(draw(f"{nodes}  y = ConstantOfShape(n)", CPU)[0]) in (3, 4, 5)
 
 
-@pytest.mark.parametrize("then", ["Identity(r)", "Unique<sorted=0>(r)"], ids=["plan", "script"])
+@pytest.mark.parametrize(
+    "then", ["Identity(r)", "Unique<sorted=0>(r)"], ids=["plan", "segments"]
+)
 def test_a_seeded_series_goes_on_across_variants(provider, builds, then):
     model = parse_model(f"""g (float[1, 1] x, int64[1] axes) => (float[8] y, float[?, ?] z) {{
         z = ReduceSum(x, axes)  r = RandomUniform<shape=[8], seed=7.0>()  y = {then}

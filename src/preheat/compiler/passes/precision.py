@@ -110,7 +110,7 @@ def _is_huge(value: Value, huge: set[Value]) -> bool:
         case ir.Attention(is_dense=True):
             return value.inputs[2] in huge
         case ir.Elementwise(Op.EXP | Op.EXPM1):
-            return not _is_below_its_peak(value.inputs[0])
+            return not _has_max_subtracted(value.inputs[0])
         case ir.Elementwise(Op.MUL) if value.inputs[0] is value.inputs[1]:
             return True
         case ir.Elementwise(Op.POW):
@@ -125,13 +125,13 @@ def _is_huge(value: Value, huge: set[Value]) -> bool:
     return not huge.isdisjoint(value.inputs)
 
 
-def _is_below_its_peak(exponent: Value) -> bool:
+def _has_max_subtracted(exponent: Value) -> bool:
     """Whether it is `x - max(x)`, as in a softmax."""
     if not exponent.applies(Op.SUB):
         return False
     shift = exponent.inputs[1]
-    peak = shift.inputs[0] if isinstance(shift.op, ir.Reindex) else shift
-    return isinstance(peak.op, ir.Reduce) and peak.op.op is Op.MAX
+    row_max = shift.inputs[0] if isinstance(shift.op, ir.Reindex) else shift
+    return isinstance(row_max.op, ir.Reduce) and row_max.op.op is Op.MAX
 
 
 def _overflows(data: Array) -> bool:

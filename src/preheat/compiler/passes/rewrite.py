@@ -1,4 +1,4 @@
-"""The rewrite engine. A rule states one identity; the engine does the wiring and checking."""
+"""The rewrite engine. A rule states one identity; the engine replaces and checks."""
 
 from __future__ import annotations
 

@@ -118,7 +118,7 @@ class _Placer:
         inner = [x for block in blocks.values() for x in block.nodes if x.on_host]
         if not (inner or any(gives) or any(map(self._kind, node.reads))):
             return node
-        if not node.can_be_driven:
+        if not node.has_host_fallback:
             raise _Unsupported("a host call in its body")
         reason = f"it holds {inner[0]}" if inner else _reason(node, takes, max(gives, key=bool))
         return replace(node, on_host=reason)

@@ -130,7 +130,7 @@ class _LoweringPass:
         if isinstance(why, _DataDependentSize) and why.node is node:
             always = Signature(dict.fromkeys(self._inputs.ranks))
             return NeedsHost(node, "its size depends on data", always, awaited=why.awaited)
-        if not node.can_be_driven:
+        if not node.has_host_fallback:
             return errors.NotImplemented(f"Not supported: {why}, in {node}.")
         so_far = self._lowered(node.reads)
         return NeedsHost(node, str(why), so_far.signature, so_far)

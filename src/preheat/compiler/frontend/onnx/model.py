@@ -29,7 +29,7 @@ class Node:
     """Why it must run on the host (a graph break), or empty if it can be compiled."""
 
     @property
-    def can_be_driven(self) -> bool:
+    def has_host_fallback(self) -> bool:
         """Whether it can fall back to host control flow, if its lowering fails."""
         is_batched = self.operator == "Scan" and self.schema.operand(0).is_optional
         return self.operator in ("If", "Loop", "Range", "Scan", "SequenceMap") and not is_batched

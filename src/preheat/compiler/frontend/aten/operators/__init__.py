@@ -6,8 +6,8 @@ from preheat.compiler.frontend.aten.operators import (
     creation,
     indexing,
     losses,
+    matmuls,
     normalization,
-    products,
     reductions,
     views,
 )
@@ -18,8 +18,8 @@ __all__ = [
     "creation",
     "indexing",
     "losses",
+    "matmuls",
     "normalization",
-    "products",
     "reductions",
     "views",
 ]

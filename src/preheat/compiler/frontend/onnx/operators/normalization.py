@@ -47,22 +47,22 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
 
 
 def softmax_over(x: Value, axes: Sequence[int]) -> Value:
-    weights = ir.apply(Op.EXP, _below_peak(x, axes))
+    weights = ir.apply(Op.EXP, _less_max(x, axes))
     share = ir.apply(Op.RECIPROCAL, total(weights, axes))
     return (weights * ir.unreduce(share, x, axes)).cast(x.dtype)
 
 
 def _log_softmax_over(x: Value, axes: Sequence[int]) -> Value:
-    shifted = _below_peak(x, axes)
+    shifted = _less_max(x, axes)
     # The maximum's own exp(0) stays out of the sum, where it would swamp the other terms.
-    at_peak = ir.apply(Op.EQUAL, shifted, 0)
-    ties = total(at_peak.cast(shifted.dtype), axes) - 1
-    rest = total(ir.where(at_peak, 0, ir.apply(Op.EXP, shifted)), axes)
+    at_max = ir.apply(Op.EQUAL, shifted, 0)
+    ties = total(at_max.cast(shifted.dtype), axes) - 1
+    rest = total(ir.where(at_max, 0, ir.apply(Op.EXP, shifted)), axes)
     log_total = ir.apply(Op.LOG1P, rest + ties)
     return (shifted - ir.unreduce(log_total, x, axes)).cast(x.dtype)
 
 
-def _below_peak(x: Value, axes: Sequence[int]) -> Value:
+def _less_max(x: Value, axes: Sequence[int]) -> Value:
     """`x` minus its row maximum, so that exp cannot overflow."""
     wide = x.widened()
     return wide - ir.unreduce(largest(wide, axes), x, axes)

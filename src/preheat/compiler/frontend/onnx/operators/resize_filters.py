@@ -78,8 +78,8 @@ class Filter:
         taps = taps.within(stretch.old) if self.exclude_outside else taps
         if not self.antialias and not self.exclude_outside:
             return taps
-        mass = ir.insert_axes(total(taps.weights, [1]), [1])
-        return Taps(taps.cells, taps.weights / ir.where(mass.equals(0), 1, mass))
+        sums = ir.insert_axes(total(taps.weights, [1]), [1])
+        return Taps(taps.cells, taps.weights / ir.where(sums.equals(0), 1, sums))
 
 
 def crop_and_resize(

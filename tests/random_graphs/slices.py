@@ -1,10 +1,10 @@
-"""Outputs that are only a part of what was computed, so that work upstream can be trimmed."""
+"""Outputs that are only a part of what was computed, which exercise slice pushdown."""
 
 from tests.random_graphs import views
 from tests.random_graphs.builder import each, fixed
 
 
-def excerpts(g, x):
+def sliced(g, x):
     """`x`, or parts of it. Two parts may overlap, touch or lie apart."""
     if g.chance(0.65):
         return [x]

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matmuls and attention."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from preheat.dtypes import DType
 
 
 @lowers("mm", "bmm")
-def product(a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value) -> Value:
     # There is no template for float64.
     require(a.dtype is b.dtype and a.dtype.arithmetic is DType.FLOAT32)
     require(a.shape[-1] != 0)
@@ -18,10 +18,8 @@ def product(a: Value, b: Value) -> Value:
 
 
 @lowers("addmm", "baddbmm")
-def biased_product(
-    bias: Value, a: Value, b: Value, *, beta: Number = 1, alpha: Number = 1
-) -> Value:
-    result = product(a, b).widened()
+def biased_matmul(bias: Value, a: Value, b: Value, *, beta: Number = 1, alpha: Number = 1) -> Value:
+    result = matmul(a, b).widened()
     bias, scale, weight = (broadcast_to(x, result.shape, result.dtype) for x in (bias, alpha, beta))
     return result * scale if beta == 0 else result * scale + bias * weight
 

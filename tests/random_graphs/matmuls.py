@@ -1,4 +1,4 @@
-"""Matrix products, as inference and as training have them."""
+"""Matmuls, as inference and as training have them."""
 
 from dataclasses import replace
 
@@ -73,7 +73,7 @@ def gemm(g, x):
     return g.node("Gemm", operands, shape=result.shape, bound=bound + 2 * SMALL, **how)
 
 
-def sibling_products(g, x):
+def sibling_matmuls(g, x):
     if not x.rank or not is_fixed(x.shape[-1]):
         return None
     growth = (x.shape[-1][0] + 1) * SMALL
@@ -87,7 +87,7 @@ def sibling_products(g, x):
     return g.node("Concat", parts, shape=shape, bound=x.bound * growth, axis=-1)
 
 
-def integer_product(g, x):
+def integer_matmul(g, x):
     if x.rank < 2 or not affordable(replace(x, dtype=DType.INT32), other := g.axis()):
         return None
     left, right = (g.random.choice([DType.INT8, DType.UINT8]) for _ in range(2))
@@ -147,5 +147,5 @@ def norm_backward(g, x):
 
 
 TRAINING = [linear_backward, norm_backward]
-STEPS = [matmul, matmul, matmul_from_the_left, times_vector, gram, gemm, gemm, sibling_products]
-STEPS += [integer_product, *TRAINING]
+STEPS = [matmul, matmul, matmul_from_the_left, times_vector, gram, gemm, gemm, sibling_matmuls]
+STEPS += [integer_matmul, *TRAINING]
