@@ -11,9 +11,6 @@ import pytest
 
 import preheat
 
-KNOWN_CYCLES = {("api.io_binding", "api.session")}
-"""Imports that still close a cycle. Remove them, and add none."""
-
 
 def import_graph(package):
     """For each module in the folder `package`, the modules there that it imports."""
@@ -42,8 +39,6 @@ def find_cycle(graph):
 
 def test_preheat_has_no_import_cycle():
     graph = import_graph(Path(preheat.__file__).parent)
-    for importer, imported in KNOWN_CYCLES:
-        graph.get(f"preheat.{importer}", set()).discard(f"preheat.{imported}")
     assert not (cycle := find_cycle(graph)), " imports ".join(cycle)
 
 

@@ -1,24 +1,32 @@
-"""`IOBinding`."""
+"""`IOBinding`, which names the memory of a call's inputs and outputs."""
 
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from preheat.api.devices import ordinal_for
 from preheat.api.values import OrtValue, described, layout_of, unwrapped
+from preheat.engine import Engine
 from preheat.engine.feeds import unknown_names
 from preheat.errors import InvalidArgument, Misuse
 from preheat.runtime import buffers, transfers
 from preheat.runtime.buffers import Buffer, DeviceArray, Layout, Request
 from preheat.runtime.program import FixedCall
 
-if TYPE_CHECKING:
-    from preheat.api.session import InferenceSession
+
+class _Session(Protocol):
+    """What a binding needs of its `InferenceSession`."""
+
+    _engine: Engine
+    _input_names: list[str]
+    _output_positions: dict[str, int]
+    _io_bindings: weakref.WeakSet[IOBinding]
 
 
 @dataclass(slots=True)
@@ -44,7 +52,7 @@ class _Output:
 class IOBinding:
     """The memory that `run_with_iobinding` reads and writes. It serves one call at a time."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         self._session = session
         self._input_names = session._input_names
         self._feeds: dict[str, Any] = {}

@@ -94,9 +94,7 @@ def test_a_size_may_be_random():
     assert len(draw(f"{nodes}  y = ConstantOfShape(n)", CPU)[0]) in (3, 4, 5)
 
 
-@pytest.mark.parametrize(
-    "then", ["Identity(r)", "Unique<sorted=0>(r)"], ids=["plan", "segments"]
-)
+@pytest.mark.parametrize("then", ["Identity(r)", "Unique<sorted=0>(r)"], ids=["plan", "segments"])
 def test_a_seeded_series_goes_on_across_variants(provider, builds, then):
     model = parse_model(f"""g (float[1, 1] x, int64[1] axes) => (float[8] y, float[?, ?] z) {{
         z = ReduceSum(x, axes)  r = RandomUniform<shape=[8], seed=7.0>()  y = {then}
