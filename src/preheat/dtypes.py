@@ -109,7 +109,7 @@ class DType(enum.Enum):
 
     @property
     def largest_finite(self) -> float:
-        """Of a float type."""
+        """The greatest finite value of a float type."""
         return 255 * 2.0**120 if self is DType.BFLOAT16 else float(np.finfo(self.numpy).max)
 
     @property

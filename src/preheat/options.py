@@ -86,7 +86,7 @@ class Overrides:
     initializers: Mapping[str, Array] = field(default_factory=dict)
     """Contiguous arrays that nothing else can change."""
     required_initializers: frozenset[str] = frozenset()
-    """Those that the model must have. The others may be meant for another model."""
+    """The initializers that the model must have. The others may be meant for another model."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """External data, by location."""
     data_folder: Path | None = None

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from preheat import InferenceSession, errors, get_available_providers
 from preheat.engine import GpuBackend
-from preheat.runtime import gpu as cuda_runtime
+from preheat.runtime import gpu as gpu_runtime
 from tests.support.models import parse_model
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -21,7 +21,7 @@ def no_driver(monkeypatch):
     def open_gpu(ordinal):
         raise errors.EPFail(f"Device {ordinal} has no driver.")
 
-    monkeypatch.setattr(cuda_runtime, "open_gpu", open_gpu)
+    monkeypatch.setattr(gpu_runtime, "open_gpu", open_gpu)
 
 
 @pytest.fixture

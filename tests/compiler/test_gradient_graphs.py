@@ -18,7 +18,7 @@ from preheat.dtypes import DType
 from preheat.options import CompileOptions
 from preheat.plan import GpuTarget, Space
 from preheat.runtime import cpu
-from preheat.runtime import gpu as cuda_runtime
+from preheat.runtime import gpu as gpu_runtime
 from preheat.runtime.program import Program
 from tests.support.gradients import REAL, ROWS, B, Network, S, feeds_for, given, lowered, turned
 from tests.support.models import CUDA, assert_close, open_session, parse_model
@@ -38,9 +38,9 @@ def kinds(plan):
 def check(outputs, provider, tolerance, feeds=None, **sizes):
     model = lowered(outputs)
     if provider == CUDA:
-        device = cuda_runtime.open_gpu(0)
+        device = gpu_runtime.open_gpu(0)
         plan = pipeline.plan_by_rule(model, device.target, CompileOptions(use_tf32=False))
-        program = Program(cuda_runtime.GpuDevice(device), plan, pipeline.build(plan))
+        program = Program(gpu_runtime.GpuDevice(device), plan, pipeline.build(plan))
     else:
         plan = pipeline.plan_by_rule(model, cpu.host_target())
         program = Program(cpu.CpuDevice(1), plan, pipeline.build(plan))
@@ -155,13 +155,13 @@ def test_kernels_that_overlap_write_nothing_that_another_touches():
 @pytest.mark.gpu
 def test_overlap_changes_no_bit():
     model, sizes = lowered(Network(256, layers=3).backward()), {"b": 8, "s": 509}
-    device = cuda_runtime.open_gpu(0)
+    device = gpu_runtime.open_gpu(0)
     plan = pipeline.plan_by_rule(model, device.target, CompileOptions())
     binaries, feeds = pipeline.build(plan), feeds_for(model.graph, **sizes)
     in_turn = replace(device, target=replace(device.target, name="sm_80"))
-    expected = Program(cuda_runtime.GpuDevice(in_turn), plan, binaries).run(feeds, sizes)
+    expected = Program(gpu_runtime.GpuDevice(in_turn), plan, binaries).run(feeds, sizes)
     assert all(np.isfinite(x).all() for x in expected)
-    program = Program(cuda_runtime.GpuDevice(device), plan, binaries)
+    program = Program(gpu_runtime.GpuDevice(device), plan, binaries)
     for _ in range(5):
         # Stale results of the same call would hide a kernel that read too soon.
         program.run({name: np.zeros_like(x) for name, x in feeds.items()}, sizes)

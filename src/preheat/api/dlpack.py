@@ -60,9 +60,9 @@ def device_of(buffer: Buffer) -> tuple[int, int]:
 
 
 def _gpu_type() -> int:
-    from preheat.runtime import gpu as cuda
+    from preheat.runtime import gpu as gpu_runtime
 
-    return _ROCM if cuda.uses_amd() else _CUDA
+    return _ROCM if gpu_runtime.uses_amd() else _CUDA
 
 
 def export(buffer: Buffer, max_version: tuple[int, int] | None) -> Any:

@@ -55,9 +55,9 @@ class Started(NamedTuple):
 
 def get_available_providers() -> list[str]:
     """The providers that can start on this machine, fastest first."""
-    from preheat.runtime import gpu as cuda
+    from preheat.runtime import gpu as gpu_runtime
 
-    is_usable = cuda.has_usable_gpu() and importlib.util.find_spec("triton")
+    is_usable = gpu_runtime.has_usable_gpu() and importlib.util.find_spec("triton")
     return [*local_gpu_providers(), CPU] if is_usable else [CPU]
 
 
@@ -105,9 +105,9 @@ def start_provider(
 
 
 def local_gpu_providers() -> tuple[str, str]:
-    from preheat.runtime import gpu as cuda
+    from preheat.runtime import gpu as gpu_runtime
 
-    return _AMD if cuda.uses_amd() else _NVIDIA
+    return _AMD if gpu_runtime.uses_amd() else _NVIDIA
 
 
 def _for_this_machine(names: Sequence[str], log: Log) -> list[str]:

@@ -21,7 +21,7 @@ from preheat.cli.display import format_bytes
 from preheat.cli.self_test import failure_of
 from preheat.dtypes import DType
 from preheat.options import forced_target
-from preheat.runtime import gpu as cuda
+from preheat.runtime import gpu as gpu_runtime
 from preheat.runtime.gpu.discovery import open_driver
 
 _PACKAGES = "numpy", "onnx", "llvmlite", "triton", "triton-windows", "cuda-bindings"
@@ -148,7 +148,7 @@ def _gpus(report: Diagnosis, is_needed: bool) -> Iterator[Problem]:
         try:
             driver = open_driver(ordinal)
             report.driver, count = driver.version, driver.device_count
-            target = cuda.open_gpu(ordinal).target
+            target = gpu_runtime.open_gpu(ordinal).target
             driver.activate()
             free, total = driver.free_and_total_bytes()
         except errors.ALL as error:

@@ -91,7 +91,7 @@ class CollectiveTrials:
             raise Rejected(failure)
 
     def time(self, candidate: Choice) -> float:
-        """Of one call in a replayed graph, on the rank that took longest."""
+        """The time of one call in a replayed graph, on the slowest rank."""
         transport, driver, stream = self._transport, self._driver, self._stream
         if candidate not in self._graphs:
             commands = transport.commands_as(candidate, self._calls[0].message, self._world.timeout)

@@ -105,6 +105,6 @@ def _with_downloads(stages: Sequence[Stage], known: Mapping[str, str]) -> tuple[
 
 
 def _read_on_host(body: Body) -> list[str]:
-    """Those of its captures that a host operator reads."""
+    """The body's captures that a host operator reads."""
     read = {name for call in body.host_calls() if _reads_data(call) for name in call.inputs}
     return [name for name in body.captures if name in read]

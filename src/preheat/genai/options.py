@@ -17,7 +17,7 @@ _MOST_ROWS = 32
 @dataclass(frozen=True)
 class SearchOptions:
     max_length: int = 0
-    """Of the prompt and the output together. 0 stands for the model's whole context."""
+    """The most tokens, prompt included. 0 stands for the model's whole context."""
     min_length: int = 0
     do_sample: bool = False
     top_k: int = 50

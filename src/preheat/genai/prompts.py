@@ -18,7 +18,7 @@ class Prompt(NamedTuple):
     ids: Array
     """`[batch, tokens]`."""
     is_padding: Array
-    """Of the same shape. Every row has at least one token that is not padding."""
+    """`[batch, tokens]`. Every row has at least one token that is not padding."""
 
 
 def read_prompt(tokens: Any, batch: int, model_config: ModelConfig) -> Prompt:

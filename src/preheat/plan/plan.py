@@ -51,7 +51,7 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """Those that must be built."""
+        """The distinct kernels that must be built. A collective has no code."""
         distinct = dict.fromkeys(launch.kernel for step in self.steps for launch in step.launches)
         return [kernel for kernel in distinct if not isinstance(kernel, CollectiveKernel)]
 

@@ -40,7 +40,7 @@ class Holder(Protocol):
 
 
 class Holders:
-    """Those who can give memory back when it is short. None of them is kept alive by this."""
+    """Weak references to the objects that can free memory when it is short."""
 
     def __init__(self) -> None:
         self._holders: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()

@@ -13,7 +13,7 @@ class Timing(NamedTuple):
     nodes: Sequence[tuple[str, str]]
     """The operator type and name of each ONNX node that was computed."""
     start: float
-    """By `time.perf_counter`."""
+    """A reading of `time.perf_counter`."""
     seconds: float
 
 

@@ -22,7 +22,7 @@ class AttentionProblem(NamedTuple):
 
     @classmethod
     def of(cls, node: Value) -> AttentionProblem:
-        """Of an attention node, or of the one whose gradients `node` gives."""
+        """The problem of an attention node, or of the one whose gradients `node` gives."""
         if isinstance(node.op, ir.AttentionBackward):
             return cls(node.op.forward, node.op.operands(node.inputs).forward)
         assert isinstance(node.op, ir.Attention)

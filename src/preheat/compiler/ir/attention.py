@@ -99,7 +99,7 @@ class AttentionOperands(NamedTuple, Generic[T]):
 
 class BackwardOperands(NamedTuple, Generic[T]):
     grad: T
-    """Of the output."""
+    """The gradient of the output."""
     forward: AttentionOperands[T]
     key_block_mask: BlockMask[T]
     """The block mask whose rows are keys."""

@@ -33,7 +33,7 @@ def format_value(value: Value, names: Mapping[Value, str]) -> str:
 
 
 def _attributes(op: Any) -> list[str]:
-    """Those that its `repr` would show, unless they have their defaults."""
+    """The fields that its `repr` would show, unless they have their defaults."""
     pairs = ((field, getattr(op, field.name)) for field in fields(op) if field.repr)
     return [f"{field.name}={_text(x)}" for field, x in pairs if repr(x) != repr(field.default)]
 

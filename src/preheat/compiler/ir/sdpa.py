@@ -143,7 +143,7 @@ def _operands(
 
 
 def _visible_max(bias: Value, mask: Value) -> Value:
-    """Of each row, or 0 if none of it is visible."""
+    """Each row's greatest visible bias, or 0 if the whole row is masked."""
     highest = reduce(Op.MAX, where(mask, bias, -math.inf), [_KEYS])
     return insert_axes(apply(Op.COPY, where(highest.equals(-math.inf), 0, highest)), [_KEYS])
 

@@ -46,7 +46,7 @@ class GpuDevice(Device):
         return module
 
     def load_weights(self, weights: Sequence[Array], keys: Sequence[str]) -> Weights:
-        """Those that no other program holds go into one allocation."""
+        """Upload, into one allocation, the weights that no other program holds."""
         loaded = {key: self._shared[key] for key in keys if key in self._shared}
         known = {key: (x, address) for key, (held, address) in loaded.items() if (x := held())}
         pairs = list(zip(weights, keys or [""] * len(weights), strict=True))

@@ -74,7 +74,7 @@ class ArenaLayout:
         return cls(*hosts, *copied, host_bytes, end, places)
 
     def addresses(self, arena: int, input_count: int) -> list[int]:
-        """Of each input, and then each output."""
+        """The address of each input, and then of each output."""
         addresses = list(self.places)
         for region in (*self.inputs, *self.copied_inputs):
             addresses[region.position] = arena + region.start

@@ -31,7 +31,7 @@ _LATER_KEYS = 32
 """In each iteration but the first."""
 _DEEPEST_HEAD = 128
 _HELD_ELEMENTS = 48 * 96
-"""Of keys, and as many of values: what a warp has registers for.
+"""The elements of K that a warp can hold in registers, with as many of V.
 
 It is fitted to heads of 96, as Phi-3.5 has. Other depths were not measured, and just divide it.
 """

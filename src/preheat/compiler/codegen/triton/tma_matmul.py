@@ -83,7 +83,7 @@ class TmaMatmul(Matmul):
         return True
 
     def _operands(self, fused: TritonFused) -> list[_Operand]:
-        """Those of the two that TMA can copy."""
+        """The operands, of A and B, that TMA can copy."""
         found = []
         for value in self.group.anchor.inputs:
             if (view := fused.strided(value)) and (matrix := view.as_matrix()):

@@ -132,7 +132,7 @@ def _shaped(context: Context, x: Value, name: str, *shape: Dim) -> Value:
 
 
 def _contents(x: Value) -> Array | None:
-    """Of a constant, or of one that `_shaped` has reshaped."""
+    """The data of a constant, even after `_shaped` has reshaped it."""
     source = x.inputs[0] if isinstance(x.op, ir.Reindex) else x
     if isinstance(source.op, ir.Constant) and x.is_static:
         shape = [dims.evaluate(n, {}) for n in x.shape]
