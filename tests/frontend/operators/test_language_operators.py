@@ -397,7 +397,12 @@ def test_decoding_on_a_gpu_has_no_kernel_for_the_norm_and_splits_the_keys():
     steps = plan_for(layer(256), feeds=layer_feeds(256, 1)).steps
     kinds = [step.kind for step in steps]
     assert "reduction" not in kinds
-    assert kinds[kinds.index("append") :] == ["append", "attention", "pointwise", "matmul"]
+    assert kinds[kinds.index("kv_cache_update") :] == [
+        "kv_cache_update",
+        "attention",
+        "pointwise",
+        "matmul",
+    ]
     assert "normalised" in steps[kinds.index("matmul")].launches[0].summary
 
 
@@ -459,13 +464,13 @@ def test_nothing_that_is_appended_is_read_early(fake_driver, monkeypatch, is_in_
 
     def run_watched(kernel, blocks, arguments, _):
         def note(addresses, _itemsize, is_store):
-            if is_store == (kernel.name == "append"):
+            if is_store == (kernel.name == "kv_cache_update"):
                 (written if is_store else read).update(addresses.tolist())
 
         if kernel.name == "attention":
             until_wait = kernel.source.replace("tl.extra.cuda.gdc_wait()", "return")
             run_whole(replace(kernel, source=until_wait), blocks, arguments, note)
-        elif kernel.name == "append":
+        elif kernel.name == "kv_cache_update":
             run_whole(kernel, blocks, arguments, note)
 
     monkeypatch.setattr(interpreter, "run", run_watched)

@@ -18,7 +18,7 @@ from preheat.plan import CpuTarget
 class KVCacheUpdate(LlvmTemplate[Tile]):
     @property
     def kind(self) -> str:
-        return "append"
+        return "kv_cache_update"
 
     @property
     def problem(self) -> str:

@@ -19,7 +19,7 @@ class KVCacheUpdate(TritonTemplate):
 
     @property
     def kind(self) -> str:
-        return "append"
+        return "kv_cache_update"
 
     @property
     def problem(self) -> str:
@@ -47,7 +47,7 @@ class KVCacheUpdate(TritonTemplate):
 
         # A head's blocks share the copying of the past, and skip the rows that any of them adds.
         moved = " | ".join(has_moved(fused, cache) for cache in caches)
-        with source.loop("turn", dims.ceildiv(length, 16 * tiles), needed=moved) as step:
+        with source.loop("copy", dims.ceildiv(length, 16 * tiles), needed=moved) as step:
             old = source.tile_axis("old", 0, 16, step * tiles + share, length).expr
             earlier, later = (fused.test(x) for x in (start - 1 - old, old - start - tokens))
             wanted = (

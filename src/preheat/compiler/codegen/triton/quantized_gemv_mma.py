@@ -159,7 +159,7 @@ class MmaGemv:
         source.line(f"column = {first} + lines // {8 * tile.warps} * 8 + lines % 8")
         source.line(f"warp = lines // 8 % {tile.warps}")
         source.line(f"runs = tl.arange(0, {_RUNS})[None, :]")
-        source.line(f"turn = tl.arange(0, 8)[None, None, :] // {scales}")
+        source.line(f"owner = tl.arange(0, 8)[None, None, :] // {scales}")
         line = source.tile_axis("line", 0, tile.warps * _LINES, 0, tile.warps * _LINES)
         word = source.tile_axis("word", 1, SLICE_WORDS, 0, SLICE_WORDS)
         if scales > 1:
@@ -240,7 +240,7 @@ class MmaGemv:
         for step in steps:
             for number in siblings:
                 self._sum_codes(source, f"codes{number}_{step}", planes)
-                kept = f"tl.where(turn == {step - steps.start}, part, sums{number})"
+                kept = f"tl.where(owner == {step - steps.start}, part, sums{number})"
                 source.line(f"sums{number} = {'part' if step == steps.start else kept}")
             if step + tile.stages < self._rounds[-1].stop:
                 self._load(source, step + tile.stages)
