@@ -275,3 +275,14 @@ def test_a_long_mean_of_float16_does_not_overflow_between_kernels():
     model = many_inputs(100, f"y = Mean({names(100)})", "float16", "float16")
     large = np.full((3, 2), 4096, np.float16)
     assert_close(run(model, {f"x{n}": large for n in range(100)}, CPU), [large])
+
+
+@pytest.mark.parametrize(("columns", "kernels"), [(32, 1), (33, 2)])
+def test_a_second_copy_of_ragged_rows_is_no_epilogue(provider, columns, kernels):
+    text = """g (float[n, 32] x) => (float[?, ?] y, float[?, ?] z) {
+        y = MatMul(x, w)  z = Identity(y)
+    }"""
+    model = parse_model(text, {"w": noise(32, columns)})
+    assert len(plan_for(model).steps) == kernels
+    feeds = random_feeds(model, n=5)
+    assert_close(run(model, feeds, provider), reference(model, feeds))

@@ -532,6 +532,7 @@ def test_a_gpu_gives_a_prompts_logits_on_the_users_stream(long_rope, small_gpu, 
     generator = start(model, PROMPT[:3], num_beams=2)
     expected = reference.at_every_position(PROMPT[:3])
     assert worst_error([generator.get_output("logits")[1]], [expected]) < 1e-5
+    generator.generate_next_token()  # This loads the sampler.
     monkeypatch.setattr(small_gpu, "synchronize", lambda x: (waits.append(x), synchronize(x)))
     for _ in range(3):
         generator.generate_next_token()

@@ -29,7 +29,7 @@ def interpreted(fake_driver, monkeypatch):
     from preheat.runtime.gpu.driver import DEFAULT_STREAM
     from preheat.training import devices
 
-    class Interpreted(devices.Gpu):
+    class Interpreted(devices.TorchGpu):
         current = contextlib.nullcontext
 
         def _stream(self):
@@ -42,7 +42,9 @@ def interpreted(fake_driver, monkeypatch):
     for name in ("enqueue", "replay"):
         monkeypatch.setattr(fake_driver, name, partial(at_once, getattr(fake_driver, name)))
     monkeypatch.setattr(fake_driver, "_check", lambda *_, **__: None)
-    monkeypatch.setattr(devices, "Cpu", lambda tuning: Interpreted(torch.device("cpu"), tuning))
+    monkeypatch.setattr(
+        devices, "TorchCpu", lambda tuning: Interpreted(torch.device("cpu"), tuning)
+    )
     return fake_driver
 
 

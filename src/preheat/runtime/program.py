@@ -25,6 +25,8 @@ class Program:
         self._weights = device.load_weights(plan.weights, plan.weight_keys)
         self._input_names = [tensor.name for tensor in plan.inputs]
         self._bound: LruCache[tuple[int, ...], BoundPlan] = LruCache(_MOST_SHAPES)
+        self._latest: tuple[object, Any] = None, None
+        """The last call's sizes and their binding. The engine brings the same object again."""
         self._idle: list[ExecutionContext] = []
         device.holders.add(self)
 
@@ -41,9 +43,12 @@ class Program:
 
         Only with a request may a feed be a `DeviceArray`.
         """
+        known, bound = self._latest
+        if sizes is not known:
+            self._latest = sizes, (bound := self.bind(sizes))
         context = self._take_context()
         try:
-            return context.run(self.bind(sizes), [feeds[x] for x in self._input_names], request)
+            return context.run(bound, [feeds[x] for x in self._input_names], request)
         finally:
             self._idle.append(context)
 

@@ -90,7 +90,7 @@ class CpuStep:
     """A plan of one kernel, whose outputs lie over its inputs."""
 
     def __init__(self, dtype: DType) -> None:
-        device = devices.Cpu(TuningOptions())
+        device = devices.TorchCpu(TuningOptions())
         (variant,) = Engine(_function(dtype), device.backend).variants
         assert isinstance(variant, PlanVariant)
         assert len(variant.plan.steps) == 1, "a second kernel would read what the first replaced"

@@ -18,12 +18,12 @@ from preheat.runtime.gpu.graphs import StreamLauncher
 from preheat.runtime.work import ERROR_FLAG_BYTES, BoundLaunch, BoundPlan
 
 Run: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
-"""Takes the addresses of a plan's inputs, and those of its outputs."""
+"""Takes the addresses of a plan's inputs, and of its outputs. The device must be current."""
 Loaded: TypeAlias = Callable[[Mapping[str, int]], Run]
 """Takes the sizes."""
 
 
-class Device(ABC):
+class TorchDevice(ABC):
     backend: Backend
 
     @abstractmethod
@@ -34,12 +34,12 @@ class Device(ABC):
         return contextlib.nullcontext()
 
 
-def open_device(name: str, tuning: TuningOptions) -> Device:
+def open_device(name: str, tuning: TuningOptions) -> TorchDevice:
     device = torch.device(name)
-    return Cpu(tuning) if device.type == "cpu" else Gpu(device, tuning)
+    return TorchCpu(tuning) if device.type == "cpu" else TorchGpu(device, tuning)
 
 
-class Cpu(Device):
+class TorchCpu(TorchDevice):
     def __init__(self, tuning: TuningOptions) -> None:
         self.backend = CpuBackend(torch.get_num_threads(), tuning)
 
@@ -62,7 +62,7 @@ class Cpu(Device):
         return at
 
 
-class Gpu(Device):
+class TorchGpu(TorchDevice):
     """Scratch comes from PyTorch's allocator, which can lend it to others between calls."""
 
     def __init__(self, device: torch.device, tuning: TuningOptions) -> None:
@@ -81,14 +81,13 @@ class Gpu(Device):
             bound = program.bind(sizes)
 
             def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
-                with self.current():
-                    scratch = self._bytes(bound.scratch_bytes)
-                    stream, is_capturing = self._stream()
-                    key = bound, (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
-                    launcher.enqueue(key, _launches, stream, replay=not is_capturing)
-                    if sites:
-                        # On the device, like PyTorch's own check: waiting would stall every step.
-                        torch._assert_async(~flags.any().bool(), complaint)
+                scratch = self._bytes(bound.scratch_bytes)
+                stream, is_capturing = self._stream()
+                key = bound, (*inputs, *outputs), scratch.data_ptr(), flags.data_ptr()
+                launcher.enqueue(key, _launches, stream, replay=not is_capturing)
+                if sites:
+                    # On the device, like PyTorch's own check: waiting would stall every step.
+                    torch._assert_async(~flags.any().bool(), complaint)
 
             return run
 

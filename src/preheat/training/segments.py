@@ -26,6 +26,11 @@ from preheat.training.settings import Settings, compiling
 
 Run: TypeAlias = Callable[..., list[torch.Tensor]]
 
+_EMPTY_STRIDED = {
+    x: getattr(torch._C._dynamo.guards, f"_empty_strided_{x}") for x in ("cpu", "cuda")
+}
+"""Inductor's allocators, which skip the dispatcher and use the current device."""
+
 
 class _Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -98,18 +103,17 @@ class SegmentRunner:
         variant = self._engine.bind(feeds)[1].variant
         assert isinstance(variant, PlanVariant)
         self.plan, graph = variant.plan, self.segment.graph
-        launch, device = self._load(variant)(sizes), torch.device(self.segment.device)
+        launch, current = self._load(variant)(sizes), self._device.current
+        empty = _EMPTY_STRIDED[torch.device(self.segment.device).type]
         layout = functools.cache(functools.partial(_layout, sizes=sizes))
         reads = [(n, layout(graph.tensor(n))) for n in (int(x.name) for x in self.plan.inputs)]
         writes = [layout(graph.tensor(x.number)) for x in graph.outputs]
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
             inputs = [_as_expected(tensors[n], expected) for n, expected in reads]
-            outputs = [
-                torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                for shape, strides, dtype, _ in writes
-            ]
-            launch([x.data_ptr() for x in inputs], [x.data_ptr() for x in outputs])
+            with current():
+                outputs = [empty(shape, strides, dtype) for shape, strides, dtype, _ in writes]
+                launch([x.data_ptr() for x in inputs], [x.data_ptr() for x in outputs])
             return outputs
 
         return run

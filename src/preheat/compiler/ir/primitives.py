@@ -62,6 +62,8 @@ class Elementwise(Primitive):
     check: DivisorCheck | None = field(default=None, repr=False)
     hoists: bool = field(default=True, repr=False)
     """Whether it may move above its operands' broadcasts, where it may need a kernel of its own."""
+    duplicates: bool = field(default=False, repr=False)
+    """Whether it is a COPY of a value that is stored too."""
 
 
 @dataclass(frozen=True, eq=False)

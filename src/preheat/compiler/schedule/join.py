@@ -15,6 +15,7 @@ from preheat.dims import Dim, Shape
 LONGEST_RESIDENT_ROW = 8192
 """A row of up to this many elements is kept in registers, as in a persistent reduction."""
 MOST_MEMBERS = 32
+_VECTOR_BYTES = 16
 OTHER_LANES = "it reads elements that other lanes of the kernel before it compute"
 
 
@@ -25,6 +26,8 @@ def refusal(group: Group, root: Value, position: Shape, roots: Container[Value])
         return OTHER_LANES
     if group.members and len(operands_with(group, root, roots)) > MOST_OPERANDS:
         return "the kernel that feeds it would have too many operands"
+    if group.is_template and _duplicates_ragged_rows(root):
+        return "it copies rows that are not whole vectors, which tiles store slowly"
     if subject(root) is root:
         return None
     if group.is_template:
@@ -56,6 +59,13 @@ def holds_rows(group: Group) -> bool:
     """Whether it has only short rows to fold, which leaves work for many blocks."""
     length = dims.product(map(extent, group.reduced))
     return group.reduced == group.loops[-1:] and dims.proves_at_least(LONGEST_RESIDENT_ROW, length)
+
+
+def _duplicates_ragged_rows(root: Value) -> bool:
+    """A second store of such rows, as of logits, costs a matmul more than a pass over them."""
+    row = root.shape[-1] if root.rank > 1 else None
+    is_ragged = isinstance(row, int) and row * root.dtype.itemsize % _VECTOR_BYTES != 0
+    return is_ragged and isinstance(root.op, ir.Elementwise) and root.op.duplicates
 
 
 def _split(reduction: Value, position: Shape) -> tuple[Shape, Shape]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from preheat import dims
@@ -88,7 +88,9 @@ def _with_own_outputs(graph: Graph) -> Graph:
         op = ir.producer(value)[0].op
         is_extern = isinstance(op, ir.Heavy) and op.is_extern
         borrowed = is_extern or isinstance(op, ir.Constant) or is_stored_already(value)
-        outputs.append(ir.apply(Op.COPY, value) if borrowed or value in outputs else value)
+        copy = ir.Elementwise(Op.COPY, duplicates=value in outputs)
+        needs_copy = borrowed or copy.duplicates
+        outputs.append(replace(ir.apply(Op.COPY, value), op=copy) if needs_copy else value)
     return Graph(tuple(outputs))
 
 

@@ -6,6 +6,7 @@ import array
 import struct
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from preheat.dtypes import Array
@@ -32,7 +33,12 @@ def late_addresses(count: int) -> range:
 
 def packed(arrays: Sequence[Array]) -> bytes:
     """What `enqueue` takes. The caller keeps the arrays alive."""
-    return struct.pack("P" * len(arrays), *map(id, arrays))
+    return _packer(len(arrays))(*map(id, arrays))
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}P").pack
 
 
 class ThreadScratch(NamedTuple):

@@ -33,9 +33,12 @@ class CpuContext:
     def __init__(self, pool: ThreadPool) -> None:
         self._pool, self._arena = pool, aligned_empty([0], np.uint8)
         self._recorded: LruCache[Work, _Recorded] = LruCache(_MOST_LISTS)
+        self._latest: tuple[object, Any] = None, None
 
     def run(self, work: Work, inputs: list[Any], request: Request | None) -> list[Any]:
-        inputs = [x if is_plain(x) else x.copy() for x in inputs]
+        for position, feed in enumerate(inputs):
+            if not is_plain(feed):
+                inputs[position] = feed.copy()
         if request is None:
             outputs = [np.empty(shape, dtype) for shape, dtype in work.outputs]
             self.run_in_place(work, inputs, outputs, packed(inputs + outputs))
@@ -54,7 +57,9 @@ class CpuContext:
     def run_in_place(
         self, work: Work, inputs: list[Any], outputs: list[Any], places: Any, *, shared: bool = True
     ) -> None:
-        commands, flags, _ = self._recorded.get(work) or self._record(work)
+        if work is not self._latest[0]:
+            self._latest = work, self._recorded.get(work) or self._record(work)
+        commands, flags, _ = self._latest[1]
         if flags is None:
             commands.enqueue(places, RUN_HOOKS.get())
         else:
@@ -75,6 +80,7 @@ class CpuContext:
         if total > self._arena.size:
             # Growing moves the arena, and so ends every command list. Headroom makes that rare.
             self._recorded.trim()
+            self._latest = None, None
             self._arena = aligned_empty([max(total, self._arena.size * 5 // 4)], np.uint8)
         base, tensors = self._arena.ctypes.data, len(work.inputs) + len(work.outputs)
         record = partial(work.launches, late_addresses(tensors), base + scratch, base)

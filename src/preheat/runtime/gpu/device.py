@@ -54,7 +54,7 @@ class GpuDevice(Device):
         *offsets, total = lay_out(needs, SLOT_ALIGNMENT)
         own, addresses, driver = self.allocator.allocate(total), [], self._driver
         driver.activate()
-        stream = driver.create_stream()
+        stream = driver.create_stream()  # The caller's may have other work to finish first.
         try:
             for offset, (array, key) in zip(offsets, pairs, strict=True):
                 addresses.append(known[key][1] if key in known else own.address + offset)

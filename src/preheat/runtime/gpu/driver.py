@@ -144,7 +144,7 @@ class PeerDriver(Driver, Protocol):
     def release_import(self, address: int) -> None: ...
 
 
-class Function(NamedTuple):
+class LoadedKernel(NamedTuple):
     """A loaded kernel."""
 
     module: Handle

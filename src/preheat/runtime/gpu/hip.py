@@ -22,8 +22,8 @@ from preheat.runtime.gpu.commands import Command, Copy, Fill, KernelLaunch
 from preheat.runtime.gpu.driver import (
     DEFAULT_STREAM,
     Driver,
-    Function,
     Handle,
+    LoadedKernel,
     Owner,
     check_ordinal,
     no_device,
@@ -208,7 +208,7 @@ class HipDriver(Driver):
             )
         module = self._create(self._hip.hipModuleLoadData, binary.image)
         entry = self._create(self._hip.hipModuleGetFunction, module, kernel.name.encode())
-        return Function(module, entry, kernel, binary)
+        return LoadedKernel(module, entry, kernel, binary)
 
     def unload(self, function: Handle) -> None:
         self._check(self._hip.hipModuleUnload(function.module))
@@ -285,7 +285,7 @@ class HipDriver(Driver):
             raise RuntimeException(f"The HIP runtime reports {name}.")
 
 
-def _pieces(launch: Command) -> Iterator[tuple[Function, int, ctypes.Array[ctypes.c_int64]]]:
+def _pieces(launch: Command) -> Iterator[tuple[LoadedKernel, int, ctypes.Array[ctypes.c_int64]]]:
     """The function, blocks and packed arguments of launches that each stay within HIP's limit."""
     assert isinstance(launch, KernelLaunch), "no library is called on AMD's GPUs"
     function = launch.function

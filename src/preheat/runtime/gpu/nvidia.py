@@ -22,8 +22,8 @@ from preheat.runtime.gpu.driver import (
     FORKED,
     CaptureLock,
     Driver,
-    Function,
     Handle,
+    LoadedKernel,
     Owner,
     check_ordinal,
     no_device,
@@ -260,7 +260,7 @@ class NvidiaDriver(Driver):
         entry = _check(cu.cuModuleGetFunction(module, kernel.name.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _check(cu.cuFuncSetAttribute(entry, limit, binary.shared_bytes))
-        return Function(module, entry, kernel, binary)
+        return LoadedKernel(module, entry, kernel, binary)
 
     def unload(self, function: Handle) -> None:
         _check(cu.cuModuleUnload(function.module))
