@@ -289,6 +289,27 @@ def test_a_bias_and_given_positions(provider):
     assert_valid_rows_close(run(model, feeds, provider), reference(model, feeds), [11])
 
 
+@pytest.mark.parametrize(("real", "depth"), [("float", 16), ("float16", 32)])
+def test_a_token_whose_bias_drowns_every_score_takes_the_mean_of_the_values(provider, real, depth):
+    """On a GPU the keys are split, and the last split has fewer than the others."""
+    cache, dtype = f"{real}[1, 1, 17, {depth}]", np.float32 if real == "float" else np.float16
+    model = parse_model(
+        f"""drowned ({real}[1, 1, {depth}] q, {real}[1, 0, {depth}] k, {cache} past_k,
+                     {cache} past_v, {real}[1, 1, 1, 17] bias) => ({real}[1, 1, {depth}] y) {{
+            y, present_k, present_v = com.microsoft.GroupQueryAttention<
+                num_heads=1, kv_num_heads=1
+            >(q, k, k, past_k, past_v, last, total, "", "", "", bias)
+        }}""",
+        {"last": np.int32([16]), "total": np.int32(17)},
+    )
+    feeds = {"q": np.zeros((1, 1, depth), dtype), "k": np.zeros((1, 0, depth), dtype)}
+    feeds |= {f"past_{x}": noise(1, 1, 17, depth, dtype=dtype, seed=ord(x)) for x in "kv"}
+    feeds["past_v"][:, :, 16] = 1000
+    feeds["bias"] = np.full((1, 1, 1, 17), np.finfo(dtype).min)
+    (y,) = run(model, feeds, provider)
+    np.testing.assert_allclose(y, feeds["past_v"].astype(np.float64).mean(2), rtol=6e-4)
+
+
 def test_a_first_prompt_counts_up_from_its_first_position():
     model = grouped(", do_rotary=1", ", cos, sin, places", places=np.array([[7, 3, 9]]))
     feeds = step([3], 3, 0)

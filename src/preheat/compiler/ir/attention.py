@@ -134,7 +134,7 @@ class Attention(Heavy):
 
     The score function scales, caps and then takes `steps`. `attention` applies the primitive.
     Results: the output `[..., queries, value depth]`, and if asked for, the log-sum-exp
-    `[..., queries]` in at least float32.
+    `[..., queries]` in at least float32, and then the row max in the same type.
     """
 
     scale: float = 1.0
@@ -146,6 +146,11 @@ class Attention(Heavy):
     dropout: float = 0
     empty_rows: EmptyRows = EmptyRows.ZERO
     has_log_sum_exp: bool = False
+    has_row_max: bool = False
+    """Whether each query's greatest score is a third result, and is left out of the log-sum-exp.
+
+    KV splits need that under a bias such as -1e9, which would round their sums away.
+    """
     site: str = field(default="", compare=False, repr=False)
     """The node to blame for a bad block table or bad sequence lengths."""
     kv_splits: int = 1
@@ -166,7 +171,8 @@ class Attention(Heavy):
         rows, dtype = q.shape[:-1], q.dtype
         if self.kv_splits > 1:
             rows, dtype = (*rows, self.kv_splits), DType.FLOAT32
-        types = [(dtype, (*rows, v.shape[-1])), (dtype.arithmetic, rows)][: self.result_count]
+        statistics = [(dtype.arithmetic, rows)] * (self.result_count - 1)
+        types = [(dtype, (*rows, v.shape[-1])), *statistics]
         return results(replace(self, numbers=_numbered(operands)), _leaves(operands), *types)
 
     @property
@@ -178,7 +184,7 @@ class Attention(Heavy):
 
     @property
     def result_count(self) -> int:
-        return 1 + self.has_log_sum_exp
+        return 1 + self.has_log_sum_exp + self.has_row_max
 
     @property
     def takes_epilogue(self) -> bool:
@@ -217,9 +223,11 @@ class Attention(Heavy):
     def evaluate(self, operands: Sequence[Array], shape: tuple[int, ...]) -> Array | list[Array]:
         x = self.operands(operands)
         splits = [_forward(self, x, split) for split in range(self.kv_splits)]
-        out, log_sum_exp = (np.stack(each, x.q.ndim - 1) for each in zip(*splits, strict=True))
-        out, log_sum_exp = out.reshape(shape), log_sum_exp.reshape(shape[:-1])
-        return [out, log_sum_exp] if self.has_log_sum_exp else out
+        out, log_sum, row_max = (np.stack(y, x.q.ndim - 1) for y in zip(*splits, strict=True))
+        if not self.has_log_sum_exp:
+            return out.reshape(shape)
+        statistics = [log_sum, row_max] if self.has_row_max else [row_max + log_sum]
+        return [out.reshape(shape), *(y.reshape(shape[:-1]) for y in statistics)]
 
 
 @dataclass(frozen=True)
@@ -271,6 +279,8 @@ def attention(op: Attention, x: AttentionOperands[Value]) -> list[Value]:
     assert len(x.captured) == sum(step.arity - 1 for step in op.steps)
     assert len(x.dropout_factors) == (3 if op.dropout else 0)
     assert x.block_mask or not x.mask
+    assert x.block_mask or not x.bias_max
+    assert (op.kv_splits, op.has_row_max) == (1, False), "only a GPU's pass sets these"
     assert not (x.block_mask and x.has_key_range)
     assert q.rank == 4 if x.has_key_range else not op.window
     assert op.empty_rows is EmptyRows.ZERO or not (x.has_key_range or x.block_mask)
@@ -370,9 +380,9 @@ def _numbered(tree: Any) -> Any:
 # The definition, in NumPy
 
 
-def _forward(op: Attention, x: AttentionOperands[Array], split: int) -> tuple[Array, Array]:
-    """The output and the log-sum-exp of one KV split, the latter as a column."""
-    found = np.zeros((*x.q.shape[:-1], x.v.shape[-1]), x.q.dtype), np.zeros_like(x.q[..., :1])
+def _forward(op: Attention, x: AttentionOperands[Array], split: int) -> list[Array]:
+    """One KV split's output, and two columns whose sum is its log-sum-exp: the row max is last."""
+    found = [np.zeros((*x.q.shape[:-1], width), x.q.dtype) for width in (x.v.shape[-1], 1, 1)]
     for rows, *kv, is_visible in _sequences(op, x, split):
         k, v = (_for_each_head(y, x.q) for y in kv)
         scores = _scores(op, x, k)
@@ -380,14 +390,15 @@ def _forward(op: Attention, x: AttentionOperands[Array], split: int) -> tuple[Ar
             scores = np.where(is_visible, scores, -np.inf)
             v = np.where(np.expand_dims(is_visible.any(-2), -1), v, 0)  # Unread rows may hold NaN.
         sink = -np.inf if x.sink is None or split else _aligned(x.sink, x.q)
-        shift = _finite(np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink))
+        row_max = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+        shift = _finite(row_max)
         weights = np.exp(scores - shift)
         row_sum = weights.sum(-1, keepdims=True) + np.exp(sink - shift)
         weights /= row_sum
         if op.empty_rows is not EmptyRows.NAN:
             is_zero = row_sum == 0 if op.empty_rows is EmptyRows.ZERO else np.isnan(weights)
             weights = np.where(is_zero, 0, weights)
-        own = (weights * _dropout_scales(op, x)) @ v, shift + np.log(row_sum)
+        own = (weights * _dropout_scales(op, x)) @ v, np.log(row_sum), row_max
         for whole, part in zip(found, own, strict=True):
             whole[..., rows, :] = part[..., rows, :]
     return found

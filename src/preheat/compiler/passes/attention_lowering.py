@@ -74,19 +74,25 @@ def _split_count(node: Value, processors: int) -> int:
 def _in_splits(node: Value, count: int) -> Value:
     """The mean of the splits' outputs, weighted by a softmax over their log-sum-exps."""
     assert isinstance(node.op, ir.Attention)
-    split = replace(node.op, kv_splits=count, has_log_sum_exp=True)
+    has_bias = bool(node.op.steps)
+    split = replace(node.op, kv_splits=count, has_log_sum_exp=True, has_row_max=has_bias)
     *row, channel = ir.axes(node.shape)
-    outs, logs = (
+    outs, logs, *row_maxes = (
         [ir.view(x, node.shape, (*row, n, channel)[: x.rank]) for n in range(count)]
         for x in split.apply(split.operands(node.inputs))
     )
     # Each channel works out its row's weights. Doing that once would take another kernel.
-    finite = logs[0].at_least(float(np.finfo(np.float32).min))  # Every split may be empty.
-    finite = replace(finite, op=ir.Elementwise(Op.MAX, hoists=False))
-    highest = reduce(partial(ir.apply, Op.MAX), logs[1:], finite)
-    weights = [ir.apply(Op.EXP, x - highest) for x in logs]
+    exponents = map(add, _less_their_max(*row_maxes), logs) if has_bias else _less_their_max(logs)
+    weights = [ir.apply(Op.EXP, x) for x in exponents]
     mixed: Value = reduce(add, map(mul, outs, weights))
     return (mixed / _nonzero(reduce(add, weights))).cast(node.dtype)
+
+
+def _less_their_max(values: Sequence[Value]) -> list[Value]:
+    finite = values[0].at_least(float(np.finfo(np.float32).min))  # Every split may be empty.
+    finite = replace(finite, op=ir.Elementwise(Op.MAX, hoists=False))
+    highest = reduce(partial(ir.apply, Op.MAX), values[1:], finite)
+    return [x - highest for x in values]
 
 
 def _replace(graph: Graph, by: Callable[[Value], Sequence[Value] | None]) -> Graph:

@@ -127,7 +127,7 @@ class FlashAttention(TiledAttention):
         """Give one panel of the output to the epilogue, or if keys are split, to memory."""
         fused, query = loop.fused, (*loop.head, loop.row.expr)
         row_max = loop.relative(Term("row_max", frozenset([loop.row])))
-        terms = out, combine("{} + tl.log(row_sum)", row_max)
+        terms = out, *flash.OnlineSoftmax.statistics(row_max, self.attention.op)
         for number, result in self.group.results.items():
             term = fused.source.let(terms[number])
             if self.group.takes_epilogue:

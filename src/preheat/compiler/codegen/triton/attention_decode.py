@@ -221,4 +221,5 @@ class _Split:
             in_order = f"tl.permute(tl.reshape({out}, {_LINES, width // 8, 8}), (0, 2, 1))"
             channel = self._source.tile_axis(f"result{at}", 1, width, 0, width)
             put(0, f"tl.reshape({in_order}, {_LINES, width})", at + channel.expr)
-        put(1, "row_max + tl.log(row_sum)")
+        for number, statistic in enumerate(softmax.statistics(Term("row_max"), self._op), 1):
+            put(number, statistic.code)

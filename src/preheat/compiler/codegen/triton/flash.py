@@ -68,6 +68,12 @@ class OnlineSoftmax:
             inverse = f"tl.where(row_sum == 0, 0.0, {inverse})"
         return f"{total} * ({inverse})"
 
+    @staticmethod
+    def statistics(row_max: Term, op: ir.Attention) -> list[Term]:
+        """The results that follow the output."""
+        log_sum = Term("tl.log(row_sum)", row_max.axes)
+        return [log_sum, row_max] if op.has_row_max else [combine("{} + {}", row_max, log_sum)]
+
 
 class ColumnTile(NamedTuple):
     """One iteration's tile of columns."""
