@@ -160,6 +160,25 @@ def test_steps_that_are_almost_equal_keep_what_is_their_own(writings, difference
     writings(lower(read_model(model), None))
 
 
+def test_only_a_matmul_whose_operand_is_followed_by_zeros_reads_past_it(monkeypatch):
+    """Both operands are 257 columns of a buffer that is padded to 320."""
+    text = """g (float16[64, 257] a, float16[64, 300] b) => (float16[] x, float16[] y, float16[] z)
+    {
+        whole = Relu(a)  x = MatMul(whole, u)
+        wider = Relu(b)  y = MatMul(wider, v)
+        part = Slice(wider, first, last, axis)  z = MatMul(part, w)
+    }"""
+    depths = {"u": 257, "v": 300, "w": 257}
+    constants = {x: noise(k, 128, dtype=np.float16, seed=ord(x)) for x, k in depths.items()}
+    model = parse_model(text, constants | {"first": [0], "last": [257], "axis": [1]})
+    draft = pipeline.draft_for(lower(read_model(model), None), GpuTarget.named("sm_80"))
+    writer = KernelWriter(draft.schedule)
+    for template in draft.templates:
+        choice = template.safe_choice()
+        assert writer.emit(template, choice) == template.emit(choice)
+        assert not looks_beyond_its_key(template, monkeypatch)
+
+
 def looks_beyond_its_key(template, monkeypatch):
     """What a template reads, as it writes its kernels, that a key does not describe."""
     schedule, group, found = template.schedule, template.group, set()

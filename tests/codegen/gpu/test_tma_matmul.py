@@ -140,7 +140,6 @@ def test_a_search_compares_the_two_templates(hopper, monkeypatch):
 
 
 @pytest.mark.integration
-@pytest.mark.integration
 @pytest.mark.parametrize(("name", "maps"), [("gelu", 4), ("sliced-input-and-float32-output", 3)])
 def test_triton_builds_each_tile_with_tma_and_wgmma(each_triton, name, maps):
     plan = with_each_tma_tile(draft_for(LAYERS[name].model("float16")))

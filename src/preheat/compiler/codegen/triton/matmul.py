@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
@@ -28,6 +29,15 @@ _WIDEST_UNGROUPED = 24
 _NARROWEST_PIECE = 32
 _SPARE_BYTES = {32: 192, 64: 64}
 """The register budget for epilogue prefetch that keeps occupancy, by accumulators per thread."""
+
+
+class _Readable(NamedTuple):
+    """How far loads may go along each axis of the operands. See `readable_length`."""
+
+    m: Dim
+    left_k: Dim
+    right_k: Dim
+    n: Dim
 
 
 @implements(ir.Matmul, on=GpuTarget)
@@ -78,6 +88,21 @@ class Matmul(TritonTemplate):
             1 if self.group.anchor is matmuls[-1] else work[self.group.anchor] / sum(work.values())
         )
 
+    @cached_property
+    def _readable(self) -> _Readable:
+        (a, b), stored = self.group.anchor.inputs, {read.value for read in self.group.reads}
+
+        def along(operand: ir.Value, axis: int) -> Dim:
+            # A view that has a buffer of its own is read from there, and has lost its padding.
+            return operand.shape[axis] if operand in stored else readable_length(operand, axis)
+
+        m = along(a, -2) if a.rank == b.rank else self.shape.m
+        return _Readable(m, along(a, -1), along(b, -2), along(b, -1))
+
+    def specialization(self) -> _Readable:
+        """A key does not say which kernel wrote an operand, and so whether zeros follow it."""
+        return self._readable
+
     def size_classes(self) -> SizeClasses[Tile]:
         return tiling.choose(self.shape, self.target)
 
@@ -113,15 +138,15 @@ class Matmul(TritonTemplate):
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         source, p, loops = fused.source, self.shape, self.group.loops
-        a, b = self.group.anchor.inputs
+        _, b = self.group.anchor.inputs
         batch, rows, column = loops[: b.rank - 2], loops[b.rank - 2 : -1], loops[-1:]
 
         counts = p.groups, dims.ceildiv(p.m, tile.rows), dims.ceildiv(p.n, tile.columns)
         group, row_tile, column_tile = _place_block(source, *counts)
         # Loads are wide only if a whole vector is in or out, so they go on into any padding.
-        last_row = readable_length(a, -2) if len(rows) == 1 else p.m
+        last_row = self._readable.m
         m = source.tile_axis("m", 0, tile.rows, row_tile, p.m, last_row)
-        n = source.tile_axis("n", 1, tile.columns, column_tile, p.n, readable_length(b, -1))
+        n = source.tile_axis("n", 1, tile.columns, column_tile, p.n, self._readable.n)
         pieces = self._pieces(tile, column_tile, source)
         fused.bind(batch, group)
         fused.bind(rows, m.expr)
@@ -171,7 +196,7 @@ class Matmul(TritonTemplate):
         source.line(f"total = tl.zeros({tuple(shape)}, {scalars.register_type(anchor.dtype)})")
         with source.loop("step", dims.ceildiv(self.shape.k, tile.depth)) as step:
             start = step * tile.depth + sum(axis.expr * width for axis in slices)
-            for axis, depth in ((across, readable_length(a, -1)), (down, readable_length(b, -2))):
+            for axis, depth in ((across, self._readable.left_k), (down, self._readable.right_k)):
                 if dims.content(depth) % tile.depth:
                     source.limit(axis, depth - start)
             left = fused.tile(a, (*loops[:-1], start + across.expr), (*slices, m, across))
