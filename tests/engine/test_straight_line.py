@@ -17,7 +17,7 @@ def test_each_value_is_freed_after_its_last_use():
         return function
 
     reads = {"a": ["x"], "unread": ["a"], "b": [("a", "k")], "c": ["b", None]}
-    statements = [Statement(inputs, [name], "value") for name, inputs in reads.items()]
+    statements = [Statement(inputs, [name], False) for name, inputs in reads.items()]
     inputs = [make("x")()]
     outputs = straight_line(["x"], statements, ["c", "k"], {"k": 7})([*map(make, reads)], inputs)
     assert alive[1:] == [{"x"}, {"a"}, {"a"}, {"b"}]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from preheat.cache import BlobStore
-from preheat.dtypes import Array
 from preheat.engine.backends import Backend, PlanVariant, Variant
 from preheat.engine.compilable import Compilable
 from preheat.engine.feeds import conform
@@ -190,7 +189,7 @@ class Engine:
         for name, feed in feeds.items():
             key += name, type(feed), feed.dtype, feed.shape
             if name in pinned:
-                key.append(self._on_host(feed).tobytes())
+                key.append(transfers.to_host(feed, self._backend.stream).tobytes())
         return key
 
     def _recall(self, feeds: Mapping[str, Any]) -> Binding | None:
@@ -223,12 +222,9 @@ class Engine:
         return self._fetched(feeds, on_gpu if self._backend.needs_example else small)
 
     def _fetched(self, feeds: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
-        return {name: self._on_host(x) if name in names else x for name, x in feeds.items()}
-
-    def _on_host(self, feed: Buffer) -> Array:
-        if isinstance(feed, DeviceArray):
-            return transfers.to_host(feed, self._backend.stream)
-        return feed
+        """The feeds, with those of `names` on the host."""
+        stream = self._backend.stream
+        return {k: transfers.to_host(x, stream) if k in names else x for k, x in feeds.items()}
 
     # Variants
 

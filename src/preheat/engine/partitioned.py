@@ -163,6 +163,7 @@ class LoadedSegment:
         return layouts is None or any(map(_is_large, compress(layouts, self._is_read)))
 
     def _allocate(self, request: Request | None, n: int, layout: Layout) -> Buffer:
+        """Memory for output `n`: the caller's own, a temporary on the GPU, or a host array."""
         # A tensor that could hold sizes goes to the host in the segment's graph, to save a wait.
         is_large = math.prod(layout[0]) > MAX_INSPECTED_ELEMENTS if request else _is_large(layout)
         if request and (position := self._positions[n]) is not None:
@@ -246,12 +247,12 @@ def _statement(stage: Stage) -> Statement:
     if isinstance(stage, Segment):
         return Statement([stage.inputs, _REQUEST], outputs)
     if stage.operator == DOWNLOAD:
-        return Statement(inputs, outputs, "value")
+        return Statement(inputs, outputs, gives_several=False)
     if stage.bodies:
         captures = tuple(name for body in stage.bodies.values() for name in body.captures)
-        return Statement([captures, _REQUEST, *inputs], outputs, "longer sequence")
-    several, blame = OPERATORS[stage.operator].gives_several, partial(_blame, stage)
-    return Statement(inputs, outputs, "longer sequence" if several else "value", blame)
+        return Statement([captures, _REQUEST, *inputs], outputs)
+    gives_several = OPERATORS[stage.operator].gives_several
+    return Statement(inputs, outputs, gives_several, partial(_blame, stage))
 
 
 def _hooked(stage: LoadedStage, hooks: RunHooks) -> Function:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Function: TypeAlias = Callable[..., Any]
 Mark = TypeVar("Mark")
@@ -20,8 +20,8 @@ class Statement(NamedTuple):
     reads: Sequence[Hashable]
     """Passed by position. A tuple of names is passed as a dict."""
     writes: Sequence[Hashable]
-    returns: Literal["value", "sequence", "longer sequence"] = "sequence"
-    """With the last, results beyond `writes` are dropped."""
+    gives_several: bool = True
+    """Whether it returns a sequence. Results beyond `writes` are dropped."""
     blame: Callable[[Exception], Exception] | None = None
     """Gives the error to raise for one of `FAULTS`."""
 
@@ -51,8 +51,8 @@ def straight_line(
         zip(statements, _last_uses(inputs, statements, outputs), strict=True)
     ):
         targets = listed(statement.writes or [None], blank="_")
-        if statement.returns != "value" and statement.writes:
-            targets = f"[{targets}]" if statement.returns == "sequence" else f"[{targets}, *_]"
+        if statement.gives_several and statement.writes:
+            targets = f"[{targets}, *_]"
         call = f"{targets} = functions[{n}]({listed(statement.reads)})"
         handler = f"except FAULTS as fault: raise statements[{n}].blame(fault) from fault"
         lines += [f"try: {call}", handler] if statement.blame else [call]
@@ -85,10 +85,8 @@ def _last_uses(
     inputs: Sequence[Hashable], statements: Sequence[Statement], outputs: Sequence[Hashable]
 ) -> list[list[Hashable]]:
     """For each statement, the values that can be freed after it."""
-    live = {*inputs, *(name for statement in statements for name in statement.writes)} - {
-        None,
-        *outputs,
-    }
+    live = {*inputs, *(name for statement in statements for name in statement.writes)}
+    live -= {None, *outputs}
     spent = []
     for statement in reversed(statements):
         spent.append(

@@ -42,6 +42,8 @@ _TYPICAL_PROMPT, _TYPICAL_CAPACITY = 128, 512
 
 
 class Network:
+    """The engines of one model on one device: its decoder, its scorer and its samplers."""
+
     def __init__(
         self, model_config: ModelConfig, backend: Backend, parallel: TensorParallel | None = None
     ) -> None:
@@ -181,13 +183,9 @@ def _sampler_function(config: SamplerConfig) -> IrFunction:
     return IrFunction(repr(config), sample, inputs, outputs, guesses={"rows": 2})
 
 
-def invoke(
-    engine: Engine,
-    inputs: Mapping[str, Buffer],
-    outputs: Sequence[Buffer],
-) -> Invocation:
+def invoke(engine: Engine, inputs: Mapping[str, Buffer], outputs: Sequence[Buffer]) -> Invocation:
+    """A call of the engine on these buffers, compiled and bound but not yet run."""
     variant, sizes = _bind(engine, {name: (x.shape, x.dtype) for name, x in inputs.items()})
-    assert variant.program is not None
     return Invocation(variant.program, sizes, inputs, outputs)
 
 

@@ -159,8 +159,7 @@ class Executable:
 def _statement(stage: SegmentRunner | Operation) -> Statement:
     if isinstance(stage, SegmentRunner):
         return Statement(stage.segment.reads, stage.segment.results)
-    several = stage.gives_several or _is_ours(stage)
-    return Statement(stage.reads, stage.results, "longer sequence" if several else "value")
+    return Statement(stage.reads, stage.results, stage.gives_several or _is_ours(stage))
 
 
 def _is_ours(operation: Operation) -> bool:
