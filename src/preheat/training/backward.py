@@ -95,6 +95,8 @@ class ForwardCall:
 
     def advance(self, node: Any, height: int, grads: Sequence[Any], split: bool) -> list[Any]:
         """Take a level's tangents, and give the gradients of the level below, if asked to."""
+        if not split and all(x is None for x in grads):  # As for a KV cache that nobody uses.
+            return [None] * len(self.levels[height - 1])
         if (task := torch._C._current_graph_task_id()) not in self._passes:
             self._passes[task] = _Pass(self.backward)
             # `torch.autograd.grad` may stop short of the graph's own node.

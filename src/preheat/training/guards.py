@@ -8,6 +8,7 @@ import types
 from collections.abc import Sequence
 
 from torch import fx
+from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -37,7 +38,7 @@ def _guard_changes_in_place(guards: Sequence[Guard]) -> None:
     So it misses a new `requires_grad`, `data` or `__class__`. A back end cannot patch the two
     options that decide this, because the guards are built after it has returned.
     """
-    for guard in guards:
+    for guard in guards if config.skip_tensor_guards_with_matching_dict_tags else ():
         if guard.create_fn_name() == "TENSOR_MATCH":
             # A tensor that has a guard on any attribute is always checked, in full.
             source = AttrSource(guard.originating_source, "requires_grad")

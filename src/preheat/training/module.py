@@ -145,19 +145,22 @@ class _Compiler:
         # Dynamo counts compilations by function, which models share, and never forgets one.
         config = torch._dynamo.config
         limit = config.recompile_limit * _Compiler._made
+        # `config.patch` would define a class at every call.
+        restore = config._make_closure_patcher(
+            ignore_logging_functions=self._ignored,
+            recompile_limit=limit,
+            # `guard_modules` cannot guard defaults, nor a frame that gives no graph.
+            skip_guards_on_constant_func_defaults=False,
+            skip_nnmodule_hook_guards=False,
+            skip_tensor_guards_with_matching_dict_tags=False,
+            use_recursive_dict_tags_for_guards=False,
+        )()
         try:
-            with config.patch(
-                ignore_logging_functions=self._ignored,
-                recompile_limit=limit,
-                # `guard_modules` cannot guard defaults, nor a frame that gives no graph.
-                skip_guards_on_constant_func_defaults=False,
-                skip_nnmodule_hook_guards=False,
-                skip_tensor_guards_with_matching_dict_tags=False,
-                use_recursive_dict_tags_for_guards=False,
-            ):
-                return self._run(*args, **kwargs)
+            return self._run(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = getattr(error, "inner_exception", error)
+        finally:
+            restore()
         if not isinstance(cause, CompileFailure):
             result = self._eager(*args, **kwargs)  # If the call is at fault, this says how.
             failure = CompileFailure(f"Dynamo raised {type(cause).__name__}: {cause}")
