@@ -84,6 +84,16 @@ def side_effect(x, *, a, b):
 def hooked_inside(x, *, a, b):
     y = x @ a
     y.register_hook(lambda grad: grad * 3)
+    y.register_hook(lambda grad: grad + b.detach())
+    (z := y * b).register_hook(lambda grad: grad.flip(0))
+    (loss := z.sin().sum()).register_hook(lambda grad: grad - 4)
+    return y.float(), loss
+
+
+def hooked_and_changed(x, *, a, b):
+    (y := x @ a).register_hook(lambda grad: grad + 1)
+    y += b
+    y.register_hook(lambda grad: grad * 3)
     return y, (y * b).sin().sum()
 
 
@@ -98,6 +108,7 @@ MODELS = [
     complex_numbers,
     checkpointed,
     side_effect,
+    hooked_inside,
 ]
 
 
@@ -228,10 +239,22 @@ def test_a_call_is_freed_without_the_garbage_collector(function):
         gc.enable()
 
 
-def test_a_hook_inside_the_model_gets_the_whole_gradient():
-    eager, wrapped = eager_and_wrapped(Calls(hooked_inside, a=torch.randn(4, 4), b=torch.randn(4)))
+@pytest.mark.filterwarnings("ignore:preheat could not compile")
+def test_a_result_is_hooked_and_changed_inside_the_model():
+    model = Calls(hooked_and_changed, a=torch.randn(4, 4), b=torch.randn(4))
+    eager, wrapped = eager_and_wrapped(model, strict=False)
+    assert_same(*(by_hooks(run(each)[1]) for each in (wrapped, eager)))
+    assert_same_gradients(wrapped, eager)
+
+
+@pytest.mark.parametrize("function", [residual, running_mean])
+def test_a_hook_on_a_result_that_the_caller_has_changed(function):
+    eager, wrapped = eager_and_wrapped(Calls(function, a=torch.randn(4, 4), b=torch.randn(4)))
     for model in (wrapped, eager):
-        by_retain_grad(run(model)[1])
+        aside = run(model)[1][2]
+        aside /= 4
+        aside.register_hook(lambda grad: grad + 1)
+        aside.sum().backward()
     assert_same_gradients(wrapped, eager)
 
 

@@ -32,9 +32,9 @@ class DynamoBackend:
         except CompileFailure as failure:
             if isinstance(failure.__cause__, RestartAnalysis):  # Dynamo wants to trace again.
                 raise failure.__cause__ from None
-            self.settings.fall_back(failure)
-            return captured  # type: ignore[no-any-return]
-        self.graphs.append(graph)
+            graph.fall_back(failure)
+        else:
+            self.graphs.append(graph)
         return torch.compiler.disable(graph.__call__)  # type: ignore[no-any-return]
 
 

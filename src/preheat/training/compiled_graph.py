@@ -23,6 +23,7 @@ from preheat.training.backward import (
 )
 from preheat.training.executable import Executable
 from preheat.training.names import Names
+from preheat.training.results import hoist_hooks
 from preheat.training.settings import CompileFailure, Settings, compiling
 from preheat.training.tracing import AotGraphs, WrappedGraphs
 
@@ -32,6 +33,7 @@ class CompiledGraph:
 
     def __init__(self, captured: fx.GraphModule, settings: Settings) -> None:
         operators.remove_noop_dropout(captured)
+        self._register_hooks = hoist_hooks(captured)
         self._captured, self._settings = captured, settings
         self._names = Names()
         self._run: Callable[..., Any] = captured
@@ -54,12 +56,12 @@ class CompiledGraph:
 
     def __call__(self, *inputs: Any) -> Any:
         try:
-            return self._run(*inputs)
+            return self._register_hooks(self._run(*inputs))
         except CompileFailure as failure:
-            self._fall_back(failure)
-        return self._captured(*inputs)
+            self.fall_back(failure)
+        return self._register_hooks(self._captured(*inputs))
 
-    def _fall_back(self, failure: CompileFailure) -> None:
+    def fall_back(self, failure: CompileFailure) -> None:
         self._settings.fall_back(failure)
         self._run, self.forward, self.backward = self._captured, None, None
 
@@ -78,7 +80,7 @@ class CompiledGraph:
             self.backward = executable
             return executable(inputs)
         except CompileFailure as failure:
-            self._fall_back(failure)
+            self.fall_back(failure)
         # The forward pass has run, so this one step has to end with the same dropout masks.
         return Executable(executable.graph, self._names, self._settings, in_pytorch=True)(inputs)
 

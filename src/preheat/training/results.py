@@ -6,12 +6,13 @@ An input that the graph changes in place counts as a result, since the caller go
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, fx
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+from torch._ops import HigherOrderOperator
 
 from preheat.training.operators import ours
 
@@ -33,6 +34,36 @@ class GraphResult(NamedTuple):
 
 Levels: TypeAlias = tuple[tuple[GraphResult, ...], ...]
 """A result is computed only from lower levels, or is a view of an earlier one in its own."""
+
+
+def hoist_hooks(captured: fx.GraphModule) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes the model's hooks on results out of the graph, where they would run after the caller's.
+
+    The function that it returns takes the graph's outputs, registers the hooks and gives results.
+    """
+    output, hooks = captured.graph.output_node(), []
+    results = [id(getattr(x, "meta", {}).get("example_value")) for x in output.args[0]]
+    for node in [*captured.graph.nodes]:
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() == "register_hook":
+            (tensor, body, *closure), example = node.args, node.meta["example_value"]
+            if id(example) in results and not example._version:
+                # The tensors that the hook closes over become further outputs.
+                first = len(output.args[0])
+                output.args = ((*output.args[0], *closure),)
+                hook = node.target, captured.get_submodule(body.target)
+                hooks.append(
+                    (results.index(id(example)), *hook, slice(first, first + len(closure)))
+                )
+                node.replace_all_uses_with(tensor)
+                captured.graph.erase_node(node)
+    captured.recompile()
+
+    def register(given: Sequence[Any]) -> Sequence[Any]:
+        for position, register_hook, body, where in hooks:
+            register_hook(given[position], body, *given[where])
+        return given[: len(results)]
+
+    return register
 
 
 class Dependencies:
@@ -66,6 +97,10 @@ class Dependencies:
         changed = [x if not is_leaf and has_data_mutation(x) else None for x, is_leaf in pairs]
         tensors: list[Any] = [*results, *changed]
         made = {n: (x.grad_fn, x.output_nr) for n, x in enumerate(tensors) if _has_history(x)}
+        if any(tensors[n]._backward_hooks for n in made):  # `hoist_hooks` has had to leave it.
+            raise NotImplementedError(
+                "`forward` hooks a result that it changes in place or makes in a checkpoint."
+            )
         # One tensor may be given twice. Only its last position is traced.
         positions = {edge: n for n, edge in made.items()}
         repeats = {n: positions[edge] for n, edge in made.items() if positions[edge] != n}
@@ -132,9 +167,6 @@ class Dependencies:
 
 def _mark_gradient(result: Tensor, position: int) -> None:
     result.register_hook(lambda grad: None if grad is None else ours.gradient_of(grad, position))
-    # The mark goes before the model's own hooks, which are owed the tangent too.
-    for key in [*result._backward_hooks][:-1]:
-        result._backward_hooks[key] = result._backward_hooks.pop(key)
 
 
 def _has_history(result: object) -> bool:
