@@ -11,7 +11,15 @@ import torch
 
 from preheat import dims
 from preheat.compiler.frontend import aten
-from preheat.compiler.frontend.aten.graph import CONSTANT, AtenGraph, Named, Operation, Ref, mapped
+from preheat.compiler.frontend.aten.graph import (
+    CONSTANT,
+    AtenGraph,
+    Named,
+    Operation,
+    Ref,
+    mapped,
+    references,
+)
 from preheat.engine.straight_line import Function, Statement, straight_line, timed
 from preheat.training import operators
 from preheat.training.arrays import to_array, to_tensor
@@ -119,7 +127,11 @@ class Executable:
             return functools.partial(self._in_numpy, operation, sizes)
         arguments = self._resolved(operation.arguments, sizes)
         keywords = {name: self._resolved(x, sizes) for name, x in operation.keywords.items()}
-        function = self._function(operation)
+        function, rest = self._function(operation), arguments[1:]
+        others = [*references((rest, *keywords.values()))]
+        if arguments and type(arguments[0]) is Ref and not others:
+            # Most are views of one tensor, which are quicker than a walk through their arguments.
+            return lambda x: function(x, *rest, **keywords)
         positions = {number: n for n, number in enumerate(operation.reads)}
 
         def run(*operands: Any) -> Any:
