@@ -210,8 +210,8 @@ def test_an_input_that_is_needed_as_a_constant_is_pinned():
     assert_serves(lowered, model, {"x": noise(4, 5), "axis": np.array([1])})
 
 
-def test_a_size_that_passes_through_floats_is_specialised():
-    nodes = "n = Shape(x)  f = Cast<to=1>(n)  r = Sqrt(f)  s = Cast<to=7>(r)  y = Slice(x, at0, s)"
+def test_a_size_that_passes_through_half_precision_is_specialised():
+    nodes = "n = Shape(x)  f = Cast<to=10>(n)  r = Sqrt(f)  s = Cast<to=7>(r)  y = Slice(x, at0, s)"
     model = model_of("float[n] x", nodes)
     lowered = lower(read_model(model), {"x": noise(9)})
     assert_serves(lowered, model, {"x": noise(9)})

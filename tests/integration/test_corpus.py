@@ -107,6 +107,18 @@ def test_kokoro_speaks_as_it_does_in_onnxruntime(case, device, tmp_path):
     assert spectral_distance(audio, want) < 1.25 * spectral_distance(other, want)
 
 
+@pytest.mark.parametrize("case", ["kokoro"], indirect=True)
+def test_kokoro_compiles_nothing_after_its_first_sentence(case, monkeypatch):
+    (feeds,) = read_inputs(case)
+    session, tokens = InferenceSession(case / MODEL, providers=[CPU]), feeds["input_ids"]
+    lengths = {session.run(None, feeds)[0].shape}
+    monkeypatch.setattr(pipeline, "draft_for", lambda *_, **__: pytest.fail("It compiled again."))
+    for count in (3, 7, 11):
+        sentence = np.pad(tokens[:, :count], [(0, 0), (0, 1)])
+        lengths.add(session.run(None, feeds | {"input_ids": sentence})[0].shape)
+    assert len(lengths) == 4
+
+
 @pytest.mark.parametrize("case", TABULAR, indirect=True)
 def test_tables_match_onnxruntime_through_the_cuda_provider(case, cuda):
     feeds = read_inputs(case)[0]

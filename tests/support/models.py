@@ -55,11 +55,15 @@ def run(model, feeds, provider, use_tf32=False):
 
 
 def reference(model, feeds):
+    return reference_session(model).run(None, feeds)
+
+
+def reference_session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model, options, providers=[CPU]).run(None, feeds)
+    return onnxruntime.InferenceSession(model, options, providers=[CPU])
 
 
 def plan_for(model, target="sm_90", feeds=None, **options):

@@ -31,6 +31,9 @@ _DIM_PARTS = {
     dims.Symbol: ("name", "low", "high"),
     dims.Index: ("name", "extent"),
     dims.Compound: ("operator", "left", "right"),
+    dims.Opaque: ("size",),
+    dims.FloatExpr: ("operation", "bits", "operands"),
+    dims.Truncated: ("real",),
     dims.Expr: ("terms",),
 }
 

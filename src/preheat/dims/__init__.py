@@ -1,6 +1,7 @@
 """Symbolic integers: the sizes of tensors, and positions inside them."""
 
 from preheat.dims.algebra import (
+    abbreviate,
     ceildiv,
     flatten,
     floordiv,
@@ -8,28 +9,41 @@ from preheat.dims.algebra import (
     minimum,
     mod,
     substitute,
+    truncate,
     unflatten,
 )
 from preheat.dims.assumptions import Assumptions, Refined
-from preheat.dims.bounds import interval, is_nonnegative, proves_at_least, proves_within
+from preheat.dims.bounds import (
+    interval,
+    is_nonnegative,
+    proves_at_least,
+    proves_within,
+    real_interval,
+)
 from preheat.dims.expr import (
     Atom,
     Compound,
     Dim,
     Expr,
+    FloatExpr,
     Index,
+    Opaque,
+    Real,
     Shape,
     Symbol,
+    Truncated,
     as_atom,
     atoms,
     content,
     evaluate,
+    evaluate_real,
     index,
     indices,
     polynomial,
     product,
     split_linear,
     terms,
+    total,
     variables,
 )
 from preheat.dims.guards import Condition, at_least, equal
@@ -42,10 +56,15 @@ __all__ = [
     "Condition",
     "Dim",
     "Expr",
+    "FloatExpr",
     "Index",
+    "Opaque",
+    "Real",
     "Refined",
     "Shape",
     "Symbol",
+    "Truncated",
+    "abbreviate",
     "as_atom",
     "at_least",
     "atoms",
@@ -54,6 +73,7 @@ __all__ = [
     "envelope",
     "equal",
     "evaluate",
+    "evaluate_real",
     "flatten",
     "floordiv",
     "index",
@@ -68,9 +88,12 @@ __all__ = [
     "product",
     "proves_at_least",
     "proves_within",
+    "real_interval",
     "split_linear",
     "substitute",
     "terms",
+    "total",
+    "truncate",
     "unflatten",
     "variables",
 ]

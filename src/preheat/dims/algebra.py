@@ -14,13 +14,19 @@ from preheat.dims.expr import (
     Atom,
     Compound,
     Dim,
+    Expr,
+    FloatExpr,
     Index,
+    Opaque,
     Operator,
+    Real,
     Shape,
     Symbol,
+    Truncated,
     as_atom,
     atoms,
     content,
+    evaluate,
     key_of,
     polynomial,
     product,
@@ -32,6 +38,7 @@ from preheat.dims.expr import (
 
 _MOST_GROWTH = 16
 _LIKELY_SIZE = 1000
+_MOST_TERMS = 6
 
 
 def floordiv(top: Dim, bottom: Dim) -> Dim:
@@ -58,6 +65,20 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if proves_at_least(b, a) else Compound("max", *sorted((a, b), key=key_of)).expr
 
 
+def truncate(real: FloatExpr) -> Dim:
+    """`real` rounded towards zero, or 0 if it is negative."""
+    size = Truncated(real).expr
+    return size if real.variables else int(evaluate(size, {}))
+
+
+def abbreviate(size: Dim) -> Dim:
+    """`size`, as a multiple of one atom if it is a long sum. Formulas over it then stay short."""
+    if len(terms(size)) <= _MOST_TERMS:
+        return size
+    common = content(size)
+    return common * Opaque(floordiv(size, common)).expr
+
+
 @lru_cache(maxsize=1 << 16)
 def divide(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
     """Floor quotient and remainder."""
@@ -81,28 +102,34 @@ def divide(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
 
 def _long_division(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
     """Take every whole multiple of `bottom` out of `top`."""
-    leading, scale = terms(bottom)[0]
+    (leading, scale), *trailing = terms(bottom)
     quotient: Dim = 0
     while True:
-        for monomial, factor in terms(top):
-            rest = without(monomial, leading)
+        multiples = [
+            (rest, factor // scale)
+            for monomial, factor in terms(top)
+            if (rest := without(monomial, leading)) is not None
             # A constant is reduced too, which gives (n - 1) // 2 + 1 the form (n + 1) // 2.
-            if rest is not None and factor // scale and (not monomial or factor % scale == 0):
-                step = polynomial([(rest, factor // scale)])
-                quotient, top = quotient + step, top - step * bottom
-                break
-        else:
+            if factor // scale and (not monomial or factor % scale == 0)
+        ]
+        if not multiples:
             return quotient, top
+        # Under a divisor of one term, no multiple disturbs another.
+        step = polynomial(multiples[:1] if trailing else multiples)
+        quotient, top = quotient + step, top - step * bottom
 
 
 def _divide_in_stages(top: Dim, bottom: Dim) -> tuple[Dim, Dim] | None:
     """(g*high + low) // (g*d) is high // d when 0 <= low < g."""
+    commons: dict[Dim, None] = {}
     for monomial, factor in terms(top):
         shared = tuple(atom for atom in monomial if all(atom in m for m, _ in terms(bottom)))
-        common = polynomial([(shared, math.gcd(factor, content(bottom)))])
+        commons[polynomial([(shared, math.gcd(factor, content(bottom)))])] = None
+    commons.pop(1, None)
+    for common in commons:
         smaller, inexact = _long_division(bottom, common)
         high, low = _long_division(top, common)
-        if common != 1 and inexact == 0 and (low == 0 or proves_within(low, common)):
+        if inexact == 0 and (low == 0 or proves_within(low, common)):
             quotient, remainder = divide(high, smaller)
             return quotient, remainder * common + low
     return None
@@ -155,6 +182,10 @@ def _likely_value(atom: Atom) -> float:
         return max(atom.low, min(_LIKELY_SIZE, atom.high or _LIKELY_SIZE))
     if isinstance(atom, Index):
         return _likely_magnitude(atom.extent)
+    if isinstance(atom, Opaque):
+        return _likely_magnitude(atom.size)
+    if isinstance(atom, Truncated):
+        return _LIKELY_SIZE
     assert isinstance(atom, Compound)
     left, right = _likely_magnitude(atom.left), _likely_magnitude(atom.right)
     return {"//": left / max(right, 1), "%": right, "min": min(left, right)}.get(
@@ -189,10 +220,24 @@ def _substitute(dim: Dim, pairs: frozenset[tuple[Atom, Dim]]) -> Dim:
     replacements = dict(pairs)
 
     def replace(atom: Atom) -> Dim:
-        if isinstance(atom, Compound) and not atom.variables.isdisjoint(replacements):
+        if atom.variables.isdisjoint(replacements):
+            return atom.expr
+        if isinstance(atom, Compound):
             left, right = (substitute(side, replacements) for side in (atom.left, atom.right))
             return _APPLY[atom.operator](left, right)
-        return replacements.get(atom, atom.expr)
+        if isinstance(atom, Opaque):
+            return abbreviate(substitute(atom.size, replacements))
+        if isinstance(atom, Truncated):
+            return truncate(replace_within(atom.real))
+        return replacements[atom]
+
+    def replace_within(real: FloatExpr) -> FloatExpr:
+        return FloatExpr(real.operation, real.bits, tuple(map(replace_operand, real.operands)))
+
+    def replace_operand(real: Real) -> Real:
+        if isinstance(real, FloatExpr):
+            return replace_within(real)
+        return substitute(real, replacements) if isinstance(real, Expr) else real
 
     replaced = {atom: replace(atom) for atom in atoms(dim)}
     products = (factor * product(map(replaced.__getitem__, m)) for m, factor in terms(dim))

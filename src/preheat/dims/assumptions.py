@@ -8,11 +8,13 @@ start again. In return, no later stage needs a context to reason about sizes.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from preheat.dims.algebra import substitute
 from preheat.dims.bounds import is_nonnegative
-from preheat.dims.expr import Dim, Symbol, evaluate, split_linear, variables
+from preheat.dims.expr import Atom, Dim, Symbol, evaluate, split_linear, variables
 from preheat.dims.guards import Condition, equal
 
 _LARGEST_SIZE = 1 << 40
@@ -29,21 +31,44 @@ class Assumptions:
         self.hints = dict(hints)
         self.guessed = guessed
         self.sizes: dict[str, Dim] = {name: Symbol(name).expr for name in hints}
+        self._mentions = defaultdict(set, {name: {name} for name in hints})
+        """For each symbol, the names in `sizes` whose formulas may mention it."""
         self._learned: list[Condition] = []
         self._assumed: dict[Condition, None] = {}
+        self._defers_restart = False
 
     @property
     def guards(self) -> tuple[Condition, ...]:
         return (*self._learned, *self._assumed)
 
+    @contextmanager
+    def deferred_restart(self) -> Iterator[None]:
+        """Lets work go on with stale symbols, so that one `Refined` at the end serves many facts.
+
+        That work is thrown away, and so is any error in it. A real error recurs after the restart.
+        """
+        known, self._defers_restart = len(self._learned), True
+        try:
+            yield
+        except Exception:
+            if len(self._learned) == known:
+                raise
+        finally:
+            self._defers_restart = False
+        if len(self._learned) > known:
+            self._assumed.clear()
+            raise Refined
+
     def introduce(self, name: str, value: int) -> None:
         self.hints[name], self.sizes[name] = value, Symbol(name).expr
+        self._mentions[name].add(name)
 
     def value(self, dim: Dim) -> int:
         return int(evaluate(dim, self.hints))
 
     def assume(self, condition: Condition) -> bool:
         """The condition's truth at the hints. It refines a symbol if it can, raising `Refined`."""
+        condition = self._current(condition)
         if condition.decide() is None:
             self._learn(condition if condition.holds(self.hints) else ~condition)
         return self.guard(condition)
@@ -57,6 +82,7 @@ class Assumptions:
 
     def require(self, condition: Condition) -> bool:
         """Like `assume`, but a guessed hint is first changed if that makes the condition hold."""
+        condition = self._current(condition)
         if self.guessed and not condition.holds(self.hints) and (found := _solve(condition)):
             symbol, solution = found
             self._revise_guess(symbol, self.value(solution))
@@ -66,6 +92,14 @@ class Assumptions:
         """Fix `dim` at its value at the hints."""
         self.assume(equal(dim, self.value(dim)))
         return self.value(dim)
+
+    def _current(self, condition: Condition) -> Condition:
+        """The condition with each stale symbol replaced by what is now known of it."""
+        if not self._defers_restart:
+            return condition
+        fresh: dict[Atom, Dim] = {s: self.sizes[s.name] for s in condition.symbols}
+        left, right = (substitute(side, fresh) for side in (condition.left, condition.right))
+        return Condition(left, condition.relation, right)
 
     def _revise_guess(self, symbol: Symbol, value: int) -> None:
         """Move the hints, unless that would contradict what has been assumed already."""
@@ -80,10 +114,14 @@ class Assumptions:
             return
         symbol, replacement = found
         # The symbol's own bounds were recorded when they were learned, so they still apply.
-        self.sizes = {n: substitute(s, {symbol: replacement}) for n, s in self.sizes.items()}
+        for name in self._mentions.pop(symbol.name, ()):
+            self.sizes[name] = substitute(self.sizes[name], {symbol: replacement})
+            for variable in variables(self.sizes[name]):
+                self._mentions[variable.name].add(name)
         self._learned.append(fact)
         self._assumed.clear()
-        raise Refined
+        if not self._defers_restart:
+            raise Refined
 
     def _tighten(self, fact: Condition) -> tuple[Symbol, Dim] | None:
         """Turn a fact about one symbol into bounds, where the two say exactly the same."""

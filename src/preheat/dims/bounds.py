@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import lru_cache
@@ -11,17 +12,28 @@ from preheat.dims.expr import (
     Compound,
     Dim,
     Expr,
+    FloatExpr,
     Index,
+    Opaque,
+    Real,
     Symbol,
+    Truncated,
     atoms,
     polynomial,
     split_linear,
     terms,
+    truncate_number,
     without,
 )
 
 Interval = tuple[float, float]
 """Closed, with integer or infinite ends."""
+
+_MONOTONIC = frozenset(
+    {"positive", "negative", "add", "subtract", "multiply", "divide", "minimum", "maximum"}
+    | {"floor", "ceil", "rint", "sqrt"}
+)
+"""Correctly rounded operations whose extremes lie at the ends of their operands' ranges."""
 
 
 def interval(dim: Dim) -> Interval:
@@ -43,6 +55,11 @@ def _atom_interval(atom: Atom) -> Interval:
         return atom.low, math.inf if atom.high is None else atom.high
     if isinstance(atom, Index):
         return 0, max(interval(atom.extent)[1] - 1, 0)
+    if isinstance(atom, Opaque):
+        return interval(atom.size)
+    if isinstance(atom, Truncated):
+        low, high = real_interval(atom.real) or (0, math.inf)
+        return truncate_number(low), high if high == math.inf else truncate_number(high)
     assert isinstance(atom, Compound)
     (a, b), (c, d) = interval(atom.left), interval(atom.right)
     match atom.operator:
@@ -55,6 +72,19 @@ def _atom_interval(atom: Atom) -> Interval:
         case "//":
             corners = [_floor(top, max(bottom, 1)) for top in (a, b) for bottom in (c, d)]
             return min(corners), max(corners)
+
+
+def real_interval(real: Real) -> tuple[float, float] | None:
+    """The least and greatest values that `real` can have, or `None` if it might be NaN."""
+    if not isinstance(real, FloatExpr):
+        return interval(real) if isinstance(real, Expr) else (real, real)
+    ranges = [found for x in real.operands if (found := real_interval(x))]
+    if real.operation not in _MONOTONIC or len(ranges) < len(real.operands):
+        return None
+    if real.operation == "divide" and ranges[1][0] <= 0 <= ranges[1][1]:
+        return None
+    corners = [real.apply(*corner) for corner in itertools.product(*ranges)]
+    return None if any(map(math.isnan, corners)) else (min(corners), max(corners))
 
 
 def _floor(top: float, bottom: float) -> float:
@@ -78,6 +108,8 @@ def is_nonnegative(dim: Dim) -> bool:
     if low >= 0 or high < 0:
         return low >= 0
     assert isinstance(dim, Expr)
+    if all(not m or (len(m) == 1 and isinstance(m[0], Symbol)) for m in dim.terms):
+        return False  # The interval of a linear form is exact.
     dim = _without_common_factors(dim)
     if isinstance(dim, int):
         return dim >= 0

@@ -7,12 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 Dim: TypeAlias = "int | Expr"
 """A size or an index. A constant is always a plain `int`."""
 
 Shape: TypeAlias = "tuple[Dim, ...]"
+Real: TypeAlias = "float | Expr | FloatExpr"
+"""An operand of floating-point arithmetic on sizes."""
+
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Operator: TypeAlias = Literal["//", "%", "min", "max"]
+
+_OVERFLOW = 1 << 62
 
 
 class _Keyed:
@@ -28,7 +35,7 @@ class _Keyed:
 
 
 class Atom(_Keyed):
-    """An indivisible factor of a polynomial: a symbol, an index or a compound."""
+    """An indivisible factor of a polynomial: such as a symbol, an index or a compound."""
 
     variables: frozenset[Symbol | Index]
 
@@ -82,6 +89,61 @@ class Compound(Atom):
             for side in (self.left, self.right)
         )
         return f"({left} {self.operator} {right})"
+
+
+class Opaque(Atom):
+    """A size that is kept whole: a kernel takes it as one argument, whatever its formula is.
+
+    That keeps a long sum short, and lets kernels that differ in a constant have one source.
+    Proofs know only its interval.
+    """
+
+    def __init__(self, size: Dim) -> None:
+        self.size = size
+        self.key = f"opaque({key_of(size)})"
+        self.variables = variables(size)
+
+    def __repr__(self) -> str:
+        return f"({self.size})"
+
+
+class FloatExpr(_Keyed):
+    """One floating-point operation on sizes, rounded to `bits`. `operation` names a NumPy ufunc.
+
+    The operands are first converted to that width, so "positive" is a cast.
+    """
+
+    def __init__(self, operation: str, bits: int, operands: tuple[Real, ...]) -> None:
+        self.operation, self.bits, self.operands = operation, bits, operands
+        keys = (x.key if isinstance(x, _Keyed) else repr(x) for x in operands)
+        self.key = f"{operation}{bits}({','.join(keys)})"
+        symbolic = (x.variables for x in operands if isinstance(x, Expr | FloatExpr))
+        self.variables: frozenset[Symbol | Index] = frozenset().union(*symbolic)
+
+    def __repr__(self) -> str:
+        name = f"float{self.bits}" if self.operation == "positive" else self.operation
+        return f"{name}({', '.join(map(str, self.operands))})"
+
+    def apply(self, *operands: float) -> float:
+        """Its operation on these numbers."""
+        rounded = np.float32 if self.bits == 32 else np.float64
+        with np.errstate(all="ignore"):
+            return float(getattr(np, self.operation)(*map(rounded, operands)))
+
+
+class Truncated(Atom):
+    """A size that is worked out in floating point: `real` rounded towards zero, or 0 if negative.
+
+    No polynomial can state its rounding, so it is computed when the symbols are bound.
+    """
+
+    def __init__(self, real: FloatExpr) -> None:
+        self.real = real
+        self.key = f"int({real.key})"
+        self.variables = real.variables
+
+    def __repr__(self) -> str:
+        return f"int({self.real})"
 
 
 class Expr(_Keyed):
@@ -180,6 +242,11 @@ def index(name: str, extent: Dim) -> Dim:
     return 0 if extent == 1 else Index(name, extent).expr
 
 
+def total(dims: Iterable[Dim]) -> Dim:
+    """Like `sum`, in linear time."""
+    return polynomial(term for dim in dims for term in terms(dim))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
@@ -211,18 +278,33 @@ def evaluate(dim: Dim, values: Mapping[str, Any]) -> Any:
     """The value of `dim`, given each variable's by name. Indices may be NumPy arrays."""
     if not isinstance(dim, Expr):
         return dim
-    total = 0
+    result = 0
     for monomial, factor in dim.terms.items():
         term = factor
         for atom in monomial:
             term = term * _evaluate_atom(atom, values)
-        total = total + term
-    return total
+        result = result + term
+    return result
+
+
+def evaluate_real(real: Real, values: Mapping[str, Any]) -> float:
+    if isinstance(real, FloatExpr):
+        return real.apply(*(evaluate_real(x, values) for x in real.operands))
+    return float(evaluate(real, values)) if isinstance(real, Expr) else real
+
+
+def truncate_number(number: float) -> int:
+    """What `Truncated` gives. NaN and infinity give a length that no tensor can have."""
+    return int(max(number, 0)) if number < _OVERFLOW else _OVERFLOW
 
 
 def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
     if isinstance(atom, Symbol | Index):
         return values[atom.name]
+    if isinstance(atom, Opaque):
+        return evaluate(atom.size, values)
+    if isinstance(atom, Truncated):
+        return truncate_number(evaluate_real(atom.real, values))
     assert isinstance(atom, Compound)
     left, right = evaluate(atom.left, values), evaluate(atom.right, values)
     match atom.operator:

@@ -19,6 +19,7 @@ from preheat.dims.expr import (
     Dim,
     Index,
     Monomial,
+    Opaque,
     Symbol,
     polynomial,
     product,
@@ -57,6 +58,8 @@ def _atom_magnitude(atom: Atom, counters: Counters) -> Dim:
         return (atom.extent if is_size(atom.extent) else magnitude(atom.extent, counters)) - 1
     if isinstance(atom, Symbol):
         return magnitude(counts[atom.name], counters)
+    if isinstance(atom, Opaque):
+        return magnitude(atom.size, counters)
     assert isinstance(atom, Compound)
     left, right = magnitude(atom.left, counters), magnitude(atom.right, counters)
     match atom.operator:
@@ -99,6 +102,8 @@ def _relaxed(size: Dim) -> _Rational:
 @lru_cache(maxsize=1 << 14)
 def _relaxed_atom(atom: Atom) -> _Rational:
     """A polynomial bound on the atom's absolute value."""
+    if isinstance(atom, Opaque):
+        return _relaxed(magnitude(atom.size))
     if not isinstance(atom, Compound):
         return {(atom,): Fraction(1)}
     if interval(atom.expr)[0] < 0:

@@ -22,7 +22,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     shapes = {(*x.shape[:axis], *x.shape[axis + 1 :], x.dtype) for x in parts}
     assert len(shapes) == 1, f"cannot join {parts}"
     shape = list(parts[0].shape)
-    shape[axis] = sum(x.shape[axis] for x in parts)
+    shape[axis] = dims.total(x.shape[axis] for x in parts)
     return Value(Concat(axis), tuple(parts), parts[0].dtype, tuple(shape))
 
 

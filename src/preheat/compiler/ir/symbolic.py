@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,52 +21,58 @@ from preheat.dtypes import Array, DType
 
 Decide: TypeAlias = Callable[[Condition], bool | None]
 MOST_ENTRIES = 64
-_LONGEST_FORMULA = 10_000
+LONGEST_FORMULA = 10_000
 """Each node can double one, so that a few dozen would fill the memory."""
 
 
 def is_small(value: Value) -> bool:
-    whole = value.dtype in (DType.INT64, DType.INT32, DType.BOOL)
-    return whole and isinstance(value.size, int) and value.is_static and value.size <= MOST_ENTRIES
+    return isinstance(value.size, int) and value.is_static and value.size <= MOST_ENTRIES
 
 
 def entries(value: Value, decide: Decide = Condition.decide) -> list[Dim] | None:
     """The elements of `value` in row-major order, if sizes alone determine them."""
-    found = _Evaluator(decide).array(value)
-    return None if found is None else list(found.flat)
+    return Evaluator(decide).entries(value)
 
 
-class _Evaluator:
+class Evaluator:
+    """Evaluates small tensors as NumPy arrays of sizes. `decide` settles their comparisons."""
+
     def __init__(self, decide: Decide) -> None:
         self._decide = decide
         self._arrays: dict[Value, Array | None] = {}
 
-    def array(self, value: Value) -> Array | None:
+    def entries(self, value: Value) -> list[Any] | None:
+        found = self._array(value)
+        return None if found is None else list(found.flat)
+
+    def _array(self, value: Value) -> Array | None:
         if value not in self._arrays:
-            self._arrays[value] = self._evaluate(value) if is_small(value) else None
+            self._arrays[value] = self._evaluate(value) if self._covers(value) else None
         return self._arrays[value]
+
+    def _covers(self, value: Value) -> bool:
+        return is_small(value) and value.dtype in (DType.INT64, DType.INT32, DType.BOOL)
 
     def _evaluate(self, value: Value) -> Array | None:
         operands = []
         for operand in value.inputs:
-            if (array := self.array(operand)) is None:
+            if (array := self._array(operand)) is None:
                 return None
             operands.append(array)
         positions = itertools.product(*(range(dims.evaluate(n, {})) for n in value.shape))
-        found: Sequence[Dim | None]
+        found: Sequence[object]
         match value.op:
             case prim.Constant(data):
-                found = [int(number) for number in data.flat]
+                found = [(float if value.dtype.is_float else int)(x) for x in data.flat]
             case prim.Sizes(sizes):
                 found = sizes
             case prim.Iota(formula):
                 found = [at([formula], value.shape, position)[0] for position in positions]
-            case prim.Elementwise(op):
+            case prim.Elementwise():
                 columns = zip(*(array.flat for array in operands), strict=True)
-                found = [self._apply(op, value.dtype, column) for column in columns]
-            case prim.Reduce(Op.ADD | Op.MUL as op, axes):
-                fold = np.sum if op is Op.ADD else np.prod
-                found = list(np.array(fold(operands[0], axes), object).flat)
+                found = [self._apply(value, column) for column in columns]
+            case prim.Reduce(op, axes):
+                found = self._reduce(op, value.dtype, operands[0], axes)
             case prim.Reindex(index, valid) if not _mentions_sizes([*index, *valid]):
                 found = list(oracle.evaluate(value, operands, {}).flat)
             case prim.Concat():
@@ -80,10 +86,17 @@ class _Evaluator:
             return None
         return np.array(found, object).reshape([dims.evaluate(n, {}) for n in value.shape])
 
-    def _apply(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:
-        result = self._exact(op, dtype, operands)
+    def _reduce(self, op: Op, dtype: DType, x: Array, axes: tuple[int, ...]) -> Sequence[object]:
+        if op not in (Op.ADD, Op.MUL):
+            return [None]
+        return list(np.array((np.sum if op is Op.ADD else np.prod)(x, axes), object).flat)
+
+    def _apply(self, value: Value, operands: Sequence[Any]) -> object:
+        assert isinstance(value.op, prim.Elementwise)
+        dtype = value.dtype
+        result = self._exact(value.op.op, dtype, operands)
         wraps = isinstance(result, int) and not dtype.lowest <= result <= dtype.highest
-        is_unwieldy = isinstance(result, dims.Expr) and len(result.key) > _LONGEST_FORMULA
+        is_unwieldy = isinstance(result, dims.Expr) and len(result.key) > LONGEST_FORMULA
         return None if wraps or is_unwieldy else result
 
     def _exact(self, op: Op, dtype: DType, operands: Sequence[Dim]) -> Dim | None:

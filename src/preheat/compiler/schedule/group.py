@@ -95,10 +95,11 @@ def reduction_input(value: Value, position: Shape, folded: Sequence[Dim]) -> Sha
 def concat_parts(value: Value, position: Shape) -> Iterator[Read]:
     assert isinstance(value.op, ir.Concat)
     axis = value.op.axis
-    along = position[axis]
+    start: Dim = 0
     for part in value.inputs:
+        along = position[axis] - dims.abbreviate(start)
         yield Read(part, (*position[:axis], along, *position[axis + 1 :]))
-        along -= part.shape[axis]
+        start += part.shape[axis]
 
 
 def operand_reads(value: Value, position: Shape) -> list[Read]:

@@ -13,6 +13,7 @@ from preheat.compiler.schedule.group import Group
 from preheat.compiler.schedule.layout import Layout
 from preheat.compiler.schedule.loops import Loops, with_own_stores
 from preheat.compiler.schedule.memory import Scratch, plan_scratch
+from preheat.compiler.schedule.offsets import with_offsets_as_arguments
 from preheat.compiler.schedule.operand_limit import split_wide_concats
 from preheat.compiler.schedule.order import independent_runs
 from preheat.compiler.schedule.roots import is_stored_already
@@ -67,6 +68,9 @@ def schedule(
     graph = _with_own_outputs(with_own_stores(split_wide_concats(graph)))
     loops = Loops(graph)
     groups, repeats = fuse(graph, loops)
+    if (shared := with_offsets_as_arguments(graph, groups)) is not graph:
+        graph, loops = shared, Loops(shared)
+        groups, repeats = fuse(graph, loops)
     concurrent_runs = independent_runs(groups) if has_pdl and not repeats else []
     return Schedule(
         graph,
@@ -94,13 +98,18 @@ def _with_own_outputs(graph: Graph) -> Graph:
     return Graph(tuple(outputs))
 
 
+def _covers(size: Dim, other: Dim) -> bool:
+    """Whether `size` is provably no smaller. Unrelated sizes are not worth a proof."""
+    return dims.variables(size) >= dims.variables(other) and dims.proves_at_least(size, other)
+
+
 def _offsets_fit_32_bits(graph: Graph, loops: Loops, assumptions: Assumptions) -> bool:
     largest: list[Dim] = []
     shared = (share.parts * share.owner.size for share in loops.shares.values())
     counts = (x.op.count for x in graph.values if isinstance(x.op, ir.Loop))
     for size in dict.fromkeys([*(value.size for value in graph.values), *shared, *counts]):
-        if not any(dims.proves_at_least(other, size) for other in largest):
-            largest = [*(other for other in largest if not dims.proves_at_least(size, other)), size]
+        if not any(_covers(other, size) for other in largest):
+            largest = [*(other for other in largest if not _covers(size, other)), size]
     conditions = [dims.at_least(INT32_INDEX_LIMIT, size) for size in largest]
     # 64-bit offsets serve every size, so only the 32-bit ones need guards.
     fit = all(condition.holds(assumptions.hints) for condition in conditions)

@@ -8,6 +8,7 @@ from typing import Any
 
 from preheat import dims, errors
 from preheat.compiler import ir
+from preheat.compiler.frontend.onnx.float_sizes import ComputedFloat, FloatEvaluator
 from preheat.compiler.frontend.onnx.inputs import Inputs
 from preheat.compiler.frontend.onnx.limits import MOST_EVALUATED
 from preheat.compiler.ir import Origin, Value, oracle, symbolic
@@ -184,11 +185,42 @@ class Context:
         """The entries of an integer tensor, symbolic if they can be."""
         if (entries := symbolic.entries(value, self.assume)) is not None:
             return entries
+        if (entries := self._through_floats(value)) is not None:
+            return entries
         parts = ir.Graph((value,)).values
         given = [x.op.name for x in parts if isinstance(x.op, ir.Input)]
         if given and all(self._could_be_sizes(x, value) for x in parts):
             self._inputs.read(given)
         return self.numbers(value)
+
+    def reals(self, value: Value) -> list[float | ComputedFloat]:
+        """The entries of a float tensor, symbolic if they follow from sizes."""
+        entries = None if isinstance(value.op, ir.Constant) else self._through_floats(value)
+        if entries is None:
+            return self.numbers(value)
+        flat = ir.reshape(value, [len(entries)])
+        return [
+            ComputedFloat(x, ir.select(flat, 0, n)) if isinstance(x, dims.FloatExpr) else float(x)
+            for n, x in enumerate(entries)
+        ]
+
+    @property
+    def floats(self) -> FloatEvaluator:
+        """Floating-point arithmetic on sizes, under this variant's guards."""
+        return FloatEvaluator(self.assume, self._assumptions.guard)
+
+    def real_hint(self, real: dims.Real) -> float:
+        """Like `hint`, for a float."""
+        return dims.evaluate_real(real, self._assumptions.hints)
+
+    def _through_floats(self, value: Value) -> list[Any] | None:
+        parts = ir.Graph((value,)).values
+        if any(isinstance(x.op, ir.Input) for x in parts):
+            return None
+        if self.varies(*(symbol.expr for x in parts for symbol in ir.symbols_of(x))):
+            return None
+        self._inputs.ranks_may_vary |= any(map(ir.symbols_of, parts))
+        return self.floats.entries(value)
 
     def _could_be_sizes(self, part: Value, whole: Value) -> bool:
         """Whether `part` is a small integer tensor, whose elements may become symbols.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from preheat import dims, errors
@@ -23,6 +23,9 @@ from preheat.dtypes import Array
 from preheat.plan import Signature
 
 _read_body = functools.lru_cache(maxsize=256)(read_model)
+
+_EAGER_RESTARTS = 8
+"""A restart at once is cheapest for a few facts, but quadratic if every input brings its own."""
 
 
 class NeedsHost(NeedsExample):
@@ -71,14 +74,25 @@ def lower(
         model.interface, feeds, sizes or {}, pin_switches=pin_switches, fixed_axes=fixed_axes or {}
     )
     try:
-        while True:
-            with suppress(dims.Refined):
-                lowered = _LoweringPass(inputs).model(model)
-                return replace(lowered, graph=precompute_tables(lowered.graph))
+        return _settle(model, inputs)
     except errors.InvalidArgument as error:
         if feeds is None:
             raise NeedsExample(f"The guessed sizes do not suit the model. {error}") from None
         raise
+
+
+def _settle(model: ParsedModel, inputs: Inputs) -> Lowered:
+    """Lowers again and again, until a pass learns nothing new about the inputs."""
+    restarts = 0
+    while True:
+        is_eager = restarts < _EAGER_RESTARTS
+        try:
+            with nullcontext() if is_eager else inputs.assumptions.deferred_restart():
+                lowered = _LoweringPass(inputs).model(model)
+        except dims.Refined:
+            restarts += 1
+        else:
+            return replace(lowered, graph=precompute_tables(lowered.graph))
 
 
 def _refuse_host_values(model: ParsedModel, feeds: Mapping[str, Array] | None) -> None:

@@ -15,12 +15,13 @@ from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_type_hints
 
 from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.float_sizes import ComputedFloat
 from preheat.compiler.ir import Value
 from preheat.dims import Expr
 
 Dims: TypeAlias = Annotated[Sequence[int | Expr], Context.sizes]
 Ints: TypeAlias = Annotated[Sequence[int], Context.numbers]
-Floats: TypeAlias = Annotated[Sequence[float], Context.numbers]
+Floats: TypeAlias = Annotated[Sequence[float | ComputedFloat], Context.reals]
 Int: TypeAlias = Annotated[int, Context.number]
 Number: TypeAlias = Annotated[float, Context.number]
 

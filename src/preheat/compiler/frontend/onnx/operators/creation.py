@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.context import Context
+from preheat.compiler.frontend.onnx.float_sizes import ComputedFloat, apply
 from preheat.compiler.frontend.onnx.operators.checks import (
     check,
 )
@@ -88,13 +89,18 @@ def _whole_number(context: Context, x: Value) -> Dim | None:
         x = x.inputs[0] if x.inputs[0].dtype.is_integer else x
     if x.dtype.is_integer:
         return context.sizes(context.scalar(x))[0]
-    number = context.number(x)
-    return int(number) if number.is_integer() and abs(number) < 2**24 else None
+    (number,) = context.reals(context.scalar(x))
+    if isinstance(number, float) and number.is_integer() and abs(number) < 2**24:
+        return int(number)
+    return None
 
 
 def _fractional_range(context: Context, start: Value, limit: Value, delta: Value) -> Value:
-    first, stop, step = (float(context.number(x)) for x in (start, limit, delta))
-    check(step and math.isfinite((stop - first) / step), "its length is not finite")
-    shape = [max(math.ceil((stop - first) / step), 0)]
+    numbers = [context.reals(context.scalar(x))[0] for x in (start, limit, delta)]
+    first, stop, step = (x.formula if isinstance(x, ComputedFloat) else x for x in numbers)
+    count = apply("divide", 64, apply("subtract", 64, stop, first), step)
+    check(math.isfinite(context.real_hint(count)), "its length is not finite")
+    shape = [context.maximum(context.floats.to_size(apply("ceil", 64, count)), 0)]
     steps = ir.iota(shape, ir.axes(shape)[0]).cast(start.dtype.arithmetic)
-    return (steps * step + first).cast(start.dtype)
+    offset, _, stride = (x.value if isinstance(x, ComputedFloat) else x for x in numbers)
+    return (steps * stride + offset).cast(start.dtype)

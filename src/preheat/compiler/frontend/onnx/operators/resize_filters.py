@@ -28,6 +28,8 @@ class AxisResize:
     new: Dim
     up: Dim
     down: Dim
+    scale: Value | None = None
+    """The scale, if it changes from call to call. `up / down` is then only `new / old`."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from preheat import dims
 from preheat.compiler import ir
@@ -80,8 +81,9 @@ def split(
     lengths = split or [exact_quotient(context, extent, count)] * count
     check_length("split", lengths, count)
     require_lengths(context, lengths)
-    context.unify(extent, sum(lengths), "it splits a length of {} into parts that total {}")
-    return [ir.narrow(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+    *starts, end = accumulate(lengths, initial=0)
+    context.unify(extent, end, "it splits a length of {} into parts that total {}")
+    return [ir.narrow(x, axis, *part) for part in zip(starts, lengths, strict=True)]
 
 
 @lowers("Concat")
