@@ -23,3 +23,10 @@ def test_each_value_is_freed_after_its_last_use():
     assert alive[1:] == [{"x"}, {"a"}, {"a"}, {"b"}]
     assert outputs[0] is values["c"]()
     assert outputs[1] == 7
+
+
+def test_a_statement_may_read_and_write_hundreds_of_values():
+    """The forward pass of BERT-base saves more than 256 tensors."""
+    before, after = ([f"{stem}{n}" for n in range(1000)] for stem in "xy")
+    run = straight_line(before, [Statement(before, after)], after, {})
+    assert run([lambda *given: (*given[::-1], "dropped")], [*range(1000)]) == [*range(1000)][::-1]

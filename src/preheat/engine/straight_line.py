@@ -23,10 +23,10 @@ class Statement(NamedTuple):
     gives_several: bool = True
     """Whether it returns a sequence. Results beyond `writes` are dropped."""
     blame: Callable[[Exception], Exception] | None = None
-    """Gives the error to raise for one of `FAULTS`."""
+    """Gives the error to raise for one of `BLAMED`."""
 
 
-FAULTS = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
+BLAMED = (ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
 
 
 def straight_line(
@@ -51,15 +51,17 @@ def straight_line(
         zip(statements, _last_uses(inputs, statements, outputs), strict=True)
     ):
         targets = listed(statement.writes or [None], blank="_")
+        result = f"functions[{n}]({listed(statement.reads)})"
         if statement.gives_several and statement.writes:
-            targets = f"[{targets}, *_]"
-        call = f"{targets} = functions[{n}]({listed(statement.reads)})"
-        handler = f"except FAULTS as fault: raise statements[{n}].blame(fault) from fault"
+            # Not a starred target, which Python allows only after fewer than 256 others.
+            targets, result = f"[{targets}]", f"{result}[:{len(statement.writes)}]"
+        call = f"{targets} = {result}"
+        handler = f"except BLAMED as error: raise statements[{n}].blame(error) from error"
         lines += [f"try: {call}", handler] if statement.blame else [call]
         if spent and n + 1 < len(statements):
             lines.append(f"del {listed(spent)}")
     lines.append(f"return [{listed(outputs)}]")
-    scope: dict[str, object] = {"FAULTS": FAULTS, "statements": statements}
+    scope: dict[str, object] = {"BLAMED": BLAMED, "statements": statements}
     scope |= {f"name{n}": name for name, n in numbers.items()}
     scope |= {f"value{n}": constants[name] for name, n in numbers.items() if name in constants}
     made: dict[str, Function] = {}  # Apart from its scope, to make no reference cycle.
