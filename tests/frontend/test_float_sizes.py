@@ -71,6 +71,12 @@ def test_a_size_is_rounded_as_in_onnxruntime(name):
     assert len(variants_for(sized_by(FORMULAS[name]), calls)) <= 1 + has_two_sides
 
 
+def test_a_power_of_two_is_not_rounded_up_to_the_next():
+    """On some CPUs, NumPy's float32 logarithm of 8192 is too large in its last bit."""
+    calls = [{"x": np.zeros(2**n, np.float32)} for n in range(1, 21)]
+    assert len(variants_for(sized_by(FORMULAS["power of two"]), calls)) == 1
+
+
 def test_exact_arithmetic_is_a_plain_formula_until_float32_rounds():
     model, parsed = sized_by(FORMULAS["window"]), read_model(sized_by(FORMULAS["window"]))
     small, large = ({"x": np.broadcast_to(np.float32(0), [n])} for n in (30, 2**24 + 7))

@@ -35,7 +35,7 @@ class _Keyed:
 
 
 class Atom(_Keyed):
-    """An indivisible factor of a polynomial: such as a symbol, an index or a compound."""
+    """An indivisible factor of a polynomial, such as a symbol, an index or a compound."""
 
     variables: frozenset[Symbol | Index]
 
@@ -128,7 +128,9 @@ class FloatExpr(_Keyed):
         """Its operation on these numbers."""
         rounded = np.float32 if self.bits == 32 else np.float64
         with np.errstate(all="ignore"):
-            return float(getattr(np, self.operation)(*map(rounded, operands)))
+            # NumPy's float32 `log` and `exp` often miss the last bit, and differ between CPUs.
+            wide = (float(rounded(x)) for x in operands)
+            return float(rounded(getattr(np, self.operation)(*wide)))
 
 
 class Truncated(Atom):
