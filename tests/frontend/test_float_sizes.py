@@ -181,3 +181,14 @@ def test_kernels_take_computed_sizes(model, provider):
     for feeds in images([9, 30, 77], [13, 60]):
         assert_close(session.run(None, feeds), reference(model, feeds), 1e-4)
     assert len(session._engine.variants) == 1
+
+
+def test_kernels_take_the_hosts_scale_bit_for_bit(provider):
+    """A kernel that worked it out again would fuse the multiply and add, and break ties anew."""
+    nodes = """s = Shape<start=2>(x)  f = Cast<to=1>(s)  a = Mul(f, tenth)  r = Add(a, most)
+        scales = Concat<axis=0>(ones, r)"""
+    mode = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+    model = resize(nodes, mode)
+    session, peer = open_session(model, provider), reference_session(model)
+    for feeds in images(range(4, 40 if provider == CPU else 16), [5]):
+        np.testing.assert_array_equal(session.run(None, feeds)[0], peer.run(None, feeds)[0])

@@ -109,6 +109,13 @@ def _settled(context: Context, scales: Floats, needs_numbers: bool) -> Floats:
     return list(map(settle, scales))
 
 
+def _from_host(scale: FloatExpr) -> Value:
+    """The scale in fixed point, as two sizes. A kernel that computed it could round otherwise."""
+    high, whole = (dims.truncate(FloatExpr("multiply", 64, (scale, 2.0**n))) for n in (12, 40))
+    low = dims.mod(whole, 2**28)
+    return length_as(high, DType.FLOAT32) * 2.0**-12 + length_as(low, DType.FLOAT32) * 2.0**-40
+
+
 def _by_scales(context: Context, x: Value, axes: Sequence[int], scales: Floats) -> list[AxisResize]:
     check_length("scales", scales, len(axes))
     stretches = []
@@ -120,7 +127,7 @@ def _by_scales(context: Context, x: Value, axes: Sequence[int], scales: Floats) 
             if not is_valid:
                 raise SizeMismatch(f"a scale is {number}", *(s.expr for s in rounded.variables))
             new = dims.truncate(rounded)
-            stretches.append(AxisResize(axis, old, new, new, old, scale.value))
+            stretches.append(AxisResize(axis, old, new, new, old, _from_host(scale.formula)))
             continue
         check(0 < scale < math.inf, f"a scale is {scale}")
         ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
