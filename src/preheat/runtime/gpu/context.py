@@ -19,7 +19,15 @@ from preheat.runtime.gpu.commands import Copy
 from preheat.runtime.gpu.discovery import Gpu
 from preheat.runtime.gpu.driver import Driver, resources_of
 from preheat.runtime.gpu.graphs import GraphCache
-from preheat.runtime.gpu.placement import ARENA, HOST, ArenaLayout, Places, Region, places_of
+from preheat.runtime.gpu.placement import (
+    ARENA,
+    HOST,
+    ArenaLayout,
+    Places,
+    Region,
+    own_place,
+    places_of,
+)
 from preheat.runtime.gpu.staging import PIECE_BYTES, StagingBuffer
 from preheat.runtime.work import ERROR_FLAG_BYTES, BoundLaunch, ErrorFlags, Work
 
@@ -77,7 +85,11 @@ class GpuContext:
         if request is None:
             return self._execute(self._binding(work, ()), inputs, None)
         outputs = [request.allocate(*each) for each in enumerate(work.outputs)]
-        binding = self._binding(work, self._choose_places(work, inputs, outputs))
+        # Addresses that have a binding were found fit to use before.
+        as_they_lie = work, tuple(map(own_place, (*inputs, *outputs)))
+        binding = self._bindings.get(as_they_lie) or self._binding(
+            work, self._choose_places(work, inputs, outputs)
+        )
         self._driver.follow_default(self._stream)
         return self._execute(binding, inputs, outputs)
 

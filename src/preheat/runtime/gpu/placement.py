@@ -27,6 +27,13 @@ def places_of(work: Work, inputs: Sequence[Buffer], outputs: Sequence[Buffer | N
     return tuple(places)
 
 
+def own_place(buffer: Buffer | None) -> int:
+    """Its place if nothing stands in the way."""
+    if type(buffer) is DeviceArray:
+        return buffer.address
+    return ARENA if buffer is None else HOST
+
+
 class Region(NamedTuple):
     """A tensor's bytes in the arena, and in the pinned memory that mirrors the arena's start."""
 
