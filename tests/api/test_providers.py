@@ -18,10 +18,11 @@ NEGATE = parse_model("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
 
 @pytest.fixture
 def no_driver(monkeypatch):
-    def open_gpu(ordinal):
+    def fail(ordinal):
         raise errors.EPFail(f"Device {ordinal} has no driver.")
 
-    monkeypatch.setattr(gpu_runtime, "open_gpu", open_gpu)
+    monkeypatch.setattr(gpu_runtime, "open_driver", fail)
+    monkeypatch.setattr(gpu_runtime, "open_gpu", fail)
 
 
 @pytest.fixture
