@@ -2,31 +2,65 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from preheat.plan import CpuTarget
 
-# llvmlite has a lock of its own, which a child would inherit for ever if a fork caught it held.
-_LLVM = threading.RLock()
+# LLVM and llvmlite have locks, which a child would inherit for ever if a fork caught them held.
+# So a fork shuts new threads out of LLVM, and waits for those that are inside.
+_FORKING = threading.RLock()
+_threads_inside: set[int] = set()
+
+
+@contextlib.contextmanager
+def _delaying_forks() -> Iterator[None]:
+    thread = threading.get_ident()
+    if thread in _threads_inside:  # The garbage collector is running a finalizer.
+        yield
+        return
+    try:
+        with _FORKING:
+            _threads_inside.add(thread)
+        yield
+    finally:
+        _threads_inside.discard(thread)
+
+
+def _before_fork() -> None:
+    _FORKING.acquire()
+    while _threads_inside - {threading.get_ident()}:
+        time.sleep(0.001)
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_LLVM.acquire, after_in_parent=_LLVM.release, after_in_child=_LLVM.release
+        before=_before_fork, after_in_parent=_FORKING.release, after_in_child=_FORKING.release
     )
 
 
 def compile_object(ir_text: str, target: CpuTarget) -> bytes:
-    """An object file for any target. The IR is taken as written, bar promoting its variables."""
-    with _LLVM, llvm.create_context() as context, llvm.parse_assembly(ir_text, context) as module:
-        machine = _machine(target)
+    """An object file for any target. The IR is taken as written, bar promoting its variables.
+
+    Threads generate code side by side, since each call has its own context and target machine.
+    """
+    with (
+        _delaying_forks(),
+        llvm.create_context() as context,
+        llvm.parse_assembly(ir_text, context) as module,
+        _machine(target) as machine,
+    ):
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         with (
@@ -36,20 +70,35 @@ def compile_object(ir_text: str, target: CpuTarget) -> bytes:
         ):
             passes.add_sroa_pass()
             passes.run(module, builder)
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
+
+
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """Like `machine.emit_object`, but without llvmlite's lock, which admits one thread."""
+    library = llvm.ffi.lib
+    emit = library.LLVMPY_TargetMachineEmitToMemory._cfn
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := emit(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 class Linker:
     """Loads object files, each in a namespace of its own. Their code lives as long as it does."""
 
     def __init__(self) -> None:
-        with _LLVM:
+        with _delaying_forks():
             _initialize_llvm()
             # llvmlite has no JITLink on Windows. See `_machine` for what RuntimeDyld then needs.
             self._jit = llvm.create_lljit_compiler(
                 use_jit_link=sys.platform != "win32", suppress_errors=True
             )
         self._libraries: list[Any] = []
+        self._numbers = itertools.count()
         finalizer = weakref.finalize(self, _unload, self._jit, self._libraries)
         finalizer.atexit = False  # A daemon thread may still be running the code.
 
@@ -61,20 +110,19 @@ class Linker:
             builder.import_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
         for name in exports:
             builder.export_symbol(name)
-        with _LLVM:
-            library = builder.link(self._jit, f"library{len(self._libraries)}")
+        with _delaying_forks():
+            library = builder.link(self._jit, f"library{next(self._numbers)}")
             self._libraries.append(library)
         return [library[name] for name in exports]
 
 
 def _unload(jit: Any, libraries: list[Any]) -> None:
-    with _LLVM:
+    with _delaying_forks():
         for library in libraries:
             library.close()
         jit.close()
 
 
-@functools.cache
 def _machine(target: CpuTarget) -> Any:
     _initialize_llvm()
     # JITLink keeps an object's sections together, within the reach of 32-bit offsets. RuntimeDyld

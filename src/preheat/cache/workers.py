@@ -1,4 +1,4 @@
-"""Background threads for reading and hashing, which release the GIL."""
+"""Background threads for reading, hashing and LLVM, which release the GIL."""
 
 from __future__ import annotations
 

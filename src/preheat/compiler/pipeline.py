@@ -7,7 +7,7 @@ search that draft, and `finish` turns it into a plan with machine code.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from preheat.cache import Store, each_stored_kernel
 from preheat.cache.tuning import TuningTable
+from preheat.cache.workers import Workers
 from preheat.compiler.codegen import llvm, triton
 from preheat.compiler.codegen.assemble import Draft, assemble
 from preheat.compiler.codegen.templates import templates_for
@@ -45,6 +46,7 @@ from preheat.options import CompileOptions, Effort
 from preheat.plan import Compiled, CpuTarget, GpuTarget, Kernel, Plan, Target
 
 _DEFAULTS = CompileOptions()
+_BUILD_BATCH = 32
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 Observer: TypeAlias = Callable[[str, Graph], None]
@@ -175,7 +177,7 @@ def build(plan: Plan, store: Store | None = None) -> dict[Kernel, Any]:
 def build_each(
     kernels: Sequence[Kernel], target: Target, store: Store | None
 ) -> Generator[tuple[Kernel, Any], None, None]:
-    """Each kernel with its machine code or a `Fail`, from the cache or as soon as it is built."""
+    """Each kernel with its machine code or a `Fail`, from the cache or built on all cores."""
     if isinstance(target, GpuTarget):
         return each_stored_kernel(store, kernels, target, partial(triton.build_each, target=target))
     return each_stored_kernel(store, kernels, target, partial(_each_object, target=target))
@@ -184,8 +186,16 @@ def build_each(
 def _each_object(
     kernels: Sequence[Kernel], target: CpuTarget
 ) -> Generator[tuple[Kernel, bytes | Fail], None, None]:
-    for kernel in kernels:
-        try:
-            yield kernel, compile_object(kernel.source, target)
-        except RuntimeError as error:
-            yield kernel, Fail(f"LLVM could not build a {kernel.name} kernel: {error}")
+    built: dict[Kernel, bytes | Fail] = {}
+
+    def work(jobs: Iterator[Kernel]) -> None:
+        for kernel in jobs:
+            try:
+                built[kernel] = compile_object(kernel.source, target)
+            except RuntimeError as error:
+                built[kernel] = Fail(f"LLVM could not build a {kernel.name} kernel: {error}")
+
+    # No thread builds between batches, when the tuner may be timing kernels or out of time.
+    for start in range(0, len(kernels), _BUILD_BATCH):
+        Workers(batch := kernels[start : start + _BUILD_BATCH], work).join()
+        yield from ((kernel, built[kernel]) for kernel in batch)
