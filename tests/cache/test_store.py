@@ -1,6 +1,7 @@
 """The folder of entries, and how plans are written into it."""
 
 import os
+import shutil
 import stat
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 
 from preheat import dims
 from preheat.cache import Store, decode, digest, encode, stored_kernels
+from preheat.cache import kernels as kernel_cache
 from preheat.cache.atomic_write import replacing
 from preheat.errors import InvalidArgument
 from preheat.plan import CPU_TARGETS, Binary, GpuTarget, Kernel
@@ -119,6 +121,29 @@ def test_kernel_is_built_once_for_each_source_option_and_target(tmp_path):
     assert stored_kernels(store, kernels, hopper, build) == built
     stored_kernels(store, kernels, GpuTarget.named("sm_80"), build)
     assert asked == [1, 2, 3]
+
+
+def test_kernels_outlive_an_upgrade_unless_it_changes_how_they_are_built(tmp_path, monkeypatch):
+    package, store, builds = tmp_path / "preheat", Store(tmp_path / "cache"), []
+    shutil.copytree(kernel_cache._PACKAGE, package, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(kernel_cache, "_PACKAGE", package)
+    monkeypatch.setattr(kernel_cache, "_builders_digest", kernel_cache._builders_digest.__wrapped__)
+
+    def builds_under(release):
+        monkeypatch.setattr(kernel_cache, "own_digest", lambda: release)
+        builds.clear()
+        stored_kernels(store, [Kernel("k", "one", ())], GpuTarget.named("sm_90"), build)
+        return bool(builds)
+
+    def build(missing):
+        builds.append(missing)
+        return dict.fromkeys(missing, b"code")
+
+    assert [builds_under("1"), builds_under("2")] == [True, False]
+    (package / "compiler/codegen/triton/worker.py").write_text("# Other options for Triton.")
+    assert [builds_under("3"), builds_under("4")] == [True, False]
+    shutil.rmtree(package)  # A frozen application has only its version to go by.
+    assert [builds_under("5"), builds_under("5"), builds_under("6")] == [True, False, True]
 
 
 @pytest.mark.parametrize("name", LAYERS)

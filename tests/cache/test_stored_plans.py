@@ -103,7 +103,7 @@ def test_options_target_and_release_each_get_their_own_plan(model, cuda, builds,
 
 
 @pytest.mark.parametrize("has_source", [True, False])
-def test_the_version_is_in_every_key(monkeypatch, tmp_path, has_source):
+def test_the_version_is_in_every_plans_key(monkeypatch, tmp_path, has_source):
     if not has_source:
         monkeypatch.setattr(digests, "__file__", str(tmp_path / "frozen/cache/digests.pyc"))
     before = digests.own_digest.__wrapped__()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from preheat.cache.digests import digest, own_digest
@@ -13,6 +15,19 @@ from preheat.plan import Binary, GpuTarget, Kernel, Target
 
 Build: TypeAlias = Callable[[list[Kernel]], Mapping[Kernel, Any]]
 BuildEach: TypeAlias = Callable[[list[Kernel]], Generator[tuple[Kernel, Any], None, None]]
+
+_PACKAGE = Path(__file__).parents[1]
+_BUILDERS = (
+    "cache/encoding.py",
+    "compiler/codegen/triton/builder.py",
+    "compiler/codegen/triton/worker.py",
+    "dtypes.py",
+    "jit.py",
+    "plan/gpus.py",
+    "plan/kernels.py",
+    "plan/target.py",
+)
+"""All of our code between a kernel's source and its stored bytes. Kernels outlive other changes."""
 
 
 def stored_kernels(
@@ -29,7 +44,7 @@ def each_stored_kernel(
     if store is None:
         yield from build_each(list(kernels))
         return
-    context = digest(own_digest(), _toolchain(target))
+    context = digest(_builders_digest(), _toolchain(target))
     missing = {}
     for kernel in dict.fromkeys(kernels):
         key = digest(context, repr(kernel), kernel.source)
@@ -43,6 +58,14 @@ def each_stored_kernel(
                 if isinstance(code, Binary | bytes):
                     store.put("kernels", missing[kernel], encode(code))
                 yield kernel, code
+
+
+@functools.cache
+def _builders_digest() -> str:
+    try:
+        return digest(*((_PACKAGE / name).read_bytes() for name in _BUILDERS))
+    except (FileNotFoundError, NotADirectoryError):  # A frozen or zipped application.
+        return own_digest()
 
 
 def _toolchain(target: Target) -> str:
