@@ -7,8 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from preheat.dtypes import Array, DType
+from preheat.errors import InvalidArgument
 
 PRECISIONS = {str(dtype): dtype for dtype in (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)}
+
+
+def may_compile(entry: str | None = None) -> bool:
+    """By the configuration entry `preheat.compile`, or else by `PREHEAT_COMPILE`."""
+    mode = (os.environ.get("PREHEAT_COMPILE") or "wait") if entry is None else entry
+    if mode not in ("wait", "never"):
+        setting = "PREHEAT_COMPILE" if entry is None else "preheat.compile"
+        raise InvalidArgument(f"{setting} must be 'wait' or 'never', not {mode!r}.")
+    return mode == "wait"
 
 
 def forced_target(*, gpu: bool) -> str | None:

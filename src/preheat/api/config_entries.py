@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from preheat.errors import InvalidArgument
+from preheat.options import may_compile
 
 CACHE_WEIGHTS = "preheat.cache_weights"
+COMPILE = "preheat.compile"
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 SAVE_FORMAT = "session.save_model_format"
@@ -24,7 +26,7 @@ REFUSED = {
     "ep.context_enable": "It writes no EP context. `preheat build` saves its plans",
     "session.collect_node_memory_stats_to_file": "`preheat explain` shows a model's memory",
     "session.compile_only": "`preheat build` compiles a model without running it",
-    "session.disable_model_compile": "It compiles any model or variant that it has no plan for",
+    "session.disable_model_compile": f"Set {COMPILE} to 'never' to use only stored plans",
     "session.function_expansion_byte_limit": _FIXED_LIMITS,
     "session.function_expansion_node_limit": _FIXED_LIMITS,
     "session.gqa_value_layout": "Its value caches are BNSH",
@@ -40,8 +42,12 @@ REFUSED = {
 def check_entry(key: str, value: str) -> None:
     if key in REFUSED and value not in (*_OFF, _DEFAULTS.get(key)):
         raise InvalidArgument(f"preheat cannot honour {key}={value!r}. {REFUSED[key]}.")
-    if key.startswith("preheat.") and key != CACHE_WEIGHTS:
-        raise InvalidArgument(f"Unknown configuration entry {key!r}. preheat has {CACHE_WEIGHTS}.")
+    if key.startswith("preheat.") and key not in (CACHE_WEIGHTS, COMPILE):
+        raise InvalidArgument(
+            f"Unknown configuration entry {key!r}. preheat has {CACHE_WEIGHTS} and {COMPILE}."
+        )
+    if key == COMPILE:
+        may_compile(value)
     if key == CACHE_WEIGHTS and value not in ("0", "1"):
         raise InvalidArgument(f"{key} must be '0' or '1', not {value!r}.")
 

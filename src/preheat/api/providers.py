@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from preheat.api.config_entries import CACHE_WEIGHTS, NO_CPU_FALLBACK, switch
+from preheat.api.config_entries import CACHE_WEIGHTS, COMPILE, NO_CPU_FALLBACK, switch
 from preheat.api.logs import Log
 from preheat.api.provider_options import (
     GpuSettings,
@@ -28,7 +28,7 @@ from preheat.api.session_options import (
 from preheat.cache import Store
 from preheat.engine import Backend, CpuBackend, Engine, GpuBackend, OnnxFile, OnnxModel
 from preheat.errors import EPFail, Fail, InvalidArgument
-from preheat.options import Requirements
+from preheat.options import Requirements, may_compile
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -82,6 +82,7 @@ def start_provider(
     cpu_tuning = read_cpu_options(requested.get(CPU, {}))
     gpu_names = _for_this_machine(known, log)
     gpu = _gpu_settings(requested) if gpu_names else None
+    compiles = may_compile(options._entries.get(COMPILE))
     cache_weights = switch(options._entries, CACHE_WEIGHTS)
     if cache_weights is None and gpu and gpu.cache_weights:
         cache_weights = True
@@ -94,13 +95,15 @@ def start_provider(
         # A session must be able to open again with the providers that it reports.
         listed = on_gpu if required.gpu_only else on_gpu | on_cpu
         try:
-            return Started(model, listed, *_start_on_gpu(model, gpu, required, log), gpu.profile)
+            return Started(
+                model, listed, *_start_on_gpu(model, gpu, required, compiles, log), gpu.profile
+            )
         except EPFail as reason:
             if CPU not in requested:
                 raise EPFail(f"{gpu_names[0]} cannot start. {reason}") from None
             log.warn(f"{gpu_names[0]} cannot start, so the model runs on the CPU. {reason}")
     backend = CpuBackend(threads, cpu_tuning, store)
-    backend.report = log.info
+    backend.report, backend.may_compile = log.info, compiles
     return Started(model, on_cpu, backend, Engine(model, backend))
 
 
@@ -140,12 +143,12 @@ def _gpu_settings(requested: Mapping[str, Options]) -> GpuSettings:
 
 
 def _start_on_gpu(
-    model: OnnxModel, gpu: GpuSettings, required: Requirements, log: Log
+    model: OnnxModel, gpu: GpuSettings, required: Requirements, compiles: bool, log: Log
 ) -> tuple[Backend, Engine]:
     backend = GpuBackend(
         gpu.device_id, gpu.compile, gpu.tuning, model.file.store, gpu.memory, gpu.stream
     )
-    backend.report, backend.requirements = log.info, required
+    backend.report, backend.requirements, backend.may_compile = log.info, required, compiles
     engine = Engine(model, backend)
     if not (engine.variants or model.file.source.bundle):
         backend.check_compiler()  # The first call would be too late to fall back.

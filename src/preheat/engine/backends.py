@@ -14,7 +14,14 @@ from preheat.cache import Store
 from preheat.cache.tuning import TuningTable, fingerprint
 from preheat.dtypes import Array
 from preheat.errors import EPFail, RuntimeException
-from preheat.options import CompileOptions, Effort, MemoryOptions, Requirements, TuningOptions
+from preheat.options import (
+    CompileOptions,
+    Effort,
+    MemoryOptions,
+    Requirements,
+    TuningOptions,
+    may_compile,
+)
 from preheat.plan import RNG_STATE, Compiled, GpuTarget, Plan, Signature, Target
 from preheat.runtime.program import Program
 from preheat.runtime.rng import RngState, Run
@@ -92,6 +99,7 @@ class Backend:
         """Is shown each distinct step that a search comes to."""
         self.report: Callable[[str], None] = lambda news: None
         self.requirements = Requirements()
+        self.may_compile = may_compile()
         self._rng_state = RngState()
 
     @property
@@ -127,7 +135,6 @@ class Backend:
         from preheat.compiler import pipeline
 
         self.check_compiler()
-        self.report(f"Compiling a variant for {self.target}.")
         draft = pipeline.draft_for(lowered, self.target, self.options)
         if self.tuning.effort.searches and feeds is not None:
             self._search(draft, feeds)

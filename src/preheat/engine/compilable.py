@@ -18,10 +18,15 @@ if TYPE_CHECKING:
 
 
 class Compilable(ABC):
-    """A key, an interface and `lower`. The other members matter only for a model in a file."""
+    """A name, a key, an interface and `lower`. The rest matters only for a model in a file."""
 
     def __init__(self, weights: PackedWeights | None = None) -> None:
         self.weights = weights or PackedWeights()
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """What messages call it."""
 
     @property
     @abstractmethod
@@ -84,6 +89,10 @@ class IrFunction(Compilable):
         super().__init__()
         self._name, self._function, self._guesses = name, function, guesses
         self._interface = Interface(tuple(inputs), (), tuple(outputs))
+
+    @property
+    def name(self) -> str:
+        return self._name
 
     @property
     def key(self) -> str:

@@ -53,6 +53,7 @@ class DryRunBackend(Backend):
         build: Callable[[Lowered], Compiled],
     ) -> None:
         super().__init__(target, "", options, None, store)
+        self.may_compile = True  # That is all that its user asked for.
         self._build = build
         self._just_built: list[Lowered] = []
 

@@ -16,6 +16,7 @@ from preheat.engine.feeds import conform
 from preheat.engine.locks import ProcessLock
 from preheat.engine.plan_cache import PlanCache
 from preheat.engine.requirements import check_requirements
+from preheat.errors import Fail
 from preheat.lru import LruCache
 from preheat.plan import Compiled, PartitionedModel, Signature
 from preheat.runtime import transfers
@@ -229,6 +230,7 @@ class Engine:
     # Variants
 
     def _compile(self, example: Mapping[str, Any] | None) -> Compiled | PartitionedModel:
+        self._announce(example)
         switched = sum(bool(variant.signature.pinned) for variant in self.variants)
         lowered = self._model.lower(example, may_pin=switched < MAX_SWITCHED_VARIANTS)
         if isinstance(lowered, PartitionedModel):
@@ -244,6 +246,19 @@ class Engine:
         self._model.forget()
         self._backend.store.trim_if_due()
         return compiled
+
+    def _announce(self, example: Mapping[str, Any] | None) -> None:
+        """Reports a compilation and its reason, or refuses it."""
+        reason = "it has no stored plan" if example is None else "no stored plan serves this call"
+        if example is not None and self.variants:
+            reason = self.variants[-1].signature.mismatch(example)
+        what = f"{self._model.name} for {self._backend.target}, because {reason}"
+        if not self._backend.may_compile:
+            raise Fail(
+                f"preheat would compile {what}, but compiling is set to 'never'. Fill the cache "
+                "or a bundle first, or change PREHEAT_COMPILE or the entry preheat.compile."
+            )
+        self._backend.report(f"Compiling {what}.")
 
     def _admit(self, found: Compiled | PartitionedModel) -> Variant:
         backend = self._backend

@@ -54,6 +54,11 @@ class _OnnxGraph(Compilable):
         super().__init__(weights)
         self.file, self._static_axes = file, static_axes
 
+    @property
+    def name(self) -> str:
+        path = self.file.source.path
+        return repr(str(path)) if path else "a model given as bytes"
+
     def segment(self, segment: Segment, feeds: Mapping[str, Any]) -> OnnxSegment:
         """`feeds` has an example of each input that is not one of the model's."""
         whole = self.file.interface
@@ -168,6 +173,10 @@ class OnnxSegment(_OnnxGraph):
     def __init__(self, whole: _OnnxGraph, interface: Interface, outputs: tuple[str, ...]) -> None:
         super().__init__(whole.file, whole.weights, whole._static_axes)
         self._interface, self._outputs = interface, outputs
+
+    @property
+    def name(self) -> str:
+        return f"the segment that gives {self._outputs[0]!r} in {super().name}"
 
     @property
     def key(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from preheat import errors
 from preheat.api.amd_options import as_cuda_options
-from preheat.api.config_entries import DATA_FOLDER, NO_CPU_FALLBACK, check_entry
+from preheat.api.config_entries import COMPILE, DATA_FOLDER, NO_CPU_FALLBACK, check_entry
 from preheat.api.logs import Log
 from preheat.api.provider_options import read_cpu_options, read_cuda_options
 from preheat.engine import Backend, CpuBackend, GpuBackend
@@ -15,6 +15,7 @@ from preheat.genai import logs
 from preheat.genai.config import ROPE_OFFSET_OPTIONS, Config, ModelConfig
 from preheat.genai.environment import get_current_gpu_device_id
 from preheat.genai.tensor_parallel import TensorParallel
+from preheat.options import may_compile
 
 _GPU_PROVIDERS = {"cuda", "nvtensorrtrtx", "rocm"}
 
@@ -51,7 +52,7 @@ def backend_for(
         model_config.threads or (parallel.threads if parallel else 0),
         read_cpu_options(config._provider_options.get("cpu", {})),
     )
-    backend.report = report
+    backend.report, backend.may_compile = report, may_compile(session.get(COMPILE))
     return backend
 
 

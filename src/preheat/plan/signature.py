@@ -31,20 +31,33 @@ class Signature:
 
     def bind(self, feeds: Mapping[str, Any]) -> dict[str, int] | None:
         """The value of each symbol in this call, or `None` if it needs another variant."""
+        sizes = self._match(feeds)
+        return sizes if isinstance(sizes, dict) else None
+
+    def mismatch(self, feeds: Mapping[str, Any]) -> str:
+        """Why `bind` refuses this call."""
+        failed = self._match(feeds)
+        return f"the guard `{failed}` fails" if isinstance(failed, Condition) else str(failed)
+
+    def _match(self, feeds: Mapping[str, Any]) -> dict[str, int] | Condition | str:
+        """The symbols' values, or else the first thing that does not fit."""
         if feeds.keys() != self.ranks.keys():
-            return None
+            return "other optional inputs are fed"
         for name, rank in self.ranks.items():
             if rank is not None and feeds[name].ndim != rank:
-                return None
+                return f"the input {name!r} has another rank than {rank}"
         sizes = {symbol: feeds[name].shape[axis] for symbol, (name, axis) in self.symbols.items()}
         for symbol, (name, position, sign) in self.entries.items():
             if position >= feeds[name].size or (size := sign * feeds[name].item(position)) < 0:
-                return None
+                return f"element {position} of the input {name!r} is missing or has changed sign"
             sizes[symbol] = size
-        fits = all(guard.holds(sizes) for guard in self.guards) and all(
-            _are_identical(feeds[name], value) for name, value in self.pinned.items()
-        )
-        return sizes if fits else None
+        for guard in self.guards:
+            if not guard.holds(sizes):
+                return guard
+        for name, value in self.pinned.items():
+            if not _are_identical(feeds[name], value):
+                return f"the input {name!r} has another value than was compiled in"
+        return sizes
 
 
 def _are_identical(a: Array, b: Array) -> bool:

@@ -49,6 +49,10 @@ class _CompilableSegment(Compilable):
         self._segment, self._symbols, self._settings = segment, symbols, settings
 
     @property
+    def name(self) -> str:
+        return "a graph of a PyTorch module"
+
+    @property
     def key(self) -> str:
         return digest(own_digest(), encode((self._segment.graph, self._symbols)))
 
