@@ -21,7 +21,7 @@ def no_driver(monkeypatch):
     def fail(ordinal):
         raise errors.EPFail(f"Device {ordinal} has no driver.")
 
-    monkeypatch.setattr(gpu_runtime, "open_driver", fail)
+    monkeypatch.setattr(gpu_runtime.discovery, "open_driver", fail)
     monkeypatch.setattr(gpu_runtime, "open_gpu", fail)
 
 
