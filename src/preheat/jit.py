@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -42,6 +43,13 @@ def _before_fork() -> None:
     _FORKING.acquire()
     while _threads_inside - {threading.get_ident()}:
         time.sleep(0.001)
+
+
+@atexit.register
+def _before_exit() -> None:
+    """Ctrl-C leaves threads in LLVM, and they would crash as its globals are destroyed."""
+    _before_fork()
+    _FORKING.release()
 
 
 if hasattr(os, "register_at_fork"):

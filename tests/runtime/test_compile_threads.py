@@ -1,6 +1,8 @@
 """LLVM generates code on several threads at once."""
 
 import multiprocessing
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +47,25 @@ def test_generating_code_holds_no_lock_against_other_threads(monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(compile_chain, [3, 3])
     assert first == second
+
+
+def test_exit_waits_for_a_thread_that_is_generating_code():
+    """Ctrl-C leaves such threads, which would crash as LLVM's globals are destroyed."""
+    script = """if True:
+        import threading, time
+        from preheat import jit
+        from preheat.runtime.cpu import host_target
+
+        def emit_slowly(machine, module):
+            inside.set()
+            time.sleep(0.5)
+            print("finished")
+
+        jit._emit_object, inside = emit_slowly, threading.Event()
+        threading.Thread(target=jit.compile_object, args=["", host_target()], daemon=True).start()
+        inside.wait()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "finished\n"
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
