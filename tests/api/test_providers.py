@@ -94,6 +94,15 @@ def test_without_triton_the_cpu_takes_over_with_one_warning(fake_driver, monkeyp
     assert_array_equal(session.run(None, {"x": np.float32([1, -2])}), [[-1, 2]])
 
 
+def test_the_cpu_takes_over_with_its_stored_plan_under_never(fake_driver, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path))
+    for mode in ("wait", "never"):
+        monkeypatch.setenv("PREHEAT_COMPILE", mode)
+        with pytest.warns(UserWarning, match="Triton is not installed"):
+            assert InferenceSession(NEGATE, providers=[CUDA, CPU]).get_providers() == [CPU]
+
+
 def test_an_unknown_provider_warns_and_is_passed_over():
     with pytest.warns(UserWarning, match="CoreMLExecutionProvider"):
         session = InferenceSession(NEGATE, providers=["CoreMLExecutionProvider", CPU])

@@ -254,6 +254,8 @@ class Engine:
             reason = self.variants[-1].signature.mismatch(example)
         what = f"{self._model.name} for {self._backend.target}, because {reason}"
         if not self._backend.may_compile:
+            if example is None:  # The next provider takes over, as when the cache was filled.
+                self._plans.check_compiler()
             raise Fail(
                 f"preheat would compile {what}, but compiling is set to 'never'. Fill the cache "
                 "or a bundle first, or change PREHEAT_COMPILE or the entry preheat.compile."
