@@ -1,4 +1,4 @@
-"""Serialises plans, without pickle. Only the release that wrote the bytes reads them.
+"""Serialises plans, without pickle. Only the code that wrote the bytes reads them.
 
 The bytes are a line of JSON and then raw data. The JSON is a table with a row for each distinct
 object: its type and then its parts, where `[n]` refers to an earlier row.
