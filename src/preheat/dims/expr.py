@@ -188,11 +188,18 @@ class Expr(_Keyed):
 
 @lru_cache(maxsize=1 << 14)
 def _sum(a: Expr, b: Dim) -> Dim:
-    return polynomial([*terms(a), *terms(b)])
+    if isinstance(b, Expr):
+        collected = a.terms.copy()
+        for monomial, factor in b.terms.items():
+            collected[monomial] = collected.get(monomial, 0) + factor
+        return _canonical(collected)
+    return _canonical(a.terms | {(): a.terms.get((), 0) + int(b)}) if b else a
 
 
 @lru_cache(maxsize=1 << 14)
 def _product(a: Expr, b: Dim) -> Dim:
+    if not isinstance(b, Expr):
+        return a if b == 1 else _canonical({m: x * int(b) for m, x in a.terms.items()})
     return polynomial((m + n, x * y) for m, x in terms(a) for n, y in terms(b))
 
 
@@ -206,8 +213,14 @@ def polynomial(summands: Iterable[tuple[Monomial, int]]) -> Dim:
     for monomial, factor in summands:
         ordered = tuple(sorted(monomial, key=lambda atom: atom.key)) if monomial[1:] else monomial
         collected[ordered] = collected.get(ordered, 0) + factor
-    kept = {monomial: factor for monomial, factor in collected.items() if factor}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    return _canonical(collected)
+
+
+def _canonical(terms: dict[Monomial, int]) -> Dim:
+    """Drops the terms that have cancelled. A constant becomes an `int`."""
+    if not all(terms.values()):
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    return Expr(terms) if any(terms) else terms.get((), 0)
 
 
 def terms(dim: Dim) -> list[tuple[Monomial, int]]:
