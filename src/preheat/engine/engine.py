@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -15,6 +16,7 @@ from preheat.engine.compilable import Compilable
 from preheat.engine.feeds import conform
 from preheat.engine.locks import ProcessLock
 from preheat.engine.plan_cache import PlanCache
+from preheat.engine.progress import compile_progress
 from preheat.engine.requirements import check_requirements
 from preheat.errors import Fail
 from preheat.lru import LruCache
@@ -231,6 +233,12 @@ class Engine:
 
     def _compile(self, example: Mapping[str, Any] | None) -> Compiled | PartitionedModel:
         self._announce(example)
+        # A search has a bar of its own, and another thread would disturb its timing.
+        searches = self._backend.tuning.effort.searches
+        with contextlib.nullcontext() if searches else compile_progress():
+            return self._lower_and_build(example)
+
+    def _lower_and_build(self, example: Mapping[str, Any] | None) -> Compiled | PartitionedModel:
         switched = sum(bool(variant.signature.pinned) for variant in self.variants)
         lowered = self._model.lower(example, may_pin=switched < MAX_SWITCHED_VARIANTS)
         if isinstance(lowered, PartitionedModel):
