@@ -84,7 +84,8 @@ def compile_object(ir_text: str, target: CpuTarget) -> bytes:
 def _emit_object(machine: Any, module: Any) -> bytes:
     """Like `machine.emit_object`, but without llvmlite's lock, which admits one thread."""
     library = llvm.ffi.lib
-    emit = library.LLVMPY_TargetMachineEmitToMemory._cfn
+    locked = library.LLVMPY_TargetMachineEmitToMemory
+    emit = getattr(locked, "_cfn", locked)  # It is private, so a later llvmlite may lack it.
     with llvm.ffi.OutputString() as error:
         if not (buffer := emit(machine, module, True, error)):
             raise RuntimeError(str(error))
