@@ -3,7 +3,7 @@
 from preheat.cache.blob_store import KINDS, BlobStore, EntryKind, sealed
 from preheat.cache.digests import Bytes, digest, own_digest
 from preheat.cache.encoding import decode, encode, recall
-from preheat.cache.kernels import each_stored_kernel, stored_kernels
+from preheat.cache.kernels import build_all, each_stored_kernel, stored_kernels
 from preheat.cache.spans import OpenFile, Span
 from preheat.cache.store import Store
 
@@ -15,6 +15,7 @@ __all__ = [
     "OpenFile",
     "Span",
     "Store",
+    "build_all",
     "decode",
     "digest",
     "each_stored_kernel",

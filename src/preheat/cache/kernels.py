@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from preheat.cache.digests import digest, own_digest
 from preheat.cache.encoding import encode, recall
 from preheat.cache.store import Store
+from preheat.errors import Fail
 from preheat.plan import Binary, GpuTarget, Kernel, Target
 
 Build: TypeAlias = Callable[[list[Kernel]], Mapping[Kernel, Any]]
@@ -28,6 +29,18 @@ _BUILDERS = (
     "plan/target.py",
 )
 """All of our code between a kernel's source and its stored bytes. Kernels outlive other changes."""
+
+
+def build_all(kernels: Sequence[Kernel], build_each: BuildEach) -> dict[Kernel, Any]:
+    """Starts the slowest first. Raises `Fail` at the first kernel that cannot be built."""
+    slowest_first = sorted(kernels, key=lambda kernel: -kernel.warps * len(kernel.source))
+    built = {}
+    with contextlib.closing(build_each(slowest_first)) as results:
+        for kernel, code in results:
+            if isinstance(code, Fail):
+                raise code
+            built[kernel] = code
+    return built
 
 
 def stored_kernels(

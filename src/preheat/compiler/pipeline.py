@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from preheat.cache import Store, each_stored_kernel
+from preheat.cache import Store, build_all, each_stored_kernel
 from preheat.cache.tuning import TuningTable
 from preheat.cache.workers import Workers
 from preheat.compiler.codegen import llvm, triton
@@ -164,14 +163,7 @@ def finish(draft: Draft, effort: Effort, table: TuningTable, store: Store | None
 
 def build(plan: Plan, store: Store | None = None) -> dict[Kernel, Any]:
     """All of a plan's machine code. Raises `Fail` at the first kernel that cannot be built."""
-    slowest_first = sorted(plan.kernels, key=lambda kernel: -kernel.warps * len(kernel.source))
-    built = {}
-    with closing(build_each(slowest_first, plan.target, store)) as results:
-        for kernel, code in results:
-            if isinstance(code, Fail):
-                raise code
-            built[kernel] = code
-    return built
+    return build_all(plan.kernels, partial(build_each, target=plan.target, store=store))
 
 
 def build_each(

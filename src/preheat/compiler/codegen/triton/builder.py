@@ -17,10 +17,12 @@ import tempfile
 import threading
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from preheat import machine
+from preheat.cache import build_all
 from preheat.compiler.codegen.triton.worker import OUT_OF_MEMORY
 from preheat.dtypes import DType
 from preheat.errors import Fail
@@ -46,14 +48,7 @@ _TRIES_ALONE = 2
 
 
 def build(kernels: Sequence[Kernel], target: GpuTarget) -> dict[Kernel, Binary]:
-    longest_first = sorted(kernels, key=lambda kernel: -kernel.warps * len(kernel.source))
-    built = {}
-    with contextlib.closing(build_each(longest_first, target)) as results:
-        for kernel, result in results:
-            if isinstance(result, Fail):
-                raise result
-            built[kernel] = result
-    return built
+    return build_all(kernels, partial(build_each, target=target))
 
 
 def build_each(
