@@ -334,6 +334,18 @@ def test_quantised_weights_keep_an_infinite_activation(bits, has_zeros):
     assert_close(got, want, ROUNDING["float32"])
 
 
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_rounding_activations_neither_loses_nor_spreads_a_special_value(special):
+    constants, product = block_weights("w", 64, 21, 4, 32)
+    node = product.format("x").replace("<", "<accuracy_level=4, ")
+    text = f"f (real[2, 64] x) => (real[2, 21] y) {{ y = {node} }}"
+    x = noise(2, 64)
+    x[1, 37] = special
+    (got,) = run(Layer(text, [{}], constants).model(), {"x": x}, CPU)
+    assert np.isfinite(got[0]).all()
+    assert not np.isfinite(got[1]).any()
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf, 3e38])
 def test_winograd_keeps_an_overflow_within_its_window(special):
     model = ALL_LAYERS["winograd-from-input"].model()

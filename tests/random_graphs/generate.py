@@ -150,7 +150,8 @@ def _finish(g, outputs, use_tf32):
     )
     calls = [{x.name: data(x, make, call) for x, make in inputs} for call in range(CALLS)]
     if any(x.dtype.is_float for x, _ in inputs) and _is_defined_for_nan(nodes):
-        calls.append({name: _spoiled(g, x) for name, x in calls[0].items()})
+        specials = [np.nan, np.inf, -np.inf] if _keeps_infinities(nodes) else [np.nan]
+        calls.append({name: _spoiled(g, x, specials) for name, x in calls[0].items()})
     return Case.of(
         nodes,
         [numpy_helper.from_array(data(x, make, None), x.name) for x, make in constants],
@@ -170,10 +171,16 @@ def _is_defined_for_nan(nodes):
     )
 
 
-def _spoiled(g, array):
+def _keeps_infinities(nodes):
+    """Activations that are rounded to int8 have no scale for one, here as in ONNX Runtime."""
+    attributes = [x for node in nodes for x in node.attribute]
+    return all(x.name != "accuracy_level" and _keeps_infinities(x.g.node) for x in attributes)
+
+
+def _spoiled(g, array, specials):
     """With a few elements that are not finite, which must spread just as far as in the oracle."""
     array = array.copy()
     if DType.of(array).is_float and array.size > 1:
         for _ in range(g.random.randint(0, 2)):
-            array.flat[g.random.randrange(array.size)] = g.random.choice([np.nan, np.inf, -np.inf])
+            array.flat[g.random.randrange(array.size)] = g.random.choice(specials)
     return array
