@@ -51,7 +51,7 @@ MIXTURES: dict[str, Builder] = {
     "lfm2-moe-tiny-int4": lambda path: language.mixture_tiny(path, "lfm2_moe", "int4"),
 }
 # Encoder-decoders, and Optimum's layout.
-STAGED: dict[str, Builder] = {
+SEQ2SEQ: dict[str, Builder] = {
     "whisper-tiny-genai": language.whisper_tiny,
     **{
         f"{name}-optimum": partial(language.from_optimum, model=model)
@@ -63,7 +63,7 @@ STAGED: dict[str, Builder] = {
         }.items()
     },
 }
-GENERATIVE = LANGUAGE | MIXTURES | STAGED
+GENERATIVE = LANGUAGE | MIXTURES | SEQ2SEQ
 
 _LOOSER_LIMITS = {
     "basic-pitch": 1e-3,  # The logarithm of a spectrum magnifies rounding.

@@ -18,4 +18,4 @@ def test_the_tests_that_run_on_windows_exist():
     named = re.findall(r"(tests/[\w/]+\.py)(?:::(\w+))?", script)
     assert len(named) == script.count("tests/")
     for file, function in named:
-        assert f"def {function}" in (ROOT / file).read_text("utf-8")
+        assert (f"def {function}(" if function else "def test_") in (ROOT / file).read_text("utf-8")

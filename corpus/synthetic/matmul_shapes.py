@@ -14,7 +14,7 @@ DTYPES = ("float32", "float16", "int8")
 _CHANNELS, _SIDE = 32, 64
 
 # filters, window, stride
-_RUNGS = (
+_CONVOLUTIONS = (
     (32, 3, 1),
     (96, 1, 1),
     (24, 1, 1),
@@ -60,7 +60,7 @@ def model(dtype: str) -> bytes:
         return node("DequantizeLinear", node("QuantizeLinear", x, *coding), *coding)
 
     x, channels = "image", _CHANNELS
-    for filters, window, stride in _RUNGS:
+    for filters, window, stride in _CONVOLUTIONS:
         spread = (2 / (channels * window**2)) ** 0.5
         weights = spread * rng.standard_normal((filters, channels, window, window), "f4")
         operands = rounded(x, 1 / 16), rounded(constant(weights.astype(real)), spread / 32)

@@ -18,9 +18,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.fixture
-def saved(tmp_path, monkeypatch):
-    monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path / "cache"))
-
+def saved(tmp_path):
     def save(text):
         (path := tmp_path / "model.onnx").write_bytes(parse_model(text))
         return path
@@ -82,7 +80,7 @@ def test_a_segment_is_named(saved):
 def test_a_bundle_is_built_and_runs_under_never(saved, monkeypatch, tmp_path):
     path, bundle = saved(BROADCAST), tmp_path / "model.preheat"
     monkeypatch.setenv("PREHEAT_COMPILE", "never")
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         cli.main(["build", str(path), "-o", str(bundle)])
     monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path / "empty"))
     assert InferenceSession(bundle).run(None, {"x": X[0], "z": X[1]})[0].tolist() == [3, 5, 7]

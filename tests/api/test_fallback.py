@@ -15,7 +15,7 @@ import pytest
 import preheat
 from preheat import OrtValue, errors
 from preheat.stand_in.fallback import InferenceSession, RunOptions, SessionOptions
-from tests.support.models import CPU, noise, parse_model
+from tests.support.models import CPU, assert_close, noise, parse_model
 
 W, X = noise(8, 8), noise(3, 8)
 MODEL = parse_model(
@@ -119,7 +119,7 @@ def test_it_can_be_copied(ort_file, reference, duplicate):
     with pytest.warns(UserWarning, match="A model given as bytes runs on ONNX Runtime"):
         other = duplicate(session)
     np.testing.assert_array_equal(other.run(None, {"x": X}), reference.run(None, {"x": X}))
-    assert duplicate(InferenceSession(MODEL)).run(None, {"x": X})[0].shape == X.shape
+    assert_close(duplicate(InferenceSession(MODEL)).run(["y"], {"x": X}), [X @ W])
 
 
 def test_onnxruntimes_errors_are_the_stand_ins(ort_file):

@@ -214,12 +214,16 @@ def no_collector():
 
 
 @pytest.mark.parametrize("model", [MODEL, BRANCHING], ids=["plain", "branching"])
-@pytest.mark.parametrize("start", ["compiled", "stored"])
-def test_deleting_a_session_frees_its_memory_at_once(fake_driver, no_collector, model, start):
-    for _ in range(1 + (start == "stored")):
-        session, on_cpu = session_with({}, CUDA, model), session_with({}, CPU, model)
+def test_deleting_a_session_frees_its_memory_at_once(
+    fake_driver, no_collector, tmp_path, builds, model
+):
+    (path := tmp_path / "model.onnx").write_bytes(model)
+    for is_stored in (False, True):
+        builds.clear()
+        session, on_cpu = session_with({}, CUDA, path), session_with({}, CPU, path)
         for each in (session, session, on_cpu):
             each.run(None, {"x": np.ones((3, 8), np.float32)})
+        assert (not builds) == is_stored
         arena = cpu_arena(on_cpu)
         del session, on_cpu, each
         assert (fake_driver.memory, fake_driver.handles, arena()) == ({}, set(), None)

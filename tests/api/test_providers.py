@@ -9,9 +9,8 @@ from numpy.testing import assert_array_equal
 from preheat import InferenceSession, errors, get_available_providers
 from preheat.engine import GpuBackend
 from preheat.runtime import gpu as gpu_runtime
-from tests.support.models import parse_model
+from tests.support.models import CPU, CUDA, parse_model
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 NEGATE = parse_model("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
 
@@ -94,9 +93,8 @@ def test_without_triton_the_cpu_takes_over_with_one_warning(fake_driver, monkeyp
     assert_array_equal(session.run(None, {"x": np.float32([1, -2])}), [[-1, 2]])
 
 
-def test_the_cpu_takes_over_with_its_stored_plan_under_never(fake_driver, monkeypatch, tmp_path):
+def test_the_cpu_takes_over_with_its_stored_plan_under_never(fake_driver, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path))
     for mode in ("wait", "never"):
         monkeypatch.setenv("PREHEAT_COMPILE", mode)
         with pytest.warns(UserWarning, match="Triton is not installed"):

@@ -43,6 +43,12 @@ def error(ort, name):
     return getattr(module, name)
 
 
+def storing(ort):
+    """By default no plan is stored for weights from memory, so none could be found by mistake."""
+    (options := ort.SessionOptions()).add_session_config_entry("preheat.cache_weights", "1")
+    return options
+
+
 # Overrides
 
 
@@ -50,8 +56,8 @@ def error(ort, name):
 def test_a_free_dimension_can_be_fixed(ort, by):
     proto = onnx.load_from_string(MODEL)
     proto.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
-    model, options = proto.SerializeToString(), ort.SessionOptions()
-    check(ort.InferenceSession(model), X[:2])
+    model, options = proto.SerializeToString(), storing(ort)
+    check(ort.InferenceSession(model, storing(ort)), X[:2])
     if by == "name":
         options.add_free_dimension_override_by_name("rows", 3)
     else:
@@ -61,16 +67,16 @@ def test_a_free_dimension_can_be_fixed(ort, by):
     check(session)
     with pytest.raises(error(ort, "InvalidArgument")):
         check(session, X[:2])
-    check(ort.InferenceSession(model), X[:2])
+    check(ort.InferenceSession(model, storing(ort)), X[:2])
 
 
 def test_a_replaced_initializer_never_meets_the_plan_of_another(ort):
     for w in (W, 2 * W, 3 * W):
-        options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(w)
+        options, value = storing(ort), ort.OrtValue.ortvalue_from_numpy(w)
         options.add_initializer("w", value)
         options.add_initializer("meant for another model", value)
         check(ort.InferenceSession(MODEL, options), w=w)
-        check(ort.InferenceSession(MODEL))
+        check(ort.InferenceSession(MODEL, storing(ort)))
     with pytest.raises(RuntimeError, match="already"):
         options.add_initializer("w", value)
 
@@ -81,10 +87,10 @@ def test_external_data_may_come_from_memory(ort, tmp_path):
     onnx.save(onnx.load_from_string(MODEL), path, **external)
     data.unlink()
     for w in (W, 2 * W):
-        options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(w)
+        options, value = storing(ort), ort.OrtValue.ortvalue_from_numpy(w)
         options.add_external_initializers(["w"], [value])
         check(ort.InferenceSession(path, options), w=w)
-        options, contents = ort.SessionOptions(), w.tobytes()
+        options, contents = storing(ort), w.tobytes()
         options.add_external_initializers_from_files_in_memory(["data"], [contents], [w.nbytes])
         check(ort.InferenceSession(path.read_bytes(), options), w=w)
     options.add_external_initializers(["nonesuch"], [value])

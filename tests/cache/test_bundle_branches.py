@@ -65,7 +65,7 @@ def serves(tmp_path, monkeypatch, capsys):
         if given:
             np.savez(tmp_path / "call.npz", **given)
             words += ["--inputs", str(tmp_path / "call.npz")]
-        with pytest.raises(SystemExit, match="0"):
+        with pytest.raises(SystemExit, match=r"^0$"):
             main([*words, "--target", "sse"])
         Store.open().clear()
         monkeypatch.setenv("PREHEAT_COMPILE", "never")

@@ -52,7 +52,7 @@ def bundle_for(tmp_path):
 
 
 @pytest.fixture
-def card(fake_driver, monkeypatch):
+def card_without_triton(fake_driver, monkeypatch):
     """Puts the fake GPU on a machine that has no Triton."""
 
     def install(target):
@@ -130,24 +130,27 @@ def test_bench_gives_onnxruntime_the_model_inside(bundle_for, tmp_path, capsys):
     assert "The outputs agree" in capsys.readouterr().out
 
 
-def test_any_card_of_the_architecture_needs_no_triton(bundle_for, card):
+def test_any_card_of_the_architecture_needs_no_triton(bundle_for, card_without_triton):
     bundle = bundle_for("sm_80", "sm_86")
-    card(replace(GpuTarget.named("sm_86"), processors=28))
+    card_without_triton(replace(GpuTarget.named("sm_86"), processors=28))
     session = open_session(bundle, CUDA)
     assert_runs(session)
     with pytest.raises(errors.EPFail, match=r"no usable plan for this call.*Triton"):
         session.run(None, feeds_for(1))
 
 
-def test_another_architecture_is_recompiled_or_refused(fake_driver, bundle_for, card, builds):
+def test_another_architecture_is_recompiled_or_refused(
+    fake_driver, bundle_for, card_without_triton, builds
+):
     bundle = bundle_for("sm_80")
     assert_runs(open_session(bundle, CUDA))
     assert len(builds) == 1
-    card(GpuTarget.named("sm_89"))
+    card_without_triton(GpuTarget.named("sm_89"))
     with pytest.raises(errors.EPFail, match=r"on sm_89.*built for sm_80.*Triton is not installed"):
         open_session(bundle, CUDA).run(None, feeds_for(0))
 
 
+@pytest.mark.integration
 def test_real_kernels_are_built_with_no_gpu(bundle_for):
     pytest.importorskip("triton")
     plans = [data for name, data in members_of(bundle_for("sm_80")).items() if "plans/" in name]
@@ -155,9 +158,12 @@ def test_real_kernels_are_built_with_no_gpu(bundle_for):
 
 
 @pytest.mark.skipif(HERE == "neon", reason="needs x86-64")
-def test_lesser_instruction_set_serves_and_a_foreign_one_does_not(bundle_for, builds):
-    assert_runs(InferenceSession(bundle_for("neon", "sse")))
-    assert not builds
+@pytest.mark.parametrize(("targets", "is_served"), [(["neon", "sse"], True), (["neon"], False)])
+def test_lesser_instruction_set_serves_and_a_foreign_one_does_not(
+    bundle_for, builds, targets, is_served
+):
+    assert_runs(InferenceSession(bundle_for(*targets)))
+    assert (not builds) == is_served
 
 
 def test_tuning_travels_in_the_bundle_and_beats_an_untuned_stored_plan(tmp_path, monkeypatch):
@@ -261,18 +267,21 @@ def test_model_swapped_inside_a_bundle_gets_no_stale_plan(bundle_for, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["compiled/plans", "compiled/weights", "model.onnx"])
-def test_damage_is_mended_from_the_model_or_reported(bundle_for, part):
+def test_damage_is_mended_from_the_model_or_reported(bundle_for, builds, part):
     bundle = bundle_for(HERE)
     data = bytearray(bundle.read_bytes())
     with zipfile.ZipFile(bundle) as archive:
-        for member in (x for x in archive.infolist() if x.filename.startswith(part)):
-            data[member.header_offset + 50 + len(member.filename) + member.file_size // 2] ^= 1
+        members = [x for x in archive.infolist() if x.filename.startswith(part)]
+    assert members
+    for member in members:
+        data[member.header_offset + 50 + len(member.filename) + member.file_size // 2] ^= 1
     bundle.write_bytes(data)
     if part == "model.onnx":
         with pytest.raises((errors.NoSuchFile, errors.InvalidProtobuf), match="damaged"):
             InferenceSession(bundle)
     else:
         assert_runs(InferenceSession(bundle))
+        assert len(builds) == 1
 
 
 def test_truncated_bundle_is_named(bundle_for):

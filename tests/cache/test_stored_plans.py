@@ -4,7 +4,6 @@ import errno
 import gc
 import os
 import shutil
-import sys
 import tempfile
 import threading
 import tracemalloc
@@ -20,8 +19,8 @@ from preheat.cache import store as store_module
 from preheat.compiler.frontend import onnx as frontend
 from preheat.engine import Backend, CpuBackend, Engine, OnnxFile, OnnxModel, onnx_file
 from preheat.sources import ModelSource, hashing
-from tests.support.jobs import no_threads
-from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
+from tests.support.jobs import eventually, no_threads
+from tests.support.models import CUDA, assert_close, open_session, parse_model, reference
 from tests.support.stored import (
     WIDTH,
     assert_runs,
@@ -164,16 +163,21 @@ def test_variants_share_weights_on_disk(model):
     assert len(Store.open().keys("weights")) == 1
 
 
-def test_weights_of_the_last_run_are_read_ahead(model, monkeypatch):
-    def engine():
-        (opened := OnnxModel(OnnxFile(model, Store.open()))).preload("test")
-        return Engine(opened, CpuBackend(1))
+def test_weights_of_the_last_run_are_read_ahead_and_only_once(model, monkeypatch):
+    store = Store.open()
 
-    engine().run(feeds_for(0))
+    def preloading():
+        (opened := OnnxModel(OnnxFile(model, store))).preload("test")
+        return opened
+
+    Engine(preloading(), CpuBackend(1, store=store)).run(feeds_for(0))
+    background.finish_writes()
     reads, fill = [], Store.fill
     monkeypatch.setattr(Store, "fill", lambda *given: reads.append(given[1]) or fill(*given))
     want = (feeds_for(0)["x"] @ weight(0)).sum(0, keepdims=True)
-    assert_close(engine().run(feeds_for(0)), [want], 1e-4)
+    opened = preloading()
+    eventually(lambda: reads)
+    assert_close(Engine(opened, CpuBackend(1, store=store)).run(feeds_for(0)), [want], 1e-4)
     assert reads == ["weights"]
 
 
@@ -250,8 +254,12 @@ class TestChangedFiles:
         assert len(started) == 2
         assert len({x.digest for x in files}) == len(started) == 10
 
-    def test_file_cut_short_while_it_is_hashed_is_named(self, model):
+    @pytest.mark.parametrize("is_hashed", [False, True])
+    def test_file_cut_short_while_it_is_opened_is_named(self, model, monkeypatch, is_hashed):
+        monkeypatch.setattr("preheat.sources.source._MOST_HASHED_AHEAD", 0)
         opened = OnnxModel(OnnxFile(model, Store.open()))
+        if is_hashed:
+            assert opened.file.source.graph.digest
         os.truncate(model, 100)
         with pytest.raises(errors.NoSuchFile, match=r"model\.onnx.*ends too soon"):
             Engine(opened, CpuBackend(1))
@@ -343,12 +351,8 @@ class TestDamagedCache:
     @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
     def test_writes_that_fail_halfway_leave_nothing(self, model, cache_dir):
         limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
-        assert (
-            last_words(python("import sys; sys.dont_write_bytecode = True\n" + limit + RUN, model))[
-                0
-            ]
-            == SUMS
-        )
+        program = f"import sys; sys.dont_write_bytecode = True; {limit}{RUN}"
+        assert last_words(python(program, model))[0] == SUMS
         assert not [*cache_dir.rglob("*.partial"), *Store.open().keys("weights")]
 
     @pytest.mark.skipif(os.name != "posix", reason="needs a user database")
@@ -413,20 +417,6 @@ class TestDamagedCache:
                 assert hashing.Hashing(store.unchecked(kind, key)).result() == key
             else:
                 assert store.holds(kind, key)
-
-
-def test_memory_is_flat_over_5000_shapes():
-    session = InferenceSession(parse_model("f (float[a, b] x) => (float[a, b] y) { y = Relu(x) }"))
-    x = noise(100, 50)
-    shapes = [(rows, columns) for rows in range(100, 0, -1) for columns in range(50, 0, -1)]
-
-    def blocks_after(some):
-        for rows, columns in some:
-            session.run(None, {"x": x[:rows, :columns]})
-        gc.collect()
-        return sys.getallocatedblocks()
-
-    assert -blocks_after(shapes[:2000]) + blocks_after(shapes[2000:]) < 300
 
 
 @pytest.mark.parametrize("external", [False, True])

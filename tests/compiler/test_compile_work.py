@@ -69,6 +69,7 @@ def plan(model, target):
 
 def function_calls(model, target):
     """How many calls it takes to plan the model, with nothing remembered about sizes."""
+    plan(model, target)  # Or the count would include whatever no earlier test has imported.
     for module in (dims.algebra, dims.bounds, dims.expr, dims.magnitudes):
         for function in vars(module).values():
             getattr(function, "cache_clear", lambda: None)()

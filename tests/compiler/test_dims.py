@@ -275,7 +275,8 @@ def test_equal_formulas_are_one_object_and_unused_ones_are_freed():
 
     first = formula()
     assert first is formula()
-    assert dims.polynomial([((dims.as_atom(A),), 1)]) is A + B - B is A
+    assert dims.polynomial([((dims.as_atom(A),), 1)]) is A
+    assert A + B - B is A
     symbol = weakref.ref(Symbol("unused", 1))
     del first
     for cached in (x for x in vars(dims.expr).values() if hasattr(x, "cache_clear")):

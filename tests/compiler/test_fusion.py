@@ -269,7 +269,7 @@ def concat_of_products(count):
 
 
 def checked_divisions(count):
-    """Two buffers, but a error flag for each node."""
+    """Two buffers, but an error flag for each node."""
     steps = "  ".join(f"d{n} = Mod(s{n}, x1)  s{n + 1} = Add(d{n}, x0)" for n in range(count))
     return many_inputs(2, f"s0 = Neg(x0)  {steps}  y = Neg(s{count})", "int32", "int32")
 

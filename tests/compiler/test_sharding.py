@@ -106,7 +106,7 @@ def quantised_embedding():
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize(
-    ("model", "meetings", "spare"),
+    ("model", "expected", "spare"),
     [
         pytest.param(gated_mlp(), [SUM], 0.02, id="gated"),
         pytest.param(blocked_mlp(384, 32, bits=2), [SUM], 0, id="whole blocks"),
@@ -118,14 +118,14 @@ def quantised_embedding():
         pytest.param(quantised_embedding(), [GATHER, GATHER], 0.1, id="embedding"),
     ],
 )
-def test_shards_give_the_whole_result_from_their_share_of_weights(model, meetings, spare, ranks):
+def test_shards_give_the_whole_result_from_their_share_of_weights(model, expected, spare, ranks):
     feeds = {"x": noise(5, 24)}
     lowered = lower(read_model(model), feeds)
     whole, sizes = lowered.graph, lowered.signature.bind(feeds)
     shards = [take_shard(whole, Shard(rank, ranks)) for rank in range(ranks)]
     for shard, got in zip(shards, run_in_step(shards, [feeds] * ranks, sizes), strict=True):
         assert_close(got, oracle.run(whole, feeds, sizes))
-        assert collectives(shard) == meetings
+        assert collectives(shard) == expected
         assert weight_bytes(shard) <= (1 / ranks + spare) * weight_bytes(whole)
 
 

@@ -42,6 +42,7 @@ def some_part(x, random):
 
 def test_parts_of_random_graphs_are_as_they_were(monkeypatch):
     monkeypatch.setattr(slice_pushdown, "_LEAST_WORK", 0)
+    changed = 0
     for seed in range(30):
         case, random = generate(seed, family="any"), np.random.default_rng(seed)
         feeds = case.calls[0]
@@ -53,6 +54,8 @@ def test_parts_of_random_graphs_are_as_they_were(monkeypatch):
         graph = ir.Graph(tuple(some_part(x, random) for x in lowered.graph.outputs))
         for pushed in (push_down_all_slices(graph, {}), push_down_slices(graph)):
             assert_close(oracle.run(pushed, feeds, sizes), oracle.run(graph, feeds, sizes))
+            changed += pushed.outputs != graph.outputs
+    assert changed > 10
 
 
 HALF = DType.FLOAT16

@@ -72,7 +72,7 @@ def test_each_row_gets_its_own_result(name, folds):
     (got,) = oracle.run(batched, {"x": xs, "lengths": np.array(LENGTHS)}, {"s0": len(xs)})
     for found, x, length in zip(got, xs, LENGTHS, strict=True):
         (want,) = oracle.run(lowered.graph, {"x": x}, {"s0": length})
-        np.testing.assert_allclose(found, want, 1e-5, 1e-6)
+        np.testing.assert_allclose(found, want, 1e-5, 1e-6, strict=True)
 
 
 def test_a_bias_for_each_pair_is_computed_for_the_last_query_alone():

@@ -25,7 +25,7 @@ SELECT_ROWS = """
         picked = Gather(features, rows)
         y = Exp(picked)
     }"""
-SUM_OF_SELECTED = SELECT_ROWS.replace("float[1, m, 64] y", "float y").replace(
+MAX_OF_SELECTED = SELECT_ROWS.replace("float[1, m, 64] y", "float y").replace(
     "Exp(picked)", "ReduceMax<keepdims = 0>(picked)"
 )
 BRANCH = """
@@ -104,7 +104,7 @@ def test_at_real_sizes_only_small_tensors_cross_whichever_call_came_before(
     fake_driver, monkeypatch
 ):
     monkeypatch.setattr("preheat.engine.partitioned.MAX_HOST_BYTES", MAX_HOST_BYTES)
-    model = parse_model(SUM_OF_SELECTED, ONE)
+    model = parse_model(MAX_OF_SELECTED, ONE)
     session = open_session(model, CUDA)
     for rows in (8, 8, 512, 8, 512):
         feeds = {"x": (x := noise(rows, WIDTH))}
@@ -115,7 +115,7 @@ def test_at_real_sizes_only_small_tensors_cross_whichever_call_came_before(
 
 @pytest.mark.parametrize("warm_calls", [0, 3])
 def test_a_nonzero_in_the_middle_brings_no_large_tensor_to_the_host(fake_driver, warm_calls):
-    model = parse_model(SUM_OF_SELECTED, ONE)
+    model = parse_model(MAX_OF_SELECTED, ONE)
     session = open_session(model, CUDA)
     traffic = Traffic(fake_driver, lambda: session.run(None, {"x": X}), warm_calls)
     assert_close(traffic.result, reference(model, {"x": X}))
@@ -243,7 +243,7 @@ def test_outputs_may_be_bound_over_feeds_that_later_stages_read(cuda, device):
 
 def test_values_between_segments_count_against_the_memory_limit(cuda):
     text = """
-        grow (float[n, 1] x) => (float[n, 64] y) {
+        grow (float[n, 1] x) => (float[t, n, 64] history) {
             shape = Constant<value = int64[2] {1, 64}>()
             first = Expand(x, shape)
             go = Constant<value = bool {1}>()
@@ -255,7 +255,7 @@ def test_values_between_segments_count_against_the_memory_limit(cuda):
                 top = Constant<value = float {1e30}>()
                 more = Less(peak, top)
             }>
-        }""".replace("(float[n, 64] y)", "(float[t, n, 64] history)")
+        }"""
     session = InferenceSession(parse_model(text), providers=[(cuda, {"gpu_mem_limit": 20 * LARGE})])
     feeds = {"x": OrtValue.ortvalue_from_numpy(np.ones((ROWS, 1), np.float32), "cuda")}
     with pytest.raises(errors.RuntimeException, match="gpu_mem_limit"):

@@ -36,7 +36,7 @@ class Terminal(io.StringIO):
         return "".join(cells.values()).rstrip(), column
 
 
-def test_a_slow_compilation_shows_and_leaves_the_line_as_it_was(monkeypatch, tmp_path):
+def test_a_slow_compilation_shows_and_leaves_the_line_as_it_was(monkeypatch):
     terminal, finish = Terminal(), pipeline.finish
     terminal.write("Answer:")
     terminal.written.clear()
@@ -45,7 +45,6 @@ def test_a_slow_compilation_shows_and_leaves_the_line_as_it_was(monkeypatch, tmp
         assert terminal.written.wait(60)
         return finish(*arguments, **options)
 
-    monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(progress, "_TICK_SECONDS", 0.01)
     monkeypatch.setattr(pipeline, "finish", slow_finish)
     monkeypatch.setattr("sys.stderr", terminal)

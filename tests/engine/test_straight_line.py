@@ -1,3 +1,5 @@
+"""The Python function that is generated to run a partitioned model's stages."""
+
 import weakref
 
 import numpy as np

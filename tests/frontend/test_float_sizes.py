@@ -117,7 +117,7 @@ def test_a_computed_size_survives_the_cache():
 def test_a_size_that_is_not_finite_is_the_calls_fault():
     session = open_session(sized_by("a = Sub(f, f7)  r = Div(f300, a)"), CPU)
     assert session.run(None, {"x": noise(10)})[0].shape == (300,)
-    with pytest.raises(errors.InvalidArgument):
+    with pytest.raises(errors.InvalidArgument, match="Check axis 0 of input 'x'"):
         session.run(None, {"x": noise(7)})
 
 

@@ -12,6 +12,7 @@ from preheat import errors
 from preheat.cli import app
 from preheat.compiler.frontend.onnx import read_model
 from preheat.host import OPERATORS
+from preheat.runtime.cpu import host_target
 from tests.support.host_models import CLASSIFIER, model_of
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 from tests.support.stored import last_words, python
@@ -30,6 +31,8 @@ def assert_same(got, want):
     elif isinstance(want, dict):
         assert list(got) == list(want)
         assert got == pytest.approx(want, abs=1e-5)
+    else:
+        assert got == want
 
 
 def assert_matches(model, feeds, provider=CPU):
@@ -182,7 +185,7 @@ def test_a_known_sequence_needs_no_host(name, builds):
     model = model_of("(float[n, 4] x) => (float[] y)", DISSOLVED[name])
     assert not any(node.on_host for node in read_model(model).nodes)
     run(model, {"x": X}, CPU)
-    assert all(signature.ranks == {"x": 2} for signature in builds)
+    assert [signature.ranks for signature in builds] == [{"x": 2}]
 
 
 PASSING = model_of(
@@ -274,8 +277,6 @@ def test_a_partitioned_model_starts_without_the_compiler(tmp_path, monkeypatch, 
     (path := tmp_path / "model.onnx").write_bytes(CLASSIFIER)
     labels, _ = run(path, {"x": np.eye(4, dtype=np.float32)}, CPU)
     if bundled:
-        from preheat.runtime.cpu import host_target
-
         arguments = [str(path), "-o", str(path := tmp_path / "model.preheat")]
         built = CliRunner().invoke(app, ["build", *arguments, "--target", host_target().name])
         assert built.exit_code == 0, built.output

@@ -147,8 +147,8 @@ def test_great_demands_are_settled_in_little_memory(tmp_path, subtests):
     files["other packing"] = archive({"m": b"0"}, zipfile.ZIP_BZIP2), "other than deflate"
     for name, (data, _) in files.items():
         (tmp_path / f"{name}.preheat").write_bytes(data)
-    ended = subprocess.run([sys.executable, "-c", UNDER_A_CAP, tmp_path], stdout=-1, check=True)
-    outcomes = dict(map(json.loads, ended.stdout.splitlines()))
+    printed = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP, tmp_path])
+    outcomes = dict(map(json.loads, printed.splitlines()))
     for name, (_, said) in files.items():
         with subtests.test(name):
             assert re.search(said, outcomes[name])

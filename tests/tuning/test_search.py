@@ -1,4 +1,4 @@
-"""The parts of the tuner that need no device: the contest, the check and the size bands."""
+"""The parts of the tuner that need no device: the search, the check and the size classes."""
 
 import itertools
 import math

@@ -36,7 +36,8 @@ def preheat(capsys, monkeypatch, tmp_path):
     def invoke(command, status=0):
         with pytest.raises(SystemExit) as ending:
             main(command.split())
-        assert ending.value.code == status or status in ending.value.code
+        code = ending.value.code
+        assert status in str(code) if isinstance(status, str) else code == status
         return capsys.readouterr().out
 
     return invoke
@@ -50,7 +51,7 @@ def searches(monkeypatch):
 
 
 @pytest.fixture
-def move_house(monkeypatch, tmp_path):
+def change_cache(monkeypatch, tmp_path):
     return lambda: monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path / "elsewhere"))
 
 
@@ -88,10 +89,10 @@ def test_tune_times_only_what_has_no_result_unless_asked(preheat, searches):
     assert [searches.uses_planted(s0=rows) for rows in (8, 30, 100)] == [True, False, True]
 
 
-def test_another_machine_imports_the_results(preheat, searches, move_house, provider):
+def test_another_machine_imports_the_results(preheat, searches, change_cache, provider):
     device = "cpu" if provider == CPU else "cuda"
     preheat(f"{TUNE.replace('cpu', device)} --no-tf32 --export tuned.json")
-    move_house()
+    change_cache()
     run({}, provider)
     searches.timed.clear()
     assert "Imported 1 result from tuned.json" in preheat("tune --import tuned.json")
@@ -120,12 +121,12 @@ def test_a_build_with_no_device_uses_the_results_of_its_architecture(
 @pytest.mark.parametrize(
     "change", [{"device": "another"}, {"choice": {"number": 7}}, {"algorithm": "Retired"}], ids=str
 )
-def test_a_result_that_does_not_apply_counts_as_absent(preheat, searches, move_house, change):
+def test_a_result_that_does_not_apply_counts_as_absent(preheat, searches, change_cache, change):
     preheat(f"{TUNE} --export tuned.json")
     document = json.loads(Path("tuned.json").read_text())
     document["results"][0] |= change
     Path("tuned.json").write_text(json.dumps(document))
-    move_house()
+    change_cache()
     preheat("tune --import tuned.json")
     run({})
     assert not searches.uses_planted(s0=8)

@@ -95,13 +95,10 @@ def test_operator_matches_onnx_runtime(provider, case, symbolic):
     assert_matches_onnx_runtime(case, provider, symbolic)
 
 
-OUT_OF_RANGE = [
-    Case("y = RotaryEmbedding(x, c, s, p)", {"x": (1, 1, 1, 4), "p": i64([[-1]])}, ANGLES, 23),
-]
-
-
-@pytest.mark.parametrize("case", OUT_OF_RANGE, ids=lambda case: case.nodes[4:20])
-def test_a_position_out_of_range_names_its_node(provider, case):
+def test_a_position_out_of_range_names_its_node(provider):
+    case = Case(
+        "y = RotaryEmbedding(x, c, s, p)", {"x": (1, 1, 1, 4), "p": i64([[-1]])}, ANGLES, 23
+    )
     assert_out_of_range(case, provider)
 
 

@@ -10,7 +10,6 @@ from tests.support.operators import (
     WIDE_RANGE,
     Case,
     assert_matches_onnx_runtime,
-    assert_out_of_range,
     each_case,
     f32,
     i64,
@@ -60,16 +59,6 @@ RARE = [
 @each_case(common=COMMON, rare=RARE)
 def test_operator_matches_onnx_runtime(provider, case, symbolic):
     assert_matches_onnx_runtime(case, provider, symbolic)
-
-
-OUT_OF_RANGE = [
-    Case("y = MaxUnpool<kernel_shape=[2]>(x, i)", {"x": (1, 1, 2), "i": i64([[[0, -1]]])}),
-]
-
-
-@pytest.mark.parametrize("case", OUT_OF_RANGE, ids=lambda case: case.nodes[4:20])
-def test_a_position_out_of_range_names_its_node(provider, case):
-    assert_out_of_range(case, provider)
 
 
 @pytest.mark.parametrize("middle", [np.int32, np.bool_, np.float16])

@@ -48,7 +48,7 @@ def matmul(depth, columns, bits=4, block=32, zeros=True, more="", real="float", 
     added = "".join(f", {name}" for name in others if name not in constants)
     node = node.format("x").replace(">", f"{more}>").replace(")", f"{added})")
     text = f"matmul ({real}[m, {depth}] x) => ({real}[m, {columns}] y) {{ y = {node} }}"
-    constants = typed(constants | others, real.replace("float", "float32").replace("3216", "16"))
+    constants = typed(constants | others, np.float32 if real == "float" else real)
     return parse_model(text.replace(", bias", ', "", bias'), constants)
 
 
@@ -308,12 +308,12 @@ def test_a_bias_and_given_positions(provider):
 
 
 @pytest.mark.parametrize(("real", "depth"), [("float", 16), ("float16", 32)])
-def test_a_token_whose_bias_drowns_every_score_takes_the_mean_of_the_values(provider, real, depth):
+def test_a_token_with_the_lowest_bias_on_every_key_takes_the_mean_value(provider, real, depth):
     """On a GPU the keys are split, and the last split has fewer than the others."""
     cache, dtype = f"{real}[1, 1, 17, {depth}]", np.float32 if real == "float" else np.float16
     model = parse_model(
-        f"""drowned ({real}[1, 1, {depth}] q, {real}[1, 0, {depth}] k, {cache} past_k,
-                     {cache} past_v, {real}[1, 1, 1, 17] bias) => ({real}[1, 1, {depth}] y) {{
+        f"""biased ({real}[1, 1, {depth}] q, {real}[1, 0, {depth}] k, {cache} past_k,
+                    {cache} past_v, {real}[1, 1, 1, 17] bias) => ({real}[1, 1, {depth}] y) {{
             y, present_k, present_v = com.microsoft.GroupQueryAttention<
                 num_heads=1, kv_num_heads=1
             >(q, k, k, past_k, past_v, last, total, "", "", "", bias)
@@ -334,7 +334,7 @@ def test_a_first_prompt_counts_up_from_its_first_position():
     assert_valid_rows_close(run(model, feeds, CPU), reference(model, feeds), [3])
 
 
-def test_heads_are_normalised_before_they_turn():
+def test_heads_are_normalised_before_rope():
     """ONNX Runtime has this only on GPUs, so here it is given heads that are normalised already."""
     gains, feeds = {"q": noise(16), "k": noise(16, seed=1)}, step([11], 3, 8)
     inputs = ', cos, sin, "", "", "", "", "", q_gain, k_gain'

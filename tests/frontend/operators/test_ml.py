@@ -1,7 +1,5 @@
 """ai.onnx.ml's preprocessing, linear models and SVMs. Trees have their own file."""
 
-import pytest
-
 from tests.support.models import noise
 from tests.support.operators import (
     Case,
@@ -99,11 +97,6 @@ def test_operator_matches_onnx_runtime(provider, case, symbolic):
     assert_matches_onnx_runtime(case, provider, symbolic)
 
 
-OUT_OF_RANGE = [
-    on(i64([1, 2]), "y = ai.onnx.ml.OneHotEncoder<cats_int64s=[1], zeros=0>(x)"),
-]
-
-
-@pytest.mark.parametrize("case", OUT_OF_RANGE, ids=lambda case: case.nodes[4:20])
-def test_a_position_out_of_range_names_its_node(provider, case):
+def test_an_unknown_category_names_its_node(provider):
+    case = on(i64([1, 2]), "y = ai.onnx.ml.OneHotEncoder<cats_int64s=[1], zeros=0>(x)")
     assert_out_of_range(case, provider)

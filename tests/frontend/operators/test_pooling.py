@@ -8,7 +8,9 @@ from tests.support.models import assert_close, noise
 from tests.support.operators import (
     IMAGE,
     PICTURE,
+    Case,
     assert_matches_onnx_runtime,
+    assert_out_of_range,
     each_case,
     f32,
     i64,
@@ -66,6 +68,11 @@ RARE = [
 @each_case(common=COMMON, rare=RARE)
 def test_operator_matches_onnx_runtime(provider, case, symbolic):
     assert_matches_onnx_runtime(case, provider, symbolic)
+
+
+def test_a_position_out_of_range_names_its_node(provider):
+    case = Case("y = MaxUnpool<kernel_shape=[2]>(x, i)", {"x": (1, 1, 2), "i": i64([[[0, -1]]])})
+    assert_out_of_range(case, provider)
 
 
 def test_zero_padding_can_win_a_max_pool(outputs_of):

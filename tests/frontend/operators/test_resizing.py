@@ -117,15 +117,10 @@ def test_operator_matches_onnx_runtime(provider, case, symbolic):
     assert_matches_onnx_runtime(case, provider, symbolic)
 
 
-OUT_OF_RANGE = [
-    Case(
+def test_a_region_in_an_image_out_of_range_names_its_node(provider):
+    case = Case(
         "y = RoiAlign<sampling_ratio=1>(x, r, i)", {"x": PICTURE, "r": REGIONS[:1], "i": i64([2])}
-    ),
-]
-
-
-@pytest.mark.parametrize("case", OUT_OF_RANGE, ids=lambda case: case.nodes[4:20])
-def test_a_position_out_of_range_names_its_node(provider, case):
+    )
     assert_out_of_range(case, provider)
 
 
