@@ -68,7 +68,7 @@ def test_backward_graph_matches_oracle(provider):
 
 def test_head_of_odd_width_matches_oracle(provider):
     network = Network(128, 259, half=DType.FLOAT16)
-    check([*network.head(), *network.head_backward()], provider, 2e-2, b=1, s=7)
+    check([*network.head(), *network.head_backward()], provider, 8e-3, b=1, s=7)
 
 
 @pytest.mark.parametrize(

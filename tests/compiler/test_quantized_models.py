@@ -147,7 +147,7 @@ def test_queries_keys_and_values_are_one_matmul(provider, dynamic):
     )
     assert operand_types(groups_of(model, TARGETS[0])) == [DType.INT8]
     feeds = {"x": noise(19, 32)}
-    assert_close(run(model, feeds, provider), run_oracle(model, feeds), 1e-4)
+    assert_close(run(model, feeds, provider), run_oracle(model, feeds))
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("int8", np.int8), ("uint8", np.uint8)])

@@ -125,7 +125,7 @@ def test_one_token_is_as_it_was_with_no_more_kernels(provider, projection, endin
     session = open_session(model, provider)
     for batch, length in [(3, 7), (1, 1)]:
         feeds = random_feeds(model, batch=batch, length=length)
-        assert_close(session.run(None, feeds), reference(model, feeds), 1e-4)
+        assert_close(session.run(None, feeds), reference(model, feeds))
     assert len(plan_for(model).steps) <= len(plan_for(layer(projection, "y = Relu(h)")).steps)
 
 

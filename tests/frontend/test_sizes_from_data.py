@@ -56,10 +56,10 @@ def with_positives(count, rows=20):
     return {"x": x}
 
 
-def assert_compiles_once(model, provider, calls, builds, tolerance=None):
+def assert_compiles_once(model, provider, calls, builds):
     session, counts = open_session(model, provider), []
     for feeds in calls:
-        assert_close(session.run(None, feeds), reference(model, feeds), tolerance)
+        assert_close(session.run(None, feeds), reference(model, feeds))
         counts.append(len(builds))
     assert counts == counts[:1] * len(calls)
     return session
@@ -182,7 +182,7 @@ def test_regions_of_any_size_and_number_compile_once(builds):
         corner = np.abs(noise(count, 2))
         rois = np.concatenate([corner, corner + reach], 1)
         calls.append({"x": noise(1, 2, 16, 16), "rois": rois, "images": np.zeros(count, np.int64)})
-    assert_compiles_once(model, CPU, calls, builds, 1e-4)
+    assert_compiles_once(model, CPU, calls, builds)
 
 
 def test_many_cuts_make_one_flat_list_of_stages():

@@ -114,7 +114,7 @@ def test_batch_first_layout_only_moves_axes(provider, op):
 def test_half_precision_stays_close_to_single(provider):
     single, half = Layer("LSTM"), Layer("LSTM", dtype=np.float16)
     want = [x.astype(np.float16) for x in reference(single.model, single.feeds(4, 2))]
-    assert_close(run(half.model, half.feeds(4, 2), provider), want, 1e-2)
+    assert_close(run(half.model, half.feeds(4, 2), provider), want, 4e-3)
 
 
 def test_no_steps_leave_the_state_alone(provider):
