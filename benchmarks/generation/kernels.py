@@ -36,7 +36,12 @@ from preheat.runtime.benchmarker import Benchmarker
 from preheat.runtime.work import BoundLaunch
 from preheat.sources import ModelSource
 
-CASES = {"decode": (1, 1, 1024), "batch": (16, 1, 128), "prefill": (1, 1024, 0)}
+CASES = {
+    "decode": (1, 1, 1024),
+    "batch": (16, 1, 128),
+    "large-batch": (64, 1, 128),
+    "prefill": (1, 1024, 0),
+}
 """Each case's batch size, new tokens and past tokens."""
 _REPLAYS = 7
 LIMIT = 2e-2

@@ -14,6 +14,7 @@ from benchmarks.harness.tables import Table
 from corpus.layout import MODEL, Feeds, read_inputs
 from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
+from preheat.options import PRECISIONS, CompileOptions
 from preheat.plan import Plan
 from preheat.runtime import cpu
 from preheat.runtime.hooks import RunHooks, Timing
@@ -46,9 +47,10 @@ def call_seconds(
     return [statistics.median(samples) for samples in zip(*runs, strict=True)]
 
 
-def profile(folder: Path, number: int, threads: int, seconds: float) -> str:
-    feeds = read_inputs(folder)[number]
-    plan = pipeline.plan_by_rule(lower(read_model(folder / MODEL), feeds), cpu.host_target())
+def profile(folder: Path, number: int, threads: int, seconds: float, precision: str) -> str:
+    feeds, options = read_inputs(folder)[number], CompileOptions(precision=PRECISIONS[precision])
+    lowered = lower(read_model(folder / MODEL), feeds)
+    plan = pipeline.plan_by_rule(lowered, cpu.host_target(), options)
     sizes = plan.signature.bind(feeds)
     assert sizes is not None
     program = Program(cpu.CpuDevice(threads), plan, pipeline.build(plan))
@@ -80,6 +82,7 @@ def main() -> None:
     add("--input", type=int, default=0, help="which of the model's inputs")
     add("--corpus", type=Path, metavar="DIR", help="a folder of models, in place of the corpus")
     add("--seconds", type=float, default=1, help="how long each model is timed")
+    add("--precision", choices=PRECISIONS, default="float32")
     args = parser.parse_args()
     for folder in find_cases(args.names, args.corpus):
-        print(profile(folder, args.input, args.threads, args.seconds), flush=True)
+        print(profile(folder, args.input, args.threads, args.seconds, args.precision), flush=True)
