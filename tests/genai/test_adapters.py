@@ -14,10 +14,12 @@ import safetensors.numpy
 import preheat.genai as og
 from corpus.reference import worst_error
 from tests.support.genai import (
+    ALL_OF_CHURN,
     TINY,
     Reference,
     assert_as_alone,
     begin,
+    churn,
     drain,
     edited_graph,
     finish,
@@ -83,12 +85,12 @@ def peft(folder, tmp_path_factory):
     }
 
 
-def assert_each_request_has_its_own_adapter(model, folder, peft, rounds):
+def assert_each_request_has_its_own_adapter(model, folder, peft):
     engine, adapters = og.Engine(model), og.Adapters(model)
     references = {None: Reference(folder)} | {name: x for name, (_, x) in peft.items()}
     for name, (path, _) in peft.items():
         adapters.load(path, name)
-    for number in range(rounds):
+    for number in range(2):
         options = {"max_generated_tokens": 3, "logprobs": 3}
         chosen = {name: {"adapter": (adapters, name)} if name else {} for name in references}
         requests = {name: begin(engine, PROMPT, **options, **x) for name, x in chosen.items()}
@@ -101,7 +103,7 @@ def assert_each_request_has_its_own_adapter(model, folder, peft, rounds):
 
 def test_requests_with_different_adapters_share_a_batch_and_no_block(folder, peft, builds):
     model = open_model(folder, batching={"block_size": 4})
-    engine, adapters = assert_each_request_has_its_own_adapter(model, folder, peft, 2)
+    engine, adapters = assert_each_request_has_its_own_adapter(model, folder, peft)
     builds.clear()
     for name in peft:
         adapters.unload(name)
@@ -113,9 +115,18 @@ def test_requests_with_different_adapters_share_a_batch_and_no_block(folder, pef
 
 
 @pytest.mark.gpu
-def test_they_do_on_a_real_gpu(folder, peft):
+def test_requests_with_different_adapters_share_a_batch_on_a_real_gpu(folder, peft):
     model = open_model(folder, "cuda", batching={"block_size": 4})
-    assert_each_request_has_its_own_adapter(model, folder, peft, 2)
+    assert_each_request_has_its_own_adapter(model, folder, peft)
+
+
+def test_each_request_gets_its_own_adapters_logits_under_churn_and_preemption(folder, peft):
+    limits = {"block_size": 4, "num_blocks": 14, "max_scheduled_tokens": 9}
+    adapters, adapted = og.Adapters(model := open_model(folder, batching=limits)), []
+    for name, (path, reference) in peft.items():
+        adapters.load(path, name)
+        adapted.append(({"adapter": (adapters, name)}, reference))
+    assert churn(model, Reference(folder), 45, adapted) == ALL_OF_CHURN
 
 
 def test_a_generators_adapter_applies_to_its_whole_text(folder, peft, provider):
@@ -200,10 +211,13 @@ def test_a_faulty_adapter_is_explained(folder, tmp_path, changes, message):
     adapters = og.Adapters(open_model(folder))
     with pytest.raises(RuntimeError, match=message):
         adapters.load(tmp_path, "a")
-    with pytest.raises(RuntimeError, match=r"There is no adapter at .*absent\. Give a folder"):
-        adapters.load(tmp_path / "absent", "a")
     with pytest.raises(RuntimeError, match="No adapter is loaded under the name 'a'"):
         adapters.unload("a")
+
+
+def test_an_absent_adapter_is_explained(folder, tmp_path):
+    with pytest.raises(RuntimeError, match=r"There is no adapter at .*absent\. Give a folder"):
+        og.Adapters(open_model(folder)).load(tmp_path / "absent", "a")
 
 
 def test_an_adapter_for_edited_weights_is_refused(folder, tmp_path):

@@ -1,10 +1,8 @@
 """`Engine`: many requests at once, each of which gets what it would alone."""
 
-import contextlib
 import gc
 import shutil
-import threading
-from collections import defaultdict
+from concurrent import futures
 from dataclasses import replace
 from unittest import mock
 
@@ -20,11 +18,13 @@ from preheat.genai.core.kv_cache import KVCache
 from preheat.genai.core.model_runner import ModelRunner
 from preheat.genai.core.scheduler import Scheduler
 from tests.support.genai import (
+    ALL_OF_CHURN,
     END,
     TINY,
     Reference,
     assert_as_alone,
     begin,
+    churn,
     drain,
     edited_graph,
     finish,
@@ -57,55 +57,31 @@ def engine(model):
     return og.Engine(model)
 
 
-def churn(model, reference, requests, seed=0):
-    """Random arrivals, with shared prefixes and any sampling. Some are cancelled or closed."""
-    engine, random = og.Engine(model), np.random.default_rng(seed)
-    buffer, prompts, events = engine.create_event_buffer(64), {}, defaultdict(list)
-    while len(prompts) < requests or engine.has_pending_requests():
-        for _ in range(min(random.integers(3), requests - len(prompts))):
-            own = random.integers(0, 256, random.integers(1, 7))
-            prompt = [*some_tokens(16)[: random.choice([0, 8, 16])], *own]
-            sampling = {"do_sample": True, "top_k": random.choice([0, 1, 5]), "seed": len(prompts)}
-            count = int(random.integers(1, 10))
-            request = begin(engine, prompt, max_generated_tokens=count, logprobs=3, **sampling)
-            prompts[request] = prompt
-        for event in engine.run(buffer):
-            events[event.request].append(event)
-            if random.random() < 0.04:
-                event.request.cancel_turn(event.turn_id)
-    for request, prompt in prompts.items():
-        assert events[request][-1].finish_reason not in (Reason.NONE, Reason.FAILED)
-        assert_as_alone(prompt, events[request], reference)
-        request.close()
-    assert model._core.scheduler.blocks.used == 0
-    return sum(x[-1].usage.cached_prompt_tokens for x in events.values())
-
-
 def test_each_request_gets_its_own_logits_under_churn_and_preemption(folder):
     limits = {"block_size": 4, "num_blocks": 14, "max_scheduled_tokens": 9}
-    model = open_model(folder, batching=limits)
-    assert churn(model, Reference(folder), 40) > 0
-    assert model._core.scheduler.preemptions
+    assert churn(open_model(folder, batching=limits), Reference(folder), 40) == ALL_OF_CHURN
 
 
-def test_a_gpu_does_too_while_the_host_prepares_the_next_step(folder, small_gpu):
+def test_each_request_gets_its_own_logits_with_a_gpus_steps_overlapped(folder, small_gpu):
     model = open_model(folder, "cuda", batching={"block_size": 4, "num_blocks": 14})
     churn(model, Reference(folder), 4)
 
 
 @pytest.mark.gpu
-def test_a_real_gpu_does_too(folder):
+def test_each_request_gets_its_own_logits_on_a_real_gpu(folder):
     limits = {"block_size": 4, "num_blocks": 30, "max_scheduled_tokens": 20}
-    assert churn(open_model(folder, "cuda", batching=limits), Reference(folder), 100) > 0
+    assert "prefix hit" in churn(
+        open_model(folder, "cuda", batching=limits), Reference(folder), 100
+    )
 
 
-def test_a_decoder_that_concatenates_its_cache_does_too(tmp_path):
+def test_each_request_gets_its_own_logits_from_a_decoder_that_concatenates_its_cache(tmp_path):
     folder = write_concatenating_folder(tmp_path)
     churn(open_model(folder, batching={"block_size": 4, "num_blocks": 14}), Reference(folder), 10)
 
 
 @pytest.mark.parametrize("is_pruned", [False, True])
-def test_a_folder_with_paged_attention_gives_its_dense_twins_logits(folder, tmp_path, is_pruned):
+def test_a_folder_with_paged_attention_gives_the_dense_folders_logits(folder, tmp_path, is_pruned):
     """It is written as onnxruntime-genai's builder writes one, which no CPU can run there."""
     declare, node = onnx.helper.make_tensor_value_info, onnx.helper.make_node
     with edited_graph(paged := shutil.copytree(folder, tmp_path / "paged")) as graph:
@@ -177,7 +153,7 @@ def test_a_seed_gives_the_same_tokens_in_any_company(engine):
     assert len({tuple(tokens_of(x)) for x in events.values()}) > 3
 
 
-def test_no_option_compiles_anything(engine, builds, tmp_path, monkeypatch):
+def test_no_option_compiles_anything(engine, builds, monkeypatch):
     monkeypatch.setattr("preheat.engine.plan_cache.PlanCache.find", lambda *_: None)
     for count in (1, 3, 70, 259):
         sampling = {"do_sample": True, "top_k": count % 259, "top_p": 1 / count}
@@ -322,51 +298,46 @@ def test_generators_share_steps_and_free_their_blocks(model, monkeypatch):
 
 
 def test_threads_may_generate_begin_and_cancel_at_once(model, engine):
-    prompts, found = [some_tokens(3 + n, n) for n in range(4)], {}
-    alone = [finish(start(model, x, max_length=40)) for x in prompts]
-
-    def work(number):
+    def work(prompt):
         for _ in range(5):
-            request = begin(engine, prompts[number])
-            found[number] = finish(start(model, prompts[number], max_length=40))
+            request = begin(engine, prompt)
+            yield finish(start(model, prompt, max_length=40))
             request.cancel_turn(1)
 
-    threads = [threading.Thread(target=work, args=[n]) for n in range(4)]
-    for thread in threads:
-        thread.start()
-    while any(x.is_alive() for x in threads):
-        drain(engine)
-        threads[0].join(0.001)
-    assert [found[n] for n in range(4)] == alone
+    prompts = [some_tokens(3 + n, n) for n in range(4)]
+    alone = [finish(start(model, x, max_length=40)) for x in prompts]
+    with futures.ThreadPoolExecutor(len(prompts)) as pool:
+        jobs = [pool.submit(list, work(x)) for x in prompts]
+        while futures.wait(jobs, 0.001).not_done:
+            drain(engine)
+    assert [x.result() for x in jobs] == [[x] * 5 for x in alone]
 
 
-def test_ctrl_c_in_a_step_or_around_its_lock_loses_nothing(model, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def interrupt(generator, *place):
+    """Ctrl-C in that method, while the generator makes its next token."""
+    with mock.patch.object(*place, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        generator.generate_next_token()
 
+
+def test_ctrl_c_in_a_step_or_around_its_lock_loses_nothing(model):
     generator = start(model, PROMPT, max_length=11)
-    for place in ((ModelRunner, "wait"), (FairLock, "release"), (Scheduler, "postprocess")) * 2:
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(*place, interrupt)
-            generator.generate_next_token()
+    for _ in range(2):
+        generator.generate_next_token()  # It is chosen already, and the next one needs a step.
+        for place in ((ModelRunner, "wait"), (Scheduler, "postprocess"), (FairLock, "release")):
+            interrupt(generator, *place)
     assert finish(generator) == finish(start(model, PROMPT, max_length=11))
 
 
 def test_ctrl_c_between_two_steps_of_beams_never_gives_a_wrong_text(model):
-    def interrupt(*place):
-        patch = mock.patch.object(*place, side_effect=KeyboardInterrupt)
-        with patch, pytest.raises(KeyboardInterrupt):
-            generator.generate_next_token()
-
     options = {"num_beams": 3, "num_return_sequences": 3, "max_length": len(PROMPT) + 12}
     wanted, generator = finish(start(model, PROMPT, **options), 3), start(model, PROMPT, **options)
     for _ in range(8):
-        interrupt(FairLock, "__enter__")
+        interrupt(generator, FairLock, "__enter__")
         generator.generate_next_token()
     assert finish(generator, 3) == wanted
 
     generator = start(model, PROMPT, **options)
-    interrupt(KVCache, "start_flush")
+    interrupt(generator, KVCache, "start_flush")
     with pytest.raises(RuntimeError, match="interrupted while it chose its beams"):
         generator.generate_next_token()
     generator.rewind_to(0)

@@ -247,12 +247,15 @@ def test_a_head_that_was_pruned_gives_only_the_last_position(tmp_path):
     np.testing.assert_array_equal(generator.get_output("logits"), generator.get_logits())
 
 
-def test_a_later_variant_never_has_other_weights(folder, tmp_path):
+def test_a_later_variant_never_has_other_weights(folder, tmp_path, builds, monkeypatch):
+    monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path))  # The shared cache may have the variant.
     own = shutil.copytree(folder, tmp_path / "copy")
     model, data = open_model(own), own / "model.onnx.data"
-    (tmp_path / "other").write_bytes(data.read_bytes()[:-4] + bytes(4))
+    (tmp_path / "other").write_bytes(bytes(data.stat().st_size))
     (tmp_path / "other").replace(data)
+    builds.clear()
     assert_rows_as_alone(start(model, [[1], [2]], batch_size=2), [[1], [2]], Reference(folder))
+    assert builds
 
 
 def test_a_sliding_window_cache_is_kept_whole(tmp_path):
@@ -378,14 +381,6 @@ def test_the_usual_loop_ends_at_max_length_after_a_rewind(model, kept, reads_log
     assert generator.get_next_tokens().tolist() == tokens[-1:]
     with pytest.raises(RuntimeError, match="reached max_length"):
         generator.generate_next_token()
-
-
-def test_generators_of_one_model_do_not_disturb_each_other(model):
-    alone = [finish(start(model, x, max_length=15)) for x in (PROMPT, PROMPT[::-1])]
-    both = [start(model, x, max_length=15) for x in (PROMPT, PROMPT[::-1])]
-    for generator in both * 4:
-        generator.generate_next_token()
-    assert list(map(finish, both)) == alone
 
 
 def test_the_final_end_is_reported_but_not_kept(model):

@@ -102,7 +102,7 @@ def test_a_past_that_is_stacked_on_its_way_is_followed(tmp_path):
 
 
 def test_a_text_past_the_graphs_limit_fails(tmp_path):
-    """Up to the limit it adds nothing to its logits, and past it the graph takes another course."""
+    """Past three tokens its `If` takes the other branch, which was not compiled."""
     branches = """long = Greater(count, three)  scored = MatMul(h, head)
         logits = If(long) <then_branch = a () => (float[b, s, 260] l0) { l0 = Neg(scored) },
                            else_branch = b () => (float[b, s, 260] l1) { l1 = Identity(scored) }>"""
@@ -279,7 +279,7 @@ def test_optimums_graphs_give_each_row_its_own_logits(small_gpu, family, provide
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", ["whisper-tiny-genai", "whisper-tiny-optimum"])
-def test_whispers_graphs_do_too(case):
+def test_whispers_graphs_give_each_row_its_own_logits(case):
     sources = list(noise(3, 80, 3000))
     found = ragged_errors(*described(fetch(case)), sources, [1500] * 3, block_size=64, width=24)
     assert max(found) < 2e-4
@@ -309,7 +309,9 @@ def write_variant(graph, weights):
 @pytest.mark.parametrize("provider", ["cpu", "cuda"])
 @pytest.mark.parametrize("family", ["bart", "llama"])
 @pytest.mark.parametrize(("weights", "limit"), [("int8", 1e-4), ("q4", 1e-4), ("fp16", 0.03)])
-def test_their_smaller_files_do_too(tmp_path, caplog, small_gpu, provider, family, weights, limit):
+def test_optimums_smaller_files_give_each_row_its_own_logits(
+    tmp_path, caplog, small_gpu, provider, family, weights, limit
+):
     caplog.set_level(logging.ERROR)
     folder = shutil.copytree(fetch(f"{family}-tiny-optimum"), tmp_path / "model")
     for stem in ("encoder_model", "decoder_model_merged", "model"):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -37,14 +38,17 @@ def model(folder):
     return open_model(folder)
 
 
+def decoder_of(folder):
+    return json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+
+
 @pytest.fixture(scope="module")
 def with_draft(folder, tmp_path_factory):
     """Two layers, whose draft model is the first of them."""
     target = write_folder(tmp_path_factory.mktemp("pair"), replace(TINY, layers=2))
     shutil.copytree(folder, target / "draft")
-    config = json.loads((target / "genai_config.json").read_text())
     draft = {"filename": "draft/model.onnx", "num_hidden_layers": 1}
-    return target, {"draft": config["model"]["decoder"] | draft}
+    return target, {"draft": decoder_of(target) | draft}
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_ngrams_give_the_same_tokens(model, speculation, options):
     assert stats["rounds"] == stats["bonus_tokens"] + stats["correction_tokens"]
 
 
-def test_greedy_tokens_equal_onnxruntime_genais(folder, model):
+def test_greedy_tokens_equal_onnxruntime_genais(folder):
     peer = pytest.importorskip("onnxruntime_genai")
     ours, theirs = (
         finish(start(open_model(folder, og=x), PROMPT, x, speculation=NGRAMS, max_length=100))
@@ -91,10 +95,9 @@ def test_the_user_sees_no_token_early(folder, model):
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "random_seed": 0}], ids=str)
 def test_a_draft_model_gives_the_same_tokens(folder, model, with_draft, options):
-    decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
     for plain, pair in (
         (open_model(with_draft[0]), open_model(with_draft[0], **with_draft[1])),
-        (model, open_model(folder, draft=decoder)),
+        (model, open_model(folder, draft=decoder_of(folder))),
     ):
         generator = start(pair, PROMPT, max_length=50, **options)
         assert finish(generator) == finish(start(plain, PROMPT, max_length=50, **options))
@@ -105,8 +108,9 @@ def test_a_draft_model_gives_the_same_tokens(folder, model, with_draft, options)
 
 
 def test_a_draft_model_keeps_the_prefixes_of_different_salts_apart(folder):
-    decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
-    engine = og.Engine(pair := open_model(folder, draft=decoder, batching={"block_size": 4}))
+    engine = og.Engine(
+        pair := open_model(folder, draft=decoder_of(folder), batching={"block_size": 4})
+    )
     first_blocks = []
     for salt in "aab":
         (options := og.RequestOptions()).set_cache_salt(salt)
@@ -160,10 +164,8 @@ def test_faulty_options_are_explained(model):
 
 
 def test_a_draft_model_that_fails_costs_only_its_drafts(folder, model, monkeypatch):
-    def fail(step):
-        raise Fail("It has too few positions.")
-
-    decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
-    pair = open_model(folder, draft=decoder)
+    fail = mock.Mock(side_effect=Fail("It has too few positions."))
+    pair = open_model(folder, draft=decoder_of(folder))
     monkeypatch.setattr(pair._draft_model.core.runner, "start", fail)
     assert finish(start(pair, PROMPT, max_length=20)) == finish(start(model, PROMPT, max_length=20))
+    assert fail.called

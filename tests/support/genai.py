@@ -17,6 +17,7 @@ from tests.support.models import noise
 
 SPECIAL = ["<|end|>", "<|user|>", "<|assistant|>", "<|system|>"]
 END = 256
+ALL_OF_CHURN = {"prefix hit", "cancellation", "closing", "preemption"}
 TINY = Phi(
     layers=1,
     heads=2,
@@ -233,3 +234,46 @@ def assert_as_alone(prompt, events, reference):
         np.testing.assert_allclose(list(found.values()), wanted[list(found)], atol=2e-4)
         assert list(event.top_logprobs) == np.argsort(-wanted)[: len(event.top_logprobs)].tolist()
         text.append(event.token)
+
+
+def churn(model, reference, requests, adapted=()):
+    """Random arrivals, with shared prefixes and any sampling. Some are cancelled or closed.
+
+    Each of `adapted` is a turn's options and its reference. Gives the set of what came to pass.
+    """
+    engine, random = preheat.genai.Engine(model), np.random.default_rng(0)
+    kinds, reasons = [({}, reference), *adapted], preheat.genai.FinishReason
+    buffer, events = engine.create_event_buffer(64), collections.defaultdict(list)
+    begun, closed = {}, set()
+    while len(begun) < requests or engine.has_pending_requests():
+        for _ in range(min(random.integers(3), requests - len(begun))):
+            own = random.integers(0, 256, random.integers(1, 7))
+            prompt = [*some_tokens(16)[: random.choice([0, 8, 16])], *own]
+            sampling = {"do_sample": True, "top_k": random.choice([0, 1, 5]), "seed": len(begun)}
+            sampling |= {"max_generated_tokens": int(random.integers(1, 10)), "logprobs": 3}
+            options, its_reference = kinds[len(begun) % len(kinds)]
+            begun[begin(engine, prompt, **sampling, **options)] = prompt, its_reference
+        for event in engine.run(buffer):
+            events[event.request].append(event)
+            if event.request in closed:
+                continue
+            if (luck := random.random()) < 0.04:
+                event.request.cancel_turn(event.turn_id)
+            elif luck < 0.06:
+                event.request.close()
+                closed.add(event.request)
+    for request, (prompt, its_reference) in begun.items():
+        reason = events[request][-1].finish_reason
+        assert reason != reasons.FAILED
+        assert reason != reasons.NONE or request in closed
+        assert_as_alone(prompt, events[request], its_reference)
+        request.close()
+    assert model._core.scheduler.blocks.used == 0
+    lasts = [x[-1] for x in events.values()]
+    happened = {
+        "prefix hit": any(x.usage.cached_prompt_tokens for x in lasts),
+        "cancellation": any(x.finish_reason == reasons.CANCELLED for x in lasts),
+        "closing": any(x.finish_reason == reasons.NONE for x in lasts),
+        "preemption": model._core.scheduler.preemptions,
+    }
+    return {name for name, has in happened.items() if has}

@@ -14,9 +14,10 @@ import preheat.genai as og
 from preheat import cli
 from preheat.distributed import Communicator
 from preheat.errors import InvalidArgument
+from preheat.genai.core import kv_cache
 from tests.distributed.scenarios.common import raises
 from tests.distributed.scenarios.logits import open_shard, use_device
-from tests.support.genai import begin, drain, tokens_of
+from tests.support.genai import begin, drain, finish, start, tokens_of
 from tests.support.models import noise
 
 PROMPT = [5, 80, 17, 200, 31, 9]
@@ -25,6 +26,7 @@ _found = {}
 
 def set_up(device, folders):
     """`folders` holds the models `tiny`, `other` with other weights, and `odd` with 3 heads."""
+    kv_cache._LEAST_TOKENS = 0  # Or a cache would start with room for the whole context.
     comm = Communicator()
     use_device(device, comm.rank)
     _found.update(device=device, folders=Path(folders), comm=comm)
@@ -41,17 +43,7 @@ def _open(name, comm, device=None):
 
 
 def _start(model, prompt=PROMPT, **options):
-    params = og.GeneratorParams(_found[model])
-    params.set_search_options(**{"max_length": 20} | options)
-    generator = og.Generator(_found[model], params)
-    generator.append_tokens(np.array(prompt, np.int32))
-    return generator
-
-
-def _finish(generator, sequences=1):
-    while not generator.is_done():
-        generator.generate_next_token()
-    return [generator.get_sequence(index).tolist() for index in range(sequences)]
+    return start(_found[model], prompt, **{"max_length": 20} | options)
 
 
 def _everyones(value):
@@ -65,15 +57,17 @@ def _as_the_whole_model(generate):
 
 def check_a_cache_that_grows_gives_the_whole_models_text():
     def generate(model):
-        generator = _start(model, max_length=370)
+        generator, cache = _start(model, max_length=370), _found[model]._core.runner.cache
+        before = cache.capacity
         generator.append_tokens(np.arange(350) % 256)
-        return _finish(generator)
+        assert cache.capacity > before
+        return finish(generator)
 
     _as_the_whole_model(generate)
 
 
 def check_beams_give_the_whole_models_texts():
-    _as_the_whole_model(lambda x: _finish(_start(x, num_beams=2, num_return_sequences=2), 2))
+    _as_the_whole_model(lambda x: finish(_start(x, num_beams=2, num_return_sequences=2), 2))
 
 
 def check_an_engine_gives_the_whole_models_texts():
@@ -109,7 +103,7 @@ def check_an_adapter_gives_the_whole_models_texts():
             generator = _start(model)
             if has_adapter:
                 generator.set_active_adapter(adapters, "a")
-            texts += _finish(generator)
+            texts += finish(generator)
         assert texts[0] != texts[1]
         return texts
 
@@ -130,7 +124,7 @@ def check_a_prompts_logits_are_the_whole_models():
 
 
 def check_ranks_draw_the_same_tokens_without_a_seed():
-    texts = [_finish(_start("sharded", do_sample=True, temperature=3.0)) for _ in range(3)]
+    texts = [finish(_start("sharded", do_sample=True, temperature=3.0)) for _ in range(3)]
     assert _everyones(texts) == [texts] * 2
     assert any(text != texts[0] for text in texts)
 
@@ -138,7 +132,7 @@ def check_ranks_draw_the_same_tokens_without_a_seed():
 def check_ranks_with_different_prompts_are_stopped():
     with raises(InvalidArgument, "rank 0: the model's run over 6 tokens.*rank 1: "):
         _start("sharded", np.add(PROMPT, _found["comm"].rank))
-    _as_the_whole_model(lambda model: _finish(_start(model)))
+    _as_the_whole_model(lambda model: finish(_start(model)))
 
 
 def check_heads_that_do_not_divide_are_refused():
