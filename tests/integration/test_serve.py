@@ -1,8 +1,5 @@
 """`preheat serve` with real models, and the published clients unchanged."""
 
-import json
-import os
-import subprocess
 import sys
 
 import numpy as np
@@ -16,7 +13,7 @@ from corpus.layout import MODEL, read_inputs
 from corpus.reference import reference_outputs, worst_error
 from preheat.sources.hub import locate_encoder
 from tests.support.genai import TINY, built
-from tests.support.paths import ROOT
+from tests.support.serving import published_client
 
 ENCODER = "hf://Xenova/all-MiniLM-L6-v2"
 TEXTS = ["A short text.", "A longer one, which falls in another batch. " * 20, "Ça va?"]
@@ -35,24 +32,14 @@ def reference_embedding(files, text):
 @pytest.mark.corpus
 @pytest.mark.long
 def test_published_clients_get_right_answers(tmp_path, monkeypatch):
-    if not (packages := ROOT / "build" / "clients-serve").is_dir():
-        pytest.skip("the clients are not installed: see the requirements in tests/clients")
+    run_clients = published_client("use_serve.py")
     models = f"chat={built('smollm2-int4')}", f"embed={ENCODER}"
     resnet = fetch("resnet50") / MODEL
     feeds = {name: x[:1] for name, x in read_inputs(resnet.parent)[0].items()}
     np.save(images := tmp_path / "images.npy", *feeds.values())
     monkeypatch.setenv("PREHEAT_API_KEY", "key")
     with served(*models, f"resnet={resnet}", "--device", "cpu") as server:
-        script = ROOT / "tests" / "clients" / "use_serve.py"
-        done = subprocess.run(
-            [sys.executable, script, server.url, "key", images, *TEXTS],
-            env=os.environ | {"PYTHONPATH": str(packages), "LANGSMITH_TRACING": "false"},
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-    assert done.returncode == 0, done.stderr
-    openai, langchain, triton = json.loads(done.stdout)
+        openai, langchain, triton = run_clients(server.url, "key", images, *TEXTS)
     assert openai["models"] == ["chat", "embed"]
     assert openai["plain"] == " 5"
     assert openai["texts"] + langchain["texts"] == ["The capital of France is Paris."] * 5

@@ -29,8 +29,9 @@ from tests.support.genai import (
     start,
     write_folder,
 )
+from tests.support.jobs import eventually
 from tests.support.seq2seq import POSITIONS, write_encoder_decoder
-from tests.support.serving import read_reply, serving, wait_until
+from tests.support.serving import read_reply, serving
 
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
 PROMPT = "<|user|>Hello<|end|><|assistant|>"
@@ -282,23 +283,24 @@ def test_a_client_that_leaves_frees_its_work(client, engine, gate, stream):
     left = client.metric('preheat:http_requests_total{status="499"}')
     with client.begin(PLAIN, LONG | {"stream": stream, "n": 2}):
         gate.release(2)
-        wait_until(lambda: len(gate.calls) == 3)
+        eventually(lambda: len(gate.calls) == 3)
         assert client.metric("vllm:num_requests_running") == 2
         assert client.metric("vllm:kv_cache_usage_perc") > 0
-    wait_until(lambda: client.metric('preheat:http_requests_total{status="499"}') > left)
+    eventually(lambda: client.metric('preheat:http_requests_total{status="499"}') > left)
     gate.open()
-    wait_until(lambda: client.metric("vllm:kv_cache_usage_perc") == 0)
+    eventually(lambda: client.is_idle)
     assert len(gate.calls) == 3
 
 
 def test_a_full_queue_refuses_at_once_and_a_client_that_never_reads_leaves_it(client, engine, gate):
     gate(engine, "run")
     with client.begin(PLAIN, LONG | {"stream": True, "n": 8, "logprobs": 20, "max_tokens": 100}):
-        wait_until(lambda: client.metric("vllm:num_requests_waiting") == 8)
+        eventually(lambda: client.metric("vllm:num_requests_waiting") == 8)
         refused = client(CHAT, chat())
         assert (refused.status, refused.headers["retry-after"]) == (429, "1")
         gate.open()
-        wait_until(lambda: client(CHAT, chat(max_tokens=1)).status == 200)
+        eventually(lambda: client.is_idle)
+        assert answer(client)
 
 
 def test_a_failed_step_fails_only_its_requests(client, engine, gate, monkeypatch):
@@ -309,7 +311,7 @@ def test_a_failed_step_fails_only_its_requests(client, engine, gate, monkeypatch
     gate(engine, "run")
     connection = client.begin(PLAIN, LONG | {"stream": True})
     gate.release()
-    wait_until(lambda: len(gate.calls) == 2)
+    eventually(lambda: len(gate.calls) == 2)
     with monkeypatch.context() as patch:
         patch.setattr(engine._core, "step", fail)
         gate.open()
@@ -361,7 +363,7 @@ def test_a_wait_for_the_engine_is_queue_time_and_not_prefill(client, engine, gat
     before = list(map(client.metric, names))
     gate(engine, "run")
     connection = client.begin(CHAT, chat())
-    wait_until(lambda: gate.calls)
+    eventually(lambda: gate.calls)
     time.sleep(0.05)
     gate.open()
     assert read_reply(connection).ok
@@ -379,13 +381,9 @@ def test_a_request_is_counted_and_logged_without_its_text(client, caplog):
     with caplog.at_level(logging.INFO, "preheat.serve"):
         answer(client)
         client("/x%0Ay%1B")
-    assert [client.metric(f"vllm:{x}") - y for x, y in zip(names, before, strict=True)] == [
-        8,
-        12,
-        1,
-        1,
-        11,
-    ]
+        eventually(lambda: "/x" in caplog.text)  # A line is logged after its reply is sent.
+    after = [client.metric(f"vllm:{x}") for x in names]
+    assert np.subtract(after, before).tolist() == [8, 12, 1, 1, 11]
     (line,) = (x for x in caplog.messages if CHAT in x)
     assert line.endswith("ms tiny: 8 tokens in, 12 out")
     assert "Hello" not in caplog.text

@@ -15,7 +15,8 @@ from preheat.serve.embedding_model import EmbeddingModel
 from preheat.serve.pooling import Pooling, read_pooling
 from preheat.sources.hub import locate_encoder
 from tests.support.genai import write_folder
-from tests.support.serving import LETTERS, PLACES, WORDS, read_reply, wait_until, write_encoder
+from tests.support.jobs import eventually
+from tests.support.serving import LETTERS, PLACES, WORDS, read_reply, write_encoder
 
 ROUTE = "/v1/embeddings"
 
@@ -78,7 +79,7 @@ def test_texts_of_like_length_share_a_batch_across_requests(server, client, gate
     gate(model._session, "run")
     for texts in (["a"], ["bc", "d" * 20], ["e" * 19, "f"]):
         waiting.append((texts, client.begin(ROUTE, {"model": "encoder", "input": texts})))
-        wait_until(lambda: gate.calls and model.batcher.requests == len(waiting))
+        eventually(lambda: gate.calls and model.batcher.requests == len(waiting))
     gate.open()
     for texts, connection in waiting:
         found = [x["embedding"] for x in read_reply(connection).ok["data"]]

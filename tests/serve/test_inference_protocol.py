@@ -9,8 +9,9 @@ import pytest
 
 from preheat import machine
 from preheat.serve import limits, tensors
+from tests.support.jobs import eventually
 from tests.support.models import parse_model
-from tests.support.serving import WORDS, lookup_request, onnx_model, read_reply, serving, wait_until
+from tests.support.serving import WORDS, lookup_request, onnx_model, read_reply, serving
 
 INFER = "/v2/models/lookup/infer"
 
@@ -21,7 +22,7 @@ def queue_up(client, model, gate, requests):
     connections = []
     for request in requests:
         connections.append(client.begin(INFER, request))
-        wait_until(lambda: gate.calls and model.batcher.requests == len(connections))
+        eventually(lambda: gate.calls and model.batcher.requests == len(connections))
     return connections
 
 
@@ -115,6 +116,7 @@ def test_a_bad_call_does_not_fail_its_batch(server, client, gate):
     connections = queue_up(client, server.catalog.models["lookup"], gate, requests)
     gate.open()
     assert [read_reply(x).status for x in connections] == [200, 200, 400, 200]
+    assert [len(feeds["ids"]) for _, feeds, _ in gate.calls[:2]] == [1, 3]
 
 
 def test_a_full_queue_refuses_and_an_abandoned_call_never_runs(gate):
@@ -124,7 +126,7 @@ def test_a_full_queue_refuses_and_an_abandoned_call_never_runs(gate):
             "429 The model's queue is full"
         )
         second.close()
-        wait_until(lambda: client.metric("preheat:num_requests_queued") == 1)
+        eventually(lambda: client.metric("preheat:num_requests_queued") == 1)
         gate.open()
         assert read_reply(first).status == 200
     assert len(gate.calls) == 1
@@ -164,6 +166,6 @@ def test_a_client_that_leaves_stops_its_running_call(gate):
         gate(model._session, "run")
         gate.open()
         with client.begin(INFER, count_request(1 << 60)):
-            wait_until(lambda: gate.calls)
+            eventually(lambda: gate.calls)
             assert client("/health").status == 200
         assert client(INFER, count_request(1)).status == 200

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 
 import pytest
 from hypothesis import given, settings
@@ -116,16 +115,27 @@ def test_a_request_with_wrong_members(client, builds, path, valid):
     assert builds == []  # A server that is ready has compiled all that it can need.
 
 
-@quickly
-@given(data=st.data(), noise=st.binary(max_size=9), length=st.text("0123456789-²x", max_size=3))
-def test_damaged_bytes_on_every_route(server, client, data, noise, length):
-    routes = server._uvicorn.config.app._app.routes
-    name = data.draw(st.sampled_from(["lookup", "tiny", "1", "%00", "%ff", ".."]))
-    path = re.sub(r"{.*?}", name, data.draw(st.sampled_from([x.path for x in routes])))
-    body = json.dumps(dict(VALID).get(path, INFERENCE)).encode()
-    place, method = (
-        data.draw(st.integers(0, len(body))),
-        data.draw(st.sampled_from(["POST", "GET"])),
+def test_damaged_bytes_on_every_route(server, client, subtests):
+    def name_or_other(name):
+        return st.sampled_from([name] * 4 + ["tiny", "2", "%00", "%ff", ".."])
+
+    @settings(quickly, max_examples=20)
+    @given(
+        data=st.data(),
+        name=name_or_other("lookup"),
+        version=name_or_other("1"),
+        noise=st.binary(max_size=9),
+        length=st.text("0123456789-²x", max_size=3),
     )
-    body = body[:place] + noise + body[place + 1 :]
-    check(client(path, body, method, Inference_Header_Content_Length=length or len(body)), path)
+    def send(route, data, name, version, noise, length):
+        path = route.path_format.format(name=name, version=version)
+        body = json.dumps(dict(VALID).get(path, INFERENCE)).encode()
+        place = data.draw(st.integers(0, len(body)))
+        body = body[:place] + noise + body[place + 1 :]
+        for method in ("GET", "POST"):
+            reply = client(path, body, method, Inference_Header_Content_Length=length or len(body))
+            check(reply, path)
+
+    for route in server._uvicorn.config.app._app.routes:
+        with subtests.test(route.path):
+            send(route)

@@ -15,13 +15,13 @@ from preheat.serve import json_bodies, limits
 from preheat.serve.access import Access
 from preheat.serve.http_errors import HttpError
 from preheat.serve.server import Server
+from tests.support.jobs import eventually
 from tests.support.serving import (
     Client,
     lookup_request,
     onnx_model,
     read_reply,
     serving,
-    wait_until,
 )
 
 INFER, CHAT = "/v2/models/lookup/infer", "/v1/chat/completions"
@@ -133,7 +133,7 @@ def test_a_reply_that_is_never_read_is_dropped(monkeypatch):
         asked = lookup_request([[1]]) | {"parameters": {"binary_data_output": True}}
         with Client(server.url).begin(INFER, asked) as connection:
             assert connection.recv(12) == b"HTTP/1.1 200"
-            wait_until(lambda: not server._uvicorn.server_state.connections)
+            eventually(lambda: not server._uvicorn.server_state.connections)
 
 
 def test_only_brackets_outside_strings_count_as_nesting():
@@ -166,9 +166,9 @@ def test_closing_lets_running_requests_finish(gate):
     server.catalog.is_ready = True
     gate(model._session, "run")
     connection = Client(server.url).begin(INFER, lookup_request([[1]]))
-    wait_until(lambda: gate.calls)
+    eventually(lambda: gate.calls)
     (closing := threading.Thread(target=server.__exit__)).start()
-    wait_until(lambda: not server._uvicorn.servers[0].is_serving())
+    eventually(lambda: not server._uvicorn.servers[0].is_serving())
     gate.open()
     assert read_reply(connection).status == 200
     closing.join()
@@ -188,7 +188,7 @@ def test_idle_connections_make_way_for_new_ones(monkeypatch, gate):
     with serving(model := onnx_model()) as client:
         gate(model._session, "run")
         busy = client.begin(INFER, lookup_request([[1]]))
-        wait_until(lambda: gate.calls)
+        eventually(lambda: gate.calls)
         with socket.create_connection(("127.0.0.1", client.port), 10) as idle:
             status = client("/health").status
             gate.open()

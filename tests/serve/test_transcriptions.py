@@ -1,10 +1,5 @@
 """The routes for audio, with whisper-tiny."""
 
-import json
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -17,8 +12,8 @@ from preheat.genai.audio import read_audio
 from preheat.serve import limits
 from preheat.serve.speech_model import SpeechModel
 from tests.support.audio import SENTENCES, SPEECH, encode, whisper_model
-from tests.support.paths import ROOT
-from tests.support.serving import read_reply, serving, wait_until
+from tests.support.jobs import eventually
+from tests.support.serving import published_client, read_reply, serving
 
 pytestmark = pytest.mark.corpus
 PATH, KIND = "/v1/audio/transcriptions", "multipart/form-data; boundary=cut-here"
@@ -45,17 +40,7 @@ def post(client, **fields):
 
 
 def test_the_openai_package_gets_transcripts(client, builds):
-    if not (packages := ROOT / "build" / "clients-serve").is_dir():
-        pytest.skip("the clients are not installed: see the requirements in tests/clients")
-    done = subprocess.run(
-        [sys.executable, ROOT / "tests" / "clients" / "use_serve_audio.py", client.url, SPEECH],
-        env=os.environ | {"PYTHONPATH": str(packages)},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+    found = published_client("use_serve_audio.py")(client.url, SPEECH)
     assert [word_errors(SENTENCES, x) for x in found["texts"]] == [0] * 3
     assert found["about"] == ["en", pytest.approx(10.92, abs=0.02), 11]
     assert found["subtitles"].startswith("WEBVTT\n\n00:00:00.000 --> ")
@@ -103,11 +88,11 @@ def test_a_client_that_leaves_frees_its_work_and_a_full_queue_refuses(client, mo
     long = form(file=encode(np.tile(read_audio(SPEECH), 9)))
     gate(model._transcriber, "step")
     with client.begin(PATH, long, kind=KIND):
-        wait_until(lambda: gate.calls)
+        eventually(lambda: gate.calls)
         other = client.begin(PATH, form(), kind=KIND)
-        wait_until(lambda: client.metric("preheat:num_requests_queued") == 2)
+        eventually(lambda: client.metric("preheat:num_requests_queued") == 2)
         assert post(client).status == 429
-    wait_until(lambda: client.metric("preheat:num_requests_queued") == 1)
+    eventually(lambda: client.metric("preheat:num_requests_queued") == 1)
     gate.open()
     assert read_reply(other).ok["text"] == ""
     assert len(gate.calls) == 2
@@ -150,12 +135,13 @@ EDGES = [
         max_size=2,
     ),
     damage=st.none() | st.tuples(st.integers(0, 400), st.integers(0, 500), st.binary(max_size=4)),
+    path=st.sampled_from([PATH, "/v1/audio/translations"]),
     kind=st.sampled_from([KIND] * 9 + ["multipart/form-data", "text/plain", f'{KIND}"', ";", ""]),
 )
-def test_a_malformed_form_is_answered_or_refused(client, fields, damage, kind):
+def test_a_malformed_form_is_answered_or_refused(client, fields, damage, path, kind):
     body = form(**fields)
     if damage:
         place, length, noise = damage
         body = body[:place] + noise + body[place + length :]
-    reply = client(PATH, body, Content_Type=kind)
+    reply = client(path, body, Content_Type=kind)
     assert reply.status == 200 or reply.json["error"]["type"] == "invalid_request_error"

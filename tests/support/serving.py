@@ -3,12 +3,15 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import socket
-import time
+import subprocess
+import sys
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import pytest
 import tokenizers
 
 import preheat
@@ -16,6 +19,7 @@ from preheat.serve.access import Access
 from preheat.serve.onnx_model import OnnxModel
 from preheat.serve.server import Server
 from tests.support.models import noise, parse_model
+from tests.support.paths import ROOT
 
 WORDS, PLACES = noise(40, 8), noise(32, 8, seed=1)
 LETTERS = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", *"abcdefghijklmnopqrstuvwxyz[]SEP"]
@@ -82,18 +86,17 @@ class Client:
         text = self("/metrics").body.decode()
         return sum(map(float, re.findall(rf"(?m)^{name}(?:{{.*}})? (\S+)$", text)))
 
+    @property
+    def is_idle(self):
+        """Whether no request is queued or running, and none holds a block."""
+        gauges = r"(?:\w+:num_requests_\w+|vllm:kv_cache_usage_perc)"
+        return self.metric(gauges) == 0
+
 
 def read_reply(connection):
     with connection, http.client.HTTPResponse(connection) as reply:
         reply.begin()
         return Reply(reply.status, reply.headers, reply.read())
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @contextlib.contextmanager
@@ -103,6 +106,25 @@ def serving(*models, **access):
             server.add(model)
         server.catalog.is_ready = True
         yield Client(server.url)
+
+
+def published_client(script):
+    """A function that runs that program of tests/clients, and gives the JSON that it prints."""
+    if not (packages := ROOT / "build" / "clients-serve").is_dir():
+        pytest.skip("the clients are not installed: see the requirements in tests/clients")
+
+    def run(*arguments):
+        done = subprocess.run(
+            [sys.executable, ROOT / "tests" / "clients" / script, *arguments],
+            env=os.environ | {"PYTHONPATH": str(packages), "LANGSMITH_TRACING": "false"},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
 
 
 def onnx_model(model=LOOKUP, name="lookup", max_batch_size=0, queue=64):
