@@ -23,7 +23,7 @@ parser.add_argument("--rate", type=float, default=1e-4, help="the learning rate"
 given = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(given.model)
-text = "\n\n".join(path.read_text("utf-8") for path in given.texts)
+text = "\n\n".join(path.read_text("utf-8-sig") for path in given.texts)
 tokens = tokenizer(text, verbose=False).input_ids  # It is cut to length below.
 starts = range(0, len(tokens) - given.length + 1, given.length)
 examples = [dict.fromkeys(("input_ids", "labels"), tokens[n : n + given.length]) for n in starts]

@@ -34,7 +34,7 @@ def write_job(folder):
     model = parse_model(ENCODER, {"words": noise(260, 24), "w": noise(24, 16, scale=0.2)})
     (folder / "model.onnx").write_bytes(model)
     (folder / "total.onnx").write_bytes(parse_model(TOTAL))
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["build", str(folder / "total.onnx"), "-o", str(folder / "total.preheat")])
     (folder / "texts").mkdir()
     texts = {f"{n}.txt": [f"Line {i}{'!' * (i % 7)} of {n}" for i in range(100)] for n in range(4)}

@@ -11,7 +11,7 @@ from corpus.samples import SENTENCES
 from corpus.speech import TEXT
 from preheat.genai.audio import read_audio
 from tests.support.audio import SPEECH, encode, whisper_model
-from tests.support.genai import finish, open_model, start
+from tests.support.genai import built, finish, open_model, start
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 exhaustive = pytest.mark.exhaustive
@@ -109,9 +109,9 @@ def test_bart_large_cnn_summarises_as_transformers_does():
 @pytest.mark.parametrize("layout", ["genai", "optimum"])
 def test_whisper_tiny_searches_as_its_peer_does(layout):
     """Optimum's folder has a generation_config.json, and so its peer is Transformers."""
-    peer, theirs = pytest.importorskip("onnxruntime_genai"), whisper_model()
-    model = theirs if layout == "genai" else open_model(exported("whisper-tiny"))
-    theirs = peer.Model(str(theirs._model_config.folder))
+    peer = pytest.importorskip("onnxruntime_genai")
+    model = whisper_model() if layout == "genai" else open_model(exported("whisper-tiny"))
+    theirs = peer.Model(str(built("whisper-tiny-genai")))
     clips = [encode(read_audio(SPEECH)[x]) for x in (slice(40_000), slice(40_000, 130_000))]
     prompts = ["<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"] * 2
     processor, audios = theirs.create_multimodal_processor(), peer.Audios.open_bytes(*clips)

@@ -124,7 +124,7 @@ def test_sessions_and_bundles_need_no_posix(monkeypatch, tmp_path, models_on_dis
         monkeypatch.setattr(os, name, refusing_open_files(getattr(os, name)))
 
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["build", str(path), "--inputs", str(call), "--target", host.host_target().name])
     sessions = [preheat.InferenceSession(x) for x in (path, path, path.with_suffix(".preheat"))]
     path.unlink()  # No session holds the user's model open.

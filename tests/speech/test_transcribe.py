@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import preheat.genai as og
-from corpus.speech import word_errors
+from benchmarks.generation import whisper as benchmark
+from corpus.speech import TEXT, word_errors, words
 from preheat.cli import main
 from preheat.genai.audio import read_audio
 from preheat.speech import transcribe
@@ -121,3 +122,15 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     same_stem = run("a/talk.mp3", "b/Talk.mp4", "--output-dir", "new")
     assert "talk.mp3 and b" in same_stem[0]
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.exhaustive
+def test_three_minutes_have_at_most_a_point_more_word_errors_than_in_faster_whisper():
+    try:
+        file = benchmark.recording("ljspeech").read_bytes()
+        theirs = benchmark.through_faster_whisper(file, 5)
+    except ImportError as missing:
+        pytest.skip(f"needs the tools of `benchmarks whisper` (benchmarks/README.md): {missing}")
+    ours = transcribe(whisper_model(), file)
+    assert ours.duration > 170
+    assert word_errors(TEXT, ours.text) <= word_errors(TEXT, theirs) + len(words(TEXT)) / 100

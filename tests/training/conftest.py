@@ -54,3 +54,13 @@ def either_device(request):
         request.getfixturevalue("interpreted")
         return "cpu"
     return request.param
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    """Each part that has been readied to run, with its sizes."""
+    from preheat.training.segments import SegmentRunner
+
+    found, at = [], SegmentRunner.at
+    monkeypatch.setattr(SegmentRunner, "at", lambda *given: found.append(given) or at(*given))
+    return found

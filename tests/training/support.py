@@ -10,8 +10,9 @@ from preheat.training import ORTModule
 
 TOLERANCE = 1e-4
 VOCABULARY = 53
-FREE = ("view", "t.", "transpose", "permute", "randint", "slice", "select", "detach", "expand")
-"""Views and the drawing of seeds, which PyTorch is meant to keep."""
+MEANT_FOR_PYTORCH = {"view", "_unsafe_view", "t", "transpose", "permute", "slice", "select"}
+MEANT_FOR_PYTORCH |= {"detach", "expand", "randint"}
+"""Views and the drawing of seeds."""
 
 
 class Calls(nn.Module):
@@ -82,7 +83,7 @@ def assert_same_gradients(wrapped, eager, tolerance=TOLERANCE):
 def left_to_pytorch(wrapped):
     rows = [line for line in wrapped.explain().splitlines() if " PyTorch " in line]
     operators = {row.split()[-1] for row in rows}
-    return {name for name in operators if not any(part in name for part in FREE)}
+    return {name for name in operators if MEANT_FOR_PYTORCH.isdisjoint(name.split("."))}
 
 
 def graph_count(wrapped):

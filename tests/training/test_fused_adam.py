@@ -5,11 +5,10 @@ import copy
 import io
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-from preheat.training import AdamWMode, FusedAdam, adam, adam_steps  # noqa: E402
-from tests.conftest import NO_GPU  # noqa: E402
+from preheat.training import AdamWMode, FusedAdam, adam, adam_steps
+from tests.conftest import NO_GPU
 
 TORCH = {"adam_w_mode": AdamWMode.ADAMW_TORCH}
 
@@ -112,7 +111,10 @@ def test_half_precision_parameters_are_rounded_once(device, dtype):
     for x, narrow in zip(wide, every(ours), strict=True):
         x.grad = None if narrow.grad is None else narrow.grad.float()
     torch.optim.AdamW(wide, lr=0.1, eps=1e-6, weight_decay=0).step()
-    torch.testing.assert_close(every(ours), [x.to(dtype) for x in wide])
+    found, wanted = (torch.cat([x.flatten() for x in some]) for some in (every(ours), wide))
+    torch.testing.assert_close(found, wanted.to(dtype))
+    # A last bit of float32 decides a rounding only where that is nearly a tie.
+    assert (found != wanted.to(dtype)).float().mean() < 0.005
 
 
 def test_a_grad_scaler_unscales_and_skips_overflows(device):

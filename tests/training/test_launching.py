@@ -1,5 +1,6 @@
 """Tensors reach a plan wherever they lie, and CUDA graphs follow those that move."""
 
+import pytest
 import torch
 
 from preheat.training import ORTModule
@@ -7,14 +8,25 @@ from preheat.training.segments import SegmentRunner
 from tests.training.support import TOLERANCE, Calls, Decoder, distance, eager_and_wrapped, tokens
 
 
-def test_a_graph_follows_a_result_that_moves_at_every_step(interpreted, monkeypatch):
-    bound, at = [], SegmentRunner.at
-    monkeypatch.setattr(SegmentRunner, "at", lambda *given: bound.append(given) or at(*given))
+@pytest.fixture
+def run(interpreted, bound):
+    """Launches a matmul and a softmax of 8 by 8, from one address to another."""
     ORTModule(Calls(lambda x: (x @ x.mT).softmax(-1)), strict=True)(torch.randn(8, 8))
     ((stage, sizes),) = bound
-    run = stage._load(stage._engine.variants[0])(sizes)
     scratch = torch.empty(1 << 16, dtype=torch.uint8)
     stage._device._bytes = lambda count: scratch
+    return stage._load(stage._engine.variants[0])(sizes)
+
+
+def test_results_that_alternate_have_a_graph_each(interpreted, run):
+    x, results = torch.empty(8, 8), [torch.empty(8, 8), torch.empty(8, 8)]
+    for result in results * 3:
+        run([x.normal_().data_ptr()], [result.data_ptr()])
+        assert distance(result, (x @ x.mT).softmax(-1)) < TOLERANCE
+    assert (interpreted.graphs, interpreted.replays) == (2, 5)
+
+
+def test_a_graph_follows_a_result_that_moves_at_every_step(interpreted, run):
     x, kept = torch.empty(8, 8), []
     for _ in range(6):
         kept.append((torch.empty(8, 8), (x.normal_() @ x.mT).softmax(-1)))

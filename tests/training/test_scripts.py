@@ -55,7 +55,7 @@ def test_two_nodes_end_with_the_weights_of_one_process(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_so_do_two_under_fsdp2_wherever_the_model_is_wrapped(tmp_path, device):
+def test_fsdp2_gives_the_weights_of_one_process_wherever_the_model_is_wrapped(tmp_path, device):
     expected, first, second = on_two_nodes(sharded_ranks, tmp_path, device)
     for order in sharded_ranks.ORDERS:
         assert_same_weights(expected, first[order], second[order])

@@ -61,7 +61,7 @@ def test_a_second_start_neither_traces_nor_compiles(traced, builds):
 
 
 def test_stored_traces_bring_their_guards(traced):
-    """Only the backward pass asks whether the two batches are equal in length."""
+    """The trace assumes that `x` has the four rows that are sliced."""
 
     def scaled(x, y, *, weight):
         return x.sum(0) * weight + (x[:4] * weight).sum(0) + y.sum(0)
@@ -72,6 +72,7 @@ def test_stored_traces_bring_their_guards(traced):
     assert len(traced) == 1
     short = torch.randn(3, 3), torch.randn(8, 3)
     assert distance(wrapped(*short), model(*short)) < TOLERANCE
+    assert len(traced) == 2
 
 
 def test_a_graph_with_an_operator_of_the_users_is_traced_afresh(traced):

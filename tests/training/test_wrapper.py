@@ -5,7 +5,6 @@ import inspect
 import io
 import pkgutil
 import tomllib
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from preheat import dims
 from preheat.errors import InvalidArgument
 from preheat.plan import GpuTarget
 from preheat.training import ORTModule, backend
-from preheat.training.segments import SegmentRunner
+from tests.support.paths import ROOT
 from tests.training.support import (
     TOLERANCE,
     VOCABULARY,
@@ -28,14 +27,6 @@ from tests.training.support import (
     left_to_pytorch,
     tokens,
 )
-
-
-@pytest.fixture
-def bound(monkeypatch):
-    """Each part that has been readied to run, with its sizes."""
-    found, at = [], SegmentRunner.at
-    monkeypatch.setattr(SegmentRunner, "at", lambda *given: found.append(given) or at(*given))
-    return found
 
 
 def test_it_shares_the_models_state_and_class():
@@ -112,20 +103,6 @@ def test_autocast_and_a_scaler(either_device, dtype, bound):
         if isinstance(part.plan.target, GpuTarget):  # A CPU's matmuls take only float32.
             stored = [dims.evaluate(need, sizes) for slot in part.plan.slots for need in slot]
             assert 4 * ids.numel() * VOCABULARY not in stored, "float32 logits"
-
-
-def test_a_repeated_step_replays_a_graph_on_a_gpu(interpreted, bound):
-    wrapped = ORTModule(Calls(lambda x: (x @ x.mT).softmax(-1)), strict=True)
-    wrapped(torch.randn(8, 8))
-    ((stage, sizes),) = bound
-    run = stage._load(stage._engine.variants[0])(sizes)
-    scratch = torch.empty(1 << 16, dtype=torch.uint8)
-    stage._device._bytes = lambda count: scratch
-    x, results = torch.empty(8, 8), [torch.empty(8, 8), torch.empty(8, 8)]
-    for iteration in range(6):
-        run([x.normal_().data_ptr()], [results[iteration % 2].data_ptr()])
-        assert distance(results[iteration % 2], (x @ x.mT).softmax(-1)) < TOLERANCE
-    assert (interpreted.graphs, interpreted.replays) == (2, 5)
 
 
 @pytest.mark.parametrize("kind", ["plain", "changes an input", "gives views"])
@@ -263,7 +240,7 @@ def test_a_forward_hook_may_retain_the_gradient_of_a_result():
 
 
 def test_the_entry_point_names_the_back_end():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     name = project["entry-points"]["torch_dynamo_backends"]["preheat"]
     assert pkgutil.resolve_name(name) is backend.preheat
 
