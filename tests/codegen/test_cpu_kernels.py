@@ -71,6 +71,13 @@ SPECIAL_LAYERS = {
         [{"n": 2}],
         {"w": noise(19, 8, 1, 1), "v": noise(21, 19, 1, 1), "u": noise(16, 40, 1, 1)},
     ),
+    "tall-pools": Layer(
+        """pools (real[1, 2, h, w] x) => (real[1, 2, ?, ?] y, real[1, 2, ?, ?] z) {
+            y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x)
+            z = AveragePool<kernel_shape=[3, 2], dilations=[1, 2], pads=[2, 1, 0, 1]>(x)
+        }""",
+        [{"h": 70, "w": 37}, {"h": 32, "w": 4}],
+    ),
     "short-strides": Layer(
         """pick (real[n, k, 3] x) => (real[3, n, k] y, real[n, 3, ?] z) {
             y = Transpose<perm=[2, 0, 1]>(x)  t = Transpose<perm=[1, 0, 2]>(y)

@@ -3,20 +3,24 @@
 Neighbouring windows overlap. So a block of them loads each input once and each weight once, where
 the pointwise template would load both for every tap (unroll-and-jam). The window's other axes
 stay a loop, which keeps the kernel short.
+
+A pool has no weights, and so is separable: each line of its input is reduced along the other axes
+once, for all the windows that hold it.
 """
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from typing import Literal, NamedTuple
+from functools import cached_property, partial, reduce
+from typing import Literal, NamedTuple, TypeAlias
 
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.codegen.llvm.dsl import Val, Variable
 from preheat.compiler.codegen.llvm.fused import LlvmFused
-from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import (
     LoopNestTemplate,
     ParallelWork,
@@ -35,8 +39,13 @@ from preheat.plan import CpuTarget
 _MOST_WINDOWS = 8
 _FEW_WINDOWS = 5
 """For an axis of free length, where loads are cheap. More would only take longer to compile."""
+_POOLED_WINDOWS = 32
+"""They take no registers, so one block of them is a task's whole height."""
 _WIDEST_WINDOW = 8
 _BLOCKS_IN_A_TASK, _VECTORS_IN_A_TASK = 4, 8
+
+_Totals: TypeAlias = Callable[[Dim], Val]
+"""Reads a window's total from scratch, by its number in the block."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,10 @@ class SlidingWindow(LoopNestTemplate[WindowBlock]):
         is_stored = any(read.value is terms for read in self.group.reads)
         return terms.inputs if terms.applies(Op.MUL) and not is_stored else (terms,)
 
+    @property
+    def _is_pool(self) -> bool:
+        return len(self._factors) == 1
+
     @cached_property
     def _slide(self) -> _Slide | None:
         formulas = [(x, self._view_formulas(x)) for x in self._factors]
@@ -134,9 +147,10 @@ class SlidingWindow(LoopNestTemplate[WindowBlock]):
         count, width = extent(self._slide.loop), typical(extent(self._slide.tap))
         registers = min(self.registers_along(self._loops[-1:]), self.target.registers // 16)
         most = min(_MOST_WINDOWS, self.target.registers // registers - width - 1)
+        most = _POOLED_WINDOWS if self._is_pool else most
         if isinstance(count, int) and count:
             most = -(-count // -(-count // most))  # As few blocks as will do, of equal length.
-        elif is_dense(self.schedule, accesses(self.group), self._loops[-1:]):
+        elif not self._is_pool and is_dense(self.schedule, accesses(self.group), self._loops[-1:]):
             most = _FEW_WINDOWS
         return SizeClasses((WindowBlock(most, registers),))
 
@@ -148,12 +162,13 @@ class SlidingWindow(LoopNestTemplate[WindowBlock]):
         blocks = dims.ceildiv(extent(along), block.windows)
         vectors = dims.ceildiv(extent(column), builder.lanes)
         # A task takes several small planes, since finding its place takes several divisions.
-        room, area = _BLOCKS_IN_A_TASK * _VECTORS_IN_A_TASK, dims.maximum(blocks * vectors, 1)
+        height = 1 if self._is_pool else _BLOCKS_IN_A_TASK
+        room, area = height * _VECTORS_IN_A_TASK, dims.maximum(blocks * vectors, 1)
         together = dims.maximum(dims.floordiv(room, area), 1)
         counts = (
             images,
             dims.ceildiv(planes, together),
-            dims.ceildiv(blocks, _BLOCKS_IN_A_TASK),
+            dims.ceildiv(blocks, height),
             dims.ceildiv(vectors, _VECTORS_IN_A_TASK),
         )
         run = _VECTORS_IN_A_TASK // block.registers
@@ -161,30 +176,58 @@ class SlidingWindow(LoopNestTemplate[WindowBlock]):
             builder.widened(block.registers),
             builder.tasks(*counts) as (image, stack, band, part),
             builder.loop(planes, *_span(fused, stack, together)) as plane,
-            builder.loop(blocks, *_span(fused, band, _BLOCKS_IN_A_TASK)) as number,
+            builder.loop(blocks, *_span(fused, band, height)) as number,
         ):
             fused.bind(outer[:-1], image)
             fused.bind(outer[-1:], plane)
-            totals = builder.scratch_of(
-                self.group.anchor.dtype.arithmetic, block.windows * builder.lanes
-            )
             for position in builder.vectors(extent(column), part * run, run):
                 fused.bind([column], position)
-                self._write_block(fused, number, block.windows, totals)
+                self._write_block(fused, number, block.windows)
         cycles = images * planes * extent(along) * vectors * (8 + length(self._taps))
         return ParallelWork(dims.product(counts), cycles)
 
-    def _write_block(self, fused: LlvmFused, number: Dim, windows: int, totals: Pointer) -> None:
+    def _write_block(self, fused: LlvmFused, number: Dim, windows: int) -> None:
         """The totals pass through scratch, so that the epilogue is written only once."""
         assert self._slide
         builder, along, first = fused.builder, self._slide.loop, number * windows
-        for window, total in enumerate(self._fold(fused, first, windows)):
-            (totals + window * builder.lanes).store(total.get())
+        fused.computed.update(self.group.anchor.inputs)
+        total_of = (self._pool if self._is_pool else self._convolve)(fused, first, windows)
         with builder.loop(extent(along), *_span(fused, number, windows)) as row:
             fused.bind([along], row)
-            place = builder.address(totals, (row - first) * builder.lanes)
-            fused.provide(self.group.anchor, place.load(builder.lanes))
+            fused.provide(self.group.anchor, total_of(row - first))
             fused.finish()
+
+    def _pool(self, fused: LlvmFused, first: Dim, windows: int) -> _Totals:
+        anchor, builder, slide = self.group.anchor, fused.builder, self._slide
+        assert isinstance(anchor.op, ir.Reduce)
+        assert slide
+        fold = partial(reduce, partial(scalars.operation, anchor.op.op))
+        width, lanes, top = typical(extent(slide.tap)), builder.lanes, first * slide.step
+        height = (windows - 1) * slide.step + width
+        table = builder.scratch_of(anchor.dtype.arithmetic, height * lanes)
+        others = [tap for tap in self._taps if tap != slide.tap]
+        lines, start = (extent(slide.loop) - 1) * slide.step + width, builder.formula(top)
+        with builder.loop(lines, start, start + height) as line:
+            terms = []
+            for taps in itertools.product(*(range(typical(extent(tap))) for tap in others)):
+                places = [(slide.loop, 0), (slide.tap, line), *zip(others, taps, strict=True)]
+                terms.append(fused.element(slide.source, self._position_at(places)))
+            builder.address(table, (line - top) * lanes).store(fold(terms).spread(lanes))
+        return lambda window: fold(
+            builder.address(table, (window * slide.step + tap) * lanes).load(lanes)
+            for tap in range(width)
+        )
+
+    def _convolve(self, fused: LlvmFused, first: Dim, windows: int) -> _Totals:
+        builder, lanes = fused.builder, fused.builder.lanes
+        table = builder.scratch_of(self.group.anchor.dtype.arithmetic, windows * lanes)
+        for window, total in enumerate(self._fold(fused, first, windows)):
+            (table + window * lanes).store(total.get())
+        return lambda window: builder.address(table, window * lanes).load(lanes)
+
+    def _position_at(self, places: Iterable[tuple[Dim, Dim]]) -> Shape:
+        binding = {atom: at for index, at in places if (atom := dims.as_atom(index))}
+        return tuple(dims.substitute(x, binding) for x in self._position)
 
     def _fold(self, fused: LlvmFused, first: Dim, windows: int) -> list[Variable]:
         """The totals of the windows from `first` on. Those past the axis's end are not used."""
@@ -194,12 +237,9 @@ class SlidingWindow(LoopNestTemplate[WindowBlock]):
         op, dtype, width = anchor.op.op, anchor.dtype, typical(extent(slide.tap))
         identity = fused.number(ir.identity_of(op, dtype), dtype).spread(builder.lanes)
         totals = [fused.fn.variable(identity) for _ in range(windows)]
-        fused.computed.update(anchor.inputs)
 
         def element(factor: Value, window: Dim, tap: int, *conditions: Val) -> Val:
-            pairs = (slide.loop, window), (slide.tap, tap)
-            binding = {atom: at for index, at in pairs if (atom := dims.as_atom(index))}
-            position = tuple(dims.substitute(x, binding) for x in self._position)
+            position = self._position_at([(slide.loop, window), (slide.tap, tap)])
             return fused.element(factor, position, conditions)
 
         others = tuple(tap for tap in self._taps if tap != slide.tap)
