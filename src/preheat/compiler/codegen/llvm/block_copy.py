@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from preheat import dims
 from preheat.compiler import ir
+from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
+from preheat.compiler.codegen.llvm.pointer import Pointer
 from preheat.compiler.codegen.llvm.template import LoopNestTemplate, ParallelWork, accesses, length
 from preheat.compiler.codegen.template import Declined, SizeClasses, implements
 from preheat.compiler.ir import Value
@@ -116,31 +118,41 @@ class BlockCopy(LoopNestTemplate[CopiedBytes]):
         width, most = length(self._columns), size.in_a_task // result.dtype.itemsize
         height = dims.maximum(dims.floordiv(most, dims.maximum(width, 1)), 1)
         counts = length(outer), dims.ceildiv(length(inner), height), dims.ceildiv(width, most)
-        row_start = self.schedule.layout.offset(result, self.group.members[result])
         fused.computed.add(result)
         with builder.tasks(*counts) as (plane, band, piece):
             fused.bind(outer, plane)
             fused.bind(self._columns, 0)
             top, left = builder.formula(band * height), builder.formula(piece * most)
-            with builder.loop(length(inner), top, top + builder.formula(height)) as row:
-                fused.bind(inner, row)
-                target = builder.address(fused.buffer(result), fused.bound(row_start))
-                for run, place in self._each_run(fused):
-                    source = builder.address(fused.buffer(run.source), fused.bound(run.offset))
-                    start, count = builder.formula(place), builder.formula(run.length)
-                    if counts[-1] == 1:
-                        (target + start).copy_from(source, count)
-                        continue
-                    first, stop = (left - start).at_least(0), (left + most - start).at_most(count)
-                    with fused.fn.when(first < stop):
-                        (target + (start + first)).copy_from(source + first, stop - first)
+            rows = partial(builder.iterations, length(inner), top, top + builder.formula(height))
+            # Short rows get a loop of their own, since clipping a run can cost as much as its copy.
+            is_short = builder.formula(width) <= most
+            if not dims.is_nonnegative(width - most - 1):
+                with fused.fn.when(is_short):
+                    for target, source, _, count in self._copies(fused, rows()):
+                        target.copy_from(source, count)
+            if not dims.is_nonnegative(most - width):
+                with fused.fn.when(~is_short):
+                    for target, source, start, count in self._copies(fused, rows()):
+                        first = (left - start).at_least(0)
+                        stop = (left + most - start).at_most(count)
+                        with fused.fn.when(first < stop):
+                            (target + first).copy_from(source + first, stop - first)
         cycles = dims.ceildiv(result.size * result.dtype.itemsize, _BYTES_IN_A_CYCLE)
         return ParallelWork(dims.product(counts), cycles)
 
-    def _each_run(self, fused: LlvmFused) -> Iterator[tuple[_Run, Dim]]:
-        """Each, with where in the row it starts."""
-        start: Dim = 0
-        for run in self._runs:
-            with fused.builder.loop(run.repeats) as number:
-                yield run, dims.abbreviate(start) + number * run.length
-            start += run.length * run.repeats
+    def _copies(
+        self, fused: LlvmFused, rows: Iterator[Dim]
+    ) -> Iterator[tuple[Pointer, Pointer, Val, Val]]:
+        """Each run's target and source, where in its row it starts, and its length."""
+        builder, result = fused.builder, self.group.anchor
+        row_start = self.schedule.layout.offset(result, self.group.members[result])
+        for row in rows:
+            fused.bind(self._loops[: -len(self._columns)][-1:], row)
+            target = builder.address(fused.buffer(result), fused.bound(row_start))
+            before: Dim = 0
+            for run in self._runs:
+                source = builder.address(fused.buffer(run.source), fused.bound(run.offset))
+                with builder.loop(run.repeats) as number:
+                    start = builder.formula(dims.abbreviate(before) + number * run.length)
+                    yield target + start, source, start, builder.formula(run.length)
+                before += run.length * run.repeats
