@@ -2,6 +2,9 @@
 
 Queries that see the same keys share a task, and take each block while it is in L1. They are the
 heads of a GQA group, or sequences whose pages are the same, as beams' are in cross-attention.
+
+The memory is kept busy throughout: a block's values are prefetched while its keys are scored, and
+the next block's keys while its values are added.
 """
 
 from __future__ import annotations
@@ -27,6 +30,8 @@ from preheat.dtypes import DType
 _MOST_HEADS = 4
 """A larger group takes several tasks, so that a batch of one still has work for many cores."""
 _MOST_SEQUENCES = 16
+_PACE_BITS = 16
+"""The fraction bits of the rows to prefetch at each step, which spare that loop a division."""
 
 
 def queries_in_a_task(x: ir.AttentionOperands[Value]) -> int:
@@ -71,7 +76,9 @@ class _Decoding(Task):
         builder, fused, lanes = self.builder, self.fused, self.builder.lanes
         depth, value_depth = (dims.evaluate(x.shape[-1], {}) for x in (self.x.q, self.x.v))
         self._value_starts, self._width = range(0, value_depth, lanes), queries_in_a_task(self.x)
-        self._stride = max(self.KEYS_IN_A_BLOCK, (max(depth, value_depth) // lanes + 1) * lanes)
+        self._stride = (max(self.KEYS_IN_A_BLOCK, depth, value_depth) // lanes + 1) * lanes
+        self._has_whole_vectors = self.x.block_table and not dims.content(self.x.k.shape[2]) % lanes
+        """Whether each aligned vector of keys lies within a page."""
         most = _MOST_SEQUENCES if self.sequences else self._width
         self._tables = [builder.scratch(most * self._stride) for _ in range(4)]
         zeros = fused.number(0, DType.FLOAT32).spread(lanes)
@@ -114,9 +121,11 @@ class _Decoding(Task):
         return first.to(DType.INT64), stop.to(DType.INT64)
 
     def take(self, keys: Keys) -> None:
-        lanes, count = self.builder.lanes, keys.stop - keys.first
-        with self.fn.loop(keys.first, keys.stop, lanes) as first:
-            self._score(keys, first)
+        lanes = self.builder.lanes
+        base = keys.first & -lanes if self._has_whole_vectors else keys.first
+        count = keys.stop - base
+        with self.fn.loop(0, count, lanes) as at:
+            self._score(keys, base + at, at)
         with self._each_query() as query:
             old_max = query.row_max.load()
             highest = self.fn.variable(old_max.spread(lanes))
@@ -126,65 +135,64 @@ class _Decoding(Task):
             sums, decay = self.weigh(query.scores, count, lanes, old_max, new_max)
             query.row_max.store(new_max)
             query.row_sum.store(query.row_sum.load() * decay + scalars.fold_lanes(Op.ADD, sums))
-            self._add_values(keys, query, decay)
+            self._add_values(keys, query, query.scores + (keys.first - base), decay)
 
-    def _score(self, keys: Keys, first: Val) -> None:
-        """Each query's scores for a vector of keys."""
+    def _score(self, keys: Keys, first: Val, at: Val) -> None:
+        """Each query's scores for a vector of keys, which go to `at` in its table."""
         builder, lanes, (q, k, v, *_) = self.builder, self.builder.lanes, self.x
         each = self.fn.ramp(Type(DType.INT32, lanes)) + first.to(DType.INT32)
-        last = (keys.stop - 1).to(DType.INT32)
-        key = builder.index(each.at_most(last), self.keys)
-        wanted = (k, self._to_prefetch(keys, first + 2 * lanes)), (v, self.kv_row(keys, first))
+        clamped = each.at_least(keys.first.to(DType.INT32)).at_most(keys.stop.to(DType.INT32) - 1)
+        key = builder.index(clamped, self.keys)
         with self._each_query() as query:
             # Narrow keys are widened once, outside this loop. Hoisting float32 would only spill it.
             rows = self._key_rows(keys, first.pinned() if k.dtype is DType.FLOAT32 else first)
             starts = range(0, dims.evaluate(q.shape[-1], {}), lanes)
             channels, products = [(query.channels + at).load(lanes) for at in starts], []
-            ahead = [(operand, self._paced(row, query)) for operand, row in wanted]
+            # Only its share of the rows that a query prefetches are new.
+            lag = ((query.number + 1) * ((lanes - 1) / self._queries + 1) - lanes).at_most(0)
+            ahead = builder.index((keys.row(first) + lag).at_least(0), v.shape[-2])
             for lane, row in enumerate(rows):
-                for operand, (*page, start) in ahead:
-                    self.prefetch(operand, (*page, start + lane))
+                self.prefetch(v, (*keys.page, ahead + lane))
                 total, *rest = map(Val.__mul__, channels, self._vectors(k, row))
                 products.append(sum(rest, total))
             position = (*self.rows.head, query.position, key)
             scores = self.problem.modified(self.fused, _sum_of_each(products), position)
-            (query.scores + (first - keys.first)).store((each <= last).select(scores, -math.inf))
+            (query.scores + at).store(each.equals(clamped).select(scores, -math.inf))
+
+    @property
+    def _queries(self) -> Val:
+        return self.sequences or self.fn.constant(self._width)
 
     def _key_rows(self, keys: Keys, first: Val) -> list[Shape]:
         """A vector of keys. Spare lanes repeat the last, unless its page has room for them."""
-        x, lanes = self.x, self.builder.lanes
-        if x.block_table and not self.op.window and dims.content(x.k.shape[2]) % lanes == 0:
+        lanes = range(self.builder.lanes)
+        if self._has_whole_vectors:
             *page, row = self.kv_row(keys, first)
-            return [(*page, row + lane) for lane in range(lanes)]
-        return [self.kv_row(keys, (first + n).at_most(keys.stop - 1)) for n in range(lanes)]
+            return [(*page, row + lane) for lane in lanes]
+        return [self.kv_row(keys, (first + lane).at_most(keys.stop - 1)) for lane in lanes]
 
-    def _paced(self, first: Shape, query: _Query) -> Shape:
-        """Where a query starts to prefetch a vector of rows, so that only its share of them is new.
-
-        The memory is then busy during all of the arithmetic.
-        """
-        builder, lanes = self.builder, self.builder.lanes
-        if not self.sequences and self._width == 1:
-            return first
-        share = (lanes - 1) / (self.sequences or self.fn.constant(self._width)) + 1
-        start = builder.formula(first[-1]) + ((query.number + 1) * share - lanes).at_most(0)
-        return (*first[:-1], builder.index(start.at_least(0), self.x.k.shape[2]))
-
-    def _add_values(self, keys: Keys, query: _Query, decay: Val) -> None:
+    def _add_values(self, keys: Keys, query: _Query, weights: Pointer, decay: Val) -> None:
+        builder, count = self.builder, keys.stop - keys.first
         cells = [query.totals + at for at in self._value_starts]
-        totals = [self.fn.variable(x.load(self.builder.lanes) * decay) for x in cells]
-        with self.fn.loop(keys.first, keys.stop) as key:
-            weight = (query.scores + (key - keys.first)).load()
-            vectors = self._vectors(self.x.v, self.kv_row(keys, key))
+        totals = [self.fn.variable(x.load(builder.lanes) * decay) for x in cells]
+        # Memory past the last key may be untouched, and slow to prefetch.
+        last = self.key_range()[1] - 1
+        upcoming = keys.stop.at_most(last)
+        *page, row = self._row_of_later_key(keys, upcoming)
+        pace = ((1 << _PACE_BITS) - 1) / self._queries + 1
+        with self.fn.loop(0, count) as at:
+            fetched = ((query.number * count + at) * pace >> _PACE_BITS).at_most(last - upcoming)
+            self.prefetch(self.x.k, (*page, row + builder.index(fetched, self.KEYS_IN_A_BLOCK)))
+            weight = (weights + at).load()
+            vectors = self._vectors(self.x.v, self.kv_row(keys, keys.first + at))
             for total, vector in zip(totals, vectors, strict=True):
                 total.set(total.get() + vector * weight)
         for cell, total in zip(cells, totals, strict=True):
             cell.store(total.get())
 
-    def _to_prefetch(self, keys: Keys, key: Val) -> Shape:
-        """The row of a later key. Memory past the last may be untouched, and slow to prefetch."""
-        builder, x, lanes = self.builder, self.x, self.builder.lanes
-        key = key.at_most((self.key_range()[1] - 1) / lanes * lanes)
+    def _row_of_later_key(self, keys: Keys, key: Val) -> Shape:
+        """Its page is not checked, so it is only for prefetching."""
+        builder, x = self.builder, self.x
         if x.block_table is None:
             return self.kv_row(keys, key)
         number, row = dims.unflatten(
