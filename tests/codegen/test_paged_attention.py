@@ -149,6 +149,7 @@ BATCHES = {
     "paged-odd": Batch(5, heads=1, value_depth=8, window=11, extras=True, has_log_sum_exp=True),
     "paged-large": Batch(128, heads=1, dtype=DType.BFLOAT16),
     "paged-decode-without-sinks": Batch(16, packed=False, heads=1),
+    "paged-decode-window": Batch(128, packed=False, window=87),
     "paged-decode": Batch(16, packed=False, depth=32, value_depth=32, dtype=HALF, extras=True),
     "paged-decode-by-warps": Batch(64, packed=False, depth=96, value_depth=96, dtype=HALF),
     "paged-float8": Batch(16, heads=1, depth=20, has_float8_pages=True),
