@@ -120,6 +120,28 @@ def test_padding_with_real_zeros_and_with_codes_are_not_confused(provider):
     assert_close(run(model, feeds, provider), reference(model, feeds))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "y = Conv<pads=[1, 0, 1, 2]>(real, given)",
+        "padded = Pad(real, pads)  y = Conv(padded, given)",
+        "padded = Pad(real, pads)  y = Conv(given, padded)",
+        "padded = Pad(real, pads)  y = MatMul(padded, given)",
+        "padded = Pad(real, pads)  y = MatMul(given, padded)",
+    ],
+)
+def test_constant_codes_are_padded_with_their_zero_point(layer):
+    model = parse_model(
+        f"""f (int8[2, 16, 6, 6] x) => (float[?, ?, ?, ?] y) {{
+            real = DequantizeLinear(fixed, step, zero)  given = DequantizeLinear(x, step)  {layer}
+        }}""",
+        {"fixed": codes(2, 16, 5, 5, dtype=np.uint8), "pads": [0, 0, 1, 0, 0, 0, 0, 1]}
+        | {"step": np.float32(0.25), "zero": np.uint8(9)},
+    )
+    feeds = {"x": codes(2, 16, 6, 6)}
+    assert_close(run(model, feeds, "CPUExecutionProvider"), run_oracle(model, feeds))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_queries_keys_and_values_are_one_matmul(provider, dynamic):
     def projection(n):

@@ -28,16 +28,15 @@ _MOST_BORDER_CASES = 1024
 
 
 class _Operand(NamedTuple):
-    """A quantised operand. All three have its shape."""
+    """A quantised operand. Its codes, scale and zero point have its shape."""
 
     codes: Value
-    """Any padding is zeros, whatever the zero point."""
+    """`view` of `source`, simplified. Any padding is zeros, whatever the zero point."""
     scale: Value
     zero: Value
-
-    @property
-    def padding(self) -> Shape:
-        return self.codes.op.valid if isinstance(self.codes.op, ir.Reindex) else ()
+    source: Value
+    view: ir.Reindex
+    """Only this says where the padding is, since the simplifier may fold it into `codes`."""
 
     @property
     def are_weights(self) -> bool:
@@ -47,14 +46,14 @@ class _Operand(NamedTuple):
 
     def filled(self) -> _Operand:
         """The operand padded with its zero point, which costs a copy."""
-        op = self.codes.op
-        if not isinstance(op, ir.Reindex) or not op.valid or ir.uniform(self.zero) == 0:
+        view, dtype, shape = self.view, self.codes.dtype, self.codes.shape
+        if not view.valid or ir.uniform(self.zero) == 0:
             return self
         if (zero := ir.uniform(self.zero)) is not None:
-            return self._replace(codes=replace(self.codes, op=replace(op, fill=zero)))
-        ones = ir.full(self.codes.inputs[0].shape, True, DType.BOOL)
-        inside = Value(op, (ones,), DType.BOOL, self.codes.shape)
-        return self._replace(codes=ir.where(inside, self.codes, self.zero.cast(self.codes.dtype)))
+            padded = Value(replace(view, fill=zero), (self.source,), dtype, shape)
+            return self._replace(codes=padded)
+        inside = Value(view, (ir.full(self.source.shape, True, DType.BOOL),), DType.BOOL, shape)
+        return self._replace(codes=ir.where(inside, self.codes, self.zero.cast(dtype)))
 
 
 def as_integer_matmul(value: Value, activations: DType, simplified: Rewriter) -> Value | None:
@@ -115,7 +114,7 @@ def _operand(simplified: Rewriter, value: Value, integers: DType | None) -> _Ope
         codes, zero = flipped(codes), zero + shift_to(integers)
     padded = Value(replace(view, fill=0), (codes,), codes.dtype, value.shape)
     settings = (ir.view(x, value.shape, view.index) for x in (scale, zero))
-    return _Operand(*map(simplified, (padded, *settings)))
+    return _Operand(*map(simplified, (padded, *settings)), codes, view)
 
 
 def _varies(setting: Value, along: slice) -> bool:
@@ -191,7 +190,7 @@ def _sums_by_border(conv: Value, image: _Operand, taps: Value) -> tuple[Value, S
     if is_copied or not has_one_zero or not isinstance(taps.op, ir.Constant):
         return None
     table, cases = np.moveaxis(taps.op.data, 0, -1), list[Dim]()
-    for test in image.padding:
+    for test in image.view.valid:
         if (edge := _as_edge(test, ir.axes(image.codes.shape)[2:])) is None:
             return None
         axis, inwards, margin = edge
