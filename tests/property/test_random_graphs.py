@@ -1,5 +1,6 @@
 """A few seeds. `python -m tests.random_graphs` tries many."""
 
+import sys
 from functools import partial
 
 import onnx
@@ -7,11 +8,14 @@ import pytest
 
 from preheat.compiler.codegen.llvm import scalars
 from preheat.compiler.ir import Op
+from tests.random_graphs.__main__ import main
 from tests.random_graphs.case import Case
-from tests.random_graphs.compare import Guarded, compare, session_on
+from tests.random_graphs.compare import Guarded, Verdict, compare, session_on
 from tests.random_graphs.generate import generate
 from tests.random_graphs.shrink import shrink
+from tests.random_graphs.worker import Worker
 from tests.support.models import CPU, parse_model, random_feeds
+from tests.support.stored import last_words, python
 from tests.tiers import in_integration
 
 pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
@@ -44,3 +48,26 @@ def test_a_planted_fault_is_found_and_cut_down_to_its_node(monkeypatch):
     assert compare(case, Guarded).fault.startswith("differs from the oracle")
     small = shrink(case, lambda x: compare(x, Guarded).fault)
     assert [node.op_type for node in small.model.graph.node] == ["Abs"]
+
+
+@pytest.mark.parametrize("limit", [[], ["--seconds", "0"]])
+def test_the_command_fails_if_no_graph_was_judged(monkeypatch, limit):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    monkeypatch.setattr(Worker, "check_seed", lambda *_: Verdict())
+    monkeypatch.setattr(sys, "argv", ["random_graphs", "0:3", *limit])
+    assert main() == "No graph was judged."
+
+
+@pytest.mark.integration
+def test_a_process_for_a_real_gpu_can_build_kernels():
+    pytest.importorskip("triton")
+    program = """if True:
+        from preheat.compiler.codegen import triton
+        from tests.random_graphs import worker
+        from tests.support.models import parse_model, plan_for
+
+        worker._start("cuda")
+        plan = plan_for(parse_model("g (float[4, 8] x) => (float[4, 8] y) { y = Softmax(x) }"))
+        print(len(triton.build_kernel(plan.kernels[0], plan.target).image))
+    """
+    assert last_words(python(program)) > 0

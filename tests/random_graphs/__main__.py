@@ -4,7 +4,6 @@ import argparse
 import math
 import os
 import sys
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +51,8 @@ def main():
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     pending, verdicts = iter([seed for seeds in options.seeds for seed in seeds]), {}
 
-    def serve(folder):
-        with closing(Worker(options.device, options.threads, folder)) as worker:
+    def serve(_):
+        with closing(Worker(options.device, options.threads)) as worker:
             while time.monotonic() - start < options.seconds:
                 if (seed := next(pending, None)) is None:
                     return
@@ -63,17 +62,17 @@ def main():
                 if len(verdicts) % 20 == 0:
                     print(f"{len(verdicts)} graphs so far", file=sys.stderr)
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.processes) as threads:
-        list(threads.map(serve, [folder] * options.processes))
+    with ThreadPoolExecutor(options.processes) as threads:
+        list(threads.map(serve, range(options.processes)))
     failed = sorted(seed for seed, verdict in verdicts.items() if verdict.fault)
     agreed = Counter(judge for x in verdicts.values() for judge in x.judges)
     unjudged = sum(not (x.fault or x.judges) for x in verdicts.values())
     print(
-        f"{len(verdicts)} graphs on {options.device}, up to seed {max(verdicts)}, in "
-        f"{time.monotonic() - start:.0f} s. {agreed[ORACLE]} match {ORACLE} and {agreed[PEER]} "
+        f"{len(verdicts)} graphs on {options.device}, up to seed {max(verdicts, default=None)}, "
+        f"in {time.monotonic() - start:.0f} s. {agreed[ORACLE]} match {ORACLE} and {agreed[PEER]} "
         f"match {PEER}. Neither could run {unjudged}. {len(failed)} failed: {failed}"
     )
-    return bool(failed)
+    return bool(failed) if agreed or failed else "No graph was judged."
 
 
 if __name__ == "__main__":

@@ -4,38 +4,33 @@ import faulthandler
 import gc
 import multiprocessing
 import os
-import tempfile
-import threading
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 
+from preheat import background
 from preheat.compiler import pipeline
-from preheat.compiler.codegen.triton import builder
-from preheat.compiler.codegen.triton.worker import compile_kernel
 from tests.random_graphs.compare import Guarded, Verdict, compare, session_on
 from tests.random_graphs.generate import generate
 from tests.support.models import CPU, CUDA
 
 DEVICES = ("cpu", "guarded", "cuda", "fake")
 _PATIENCE_SECONDS = 600
-_IN_TRITON = threading.Lock()
 
 
 class Worker:
-    def __init__(self, device, threads, folder):
+    def __init__(self, device, threads):
         plain = partial(session_on, CPU if device == "cpu" else CUDA, threads)
         self._open_session = Guarded if device == "guarded" else plain
-        self._setup, self._pool = (device, folder), None
+        self._device, self._pool = device, None
 
     def check_seed(self, seed, scale, family):
         return self.check(partial(generate, seed, scale, family))
 
     def check(self, case):
         context = multiprocessing.get_context("spawn")
-        self._pool = self._pool or ProcessPoolExecutor(1, context, _start, self._setup)
+        self._pool = self._pool or ProcessPoolExecutor(1, context, _start, (self._device,))
         try:
             verdict = self._pool.submit(_check, case, self._open_session).result()
         except BrokenExecutor:
@@ -62,26 +57,15 @@ def _check(case, open_session):
         faulthandler.cancel_dump_traceback_later()
 
 
-def _start(device, folder):
+def _start(device):
     faulthandler.enable()
-    own = Path(tempfile.mkdtemp(dir=folder))
-    os.environ.update(PREHEAT_CACHE_DIR=folder, PREHEAT_COMPILE="wait", TRITON_CACHE_DIR=str(own))
-    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # As in the builder's own workers.
+    os.environ["PREHEAT_CACHE_SIZE"] = "0"
+    # So a kernel is built only if a call launches it, and Triton's worker is never retired.
+    background.stop()
     patch = pytest.MonkeyPatch()
     patch.setattr(pipeline, "fills_tensor_cores", lambda *_: True)
     if device == "fake":
         from tests.support.fakes.gpu import install
 
         install(patch)
-    elif device == "cuda":
-        from tests.support.fakes.gpu import replace_builder
-
-        replace_builder(patch, partial(_build_here, own))
     gc.freeze()
-
-
-def _build_here(folder, kernel, target):
-    """Starting Triton anew for each model would take longer than building its kernels."""
-    with _IN_TRITON:
-        reply = compile_kernel(builder.request_for(kernel, target), folder)
-    return builder._outcome(kernel, target, reply)
