@@ -13,10 +13,13 @@ import preheat.genai as og
 from preheat.cli import main
 from preheat.genai.completion import Completer
 from preheat.genai.core.encoder import Encoder
+from preheat.genai.core.model_runner import _beams
+from preheat.genai.core.sequence import Chunk, Sequence, Source
 from preheat.genai.decoding import Decoding, complete, step
 from preheat.genai.folder.optimum import as_genai_config
 from preheat.genai.options import SearchOptions
 from preheat.genai.sources import read_features, read_texts
+from preheat.genai.sampling_params import SamplingParams
 from preheat.sources.hub import locate_folder
 from preheat.sources.optimum_files import Graphs, choose_graphs
 from tests.support.genai import (
@@ -239,6 +242,55 @@ def test_the_fake_gpu_gives_the_cpus_beams(folder, model, small_gpu):
     assert finish(start(on_gpu, batch, **options), 4) == finish(start(model, batch, **options), 4)
     [variant] = on_gpu._core.runner.cache.copies._program.variants
     assert len(variant.plan.in_place) == len(variant.plan.steps) == 2
+
+
+@pytest.mark.parametrize(
+    ("runs", "beams"),
+    [([4, 4], 4), ([4, 2], 2), ([5], 5), ([4, 1], 1), ([12], 6), ([16, 8], 8), ([11], 1)],
+)
+def test_a_run_of_rows_never_spans_two_sources(runs, beams):
+    sources = [x for count in runs for x in [Source(np.zeros(1), 1)] * count]
+    assert _beams([Chunk(Sequence(SamplingParams(9), source=x), 0, 1) for x in sources]) == beams
+
+
+def check_beams_on_gpu(folder, dtype, searches):
+    """Each search is a count of beams, and the lengths of its sources."""
+    longest = max(max(lengths) for _, lengths in searches)
+    for name in {dtype, "float32"}:
+        (folder / name).mkdir()
+        write_encoder_decoder(folder / name, dtype=name, positions=longest)
+    model = open_model(folder / dtype, "cuda")
+    reference = Unedited(open_model(folder / "float32")._model_config)
+    engine, random = model._core.network.decoder.engine, np.random.default_rng(0)
+    model._core.network.warm_up(model._core.network.decoder)
+    variants = len(engine.variants)
+    for beams, lengths in searches:
+        texts = [random.integers(4, END, n) for n in lengths]
+        batch = np.array([np.pad(x, (0, longest - len(x)), constant_values=PAD) for x in texts])
+        generator = start(model, batch, batch_size=len(texts), num_beams=beams, min_length=9)
+        generator.generate_next_token()
+        found = generator.get_logits()[:, 0]
+        rows = enumerate(generator._search.tokens[:, :2].tolist())
+        wanted = [reference(tokens, texts[row // beams])[-1] for row, tokens in rows]
+        np.testing.assert_allclose(found, wanted, atol=1e-3 if dtype == "float32" else 0.06)
+    assert {x.beams for x in model._core.runner._buffers._entries} >= {
+        x for x, _ in searches if x < 9
+    }
+    assert len(engine.variants) == variants
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_sources_beams_attend_together_on_the_fake_gpu(tmp_path, small_gpu, dtype):
+    """Six rows are padded to eight, so the third run of three is padding and is cut short."""
+    check_beams_on_gpu(tmp_path, dtype, [(3, [200, 5]), (1, [3, 9])])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_sources_beams_attend_together_on_a_gpu(tmp_path, dtype):
+    searches = [(beams, [1500, 1, 65]) for beams in (1, 2, 3, 5, 8, 12)]
+    check_beams_on_gpu(tmp_path, dtype, [*searches, (4, [1500]), (4, range(8, 520, 16))])
 
 
 def test_generation_config_forces_and_bans_tokens(folder, model, sources, tmp_path):

@@ -10,6 +10,7 @@ from tests.support.genai import END, write_folder
 
 START, PAD, POSITIONS, CHANNELS, FRAMES = 257, 258, 48, 4, 12
 _HEADER = '<ir_version: 10, opset_import: ["": 23]>'
+_TYPES = {"float32": "float", "float16": "float16"}
 _HEADS = "q_num_heads = 2, kv_num_heads = 2"
 _TEXT_ENCODER = f"""
     encoder (int64[b, l] input_ids, int64[b, l] attention_mask)
@@ -68,7 +69,9 @@ _DECODER = f"""
     }}"""
 
 
-def write_encoder_decoder(folder, *, audio=False, **generation):
+def write_encoder_decoder(
+    folder, *, audio=False, dtype="float32", positions=POSITIONS, **generation
+):
     """Its graphs are under onnx/. Its tokenizer has a token for each byte, and ends each text."""
     tokenizer = tokenizers.Tokenizer.from_file(str(write_folder(folder) / "tokenizer.json"))
     for file in folder.iterdir():
@@ -82,15 +85,15 @@ def write_encoder_decoder(folder, *, audio=False, **generation):
     encoder = _AUDIO_ENCODER if audio else _TEXT_ENCODER
     graphs = {"encoder": encoder, "decoder": _FIRST_STEP, "decoder_with_past": _DECODER}
     for name, text in graphs.items():
-        model = onnx.parser.parse_model(_HEADER + text)
+        model = onnx.parser.parse_model(_HEADER + text.replace("float[", f"{_TYPES[dtype]}["))
         read = {x for node in model.graph.node for x in node.input}
-        for constant, value in _constants().items():
+        for constant, value in _constants(dtype, positions).items():
             if constant in read:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(value, constant))
         onnx.save(model, folder / "onnx" / f"{name}_model.onnx")
 
     config = {"model_type": "tiny", "is_encoder_decoder": True, "vocab_size": 260, "d_model": 32}
-    config |= {"decoder_layers": 1, "num_heads": 2, "max_position_embeddings": POSITIONS}
+    config |= {"decoder_layers": 1, "num_heads": 2, "max_position_embeddings": positions}
     config |= {"num_mel_bins": CHANNELS} if audio else {}
     tokens = {"decoder_start_token_id": START, "eos_token_id": END, "pad_token_id": PAD}
     (folder / "config.json").write_text(json.dumps(config))
@@ -98,13 +101,14 @@ def write_encoder_decoder(folder, *, audio=False, **generation):
     return folder
 
 
-def _constants():
+def _constants(dtype, positions):
     random = np.random.default_rng(0)
-    shapes = {"words": (260, 32), "places": (POSITIONS, 32), "filters": (32, CHANNELS, 3)}
+    shapes = {"words": (260, 32), "places": (positions, 32), "filters": (32, CHANNELS, 3)}
     shapes |= {"to_key": (32, 32), "to_value": (32, 32), "head": (32, 260)}
     weights = {name: random.normal(0, 0.4, x).astype(np.float32) for name, x in shapes.items()}
     # Texts are of letters, and end at different lengths.
     weights["bias"] = np.full(260, -30, np.float32)
     weights["bias"][64:90], weights["bias"][END] = 0, 4
     sizes = {"zero": [0], "one": [1], "axes": [1, 2], "split": [0, 0, 2, 16], "joined": [0, 1, 32]}
+    weights = {name: x.astype(dtype) for name, x in weights.items()}
     return weights | {name: np.array(x, np.int64) for name, x in sizes.items()}

@@ -34,6 +34,14 @@ Its keys and values are in blocks of the same tensors as that layer's self-atten
 """
 SOURCE_LAST_KEYS = "\0source last keys"
 """`[rows, tokens]`: the length of each token's encoded source, less one. Padding has -1."""
+BEAMS = "\0beams"
+"""Only its length counts: where rows decode, each run of so many has one source, or is padding.
+
+On a GPU they are the queries of one cross-attention, and so read its keys and values once. The
+CPU's kernel finds such runs by itself, so its decoder lacks this input.
+"""
+MOST_BEAMS = 8
+"""The queries that a warp multiplies at once."""
 SOURCE_SLOTS = "\0source slots"
 """`[sources, encoded length]`: the slot mapping of a stage that writes those. Padding has -1."""
 LOGIT_INDICES = "\0logit indices"

@@ -23,8 +23,8 @@ _Operands: TypeAlias = ir.AttentionOperands[Value]
 
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 16
 """One elementwise kernel merges the splits, and has room for only so many values."""
-_RESIDENT_WARPS = 8
-"""About how many splits an SM runs at once."""
+_RESIDENT_WARPS, _RESIDENT_WARPS_OF_BEAMS = 8, 12
+"""About how many splits an SM runs at once. Beams' cross-attention takes fewer registers."""
 
 
 def lower_attention_for_gpu(graph: Graph, head_bytes: int) -> Graph:
@@ -59,11 +59,14 @@ def _split_count(node: Value, processors: int) -> Dim:
     if not ir.has_one_key_range(node.op.operands(node.inputs)):
         return 1
     batch, heads, queries, _ = node.shape
-    if not (isinstance(queries, int) and isinstance(heads, int)):
+    # Only the beams of a source are queries whose count is free, and yet known to be small.
+    are_beams = not isinstance(queries, int) and dims.proves_at_least(ir.FEW_ROWS, queries)
+    if not (isinstance(heads, int) and (isinstance(queries, int) or are_beams)):
         return 1
     if not isinstance(batch, int):
         # As many as fill the GPU once, at each call's batch size.
-        warps, fewest = _RESIDENT_WARPS * processors // max(heads, 1), dims.interval(batch)[0]
+        resident = _RESIDENT_WARPS_OF_BEAMS if are_beams else _RESIDENT_WARPS
+        warps, fewest = resident * processors // max(heads, 1), dims.interval(batch)[0]
         most = min(warps // max(int(fewest), 1), _MOST_SPLITS)
         count = dims.minimum(dims.floordiv(warps, dims.maximum(batch, 1)), most)
         return dims.maximum(count, 1) if most > 1 else 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import abc
 from typing import NamedTuple
 
@@ -186,8 +187,9 @@ class ModelRunner:
             widths = (len(source.blocks) for x in chunks if (source := x.sequence.source))
             source_width = power_of_two(max(source_width, *widths))
         if tokens == count:
+            beams = _beams(chunks) if self._on_gpu and self.encoder else 1
             count = _bucket(count) if self._on_gpu else count
-            return StepShape(count, 1, count, width, count, source_width)
+            return StepShape(count, 1, count, width, count, source_width, beams)
         if self._on_gpu:
             tokens, count, logits = _bucket(tokens), power_of_two(count), _bucket(logits)
         return StepShape(1, tokens, count, width, logits, source_width)
@@ -216,6 +218,13 @@ class ModelRunner:
             layout = (power_of_two(rows), self.sampler.vocabulary), np.dtype(np.float32)
             self._logits[number] = self._device.empty(layout)
         return rows_of(self._logits[number], 0, rows)
+
+
+def _beams(chunks: list[Chunk]) -> int:
+    """The longest runs into which the rows can be cut, so that each has one source."""
+    runs = itertools.groupby(x.sequence.source for x in chunks)
+    common = math.gcd(*(len(list(run)) for _, run in runs))
+    return next(n for n in range(contract.MOST_BEAMS, 0, -1) if common % n == 0)
 
 
 def _point_to_sources(chunks: list[Chunk], buffers: _Buffers) -> None:

@@ -45,6 +45,7 @@ class StepShape(NamedTuple):
     table_width: int
     logits: int
     source_width: int = 16
+    beams: int = 1
 
     def of_inputs(self) -> dict[str, tuple[int, ...]]:
         return {
@@ -52,6 +53,7 @@ class StepShape(NamedTuple):
             contract.BLOCK_TABLE: (self.sequences, self.table_width),
             contract.SOURCE_TABLE: (self.sequences, self.source_width),
             contract.SOURCE_LAST_KEYS: (self.rows, self.tokens),
+            contract.BEAMS: (self.beams,),
             contract.CU_SEQLENS: (self.sequences + 1,),
             contract.LOGIT_INDICES: (self.logits,),
             contract.ADAPTERS: (self.rows, self.tokens, 1),
@@ -157,7 +159,8 @@ class Network:
         return decoder
 
     def _open(self, lora_kinds: tuple[str, ...]) -> _DecoderModel:
-        edits = self._whole_io, self.model_config.batching.block_size, lora_kinds, self._shard
+        block_size, on_gpu = self.model_config.batching.block_size, self.ordinal is not None
+        edits = self._whole_io, block_size, lora_kinds, on_gpu, self._shard
         file = self.open(self.model_config.filename, partial(_read_decoder, *edits), repr(edits))
         return _DecoderModel(file, self._shard)
 
@@ -217,12 +220,13 @@ def _read_decoder(
     io: DecoderIO,
     block_size: int,
     lora_kinds: Collection[str],
+    groups_beams: bool,
     shard: tuple[int, int] | None,
     source: ModelSource,
 ) -> ParsedModel:
     from preheat.genai.graphs.decoder import read_decoder
 
-    model = read_decoder(source, io, block_size, lora_kinds)
+    model = read_decoder(source, io, block_size, lora_kinds, groups_beams)
     if shard is None:
         return model
     from preheat.compiler.passes.sharding import Shard

@@ -202,7 +202,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         prompts: list[Sequence] = []
         budget = self.token_budget
-        # A source's beams are neighbours, so that the later ones find its keys in the L2 cache.
+        # A source's beams are neighbours, so that cross-attention reads its keys once for all.
         for sequence in sorted(self.running, key=attrgetter("source_number")):
             if len(sequence.tokens) > (start := sequence.computed) + 1:
                 prompts.append(sequence)

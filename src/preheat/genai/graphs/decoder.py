@@ -45,15 +45,24 @@ _KEEPING_ORDER = ("Add", "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "U
 
 
 def read_decoder(
-    source: ModelSource, io: DecoderIO, block_size: int, lora_kinds: Collection[str] = ()
+    source: ModelSource,
+    io: DecoderIO,
+    block_size: int,
+    lora_kinds: Collection[str] = (),
+    groups_beams: bool = False,
 ) -> ParsedModel:
     """The edited decoder. Its outputs are float32 logits, `[rows, vocabulary]`, and the cache."""
-    return _Editor(read_model(source), io, block_size).model(lora_kinds)
+    return _Editor(read_model(source), io, block_size, groups_beams).model(lora_kinds)
 
 
 class _Editor:
-    def __init__(self, model: ParsedModel, io: DecoderIO, block_size: int) -> None:
+    def __init__(
+        self, model: ParsedModel, io: DecoderIO, block_size: int, groups_beams: bool
+    ) -> None:
         self._model, self._io, self._block_size = model, io, block_size
+        self._step = _STEP
+        if io.cross_pasts:
+            self._step = _STEP | _SOURCE | ({contract.BEAMS: ("beams",)} if groups_beams else {})
         self._constants = dict(model.initializers)
         self._graph = Definitions(model)
         self._producers = self._graph.producers
@@ -140,8 +149,7 @@ class _Editor:
         io = self._io
         dtype = DType.FLOAT8_E4M3FN if io.has_float8_cache else self._cache_type
         pasts, presents = cache_declarations(io, self._block_size, dtype)
-        step = _STEP | _SOURCE if io.cross_pasts else _STEP
-        inputs = [*(Declaration(name, DType.INT32, shape) for name, shape in step.items()), *bank]
+        inputs = [*(Declaration(name, DType.INT32, x) for name, x in self._step.items()), *bank]
         outputs = Declaration(LOGITS, DType.FLOAT32, None), *presents
         metadata = replace(self._model.interface.metadata, custom_metadata_map=self._facts)
         return Interface((*inputs, *pasts), (), outputs, metadata)

@@ -30,6 +30,8 @@ class _Keys(NamedTuple):
 
     table: Value
     last: Value
+    beams: Dim = 1
+    """Each run of so many rows has the same."""
 
 
 def run_per_token(
@@ -58,6 +60,7 @@ class _Step:
         self._sizes[decoder.past] = self._length(decoder.past, self._own, 0)
         if io.cross_pasts:
             self._cross = self._keys(contract.SOURCE_TABLE, contract.SOURCE_LAST_KEYS)
+            self._cross = self._cross._replace(beams=self._beams())
             if decoder.source:
                 self._sizes[decoder.source] = self._length(decoder.source, self._cross, 1)
 
@@ -114,7 +117,8 @@ class _Step:
             cu_seqlens_q=None if tokens == 1 else self._given[contract.CU_SEQLENS],
             block_table=keys.table,
         )
-        y = attend_in_groups(ir.Attention(scale, steps=steps, site=CACHE_SITE), operands)
+        op = ir.Attention(scale, steps=steps, site=CACHE_SITE)
+        y = _attend_by_source(op, operands, keys.beams)
         return ir.reshape(ir.move_axis(y, 1, 2), (rows * tokens, *node.shape)).cast(node.dtype)
 
     def _keys(self, table_name: str, last_name: str) -> _Keys:
@@ -123,6 +127,15 @@ class _Step:
         context.require(dims.at_least(table.shape[1], 1), "a block table is empty")
         table = context.conform(table, (sequences, table.shape[1]), "a block table")
         return _Keys(table, context.conform(self._given[last_name], self._form, "the last keys"))
+
+    def _beams(self) -> Dim:
+        rows = self._form[0]
+        if rows == 1 or contract.BEAMS not in self._given:
+            return 1
+        (beams,) = self._given[contract.BEAMS].shape
+        self._context.require(dims.at_least(beams, 1), "a source has no beams")
+        self._context.require(dims.at_least(contract.MOST_BEAMS, beams), "a run is too long")
+        return beams
 
     def _capacity(self, keys: _Keys) -> Dim:
         return keys.table.shape[1] * self._caches[0].shape[2]
@@ -140,6 +153,30 @@ class _Step:
         if symbol.high is not None:
             self._context.require(dims.at_least(symbol.high, length), "an input is too long")
         return length
+
+
+def _attend_by_source(op: ir.Attention, x: ir.AttentionOperands[Value], beams: Dim) -> Value:
+    """Each run of `beams` rows is one sequence with so many queries. The last may be cut short."""
+    if beams == 1:
+        return attend_in_groups(op, x)
+    assert x.last_key
+    assert x.block_table
+    rows = x.q.shape[0]
+    runs = dims.ceildiv(rows, beams)
+
+    def as_queries(y: Value) -> Value:
+        run, head, beam, last = ir.axes(shape := (runs, y.shape[1], beams, y.shape[3]))
+        return ir.view(y, shape, (dims.minimum(run * beams + beam, rows - 1), head, 0, last))
+
+    operands = x._replace(
+        q=as_queries(x.q),
+        captured=tuple(map(as_queries, x.captured)),
+        last_key=ir.view(x.last_key, (runs, beams), (ir.axes([runs])[0] * beams, 0)),
+        block_table=ir.narrow(x.block_table, 0, 0, runs, beams),
+    )
+    row, head, _, channel = ir.axes(x.q.shape)
+    index = dims.floordiv(row, beams), head, dims.mod(row, beams), channel
+    return ir.view(attend_in_groups(op, operands), x.q.shape, index)
 
 
 def _score_function(
