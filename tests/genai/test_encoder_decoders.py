@@ -12,14 +12,15 @@ import tokenizers
 import preheat.genai as og
 from preheat.cli import main
 from preheat.genai.completion import Completer
+from preheat.genai.core import kv_cache
 from preheat.genai.core.encoder import Encoder
 from preheat.genai.core.model_runner import _beams
 from preheat.genai.core.sequence import Chunk, Sequence, Source
 from preheat.genai.decoding import Decoding, complete, step
 from preheat.genai.folder.optimum import as_genai_config
 from preheat.genai.options import SearchOptions
-from preheat.genai.sources import read_features, read_texts
 from preheat.genai.sampling_params import SamplingParams
+from preheat.genai.sources import read_features, read_texts
 from preheat.sources.hub import locate_folder
 from preheat.sources.optimum_files import Graphs, choose_graphs
 from tests.support.genai import (
@@ -100,6 +101,31 @@ def test_a_ragged_batch_gives_each_rows_own_text(model, sources, encoded):
     assert found == [greedy(model, x) for x in sources[:2] + sources[3:]]
     assert len({len(x) for x in found}) > 1
     assert encoded == [3]
+
+
+def test_batches_of_one_shape_share_a_call_until_the_cache_moves(folder):
+    model = open_model(folder, batching=SMALL_BLOCKS)
+    runner, calls = model._core.runner, []
+    for texts in (["zebra", "oven"], ["horse", "a"], ["a", "tiger"]):
+        if len(calls) == 2:
+            runner.cache.grow(2 * runner.cache.capacity)
+        tokenizer = og.Tokenizer(model)
+        found = finish(start(model, tokenizer.encode_batch(texts), batch_size=2, max_length=16), 2)
+        assert bare(found) == [greedy(model, tokenizer.encode(x)) for x in texts]
+        calls += runner.encoder._calls.values()
+    assert calls[0] is calls[1] is not calls[2]
+
+
+@pytest.mark.parametrize(("free", "stays"), [(1 << 30, True), (1 << 10, False)])
+def test_a_large_cache_idles_on_a_gpu_only_if_memory_is_plentiful(
+    folder, small_gpu, monkeypatch, free, stays
+):
+    monkeypatch.setattr(kv_cache, "_ROOMY_BYTES", 1)
+    core = open_model(folder, "cuda")._core
+    core.runner.cache.grow(1)
+    monkeypatch.setattr(small_gpu, "free_and_total_bytes", lambda: (free, 1 << 32))
+    core.release([Sequence(SamplingParams(9))])
+    assert bool(core.runner.cache.tensors) == stays
 
 
 def test_beams_share_one_encoding_and_rank_as_if_alone(model, sources, encoded):
@@ -293,6 +319,18 @@ def test_a_sources_beams_attend_together_on_a_gpu(tmp_path, dtype):
     check_beams_on_gpu(tmp_path, dtype, [*searches, (4, [1500]), (4, range(8, 520, 16))])
 
 
+@pytest.mark.gpu
+def test_a_replayed_encoder_reads_each_batchs_own_features(listener):
+    on_gpu = open_model(listener._model_config.folder, "cuda")
+    params = og.GeneratorParams(on_gpu)
+    params.set_search_options(batch_size=2, max_length=4)
+    for features in noise(4, 2, CHANNELS, FRAMES):
+        generator = og.Generator(on_gpu, params)
+        generator.set_inputs({"audio_features": features, "input_ids": [[START]] * 2})
+        wanted = [Unedited(listener._model_config)([START], x) for x in features]
+        np.testing.assert_allclose(generator.get_logits(), wanted, atol=1e-3)
+
+
 def test_generation_config_forces_and_bans_tokens(folder, model, sources, tmp_path):
     plain = greedy(model, sources[2], (START, 5), 4)
     settings = {"forced_bos_token_id": 5, "forced_eos_token_id": END, "min_new_tokens": 9}
@@ -405,6 +443,8 @@ def test_pooled_tokens_compete_as_one(listener, encoded):
         (True, {"input_ids": [START], "audio_features": np.ones((2, 4, 12))}, "2 recordings"),
         (True, {"input_ids": [START], "audio_features": np.ones((1, 5, 12))}, "input_features"),
         (True, {"input_ids": [START], "audio_features": np.full((1, 4, 12), np.nan)}, "NaN"),
+        (True, {"input_ids": [START], "audio_features": np.float16([[[1, -np.inf]]])}, "infinity"),
+        (True, {"input_ids": [START], "audio_features": np.float16([[[np.nan, 1]]])}, "NaN"),
     ],
 )
 def test_bad_inputs_are_named(model, listener, is_audio, inputs, message):

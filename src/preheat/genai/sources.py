@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from preheat.dtypes import Array
 from preheat.errors import Misuse
 from preheat.genai.core.sequence import Source
 from preheat.genai.folder.config import ModelConfig
@@ -16,6 +17,7 @@ from preheat.genai.tokenizer import as_ids
 IDS, DECODER_IDS, MASK = "input_ids", "decoder_input_ids", "attention_mask"
 FEATURES = ("audio_features", "input_features")
 """onnxruntime-genai's name, and Transformers'."""
+_FLOAT16_EXPONENT = 0x7C00
 
 
 class Inputs(NamedTuple):
@@ -89,6 +91,12 @@ def read_features(features: Any, model_config: ModelConfig) -> list[Source]:
             "Audio features must be floats of shape (recordings, channels, frames), "
             f"not {array.dtype} of shape {array.shape}."
         )
-    if not np.isfinite(array).all():
+    if not all(map(_is_finite, array)):
         raise Misuse("The audio features hold NaN or infinity.")
     return [Source.of_features(row.copy()) for row in array]
+
+
+def _is_finite(x: Array) -> bool:
+    if x.dtype == np.float16:  # NumPy tests these one at a time, but integers a vector at a time.
+        return bool((x.view(np.uint16) & _FLOAT16_EXPONENT).max() < _FLOAT16_EXPONENT)
+    return bool(np.isfinite(x).all())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import abc
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from preheat.genai import contract
 from preheat.genai.core.network import Network, bind, blank, finish_building
 from preheat.genai.core.sequence import Source
 from preheat.genai.stages import SOURCE, SOURCE_MASK, DecoderIO, Stage
+from preheat.lru import LruCache
 from preheat.runtime.buffers import Buffer, Layout
 from preheat.runtime.program import FixedCall, Invocation
 from preheat.sources import ModelSource
@@ -26,10 +27,18 @@ _BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
 _FREE_PADDING = {"cpu": 32, "gpu": 1024}
 """So many tokens cost about as much as another pass over the weights."""
 _TYPICAL_TOKENS, _TYPICAL_FEATURES = 64, (80, 3000)
+_MOST_CALLS = 4
+"""Each holds its batch's inputs and states. Recordings come in few shapes."""
+
+_HostInputs: TypeAlias = list[tuple[str, Array]]
+"""Buffers that a call reads, each with the name of what it is to hold."""
 
 
 class Encoder:
-    """The stages of a batch of sources are one call, so their states never leave the device."""
+    """The stages of a batch of sources are one call, so their states never leave the device.
+
+    Batches of one shape share that call, which on a GPU becomes a CUDA graph.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network, model_config = network, network.model_config
@@ -44,13 +53,15 @@ class Encoder:
         mixes_rows = any(contract.MIXES_ROWS in x for x in facts)
         self._batch_tokens = 0 if mixes_rows else _BATCH_TOKENS[kind]
         self._free_padding = _FREE_PADDING[kind]
+        self._calls: LruCache[tuple[int, ...], tuple[FixedCall, _HostInputs]]
+        self._calls = LruCache(_MOST_CALLS)
 
     def warm_up(self) -> None:
         """Loads the variants for one source and for several, and waits for every kernel."""
         source = self._typical_source()
         cache = list(map(blank, self._network.typical_cache))
         for count in (2, 1):
-            self._invocations([source] * count, cache, blank)
+            self._bind([source] * count, cache, blank)
         for _, engine in self._stages:
             finish_building(engine, self._network.backend)
 
@@ -73,45 +84,63 @@ class Encoder:
 
     def encode(self, batch: list[Source], cache: abc.Sequence[Buffer]) -> None:
         """Fills the blocks of a batch whose longest source is first."""
-        FixedCall.chain(self._invocations(batch, cache, self._network.device.temporary))()
+        shape = len(batch), *batch[0].values.shape
+        if (bound := self._calls.get(shape)) is None:
+            invocations, inputs = self._bind(batch, cache, self._network.device.temporary)
+            bound = self._calls.put(shape, (FixedCall.chain(invocations), inputs))
+        call, inputs = bound
+        self._fill(inputs, batch)
+        call()
         for source in batch:
             source.is_encoded = True
 
-    def _invocations(
+    def forget(self) -> None:
+        """Drops every call, since they refer to the cache's tensors."""
+        self._calls.trim()
+
+    def _bind(
         self,
         batch: list[Source],
         cache: abc.Sequence[Buffer],
         allocate: abc.Callable[[Layout], Buffer],
-    ) -> list[Invocation]:
-        given = self._from_host(batch)
+    ) -> tuple[list[Invocation], _HostInputs]:
+        keys = len(batch), batch[0].length
+        shapes = {SOURCE: (len(batch), *batch[0].values.shape), SOURCE_MASK: keys}
+        shapes[contract.SOURCE_SLOTS] = keys
+        inputs: _HostInputs = []
         states: dict[str, Buffer] = {}
         invocations = []
         for stage, engine in self._stages:
             types = {x.name: x.dtype.numpy for x in engine.interface.inputs}
-            feeds = {
-                name: given[x].astype(types[name], copy=False) if x in given else states[x]
-                for x, name in stage.inputs.items()
-            }
+            names, feeds = dict(stage.inputs), dict[str, Buffer]()
             if stage.cached:
-                feeds[contract.SOURCE_SLOTS] = given[contract.SOURCE_SLOTS]
+                names[contract.SOURCE_SLOTS] = contract.SOURCE_SLOTS
                 feeds.update(zip(self._network.cache_names, cache, strict=True))
+            for state, name in names.items():
+                if state in shapes:
+                    feeds[name] = buffer = np.zeros(shapes[state], types[name])
+                    inputs.append((state, buffer))
+                else:
+                    feeds[name] = states[state]
             variant, sizes = bind(engine, {name: (x.shape, x.dtype) for name, x in feeds.items()})
             layouts = variant.program.bind(sizes).outputs
             states |= {x: allocate(y) for x, y in zip(stage.outputs, layouts, strict=False)}
             outputs = [*(states[x] for x in stage.outputs), *(cache if stage.cached else ())]
             invocations.append(Invocation(variant.program, sizes, feeds, outputs))
-        return invocations
+        return invocations, inputs
 
-    def _from_host(self, batch: list[Source]) -> dict[str, Array]:
+    def _fill(self, inputs: _HostInputs, batch: list[Source]) -> None:
         """The sources, padded on the right, with their mask and their slot mapping."""
-        first, size = batch[0], self._block_size
-        values = np.zeros((len(batch), *first.values.shape), first.values.dtype)
-        slots = np.full((len(batch), first.length), -1, np.int32)
-        for row, source in enumerate(batch):
-            values[row, : len(source.values)] = source.values
+        size, slots = self._block_size, np.full((len(batch), batch[0].length), -1, np.int32)
+        for row, source in zip(slots, batch, strict=True):
             own = np.add.outer(np.array(source.blocks) * size, np.arange(size)).ravel()
-            slots[row, : len(own[: source.length])] = own[: source.length]
-        return {SOURCE: values, SOURCE_MASK: slots >= 0, contract.SOURCE_SLOTS: slots}
+            row[: source.length] = own[: source.length]
+        for state, buffer in inputs:
+            if state == SOURCE:
+                for row, source in zip(buffer, batch, strict=True):
+                    row[: len(source.values)], row[len(source.values) :] = source.values, 0
+            else:
+                buffer[...] = slots >= 0 if state == SOURCE_MASK else slots
 
     def _typical_source(self) -> Source:
         (stage, engine), source = self._stages[0], self._network.model_config.source

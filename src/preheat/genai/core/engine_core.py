@@ -333,7 +333,7 @@ class EngineCore:
             scheduler.remove(sequence)
             self._following = None
             self._forget_logits(sequence)
-            if cache.is_roomy and not (self._keeps_cache or scheduler.blocks.used):
+            if not (self._keeps_cache or scheduler.blocks.used) and cache.is_too_large_to_idle:
                 cache.clear()
                 scheduler.blocks = BlockManager(cache)
 

@@ -16,6 +16,8 @@ from preheat.runtime.buffers import Buffer, address_of, rows_of
 
 _LEAST_TOKENS = 512
 _ROOMY_BYTES = 2 << 30
+_IDLE_SHARE = 0.25
+"""An idle cache may stay on a GPU while it is no larger than this share of the free memory."""
 
 
 class KVCache:
@@ -32,6 +34,8 @@ class KVCache:
         io, self._batching = network.model_config.io, network.model_config.batching
         self._device, self._count = network.device, len(io.pasts)
         self._wait, self._forget = wait, forget
+        # Ranks must schedule alike, however much memory each has free.
+        self._may_idle = network.ordinal is not None and network.parallel is None
         self.block_size = self._batching.block_size
         self._block = (io.kv_heads, self.block_size, io.head_size), network.cache_type
         self._block_bytes = math.prod(self._block[0]) * network.cache_type.itemsize
@@ -45,6 +49,14 @@ class KVCache:
         """How many blocks its share of memory holds. The rest is left for scratch."""
         memory = self.capacity + self._device.free_bytes() / (self._block_bytes * self._count)
         return int(memory * self._batching.gpu_utilization_factor)
+
+    @property
+    def is_too_large_to_idle(self) -> bool:
+        """On a GPU it is slow to make again, with the CUDA graphs that refer to it."""
+        if not (self.is_roomy and self._may_idle):
+            return self.is_roomy
+        size = self.capacity * self._block_bytes * self._count
+        return size > _IDLE_SHARE * self._device.free_bytes()
 
     def grow(self, needed: int) -> None:
         """By half as much again, since each growth copies the cache and ends its CUDA graphs."""

@@ -81,8 +81,8 @@ class ModelRunner:
         self.lora: Decoder | None = None
         """The decoder for steps in which some sequence has an adapter."""
         # Neither refers back to the runner, so dropping a model frees its memory at once.
-        pending, buffers = self._pending, self._buffers
-        self.cache = KVCache(network, lambda: _wait(pending), lambda: _forget(buffers))
+        pending, buffers, encoder = self._pending, self._buffers, self.encoder
+        self.cache = KVCache(network, lambda: _wait(pending), lambda: _forget(buffers, encoder))
         least = _LEAST_GPU_TABLE_TOKENS if self._on_gpu else _LEAST_TABLE_TOKENS
         self._least_width = -(-least // self.cache.block_size)
 
@@ -251,9 +251,11 @@ def _wait(pending: list[Pending]) -> None:
             run.wait()
 
 
-def _forget(buffers: LruCache[StepShape, _Buffers]) -> None:
+def _forget(buffers: LruCache[StepShape, _Buffers], encoder: Encoder | None = None) -> None:
     for each in buffers.values():
         each.calls.trim()
+    if encoder:
+        encoder.forget()
 
 
 def _bucket(count: int) -> int:
