@@ -122,10 +122,12 @@ class _Queue:
             if job._priority is Priority.WRITE:
                 self.writes[id(job)] = job
             self.changed.notify_all()
+            if self.is_stopped:
+                return
             if not self._threads:
                 self._cores = machine.logical_cores()
             wanted = min(self._cores, len(self.running) + sum(map(len, self._lines)))
-            if self._threads < wanted and not self.is_stopped:
+            if self._threads < wanted:
                 with contextlib.suppress(RuntimeError):  # The system may refuse a thread.
                     threading.Thread(target=self._serve, name="preheat", daemon=True).start()
                     self._threads += 1
