@@ -69,3 +69,4 @@ def _start(device):
 
         install(patch)
     gc.freeze()
+    gc.set_threshold(100_000)  # Most objects live as long as their graph.
