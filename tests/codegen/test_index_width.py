@@ -9,6 +9,7 @@ from preheat.compiler import pipeline
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.schedule import schedule
 from preheat.dims import algebra
+from preheat.engine import Backend
 from preheat.plan import CPU_TARGETS
 from tests.support.layers import LAYERS
 from tests.support.models import CPU, CUDA, noise, open_session, parse_model, plan_for, run
@@ -56,7 +57,8 @@ def test_a_kernel_whose_terms_would_overflow_is_widened(provider):
 
 
 @pytest.mark.usefixtures("cancelling_terms")
-def test_a_guard_sends_larger_sizes_to_a_wider_variant(builds):
+def test_a_guard_sends_larger_sizes_to_a_wider_variant(builds, monkeypatch):
+    monkeypatch.setattr(Backend, "needs_example", True)  # Guessed sizes may be wide already.
     model = transposed_and_flattened("1, 3, h, w")
     small, large = noise(1, 3, 8, 8), noise(1, 3, 224, 224)
     plan = pipeline.plan_by_rule(lower(read_model(model), {"x": small}), CPU_TARGETS["avx2"])
@@ -65,7 +67,7 @@ def test_a_guard_sends_larger_sizes_to_a_wider_variant(builds):
     session = open_session(model, CPU)
     for x in (small, large, small):
         np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected(x))
-    assert len(builds) <= 2
+    assert len(builds) == 2
 
 
 def narrow_counters(source):

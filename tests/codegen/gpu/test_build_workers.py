@@ -20,14 +20,20 @@ HOPPER = GpuTarget.named("sm_90")
 MIB = 1 << 20
 
 # Each job claims memory in a ledger. One that takes the total past the cap is killed for it.
+# After the first job, none ends until `together` of them have been running at once.
 WORKER = """
     import json, os, pathlib, sys, time
     ledger = pathlib.Path({ledger!r})
+    met, deadline = ledger / "met", time.monotonic() + 60
     for line in sys.stdin:
         name = json.loads(line)["name"]
         claim = ledger / f"{{os.getpid()}}.claim"
         claim.touch()
         (ledger / f"{{os.getpid()}}.seen").touch()
+        while (ledger / "totals").exists() and not met.exists() and time.monotonic() < deadline:
+            if len(list(ledger.glob("*.claim"))) >= {together}:
+                met.touch()
+            time.sleep(0.002)
         time.sleep(600 if name == "endless" else 0.05)
         total = {need} * len(list(ledger.glob("*.claim")))
         with (ledger / "totals").open("a") as totals:
@@ -46,9 +52,11 @@ WORKER = """
 def machine(monkeypatch, tmp_path):
     """Eight cores. Gives a function that returns the memory in use, as each job saw it."""
 
-    def arrange(need, cap, reported=None):
+    def arrange(need, cap, reported=None, together=1):
         script = tmp_path / "worker.py"
-        text = WORKER.format(ledger=str(tmp_path), need=need * MIB, cap=cap * MIB)
+        text = WORKER.format(
+            ledger=str(tmp_path), need=need * MIB, cap=cap * MIB, together=together
+        )
         script.write_text(textwrap.dedent(text))
         monkeypatch.setattr(builder, "_SCRIPT", script)
         monkeypatch.setattr("preheat.machine.logical_cores", lambda: 8)
@@ -76,10 +84,10 @@ def test_build_that_one_worker_a_core_would_overrun_stays_under_the_cap(machine)
     assert len(totals()) == 16, "no job was killed"
 
 
-def test_more_workers_start_once_jobs_are_known_to_be_small(machine, tmp_path):
-    machine(need=100, cap=520)
+def test_more_workers_start_once_jobs_are_known_to_be_small(machine):
+    totals = machine(need=100, cap=520, together=4)
     assert_builds(16)
-    assert 1 < len(list(tmp_path.glob("*.seen"))) <= 4
+    assert (totals()[0], max(totals())) == (100, 400)
 
 
 def test_killed_jobs_are_retried_with_fewer_workers(machine):

@@ -218,7 +218,6 @@ def test_the_tuner_checks_and_times_a_kernel_with_a_workspace(hopper, grid_scan)
 
 
 @pytest.mark.integration
-@pytest.mark.integration
 def test_triton_builds_a_grid_barrier(each_triton, grid_scan):
     binaries = pipeline.build(plan_for(TWO_SCANS))
     assert any("atom.global" in x.ptx for kernel, x in binaries.items() if kernel.cooperative)
