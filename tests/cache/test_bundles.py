@@ -18,7 +18,7 @@ from preheat.runtime import cpu, gpu
 from preheat.sources.bundle import Bundle
 from tests.support.models import CUDA, assert_close, noise, open_session, parse_model, reference
 from tests.support.paths import DATA
-from tests.support.stored import assert_runs, feeds_for, last_words, python, save_model, weight
+from tests.support.stored import assert_runs, feeds_for, printed_json, python, save_model, weight
 
 pytestmark = pytest.mark.usefixtures("models_on_disk")
 
@@ -117,7 +117,7 @@ def test_command_runs_a_bundle_with_no_compiler_and_no_cache(bundle_for, tmp_pat
         app(["run", "--device", "cpu", *sys.argv[1:]], standalone_mode=False)
         print("true")"""
     files = "--inputs", tmp_path / "in.npz", "-o", tmp_path / "out.npz"
-    assert last_words(python(program, bundle, *files))
+    assert printed_json(python(program, bundle, *files))
     with np.load(tmp_path / "out.npz") as saved:
         assert_close(saved["y"], (feeds_for(0)["x"] @ weight(0)).sum(0, keepdims=True), 1e-4)
 

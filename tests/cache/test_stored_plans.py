@@ -25,7 +25,7 @@ from tests.support.stored import (
     WIDTH,
     assert_runs,
     feeds_for,
-    last_words,
+    printed_json,
     python,
     save_model,
     weight,
@@ -79,7 +79,7 @@ def test_start_from_stored_plans_imports_no_compiler(model):
     session = InferenceSession(model)
     assert_runs(session, 0)
     assert_runs(session, 1)
-    assert last_words(python(RUN, model)) == [SUMS, []]
+    assert printed_json(python(RUN, model)) == [SUMS, []]
 
 
 def test_second_session_builds_nothing_at_any_size(model, provider, builds):
@@ -352,7 +352,7 @@ class TestDamagedCache:
     def test_writes_that_fail_halfway_leave_nothing(self, model, cache_dir):
         limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
         program = f"import sys; sys.dont_write_bytecode = True; {limit}{RUN}"
-        assert last_words(python(program, model))[0] == SUMS
+        assert printed_json(python(program, model))[0] == SUMS
         assert not [*cache_dir.rglob("*.partial"), *Store.open().keys("weights")]
 
     @pytest.mark.skipif(os.name != "posix", reason="needs a user database")
@@ -410,7 +410,7 @@ class TestDamagedCache:
     @pytest.mark.integration
     def test_eight_processes_share_it(self, model):
         processes = [python(RUN, model) for _ in range(8)]
-        assert [last_words(process)[0] for process in processes] == [SUMS] * 8
+        assert [printed_json(process)[0] for process in processes] == [SUMS] * 8
         store = Store.open()
         for kind, key in ((x.kind, x.path.stem) for x in store.entries()):
             if kind == "models":

@@ -7,8 +7,7 @@ import pytest
 
 from preheat import jit
 from preheat.compiler import pipeline
-from preheat.compiler.codegen.assemble import Selection, assemble
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.assemble import assemble
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.compiler.schedule import schedule
 from preheat.errors import EPFail, InvalidArgument
@@ -20,8 +19,8 @@ from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, 
 from tests.support.layers import BLOCKED_LAYERS, LAYERS, Layer, block_weights
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
 from tests.support.oracle import run_oracle
+from tests.support.templates import ROUNDING, candidate_plans
 
-ROUNDING = {"float32": 2e-5, "float16": 8e-3, "bfloat16": 6e-2}
 SPECIAL_LAYERS = {
     "winograd-from-input": Layer(
         """conv (real[n, 17, h, w] x) => (real[n, 21, ?, ?] y) {
@@ -283,12 +282,8 @@ def test_vectors_reach_memory_in_the_way_that_suits_the_target(name, target, spe
 @pytest.mark.parametrize("name", ["deep-dense", "square-conv", "few-columns", "attention"])
 def test_every_candidate_serves_every_size(name):
     draft, calls, expected = draft_of(name, cpu.host_target())
-    for number in range(max(len(template.candidates()) for template in draft.templates)):
-
-        def select(template, number=number):
-            return Selection(SizeClasses(tuple(template.candidates()[: number + 1][-1:])))
-
-        assert_all_close(run_guarded(assemble(draft, select), calls), expected)
+    for plan in candidate_plans(draft):
+        assert_all_close(run_guarded(plan, calls), expected)
 
 
 @pytest.mark.integration

@@ -14,7 +14,7 @@ import pytest
 import preheat
 from preheat import jit
 from preheat.compiler import ir, pipeline
-from preheat.compiler.codegen.assemble import Selection, assemble
+from preheat.compiler.codegen.assemble import assemble
 from preheat.compiler.codegen.llvm.attention import ONE_QUERY
 from preheat.compiler.codegen.llvm.bfloat16_attention import Bfloat16Attention, Bfloat16Queries
 from preheat.compiler.codegen.template import SizeClasses
@@ -29,7 +29,7 @@ from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, 
 from tests.support.layers import Layer
 from tests.support.models import CPU, assert_close, noise, open_session
 from tests.support.oracle import run_oracle
-from tests.support.templates import ROUNDING
+from tests.support.templates import ROUNDING, candidate_plans
 from tests.tiers import in_integration
 
 WITH_DOT = ["avx512-amx", "avx512-bf16"]
@@ -326,12 +326,8 @@ def test_halving_exact_weights_changes_no_bit_of_a_result(checkpoint):
 def test_every_candidate_serves_every_size(name, target, monkeypatch):
     model = CASES[name].model()
     draft = draft_of(model, real_or_emulated(target, monkeypatch))
-    for number in range(max(len(template.candidates()) for template in draft.templates)):
-
-        def select(template, number=number):
-            return Selection(SizeClasses(tuple(template.candidates()[: number + 1][-1:])))
-
-        check(assemble(draft, select), model, exact_calls(CASES[name]))
+    for plan in candidate_plans(draft):
+        check(plan, model, exact_calls(CASES[name]))
 
 
 @pytest.mark.exhaustive

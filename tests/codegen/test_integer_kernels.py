@@ -9,8 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 from preheat.compiler import pipeline
 from preheat.compiler.codegen import triton
-from preheat.compiler.codegen.assemble import Selection, assemble
-from preheat.compiler.codegen.template import SizeClasses
+from preheat.compiler.codegen.assemble import assemble
 from preheat.compiler.frontend.onnx import lower, read_model
 from preheat.plan import CPU_TARGETS, GpuTarget
 from preheat.runtime.cpu import host_target
@@ -20,6 +19,7 @@ from tests.support.isolated_cpu import ARM_TOOLS, can_emulate_arm, run_guarded, 
 from tests.support.models import assert_close, plan_for
 from tests.support.oracle import run_oracle
 from tests.support.quantized import EXACT, bell_shaped, dense
+from tests.support.templates import candidate_plans
 from tests.tiers import in_integration
 
 ARM = [name for name, target in CPU_TARGETS.items() if not target.is_x86]
@@ -85,12 +85,8 @@ def test_arm_matmuls_are_exact_under_emulation(name, target, tmp_path):
 @pytest.mark.parametrize("name", ["deep", "conv"])
 def test_every_candidate_is_exact(name):
     draft = draft_of(name, host_target())
-    for number in range(max(len(template.candidates()) for template in draft.templates)):
-
-        def select(template, number=number):
-            return Selection(SizeClasses(tuple(template.candidates()[: number + 1][-1:])))
-
-        check(name, run_guarded(assemble(draft, select), EXACT[name].calls()))
+    for plan in candidate_plans(draft):
+        check(name, run_guarded(plan, EXACT[name].calls()))
 
 
 @pytest.mark.parametrize(

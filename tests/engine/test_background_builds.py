@@ -17,7 +17,7 @@ from preheat.options import CompilePolicy
 from preheat.runtime import gpu
 from tests.support.jobs import end_jobs, eventually, no_threads
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model
-from tests.support.stored import last_words, python
+from tests.support.stored import printed_json, python
 
 WEIGHT = noise(160, 160, scale=0.1)
 FEW, MANY = 1, 2000
@@ -255,7 +255,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 )
 def test_a_script_that_exits_at_once_starts_quickly_the_next_time(model, first):
     python(SCRIPT + first, model).communicate(timeout=300)
-    assert last_words(python(SCRIPT + REPORT, model)) == [MEAN, False, False]
+    assert printed_json(python(SCRIPT + REPORT, model)) == [MEAN, False, False]
 
 
 @pytest.mark.integration
@@ -280,7 +280,7 @@ means = [total(session, rows) for rows in (1, 2, 300)]
 print(json.dumps(means))
 assert max(means) - min(means) < 1e-4
 """
-    assert last_words(python(SCRIPT + program, model, "slow")) == [MEAN] * 3
+    assert printed_json(python(SCRIPT + program, model, "slow")) == [MEAN] * 3
 
 
 @pytest.mark.integration
@@ -307,7 +307,7 @@ if not (child := os.fork()):
 print(json.dumps([child, *(x._process.pid for x in builder._living)]), flush=True)
 {ending}
 """
-    child, worker = last_words(python(program, script))
+    child, worker = printed_json(python(program, script))
     try:
         eventually(lambda: has_ended(worker))
     finally:

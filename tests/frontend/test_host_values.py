@@ -15,7 +15,7 @@ from preheat.host import OPERATORS
 from preheat.runtime.cpu import host_target
 from tests.support.host_models import CLASSIFIER, model_of
 from tests.support.models import CPU, assert_close, noise, open_session, parse_model, reference, run
-from tests.support.stored import last_words, python
+from tests.support.stored import printed_json, python
 
 WORDS = np.array([["ab cd", "Éß", ""], ["the", "a;b  c", "ab cd"]], object)
 X = noise(3, 4)
@@ -281,7 +281,7 @@ def test_a_partitioned_model_starts_without_the_compiler(tmp_path, monkeypatch, 
         built = CliRunner().invoke(app, ["build", *arguments, "--target", host_target().name])
         assert built.exit_code == 0, built.output
         monkeypatch.setenv("PREHEAT_CACHE_DIR", str(tmp_path / "empty"))
-    assert last_words(python(START, path)) == [labels.tolist(), 4, []]
+    assert printed_json(python(START, path)) == [labels.tolist(), 4, []]
 
 
 def test_explain_lists_each_host_call(tmp_path):

@@ -9,7 +9,7 @@ from preheat import errors
 from preheat.compiler.frontend.onnx import read_model, standard
 from preheat.dtypes import DType
 from tests.support.protos import proto
-from tests.support.stored import last_words, python, save_model
+from tests.support.stored import printed_json, python, save_model
 from tools.schema_table import tabulate
 
 
@@ -63,4 +63,4 @@ import onnx  # It must still work afterwards.
 onnx.checker.check_model(onnx.load(sys.argv[1]))
 print(json.dumps([loaded, onnx.onnx_ml_pb2.ModelProto is onnx.ModelProto]))"""
     process = python(program, save_model(tmp_path / "model.onnx"))
-    assert last_words(process) == [["preheat.compiler"], True]
+    assert printed_json(process) == [["preheat.compiler"], True]

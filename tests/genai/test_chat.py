@@ -22,7 +22,7 @@ from tests.support.genai import (
     write_folder,
     write_sentencepiece_tokenizer,
 )
-from tests.support.stored import last_words, python
+from tests.support.stored import printed_json, python
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
@@ -216,7 +216,7 @@ params.input_ids = [1, 2]
 params.set_search_options(max_length=6)
 print(json.dumps([model.generate(params)[0], "preheat.compiler" in sys.modules]))
 """
-    assert last_words(python(script)) == [expected, False]
+    assert printed_json(python(script)) == [expected, False]
 
 
 def test_a_later_turn_reads_only_what_is_new(model, monkeypatch):

@@ -15,7 +15,7 @@ from tests.random_graphs.generate import generate
 from tests.random_graphs.shrink import shrink
 from tests.random_graphs.worker import Worker
 from tests.support.models import CPU, parse_model, random_feeds
-from tests.support.stored import last_words, python
+from tests.support.stored import printed_json, python
 from tests.tiers import in_integration
 
 pytestmark = pytest.mark.usefixtures("tf32_at_any_size")
@@ -70,4 +70,4 @@ def test_a_process_for_a_real_gpu_can_build_kernels():
         plan = plan_for(parse_model("g (float[4, 8] x) => (float[4, 8] y) { y = Softmax(x) }"))
         print(len(triton.build_kernel(plan.kernels[0], plan.target).image))
     """
-    assert last_words(python(program)) > 0
+    assert printed_json(python(program)) > 0

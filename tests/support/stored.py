@@ -38,13 +38,14 @@ def assert_runs(session, axis=0, seed=0, rows=3):
 
 
 def python(program, *arguments):
-    """Starts a fresh process, which finds all that this one has cached. See `last_words`."""
+    """Starts a fresh process, which finds all that this one has cached. See `printed_json`."""
     background.finish_writes()
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
-def last_words(process):
+def printed_json(process):
+    """The last line of its output, once it has succeeded."""
     output, _ = process.communicate(timeout=300)
     assert process.returncode == 0
     return json.loads(output.splitlines()[-1])

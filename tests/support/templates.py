@@ -1,5 +1,7 @@
-"""Checks a layer's GPU kernels against the oracle, in every size class."""
+"""Reaches all of a template's kernels: every size class on a GPU, and every candidate."""
 
+from preheat.compiler.codegen.assemble import Selection, assemble
+from preheat.compiler.codegen.template import SizeClasses
 from tests.support.isolated import run_every_size_class
 from tests.support.layers import LAYERS
 from tests.support.models import assert_close
@@ -13,3 +15,13 @@ def check(name, dtype, tolerance, use_tf32=False):
     model = LAYERS[name].model(dtype)
     for feeds, outputs in run_every_size_class(model, LAYERS[name].calls(dtype), use_tf32):
         assert_close(outputs, run_oracle(model, feeds), tolerance)
+
+
+def candidate_plans(draft):
+    """A plan with each step's first candidate for all sizes, one with its second, and so on."""
+    for number in range(max(len(template.candidates()) for template in draft.templates)):
+
+        def select(template, number=number):
+            return Selection(SizeClasses(tuple(template.candidates()[: number + 1][-1:])))
+
+        yield assemble(draft, select)
