@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from benchmarks.harness.sides import open_onnxruntime
 from corpus.layout import Array
@@ -32,9 +33,25 @@ class BoundCall:
         return np.array(self.values["logits"].numpy()[:, -1], np.float32)
 
 
+def _with_last_logits(path: Path) -> Path:
+    """A copy of the graph whose output head, like preheat's, sees only the last position."""
+    model = onnx.load(path, load_external_data=False)
+    graph, head = model.graph, model.graph.node.pop()
+    assert (head.op_type, head.output) == ("MatMul", ["logits"])
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1]), "last_position"))
+    last = onnx.helper.make_node("Gather", [head.input[0], "last_position"], ["last"], axis=1)
+    head.input[0] = "last"
+    graph.node.extend([last, head])
+    graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
+    onnx.save(model, copy := path.with_stem("last_logits"))
+    return copy
+
+
 class BoundDecoder:
     def __init__(self, path: Path, phi: Phi, capacity: int, device: str) -> None:
-        self._session = open_onnxruntime(path, device, {"enable_cuda_graph": "1"})
+        self._session = open_onnxruntime(
+            _with_last_logits(path), device, {"enable_cuda_graph": "1"}
+        )
         self._phi, self._capacity, self._device = phi, capacity, device
         shape = (1, phi.kv_heads, capacity, phi.head_size)
         pasts = [x.name for x in self._session.get_inputs() if x.name.startswith("past")]
@@ -49,7 +66,7 @@ class BoundDecoder:
         values = self._cache | {
             "input_ids": self._value(ids.astype(np.int64)),
             "attention_mask": self._value((np.arange(width) < total)[None].astype(np.int64)),
-            "logits": self._value(np.zeros((*ids.shape, self._phi.vocabulary), self._phi.dtype)),
+            "logits": self._value(np.zeros((1, 1, self._phi.vocabulary), self._phi.dtype)),
         }
         binding, options = self._session.io_binding(), ort.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(len(self._calls) + 1))

@@ -41,7 +41,7 @@ class LlamaCpp:
         return float(self.complete(prompt, 1)["timings"]["prompt_ms"])
 
     def token_ms(self, prompt: Array, steps: int) -> float:
-        """The first token comes with the prompt."""
+        """The mean step. The first token comes with the prompt."""
         return float(self.complete(prompt, steps + 1)["timings"]["predicted_ms"]) / steps
 
 

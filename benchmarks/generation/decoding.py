@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import preheat
-from benchmarks.generation.kernels import LIMIT, Trial, error_of, feeds_for, for_generation
+from benchmarks.generation.kernels import Trial, checked_error, feeds_for, for_generation
 from benchmarks.harness.floors import measure_ceilings
 from benchmarks.harness.tables import rounded, show
 from corpus.layout import MODEL, Feeds
@@ -33,7 +33,10 @@ CASES = {
 
 
 def bytes_read(phi: Phi, rows: int, context: int) -> float:
-    """The weights and the keys and values. Of a mixture, only one token's two experts count."""
+    """The weights and the keys and values. Of a mixture, only one token's two experts count.
+
+    `Phi` leaves the output head in float16, as the published model does.
+    """
     itemsize, cached = np.dtype(phi.dtype).itemsize, 2 * phi.kv_heads * phi.head_size
     mlp = 3 * phi.inner * (2 if phi.experts else 1)
     each = 0.5 + itemsize / phi.block if phi.block else itemsize
@@ -57,11 +60,10 @@ def _rows(
         with Benchmarker(backend.device).scope() as bench:
             trial = Trial(backend, bench, *for_generation(path, _repeated(feeds, rows)))
             trial.load(trial.launches)
-            if not (error := error_of(trial.logits(trial.launches), want)) < LIMIT:
-                raise SystemExit(f"{case}: its logits are {error:.1e} from the CPU's.")
+            error = checked_error(trial, want, case)
             seconds = trial.microseconds(trial.launches) / 1e6
         shares.append(bytes_read(phi, rows, context) / bandwidth / seconds)
-        yield [case, rounded(seconds * 1e3), f"{shares[-1]:.0%}"]
+        yield [case, rounded(seconds * 1e3), f"{shares[-1]:.0%}", f"{error:.1e}"]
     yield ["Geometric mean", "", f"{statistics.geometric_mean(shares):.0%}"]
 
 
@@ -82,6 +84,6 @@ def main() -> None:
         path = phi.write_once(args.folder or Path(scratch)) / MODEL
         cases = [tuple(map(int, case.split("x"))) for case in args.cases or CASES[args.model]]
         show(
-            ["Rows x context", "A step, ms", "Share of bandwidth"],
+            ["Rows x context", "A step, ms", "Share of bandwidth", "Relative L2"],
             _rows(path, phi, cases, bandwidth),
         )

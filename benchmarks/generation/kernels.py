@@ -44,7 +44,7 @@ CASES = {
 }
 """Each case's batch size, new tokens and past tokens."""
 _REPLAYS = 7
-LIMIT = 2e-2
+_LIMIT = 2e-2
 
 
 def feeds_for(phi: Phi, batch: int, new: int, past: int) -> Feeds:
@@ -139,6 +139,12 @@ def error_of(got: Array, want: Array) -> float:
     return float(np.linalg.norm(got - want.ravel()) / np.linalg.norm(want))
 
 
+def checked_error(trial: Trial, want: Array, case: str) -> float:
+    if not (error := error_of(trial.logits(trial.launches), want)) < _LIMIT:
+        raise SystemExit(f"{case}: its logits are {error:.1e} from the CPU's.")
+    return error
+
+
 def profile(trial: Trial, layers: int) -> None:
     rows = []
     for steps in trial.alike():
@@ -150,31 +156,36 @@ def profile(trial: Trial, layers: int) -> None:
     print(f"\n{trial.microseconds(trial.launches) / layers:.1f} µs a layer", flush=True)
 
 
-def sweep(trial: Trial, layers: int, want: Array) -> None:
-    """Kernels overlap, so a candidate is judged by the time of the whole. The best one stays."""
+def sweep(trial: Trial, layers: int, want: Array) -> bool:
+    """Returns whether every candidate was right.
+
+    Kernels overlap, so a candidate is judged by the time of the whole. The best one stays.
+    """
     options = {}
     for steps in (steps for steps in trial.alike() if 2 * len(steps) >= layers):
         choices = trial.draft.templates[steps[0]].shortlist(trial.sizes)
         options[steps[0]] = [trial.with_choice(steps, choice) for choice in choices]
     failed = trial.load([y for some in options.values() for x in some for y in x.values()])
-    best = trial.launches
+    best, is_right = trial.launches, True
     for first, some in options.items():
         timed, notes = [], []
         for option in (x for x in some if failed.isdisjoint(y.kernel for y in x.values())):
             launches = [option.get(n, launch) for n, launch in enumerate(best)]
-            if (error := error_of(trial.logits(launches), want)) < LIMIT:
+            if (error := error_of(trial.logits(launches), want)) < _LIMIT:
                 timed.append(
                     (trial.microseconds(launches) / layers, option[first].summary, launches)
                 )
             else:
                 notes.append(f"WRONG by {error:.1e}: {option[first].summary}")
+        is_right &= not notes
         timed.sort(key=lambda entry: entry[0])
         notes += (f"{taken:.1f} µs a layer with {choice}" for taken, choice, _ in timed[:6])
         print(f"\n{trial.launches[first].summary}", *notes, sep="\n  ", flush=True)
         best = timed[0][2] if timed else best
+    return is_right
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
@@ -193,6 +204,7 @@ def main() -> None:
     widths = {"heads": args.heads, "kv_heads": args.kv_heads or args.heads}
     widths |= {"head_size": args.head_size, "inner": 256 * args.heads}
     phi = Phi(args.layers, vocabulary=256, block=args.block, dtype=dtype, **widths)
+    is_right = True
     late = mock.patch.object(Schedule, "streams_weights", False)
     with tempfile.TemporaryDirectory() as folder, late if args.late else contextlib.nullcontext():
         path = phi.write(Path(folder)) / MODEL
@@ -203,8 +215,9 @@ def main() -> None:
             with Benchmarker(backend.device).scope() as bench:
                 trial = Trial(backend, bench, *for_generation(path, feeds))
                 trial.load(trial.launches)
-                error = error_of(trial.logits(trial.launches), want)
+                error = checked_error(trial, want, name)
                 print(f"\n## {name}: {error:.1e} from the CPU's logits in relative L2\n")
                 profile(trial, args.layers)
                 if args.sweep:
-                    sweep(trial, args.layers, want)
+                    is_right &= sweep(trial, args.layers, want)
+    return int(not is_right)

@@ -18,7 +18,7 @@ from benchmarks.generation.cpu_peers import on_cpu
 from benchmarks.generation.loop import Loop, Workload, open_loop
 from benchmarks.harness.counting import count_passes
 from benchmarks.harness.floors import Ceilings, Demand, Floor, measure_ceilings, show_floors
-from benchmarks.harness.measure import used_mib
+from benchmarks.harness.memory import DeviceMemory
 from benchmarks.harness.processes import Failure, attempt
 from benchmarks.harness.tables import show
 from corpus.layout import MODEL, Array
@@ -37,11 +37,11 @@ def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, ceilings: C
     prompt, then = tokens[:1, : work.long], tokens[:1, work.long :]
     capacity = work.long + work.steps + 1
 
-    idle = used_mib(peer_device)
+    memory = DeviceMemory() if peer_device == "cuda" else None
     ours = open_loop(preheat.genai, folder, "cuda")
     got = ours.logits(prompt, then)
-    ours.token_ms(prompt, work.steps)
-    used = used_mib(peer_device) - idle
+    ours.steps_ms(prompt, work.steps)
+    used = memory.used_bytes() / 2**20 if memory else 0
     spare = used - (weights + capacity * phi.token_bytes) / 2**20
     show(["Device MiB", "Beyond weights and KV cache"], [[f"{used:.0f}", f"{spare:.0f}"]])
 
@@ -53,7 +53,7 @@ def on_gpu(folder: Path, phi: Phi, work: Workload, peer_device: str, ceilings: C
     else:
         wanted, their_token, their_prompt = peer
         error = worst_error(got, wanted)
-    token_ms = ours.token_ms(prompt, work.steps)
+    token_ms = ours.median_step_ms(prompt, work.steps)
     prompt_ms = _median(lambda: ours.prefill_ms(prompt, work.steps + 1), work.repeats)
     # The median token has half of the steps behind it.
     token, whole = count_passes(
@@ -79,8 +79,8 @@ def report(cases: list[tuple[str, float, float, Demand]], error: float, ceilings
 
 def _batches(ours: Loop, prompts: Array, steps: int) -> bool:
     """A step of many rows against a step of one. Each row must get its own logits."""
-    one, error = ours.token_ms(prompts[:1], steps), ours.error_in_batch(prompts)
-    many = ours.token_ms(prompts, steps)
+    one, error = ours.median_step_ms(prompts[:1], steps), ours.error_in_batch(prompts)
+    many = ours.median_step_ms(prompts, steps)
     header = ["A step of one row, ms", f"Of {len(prompts)}, ms", "Gain in tokens a second"]
     figures = [f"{one:.3f}", f"{many:.3f}", f"{len(prompts) * one / many:.1f}", f"{error:.1e}"]
     show([*header, "Relative L2 against a row alone"], [figures])

@@ -44,12 +44,19 @@ class Loop:
         return (time.perf_counter() - began) * 1e3
 
     def token_ms(self, prompts: Array, steps: int) -> float:
+        """The mean step, which is all that llama-server's clock gives of its own."""
+        return float(self.steps_ms(prompts, steps).mean())
+
+    def median_step_ms(self, prompts: Array, steps: int) -> float:
+        return float(np.median(self.steps_ms(prompts, steps)))
+
+    def steps_ms(self, prompts: Array, steps: int) -> Array:
         generator, stamps = self.start(prompts, steps + 1), []
         while not generator.is_done():
             generator.generate_next_token()
             generator.get_next_tokens()[0]
             stamps.append(time.perf_counter())
-        return float(np.median(np.diff(stamps))) * 1e3
+        return np.diff(stamps) * 1e3
 
     def logits(self, prompt: Array, then: Array) -> list[Array]:
         """The logits after the prompt, and after each further token."""

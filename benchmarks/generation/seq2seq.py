@@ -7,13 +7,15 @@ source on the host to the tokens on the host.
 from __future__ import annotations
 
 import argparse
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -22,13 +24,13 @@ from benchmarks.harness.floors import Ceilings, measure_ceilings
 from benchmarks.harness.measure import ERROR_LIMIT, median_ms
 from benchmarks.harness.processes import Worker
 from benchmarks.harness.tables import rounded, show
-from corpus.layout import Array
+from corpus.layout import Array, Feeds, write_case
 from corpus.reference import worst_error
 
-T = TypeVar("T")
 _START, _END, _PAD, _FIRST_WORD = 0, 2, 1, 4
 _HEAD_SIZE, _MELS, _ITEM_BYTES = 64, 128, 2
 _CHECKPOINT = "checkpoint"
+_GRAPHS = "encoder_model", "decoder_model", "decoder_with_past_model"
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ SHAPES = {
     "bart": Shape("bart", layers=12, width=1024, vocabulary=50264, keys=512, tokens=64),
     "whisper": Shape("whisper", layers=32, width=1280, vocabulary=51866, keys=1500, tokens=64),
 }
+_TITLES = {"bart": "BART-large", "whisper": "Whisper-large"}
 
 
 def _tiny(shape: Shape) -> Shape:
@@ -76,10 +79,9 @@ def _tiny(shape: Shape) -> Shape:
     return replace(shape, layers=1, width=128, vocabulary=512, keys=keys, tokens=6)
 
 
-def _export(shape: Shape, folder: Path, device: str) -> None:
-    import optimum.exporters.onnx.model_configs  # noqa: F401 - it registers the families
+def _random_model(shape: Shape, device: str) -> Any:
+    """The same in every process."""
     import torch
-    from optimum.exporters.onnx import onnx_export_from_model
     from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 
     sizes = {"layers": shape.layers, "attention_heads": shape.width // _HEAD_SIZE}
@@ -101,12 +103,70 @@ def _export(shape: Shape, folder: Path, device: str) -> None:
     kind = AutoModelForSpeechSeq2Seq if is_audio else AutoModelForSeq2SeqLM
     with torch.device(device):
         # PyTorch's exporter mixes float32 into a float16 graph, unless attention is spelled out.
-        model = kind.from_config(config, attn_implementation="eager").half().eval()
-    model.save_pretrained(folder / _CHECKPOINT)
-    task = f"{'automatic-speech-recognition' if is_audio else 'text2text-generation'}-with-past"
-    onnx_export_from_model(
-        model, folder, task=task, device=device, no_post_process=True, do_validation=False
+        return kind.from_config(config, attn_implementation="eager").half().eval()
+
+
+def _export_graph(shape: Shape, folder: Path, device: str, graph: str) -> None:
+    """As Optimum exports it, but without the session in which it tidies the outputs' shapes."""
+    sys.modules["diffusers"] = None  # type: ignore[assignment]  # Optimum would import it.
+    import optimum.exporters.onnx.model_configs  # noqa: F401 - it registers the families
+    from optimum.exporters.onnx import export
+    from optimum.exporters.tasks import TasksManager
+    from optimum.exporters.utils import get_encoder_decoder_models_for_export
+
+    model = _random_model(shape, device)
+    if graph == _GRAPHS[0]:
+        model.save_pretrained(folder / _CHECKPOINT)
+        model.config.save_pretrained(folder)
+        model.generation_config.save_pretrained(folder)
+    task = "automatic-speech-recognition" if shape.family == "whisper" else "text2text-generation"
+    configure = TasksManager.get_exporter_config_constructor(
+        "onnx", model, f"{task}-with-past", library_name="transformers"
     )
+    parts = get_encoder_decoder_models_for_export(
+        model, configure(model.config, float_dtype="fp16")
+    )
+    # Past 2 GB, PyTorch writes a file for each weight, under names that the graphs share.
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        path = Path(own, f"{graph}.onnx")
+        export(*parts[graph], path, device=device, dtype="fp16", disable_dynamic_axes_fix=True)
+        for file in Path(own).glob(f"{graph}.onnx*"):
+            file.rename(folder / file.name)
+
+
+def export_once(shape: Shape, folder: Path, device: str) -> None:
+    """The graphs are exported side by side, since each takes a minute or more."""
+
+    def write(path: Path) -> list[Feeds]:
+        def export(graph: str) -> None:
+            work = partial(_export_graph, shape, path.parent, device, graph)
+            with closing(Worker()) as worker:
+                result_of(worker, partial(with_optimum, work))
+
+        with ThreadPoolExecutor(len(_GRAPHS)) as pool:
+            list(pool.map(export, _GRAPHS))
+        return []
+
+    if not folder.exists():
+        write_case(folder, write)
+
+
+@cache
+def _open_preheat(folder: Path, device: str) -> Any:
+    import preheat.genai as og
+
+    config = og.Config(folder)
+    config.append_provider(device)
+    return og.Model(config)
+
+
+@cache
+def _open_transformers(shape: Shape, folder: Path, device: str) -> Any:
+    from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
+
+    kind = AutoModelForSpeechSeq2Seq if shape.family == "whisper" else AutoModelForSeq2SeqLM
+    model = kind.from_pretrained(folder / _CHECKPOINT, dtype="float16", attn_implementation="sdpa")
+    return model.to(device).eval()
 
 
 def _preheat(
@@ -115,9 +175,7 @@ def _preheat(
     """With the best texts, and the logits that follow them."""
     import preheat.genai as og
 
-    config = og.Config(folder)
-    config.append_provider(device)
-    model, length = og.Model(config), 1 + shape.tokens
+    model, length = _open_preheat(folder, device), 1 + shape.tokens
     params = og.GeneratorParams(model)
     params.set_search_options(batch_size=batch, num_beams=beams)
     params.set_search_options(min_length=length, max_length=length)
@@ -145,12 +203,10 @@ def _transformers(
 ) -> tuple[float, Array]:
     """With its logits after preheat's texts. Random weights leave near ties, so its own differ."""
     import torch
-    from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, GenerationMixin
+    from transformers import GenerationMixin
 
-    is_audio, length = shape.family == "whisper", 1 + shape.tokens
-    kind = AutoModelForSpeechSeq2Seq if is_audio else AutoModelForSeq2SeqLM
-    model = kind.from_pretrained(folder / _CHECKPOINT, dtype="float16", attn_implementation="sdpa")
-    model, sources = model.to(device).eval(), torch.from_numpy(shape.sources(len(texts)))
+    model, length = _open_transformers(shape, folder, device), 1 + shape.tokens
+    sources = torch.from_numpy(shape.sources(len(texts)))
 
     def generate() -> list[Array]:
         # Whisper's own `generate` is a transcription service around this loop.
@@ -165,10 +221,22 @@ def _transformers(
         return median_ms(generate, seconds, least_calls=3), logits.numpy()
 
 
-def alone(work: Callable[[], T]) -> T:
-    """In a process of its own, so that each side has all of the device's memory."""
+def _rows(
+    shape: Shape, folder: Path, args: argparse.Namespace, ceilings: Ceilings
+) -> Iterator[list[str]]:
+    """One side's process ends before the other's starts, so each has all of the card's memory."""
+    model, settings = (shape, folder, args.device), (args.beams, args.seconds)
+    title = _TITLES[shape.family]
     with closing(Worker()) as worker:
-        return result_of(worker, work)
+        found = [result_of(worker, partial(_preheat, *model, x, *settings)) for x in args.batches]
+    with closing(Worker()) as worker:
+        for batch, (ours, texts, logits) in zip(args.batches, found, strict=True):
+            theirs, wanted = result_of(worker, partial(_transformers, *model, texts, *settings))
+            if not (error := worst_error([logits], [wanted])) < ERROR_LIMIT:
+                raise SystemExit(f"{title} {batch}: its logits are {error:.1e} from PyTorch's.")
+            share = shape.floor_ms(batch, args.beams, ceilings) / ours
+            figures = rounded(ours), rounded(theirs), f"{theirs / ours:.2f}", f"{share:.0%}"
+            yield [title, str(batch), *figures, f"{error:.0e}"]
 
 
 def main() -> None:
@@ -180,28 +248,21 @@ def main() -> None:
     add("--seconds", type=float, default=3, help="how long each side is timed")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a dry run, at tiny sizes")
     add("--folder", type=Path, help="where the models are kept from one run to the next")
+    add("--write", action="store_true", help="only export the models to that folder")
     args = parser.parse_args()
-
+    if args.write and not args.folder:
+        parser.error("--write needs --folder.")
     if args.device == "cpu":
-        print("This is a dry run, whose times and floors mean nothing.")
-    header = ["Model", "Batch", "preheat, ms", "Transformers, ms", "Ratio", "Share of floor"]
-    ceilings = measure_ceilings(args.device)
-
-    def rows(root: Path) -> Iterator[list[str]]:
-        for name in args.models:
-            shape = SHAPES[name] if args.device == "cuda" else _tiny(SHAPES[name])
-            model = shape, root / f"{name}-{args.device}", args.device
-            if not (model[1] / "decoder_with_past_model.onnx").exists():
-                alone(partial(with_optimum, partial(_export, *model)))
-            for batch in args.batches:
-                settings = args.beams, args.seconds
-                ours, texts, logits = alone(partial(_preheat, *model, batch, *settings))
-                theirs, wanted = alone(partial(_transformers, *model, texts, *settings))
-                if not (error := worst_error([logits], [wanted])) < ERROR_LIMIT:
-                    raise SystemExit(f"{name} {batch}: its logits are {error:.1e} from PyTorch's.")
-                share = shape.floor_ms(batch, args.beams, ceilings) / ours
-                figures = rounded(ours), rounded(theirs), f"{theirs / ours:.2f}", f"{share:.0%}"
-                yield [name, str(batch), *figures, f"{error:.0e}"]
+        print("This is a dry run, whose times and floors mean nothing.", file=sys.stderr)
 
     with tempfile.TemporaryDirectory() as scratch:
-        show([*header, "Relative L2"], rows(args.folder or Path(scratch)))
+        models = {}
+        for name in args.models:
+            shape = SHAPES[name] if args.device == "cuda" else _tiny(SHAPES[name])
+            models[shape] = (args.folder or Path(scratch)) / f"{name}-{args.device}"
+            export_once(shape, models[shape], args.device)
+        if not args.write:
+            ceilings = measure_ceilings(args.device)
+            header = ["Model", "Batch", "preheat, ms", "Transformers, ms", "Ratio"]
+            rows = (row for model in models.items() for row in _rows(*model, args, ceilings))
+            show([*header, "Share of floor", "Relative L2"], rows)

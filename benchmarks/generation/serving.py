@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import math
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,7 @@ from corpus.random_phi import Phi
 
 _FLOAT16_LIMIT, _INT8_LIMIT = 0.1, 0.5
 """On a log-probability. The CPU's folder rounds its activations to int8."""
+_LIKELIEST = 8
 _ERROR = "Error in a log-probability"
 _PASSAGE = (
     "The lighthouse at the end of the harbour wall was built in 1874, after a winter in which four "
@@ -68,7 +71,7 @@ def run(
             options.set_ignore_eos(True)
             options.set_max_generated_tokens(count)
             if checked:
-                options.set_logprobs(0)
+                options.set_logprobs(_LIKELIEST)
             request.begin_turn(waiting.pop(0), options)
         if not (waiting or engine.has_pending_requests()):
             return
@@ -86,6 +89,33 @@ def error_in_company(engine: og.Engine, prompts: Sequence[Array]) -> float:
     return abs(alone.logprob - last.logprob)
 
 
+def shortfall(engine: og.Engine, prompt: Array, answer: Sequence[int | None]) -> float:
+    """How far an answer's last token is behind the likeliest, when the text runs alone."""
+    text = np.append(prompt, np.array(answer[:-1]))
+    (alone,) = (x for step in run(engine, [text], 1, checked=True) for x in step)
+    assert alone.top_logprobs
+    assert answer[-1] is not None
+    return max(alone.top_logprobs.values()) - alone.top_logprobs.get(answer[-1], -math.inf)
+
+
+def step_seconds(engine: og.Engine, prompts: Sequence[Array], steps: int) -> float:
+    """The median of the steps that hold every request."""
+    # A prompt takes a step or less, so the first to come still has `steps` left after the last.
+    rows = len(prompts)
+    stamps = [time.perf_counter() for x in run(engine, prompts, steps + rows) if len(x) == rows]
+    return float(np.median(np.diff(stamps)))
+
+
+def timed_answers(
+    engine: og.Engine, prompts: Sequence[Array], count: int
+) -> tuple[float, list[list[int | None]]]:
+    began, answers = time.perf_counter(), defaultdict(list)
+    for step in run(engine, prompts, count):
+        for event in step:
+            answers[event.request].append(event.token)
+    return time.perf_counter() - began, list(answers.values())
+
+
 def decoding(
     model: og.Model, phi: Phi, folder: Path, work: Workload, bandwidth: float, limit: float
 ) -> bool:
@@ -96,11 +126,7 @@ def decoding(
     for rows, length in work.decoding:
         prompts = _prompts(rows, length)
         errors.append(error_in_company(engine, prompts))
-        # A prompt takes a step or less, so the first to come still has `steps` left after the last.
-        stamps = [
-            time.perf_counter() for x in run(engine, prompts, work.steps + rows) if len(x) == rows
-        ]
-        seconds = float(np.median(np.diff(stamps)))
+        seconds = step_seconds(engine, prompts, work.steps)
         seen = rows * (length + (work.steps + rows) // 2) * phi.token_bytes
         shares.append((weights + seen) / seconds / bandwidth)
         lines.append(
@@ -111,14 +137,19 @@ def decoding(
     return max(errors) < limit
 
 
-def saturated(model: og.Model, phi: Phi, work: Workload, bandwidth: float) -> None:
+def saturated(model: og.Model, phi: Phi, work: Workload, bandwidth: float, limit: float) -> bool:
     """All requests at once, against the rate at which their keys and values alone could be read."""
-    engine, began = og.Engine(model), time.perf_counter()
-    count = sum(map(len, run(engine, _prompts(work.requests, work.tokens), work.tokens)))
-    rate = count / (time.perf_counter() - began)
+    engine, prompts = og.Engine(model), _prompts(work.requests, work.tokens)
+    list(run(engine, [x[:2] for x in prompts], 3))  # Loads the kernels for so many rows.
+    seconds, answers = timed_answers(engine, prompts, work.tokens)
+    rate = sum(map(len, answers)) / seconds
     cap = bandwidth / (1.5 * work.tokens * phi.token_bytes)
-    header = ["Requests", "Tokens in and out", "Tokens a second", "Share of the cap"]
-    show(header, [[f"{work.requests}", f"{work.tokens:,}", f"{rate:,.0f}", f"{rate / cap:.0%}"]])
+    # Near ties may fall either way, and each of their two log-probabilities has an error.
+    error = shortfall(engine, prompts[0], answers[0]) / 2
+    header = ["Requests", "Tokens in and out", "Tokens a second", "Share of the cap", _ERROR]
+    figures = [f"{rate:,.0f}", f"{rate / cap:.0%}", f"{error:.1e}"]
+    show(header, [[f"{work.requests}", f"{work.tokens:,}", *figures]])
+    return error < limit and list(map(len, answers)) == [work.tokens] * work.requests
 
 
 def arrivals(model: og.Model, work: Workload, limit: float) -> bool:
@@ -189,5 +220,5 @@ def main() -> int:
         folder = (phi := Phi()).write_once(args.folder or Path(scratch))
         model = open_model(folder, "cuda")
         is_right = decoding(model, phi, folder, work, bandwidth, _FLOAT16_LIMIT)
-        saturated(model, phi, work, bandwidth)
+        is_right &= saturated(model, phi, work, bandwidth, _FLOAT16_LIMIT)
     return int(not is_right)

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-from benchmarks.harness.processes import Failure, isolated
+from benchmarks.harness.processes import TIMEOUT, Failure, isolated
 from benchmarks.harness.tables import show
 
 _BURSTS, _CALLS = 8, 5
-_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def show_floors(cases: Iterable[tuple[str, Floor, float]]) -> None:
 
 def measure_ceilings(device: str) -> Ceilings:
     """Measures and prints the peak rates. PyTorch keeps its memory, so it gets its own process."""
-    if isinstance(ceilings := isolated(partial(_measure, device), _TIMEOUT_SECONDS), Failure):
+    if isinstance(ceilings := isolated(partial(_measure, device), TIMEOUT), Failure):
         sys.exit(f"The peak rates could not be measured: {ceilings.reason}")
     ceilings.show()
     return ceilings

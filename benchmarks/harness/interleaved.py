@@ -18,12 +18,11 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from benchmarks.harness.openvino import OpenVinoSession
-from benchmarks.harness.processes import Failure, attempt
+from benchmarks.harness.processes import TIMEOUT, Failure, attempt
 from corpus.layout import Array, Feeds
 
 T = TypeVar("T")
 
-_TIMEOUT_SECONDS = 300
 _ROUNDS = 6
 
 
@@ -112,8 +111,8 @@ class SessionProcess:
     def ask(self, method: Callable[..., T], *arguments: object) -> T:
         try:
             self._pipe.send((method, arguments))
-            if not self._pipe.poll(_TIMEOUT_SECONDS):
-                raise TimeoutError(f"{self._library} gave no answer in {_TIMEOUT_SECONDS} s")
+            if not self._pipe.poll(TIMEOUT):
+                raise TimeoutError(f"{self._library} gave no answer in {TIMEOUT} s")
             answer: T | Failure = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join()

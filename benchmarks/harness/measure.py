@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.harness.memory import DeviceMemory
 from benchmarks.harness.processes import CORES, Failure, attempt
 from benchmarks.harness.sides import SIDES, Call
 from corpus.layout import MODEL
@@ -29,14 +30,14 @@ class Measurement:
     """Importing the library and creating the session."""
     first_call_ms: float
     device_mib: float
-    """The rise since before CUDA started, so it includes the context and earlier cases."""
+    """It includes the CUDA context and earlier cases."""
 
 
 def measure(
     folder: Path, model: Model, side_name: str, device: str, seconds: float
 ) -> list[Measurement | Failure]:
     """One result for each of the model's timed shapes."""
-    idle_mib = used_mib(device)
+    memory = DeviceMemory() if device == "cuda" else None
     started = time.perf_counter()
     side = SIDES[side_name](folder, model, device)
     start_seconds = time.perf_counter() - started
@@ -49,11 +50,10 @@ def measure(
         first_call_ms = (time.perf_counter() - called) * 1e3
         if (error := worst_error(outputs, expected)) > ERROR_LIMIT:
             return Failure(f"the first result is wrong: relative L2 {error:.1e}")
-        median_ms(call, seconds / 2)  # Lets the clocks rise and graphs be captured.
-        taken = median_ms(call, seconds)
+        taken = steady_ms(call, seconds)
         if (error := max(error, worst_error(call(), expected))) > ERROR_LIMIT:
             return Failure(f"a repeated result is wrong: relative L2 {error:.1e}")
-        device_mib = used_mib(device) - idle_mib
+        device_mib = memory.used_bytes() / 2**20 if memory else 0
         return Measurement(taken, error, start_seconds, first_call_ms, device_mib)
 
     return [attempt(partial(measure_shape, shape)) for shape in NETWORKS[model.network].timed]
@@ -70,17 +70,14 @@ def store_expected(folder: Path, network: str) -> None:
             np.save(paths[shape], output)
 
 
-def used_mib(device: str) -> float:
-    if device == "cpu":
-        return 0
-    import pynvml
-
-    pynvml.nvmlInit()
-    return float(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used) / 2**20
-
-
 def expected_path(folder: Path, network: str, shape: Shape) -> Path:
     return folder / Model(network, "float32").name / f"expected_{'x'.join(map(str, shape))}.npy"
+
+
+def steady_ms(call: Call, seconds: float, least_calls: int = 10) -> float:
+    """The median after a warm-up, in which clocks settle and CUDA graphs are captured."""
+    median_ms(call, seconds / 2, least_calls)
+    return median_ms(call, seconds, least_calls)
 
 
 def median_ms(call: Call, seconds: float, least_calls: int = 10) -> float:

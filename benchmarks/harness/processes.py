@@ -16,6 +16,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+TIMEOUT = 900
+"""The seconds after which a process is taken to hang. A busy machine compiles slowly."""
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness.processes import Failure, in_parallel
+from benchmarks.harness.processes import TIMEOUT, Failure, in_parallel
 from benchmarks.harness.sides import PROVIDERS, open_onnxruntime
 from benchmarks.harness.tables import show
 from corpus.layout import MODEL, read_inputs
@@ -18,13 +17,7 @@ LIMITS = {True: 1e-2, False: 1e-4}
 """The relative L2 error allowed with TF32 and without."""
 
 
-@dataclass(frozen=True)
-class Accuracy:
-    error: float
-    variants: int
-
-
-def check(folder: Path, use_tf32: bool, device: str) -> Accuracy:
+def check(folder: Path, use_tf32: bool, device: str) -> float | Failure:
     import preheat
 
     inputs = read_inputs(folder)
@@ -35,7 +28,7 @@ def check(folder: Path, use_tf32: bool, device: str) -> Accuracy:
         for feeds, expected in zip(inputs, reference_outputs(folder / MODEL, inputs), strict=True)
         for _ in range(3)  # A shape is launched directly at first, then captured and replayed.
     )
-    return Accuracy(error, len(session._engine.variants))
+    return error if error < LIMITS[use_tf32] else Failure(f"{error:.1e} is over the limit")
 
 
 def check_peer(folder: Path, use_tf32: bool, device: str) -> float:
@@ -58,22 +51,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="FOLDER")
-    add("--timeout", type=float, default=240, help="seconds allowed to one check")
+    add("--timeout", type=float, default=TIMEOUT, help="seconds allowed to one check")
     add("--device", default="cuda", choices=PROVIDERS, help="cpu is a dry run")
     args = parser.parse_args()
 
-    runs = [(case, tf32) for root in args.folders for case in find_cases(root) for tf32 in LIMITS]
+    cases = [case for root in args.folders for case in find_cases(root)]
+    runs = [(case, use_tf32) for case in cases for use_tf32 in LIMITS]
     results = in_parallel([partial(check, *run, args.device) for run in runs], args.timeout)
     peers = in_parallel([partial(check_peer, *run, args.device) for run in runs], args.timeout)
-    rows = []
-    for (case, tf32), result, peer in zip(runs, results, peers, strict=True):
-        theirs = peer.reason if isinstance(peer, Failure) else f"{peer:.1e}"
-        if isinstance(result, Failure):
-            cells = ["", theirs, "", result.reason]
-        else:
-            verdict = "ok" if result.error < LIMITS[tf32] else "over the limit"
-            cells = [f"{result.error:.1e}", theirs, str(result.variants), verdict]
-        rows.append([case.name, str(int(tf32)), f"{LIMITS[tf32]:.0e}", *cells])
-    header = ["Model", "use_tf32", "Limit", "Worst relative L2", "ONNX Runtime's", "Variants"]
-    show([*header, "Result"], rows)
-    return int(any(row[-1] != "ok" for row in rows))
+    rows, has_failed = {case: [case.name] for case in cases}, False
+    for (case, _), error, peer in zip(runs, results, peers, strict=True):
+        has_failed |= isinstance(error, Failure)
+        rows[case] += (x.cell if isinstance(x, Failure) else f"{x:.1e}" for x in (error, peer))
+    header = ["Model", "With TF32", "ORT with TF32", "Without TF32", "ORT without TF32"]
+    show(header, rows.values())
+    return int(has_failed)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness.floors import Demand, Floor, measure_ceilings
 from benchmarks.harness.measure import Measurement, measure, store_expected
-from benchmarks.harness.processes import Failure, in_parallel, isolated
+from benchmarks.harness.processes import TIMEOUT, Failure, in_parallel, isolated
 from benchmarks.harness.sides import PROVIDERS, SIDES
 from benchmarks.inference.gpu_report import report
 from corpus.layout import MODEL
@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", default=[], metavar="NAME", help="part of a name, such as float16")
     add("--sides", nargs="+", default=list(SIDES), choices=SIDES)
     add("--seconds", type=float, default=0.4, help="how long each case is timed")
-    add("--timeout", type=float, default=120, help="seconds allowed to one side on one model")
+    add("--timeout", type=float, default=TIMEOUT, help="seconds allowed to one side on one model")
     add("--no-floors", action="store_true", help="saves a few seconds, and needs no PyTorch")
     add("--device", default="cuda", choices=PROVIDERS, help="cpu is a dry run")
     return parser.parse_args()

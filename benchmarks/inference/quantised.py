@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness.measure import expected_path, median_ms, store_expected
-from benchmarks.harness.processes import CORES, Failure, attempt, isolated
+from benchmarks.harness.measure import expected_path, steady_ms, store_expected
+from benchmarks.harness.processes import CORES, TIMEOUT, Failure, isolated
 from benchmarks.harness.sides import PROVIDERS
 from benchmarks.harness.tables import show
 from corpus.layout import MODEL, Array, Feeds, read_inputs, write_case
@@ -24,7 +24,7 @@ from corpus.reference import reference_outputs, worst_error
 from corpus.synthetic.models import Model
 from corpus.synthetic.networks import NETWORKS, Shape, make_feeds
 
-_TIMEOUT = 300
+_BATCHES = 1, 32
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,17 @@ class Case:
         return not self.form.startswith("float")
 
 
-CASES = [
-    Case("resnet50", "float16", input_type="float16"),
-    Case("resnet50", "qdq-from-float16", input_type="float16"),
-    Case("resnet50", "float32", precision="float16"),
-    Case("resnet50", "qdq"),
-    Case("bert", "float16"),
-    Case("bert", "float32", precision="float16"),
-    Case("bert", "qdq"),
-    Case("bert", "qdq", precision="float16"),
-    Case("bert", "dynamic"),
-]
+CASES = {
+    Case("resnet50", "float16", input_type="float16"): "ResNet-50 float16",
+    Case("resnet50", "qdq-from-float16", input_type="float16"): "ResNet-50 QDQ, float16 image",
+    Case("resnet50", "qdq"): "ResNet-50 QDQ, float32 image",
+    Case("resnet50", "float32", precision="float16"): "ResNet-50 float32, `precision=float16`",
+    Case("bert", "float16"): "BERT-base float16",
+    Case("bert", "qdq"): "BERT-base QDQ, float32 attention",
+    Case("bert", "qdq", precision="float16"): "BERT-base QDQ, `precision=float16`",
+    Case("bert", "dynamic"): "BERT-base, dynamic int8",
+    Case("bert", "float32", precision="float16"): "BERT-base float32, `precision=float16`",
+}
 """A network's first case is its baseline. An image in float32 takes twice as long to copy."""
 
 
@@ -147,7 +147,7 @@ def _peer_path(folder: Path, shape: Shape) -> Path:
     return folder / f"onnxruntime_{'x'.join(map(str, shape))}.npy"
 
 
-def measure(root: Path, case: Case, device: str, seconds: float) -> list[Result | Failure]:
+def measure(root: Path, case: Case, device: str, seconds: float) -> list[Result]:
     """One result for each shape. With `seconds` at 0, it only compiles."""
     import preheat
 
@@ -155,7 +155,7 @@ def measure(root: Path, case: Case, device: str, seconds: float) -> list[Result 
     providers = [(PROVIDERS[device], options)]
     session = preheat.InferenceSession(root / case.folder / MODEL, providers=providers)
 
-    def measure_shape(shape: Shape) -> Result | Failure:
+    def measure_shape(shape: Shape) -> Result:
         call = partial(session.run, None, make_feeds(case.network, shape, case.input_type))
         expected: list[Array] = [np.load(expected_path(root, case.network, shape))]
         limit = 1e-2
@@ -163,30 +163,32 @@ def measure(root: Path, case: Case, device: str, seconds: float) -> list[Result 
             # A code that rounds the other way is as large as the error of quantising.
             limit = 1.5 * worst_error([np.load(_peer_path(root / case.folder, shape))], expected)
         if (error := worst_error(call(), expected)) > limit:
-            return Failure(f"the result is wrong: relative L2 {error:.1e}, limit {limit:.1e}")
-        median_ms(call, seconds / 2)
-        return Result(median_ms(call, seconds), max(error, worst_error(call(), expected)), limit)
+            raise ValueError(f"the result is wrong: relative L2 {error:.1e}, limit {limit:.1e}")
+        taken = steady_ms(call, seconds)
+        if (error := max(error, worst_error(call(), expected))) > limit:
+            raise ValueError(f"a repeated result is wrong: relative L2 {error:.1e}")
+        return Result(taken, error, limit)
 
     shapes = NETWORKS[case.network].timed
     if not seconds:
         session.run(None, make_feeds(case.network, shapes[0], case.input_type))
         return []
-    return [attempt(partial(measure_shape, shape)) for shape in shapes]
+    return list(map(measure_shape, shapes))
 
 
 def prepare(root: Path, cases: list[Case], device: str | None) -> list[Failure]:
     """Write the models and references. With a device, fill the cache as each model is ready."""
 
     def reference(network: str) -> object:
-        return isolated(partial(store_expected, root, network), _TIMEOUT)
+        return isolated(partial(store_expected, root, network), TIMEOUT)
 
     def model(network: str, form: str) -> object:
-        return isolated(partial(write, root, network, form), _TIMEOUT)
+        return isolated(partial(write, root, network, form), TIMEOUT)
 
     def build(case: Case) -> object:
         if case.is_quantised:
             written[case.network, case.form.partition("-")[0]].result()
-        return isolated(partial(measure, root, case, device, 0), _TIMEOUT) if device else None
+        return isolated(partial(measure, root, case, device, 0), TIMEOUT) if device else None
 
     forms = dict.fromkeys((x.network, x.form.partition("-")[0]) for x in cases if x.is_quantised)
     with ThreadPoolExecutor(CORES) as pool:
@@ -196,18 +198,22 @@ def prepare(root: Path, cases: list[Case], device: str | None) -> list[Failure]:
         return [outcome for job in jobs if isinstance(outcome := job.result(), Failure)]
 
 
-def report(results: dict[tuple[Case, Shape], Result | Failure]) -> None:
-    rows = []
-    for (case, shape), result in sorted(results.items(), key=lambda x: (x[0][0].network, x[0][1])):
-        baseline = results.get((next(x for x in CASES if x.network == case.network), shape))
-        if isinstance(result, Failure):
-            cells = [result.cell]
-        else:
-            ratio = baseline.median_ms / result.median_ms if isinstance(baseline, Result) else None
-            cells = [f"{result.median_ms:.3f}", f"{ratio:.2f}" if ratio else ""]
-            cells += [f"{result.error:.1e}", f"{result.limit:.1e}"]
-        rows.append([case.name, "x".join(map(str, shape)), *cells])
-    show(["Model", "Input", "ms", "float16 / this", "Relative L2", "Limit"], rows)
+def report(results: dict[Case, list[Result] | Failure]) -> None:
+    def cells(case: Case, found: list[Result] | Failure) -> list[str]:
+        if isinstance(found, Failure):
+            return [found.cell]
+        baseline = results.get(next(x for x in CASES if x.network == case.network))
+        ratios = [
+            f"{baseline[n].median_ms / x.median_ms:.2f}" if isinstance(baseline, list) else ""
+            for n, x in enumerate(found)
+        ]
+        worst = max(found, key=lambda x: x.error)
+        times = (f"{x.median_ms:.3f}" for x in found)
+        return [*times, *ratios, f"{worst.error:.1e}", f"{worst.limit:.1e}"]
+
+    header = ["Model", *(f"Batch {n}, ms" for n in _BATCHES)]
+    header += [*(f"Ratio to float16, batch {n}" for n in _BATCHES), "Relative L2", "Limit"]
+    show(header, ([CASES[case], *cells(case, found)] for case, found in results.items()))
 
 
 def main() -> int:
@@ -231,11 +237,10 @@ def main() -> int:
     if args.write:
         return int(bool(failures))
 
-    results: dict[tuple[Case, Shape], Result | Failure] = {}
+    results = {}
     for case in cases:
-        outcome = isolated(partial(measure, args.folder, case, args.device, args.seconds), _TIMEOUT)
-        for n, shape in enumerate(NETWORKS[case.network].timed):
-            results[case, shape] = outcome if isinstance(outcome, Failure) else outcome[n]
-            print(case.name, shape, results[case, shape], file=sys.stderr, flush=True)
+        work = partial(measure, args.folder, case, args.device, args.seconds)
+        results[case] = isolated(work, TIMEOUT)
+        print(case.name, results[case], file=sys.stderr, flush=True)
     report(results)
     return int(any(isinstance(result, Failure) for result in results.values()))

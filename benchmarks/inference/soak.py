@@ -16,6 +16,7 @@ import onnx
 import psutil
 
 import preheat
+from benchmarks.harness.memory import DeviceMemory
 from benchmarks.harness.tables import show
 from preheat.dtypes import Array
 
@@ -92,18 +93,9 @@ def _check(pairs: list[tuple[Array, Array]]) -> None:
             np.testing.assert_allclose(got, want, rtol=0, atol=1e-4, strict=True)
 
 
-def memory_in_use(on_gpu: bool) -> dict[str, int]:
-    """Bytes in use on the host and on the GPU, where the whole card is counted."""
-    found = {"host": psutil.Process().memory_info().rss}
-    if on_gpu:
-        from cuda.bindings import driver
-
-        from preheat.runtime import gpu
-
-        gpu.open_gpu(0).driver.activate()
-        _, free, total = driver.cuMemGetInfo()
-        found["device"] = total - free
-    return found
+def bytes_in_use(device: DeviceMemory | None) -> dict[str, int]:
+    host = {"Host": psutil.Process().memory_info().rss}
+    return host | {"Device": device.used_bytes()} if device else host
 
 
 def by_quarter(samples: list[int]) -> list[float]:
@@ -124,6 +116,7 @@ def main() -> int:
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     seconds = options.seconds or (120 if on_gpu else 600)
+    device = DeviceMemory() if on_gpu else None
     provider = f"{options.device.upper()}ExecutionProvider"
     settings = {"use_tf32": "0"} if on_gpu else {}
     session = preheat.InferenceSession(Layer().model(), providers=[(provider, settings)])
@@ -136,7 +129,7 @@ def main() -> int:
         callers = [pool.submit(call_until, stop, session, n) for n in range(options.threads)]
         try:
             while len(samples) < _SAMPLES and not stop.wait(seconds / _SAMPLES):
-                samples.append(memory_in_use(on_gpu))
+                samples.append(bytes_in_use(device))
         finally:
             stop.set()
     calls, elapsed = sum(x.result() for x in callers), time.monotonic() - start
@@ -145,13 +138,15 @@ def main() -> int:
         [[f"{calls:,}", f"{options.threads}", f"{elapsed:.0f}"]],
     )
     memory = {place: by_quarter([x[place] for x in samples]) for place in samples[0]}
+    is_whole_card = device and not device.is_listed
     rows = (
         [
             place,
             ", ".join(f"{x / 2**20:.0f}" for x in quarters),
             "yes" if is_flat(quarters) else "NO",
+            "the whole card" if place == "Device" and is_whole_card else "this process",
         ]
         for place, quarters in memory.items()
     )
-    show(["Memory", "MiB in each quarter", "Flat"], rows)
+    show(["Memory", "MiB in each quarter", "Flat", "Counted for"], rows)
     return int(not all(map(is_flat, memory.values())))

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmarks.harness.cases import find_cases
-from benchmarks.harness.processes import Failure, isolated
+from benchmarks.harness.processes import TIMEOUT, Failure, isolated
 from benchmarks.harness.sides import PROVIDERS
 from benchmarks.harness.tables import show
 from corpus.layout import MODEL, Feeds, read_inputs
@@ -57,9 +57,7 @@ def open_session(
 
 def compare(folder: Path, feeds: Feeds, device: str, cache: str, seconds: float) -> Comparison:
     searched, tasks = open_session(folder, device, "EXHAUSTIVE", cache)
-    started = time.perf_counter()
-    searched.run(None, feeds)
-    search_seconds = time.perf_counter() - started
+    search_seconds = _first_call_seconds(searched, feeds)
     others = (open_session(folder, device, mode, cache)[0] for mode in _MODES[1:])
     sessions = dict(zip(_MODES, (searched, *others), strict=True))
 
@@ -67,14 +65,11 @@ def compare(folder: Path, feeds: Feeds, device: str, cache: str, seconds: float)
     error = max(worst_error(x.run(None, feeds), expected) for x in [*sessions.values()] * 3)
     if error > _LIMITS[device]:
         raise ValueError(f"the relative L2 error is {error:.1e}")
-    times: dict[str, list[float]] = {mode: [] for mode in _MODES}
-    for mode in _MODES * _ROUNDS:
-        times[mode] += _call_seconds(sessions[mode], feeds, seconds / _ROUNDS)
     results = [(x.launches, x.result) for x in tasks if x.result]
     before = sum(launches * result.rule_microseconds for launches, result in results)
     after = sum(launches * result.microseconds for launches, result in results)
     return Comparison(
-        {mode: 1e3 * statistics.median(times[mode]) for mode in _MODES},
+        _medians_ms(sessions, feeds, seconds),
         error,
         search_seconds,
         before / after if after else 1,
@@ -86,6 +81,21 @@ def timed_again(folder: Path, feeds: Feeds, device: str, cache: str) -> int:
     session, tasks = open_session(folder, device, "EXHAUSTIVE", cache)
     session.run(None, feeds)
     return sum(len(task.outcome.seconds) for task in tasks if task.outcome)
+
+
+def _first_call_seconds(session: InferenceSession, feeds: Feeds) -> float:
+    started = time.perf_counter()
+    session.run(None, feeds)
+    return time.perf_counter() - started
+
+
+def _medians_ms(
+    sessions: Mapping[str, InferenceSession], feeds: Feeds, seconds: float
+) -> dict[str, float]:
+    times: dict[str, list[float]] = {mode: [] for mode in sessions}
+    for mode in [*sessions] * _ROUNDS:
+        times[mode] += _call_seconds(sessions[mode], feeds, seconds / _ROUNDS)
+    return {mode: 1e3 * statistics.median(each) for mode, each in times.items()}
 
 
 def _call_seconds(session: InferenceSession, feeds: Feeds, seconds: float) -> Iterator[float]:
@@ -145,13 +155,13 @@ def main() -> int:
                 place = folder, feeds, args.device, cache
                 found = isolated(partial(compare, *place, args.seconds), timeout=1800)
                 is_failure = isinstance(found, Failure)
-                again = found if is_failure else isolated(partial(timed_again, *place), 600)
+                again = found if is_failure else isolated(partial(timed_again, *place), TIMEOUT)
             failed |= again != 0
             if isinstance(found, Comparison) and isinstance(again, int):
                 rows.append([case, *_cells(found, again)])
                 print(" | ".join(rows[-1]), file=sys.stderr, flush=True)
             else:
-                print(f"{case}: {again}", flush=True)
+                print(f"{case}: {again}", file=sys.stderr, flush=True)
             if args.json and isinstance(found, Comparison):
                 with args.json.open("a") as file:
                     file.writelines(f"{json.dumps({'case': case} | x)}\n" for x in found.records)

@@ -13,10 +13,10 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 
-from benchmarks.harness.processes import CORES
 from benchmarks.server.harness import request
 from corpus.language import SMOLLM2
 from corpus.random_phi import Phi
+from preheat import machine
 
 _Q4_0 = np.dtype([("scale", np.float16), ("codes", np.uint8, 16)])
 """A block of 32 weights."""
@@ -90,8 +90,9 @@ def llama_server(
         port = probe.getsockname()[1]
     command = [str(source / "build" / "bin" / "llama-server"), "-m", str(model)]
     command += f"--host 127.0.0.1 --port {port} --offline --no-webui --log-disable".split()
+    command += ["-t", str(machine.physical_cores())]
     # No prompt comes twice, so saving each one's cache would only cost it time.
-    command += f"-t {CORES} -np {slots} -c {slots * context} --cache-ram 0".split()
+    command += f"-np {slots} -c {slots * context} --cache-ram 0".split()
     with subprocess.Popen([*command, *options]) as process:
         try:
             while not _is_ready(url := f"http://127.0.0.1:{port}"):

@@ -23,7 +23,7 @@ import numpy as np
 
 import preheat
 from benchmarks.harness.cases import find_cases
-from benchmarks.harness.processes import Failure, attempt
+from benchmarks.harness.processes import TIMEOUT, Failure, attempt
 from benchmarks.harness.sides import PROVIDERS
 from benchmarks.harness.tables import rounded, show
 from corpus.cases import CHAOTIC, fetch
@@ -108,7 +108,7 @@ def start(
         [sys.executable, "-P", str(_SCRIPT), *arguments],
         env=environment,
         stdout=subprocess.PIPE,
-        timeout=300,
+        timeout=TIMEOUT,
         check=True,
     )
     exited, said = time.time(), json.loads(done.stdout.splitlines()[-1])
@@ -125,18 +125,12 @@ def measure(folder: Path, device: str, repeats: int, *, watches: bool) -> Case:
         with path.open("rb") as file:
             while file.read(1 << 24):
                 pass
-    runs: dict[str, list[Start]] = {side: [] for side in _SIDES}
     with tempfile.TemporaryDirectory() as name:
         ours = partial(start, "preheat", folder, device, scratch := Path(name))
         watched = {_EMPTY: ours("activities")} if watches else {}
-        for repeat in range(repeats):
-            shutil.rmtree(scratch / "cache", ignore_errors=True)
-            extras = "shapes" if repeat == repeats - 1 else ""
-            runs[_THEIRS].append(start("onnxruntime", folder, device, scratch, extras))
-            runs[_EMPTY].append(ours())
-            runs[_SECOND].append(ours())
+        runs = _first_starts(folder, device, scratch, repeats)
         ours(mode="wait")
-        runs[_FILLED] = [ours("shapes" if n == repeats - 1 else "") for n in range(repeats)]
+        runs[_FILLED] = _filled_starts(folder, device, scratch, repeats)
         watched |= {_FILLED: ours("activities")} if watches else {}
     wanted = runs[_THEIRS][-1].outputs
     for run in (*runs[_FILLED], *runs[_SECOND], *runs[_EMPTY]):
@@ -146,6 +140,25 @@ def measure(folder: Path, device: str, repeats: int, *, watches: bool) -> Case:
         {side: run.activities for side, run in watched.items()},
         {side: runs[side][-1].shapes for side in (_FILLED, _THEIRS)},
     )
+
+
+def _first_starts(folder: Path, device: str, scratch: Path, repeats: int) -> dict[str, list[Start]]:
+    runs: dict[str, list[Start]] = {_THEIRS: [], _EMPTY: [], _SECOND: []}
+    for extras in _extras(repeats):
+        shutil.rmtree(scratch / "cache", ignore_errors=True)
+        runs[_THEIRS].append(start("onnxruntime", folder, device, scratch, extras))
+        runs[_EMPTY].append(start("preheat", folder, device, scratch))
+        runs[_SECOND].append(start("preheat", folder, device, scratch))
+    return runs
+
+
+def _filled_starts(folder: Path, device: str, scratch: Path, repeats: int) -> list[Start]:
+    return [start("preheat", folder, device, scratch, extras) for extras in _extras(repeats)]
+
+
+def _extras(repeats: int) -> list[str]:
+    """Only the last start goes on to the unseen shapes."""
+    return [*[""] * (repeats - 1), "shapes"]
 
 
 def _check(folder: Path, device: str, got: Sequence[Array], wanted: Sequence[Array]) -> None:
@@ -193,7 +206,8 @@ def _show_phases(cases: dict[str, Case]) -> None:
 
 
 def _show_shapes(cases: dict[str, Case]) -> None:
-    header = ["Model", "Unseen shape", "First call, ms", "Next, ms", "ORT's first", "ORT's next"]
+    header = ["Model", "Unseen shape", "First call, ms", "Next, ms"]
+    header += ["ORT's first, ms", "ORT's next, ms"]
     rows = (
         [
             name,
@@ -249,7 +263,7 @@ def main() -> int:
                 partial(measure, folder, args.device, args.repeats, watches=args.profile)
             )
             if isinstance(case, Failure):
-                print(f"{folder.name} failed: {case.reason}\n")
+                print(f"{folder.name} failed: {case.reason}", file=sys.stderr)
                 failed = True
             else:
                 cases[folder.name] = case

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import timeit
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -38,19 +41,22 @@ def _without_dropout(heads: int, groups: int, depth: int, *, causal: bool) -> La
 
 
 CASES = {
-    "BERT": (_PLAIN, 32, 128),
-    "BERT, padding mask": (_MASKED, 32, 128),
+    "BERT-base": (_PLAIN, 32, 128),
+    "BERT-base, padding mask": (_MASKED, 32, 128),
     "GPT-2, causal": (replace(_PLAIN, causal=True), 8, 1024),
-    "GPT-2, causal mask": (_MASKED, 8, 1024),
-    "Llama-1B, causal": (_without_dropout(32, 8, 64, causal=True), 2, 2048),
-    "Llama-8B, causal": (_without_dropout(32, 8, 128, causal=True), 4, 2048),
-    "Heads of 40": (_without_dropout(8, 8, 40, causal=False), 2, 4096),
-    "Heads of 96, causal": (_without_dropout(32, 32, 96, causal=True), 2, 2048),
-    "Heads of 128": (_without_dropout(16, 16, 128, causal=False), 2, 4096),
-    "Heads of 256, causal": (_without_dropout(8, 8, 256, causal=True), 4, 4096),
+    "GPT-2, causal as a mask": (_MASKED, 8, 1024),
+    "32 heads of 64 in 8 groups, causal": (_without_dropout(32, 8, 64, causal=True), 2, 2048),
+    "32 heads of 128 in 8 groups, causal": (_without_dropout(32, 8, 128, causal=True), 4, 2048),
+    "8 heads of 40": (_without_dropout(8, 8, 40, causal=False), 2, 4096),
+    "32 heads of 96, causal": (_without_dropout(32, 32, 96, causal=True), 2, 2048),
+    "16 heads of 128": (_without_dropout(16, 16, 128, causal=False), 2, 4096),
+    "8 heads of 256, causal": (_without_dropout(8, 8, 256, causal=True), 4, 4096),
 }
-_PEERS = {"PyTorch": None, "Its FlashAttention": SDPBackend.FLASH_ATTENTION}
-_REPEATS = 10
+_BACKENDS = None, SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
+"""PyTorch's own choice, and the two that may beat it."""
+_REPEATS, _ROUNDS = 10, 9
+_CHECKED_SIZE = 1, 150
+_PASSES = "Forward", "Backward", "Total"
 
 
 def feeds_for(case: str, batch: int, length: int) -> dict[str, Array]:
@@ -112,47 +118,66 @@ def in_pytorch(layer: Layer, given: Tensors, backend: SDPBackend | None, *, back
         torch.autograd.grad(out, (q, k, v), grad.detach())
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    """The call's GPU time. It is replayed in a CUDA graph, so the host's time does not count."""
-    graph, times = torch.cuda.CUDAGraph(), []
+def timer(call: Callable[[], object], device: str) -> Callable[[], float]:
+    """Gives a call's µs. A GPU replays it in a CUDA graph, so the host's time does not count."""
     call()
+    if device == "cpu":
+        return lambda: timeit.timeit(call, number=1) * 1e6
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(_REPEATS):
             call()
-    for _ in range(9):
+
+    def replay() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / _REPEATS)
-    return float(statistics.median(times))
+        return float(start.elapsed_time(end) * 1e3 / _REPEATS)
+
+    return replay
+
+
+def microseconds(timers: Sequence[Callable[[], float]]) -> Array:
+    """Each one's median. They alternate, since the clock drifts."""
+    medians: Array = np.median([[x() for x in timers] for _ in range(_ROUNDS)], axis=0)
+    return medians
+
+
+def _usable_backends(layer: Layer, given: Tensors) -> Iterator[SDPBackend | None]:
+    """PyTorch refuses a back end that lacks the case's mask or its size of head."""
+    for backend in _BACKENDS:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                in_pytorch(layer, given, backend, backward=True)
+        except RuntimeError as error:
+            print(f"{backend}: {error}", file=sys.stderr)
+        else:
+            yield backend
 
 
 def measure(case: str, device: str) -> list[str]:
     layer, batch, length = CASES[case]
-    small = feeds_for(case, 1, 150)
+    small = feeds_for(case, *_CHECKED_SIZE)
     forward = compiled(layer, small, ("out", "lse"), device)
     saved = forward({name: to_tensor(x, device) for name, x in small.items()})
     small |= {name: to_array(x) for name, x in saved.items()}
     backward = compiled(layer, small, ("buffer",), device)
-    if device == "cpu":
-        return [case, *["checked"] * (1 + len(_PEERS))]
-    given = {name: to_tensor(x, device) for name, x in feeds_for(case, batch, length).items()}
 
-    def cell(first: Callable[[], object], both: Callable[[], object]) -> str:
-        return f"{microseconds(first):.0f} / {microseconds(both):.0f}"
-
-    def peer(backend: SDPBackend | None) -> str:
-        if backend and layer.bias:
-            return "takes no mask"
-        return cell(
-            lambda: in_pytorch(layer, given, backend, backward=False),
-            lambda: in_pytorch(layer, given, backend, backward=True),
-        )
-
-    ours = cell(lambda: forward(given), lambda: backward(given | forward(given)))
-    return [case, ours, *map(peer, _PEERS.values())]
+    size = (batch, length) if device == "cuda" else _CHECKED_SIZE
+    given = {name: to_tensor(x, device) for name, x in feeds_for(case, *size).items()}
+    calls: list[Callable[[], object]] = [
+        lambda: forward(given),
+        lambda: backward(given | forward(given)),
+    ]
+    for backend in _usable_backends(layer, given):
+        calls += (partial(in_pytorch, layer, given, backend, backward=x) for x in (False, True))
+    first, both = microseconds([timer(call, device) for call in calls]).reshape(-1, 2).T
+    row = [f"{case}, {size[0]}x{size[1]}"]
+    for ours, *peers in (first, both - first, both):
+        row += f"{ours:.0f}", f"{min(peers):.0f}", f"{min(peers) / ours:.2f}"
+    return row
 
 
 def main() -> int:
@@ -160,6 +185,8 @@ def main() -> int:
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--only", default="", help="the cases whose names hold this")
     args = parser.parse_args()
-    rows = [measure(case, args.device) for case in CASES if args.only in case]
-    show(["Forward / with backward, µs", "preheat", *_PEERS], rows)
+    header = ["Case"]
+    for name in _PASSES:
+        header += f"{name}, µs", f"PyTorch's {name.lower()}, µs", f"{name}, ratio"
+    show(header, (measure(case, args.device) for case in CASES if args.only in case))
     return 0

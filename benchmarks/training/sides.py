@@ -7,13 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 EAGER, OURS = "eager", "preheat"
-SIDES = (EAGER, "compile", "reduce-overhead", OURS, "preheat+FusedAdam")
+SIDES = {
+    OURS: "preheat",
+    "preheat+FusedAdam": "preheat with FusedAdam",
+    EAGER: "Eager",
+    "compile": "torch.compile",
+    "reduce-overhead": "torch.compile, reduce-overhead",
+}
 _LEARNING_RATE = 1e-5
 """Small, so that different dropout masks do not lead the sides apart."""
 
 
 @dataclass(frozen=True)
 class Case:
+    title: str
     model: str
     config: str
     batch: int
@@ -32,9 +39,18 @@ _LLAMA_3_2_1B = {
     "tie_word_embeddings": True,
 }
 CASES = {
-    "bert": Case("BertForMaskedLM", "BertConfig", 32, 128, is_padded=True),
-    "gpt2": Case("GPT2LMHeadModel", "GPT2Config", 8, 1024, is_padded=False),
-    "llama": Case("LlamaForCausalLM", "LlamaConfig", 2, 2048, False, 8, _LLAMA_3_2_1B),
+    "bert": Case("BERT-base", "BertForMaskedLM", "BertConfig", 32, 128, is_padded=True),
+    "gpt2": Case("GPT-2", "GPT2LMHeadModel", "GPT2Config", 8, 1024, is_padded=False),
+    "llama": Case(
+        "Eight layers of Llama-3.2-1B",
+        "LlamaForCausalLM",
+        "LlamaConfig",
+        2,
+        2048,
+        False,
+        8,
+        _LLAMA_3_2_1B,
+    ),
 }
 
 

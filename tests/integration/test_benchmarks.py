@@ -9,14 +9,17 @@ import threading
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import preheat.genai as og
 from benchmarks import __main__ as entry_point
 from benchmarks.generation import language, serving
 from benchmarks.harness.floors import Ceilings
 from benchmarks.harness.measure import Measurement
+from benchmarks.harness.memory import DeviceMemory
 from benchmarks.harness.processes import Failure, isolated
 from benchmarks.harness.records import Record
 from benchmarks.harness.tables import read_tables
@@ -24,7 +27,10 @@ from benchmarks.inference import bfloat16, cpu, gpu_report
 from benchmarks.inference.call import APIS
 from benchmarks.inference.operators import compare as operators
 from benchmarks.inference.operators.cases import CASES as OPERATORS
+from benchmarks.inference.unseen import sweep
+from benchmarks.inference.unseen.results import NOT_EXPORTED, Result
 from benchmarks.startup import first_result
+from benchmarks.training import step
 from corpus.layout import MODEL, read_inputs, write_case
 from corpus.reference import reference_outputs, worst_error
 from corpus.synthetic.models import Model
@@ -115,10 +121,16 @@ def test_the_sweep_prints_every_row_and_times_only_right_answers(tmp_path):
     done = benchmark("unseen", "measure", tmp_path, *arguments, "--only", "swin", "beit", "gru")
     (_, (summary,)), (header, (wrong, missing, right)) = read_tables(done.stdout)
     assert done.returncode == 1
-    assert header == ["Model", "CPU, dynamo", "Ratio"]
+    assert header == ["Model", "CPU, dynamo, ms", "CPU, dynamo, ratio"]
     assert (wrong, missing) == (["beit", "Failed", ""], ["gru", "Not run", ""])
     assert summary[:3] == ["CPU", "1 of 3", right[-1]]
-    assert "- beit, CPU, dynamo: wrong: relative L2" in done.stdout
+    assert "beit, CPU, dynamo: failed: wrong: relative L2" in done.stderr
+
+
+def test_a_missing_export_fails_the_sweep(tmp_path):
+    outcomes = {tmp_path / "swin.dynamo": Result(1, 2, 0), tmp_path / "gru.dynamo": NOT_EXPORTED}
+    with mock.patch.object(sweep, "time_cases", return_value=outcomes):
+        assert not sweep.measure([None], [*outcomes], ["cpu"], 0)
 
 
 def test_quantised_models_are_made_checked_and_timed(tmp_path):
@@ -132,15 +144,16 @@ def test_quantised_models_are_made_checked_and_timed(tmp_path):
     write_case(tmp_path / "resnet50-float32", build)
     done = benchmark("quantised", tmp_path, "--only", "qdq-from-float16", "--seconds", "0.001")
     assert done.returncode == 0, done.stderr
-    assert "| resnet50-qdq-from-float16 | 32 |" in done.stdout
+    assert read_tables(done.stdout)[0].select(["Model", "Ratio to float16, batch 32"]).rows == [
+        ["ResNet-50 QDQ, float16 image", ""]
+    ]
 
 
 def test_accuracy_checks_both_precisions(tmp_path):
     write_stand_in(tmp_path / "resnet50-float32", "float", "ReduceMax")
     done = benchmark("accuracy", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "| resnet50-float32 | 1 | 1e-02 | 0.0e+00 | 0.0e+00 | 1 | ok |" in done.stdout
-    assert "| resnet50-float32 | 0 | 1e-04 | 0.0e+00 | 0.0e+00 | 1 | ok |" in done.stdout
+    assert read_tables(done.stdout)[0].rows == [["resnet50-float32", *["0.0e+00"] * 4]]
 
 
 def test_a_call_is_checked_timed_and_recorded_through_each_api(tmp_path):
@@ -201,10 +214,36 @@ def test_the_serving_benchmark_checks_its_outputs_and_reports_each_case(tmp_path
     model = serving.open_model(TINY.write(tmp_path), "cpu")
     work = serving.Workload(((1, 20), (3, 9)), requests=3, tokens=10, steps=3, repeats=1)
     assert serving.decoding(model, TINY, tmp_path, work, 1e9, 1e-4)
-    serving.saturated(model, TINY, work, 1e9)
+    assert serving.saturated(model, TINY, work, 1e9, 1e-4)
+    engine, prompt = og.Engine(model), np.arange(3, 9)
+    _, (answer,) = serving.timed_answers(engine, [prompt], 3)
+    assert serving.shortfall(engine, prompt, [*answer[:-1], answer[-1] ^ 1]) > 1e-3
     assert serving.arrivals(model, work, 1e-4)
     assert serving.speculation(model, np.resize([5, 6, 7], 30), work)
     assert [len(x.rows) for x in read_tables(capsys.readouterr().out)] == [3, 1, 1, 1]
+
+
+def test_a_training_side_is_compared_with_no_other_than_its_baseline(tmp_path, capsys):
+    def report(**losses):
+        results = {
+            step.Job("bert", side, "cpu", 1, tmp_path): (None, step.Steady(1, each, 5, 0, 0))
+            for side, each in losses.items()
+        }
+        is_right, (table,) = step.report(results), read_tables(capsys.readouterr().out)
+        return is_right, dict(table.select(["Side", "Ratio"]).rows)
+
+    assert report(eager=[1], compile=[1]) == (True, {"Eager": "", "torch.compile": ""})
+    assert report(preheat=[1]) == (False, {})
+    assert report(eager=[1, 1], preheat=[1, math.nan]) == (False, {"Eager": "1.00"})
+
+
+@pytest.mark.parametrize(("pid", "used"), [(os.getpid(), 7), (-1, 30)], ids=["listed", "unlisted"])
+def test_device_memory_is_the_process_own_where_nvml_lists_it(pid, used, monkeypatch):
+    nvml = mock.Mock(NVMLError=OSError)
+    nvml.nvmlDeviceGetMemoryInfo.side_effect = [mock.Mock(used=100), mock.Mock(used=130)]
+    nvml.nvmlDeviceGetComputeRunningProcesses.return_value = [mock.Mock(pid=pid, usedGpuMemory=7)]
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    assert DeviceMemory().used_bytes() == used
 
 
 def test_the_fused_bert_computes_what_the_exported_one_does(tmp_path):

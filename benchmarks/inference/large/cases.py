@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ _VOCABULARY = 1000
 
 @dataclass(frozen=True)
 class Case:
+    title: str
     build: Callable[[], Any]
     draw: Callable[[np.random.Generator], Feeds]
     free_axes: tuple[str, ...] = ()
@@ -105,6 +106,8 @@ _LARGE = {
     "intermediate_size": 4096,
 }
 _bert = from_transformers("BertModel")
+_bert_large = from_transformers("BertModel", **_LARGE)
+_gpt2 = from_transformers("GPT2Model", use_cache=False)
 _llama = from_transformers(
     "LlamaModel",
     vocab_size=_VOCABULARY,
@@ -116,22 +119,30 @@ _llama = from_transformers(
 _unet = from_diffusers("UNet2DConditionModel", sample_size=64, cross_attention_dim=768)
 
 HEADLINE = {
-    "resnet50-1": Case(_resnet, partial(_images, 1)),
-    "resnet50-32": Case(_resnet, partial(_images, 32)),
-    "resnet50-256": Case(_resnet, partial(_images, 256)),
-    "bert-base-1x128": Case(_bert, partial(_padded_tokens, 1, 128)),
-    "bert-base-32x128": Case(_bert, partial(_padded_tokens, 32, 128)),
-    "bert-large-32x512": Case(
-        from_transformers("BertModel", **_LARGE), partial(_padded_tokens, 32, 512)
-    ),
-    "llama-4x2048": Case(_llama, partial(_tokens, 4, 2048)),
-    "unet-2": Case(_unet, _latents),
+    "resnet50-1": Case("ResNet-50, batch 1", _resnet, partial(_images, 1)),
+    "resnet50-32": Case("ResNet-50, batch 32", _resnet, partial(_images, 32)),
+    "resnet50-256": Case("ResNet-50, batch 256", _resnet, partial(_images, 256)),
+    "bert-base-1x128": Case("BERT-base, 1x128", _bert, partial(_padded_tokens, 1, 128)),
+    "bert-base-32x128": Case("BERT-base, 32x128", _bert, partial(_padded_tokens, 32, 128)),
+    "bert-large-32x512": Case("BERT-large, 32x512", _bert_large, partial(_padded_tokens, 32, 512)),
+    "llama-4x2048": Case("Three layers of Llama-8B, 4x2048", _llama, partial(_tokens, 4, 2048)),
+    "unet-2": Case("Stable Diffusion 1.5's UNet, batch 2", _unet, _latents),
 }
-"""The cases of the geometric mean. Llama is three layers of the 8B, and the UNet is SD 1.5's."""
+"""The cases of the geometric mean."""
 
 _TEXT_AXES = "batch", "length"
 CASES = HEADLINE | {
-    "free-bert-large": replace(HEADLINE["bert-large-32x512"], free_axes=_TEXT_AXES),
-    "free-llama": Case(_llama, partial(_padded_tokens, 4, 2048), _TEXT_AXES),
-    "gpt2-8x1024": Case(from_transformers("GPT2Model", use_cache=False), partial(_tokens, 8, 1024)),
+    "free-bert-large": Case(
+        "BERT-large, with free batch and length",
+        _bert_large,
+        partial(_padded_tokens, 32, 512),
+        _TEXT_AXES,
+    ),
+    "free-llama": Case(
+        "Llama, with free batch and length, and a padding mask",
+        _llama,
+        partial(_padded_tokens, 4, 2048),
+        _TEXT_AXES,
+    ),
+    "gpt2-8x1024": Case("GPT-2, 8x1024", _gpt2, partial(_tokens, 8, 1024)),
 }

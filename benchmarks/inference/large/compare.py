@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness.floors import measure_ceilings
 from benchmarks.harness.measure import ERROR_LIMIT
-from benchmarks.harness.processes import Failure, Worker
+from benchmarks.harness.processes import TIMEOUT, Failure, Worker
 from benchmarks.harness.tables import show
 from benchmarks.inference.large import sides
 from benchmarks.inference.large.cases import CASES, HEADLINE
@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--kernels", action="store_true", help="show each kernel's share of its floor")
     add("--float8", action="store_true", help="time that precision, with our float16 as the peer")
     add("--seconds", type=float, default=0.15, help=f"for each side, in each of {_ROUNDS} rounds")
-    add("--timeout", type=float, default=600, help="seconds allowed to one side to start")
+    add("--timeout", type=float, default=TIMEOUT, help="seconds allowed to one side to start")
     return parser.parse_args()
 
 
@@ -56,26 +56,29 @@ def race(
     if not error <= max(limit, 2 * peer_error):
         return Failure(f"the result is wrong: relative L2 {error:.1e}, the peer's {peer_error:.1e}")
     work = partial(sides.time_calls, seconds)
-    times: list[Any] = [side.run(work, 60) for _ in range(_ROUNDS) for side in contest[1:]]
+    times: list[Any] = [side.run(work, TIMEOUT) for _ in range(_ROUNDS) for side in contest[1:]]
     if failure := next((x for x in times if isinstance(x, Failure)), None):
         return failure
     return [statistics.median(times[::2]), statistics.median(times[1::2]), error, peer_error]
 
 
-def report(results: dict[str, list[float]]) -> None:
+def report(results: dict[str, list[float]], titles: tuple[str, str]) -> None:
     rows = [
-        [name, f"{ours:.3f}", f"{peer:.3f}", f"{peer / ours:.2f}", *(f"{x:.1e}" for x in errors)]
+        [CASES[name].title, f"{ours:.3f}", f"{peer:.3f}", f"{peer / ours:.2f}"]
+        + [f"{x:.1e}" for x in errors]
         for name, (ours, peer, *errors) in results.items()
     ]
     if results.keys() >= HEADLINE.keys():
         mean = statistics.geometric_mean(results[x][1] / results[x][0] for x in HEADLINE)
         rows.insert(len(HEADLINE), ["Geometric mean", "", "", f"{mean:.2f}"])
-    show(["Case", "preheat, ms", "Peer, ms", "Ratio", "Our error", "The peer's"], rows)
+    show(["Case", *(f"{x}, ms" for x in titles), "Ratio", *(f"Error of {x}" for x in titles)], rows)
 
 
 def main() -> int:
     args = parse_arguments()
     names = [name for name in CASES if name.startswith(tuple(args.names or [""]))]
+    if not names:
+        sys.exit(f"No case matches. Choose from {', '.join(CASES)}.")
     precision, limit = ("float8", _FLOAT8_LIMIT) if args.float8 else ("float32", ERROR_LIMIT)
     with ExitStack() as stack:
         contests = [
@@ -102,7 +105,7 @@ def main() -> int:
                 print(f"{name}: {result.reason}", file=sys.stderr)
             else:
                 results[name] = result
-        report(results)
+        report(results, ("FP8", "float16") if args.float8 else ("preheat", "torch.compile"))
 
         if args.kernels:
             ceilings = measure_ceilings("cuda")

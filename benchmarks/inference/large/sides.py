@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.measure import median_ms
+from benchmarks.harness.measure import steady_ms
 from benchmarks.harness.sides import PROVIDERS
 from benchmarks.inference.large.cases import CASES, device
 from corpus.layout import MODEL, Array
@@ -100,6 +100,4 @@ def call() -> Any:
 
 
 def time_calls(seconds: float) -> float:
-    """Milliseconds, once the card's clock has settled under the load."""
-    median_ms(call, seconds / 2, least_calls=2)
-    return median_ms(call, seconds, least_calls=3)
+    return steady_ms(call, seconds, least_calls=3)

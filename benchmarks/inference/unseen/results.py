@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -29,21 +30,20 @@ Outcomes: TypeAlias = Mapping[Path, Result | Failure]
 
 
 def report(by_device: Mapping[str, Outcomes]) -> None:
-    columns: dict[str, None] = {}
-    rows: dict[str, list[str]] = {}
-    failures = []
+    columns: dict[str, dict[str, list[str]]] = {}
     for device, outcomes in by_device.items():
         for case, outcome in outcomes.items():
             column = ", ".join(_LABELS.get(name, name) for name in (device, case.suffix[1:]))
-            columns[column] = None
-            rows.setdefault(case.stem, []).extend(cells(outcome))
+            columns.setdefault(column, {})[case.stem] = cells(outcome)
             if isinstance(outcome, Failure):
-                failures.append(f"- {case.stem}, {column}: {outcome.reason.splitlines()[0]}")
-    header = ["Model", *(title for column in columns for title in (column, "Ratio"))]
+                print(f"{case.stem}, {column}: {outcome.cell}", file=sys.stderr)
     summary = ["Device", "Right", "Geometric mean", "Least ratio", "Worst relative L2"]
     show(summary, (_summary(device, outcomes) for device, outcomes in by_device.items()))
-    show(header, ([name, *rows[name]] for name in sorted(rows)))
-    print(*failures, sep="\n")
+    rows = (
+        [name, *(cell for column in columns.values() for cell in column.get(name, ["", ""]))]
+        for name in sorted(set[str]().union(*columns.values()))
+    )
+    show(["Model", *(f"{x}, {unit}" for x in columns for unit in ("ms", "ratio"))], rows)
 
 
 def cells(outcome: Result | Failure) -> list[str]:

@@ -6,14 +6,14 @@ import argparse
 import statistics
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.harness.processes import CORES, Failure, Worker
+from benchmarks.harness.processes import CORES, TIMEOUT, Failure, Worker
 from benchmarks.harness.sides import PROVIDERS
 from benchmarks.inference.unseen import timing
 from benchmarks.inference.unseen.architectures import ARCHITECTURES
@@ -23,10 +23,11 @@ from benchmarks.inference.unseen.timing import Times
 
 T = TypeVar("T")
 
-_TIMEOUT = 600
 _CASES_TO_A_WORKER = 3
 """How many cases a worker holds open at once, on average."""
 _ROUNDS = 3
+_WITHOUT_REFERENCE = {"deformable-detr.torchscript"}
+"""Exports that ONNX Runtime 1.30 cannot open."""
 
 
 def share_out(workers: Sequence[Worker], jobs: Sequence[Callable[[Worker], T]]) -> list[T]:
@@ -49,8 +50,8 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
     exported: dict[Path, Future[Failure | None]] = {case: Future() for case in cases}
 
     def on_one_core(worker: Worker, work: Callable[[], T]) -> T | Failure:
-        worker.run(partial(timing.pin_to_core, workers.index(worker)), _TIMEOUT)
-        return worker.run(work, _TIMEOUT)
+        worker.run(partial(timing.pin_to_core, workers.index(worker)), TIMEOUT)
+        return worker.run(work, TIMEOUT)
 
     def export(case: Path, worker: Worker) -> bool:
         exported[case].set_result(failure := on_one_core(worker, partial(export_case, case)))
@@ -60,7 +61,7 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
         work = partial(timing.compile_case, case, device)
         outcome: str | Failure = exported[case].result() or on_one_core(worker, work)
         said = outcome.reason if isinstance(outcome, Failure) else outcome
-        print(f"{case.name}, {device}: {said}", flush=True)
+        print(f"{case.name}, {device}: {said}", file=sys.stderr, flush=True)
         return not isinstance(outcome, Failure)
 
     # The slow jobs go first. Dynamo exports slowly, and a second export finds its kernels built.
@@ -73,27 +74,31 @@ def prepare(workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[
 def time_cases(
     workers: Sequence[Worker], cases: Sequence[Path], device: str, seconds: float
 ) -> Outcomes:
-    """The workers open the cases side by side, and then time one at a time.
-
-    Each round times every case once. So a disturbance spoils at most one of a case's rounds, and
-    the median leaves that out.
-    """
+    """The workers open the cases side by side, and then time one at a time."""
 
     def open_case(case: Path, worker: Worker) -> tuple[Worker, float | Failure]:
         work = partial(timing.open_case, case, device)
-        return worker, worker.run(work, _TIMEOUT) if case.exists() else NOT_EXPORTED
+        return worker, worker.run(work, TIMEOUT) if case.exists() else NOT_EXPORTED
 
     opened = dict(
         zip(cases, share_out(workers, [partial(open_case, x) for x in cases]), strict=True)
     )
-    rounds: dict[Path, list[Times | Failure]] = {case: [] for case in cases}
+    rounds = time_rounds(opened, seconds)
+    with ThreadPoolExecutor(len(workers)) as pool:
+        list(pool.map(lambda worker: worker.run(timing.close_cases, TIMEOUT), workers))
+    return {case: _outcome(error, rounds[case]) for case, (_, error) in opened.items()}
+
+
+def time_rounds(
+    opened: Mapping[Path, tuple[Worker, float | Failure]], seconds: float
+) -> dict[Path, list[Times | Failure]]:
+    """Each round times every case once, so a disturbance spoils at most one of a case's rounds."""
+    rounds: dict[Path, list[Times | Failure]] = {case: [] for case in opened}
     for _ in range(_ROUNDS):
         for case, (worker, error) in opened.items():
             work = partial(timing.time_round, case, seconds / _ROUNDS)
-            rounds[case].append(error if isinstance(error, Failure) else worker.run(work, _TIMEOUT))
-    with ThreadPoolExecutor(len(workers)) as pool:
-        list(pool.map(lambda worker: worker.run(timing.close_cases, _TIMEOUT), workers))
-    return {case: _outcome(error, rounds[case]) for case, (_, error) in opened.items()}
+            rounds[case].append(error if isinstance(error, Failure) else worker.run(work, TIMEOUT))
+    return rounds
 
 
 def _outcome(error: float | Failure, rounds: Sequence[Times | Failure]) -> Result | Failure:
@@ -107,7 +112,7 @@ def _outcome(error: float | Failure, rounds: Sequence[Times | Failure]) -> Resul
 def measure(
     workers: Sequence[Worker], cases: Sequence[Path], devices: Sequence[str], seconds: float
 ) -> bool:
-    """Print the table. Returns whether every case that has a reference ran, and was right."""
+    """Print the table. Returns whether every case ran, and was right."""
     by_device: dict[str, dict[Path, Result | Failure]] = {device: {} for device in devices}
     at_once = _CASES_TO_A_WORKER * len(workers)
     for device, outcomes in by_device.items():
@@ -117,8 +122,7 @@ def measure(
                 outcomes[case] = outcome
                 print(f"{case.name}, {device}:", *cells(outcome), file=sys.stderr, flush=True)
     report(by_device)
-    found = [x for outcomes in by_device.values() for x in outcomes.values() if x != NOT_EXPORTED]
-    return bool(found) and all(isinstance(x, Result) for x in found)
+    return all(isinstance(x, Result) for outcomes in by_device.values() for x in outcomes.values())
 
 
 def main() -> int:
@@ -133,6 +137,7 @@ def main() -> int:
     add("--seconds", type=float, default=0.5, help="how long each side is timed on each case")
     args = parser.parse_args()
     cases = [args.folder / f"{name}.{by}" for by in args.exporters for name in args.only]
+    cases = [case for case in cases if case.name not in _WITHOUT_REFERENCE]
     workers = [Worker() for _ in range(args.jobs)]
     try:
         if args.step == "prepare":
