@@ -37,7 +37,7 @@ def _with_last_logits(path: Path) -> Path:
     """A copy of the graph whose output head, like preheat's, sees only the last position."""
     model = onnx.load(path, load_external_data=False)
     graph, head = model.graph, model.graph.node.pop()
-    assert (head.op_type, head.output) == ("MatMul", ["logits"])
+    assert (head.op_type, head.output[0]) == ("MatMul", "logits")
     graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1]), "last_position"))
     last = onnx.helper.make_node("Gather", [head.input[0], "last_position"], ["last"], axis=1)
     head.input[0] = "last"
