@@ -15,6 +15,7 @@ from preheat.genai.completion import Completer
 from preheat.genai.core import kv_cache
 from preheat.genai.core.encoder import Encoder
 from preheat.genai.core.model_runner import _beams
+from preheat.genai.core.sampler import Sampler
 from preheat.genai.core.sequence import Chunk, Sequence, Source
 from preheat.genai.decoding import Decoding, complete, step
 from preheat.genai.folder.optimum import as_genai_config
@@ -35,7 +36,7 @@ from tests.support.genai import (
     write_folder,
 )
 from tests.support.models import noise
-from tests.support.paged import Unedited
+from tests.support.paged import Unedited, described
 from tests.support.seq2seq import CHANNELS, FRAMES, PAD, POSITIONS, START, write_encoder_decoder
 
 TEXTS = ["oven", "a", "The quick brown fox jumps", "zebra"]
@@ -329,6 +330,15 @@ def test_a_replayed_encoder_reads_each_batchs_own_features(listener):
         generator.set_inputs({"audio_features": features, "input_ids": [[START]] * 2})
         wanted = [Unedited(listener._model_config)([START], x) for x in features]
         np.testing.assert_allclose(generator.get_logits(), wanted, atol=1e-3)
+
+
+@pytest.mark.parametrize("vocabulary", [5001, pytest.param(51866, marks=pytest.mark.gpu)])
+def test_a_gpu_normalises_long_rows_in_runs(folder, cuda, vocabulary):
+    logits, asks = noise(3, vocabulary, scale=9), np.array([[True], [True], [False]])
+    logits[1, :4200] = -np.inf
+    sampler = Sampler(described(folder, "cuda")[1], vocabulary)
+    [found] = sampler.program("normalize").run({"logits": logits, "is_normalized": asks})
+    np.testing.assert_allclose(found, [*map(log_softmax, logits[:2]), logits[2]], atol=2e-5)
 
 
 def test_generation_config_forces_and_bans_tokens(folder, model, sources, tmp_path):

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _FEW = 64
 """Top-k has a program for up to so many candidates, and a slower one for any number."""
 _LEAST_EDITS = 1024
+_GPU_RUN = 2048
+"""The logits of a row that one block sums."""
 _GREEDY = (1.0, 1.0, 0.0, 1.0, 0.0)
 
 _INPUTS: dict[str, tuple[str, ...]] = {
@@ -110,9 +112,9 @@ class Sampler:
     def program(self, name: str, candidates: int = 1) -> Engine:
         most = min(_FEW, self.vocabulary) if candidates <= _FEW else self.vocabulary
         if (name, most) not in self._programs:
-            self._programs[name, most] = Engine(
-                _function(name, self.vocabulary, most), self._backend
-            )
+            run = self.vocabulary if self._backend.ordinal is None else _GPU_RUN
+            function = _function(name, self.vocabulary, most, run)
+            self._programs[name, most] = Engine(function, self._backend)
         return self._programs[name, most]
 
     def describe(self, chunks: abc.Sequence[Chunk]) -> Rows:
@@ -301,11 +303,11 @@ def _uniform(seed: int, position: int) -> float:
     return (xxhash.xxh3_64_intdigest(position.to_bytes(8), seed) >> 40) * 2.0**-24
 
 
-def _function(name: str, vocabulary: int, most: int) -> IrFunction:
+def _function(name: str, vocabulary: int, most: int, run: int) -> IrFunction:
     def apply(*inputs: Value) -> abc.Sequence[Value]:
         from preheat.genai.graphs import sampler
 
-        bound = (most,) if "ranks" in _INPUTS[name] else ()
+        bound = [most] * ("ranks" in _INPUTS[name]) + [run] * ("is_normalized" in _INPUTS[name])
         results: abc.Sequence[Value] = getattr(sampler, name)(*inputs, *bound)
         return results
 

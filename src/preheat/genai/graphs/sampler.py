@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.frontend.onnx.operators.reductions import largest, position_of, total
@@ -18,12 +20,13 @@ from preheat.dtypes import DType
 
 _GROUP = 32
 _DIGIT_BITS = 4
+_LEAST_FINITE = float(np.finfo(np.float32).min)
 _SITE, _TOP_K_SITE = "the choice of a token", "the search for the best tokens"
 
 
-def normalize(logits: Value, is_normalized: Value) -> Sequence[Value]:
+def normalize(logits: Value, is_normalized: Value, run: int) -> Sequence[Value]:
     """The log-softmax of the rows that ask for it. The others stay as they are."""
-    peak, log_sum = _peak_and_log_sum(logits)
+    peak, log_sum = _peak_and_log_sum(logits, run)
     return [ir.where(is_normalized, logits - peak - log_sum, logits)]
 
 
@@ -84,18 +87,29 @@ def nucleus(logits: Value, settings: Value, others: Value) -> Sequence[Value]:
 
 
 def logprobs(
-    logits: Value, chosen: Value, is_normalized: Value, ranks: Value, most: int
+    logits: Value, chosen: Value, is_normalized: Value, ranks: Value, most: int, run: int
 ) -> Sequence[Value]:
     """The log-probabilities of the chosen tokens and of the best ones, and the best themselves."""
     best, tokens = _best(logits, dims.minimum(ranks.shape[0], most))
-    peak, log_sum = (ir.where(is_normalized, 0, x) for x in _peak_and_log_sum(logits))
+    peak, log_sum = (ir.where(is_normalized, 0, x) for x in _peak_and_log_sum(logits, run))
     return _pick(logits, chosen) - peak - log_sum, best - peak - log_sum, tokens
 
 
-def _peak_and_log_sum(logits: Value) -> tuple[Value, Value]:
-    """Together they are each row's log-sum-exp. Apart, they round less."""
-    peak = _row_peak(logits)
-    return peak, ir.apply(Op.LOG, _row_total(ir.apply(Op.EXP, logits - peak)))
+def _peak_and_log_sum(logits: Value, run: int) -> tuple[Value, Value]:
+    """Together they are each row's log-sum-exp. Apart, they round less.
+
+    A row of more than two runs is reduced a run at a time, so that a few rows can fill a GPU.
+    """
+    rows, width = logits.shape
+    assert isinstance(width, int)
+    if (runs := -(-width // run)) <= 2:
+        peak = _row_peak(logits)
+        return peak, ir.apply(Op.LOG, _row_total(ir.apply(Op.EXP, logits - peak)))
+    parts = ir.reshape(ir.pad(logits, [(0, runs * run - width)], -math.inf), (rows, runs, run))
+    peaks = largest(parts, [2]).at_least(_LEAST_FINITE)  # A run may be all banned.
+    sums = total(ir.apply(Op.EXP, parts - ir.insert_axes(peaks, [2])), [2])
+    peak = _row_peak(peaks)
+    return peak, ir.apply(Op.LOG, _row_total(sums * ir.apply(Op.EXP, peaks - peak)))
 
 
 def _columns(settings: Value) -> list[Value]:
