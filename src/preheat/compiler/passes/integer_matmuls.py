@@ -113,8 +113,8 @@ def _operand(simplified: Rewriter, value: Value, integers: DType | None) -> _Ope
     if integers and codes.dtype is not integers:
         codes, zero = flipped(codes), zero + shift_to(integers)
     padded = Value(replace(view, fill=0), (codes,), codes.dtype, value.shape)
-    settings = (ir.view(x, value.shape, view.index) for x in (scale, zero))
-    return _Operand(*map(simplified, (padded, *settings)), codes, view)
+    scale, zero = (ir.view(x, value.shape, view.index) for x in (scale, zero))
+    return _Operand(simplified(padded), simplified(scale), simplified(zero), codes, view)
 
 
 def _varies(setting: Value, along: slice) -> bool:
