@@ -166,7 +166,6 @@ _CALLBACKS = {
         ("tilerelease", _tiles.clear),
         ("tilezero", lambda tile: _tiles[tile].fill(0), _TILE),
         ("tileloadd64", _load, _TILE, _ADDRESS, _STRIDE),
-        ("tileloaddt164", _load, _TILE, _ADDRESS, _STRIDE),
         ("tilestored64", _store, _TILE, _ADDRESS, _STRIDE),
         ("tdpbusd", _multiply, _TILE, _TILE, _TILE),
         ("tdpbf16ps", _multiply_bfloat16, _TILE, _TILE, _TILE),

@@ -80,16 +80,16 @@ class Matmul(LlvmTemplate[Algorithm]):
             return SizeClasses((self._winograd(vectors, block=4),))
         if self._suits_chains:
             return SizeClasses((ChainedGemm(rows=64),))
-        usual = AmxGemm(panels=4) if self._suits_amx else self.safe_choice()
+        usual = AmxGemm.by_rule(matmul) if self._suits_amx else self.safe_choice()
         ladder: list[tuple[float, Algorithm]] = [(math.inf, usual)]
         if self._has_weights_to_widen:
             widening = WideningGemm(*astuple(usual))
             ladder = [(widening.FEWEST_ROWS - 1, usual), (math.inf, widening)]
         # A feature map is next to never so small, and each class takes time to compile.
-        if fewest(matmul.m) <= _FEW_ROWS and not matmul.is_convolution:
-            # Memory bounds it, so bfloat16 leaves rows of AMX idle rather than be packed twice.
-            stays = self._suits_amx and matmul.a.dtype.is_float
-            ladder.insert(0, (_FEW_ROWS, AmxGemm(1) if stays else PackedGemm(1, vectors, 9)))
+        has_few_rows = fewest(matmul.m) <= _FEW_ROWS and not matmul.is_convolution
+        # Memory bounds few rows, so bfloat16 leaves rows of AMX idle rather than be packed twice.
+        if has_few_rows and not (self._suits_amx and matmul.a.dtype.is_float):
+            ladder.insert(0, (_FEW_ROWS, PackedGemm(1, vectors, 9)))
         return reachable(matmul.m, ladder)
 
     def safe_choice(self) -> PackedGemm:
@@ -98,7 +98,7 @@ class Matmul(LlvmTemplate[Algorithm]):
     def candidates(self) -> Sequence[Algorithm]:
         found = [*super().candidates()]
         if self._suits_amx:
-            found += map(AmxGemm, (2, 4, 8, 16))
+            found += map(AmxGemm, (1, 2, 4, 8, 16))
         if self._suits_chains:
             found += map(ChainedGemm, (16, 32, 64, 128))
         needed = typical(dims.ceildiv(self._matmul.n, self.target.lanes))

@@ -30,13 +30,17 @@ class Matrix(NamedTuple):
     pitch: int
     """In bytes."""
 
+    def __str__(self) -> str:
+        """The operands of an instruction that loads or stores its first tile."""
+        return f"{self.start}, i64 {self.pitch}"
+
     def row(self, number: Val) -> Pointer:
         return self.start + number * (self.pitch // self.start.dtype.itemsize)
 
-    def tile(self, down: Val | int, across: Val | int) -> tuple[Pointer, str]:
-        """The operands of an instruction that loads or stores one tile."""
+    def tile(self, down: Val | int, across: Val | int) -> Matrix:
+        """The part that starts at a tile."""
         corner = replace(self.start, dtype=DType.UINT8) + down * (ROWS * self.pitch)
-        return corner + across * BYTES, f"i64 {self.pitch}"
+        return Matrix(corner + across * BYTES, self.pitch)
 
 
 @contextmanager
@@ -49,30 +53,41 @@ def configured(fn: Function) -> Iterator[None]:
     _call(fn, "tilerelease")
 
 
-def multiply(
-    left: Matrix, right: Matrix, steps: Val | int, sums: Matrix, *, is_streamed: bool = False
-) -> None:
-    """One square of results, over `steps` tiles of K. Float sums mean bfloat16 operands.
+class Square(NamedTuple):
+    """The accumulators. Float sums mean bfloat16 operands."""
 
-    `is_streamed` says that `right` should not stay in L1.
-    """
+    fn: Function
+    dtype: DType
+
+    def add(self, down: int, across: int, left: Matrix, right: Matrix) -> None:
+        """Add a product to a quarter. Quarters go in order, as a tile loads at its first use."""
+        if across == 0:
+            _call(self.fn, "tileloadd64", 4 + down, left)
+        if down == 0:
+            _call(self.fn, "tileloadd64", 6 + across, right)
+        dot = "tdpbf16ps" if self.dtype.is_float else "tdpbusd"
+        _call(self.fn, dot, 2 * down + across, 4 + down, 6 + across)
+
+
+@contextmanager
+def accumulating(sums: Matrix) -> Iterator[Square]:
+    """A square that starts at zero, and is stored in `sums` at the end."""
     fn = sums.start.address.fn
-    dot = "tdpbf16ps" if sums.start.dtype.is_float else "tdpbusd"
-    load_right = "tileloaddt164" if is_streamed else "tileloadd64"
     for number in range(len(_QUARTERS)):
         _call(fn, "tilezero", number)
-    with fn.loop(0, steps) as step:
-        for number, (down, across) in enumerate(_QUARTERS):
-            if across == 0:
-                _call(fn, "tileloadd64", 4 + down, *left.tile(down, step))
-            if down == 0:
-                _call(fn, load_right, 6 + across, *right.tile(step, across))
-            _call(fn, dot, number, 4 + down, 6 + across)
+    yield Square(fn, sums.start.dtype)
     for number, quarter in enumerate(_QUARTERS):
-        _call(fn, "tilestored64", number, *sums.tile(*quarter))
+        _call(fn, "tilestored64", number, sums.tile(*quarter))
 
 
-def _call(fn: Function, name: str, *operands: int | Pointer | str) -> None:
+def multiply(left: Matrix, right: Matrix, steps: Val | int, sums: Matrix) -> None:
+    """One square of results, over `steps` tiles of K."""
+    with accumulating(sums) as square, square.fn.loop(0, steps) as step:
+        for down, across in _QUARTERS:
+            square.add(down, across, left.tile(down, step), right.tile(step, across))
+
+
+def _call(fn: Function, name: str, *operands: int | Matrix | str) -> None:
     """An integer names a tile register."""
     texts = (f"i8 {x}" if isinstance(x, int) else str(x) for x in operands)
     fn.do(f"call void @llvm.x86.{name}({', '.join(texts)})")
