@@ -34,6 +34,7 @@ from preheat.compiler.passes.cpu_operands import choose_operand_types
 from preheat.compiler.passes.decompose import decompose_matmuls
 from preheat.compiler.passes.few_rows import lower_few_rows
 from preheat.compiler.passes.float8 import multiply_in_float8
+from preheat.compiler.passes.gemv_norms import fuse_norms_into_gemvs
 from preheat.compiler.passes.merge_matmuls import (
     merge_integer_matmuls,
     merge_matmuls,
@@ -41,7 +42,7 @@ from preheat.compiler.passes.merge_matmuls import (
 )
 from preheat.compiler.passes.precision import fills_tensor_cores, lower_precision
 from preheat.compiler.passes.quantization import lower_quantization
-from preheat.compiler.passes.quantized_matmuls import dequantize_weights, fuse_norms_into_gemvs
+from preheat.compiler.passes.quantized_matmuls import dequantize_weights
 from preheat.compiler.passes.scatter_sums import scatter_into_sums
 from preheat.compiler.passes.slice_pushdown import push_down_slices
 from preheat.compiler.passes.split_k import split_k, split_reductions

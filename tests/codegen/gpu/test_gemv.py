@@ -40,6 +40,21 @@ def fed(k, transposed):
     )
 
 
+def gated(k, n, last="Identity(p)"):
+    return Layer(
+        f"""f (real[1, 1, {k}] x) => (real[1, 1, {n}] y) {{
+            n = RMSNormalization(x, gain)  g = MatMul(n, gate)  u = MatMul(n, up)
+            s = Sigmoid(g)  p = Mul(s, u)  y = {last}
+        }}""",
+        [{}],
+        {
+            "gain": noise(k),
+            "gate": noise(k, n, scale=k**-0.5),
+            "up": noise(k, n, scale=k**-0.5)[::-1],
+        },
+    )
+
+
 def gemv_tiles(template):
     return tuple(x for x in template.candidates() if template.kind == "matmul" and x.rows == 1)
 
@@ -88,14 +103,29 @@ def test_one_columns_infinity_reaches_no_other(cuda):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "is_chosen"),
-    [("sm_90", "float16", False), ("sm_90", "float32", True), ("sm_70", "float16", True)],
+    ("target", "dtype"), [("sm_90", "float16"), ("sm_90", "float32"), ("sm_70", "float16")]
 )
-def test_the_rule_takes_it_where_there_are_no_tensor_cores(target, dtype, is_chosen):
+def test_the_rule_takes_it(target, dtype):
     model = dense(512, 256).model(dtype)
     (template,) = draft_for(model, GpuTarget.named(target), use_tf32=False).templates
-    assert gemv_tiles(template)
-    assert (template.size_classes().choices[0].rows == 1) == is_chosen
+    assert template.size_classes().choices[0] in gemv_tiles(template)
+
+
+@pytest.mark.parametrize(("k", "n", "dtype"), [(264, 19, "bfloat16"), (4104, 7, "float16")])
+def test_a_norm_and_a_gate_share_one_kernel(cuda, k, n, dtype):
+    assert len(draft_for(gated(k, n).model(dtype)).templates) == 1
+    check(gated(k, n), dtype, slice(None, None, 4))
+
+
+def test_both_projections_of_a_gate_lie_along_k():
+    draft = draft_for(gated(512, 8).model("float16"))
+    (group,) = draft.schedule.groups
+    assert [tuple(draft.schedule.layout.order(x.inputs[1])) for x in group.siblings] == [(1, 0)] * 2
+
+
+def test_a_norm_that_something_else_reads_keeps_its_kernel():
+    draft = draft_for(gated(512, 512, last="Add(p, n)").model("float16"))
+    assert [x.kind for x in draft.templates] == ["reduction", "matmul", "matmul"]
 
 
 @pytest.mark.parametrize("layer", [dense(512, 8, rows=2), dense(128, 8), fed(264, transposed=0)])

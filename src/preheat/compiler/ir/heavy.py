@@ -129,7 +129,7 @@ class Heavy(Primitive, ABC):
         return 0
 
     def weight_reuse(self, value: Value) -> Dim | None:
-        """If it streams packed weights, how many rows each serves: M, which is 1 in a GEMV."""
+        """If it has constant weights, how many rows each serves: M, which is 1 in a GEMV."""
         return None
 
 

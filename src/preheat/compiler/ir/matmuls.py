@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from preheat import dims
-from preheat.compiler.ir.heavy import Heavy, same_axes
+from preheat.compiler.ir.heavy import Heavy, same_axes, tile_source
+from preheat.compiler.ir.primitives import Constant
 from preheat.compiler.ir.value import Value
 from preheat.compiler.ir.views import window_count
 from preheat.dims import Dim, Shape
@@ -56,6 +57,11 @@ class Matmul(Heavy):
 
     def main_loop_length(self, value: Value) -> Dim:
         return value.inputs[0].shape[-1]
+
+    def weight_reuse(self, value: Value) -> Dim | None:
+        a, b = value.inputs
+        has_weights = isinstance(tile_source(b).op, Constant)
+        return dims.product(a.shape[b.rank - 2 : -1]) if has_weights else None
 
 
 @dataclass(frozen=True)

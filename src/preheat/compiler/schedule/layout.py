@@ -73,10 +73,9 @@ class Layout:
 def _preferred_orders(groups: Sequence[Group]) -> dict[Value, Order]:
     """The orders that templates prefer for the buffers behind their operands."""
     preferences: dict[Value, Order] = {}
-    for group in groups:
-        if not isinstance(op := group.anchor.op, ir.Heavy):
-            continue
-        reads, orders = operand_reads(group.anchor, group.loops), op.preferred_orders(group.anchor)
+    for group, node in ((x, y) for x in groups if x.is_template for y in x.siblings):
+        assert isinstance(node.op, ir.Heavy)
+        reads, orders = operand_reads(node, group.loops), node.op.preferred_orders(node)
         for number, order in orders.items():
             operand = reads[number]
             loops = tuple(operand.position[axis] for axis in order)

@@ -40,22 +40,25 @@ class Schedule:
 
     @cached_property
     def streams_weights(self) -> bool:
-        """Whether its quantised matmuls are all GEMVs, which mostly wait for their weights."""
-        reuses = {x.op.weight_reuse(x) for x in self.graph.values if isinstance(x.op, ir.Heavy)}
-        return reuses - {None} == {1}
+        """Whether its matmuls are all GEMVs, which mostly wait for their weights."""
+        return self._weight_reuses == {1}
 
     @cached_property
     def has_few_rows(self) -> bool:
-        """Whether it has quantised matmuls, all of few rows, as when a batch is decoded."""
-        reuses = {x.op.weight_reuse(x) for x in self.graph.values if isinstance(x.op, ir.Heavy)}
-        bounds = [dims.interval(rows)[1] for rows in reuses if rows is not None]
-        return 1 < max(bounds, default=0) <= ir.FEW_ROWS
+        """Whether it decodes a batch, whose matmuls also wait for their weights."""
+        most = max((dims.interval(rows)[1] for rows in self._weight_reuses), default=0)
+        return self.is_decoding and 1 < most <= ir.FEW_ROWS
 
     @cached_property
     def is_decoding(self) -> bool:
         """Whether it is a step of decoding, in whose small kernels only latency counts."""
         ops = (x.op for x in self.graph.values)
         return self.streams_weights or any(isinstance(x, ir.Heavy) and x.is_decoding for x in ops)
+
+    @cached_property
+    def _weight_reuses(self) -> set[Dim]:
+        reuses = (x.op.weight_reuse(x) for x in self.graph.values if isinstance(x.op, ir.Heavy))
+        return {rows for rows in reuses if rows is not None}
 
     @cached_property
     def concurrent_with(self) -> dict[Group, list[Group]]:

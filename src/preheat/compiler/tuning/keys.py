@@ -21,7 +21,7 @@ from preheat.compiler.codegen.template import Template
 from preheat.compiler.codegen.templates import Alternatives
 from preheat.compiler.ir import Value
 from preheat.compiler.ir.heavy import tile_source
-from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
+from preheat.compiler.passes.gemv_norms import RmsNormGemv
 from preheat.compiler.schedule.group import Read, leaves, trace
 from preheat.dims import Dim
 from preheat.dtypes import DType

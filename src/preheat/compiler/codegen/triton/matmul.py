@@ -20,7 +20,6 @@ from preheat.compiler.codegen.triton.template import Tile, TritonTemplate
 from preheat.compiler.codegen.triton.tile_cost import Size, shared_bytes
 from preheat.compiler.ir.estimate import typical
 from preheat.compiler.passes.alignment import readable_length
-from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim, Index, Shape
 from preheat.plan import GpuTarget
 
@@ -170,20 +169,6 @@ class Matmul(TritonTemplate):
     def _accumulators_per_thread(self, tile: Tile) -> int:
         each = tile.rows * tile.columns // (tile.warps * self.target.architecture.lanes)
         return 2 * each if self.promotes_sums else each
-
-    def reads_that_fit(
-        self, spare_bytes: int, each: int, columns: int, *, with_rows: bool = True
-    ) -> list[Read]:
-        """The epilogue's reads to prefetch, for a thread with `each` results in `columns`."""
-        along_columns, prefetched = dims.indices(self.group.loops[-1]), []
-        for read in dict.fromkeys(self.group.reads):
-            varies_with = dims.indices(*read.position)
-            if varies_with <= (dims.indices(*self.group.loops) if with_rows else along_columns):
-                count = min(each, columns) if varies_with <= along_columns else each
-                if (need := count * read.value.dtype.itemsize) <= spare_bytes:
-                    spare_bytes -= need
-                    prefetched.append(read)
-        return prefetched
 
     def _multiply(
         self,

@@ -15,7 +15,7 @@ from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.quantized_weights import InterleavedWeights
 from preheat.compiler.codegen.triton.source import Source, Term
 from preheat.compiler.codegen.triton.template import Tile
-from preheat.compiler.passes.quantized_matmuls import RmsNormGemv, gains_of
+from preheat.compiler.passes.gemv_norms import RmsNormGemv, gains_of
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
 

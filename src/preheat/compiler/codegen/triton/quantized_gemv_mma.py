@@ -27,7 +27,7 @@ from preheat.compiler.codegen.triton.source import Source, Term
 from preheat.compiler.codegen.triton.template import REGISTERS_PER_SM, Tile
 from preheat.compiler.ir import QuantizedWeights
 from preheat.compiler.ir.estimate import fewest
-from preheat.compiler.passes.quantized_matmuls import RmsNormGemv, gains_of
+from preheat.compiler.passes.gemv_norms import RmsNormGemv, gains_of
 from preheat.compiler.schedule.group import Group
 from preheat.dims import Dim, Shape
 

@@ -17,7 +17,7 @@ from preheat.compiler.codegen.triton.quantized_gemv_mma import MmaGemv
 from preheat.compiler.codegen.triton.quantized_weights import TILE_MULTIPLE, InterleavedWeights
 from preheat.compiler.codegen.triton.template import SlicedK, Tile, TritonTemplate
 from preheat.compiler.passes.few_rows import FewRowsMatmul, rows_of, splits_of
-from preheat.compiler.passes.quantized_matmuls import RmsNormGemv
+from preheat.compiler.passes.gemv_norms import RmsNormGemv
 from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.plan import GpuTarget
@@ -92,7 +92,10 @@ class QuantizedMatmul(TritonTemplate):
             return reachable(
                 self._rows, [(8, one), (math.inf, self._fitted(Tile(32, 32, 32, 4, 2)))]
             )
-        few, some = Tile(16, 64 // siblings, 256, 4, 4), Tile(64, 64, 128, 4, 3)
+        few, some = (
+            Tile(16, 64 // siblings, 256, 4, 4),
+            Tile(64, 64, 128, 4, 3 + self._has_few_rows),
+        )
         # Unpacking a weight costs the same however many rows it then meets.
         many = Tile(128, 128 // siblings, 64, 4, 3)
         if self.target.name == "sm_90":
@@ -129,7 +132,7 @@ class QuantizedMatmul(TritonTemplate):
         is_one_row = self._normalises or dims.proves_at_least(1, self._rows)
         if not is_one_row and self.uses_tensor_cores(self._dtype):
             shapes = [(16, 16, 256, 1), (16, 32, 256, 2), (16, 64, 128, 4), (16, 64, 256, 4)]
-            shapes += [(16, 64 // siblings, 256, 4)]
+            shapes += [(16, 64 // siblings, 256, 4), (64, 128 // siblings, 128, 8)]
             shapes += [(32, 64, 128, 4), (64, 64, 128, 4), (128, 64, 64, 4), (128, 64, 128, 4)]
             shapes += [(rows, 128 // siblings, n, 8) for rows in (128, 256) for n in (64, 128)]
             shapes += [(256, 64 // siblings, 64, 4), (128, 128 // siblings, 64, 4)]

@@ -6,10 +6,12 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+from preheat import dims
 from preheat.compiler import ir
 from preheat.compiler.codegen.template import Emitted, Template
 from preheat.compiler.codegen.triton.fused import TritonFused
 from preheat.compiler.codegen.triton.source import Source, Term
+from preheat.compiler.schedule.group import Read
 from preheat.dims import Dim
 from preheat.dtypes import FLOAT8, DType
 from preheat.plan import GpuTarget, Kernel
@@ -115,6 +117,20 @@ class TritonTemplate(Template[GpuTarget, Tile]):
             fused.computed,
             int32_formulas=frozenset(source.int32_formulas),
         )
+
+    def reads_that_fit(
+        self, spare_bytes: int, each: int, columns: int, *, with_rows: bool = True
+    ) -> list[Read]:
+        """The epilogue's reads to prefetch, for a thread with `each` results in `columns`."""
+        along_columns, prefetched = dims.indices(self.group.loops[-1]), []
+        for read in dict.fromkeys(self.group.reads):
+            varies_with = dims.indices(*read.position)
+            if varies_with <= (dims.indices(*self.group.loops) if with_rows else along_columns):
+                count = min(each, columns) if varies_with <= along_columns else each
+                if (need := count * read.value.dtype.itemsize) <= spare_bytes:
+                    spare_bytes -= need
+                    prefetched.append(read)
+        return prefetched
 
     def uses_tensor_cores(self, operands: DType) -> bool:
         """If not, a matmul is scalar arithmetic, on operands that are widened to 32 bits."""
