@@ -172,7 +172,12 @@ def _is_defined_for_nan(nodes):
 
 
 def _keeps_infinities(nodes):
-    """Activations that are rounded to int8 have no scale for one, here as in ONNX Runtime."""
+    """Activations that are rounded to int8 have no scale for one, here as in ONNX Runtime.
+
+    In a norm, the rounding of the mean decides whether an infinite gain meets a zero.
+    """
+    if any(node.op_type == "LayerNormalization" for node in nodes):
+        return False
     attributes = [x for node in nodes for x in node.attribute]
     return all(x.name != "accuracy_level" and _keeps_infinities(x.g.node) for x in attributes)
 
