@@ -20,7 +20,7 @@ def in_integration(*values):
 def pytest_configure(config):
     """Without `-m`, pytest runs the quick tier, or with a path or `-k` the first two tiers."""
     option = config.option
-    if not option.markexpr:
+    if not (option.markexpr or option.help):
         option.markexpr = "not exhaustive" if option.file_or_dir or option.keyword else "quick"
 
 
