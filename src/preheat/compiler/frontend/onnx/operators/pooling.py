@@ -143,7 +143,7 @@ def _pooled(
 ) -> Value:
     """Reduces each window. Wide overlapping ones are separated by axis, to share the work."""
     slides = _fitted(context, slides, ceil_mode)
-    is_shared = all(dims.proves_at_least(s.window, 2 * s.stride + 2) for s in slides)
+    is_shared = all(dims.proves_at_least(s.window, 2 * s.stride + 4) for s in slides)
     for axes in [[n] for n in range(len(slides))] if is_shared else [range(len(slides))]:
         moving = [
             slide if axis in axes else WindowAxis(x.shape[2 + axis], 1, 1, 1, 0, 0)
