@@ -352,8 +352,8 @@ def test_one_warp_decodes_heads_of_each_width(cuda, depth, queries, keys):
     feeds["last_key"][1] = -1
     draft = pipeline.draft_for(lowered, replace(gpu.open_gpu(0).target, processors=1))
     attention = draft.templates[0]
-    fenced = SizeClasses(([x for x in attention.candidates() if x.warps == 1][-1],))
-    plan = assemble(draft, lambda x: Selection(fenced if x is attention else x.size_classes()))
+    by_warp = SizeClasses(tuple(x for x in attention.candidates() if x.warps == 1))
+    plan = assemble(draft, lambda x: Selection(by_warp if x is attention else x.size_classes()))
     for _, got in run_plan(plan, [feeds]):
         assert_close(got, expected(lowered, feeds), batch)
 

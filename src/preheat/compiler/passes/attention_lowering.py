@@ -67,7 +67,9 @@ def _split_count(node: Value, processors: int) -> Dim:
         # As many as fill the GPU once, at each call's batch size.
         resident = _RESIDENT_WARPS_OF_BEAMS if are_beams else _RESIDENT_WARPS
         warps, fewest = resident * processors // max(heads, 1), dims.interval(batch)[0]
-        most = min(warps // max(int(fewest), 1), _MOST_SPLITS)
+        filling = warps // max(int(fewest), 1)
+        # Every batch pays for merging the most splits, so the smallest may fill only half the GPU.
+        most = min(filling, max(filling, _MOST_SPLITS) // 2, _MOST_SPLITS)
         count = dims.minimum(dims.floordiv(warps, dims.maximum(batch, 1)), most)
         return dims.maximum(count, 1) if most > 1 else 1
     if not 0 < (blocks := heads * batch) <= processors // 2:

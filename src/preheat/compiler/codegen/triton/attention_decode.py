@@ -10,7 +10,6 @@ channels. Tensor cores would deal the channels out in another order, but a sum d
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from preheat import dims
@@ -36,7 +35,7 @@ _LINES = 8
 _KEYS, _CHANNELS = 16, 32
 """In one matmul of queries and keys."""
 _LATER_KEYS = 32
-"""The most in each iteration but the first, unless the tile says how many."""
+"""The most in each iteration but the first."""
 _MOST_KEYS = 64
 """In any iteration."""
 _NARROWEST_PANEL, _WIDEST_PANEL = 16, 64
@@ -45,17 +44,6 @@ _DEEPEST_HEAD, _DEEPEST_BY_RULE = 256, 128
 """Past the second, an iteration has room for so few keys that a pipelined loop may be faster."""
 _HELD_ELEMENTS = 4608
 """The elements of K that a warp has registers for, with as many of V."""
-
-
-@dataclass(frozen=True)
-class FencedTile(Tile):
-    """Each later iteration takes `depth` keys, and issues all its loads before any `mma`.
-
-    Without the fence, ptxas puts off many of them to save registers, and so waits more than once.
-    """
-
-    def __str__(self) -> str:
-        return f"fenced {super().__str__()}"
 
 
 @implements(ir.Attention, on=GpuTarget, priority=1)
@@ -91,21 +79,12 @@ class WarpDecode(AttentionTemplate[GpuTarget, Tile], TritonTemplate):
     def size_classes_over(self, fallback: SizeClasses[Any]) -> SizeClasses[Any]:
         return self.size_classes() if self._depth <= _DEEPEST_BY_RULE else fallback
 
-    def candidates(self) -> list[Tile]:
-        rule = self.safe_choice()
-        counts = dict.fromkeys([_later_keys(rule), rule.columns])
-        return [rule, *(FencedTile(_LINES, rule.columns, keys, warps=1) for keys in counts)]
-
     def write(self, tile: Tile, fused: TritonFused) -> Dim:
         return _Split(fused, tile).write(has_pdl=self.target.has_pdl)
 
     @property
     def _depth(self) -> int:
         return int(dims.evaluate(self.group.anchor.shape[-1], {}))
-
-
-def _later_keys(tile: Tile) -> int:
-    return tile.depth if isinstance(tile, FencedTile) else min(tile.columns, _LATER_KEYS)
 
 
 def _panels(depth: int) -> dict[int, int]:
@@ -157,13 +136,12 @@ class _Split:
         softmax = OnlineSoftmax(source, _LINES, sink, split)
         source.line("sink = row_max")
         self._attend(softmax, queries, chunks, is_first=True)
-        keys = _later_keys(tile)
+        keys = min(tile.columns, _LATER_KEYS)
         later = dims.ceildiv(dims.maximum(self._count - tile.columns, 0), keys)
         with source.loop("step", later) as step:
             self._look_up_pages(start := tile.columns + step * keys, keys)
             chunks = self._load(start, keys)
-            if isinstance(tile, FencedTile):
-                source.line("keep_order()")
+            source.line("keep_order()")
             self._attend(softmax, queries, chunks, is_first=False)
         source.line("row_sum = tl.sum(sums, 1)[:, None] + tl.exp(sink - shift)")
         self._store(softmax, split)

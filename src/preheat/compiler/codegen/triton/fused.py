@@ -36,17 +36,17 @@ class TritonFused(Fused[Term]):
         In a run of concurrent kernels, only the first waits before its work.
         """
         source, run = self.source, self.schedule.concurrent_with.get(self.group, [self.group])
+        # The blocks of a kernel that starts beside a large one pile up on the SMs that end first.
+        is_light = self.schedule.has_few_rows and not tile_operands(self.group.anchor)
         # Releasing a kernel that has to wait is slower, unless it has weights to fetch.
-        if self.schedule.streams_weights:
+        if self.schedule.streams_weights or (is_light and len(run) == 1):
             source.line(_RELEASE)
         if self.group is run[0]:
             source.line(WAIT)
         else:
             # The run's first kernel has waited. This one must only not end before those ahead.
             source.closing.append(f"if tl.program_id(0) == tl.num_programs(0) - 1: {WAIT}")
-        # The blocks of a kernel that starts beside a large one pile up on the SMs that end first.
-        is_light = self.schedule.has_few_rows and not tile_operands(self.group.anchor)
-        if self.group is not run[-1] or is_light:
+        if self.group is not run[-1] or (is_light and len(run) > 1):
             source.line(_RELEASE)
 
     def tile(self, operand: Value, position: Shape, axes: Iterable[Index]) -> Term:

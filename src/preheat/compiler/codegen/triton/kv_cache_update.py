@@ -73,7 +73,8 @@ class PagedKVCacheUpdate(KVCacheUpdate):
 
     def size_classes(self) -> SizeClasses[Tile]:
         _, new, slots = self.group.anchor.inputs
-        rows = covering_width(slots.size, 1, 16)
+        # In decoding only latency counts, and it is least with a row for each warp.
+        rows = covering_width(slots.size, 1, 4 if self.schedule.is_decoding else 16)
         return SizeClasses((Tile(rows, covering_width(new.shape[3], 1, 512), warps=min(rows, 4)),))
 
     def write(self, tile: Tile, fused: TritonFused) -> Dim:

@@ -132,7 +132,7 @@ class QuantizedMatmul(TritonTemplate):
         is_one_row = self._normalises or dims.proves_at_least(1, self._rows)
         if not is_one_row and self.uses_tensor_cores(self._dtype):
             shapes = [(16, 16, 256, 1), (16, 32, 256, 2), (16, 64, 128, 4), (16, 64, 256, 4)]
-            shapes += [(16, 64 // siblings, 256, 4), (64, 128 // siblings, 128, 8)]
+            shapes += [(16, 64 // siblings, 256, 4)]
             shapes += [(32, 64, 128, 4), (64, 64, 128, 4), (128, 64, 64, 4), (128, 64, 128, 4)]
             shapes += [(rows, 128 // siblings, n, 8) for rows in (128, 256) for n in (64, 128)]
             shapes += [(256, 64 // siblings, 64, 4), (128, 128 // siblings, 64, 4)]

@@ -124,6 +124,8 @@ class Reduction(RowTemplate[GpuTarget, Tile], TritonTemplate):
             for value, position in list(dict.fromkeys(self.group.reads))[:_MOST_LOADS_AHEAD]:
                 if fused.is_inside(value, position):
                     fused.element(value, position)
+        if self.schedule.is_decoding and not self.target.is_amd:
+            fused.source.line("keep_order()")  # Or a norm waits for its row, and then for its gain.
 
     def _is_softmax_pair(self, row_sum: Value, row_max: Value) -> bool:
         """Whether these are `sum(exp(x - row_max))` and `max(x)`."""

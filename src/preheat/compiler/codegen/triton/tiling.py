@@ -18,6 +18,7 @@ from preheat import dims
 from preheat.compiler.codegen.template import SizeClasses, covering_width
 from preheat.compiler.codegen.triton.template import SlicedK, Tile
 from preheat.compiler.codegen.triton.tile_cost import Size, predict, shared_bytes
+from preheat.compiler.ir import FEW_ROWS
 from preheat.compiler.ir.estimate import typical
 from preheat.dims import Dim
 from preheat.dtypes import Array
@@ -26,8 +27,9 @@ from preheat.plan import GpuTarget
 _MOST_CLASSES = 5
 _LARGEST_BATCH, _MANY_ROWS = 128, 16384
 """Sizes past both of these are rare, and the best tile has stopped changing."""
-_WORTH_A_KERNEL = 0.25
-"""What one more class must save, as a share of the time at one size."""
+_WORTH_A_KERNEL, _WORTH_IN_DECODING = 0.25, 0.05
+"""What one more class must save, as a share of the time at one size. A step of decoding has few
+kinds of matmul, and runs for every token."""
 _WORTH_VARYING = 4
 
 # Rows (M), columns (N), bytes along K, warps and stages.
@@ -189,12 +191,15 @@ def choose(
         ]
         for m in samples
     ]
-    chosen, cuts = best_partition(np.array(times))
+    worth = _WORTH_IN_DECODING if high <= FEW_ROWS else _WORTH_A_KERNEL
+    chosen, cuts = best_partition(np.array(times), worth)
     limits = tuple(math.isqrt(samples[cut - 1] * samples[cut]) for cut in cuts)
     return SizeClasses(tuple(tiles[number] for number in chosen), work, limits)
 
 
-def best_partition(times: Array) -> tuple[list[int], tuple[int, ...]]:
+def best_partition(
+    times: Array, worth: float = _WORTH_A_KERNEL
+) -> tuple[list[int], tuple[int, ...]]:
     """Cuts the rows of `times[size, tile]` into runs, by dynamic programming.
 
     Returns each run's tile, and the cuts.
@@ -202,7 +207,7 @@ def best_partition(times: Array) -> tuple[list[int], tuple[int, ...]]:
     count, losses = len(times), np.log(times / times.min(axis=1, keepdims=True))
     totals = np.cumsum([np.zeros_like(losses[0]), *losses], axis=0)
     runs = totals[None] - totals[:, None]  # [start, stop, tile]
-    least = (runs.min(axis=2) + _WORTH_A_KERNEL).tolist()
+    least = (runs.min(axis=2) + worth).tolist()
 
     # For each stop, the least loss before it and its cuts. Each round allows one more run.
     best: list[tuple[float, tuple[int, ...]]] = [(loss, ()) for loss in least[0]]
