@@ -16,7 +16,7 @@ from preheat.genai.core import kv_cache
 from preheat.genai.core.encoder import Encoder
 from preheat.genai.core.model_runner import _beams
 from preheat.genai.core.sampler import Sampler
-from preheat.genai.core.sequence import Chunk, Sequence, Source
+from preheat.genai.core.sequence import Chunk, Sequence, Source, int32s
 from preheat.genai.decoding import Decoding, complete, step
 from preheat.genai.folder.optimum import as_genai_config
 from preheat.genai.options import SearchOptions
@@ -115,6 +115,30 @@ def test_batches_of_one_shape_share_a_call_until_the_cache_moves(folder):
         assert bare(found) == [greedy(model, tokenizer.encode(x)) for x in texts]
         calls += runner.encoder._calls.values()
     assert calls[0] is calls[1] is not calls[2]
+
+
+def test_a_batch_that_ran_out_of_memory_holds_none_while_its_halves_run(folder, monkeypatch):
+    model, fill = open_model(folder), Encoder._fill
+
+    def fill_one_only(encoder, inputs, batch):
+        if len(batch) > 1:
+            raise MemoryError
+        fill(encoder, inputs, batch)
+
+    monkeypatch.setattr(Encoder, "_fill", fill_one_only)
+    batch = og.Tokenizer(model).encode_batch(["zebra", "horse"])
+    start(model, batch, batch_size=2).generate_next_token()
+    assert [shape[0] for shape in model._core.runner.encoder._calls._entries] == [1]
+
+
+def test_kept_encoder_calls_make_way_when_a_gpu_is_short_of_memory(folder, small_gpu):
+    runner = open_model(folder, "cuda")._core.runner
+    runner.cache.grow(1)
+    runner.encode([Source(np.arange(4, 9), 5, blocks=int32s([0]))])
+    allocator = runner._device.allocator
+    runner._device.holders.shrink()
+    assert not runner.encoder._calls
+    assert not allocator._idle
 
 
 @pytest.mark.parametrize(("free", "stays"), [(1 << 30, True), (1 << 10, False)])

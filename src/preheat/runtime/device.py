@@ -57,7 +57,8 @@ class Holders:
         self._holders[id(holder)] = holder
 
     def shrink(self) -> None:
-        for reference in self._holders.valuerefs():
+        """The newest go first, since what they free may go to an allocator's cache."""
+        for reference in reversed(self._holders.valuerefs()):
             if holder := reference():
                 holder.shrink()
 

@@ -55,6 +55,7 @@ class Encoder:
         self._free_padding = _FREE_PADDING[kind]
         self._calls: LruCache[tuple[int, ...], tuple[FixedCall, _HostInputs]]
         self._calls = LruCache(_MOST_CALLS)
+        network.device.holders.add(self)
 
     def warm_up(self) -> None:
         """Loads the variants for one source and for several, and waits for every kernel."""
@@ -85,17 +86,19 @@ class Encoder:
     def encode(self, batch: list[Source], cache: abc.Sequence[Buffer]) -> None:
         """Fills the blocks of a batch whose longest source is first."""
         shape = len(batch), *batch[0].values.shape
-        if (bound := self._calls.get(shape)) is None:
+        # A call that fails is not kept, since the batch's halves may need its memory.
+        if (bound := self._calls.pop(shape)) is None:
             invocations, inputs = self._bind(batch, cache, self._network.device.temporary)
-            bound = self._calls.put(shape, (FixedCall.chain(invocations), inputs))
+            bound = FixedCall.chain(invocations), inputs
         call, inputs = bound
         self._fill(inputs, batch)
         call()
+        self._calls.put(shape, bound)
         for source in batch:
             source.is_encoded = True
 
-    def forget(self) -> None:
-        """Drops every call, since they refer to the cache's tensors."""
+    def shrink(self) -> None:
+        """Drops every call. They hold their states, and refer to the cache's tensors."""
         self._calls.trim()
 
     def _bind(

@@ -255,7 +255,7 @@ def _forget(buffers: LruCache[StepShape, _Buffers], encoder: Encoder | None = No
     for each in buffers.values():
         each.calls.trim()
     if encoder:
-        encoder.forget()
+        encoder.shrink()
 
 
 def _bucket(count: int) -> int:
