@@ -40,11 +40,11 @@ def fed(k, transposed):
     )
 
 
-def gated(k, n, last="Identity(p)"):
+def gated(k, n, last="Identity(p)", epsilon=1e-5):
     return Layer(
         f"""f (real[1, 1, {k}] x) => (real[1, 1, {n}] y) {{
-            n = RMSNormalization(x, gain)  g = MatMul(n, gate)  u = MatMul(n, up)
-            s = Sigmoid(g)  p = Mul(s, u)  y = {last}
+            n = RMSNormalization<epsilon={epsilon}>(x, gain)  g = MatMul(n, gate)
+            u = MatMul(n, up)  s = Sigmoid(g)  p = Mul(s, u)  y = {last}
         }}""",
         [{}],
         {
@@ -115,6 +115,10 @@ def test_the_rule_takes_it(target, dtype):
 def test_a_norm_and_a_gate_share_one_kernel(cuda, k, n, dtype):
     assert len(draft_for(gated(k, n).model(dtype)).templates) == 1
     check(gated(k, n), dtype, slice(None, None, 4))
+
+
+def test_an_infinite_epsilon_matches_the_oracle(cuda):
+    check(gated(256, 3, epsilon="inf"), "float16")
 
 
 def test_both_projections_of_a_gate_lie_along_k():

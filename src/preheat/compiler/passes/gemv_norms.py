@@ -5,6 +5,7 @@ Every block of a GEMV reads the whole row, and so can take its norm, which saves
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -47,7 +48,7 @@ class RmsNormGemv(ir.QuantizedMatmul):
 
 @dataclass(frozen=True)
 class DenseRmsNormGemv(ir.Heavy):
-    """The same with dense weights. Its operands are the row, a constant `[K, N]` and the gain."""
+    """`RmsNormGemv` with dense weights. Its operands are a row, a constant `[K, N]` and a gain."""
 
     epsilon: float
 
@@ -104,7 +105,7 @@ def _with_norm(
 
 
 def _is_dense_gemv(graph: Graph, matmul: Value) -> bool:
-    """Whether it suits `Gemv`, and only its like read its row, so that the norm's kernel goes."""
+    """Whether it suits `Gemv`. Only matmuls may read its row, or the norm's kernel would stay."""
     if type(matmul.op) is not ir.Matmul:
         return False
     row, weights = matmul.inputs
@@ -145,11 +146,11 @@ def _narrowed(constant: Value, dtype: DType) -> Value:
 
 
 def _epsilon(inverse: Value, x: Value) -> float | None:
-    """The epsilon, if `inverse` is `rsqrt(mean(x * x) + epsilon)`."""
+    """The epsilon, if it is finite and `inverse` is `rsqrt(mean(x * x) + epsilon)`."""
     if not inverse.applies(Op.RSQRT) or not (shifted := inverse.inputs[0]).applies(Op.ADD):
         return None
     mean, epsilon = shifted.inputs[0], ir.uniform(shifted.inputs[1])
-    if epsilon is None or not mean.applies(Op.MUL):
+    if epsilon is None or not math.isfinite(epsilon) or not mean.applies(Op.MUL):
         return None
     total, share = mean.inputs[0], ir.uniform(mean.inputs[1])
     if total.op != ir.Reduce(Op.ADD, (x.rank - 1,)) or share is None:
