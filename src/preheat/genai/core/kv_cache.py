@@ -52,7 +52,7 @@ class KVCache:
 
     @property
     def is_too_large_to_idle(self) -> bool:
-        """On a GPU it is slow to make again, with the CUDA graphs that refer to it."""
+        """Whether to free it when no block is in use. A GPU is slow to rebuild its CUDA graphs."""
         if not (self.is_roomy and self._may_idle):
             return self.is_roomy
         size = self.capacity * self._block_bytes * self._count

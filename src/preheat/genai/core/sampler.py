@@ -307,8 +307,8 @@ def _function(name: str, vocabulary: int, most: int, run: int) -> IrFunction:
     def apply(*inputs: Value) -> abc.Sequence[Value]:
         from preheat.genai.graphs import sampler
 
-        bound = [most] * ("ranks" in _INPUTS[name]) + [run] * ("is_normalized" in _INPUTS[name])
-        results: abc.Sequence[Value] = getattr(sampler, name)(*inputs, *bound)
+        sizes = {"normalize": [run], "top_k": [most], "logprobs": [most, run]}.get(name, [])
+        results: abc.Sequence[Value] = getattr(sampler, name)(*inputs, *sizes)
         return results
 
     declared: dict[str, tuple[DType, tuple[int | str, ...]]] = {

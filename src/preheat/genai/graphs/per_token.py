@@ -31,7 +31,7 @@ class _Keys(NamedTuple):
     table: Value
     last: Value
     beams: Dim = 1
-    """Each run of so many rows has the same."""
+    """Each run of this many rows has the same keys."""
 
 
 def run_per_token(

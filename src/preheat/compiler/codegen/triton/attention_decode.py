@@ -141,7 +141,7 @@ class _Split:
         with source.loop("step", later) as step:
             self._look_up_pages(start := tile.columns + step * keys, keys)
             chunks = self._load(start, keys)
-            source.line("keep_order()")
+            source.line("keep_order()")  # Or ptxas puts loads off, and waits more than once.
             self._attend(softmax, queries, chunks, is_first=False)
         source.line("row_sum = tl.sum(sums, 1)[:, None] + tl.exp(sink - shift)")
         self._store(softmax, split)

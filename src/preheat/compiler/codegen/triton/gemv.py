@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from preheat import dims
 from preheat.compiler import ir
@@ -36,7 +36,7 @@ _SPARE_BYTES = 64
 @implements(DenseRmsNormGemv, on=GpuTarget)
 @implements(ir.Matmul, on=GpuTarget, priority=2)
 class Gemv(TritonTemplate):
-    """A tile's columns are those of each sibling."""
+    """With two siblings, a block computes the tile's columns of each."""
 
     @property
     def kind(self) -> str:
@@ -44,8 +44,9 @@ class Gemv(TritonTemplate):
 
     @property
     def problem(self) -> str:
+        norm = "normalised " * len(gains_of(self.group.anchor))
         copies = "2 of " * (len(self.group.siblings) - 1)
-        return f"normalised (1 x {self._k}) by {copies}({self._k} x {self._n})"
+        return f"{norm}(1 x {self._k}) by {copies}({self._k} x {self._n})"
 
     def can_run(self) -> Literal[True] | Declined:
         anchor, k = self.group.anchor, self._k
@@ -66,17 +67,14 @@ class Gemv(TritonTemplate):
     def size_classes(self) -> SizeClasses[Tile]:
         """Wider tiles load the row fewer times, but there must be enough of them."""
         widest = typical(self._n) // (_BLOCKS_PER_SM * self.target.processors)
-        lines = covering_width(widest // 2 + 1, len(self.group.siblings), _WIDEST)
-        return SizeClasses((self._tile(lines, _LOADS, most_warps=4),))
-
-    def size_classes_over(self, fallback: SizeClasses[Any]) -> SizeClasses[Any]:
-        return self.size_classes()
+        columns = covering_width(widest // 2 + 1, len(self.group.siblings), _WIDEST)
+        return SizeClasses((self._tile(columns, _LOADS, most_warps=4),))
 
     def candidates(self) -> Sequence[Tile]:
         others = (
-            self._tile(lines, loads, warps)
+            self._tile(columns, loads, warps)
             for loads, warps in ((_LOADS, 4), (2 * _LOADS, 4), (_LOADS, 8))
-            for lines in (2, 4, 8)
+            for columns in (2, 4, 8)
         )
         return list(dict.fromkeys([*self.size_classes().choices, *others]))
 
@@ -155,12 +153,12 @@ class Gemv(TritonTemplate):
         stored, offset, _ = self.schedule.locate(self.group, b, position)
         return stored, dims.split_linear(offset, k)[0]
 
-    def _tile(self, lines: int, loads: int, most_warps: int) -> Tile:
-        """A line is a column of either sibling.
+    def _tile(self, columns: int, loads: int, most_warps: int) -> Tile:
+        """`columns` counts those of all siblings.
 
         All its threads lie along K, so they load the row in the layout of the weights.
         """
         per_warp = self.target.architecture.lanes * self._vector
-        depth = covering_width(self._k, per_warp, per_warp * most_warps * loads // lines)
-        columns = lines // len(self.group.siblings)
-        return Tile(1, columns, depth, min(depth // per_warp, most_warps))
+        depth = covering_width(self._k, per_warp, per_warp * most_warps * loads // columns)
+        each = columns // len(self.group.siblings)
+        return Tile(1, each, depth, min(depth // per_warp, most_warps))
