@@ -54,6 +54,7 @@ def hook_on_result(_module, _inputs, result):
 HOOKS = {
     "forward": lambda m: m.act.register_forward_hook(double_last),
     "forward pre": lambda m: m.act.register_forward_pre_hook(double_last),
+    "with keywords": lambda m: m.act.register_forward_hook(double_last, with_kwargs=True),
     "backward": lambda m: m.act.register_full_backward_hook(double_gradient),
     "backward pre": lambda m: m.act.register_full_backward_pre_hook(double_last),
     "global forward": lambda _: every_module.register_module_forward_hook(double_last),

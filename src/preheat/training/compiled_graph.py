@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -65,10 +66,10 @@ class CompiledGraph:
         self._settings.fall_back(failure)
         self._run, self.forward, self.backward = self._captured, None, None
 
-    def _runner_for(self, graph: AtenGraph) -> Runner:
+    def _runner_for(self, graph: AtenGraph, results: int) -> Runner:
         """What AOTAutograd's wrapper calls. It asks for the forward graph first."""
         if self.forward is None:
-            self.forward = Executable(graph, self._names, self._settings)
+            self.forward = Executable(graph, self._names, self._settings, results=results)
             return self.forward
         return _finish_wrapped
 
@@ -85,9 +86,10 @@ class CompiledGraph:
         return Executable(executable.graph, self._names, self._settings, in_pytorch=True)(inputs)
 
     def _function_of(self, graphs: AotGraphs) -> Callable[..., Any]:
-        forward = self.forward = Executable(graphs.forward, self._names, self._settings)
         differentiable, graph = graphs.differentiable, graphs.backward
         outputs = graphs.forward.outputs[: len(differentiable)]
+        forward = Executable(graphs.forward, self._names, self._settings, results=len(outputs))
+        self.forward = forward
         dynamic_axes = [_dynamic_axes(graphs.forward, x) for x in outputs]
         if graph:
             tangents = range(graph.inputs - sum(differentiable), graph.inputs)
@@ -96,7 +98,7 @@ class CompiledGraph:
         def run(*inputs: Any) -> Sequence[Any]:
             if graph:
                 call = ForwardCall(backward, graphs.levels)
-                results = _Graph.apply(forward, differentiable, call, *inputs)
+                results = _apply(forward, differentiable, call, *inputs)
                 results = call.link(
                     next(compress(results, differentiable)).grad_fn, results, inputs
                 )
@@ -161,8 +163,10 @@ class _Graph(torch.autograd.Function):  # type: ignore[misc]
     ) -> tuple[Any, ...]:
         outputs, count = forward([*inputs]), len(differentiable)
         results, saved = [*map(_as_base, outputs[:count])], outputs[count:]
-        ctx.save_for_backward(*(x for x in saved if isinstance(x, torch.Tensor)))
-        ctx.symints = [x for x in saved if not isinstance(x, torch.Tensor)]
+        # The tensors come before the sizes, and are hundreds.
+        first_size = bisect.bisect(saved, False, key=lambda x: not isinstance(x, torch.Tensor))
+        ctx.save_for_backward(*saved[:first_size])
+        ctx.symints = saved[first_size:]
         ctx.call, ctx.differentiable = call, differentiable
         ctx.set_materialize_grads(False)
         constant = (x for x, has_grad in zip(results, differentiable, strict=True) if not has_grad)
@@ -177,6 +181,10 @@ class _Graph(torch.autograd.Function):  # type: ignore[misc]
         saved = saved_values(ctx)
         ctx.maybe_clear_saved_tensors()
         return None, None, None, *ctx.call.finish(saved, tangents)
+
+
+_apply = super(torch.autograd.Function, _Graph).apply
+"""Skips a search of every input for functorch's wrappers, which Dynamo's guards keep out."""
 
 
 def _as_base(result: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from preheat.options import CompileOptions, TuningOptions
 from preheat.runtime import buffers
 from preheat.runtime.gpu.stream_launcher import StreamLauncher
 from preheat.runtime.work import ERROR_FLAG_BYTES
+from preheat.training import memory_pool
 
 Run: TypeAlias = Callable[[Sequence[int], Sequence[int]], None]
 """Takes the addresses of a plan's inputs, and of its outputs. The device must be current."""
@@ -79,9 +81,12 @@ class TorchGpu(TorchDevice):
 
         def at(sizes: Mapping[str, int]) -> Run:
             bound = program.bind(sizes)
+            allocate = functools.partial(self._bytes, bound.scratch_bytes)
+            if bound.scratch_bytes <= memory_pool.MOST_BYTES:
+                allocate = functools.partial(memory_pool.allocate, self._device, allocate)
 
             def run(inputs: Sequence[int], outputs: Sequence[int]) -> None:
-                scratch = self._bytes(bound.scratch_bytes)
+                scratch = allocate()
                 stream, is_capturing = self._stream()
                 tensors, own = (*inputs, *outputs), (scratch.data_ptr(), flags.data_ptr())
                 if is_capturing:

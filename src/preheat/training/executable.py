@@ -21,7 +21,7 @@ from preheat.compiler.frontend.aten.graph import (
     references,
 )
 from preheat.engine.straight_line import Function, Statement, straight_line, timed
-from preheat.training import operators
+from preheat.training import memory_pool, operators
 from preheat.training.arrays import to_array, to_tensor
 from preheat.training.fx_reader import ATTRIBUTE
 from preheat.training.names import Names
@@ -34,13 +34,22 @@ _TIMED_CALLS = 4
 
 
 class Executable:
-    """It compiles at its first call. With `in_pytorch`, nothing is compiled."""
+    """It compiles at its first call. With `in_pytorch`, nothing is compiled.
+
+    The first `results` outputs go to the model's caller, who may keep them. Autograd gets the rest.
+    """
 
     def __init__(
-        self, graph: AtenGraph, names: Names, settings: Settings, *, in_pytorch: bool = False
+        self,
+        graph: AtenGraph,
+        names: Names,
+        settings: Settings,
+        *,
+        results: int = 0,
+        in_pytorch: bool = False,
     ) -> None:
         self.graph, self._names, self._settings = graph, names, settings
-        self._in_pytorch = in_pytorch
+        self._results, self._in_pytorch = results, in_pytorch
         self._marks: list[tuple[Any, Any]] = []
         self._calls = 0
         self._bound = functools.lru_cache(_MOST_SHAPES)(self._bind)
@@ -55,9 +64,9 @@ class Executable:
         for stage in stages:
             if isinstance(stage, Operation) and _is_ours(stage):
                 raise CompileFailure(f"{stage.operator} is used in a way that has no lowering.")
-        symbols = tuple(self.graph.symbols)
+        symbols, returned = tuple(self.graph.symbols), self._returned
         return [
-            x if isinstance(x, Operation) else SegmentRunner(x, symbols, self._settings)
+            x if isinstance(x, Operation) else SegmentRunner(x, symbols, self._settings, returned)
             for x in stages
         ]
 
@@ -67,16 +76,18 @@ class Executable:
             inputs[position] if axis is None else inputs[position].shape[axis]
             for position, axis in self.graph.symbols.values()
         )
-        functions, outputs = self._bound(lengths)
+        functions, constants = self._bound(lengths)
         marks: list[tuple[Any, Any]] = []
         self._calls += 1
         if self._calls <= _TIMED_CALLS and not self._is_capturing():
             functions = [timed(x, self._mark, lambda *pair: marks.append(pair)) for x in functions]
         with torch.no_grad(), torch._C._DisableAutocast():
             # A search may fail halfway, and the caller then needs the inputs again.
-            results = iter(self._run(functions, inputs[:] if self._settings.tune else inputs))
+            outputs = self._run(functions, inputs[:] if self._settings.tune else inputs)
         self._marks = marks or self._marks
-        return [next(results) if type(x) is Ref else x for x in outputs]
+        for position, constant in constants:
+            outputs[position] = constant
+        return outputs
 
     def timings(self) -> list[tuple[SegmentRunner | Operation, float]]:
         """Each stage with its seconds, once a call has been timed."""
@@ -103,17 +114,28 @@ class Executable:
     @functools.cached_property
     def _run(self) -> Callable[[Sequence[Function], list[Any]], list[Any]]:
         statements = list(map(_statement, self.stages))
-        outputs = [x.number for x in self.graph.outputs if type(x) is Ref]
+        outputs = [x.number if type(x) is Ref else None for x in self.graph.outputs]
         return straight_line(range(self.graph.inputs), statements, outputs, {})
 
-    def _bind(self, lengths: tuple[int, ...]) -> tuple[list[Function], Sequence[Any]]:
+    @functools.cached_property
+    def _returned(self) -> set[int]:
+        """The results, and the values that they are views of."""
+        returned = set(references(self.graph.outputs[: self._results]))
+        for operation in reversed(self.graph.operations):
+            if not returned.isdisjoint(operation.results) and aten.is_view(operation):
+                returned.update(operation.reads)
+        return returned
+
+    def _bind(self, lengths: tuple[int, ...]) -> tuple[list[Function], list[tuple[int, Any]]]:
+        """A function for each stage, and the outputs that no stage gives, with their positions."""
         sizes = dict(zip(self.graph.symbols, lengths, strict=True))
         with compiling():
             functions = [
                 self._operation(x, sizes) if isinstance(x, Operation) else x.at(sizes)
                 for x in self.stages
             ]
-        return functions, self._resolved(self.graph.outputs, sizes)
+        outputs = enumerate(self._resolved(self.graph.outputs, sizes))
+        return functions, [(n, x) for n, x in outputs if type(x) is not Ref and x is not None]
 
     def _resolved(self, argument: Any, sizes: Mapping[str, int]) -> Any:
         def resolve(x: Any) -> Any:
@@ -128,6 +150,10 @@ class Executable:
         arguments = self._resolved(operation.arguments, sizes)
         keywords = {name: self._resolved(x, sizes) for name, x in operation.keywords.items()}
         function, rest = self._function(operation), arguments[1:]
+        if self._draws_seeds(operation, sizes):
+            device = torch.device(self.graph.tensor(operation.results[0]).device)
+            draw = functools.partial(function, *arguments, **keywords)
+            return functools.partial(memory_pool.allocate, device, draw)
         others = [*references((rest, *keywords.values()))]
         if arguments and type(arguments[0]) is Ref and not others:
             # Most are views of one tensor, which are quicker than a walk through their arguments.
@@ -142,6 +168,15 @@ class Executable:
             return function(*mapped(read, arguments), **options)
 
         return run
+
+    def _draws_seeds(self, operation: Operation, sizes: Mapping[str, int]) -> bool:
+        """Every kernel with dropout reads them, so they too belong in the pool."""
+        if operation.operator != "aten.randint.low" or operation.reads:
+            return False
+        kind = self.graph.types[number := operation.results[0]]
+        if kind is None or number in self._returned:
+            return False
+        return bool(dims.evaluate(kind.span, sizes) * kind.dtype.itemsize <= memory_pool.MOST_BYTES)
 
     def _function(self, operation: Operation) -> Callable[..., Any]:
         if operation.operator == CONSTANT:

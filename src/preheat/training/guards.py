@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 import itertools
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import fx
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Guard, TracingContext
+from torch._guards import Guard, Source, TracingContext
 from torch.nn.modules import module as nn_module
 
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -51,15 +51,29 @@ def _skip_no_module(builder: GuardBuilder, _: Guard) -> None:
 
 
 def _guard_hooks(guards: Sequence[Guard]) -> None:
+    empty = {
+        x.originating_source
+        for x in guards
+        if x.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+    }
     for guard in guards:
         source = guard.originating_source
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
-            install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+            if _describes_no_hook(source, empty):
+                TracingContext.get().guards_context.dynamo_guards.inner.discard(guard)
+            else:
+                install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
         elif isinstance(source, AttrSource) and source.member in _FORWARD_HOOKS:
             install_guard(source.base.make_guard(_match_order))
     for name in _GLOBAL_HOOKS:
         source = AttrSource(_source_of(nn_module), name)
         install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _describes_no_hook(table: AttrSource, empty: Collection[Source]) -> bool:
+    """Which hooks take keywords is of no account while a guard says that there are no hooks."""
+    hooks = table.member.removesuffix("_with_kwargs")
+    return hooks != table.member and AttrSource(table.base, hooks) in empty
 
 
 def _match_order(builder: GuardBuilder, guard: Guard) -> None:

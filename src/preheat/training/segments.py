@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from preheat.engine.backends import PlanVariant
 from preheat.options import Effort, TuningOptions
 from preheat.plan import Declaration, Interface, Plan
 from preheat.runtime.work import POINTER_ALIGNMENT
-from preheat.training import devices
+from preheat.training import devices, memory_pool
 from preheat.training.arrays import TORCH_TYPES, to_array
 from preheat.training.settings import Settings, compiling
 
@@ -40,6 +40,10 @@ class _Layout(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     span: int
+
+    @property
+    def is_small(self) -> bool:
+        return bool(self.span * self.dtype.itemsize <= memory_pool.MOST_BYTES)
 
 
 class _Inputs:
@@ -61,6 +65,28 @@ class _Inputs:
                 *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
             )
         return tensors, [*map(_ADDRESS, tensors)]
+
+
+class _Outputs:
+    """Allocates a plan's outputs: the small ones from the pool, unless they are `returned`."""
+
+    def __init__(self, layouts: Sequence[_Layout], returned: Sequence[bool], device: str) -> None:
+        self._device = torch.device(device)
+        self._empty = _EMPTY_STRIDED[self._device.type]
+        is_pooled = [x.is_small and not y for x, y in zip(layouts, returned, strict=True)]
+        order = sorted(range(len(layouts)), key=is_pooled.__getitem__)
+        self._pooled = [layouts[n][:3] for n in order if is_pooled[n]]
+        self._others = [layouts[n][:3] for n in order if not is_pooled[n]]
+        self._positions = sorted(range(len(order)), key=order.__getitem__)
+
+    def allocate(self) -> list[torch.Tensor]:
+        made = self._make(self._others)
+        if self._pooled:
+            made += memory_pool.allocate(self._device, lambda: self._make(self._pooled))
+        return [made[n] for n in self._positions]
+
+    def _make(self, layouts: Sequence[tuple[Any, ...]]) -> list[torch.Tensor]:
+        return [*itertools.starmap(self._empty, layouts)]
 
 
 class _CompilableSegment(Compilable):
@@ -99,9 +125,14 @@ class SegmentRunner:
     """Dynamo's guards leave a segment one variant, unless its tensors outgrow 32-bit offsets."""
 
     def __init__(
-        self, segment: aten.AtenSegment, symbols: Sequence[str], settings: Settings
+        self,
+        segment: aten.AtenSegment,
+        symbols: Sequence[str],
+        settings: Settings,
+        returned: Collection[int],
     ) -> None:
-        self.segment = segment
+        """`returned` has the values of the whole graph whose memory the model's caller gets."""
+        self.segment, self._returned = segment, [n in returned for n in segment.results]
         self.plan: Plan
         """The one that it was last bound to."""
         tuning = TuningOptions(Effort.SEARCH if settings.tune else Effort.STORED)
@@ -132,16 +163,16 @@ class SegmentRunner:
         assert isinstance(variant, PlanVariant)
         self.plan, graph = variant.plan, self.segment.graph
         launch, current = self._load(variant)(sizes), self._device.current
-        empty = _EMPTY_STRIDED[torch.device(self.segment.device).type]
         layout = functools.cache(functools.partial(_layout, sizes=sizes))
         numbers = [int(x.name) for x in self.plan.inputs]
         reads = _Inputs([layout(graph.tensor(n)) for n in numbers])
-        writes = [layout(graph.tensor(x.number))[:3] for x in graph.outputs]
+        layouts = [layout(graph.tensor(x.number)) for x in graph.outputs]
+        writes = _Outputs(layouts, self._returned, self.segment.device)
 
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
             _alive, addresses = reads.located([tensors[n] for n in numbers])
             with current():
-                outputs = [*itertools.starmap(empty, writes)]
+                outputs = writes.allocate()
                 launch(addresses, [*map(_ADDRESS, outputs)])
             return outputs
 

@@ -53,9 +53,12 @@ def trace(
     captured: fx.GraphModule,
     examples: Sequence[Any],
     names: Names,
-    runner_for: Callable[[AtenGraph], Callable[[list[Any]], list[Any]]],
+    runner_for: Callable[[AtenGraph, int], Callable[[list[Any]], list[Any]]],
 ) -> AotGraphs | WrappedGraphs:
-    """`runner_for` gives the function that AOTAutograd's wrapper is to call for each graph."""
+    """`runner_for` gives the function that AOTAutograd's wrapper is to call for each graph.
+
+    It is also told how many of the forward graph's outputs come before those that are saved.
+    """
     from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
 
@@ -73,7 +76,7 @@ def trace(
             operators.draw_seeds_at_once(module.graph)
         fx_graphs.append(module.graph)
         graphs.append(fx_reader.read(module, names))
-        run = functools.partial(runner_for(graphs[-1]))
+        run = functools.partial(runner_for(graphs[-1], metadata.num_forward))
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 

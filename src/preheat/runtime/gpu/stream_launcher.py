@@ -22,6 +22,8 @@ _Key: TypeAlias = tuple[Work, Addresses]
 _MOST_GRAPHS = 8
 _MOST_MOVED_SHARE = 0.75
 """If so many addresses move, as when layers share a plan, an update costs as much as it saves."""
+_FEW_NODES = 8
+"""So few are updated even for a key that recurs: a build costs as much as hundreds of updates."""
 _OFFSET_BITS = 64
 """A relocatable address has an offset in these bits, and above them its buffer's number, from 1."""
 
@@ -65,14 +67,17 @@ class StreamLauncher:
 
     def _graph(self, key: _Key, stream: Handle) -> _Graph | None:
         """One for a key that has none, if the key recurs or is much like the last."""
-        graph = None
-        if key not in self._seen:
-            self._seen.put(key, True)
-            if not (self._latest and self._driver.updates_graphs and _are_near(self._latest, key)):
-                return None
-            if graph := self._graphs.pop(self._latest):
+        latest, recurs = self._latest, key in self._seen
+        self._seen.put(key, True)
+        if latest and self._driver.updates_graphs and _are_near(latest, key):
+            graph = self._graphs.get(latest)
+            if graph and (not recurs or len(graph.stale_nodes(key[1])) <= _FEW_NODES):
+                self._graphs.pop(latest)
                 graph.move(key[1])
-        return self._graphs.put(key, graph or _Graph(self._gpu, *key, stream))
+                return self._graphs.put(key, graph)
+        elif not recurs:
+            return None
+        return self._graphs.put(key, _Graph(self._gpu, *key, stream))
 
 
 class _Graph:
@@ -90,10 +95,12 @@ class _Graph:
         commands = [self._located(command) for command in self._commands]
         self.handle = self._driver.build_graph(commands, stream, updatable=True)
 
+    def stale_nodes(self, addresses: Addresses) -> set[int]:
+        return set().union(*compress(self._users, map(operator.ne, self._addresses, addresses)))
+
     def move(self, addresses: Addresses) -> None:
         """Replays that are queued already keep their addresses."""
-        moved = compress(self._users, map(operator.ne, self._addresses, addresses))
-        numbers, self._addresses = set().union(*moved), addresses
+        numbers, self._addresses = self.stale_nodes(addresses), addresses
         self._driver.update_graph(
             self.handle, {number: self._located(self._commands[number]) for number in numbers}
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from preheat import dims
 from preheat.compiler.frontend.aten.graph import AtenGraph, Operation, references
-from preheat.compiler.frontend.aten.registry import LOWERINGS
+from preheat.compiler.frontend.aten.registry import is_view
 from preheat.dtypes import Array
 
 LEAST_SAVING = 256 << 20
@@ -48,7 +48,7 @@ def segment_starts(graph: AtenGraph) -> set[Operation]:
 
 def _before_matmuls(operations: Sequence[Operation]) -> list[int]:
     """Where each run of matmuls starts. Their operands are stored in any case."""
-    computing = [(n, x.operator in _MATMULS) for n, x in enumerate(operations) if not _is_view(x)]
+    computing = [(n, x.operator in _MATMULS) for n, x in enumerate(operations) if not is_view(x)]
     pairs = zip(computing[1:], computing, strict=False)
     return [n for (n, is_matmul), (_, follows_one) in pairs if is_matmul and not follows_one]
 
@@ -60,7 +60,7 @@ def _liveness(graph: AtenGraph, places: Sequence[int]) -> tuple[Array, Array, Ar
     last_use: dict[int, int] = {}
     for now, operation in enumerate(graph.operations):
         read = [base[number] for number in operation.reads if number in base]
-        if _is_view(operation):
+        if is_view(operation):
             base |= {result: source for result in operation.results for source in read}
         elif operation.reads:
             last_use |= dict.fromkeys(read, now)
@@ -75,7 +75,3 @@ def _liveness(graph: AtenGraph, places: Sequence[int]) -> tuple[Array, Array, Ar
     is_live = (first < at) & (at <= last)
     kept = is_live.any(0)
     return is_live[:, kept], np.array(sizes, float)[kept], ((first >= 0) & (last < end))[kept]
-
-
-def _is_view(operation: Operation) -> bool:
-    return operation.operator in LOWERINGS and LOWERINGS[operation.operator].is_view

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from preheat.compiler.frontend.aten.graph import TensorType
+from preheat.compiler.frontend.aten.graph import Operation, TensorType
 from preheat.compiler.ir import Value
 
 Results: TypeAlias = Value | Sequence[Value | None]
@@ -69,3 +69,7 @@ def lowers(
         return function
 
     return register
+
+
+def is_view(operation: Operation) -> bool:
+    return operation.operator in LOWERINGS and LOWERINGS[operation.operator].is_view
