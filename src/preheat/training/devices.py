@@ -95,7 +95,7 @@ class TorchGpu(TorchDevice):
                     launcher.enqueue(bound, tensors + own, stream)
                 if sites:
                     # On the device, like PyTorch's own check: waiting would stall every step.
-                    torch._assert_async(~flags.any().bool(), complaint)
+                    torch._assert_async(flags.any().logical_not(), complaint)
 
             return run
 
