@@ -21,7 +21,7 @@ def run(interpreted, bound):
     ((stage, sizes),) = bound
     scratch = torch.empty(1 << 16, dtype=torch.uint8)
     stage._device._bytes = lambda count: scratch
-    return stage._load(stage._engine.variants[0])(sizes)
+    return stage._device.load(stage._engine.variants[0])(sizes)
 
 
 @pytest.mark.parametrize(("few_nodes", "graphs"), [(0, 2), (1, 1)])
