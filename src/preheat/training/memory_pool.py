@@ -29,7 +29,7 @@ def allocate(device: torch.device, make: Callable[[], Made]) -> Made:
         # To make room for a pool, PyTorch does not free its cache. For the second try it does.
         with _LOCK, contextlib.suppress(torch.OutOfMemoryError):
             if (pool := _pool(device)) is not None:
-                with torch.cuda.use_mem_pool(pool, device):
+                with torch.cuda.use_mem_pool(pool, device.index):
                     return make()
     return make()
 
