@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from packaging.specifiers import SpecifierSet
 
 from preheat import errors
 from tests.support.models import CPU, CUDA, run
@@ -26,11 +27,16 @@ def cases():
         return collect_testcases()
 
 
+def applies(miss, provider):
+    releases = SpecifierSet(miss.get("onnx", ""), prereleases=True)
+    return miss.get("provider", provider) == provider and onnx.__version__ in releases
+
+
 def listing(case, provider):
     """The table of misses that names the case, if one does."""
     name = case.name.removeprefix("test_")
     for kind, misses in MISSES.items():
-        patterns = (miss["cases"] for miss in misses if miss.get("provider", provider) == provider)
+        patterns = (miss["cases"] for miss in misses if applies(miss, provider))
         if any(re.fullmatch(pattern, name, re.VERBOSE) for pattern in patterns):
             return kind
     return None
