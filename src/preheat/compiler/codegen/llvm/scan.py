@@ -19,6 +19,7 @@ from preheat.compiler.codegen.llvm.template import (
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op
 from preheat.compiler.ir.estimate import typical
+from preheat.compiler.schedule.group import Read, leaves
 from preheat.dims import Dim
 from preheat.dtypes import DType
 from preheat.plan import CpuTarget
@@ -50,7 +51,9 @@ class Scan(LlvmTemplate[Tile]):
         if self.target.has_mask_registers and is_dense(
             self.schedule, accesses(self.group), columns
         ):
-            registers = 4 if typical(length(columns)) >= 8 * builder.lanes else registers
+            # A wider strip streams better, but there must be some left to share among threads.
+            vectors = typical(length(columns)) // builder.lanes
+            registers = 8 if vectors >= 32 else 4 if vectors >= 8 else registers
         counts = length(rows), dims.ceildiv(length(columns), builder.lanes * registers)
         with builder.widened(registers), builder.tasks(*counts) as (row, vector):
             fused.bind(rows, row)
@@ -73,8 +76,10 @@ class Scan(LlvmTemplate[Tile]):
 
     def _prefetch(self, fused: LlvmFused) -> None:
         """Fetch the bound vector of each operand. Hardware does not foresee a long stride."""
-        builder = fused.builder
-        for access in filter(self.group.is_inside, accesses(self.group)):
+        builder, group = fused.builder, self.group
+        # `group.reads` places the operand anywhere on the scanned axis, not at this step.
+        terms = leaves([Read(group.anchor.inputs[0], group.loops)], {x for x, _ in group.reads})
+        for access in filter(group.is_inside, dict.fromkeys([*terms, *accesses(group)])):
             offset = fused.bound(self.schedule.layout.offset(*access))
             for lane in range(0, builder.lanes, CACHE_LINE // access.value.dtype.itemsize):
                 place = dims.substitute(offset, {builder.lane: lane})
