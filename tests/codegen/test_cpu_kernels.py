@@ -202,6 +202,25 @@ VECTOR_LAYERS = {
         [{"n": 531}, {"n": 1}],
         {"axis": 1},
     ),
+    "widest-scan": Layer(
+        """sums (real[2, n, 597] x) => (real[2, n, 597] y) {
+            r = Abs(x)  y = CumSum<exclusive=1>(r, axis)
+        }""",
+        [{"n": 7}, {"n": 1}],
+        {"axis": 1},
+    ),
+    "padded-runs": Layer(
+        "norm (real[2, 3, n] x) => (real[2, 3, n] y) { y = InstanceNormalization(x, s, s) }",
+        [{"n": 300}, {"n": 127}, {"n": 128}, {"n": 129}, {"n": 256}],
+        {"s": noise(3)},
+    ),
+    "padded-both-ends": Layer(
+        """rows (real[3, n] x) => (real[3, ?] y) {
+            p = Pad(x, pads)  r = Reshape(p, shape)  y = ReduceMax<keepdims=0>(r, axis)
+        }""",
+        [{"n": 100}, {"n": 26}],
+        {"pads": [0, 38, 0, 47], "shape": [3, -1, 37], "axis": [2]},
+    ),
 }
 """Each way that a vector reaches memory."""
 ALL_LAYERS = LAYERS | BLOCKED_LAYERS | SPECIAL_LAYERS | VECTOR_LAYERS
@@ -271,11 +290,19 @@ def test_avx512_kernels_match_oracle_on_any_processor(name, monkeypatch):
         ("wide-epilogue", "avx2", "<24 x float>", True),
         ("long-strides", "avx2", "llvm.masked", False),
         ("long-strides", "avx512", "llvm.masked", True),
+        ("widest-scan", "avx512", "<128 x double>", True),
     ],
 )
 def test_vectors_reach_memory_in_the_way_that_suits_the_target(name, target, spelling, is_used):
     draft, _, _ = draft_of(name, CPU_TARGETS[target])
     assert {spelling in kernel.source for kernel in assemble(draft).kernels} == {is_used}
+
+
+def test_only_the_padded_run_of_a_row_is_read_through_a_mask():
+    draft, _, _ = draft_of("padded-runs", CPU_TARGETS["avx512"])
+    source = assemble(draft).kernels[0].source
+    assert re.search(r"load <16 x float>, ptr %v\d", source)
+    assert "llvm.masked.load" in source
 
 
 @pytest.mark.integration

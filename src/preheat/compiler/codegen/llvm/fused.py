@@ -32,6 +32,8 @@ class LlvmFused(Fused[Val]):
         self.fn.converts_float16 = target.converts_float16
         self._roomy: dict[Pointer, Pointer] = {}
         self.has_masks = target.has_mask_registers
+        self._assumed: Sequence[Dim] = ()
+        self._pin: Val | int = 0
         self._first_taps: dict[Hashable, int] = {}
 
     def buffer(self, value: Value) -> Pointer:
@@ -45,6 +47,18 @@ class LlvmFused(Fused[Val]):
             self._roomy = {base: base + here for base in map(self.buffer, values)}
             yield
             self._roomy = {}
+
+    @contextmanager
+    def assuming(self, formulas: Sequence[Dim], holds: Val) -> Iterator[None]:
+        """A branch on `holds`, in which `formulas` are non-negative and so need no masks."""
+        with self.fn.when(holds):
+            # No load may rise above the test.
+            self._assumed, self._pin = formulas, self.fn.constant(0).pinned()
+            yield
+            self._assumed, self._pin = (), 0
+
+    def tests(self, formulas: Iterable[Dim]) -> tuple[Val, ...]:
+        return super().tests(x for x in formulas if x not in self._assumed)
 
     def load(self, value: Value, offset: Dim, conditions: tuple[Val, ...]) -> Val:
         """Elements of a buffer, in their arithmetic type. `offset` is already bound."""
@@ -222,7 +236,8 @@ class LlvmFused(Fused[Val]):
         return self.builder.index(term, extent)
 
     def _load(self, value: Value, offset: Dim, conditions: tuple[Val, ...]) -> Val:
-        return scalars.from_storage(self.read(self.buffer(value), offset, conditions), value.dtype)
+        stored = self.read(self.buffer(value) + self._pin, offset, conditions)
+        return scalars.from_storage(stored, value.dtype)
 
     def _store(self, value: Value, offset: Dim, term: Val, conditions: tuple[Val, ...]) -> None:
         with self.fn.when(self.all_of(conditions)) if conditions else nullcontext():

@@ -6,7 +6,7 @@ again from the cache for each reduction that needs an earlier one, and for the s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from preheat.compiler.codegen.reduction import RowTemplate
 from preheat.compiler.codegen.template import SizeClasses, implements
 from preheat.compiler.ir import Op, Value
 from preheat.compiler.ir.estimate import typical
-from preheat.compiler.schedule.group import Group
+from preheat.compiler.schedule.group import Group, Read, leaves
 from preheat.compiler.schedule.roots import is_row_reduction
 from preheat.dims import Dim, Shape
 from preheat.dtypes import DType
@@ -242,6 +242,35 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
                     fused.store(self._row_stores)
             fused.store(value for value in self.group.stores if value in self._per_row)
 
+    @cached_property
+    def _padding(self) -> dict[Dim, Dim]:
+        """The tests for padding that vary along the lanes, each with its least value in a row."""
+        group, along = self.group, dims.indices(*self._lanes)
+        folds = [member for members in self._passes for member in members]
+        operands = [Read(x.inputs[0], group.operand_positions[x]) for x in folds]
+        values = _needed_in_one_pass(group, [read.value for read in operands])
+        padded = {x: x.op.valid for x in values if isinstance(x.op, ir.Reindex) and x.op.valid}
+        found = {}
+        for view, position in leaves(operands, {*padded, *folds, *(x for x, _ in group.reads)}):
+            for test in ir.at(padded.get(view, ()), view.shape, position):
+                if along & dims.indices(test) and dims.indices(test) <= dims.indices(*group.loops):
+                    found[test] = _least(test, along)
+        return {
+            test: least for test, least in found.items() if along.isdisjoint(dims.indices(least))
+        }
+
+    def _with_and_without_padding(self, fused: LlvmFused) -> Iterator[None]:
+        """Version the caller's loop, since of the runs of a long row only the last is padded."""
+        margins = self._padding.values()
+        if not margins or any(dims.is_nonnegative(-1 - margin) for margin in margins):
+            yield
+            return
+        is_whole = fused.all_of(map(fused.test, margins))
+        with fused.assuming(list(self._padding), is_whole):
+            yield
+        with fused.fn.when(~is_whole):
+            yield
+
     def _visit_row(self, fused: LlvmFused, carried: Sequence[_Total] = ()) -> Iterator[None]:
         """If any totals are `carried`, the innermost loop goes in short runs."""
         builder, outer = fused.builder, tuple(x for x in self._folded if x not in self._lanes)
@@ -255,10 +284,11 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
         with builder.loop(length(outer)) as position:
             fused.bind(outer, position)
             vectors = dims.ceildiv(length(self._lanes), builder.lanes)
-            for first, count in _runs(builder, vectors, carried):
-                for lanes in builder.vectors(length(self._lanes), first, count):
-                    fused.bind(self._lanes, lanes)
-                    yield
+            for _ in self._with_and_without_padding(fused):
+                for first, count in _runs(builder, vectors, carried):
+                    for lanes in builder.vectors(length(self._lanes), first, count):
+                        fused.bind(self._lanes, lanes)
+                        yield
 
     def _reduce(self, members: Sequence[Value], fused: LlvmFused, stash: _Stash) -> list[Val]:
         """One pass over the row, for reductions that do not depend on each other."""
@@ -270,6 +300,15 @@ class Reduction(RowTemplate[CpuTarget, Tile], LlvmTemplate[Tile]):
             for total in totals:
                 total.add_element()
         return [total.result(folds_lanes=self._folds_lanes) for total in totals]
+
+
+def _least(formula: Dim, indices: Iterable[dims.Index]) -> Dim:
+    """The least that `formula` gets over `indices`. Any in which it is not linear are left in."""
+    for index in indices:
+        slope, rest = dims.split_linear(formula, index)
+        if isinstance(slope, int):
+            formula = rest + min(slope, 0) * (index.extent - 1)
+    return formula
 
 
 def _runs(
