@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from preheat import dims
 from preheat.compiler.codegen.llvm import tile_registers
-from preheat.compiler.codegen.llvm.dsl import Type, Val
+from preheat.compiler.codegen.llvm.dsl import Val
 from preheat.compiler.codegen.llvm.fused import LlvmFused
 from preheat.compiler.codegen.llvm.matmul_problem import MatmulProblem
 from preheat.compiler.codegen.llvm.row_copy import RowCopy, can_copy_rows
@@ -95,8 +95,7 @@ class _Kernel:
         """The offset in B up to which this thread has prefetched into L2."""
         self.tags = builder.scratch_of(DType.INT64, self.slots)
         """The first row of A in each slot of `copies`, counted over the whole batch."""
-        self.done = Val(self.fn, Type(DType.INT64), "%done")
-        with self.fn.when(self.done.equals(0)):
+        with self.fn.when(builder.tasks_done.equals(0)):
             self.tags.store(self.fn.constant(-1).spread(self.slots))
 
     def write(self) -> ParallelWork:
@@ -146,7 +145,8 @@ class _Kernel:
         total = self.matmul.batch * self.b_panels * self.panel_bytes
         limit = (start + self.panel_bytes + lead).at_most(builder.formula(total))
         if self.matmul.batch == 1 and dims.evaluate(total, {}) <= _STAYS_IN_L2:
-            is_first_pass = self.done + (task - first) < height * builder.formula(self.b_panels)
+            done = builder.tasks_done + (task - first)
+            is_first_pass = done < height * builder.formula(self.b_panels)
             return is_first_pass.select(limit, 0)
         return limit
 

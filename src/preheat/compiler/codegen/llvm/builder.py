@@ -31,6 +31,7 @@ class KernelBuilder:
         self.fn = Function()
         self.first_task = Val(self.fn, Type(_INDEX), "%first")
         self.stop_task = Val(self.fn, Type(_INDEX), "%stop")
+        self.tasks_done = Val(self.fn, Type(_INDEX), "%done")
         self.pointers: dict[Hashable, Pointer] = {}
         self.sizes: dict[Dim, Val] = {}
         self.int32_formulas: set[Dim] = set()
@@ -67,7 +68,7 @@ class KernelBuilder:
         A thread takes its tasks in several calls, which can so share what they all need.
         """
         tag = self.scratch_of(_INDEX, 1)
-        with self.fn.when(Val(self.fn, Type(_INDEX), "%done").equals(0)):
+        with self.fn.when(self.tasks_done.equals(0)):
             tag.store(self.fn.constant(-1))
         return tag
 

@@ -116,12 +116,12 @@ class Gemv(TritonTemplate):
         if later := dims.ceildiv(self._k, tile.depth) - 1:
             with source.loop("step", later) as step:
                 multiply("+=", *load_constants("k", step + 1))
-        for matmul, total in zip(matmuls, self._add_threads(tile, fused), strict=True):
+        for matmul, total in zip(matmuls, self._add_threads(fused), strict=True):
             fused.provide(matmul, source.let(Term(f"{total}[:, None]", frozenset([n]))))
         fused.finish()
         return blocks
 
-    def _add_threads(self, tile: Tile, fused: TritonFused) -> list[str]:
+    def _add_threads(self, fused: TritonFused) -> list[str]:
         """Each sibling's results. All sums go together, since each reduction costs two barriers."""
         source, op = fused.source, self.group.anchor.op
         totals = [f"total{n}" for n in range(len(self.group.siblings))]

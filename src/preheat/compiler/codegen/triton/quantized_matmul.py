@@ -92,10 +92,8 @@ class QuantizedMatmul(TritonTemplate):
             return reachable(
                 self._rows, [(8, one), (math.inf, self._fitted(Tile(32, 32, 32, 4, 2)))]
             )
-        few, some = (
-            Tile(16, 64 // siblings, 256, 4, 4),
-            Tile(64, 64, 128, 4, 3 + self._has_few_rows),
-        )
+        few = Tile(16, 64 // siblings, 256, 4, 4)
+        some = Tile(64, 64, 128, 4, 3 + self._has_few_rows)
         # Unpacking a weight costs the same however many rows it then meets.
         many = Tile(128, 128 // siblings, 64, 4, 3)
         if self.target.name == "sm_90":

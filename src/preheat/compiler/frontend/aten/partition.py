@@ -19,7 +19,7 @@ from preheat.compiler.frontend.aten.graph import (
 )
 from preheat.compiler.frontend.aten.lowering import can_lower
 from preheat.compiler.frontend.aten.peak_memory import segment_starts
-from preheat.compiler.frontend.aten.registry import LOWERINGS
+from preheat.compiler.frontend.aten.registry import LOWERINGS, is_view
 from preheat.compiler.ir import walk
 
 
@@ -103,7 +103,7 @@ class _Cutter:
         return self._verdicts[key]
 
     def _is_free(self, operation: Operation) -> bool:
-        if not operation.reads or LOWERINGS[operation.operator].is_view:
+        if not operation.reads or is_view(operation):
             return True
         # Arithmetic on plain numbers, which PyTorch puts on the host whatever they are used with.
         kinds = (self._graph.types[number] for number in (*operation.reads, *operation.results))
